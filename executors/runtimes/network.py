@@ -6,6 +6,7 @@ nothing passes either way, so a copy that must not run can neither answer a peer
 """
 
 import contextlib
+import fcntl
 import ipaddress
 import json
 import os
@@ -27,6 +28,7 @@ INTERFACE = "eth0"
 
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _ARP = 0x0806
+_SET_FLAGS, _UP = 0x8914, 1
 _PATIENCE = 5.0
 _POLL = 0.005
 _PERSISTENCE = {"tcp_rto_max_ms": 4000, "tcp_retries2": 255}
@@ -40,6 +42,12 @@ def obstacle(bridge: str) -> str | None:
     except Failed as error:
         return str(error)
     return None if os.geteuid() == 0 else "a job's own network needs root; run the executor as root"
+
+
+def raise_loopback() -> None:
+    """Not by `ip`, since any node may be asked for a drill, and many lack that program."""
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sh22x", b"lo", _UP))
 
 
 class Network:
@@ -92,7 +100,7 @@ class Network:
         with _returning():
             init.call("unshare", init.CLONE_NEWNET)
             self._namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
-            _ip("link", "set", "dev", "lo", "up")
+            raise_loopback()
             with contextlib.suppress(OSError):  # The first is missing before Linux 6.15.
                 for name, value in _PERSISTENCE.items():
                     Path("/proc/sys/net/ipv4", name).write_text(str(value))

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 from pathlib import Path
 
 from decamp.events.reports import Blame
 from decamp.executors.images import keys
+from decamp.executors.runtimes.network import Network
 from support.bench import until
 from support.bundles import stamps
 from support.drills import ask_for_drill, drill, report_of
@@ -63,6 +65,18 @@ def test_a_drill_restores_beside_the_live_job_and_touches_nothing(bench):
     failure = drill(node, spec, image)[image.checkpoint]
     assert failure.blame is Blame.CHANGED
     assert str(work / "held") in failure.message
+
+
+def test_a_drill_has_a_loopback_and_no_route_even_on_a_node_without_ip(tmp_path, monkeypatch):
+    need_criu()
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    network = Network(tmp_path)
+    network.isolate()
+    with network.entered(), socket.create_server(("127.0.0.1", 0)) as server:
+        socket.create_connection(server.getsockname()).close()
+        server.accept()[0].close()
+        assert Path("/proc/thread-self/net/route").read_text().splitlines()[1:] == []
+    network.remove()
 
 
 def test_a_drill_finds_damage_by_either_method_and_dies_with_its_executor(bench):

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from decamp.executors.runtimes import init
+from decamp.executors.runtimes import init, network
 
-_SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
+_SET_ADDRESS = 0x8916
 
 
 def go_offline():
@@ -21,8 +21,8 @@ def go_offline():
         init.call("unshare", init.CLONE_NEWNET)
     except PermissionError:
         return
+    network.raise_loopback()
     with socket.socket() as handle:
-        fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sh22x", b"lo", _UP))
         # For Slurm, glibc resolves nothing on a host whose only address is 127.0.0.1.
         second = socket.AF_INET, socket.inet_aton("127.0.0.2")
         fcntl.ioctl(handle, _SET_ADDRESS, struct.pack("16sh2x4s16x", b"lo:1", *second))
