@@ -76,8 +76,8 @@ def examine_gpus(host_free: int) -> Iterator[Finding]:
     else:
         yield Finding("memory", "ok", memory)
     with contextlib.suppress(OSError):
-        if "[always]" not in _HUGE_PAGES.read_text():
-            words = f"the driver suspends a job faster with `always` in {_HUGE_PAGES}"
+        if "[never]" in _HUGE_PAGES.read_text():  # A move asks for them wherever they help.
+            words = f"they are off, which slows a move; write `madvise` to {_HUGE_PAGES}"
             yield Finding("huge pages", "limit", words)
 
 

@@ -92,15 +92,19 @@ def test_doctor_fails_on_a_machine_that_can_do_nothing(bare):
 
 
 @pytest.mark.parametrize(
-    ("driver", "mig", "host_free", "limits"),
+    ("driver", "mig", "host_free", "huge", "limits"),
     [
-        ("580.178.04", False, 100, []),
-        ("570.86", False, 100, ["driver"]),
-        ("550.54", True, 10, ["gpu", "driver", "memory"]),
+        ("580.178.04", False, 100, "always [madvise] never", []),
+        ("570.86", False, 100, "[always] madvise never", ["driver"]),
+        ("550.54", True, 10, "always madvise [never]", ["gpu", "driver", "memory", "huge pages"]),
     ],
 )
-def test_doctor_names_a_gpu_nodes_limits(driver, mig, host_free, limits, monkeypatch):
+def test_doctor_names_a_gpu_nodes_limits(
+    driver, mig, host_free, huge, limits, monkeypatch, tmp_path
+):
+    (setting := tmp_path / "enabled").write_text(huge)
+    monkeypatch.setattr(doctor, "_HUGE_PAGES", setting)
     card = Gpu(uuid="GPU-1", chip="H100", memory=80, mig=mig)
     monkeypatch.setattr(doctor.inventory, "read_gpus", lambda: (driver, (card,)))
     found = [each.about for each in doctor.examine_gpus(host_free) if each.verdict != "ok"]
-    assert [about for about in found if about != "huge pages"] == limits
+    assert found == limits
