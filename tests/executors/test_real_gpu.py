@@ -2,13 +2,16 @@
 
 import importlib.util
 import os
+import sys
 
 import pytest
 
 from decamp.events.reports import Phase
 from decamp.executors import inventory
 from support.bench import until
+from support.drills import drill
 from support.jobs import python
+from support.owners import OWNERS, python_for_all
 from support.programs import need_criu
 
 TRAINING = """
@@ -27,19 +30,22 @@ for step in itertools.count(1):
 """
 
 
-@pytest.mark.timeout(300)
-def test_a_pytorch_job_moves_twice_and_computes_what_it_would_have(bench):
+@pytest.mark.parametrize("owner", OWNERS)
+def test_a_pytorch_job_is_drilled_moves_twice_and_computes_what_it_would_have(bench, owner):
     cards = [gpu.uuid for gpu in inventory.read_gpus()[1]][:1]
     if not cards or not importlib.util.find_spec("torch"):
         pytest.skip("this needs an NVIDIA GPU and PyTorch")
     need_criu()
+    if owner.uid and python_for_all() != sys.executable:
+        pytest.skip("other users cannot run the Python that has PyTorch")
     a, b = bench.start("a", "b")
-    spec = bench.spec(*python(TRAINING), gpus=1, env=dict(os.environ))
+    spec = bench.spec(*python(TRAINING), gpus=1, env=dict(os.environ), owner=owner)
     member = bench.member(a, spec, cards).start()
     bench.await_progress(20)
     checkpoint = member.save()
     assert checkpoint.failure is None
     assert checkpoint.image.origin.gpu_bytes > 2**31
+    assert drill(b, spec, checkpoint.image) == {}
     for node in (b, a):
         bench.await_progress(20)
         member = member.move(node)
