@@ -25,7 +25,7 @@ class Samples(torch.utils.data.Dataset):
         return torch.randn(WIDTH, device="cpu")
 
 
-def batches(steps: int, workers: int) -> Iterable[torch.Tensor]:
+def batches(steps: int, workers: int, device: str) -> Iterable[torch.Tensor]:
     context = "spawn" if workers else None
     return torch.utils.data.DataLoader(
         Samples(),
@@ -33,6 +33,7 @@ def batches(steps: int, workers: int) -> Iterable[torch.Tensor]:
         sampler=range(64 * steps),
         num_workers=workers,
         multiprocessing_context=context,
+        pin_memory=bool(workers) and device == "cuda",
     )
 
 
@@ -54,7 +55,8 @@ def main() -> None:
     layers.to(options.device)
     torch.manual_seed(rank)
     optimizer = torch.optim.Adam(layers.parameters(), lr=1e-5)
-    for step, samples in enumerate(batches(options.steps, options.workers), start=1):
+    loader = batches(options.steps, options.workers, options.device)
+    for step, samples in enumerate(loader, start=1):
         batch = hidden = samples.to(options.device)
         for layer in layers:
             hidden = hidden + torch.tanh(layer(hidden)) / depth
