@@ -2,6 +2,7 @@
 
 from decamp.events.model import JobState
 from decamp.events.reports import MemberReport, Phase
+from decamp.events.values import format_duration
 from decamp.policy.core import (
     adoption,
     arrival,
@@ -62,6 +63,10 @@ def activate(fleet: Fleet, job: Job, run: Run) -> None:
     if prepared and alone:
         run.laps = runs.laps(member.report for member in run.members)
         runs.take_step(fleet, job, run, Step.ACTIVATING)
+        if (server := job.spec.server) and server.ready:
+            patience = format_duration(server.patience)
+            reason = f"starting on {run.where}; its readiness URL has {patience} to answer 2xx"
+            fleet.set_state(job, job.state, reason)
 
 
 def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:

@@ -1,6 +1,6 @@
 """Ports and addresses."""
 
-from decamp.events.commands import Prepare, Stop
+from decamp.events.commands import Activate, Prepare, Stop
 from decamp.events.model import Server
 from decamp.events.reports import Phase
 from support.core import GB, Bench, rules
@@ -61,3 +61,14 @@ def test_status_says_whether_a_save_fits_the_notice():
         bench.node(name, notice=notice)
         bench.run(name, size=10 * GB, node=name)
     assert [job.save_fits for job in bench.query().jobs] == [None, True, False]
+
+
+def test_a_server_that_is_not_ready_says_what_it_waits_for():
+    bench = Bench(rules())
+    bench.node("a")
+    bench.slow = lambda command: isinstance(command, Activate)
+    bench.run("web", server=Server(ready="http://127.0.0.1:8000/", patience=90))
+    assert bench.where("web")[0] == "pending"
+    assert bench.job("web").reason == "starting on a; its readiness URL has 1m30s to answer 2xx"
+    bench.finish()
+    assert (bench.where("web")[0], bench.job("web").reason) == ("running", "")
