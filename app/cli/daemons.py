@@ -167,7 +167,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
     settings["state_dir"] = given["state_dir"].absolute()
     private = [*given["private"], common().secret_config]
     private += Credentials(**common().credentials).secrets
-    if not common().nats:
-        private.append(session.local_folder().private)
+    if not common().nats:  # All of it, or a job's directory could carry off other nodes' state.
+        private.append(session.local_folder().path)
     settings["private"] = tuple(dict.fromkeys(path.resolve() for path in private if path))
     return settings

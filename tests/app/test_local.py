@@ -42,8 +42,8 @@ def assert_nothing_runs(terminal):
     wait_for(lambda: not processes(terminal), lambda: processes(terminal), timeout=10)
 
 
-def up(terminal, name):
-    terminal.spawn(name, "up", "--nodes", "1", "--timeout", "5s")
+def up(terminal, name, nodes=1):
+    terminal.spawn(name, "up", "--nodes", nodes, "--timeout", "5s")
     terminal.wait_for_output(name, "is up")
 
 
@@ -68,6 +68,17 @@ def test_up_keeps_jobs_from_one_time_to_the_next_and_names_those_it_cannot(termi
     assert prove(Transcript.read(terminal.folder / "log"), 7).ok
     assert terminal.kill("second", signal.SIGTERM) == 0
     assert_nothing_runs(terminal)
+
+
+def test_a_directory_that_holds_the_fleets_own_folder_travels_without_it(terminal):
+    need_criu()
+    up(terminal, "up", nodes=2)
+    terminal.decamp("run", "--name", "job", "--node", "node-1", "--directory", "home", "sleep", 600)
+    for node in ("node-2", "node-1"):
+        terminal.decamp("move", "job", "--timeout", "30s")
+        assert terminal.job("job")["node"] == node
+    assert not list(terminal.folder.glob(".home.decamp/replaced-*"))
+    assert terminal.kill("up", signal.SIGTERM) == 0
 
 
 def test_up_hides_its_password_restarts_what_dies_and_leaves_no_trap_when_killed(terminal):
