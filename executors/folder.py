@@ -37,6 +37,8 @@ class Site(Model):
     """The program's path."""
     sandboxed: bool
     hidden: tuple[Path, ...]
+    spared: tuple[Path, ...] = ()
+    """Files that a job may see, but that never travel with its directories, nor make way."""
     bridge: str | None = None
     address: str = ""
     allocated: bool = False

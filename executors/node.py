@@ -51,6 +51,7 @@ class Settings:
     store_timeout: float = TIMEOUT
     private: tuple[Path, ...] = ()
     """Files or folders of credentials, to hide from jobs."""
+    spared: tuple[Path, ...] = ()
     address: str = field(default_factory=socket.gethostname)
     bridge: str | None = None
     """A Linux bridge that leads to the other nodes' bridges."""
@@ -138,6 +139,7 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         address=settings.address,
         allocated=settings.allocation is not None,
         hidden=tuple(path.resolve() for path in hidden),
+        spared=settings.spared,
     )
 
 

@@ -27,19 +27,21 @@ from decamp.events.reports import Blame
 from decamp.executors.failures import Failed
 from decamp.executors.images.directory import opened
 from decamp.executors.job import Job
-from decamp.executors.runtimes import rights
+from decamp.executors.runtimes import annexes, rights
 from decamp.executors.runtimes.trees import Tree
 
 log = logging.getLogger(__name__)
 
-_ANNEX = ".decamp"
-_NEVER_THE_JOBS = (_ANNEX.encode(), b"decamp-*.log")
+_NEVER_THE_JOBS = (annexes.NAME.encode(), b"decamp-*.log")
 """At the directory's top: its annex, and the logs of other jobs that were started in it."""
 
 
 @dataclass(frozen=True)
 class Exempt:
-    """The relative paths that neither travel nor make way."""
+    """The relative paths that neither travel nor make way, with all that lies below them.
+
+    Nodes differ in these, so an image may hold what this one must not have overwritten.
+    """
 
     paths: frozenset[bytes]
 
@@ -50,8 +52,9 @@ class Exempt:
 
     def __contains__(self, path: object) -> bool:
         assert isinstance(path, bytes)
-        named = (fnmatch.fnmatchcase(path, each) for each in _NEVER_THE_JOBS)
-        return path in self.paths or (b"/" not in path and any(named))
+        top = path.partition(b"/")[0]
+        named = (fnmatch.fnmatchcase(top, each) for each in _NEVER_THE_JOBS)
+        return any(named) or any((path + b"/").startswith(each + b"/") for each in self.paths)
 
     def lie_below(self, folder: bytes) -> bool:
         return any(path.startswith(folder + b"/") for path in self.paths)
@@ -69,24 +72,33 @@ class Directory:
                 raise OSError(errno.EINVAL, "it is the root of the file system")
             if not os.access(self.path, os.W_OK, effective_ids=True):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-            self.annex = _make_annex(self.path)
+            self.annex = annexes.make(self.path)
+        self._lock_file = self.annex / annexes.LOCK
         self._incoming = self.annex / "incoming"
         self._note = self.annex / "unfinished"
         self._signature = f"{job.folder.member.job} {job.folder.member.rank}\n{job.folder.member}\n"
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self._aside = self.annex / f"replaced-{now}-{job.folder.member}"
 
-    def claim(self, blame: Blame) -> None:
-        """Until the member is gone, no other may have it. `blame` is for when another's has it."""
+    def claim(self, exempt: Exempt, blame: Blame) -> None:
+        """Until the member is gone, no other may have any of it. `blame` is for when one has."""
         with self._job.gate, rights.of(self._owner):
             lock = self._lock(blame)
             self._job.leaving.callback(self._leave, lock)
+        with rights.of(self._owner):
+            other = annexes.overlapping(self.path, exempt)
+        if other:
+            message = (
+                f"{self.path} overlaps {other}, which travels with another job or member, and "
+                "a restore of one would undo the other's work; give each a directory apart"
+            )
+            raise Failed("directory_busy", message, blame)
 
     def _lock(self, blame: Blame) -> int:
         ours = self._signature.encode()
         while True:
             self.annex.mkdir(0o700, exist_ok=True)
-            lock = os.open(self.annex / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -197,7 +209,7 @@ class Directory:
     def _is_still_ours(self) -> bool:
         """Where locks do not reach other nodes, a successor may have taken it meanwhile."""
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with contextlib.suppress(OSError), opened(self.annex / "lock", flags) as lock:
+        with contextlib.suppress(OSError), opened(self._lock_file, flags) as lock:
             return os.read(lock, 4096) == self._signature.encode()
         return False
 
@@ -216,7 +228,7 @@ class Directory:
                 log.error("what %s held is left in %s: %s", self.path, self._aside, error)
             self._discard_incoming()
             with contextlib.suppress(OSError):
-                (self.annex / "lock").unlink()
+                self._lock_file.unlink()
             os.close(lock)
             with contextlib.suppress(OSError):  # Only empty folders go.
                 for folder, _, _ in os.walk(self._aside, topdown=False):
@@ -241,25 +253,3 @@ def _put_back(aside: Path, path: Path) -> None:
     if os.path.lexists(path):
         raise FileExistsError(errno.EEXIST, "it has been made since", str(path))
     aside.rename(path)
-
-
-def _make_annex(directory: Path) -> Path:
-    """Beside it, out of the job's way, if files can be renamed to there. Or else inside it."""
-    beside = directory.parent / f".{directory.name}{_ANNEX}"
-    if _share_a_mount(directory, directory.parent):
-        with contextlib.suppress(OSError):
-            beside.mkdir(0o700, exist_ok=True)
-            # Only its owner may open it so, or root, for whom it must not be just anybody's.
-            with opened(beside, os.O_RDONLY | os.O_NOFOLLOW | os.O_NOATIME) as found:
-                if os.geteuid() or os.fstat(found).st_uid in (0, directory.stat().st_uid):
-                    return beside
-    (directory / _ANNEX).mkdir(0o700, exist_ok=True)
-    return directory / _ANNEX
-
-
-def _share_a_mount(one: Path, other: Path) -> bool:
-    try:
-        os.rename(f"{one}/.", f"{other}/.")  # noqa: PTH104 (it always fails, and says why)
-    except OSError as error:
-        return error.errno != errno.EXDEV and one.stat().st_dev == other.stat().st_dev
-    return False

@@ -47,7 +47,7 @@ class Place:
 
     def __init__(self, job: Job, order: Prepare, site: Site) -> None:
         self._job, self._spec, self._site = job, order.spec, site
-        self._member = order.member
+        self._member, self._anew = order.member, order.image is None
         self._directories: list[Directory] = []
         self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
 
@@ -98,10 +98,13 @@ class Place:
         job, spec = self._job, self._spec
         declared = (each.replace("{rank}", str(self._member.rank)) for each in spec.directories)
         for path in sorted(declared, key=_real):
-            if not any(_real(path).is_relative_to(_real(each)) for each in job.homes):
-                with self._using(path, Blame.JOB):
+            with self._using(path, Blame.JOB):
+                if not any(_real(path).is_relative_to(_real(each)) for each in job.homes):
                     # Were it to wait, it would take the directory while the other job moves.
                     self._claim(path, apart=False, blame=Blame.JOB).insist_on_whole()
+                elif self._anew:  # It travels as part of another.
+                    with rights.of(spec.owner):
+                        Path(path).mkdir(parents=True, exist_ok=True)
         self.runtime.build()
         if not spec.bundle and (self._needs_host_shm() if own_shm is None else not own_shm):
             sandbox.share_shm()
@@ -154,13 +157,14 @@ class Place:
         directory = Directory(self._job, self._spec.owner, Path(path))
         if apart:
             directory = Directory(self._job, self._spec.owner, directory.annex / self._replica)
-        directory.claim(blame)
+        directory.claim(self._exempt(path), blame)
         self._directories.append(directory)
         self._job.homes[path] = directory.path
         return directory
 
     def _exempt(self, path: str) -> Exempt:
-        return Exempt.within(_real(path), (_real(self._spec.log), *self._site.hidden))
+        site = self._site
+        return Exempt.within(_real(path), (_real(self._spec.log), *site.hidden, *site.spared))
 
     @contextlib.contextmanager
     def _using(self, path: str, blame: Blame) -> Iterator[None]:

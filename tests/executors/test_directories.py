@@ -1,5 +1,6 @@
 """A job's directories travel with it, and no restore destroys what it finds in their place."""
 
+import fcntl
 import os
 import shutil
 import stat
@@ -7,6 +8,7 @@ import stat
 import pytest
 
 from decamp.events.reports import Blame, Phase
+from decamp.executors.runtimes import annexes
 from support.jobs import saver
 from support.owners import NOBODY, python_for_all
 
@@ -191,3 +193,57 @@ def test_directories_travel_with_a_job_that_saves_itself_and_with_its_owners_rig
         failure = other.activate().failure
         assert (failure.code, failure.blame) == (code, Blame.JOB)
         assert str(path) in failure.message
+
+
+def test_no_directory_lies_within_one_that_another_job_is_at_work_in(bench):
+    node = bench.start("a")
+    outer, inner = bench.folder / "outer", bench.folder / "outer/deep/inner"
+
+    def member(job, *paths):
+        return bench.member(node, bench.spec(*saver(), directories=tuple(map(str, paths))), job=job)
+
+    def assert_refused(path, other):
+        (newcomer := member("new", path)).prepare()
+        failure = newcomer.activate().failure
+        assert (failure.code, failure.blame) == ("directory_busy", Blame.JOB)
+        assert f"{path} overlaps {other}," in failure.message
+
+    first = member("outer", outer, outer / "own").start()
+    assert (outer / "own").is_dir()
+    assert_refused(inner, outer)
+    image = first.save("application", final=True).image
+
+    second = member("inner", inner).start()
+    member("beside", inner.with_name("inner2")).start().stop()
+    (inner / "result").write_text("newer than the image")
+    assert_refused(outer, inner)
+    failure = member("outer", outer).prepare(image).failure
+    assert (failure.code, failure.blame) == ("directory_busy", Blame.PASSING)
+    assert (inner / "result").read_text() == "newer than the image"
+
+    second.stop()
+    member("outer", outer).start(image)
+
+
+@pytest.mark.parametrize("annex", ["a/.b.decamp", "a/b/.decamp"])
+def test_only_a_lock_that_is_held_shows_a_member_at_work(tmp_path, annex):
+    inner = tmp_path / "a/b"
+    for folder in (inner / "c", tmp_path / annex, tmp_path / "a/b.decamp", tmp_path / "....decamp"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with (tmp_path / annex / "lock").open("w") as lock:
+        assert annexes.overlapping(tmp_path, ()) is annexes.overlapping(inner / "c", ()) is None
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert annexes.overlapping(tmp_path, ()) == annexes.overlapping(inner / "c", ()) == inner
+        assert annexes.overlapping(tmp_path, {b"a"}) is None
+        assert annexes.overlapping(tmp_path / annex / "replica", ()) is None
+
+
+def test_what_is_the_executors_own_is_not_overwritten_by_another_nodes_image(bench):
+    (own := bench.folder / "work/own").mkdir(parents=True)
+    a, b = bench.start("a"), bench.start("b", private=[own])
+    (own / "state").write_text("as a saw it")
+    spec = bench.spec(*saver(), directories=(str(own.parent),))
+    image = bench.member(a, spec).start().save("application", final=True).image
+    (own / "state").write_text("as b has it")
+    bench.member(b, spec).start(image)
+    assert (own / "state").read_text() == "as b has it"
