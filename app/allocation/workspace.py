@@ -51,6 +51,12 @@ class Workspace:
         self._relay.join(_TO_DRAIN)
 
 
+def own_output() -> tuple[Path, ...]:
+    """The files that we write to. Slurm's may well lie in a directory that a restore rewinds."""
+    paths = (Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2))
+    return tuple({path for path in paths if os.path.isfile(path)})  # noqa: PTH113
+
+
 def _pipe_for(key: str, workspace: Path) -> Path:
     """A CRIU image holds the path, so where CRIU may run it is the same in every allocation."""
     with contextlib.suppress(OSError):

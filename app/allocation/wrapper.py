@@ -22,7 +22,7 @@ from decamp.allocation.schedulers import Scheduler
 from decamp.allocation.stay import AGAIN, PATIENCE, Ending, Stay
 from decamp.allocation.succession import farewell, take_over
 from decamp.allocation.tap import STOPPED, Tap
-from decamp.allocation.workspace import Workspace
+from decamp.allocation.workspace import Workspace, own_output
 from decamp.errors import DecampError
 from decamp.events.api import Decision, JobRequest, Request
 from decamp.events.bus import Address, new_ticket
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_WORTH_A_LINE = ("cold_start", "start_failed", "running", "saved", "save_failed")
+_WORTH_A_LINE = ("cold_start", "start_failed", "remark", "running", "saved", "save_failed")
 _PATIENT = 30.0
 _HURRIED = 5.0
 """For a fleet's engine, while a requeue may be waiting."""
@@ -181,6 +181,7 @@ class _Wrapper:
             allow_root=os.geteuid() == 0,
             notice=plan.grace,
             key_file=plan.key_file,
+            spared=own_output(),
             allocation=plan.name,
             cards=cards,
         )

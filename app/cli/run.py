@@ -19,6 +19,7 @@ from decamp.cli.values import (
     NODE,
     SIGNAL,
     build,
+    directory_option,
     method_option,
     timeout_option,
 )
@@ -44,7 +45,7 @@ from decamp.jobfile import JobFile, unsendable_variables
     "--lease", type=DURATION, help="Freeze it when its node has not heard the engine this long."
 )
 @option("--members", type=int, metavar="N", help="Run it on N nodes, as a gang.  [default: 1]")
-@option("--directory", "directories", metavar="DIR", multiple=True, help="It travels with the job.")
+@directory_option
 @option("--bundle", metavar="DIR", help="Run this OCI bundle under runc.")
 @option("--port", type=int, metavar="N", help="The port it serves on, reserved wherever it runs.")
 @option("--ready", metavar="URL", help="It counts as running once this answers.")

@@ -97,6 +97,11 @@ def method_option(function: F) -> F:
     return option("--method", type=METHOD, default="auto", help="How to save it.")(function)
 
 
+def directory_option(function: F) -> F:
+    words = "It travels with the job."
+    return option("--directory", "directories", metavar="DIR", multiple=True, help=words)(function)
+
+
 def build(model: type[M], **fields: object) -> M:
     """A message made of options. Those that were not given keep the model's defaults."""
     try:

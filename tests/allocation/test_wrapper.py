@@ -11,8 +11,8 @@ import pytest
 from decamp.executors import processes
 from support.fake_driver import FakeDriver
 from support.fleet import PATIENCE, Terminal, wait_for
-from support.jobs import saver
-from support.programs import missing, program
+from support.jobs import python, saver
+from support.programs import missing, need_criu, program
 from support.secured import SecuredFleet, Servers, access
 
 # The capability lets it reach an interpreter that was installed in root's home.
@@ -132,6 +132,37 @@ def test_one_copy_runs_and_ends_with_its_killed_wrapper_and_only_sound_images_re
         assert f"job starts from the beginning: {why}" in ran.err
         assert "from checkpoint" not in ran.err
     assert not list(terminal.folder.glob("decamp-exec-*"))
+
+
+KEEPS_A_FILE_OPEN = """
+import itertools, time
+metrics = open("work/metrics", "w")
+for step in itertools.count():
+    print(step, file=metrics, flush=True)
+    print(step)
+    time.sleep(0.01)
+"""
+
+
+def test_a_directory_goes_back_with_its_job_and_the_wrappers_output_in_it_does_not(terminal):
+    need_criu()
+    (terminal.folder / "work").mkdir()
+    job = python(KEEPS_A_FILE_OPEN)
+    arguments = ("--name", "job", "--store", "store", "--directory", "work", "--", *job)
+    start(terminal, "work/slurm", "--every", "1s", *arguments)
+    terminal.wait_for_output("work/slurm", " committed")
+    progresses(terminal, "work/slurm")
+    terminal.kill("work/slurm")
+
+    terminal.spawn("work/slurm", "exec", *arguments)
+    terminal.wait_for_output("work/slurm", "from checkpoint")
+    progresses(terminal, "work/slurm")
+    assert terminal.kill("work/slurm", signal.SIGTERM) == 75
+    steps = (terminal.folder / "work/metrics").read_text().split()
+    assert steps == list(map(str, range(len(steps))))
+    assert len(count(terminal, "work/slurm")) > len(steps)
+    assert "has been moved to" in terminal.output("work/slurm")
+    assert [path.name for path in terminal.folder.glob(".work.decamp/replaced-*/*")] == ["metrics"]
 
 
 def test_it_saves_ahead_of_the_time_limit_and_is_requeued_only_if_that_gains_something(terminal):
