@@ -150,7 +150,7 @@ def test_credentials_are_private_wherever_an_executor_found_them(tmp_path):
     assert private(EXECUTOR + "nats: nats://127.0.0.1") == ()
     for token in ("http-token: secret", "engine: {http-token: secret}"):
         assert private(f"{EXECUTOR}nats: nats://127.0.0.1\n{token}") == (tmp_path / "c.yaml",)
-    assert private(EXECUTOR) == (tmp_path / "decamp" / "default" / "private",)
+    assert private(EXECUTOR) == (tmp_path / "decamp" / "default",)
 
 
 def test_a_job_gets_the_callers_user_folder_and_environment_less_the_fleets(tmp_path, monkeypatch):
