@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_va
 from decamp.events.model import Image, Method, Origin
 from decamp.events.values import Instant, Model, Uid, describe_invalid
 
-VERSION = 2
+VERSION = 3
 MAX_CHUNK = 64 * 1024**2
 MAX_PATH = 4095
 
@@ -118,7 +118,7 @@ class MappedFile(Model):
 
 
 class Manifest(Model):
-    v: Literal[1, 2] = 2
+    v: Literal[1, 2, 3] = 3
     job: Uid
     checkpoint: int = Field(ge=0)
     rank: int = Field(default=0, ge=0)

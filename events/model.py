@@ -90,6 +90,8 @@ class JobSpec(Plentiful):
     """A gang's members remake their connections when they find them closed."""
     directories: tuple[str, ...] = ()
     """Absolute paths. What they hold travels in each image."""
+    exclude: tuple[str, ...] = ()
+    """Absolute paths. What the job writes below them neither travels nor goes back with it."""
     bundle: str | None = None
     """The absolute path of an OCI bundle, in which `command` runs under runc."""
     server: Server | None = None
@@ -98,7 +100,12 @@ class JobSpec(Plentiful):
     post_ready: tuple[str, ...] = ()
     """A command that runs whenever the job is ready: after a start, a restore, or a save."""
     profile: Profile = "plain"
-    """`dumpable` switches off io_uring and the NCCL transports that block a dump."""
+    """`dumpable` switches off the NCCL transports that block a dump."""
+    io_uring: bool = False
+    """It may use io_uring, and cannot be dumped while it does."""
+    umask: int = Field(default=0o022, ge=0, le=0o777)
+    limits: Annotated[tuple[tuple[str, int, int], ...], AfterValidator(common)] = ()
+    """The submitter's resource limits: a name such as `NOFILE`, soft and hard. -1 is no limit."""
     versions: Labels = Field(default_factory=dict)
     """Of its engine or model. It is never restored from an image that declared others."""
 
@@ -207,6 +214,8 @@ class Origin(Plentiful):
     host: SharedHost
     gpus: tuple[str, ...] = ()
     """The UUIDs of the cards that the member held, in the order it saw them."""
+    own_gpus_only: bool = False
+    """It saw those cards, and none of the host's others."""
     gpu_bytes: int = 0
     """Its memory on all of them together."""
     epoch: int = 0

@@ -23,7 +23,7 @@ _OBSTACLES = {
     "mps": ("the MPS server", "run it without MPS"),
     "managed_memory": ("CUDA managed memory", "allocate with cudaMalloc"),
     "shared_gpu_handles": ("GPU memory shared between processes", "release it in `pre_stop`"),
-    "io_uring": ("io_uring", "submit it with `profile: dumpable`"),
+    "io_uring": ("io_uring", "submit it without --io-uring"),
     "rdma": ("an RDMA device", "submit it with `profile: dumpable`, close it in `pre_stop`"),
     "amd_gpu": ("an AMD GPU", "give it an NVIDIA card"),
     "nccl_p2p": (

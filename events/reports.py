@@ -58,8 +58,14 @@ class Failure(Model):
 class Usage(Model):
     host_bytes: int = Field(default=0, ge=0)
     gpu_bytes: int = Field(default=0, ge=0)
+    file_bytes: int = Field(default=0, ge=0)
+    """Of the files that the job has written, as far as a save would store them."""
     obstacles: tuple[str, ...] = ()
-    """The codes of what would refuse a dump now."""
+    """The codes of `refusals`. An executor of the first release sends only these."""
+    refusals: tuple[Failure, ...] = ()
+    """What would refuse a dump now, each with its process and its remedy."""
+    warnings: tuple[str, ...] = ()
+    """What its owner should know, although it can be saved."""
 
 
 class _Report(Model):

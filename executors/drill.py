@@ -14,12 +14,13 @@ import anyio
 from anyio import to_thread
 
 from decamp.events.commands import Drill, Prepare, Verify
+from decamp.events.compatibility import refuse_restore
 from decamp.events.model import Image, JobSpec, MemberId
 from decamp.events.reports import Blame, ErrandReport, Failure, Phase
 from decamp.events.values import Model, format_duration, format_size
-from decamp.executors import inventory, preflight, processes
+from decamp.executors import inventory, processes
 from decamp.executors.errands import run_errand
-from decamp.executors.failures import Failed, explain
+from decamp.executors.failures import Failed, explain, heed
 from decamp.executors.folder import MemberFolder, Record, Site, member_folders
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
@@ -133,7 +134,7 @@ def _restore(task: _Task) -> None:
     manifest = transfer.read_manifest(store, image)
     # Its GPU memory stays in its host memory, so the node's cards do not matter.
     cardless = image.model_copy(update={"origin": image.origin.model_copy(update={"gpus": ()})})
-    preflight.before_restore(cardless, manifest, site.host, ())
+    heed(refuse_restore(cardless, site.host, ()))
     order = Prepare(
         node="-", incarnation="", expires=0, member=member, serial=0, spec=spec, image=image
     )

@@ -1,12 +1,13 @@
 """What a node says of itself every few seconds."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from decamp.events.model import NodeInfo
-from decamp.events.reports import Heartbeat, Presence
+from decamp.events.reports import Heartbeat, Presence, Usage
 from decamp.executors import inventory, lease, preflight, processes
 from decamp.executors.member import Member
+from decamp.executors.methods import gpus
 
 
 def measure(info: NodeInfo, members: Sequence[Member]) -> Heartbeat:
@@ -17,7 +18,7 @@ def measure(info: NodeInfo, members: Sequence[Member]) -> Heartbeat:
     present = []
     for member in members:
         pids = processes.family(processes.remembered(member.folder.init), everyone)
-        present.append(Presence(member=member.id, usage=preflight.usage(pids, gpu_bytes)))
+        present.append(Presence(member=member.id, usage=_usage(member, pids, gpu_bytes)))
     return Heartbeat(
         node=info.name,
         incarnation=info.incarnation,
@@ -25,4 +26,16 @@ def measure(info: NodeInfo, members: Sequence[Member]) -> Heartbeat:
         uptime=lease.uptime(),
         members=tuple(present),
         gpu_free=inventory.gpu_free() if cards else {},
+    )
+
+
+def _usage(member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int]) -> Usage:
+    refusals = preflight.obstacles(pids)
+    if pids and (spec := member.spec):
+        refusals += gpus.obstacles(spec, pids, gpu_bytes)
+    return Usage(
+        host_bytes=sum(map(processes.resident_bytes, pids)),
+        gpu_bytes=sum(gpu_bytes.get(pid, 0) for pid in pids),
+        obstacles=tuple(dict.fromkeys(each.code for each in refusals)),
+        refusals=tuple(refusals),
     )

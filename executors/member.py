@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
+from functools import cached_property
 
 import aiofiles.os
 import anyio
@@ -34,6 +35,13 @@ class Member:
         self.settled = False
         """It is gone and so is its shim, which leaves the record to us."""
         self._lock = anyio.Lock()
+
+    @cached_property
+    def spec(self) -> JobSpec | None:
+        """None if the member was gone when this was first asked. It blocks."""
+        with contextlib.suppress(FileNotFoundError):
+            return JobSpec.model_validate_json(self.folder.spec.read_bytes())
+        return None
 
     async def order(self, command: MemberCommand) -> None:
         async with self._lock:

@@ -30,7 +30,7 @@ from decamp.executors.images.store import open_store
 from decamp.executors.job import Job
 from decamp.executors.lease import Lease
 from decamp.executors.methods.application import clear_marker
-from decamp.executors.runtimes import cgroup, init
+from decamp.executors.runtimes import cgroup, init, visible_gpus
 from decamp.executors.saving import Saving
 from decamp.executors.start import METHODS, Start
 from decamp.executors.stopwatch import Stopwatch
@@ -171,7 +171,11 @@ class Shim:
         job, site, spec = self._job, self._folder.read_site(), self._start.order.spec
         job.write(job.record.but(phase=Phase.SAVING))
         origin = Origin(
-            host=site.host, gpus=job.record.gpus, epoch=order.member.epoch, versions=spec.versions
+            host=site.host,
+            gpus=job.record.gpus,
+            own_gpus_only=visible_gpus.is_restricted(self._start.order, site),
+            epoch=order.member.epoch,
+            versions=spec.versions,
         )
         method = METHODS[order.method](job, self._start.order, site)
         saving = Saving(job, order, method, self._start.hooks, origin)

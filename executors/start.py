@@ -5,7 +5,7 @@ import time
 from decamp.events.commands import Prepare
 from decamp.events.compatibility import refuse_restore
 from decamp.events.reports import Blame, Phase
-from decamp.executors import preflight, readiness
+from decamp.executors import readiness
 from decamp.executors.ending import end
 from decamp.executors.environment import write_peers
 from decamp.executors.failures import Failed, heed
@@ -40,9 +40,7 @@ class Start:
         if image := self.order.image:
             heed(refuse_restore(image, site.host, gpus))
             store = open_store(site.store, site.access, expect=site.host.store)
-            manifest = transfer.read_manifest(store, image)
-            preflight.before_restore(image, manifest, site.host, gpus)
-            self._method.load(store, manifest)
+            self._method.load(store, transfer.read_manifest(store, image))
 
     def activate(self, serial: int) -> None:
         job = self._job

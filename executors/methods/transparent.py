@@ -9,19 +9,20 @@ from functools import cache, partial
 from pathlib import Path
 
 from decamp.events.commands import Prepare
-from decamp.events.compatibility import gpu_map
 from decamp.events.manifest import Manifest
 from decamp.events.reports import Blame
 from decamp.events.values import Model, format_size
 from decamp.executors import preflight, processes
 from decamp.executors.failures import Failed
 from decamp.executors.folder import Site
-from decamp.executors.images import threads, transfer
+from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
 from decamp.executors.job import Job
-from decamp.executors.methods import criu, held, huge, links, listeners, memory, pages, paths, rseq
+from decamp.executors.methods import criu, huge, listeners, memory, pages, paths, rseq, xsave
 from decamp.executors.methods.connections import Connections
+from decamp.executors.methods.gpus import Gpus
 from decamp.executors.methods.method import Capture, Method, Take
+from decamp.executors.methods.open_files import OpenFiles
 from decamp.executors.runtimes import sandbox, trees
 
 _WORTH_A_REMARK = 256 * 1024**2
@@ -34,76 +35,59 @@ class _Layout(Model):
     main: int
     cuda: list[int]
     paths: list[str]
-    links: dict[str, str]
     own_shm: bool = False
     log: str | None = None
     """As CRIU knows it. Empty if no process had it open."""
-    open_files: list[held.HeldFile] = []  # noqa: RUF012
 
 
 class Transparent(Method):
     def __init__(self, job: Job, order: Prepare, site: Site) -> None:
         super().__init__(job, order, site)
-        self._remap: dict[str, str] = {}
+        self._gpus = Gpus(job, order, site)
+        self._files = OpenFiles(job, order, site, self._place)
         self._connections = Connections()
         self._reprieve = contextlib.ExitStack()
 
     def capture(self, take: Take) -> Capture:
         job = self._job
-        gpu_bytes = preflight.before_dump(self._site.host, job.record.gpus, job.pids())
+        gpu_bytes = self._gpus.check()
+        preflight.before_dump(job.pids())
         if not (self._site.criu and sandbox.ROOT.exists()):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
-        with job.gate:
-            job.insist_on_lease()
-            preflight.before_suspend(job.pids(), job.cuda.find)
-        mapped = {pid: memory.starts(pid) for pid in job.pids()} if job.record.gpus else {}
-        # From a cold disk this takes seconds, which pass while the driver works.
-        rehearsal = threads.aside(partial(preflight.mapped_files, self._on_host(), self._carried()))
-        on_gpu = job.suspend_gpu()
-        # What the driver has just mapped is its staging buffer.
-        staging = {pid: memory.starts(pid) - mapped.get(pid, set()) for pid in on_gpu}
+        self._files.before_dump()
+        suspended = self._gpus.suspend()
         with job.gate:  # Not sooner: GPU work may need the network to come to rest.
             job.network.down()
         job.expect_frozen()
         try:
-            self._dump(self._site.criu, take, staging)
+            self._dump(self._site.criu, take, suspended.staging)
         finally:
-            linked = links.collect(job.pids())
+            self._files.after_dump()
         job.watch.lap("criu")
         paths.confine_sockets(job.folder.spool / criu.IMAGES, job.pids())
         connections = Connections.read(job.pids(), self._address(self._order.member.rank))
         connections.write_to(job.folder.spool)
         connections.doom(job.by_inner_pid(), self._reprieve)
-        layout = self._describe(on_gpu, linked)
+        layout = self._describe(suspended.pids)
+        files, of_files = self._files.describe()
         additions, surroundings = self._place.pack()
         if layout.own_shm:
             additions.append(partial(trees.add, _SHM, sandbox.SHM, None, ()))
-        rehearsal.result()
-        files = preflight.mapped_files(self._on_host(), self._carried())
         job.watch.lap("describe")
-        fields = layout.model_dump() | surroundings
+        fields = layout.model_dump() | of_files | surroundings
         return Capture(job.folder.data, job.folder.spool, gpu_bytes, files, fields, additions)
 
-    def _describe(self, on_gpu: Sequence[int], linked: dict[str, str]) -> _Layout:
+    def _describe(self, on_gpu: Sequence[int]) -> _Layout:
         pids, log = self._job.pids(), Path(self._spec.log).resolve()
         names = {path for pid in pids for path in processes.open_files(pid)}
         return _Layout(
             main=self._job.main,
             cuda=list(map(processes.inner_pid, on_gpu)),
             paths=preflight.held_paths(pids),
-            links=linked,
             own_shm=sandbox.has_own_shm(),
             log=next((path for path in names if sandbox.outside(path) == str(log)), ""),
-            open_files=held.describe(self._on_host(), self._spec.owner, [log, *self._carried()]),
         )
-
-    def _on_host(self) -> list[int]:
-        """The processes whose paths are the host's. A container accounts for its own files."""
-        return [] if self._spec.bundle else self._job.pids()
-
-    def _carried(self) -> list[Path]:
-        return [Path(path).resolve() for path in self._job.homes]
 
     def _address(self, rank: int) -> str | None:
         addresses = self._spec.addresses
@@ -138,20 +122,18 @@ class Transparent(Method):
     def load(self, store: Store, manifest: Manifest) -> None:
         job, layout = self._job, _Layout.model_validate(manifest.layout)
         assert self._site.criu
-        if layout.cuda and not self._site.drill:
-            self._remap = gpu_map(manifest.origin, self._site.host, job.record.gpus)
-            with job.gate:
-                job.cuda.warm()
-        self._place.remark(held.check(layout.open_files, self._spec.owner))
+        self._gpus.before_restore(manifest, on_gpu=bool(layout.cuda))
+        self._files.check(manifest)
         job.watch.lap("check")
         self._lay_out(store, manifest, layout)
         job.watch.lap("files")
+        self._files.amend(manifest)
         huge.advise(job.folder.data / criu.IMAGES, manifest)
         with contextlib.ExitStack() as stack:
             logs = self._replace_log(manifest, layout, stack)
             paths.refuse_links(job.folder.data / criu.IMAGES, set(layout.paths), logs)
             paths.admit_sockets(job.folder.data / criu.IMAGES, self._spec.owner)
-            stack.enter_context(links.provided(layout.links, self._spec.owner))
+            stack.enter_context(self._files.provided(manifest))
             criu.restore(job, self._site.criu, partial(self._fill, store, manifest), logs)
             new_logs = [processes.descriptors(os.getpid())[fd] for fd in logs.values()]
         job.expect_frozen(restored=True)
@@ -161,7 +143,8 @@ class Transparent(Method):
         preflight.before_activation(pids.values(), layout.paths, new_logs)
         job.main = layout.main
         shutil.rmtree(job.folder.data / criu.IMAGES)
-        job.cuda.held = [] if self._site.drill else [pids[inner] for inner in layout.cuda]
+        xsave.adapt(pids.values())
+        self._gpus.restored([pids[inner] for inner in layout.cuda])
         job.watch.lap("criu")
 
     def _lay_out(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
@@ -221,5 +204,5 @@ class Transparent(Method):
         with job.gate:
             self._connections.revive(job.by_inner_pid(), job.network)
             self._place.keep()
-            job.thaw(self._remap)
+            self._gpus.resume()
         job.watch.lap("resume")

@@ -20,7 +20,7 @@ from decamp.executors.folder import Site
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
 from decamp.executors.job import Job
-from decamp.executors.runtimes import rights, sandbox, trees
+from decamp.executors.runtimes import rights, sandbox, trees, visible_gpus
 from decamp.executors.runtimes.container import Container
 from decamp.executors.runtimes.directory import Directory, Exempt
 from decamp.executors.runtimes.runtime import OnHost, Runtime
@@ -46,7 +46,7 @@ class Place:
     """A start goes: `unpack` if there is an image, `build`, then `launch` or `keep`."""
 
     def __init__(self, job: Job, order: Prepare, site: Site) -> None:
-        self._job, self._spec, self._site = job, order.spec, site
+        self._job, self._order, self._spec, self._site = job, order, order.spec, site
         self._member, self._anew = order.member, order.image is None
         self._directories: list[Directory] = []
         self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
@@ -106,6 +106,7 @@ class Place:
                     with rights.of(spec.owner):
                         Path(path).mkdir(parents=True, exist_ok=True)
         self.runtime.build()
+        visible_gpus.restrict(self._order, self._site)
         if not spec.bundle and (self._needs_host_shm() if own_shm is None else not own_shm):
             sandbox.share_shm()
         for path, home in job.homes.items():

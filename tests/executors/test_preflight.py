@@ -2,13 +2,11 @@
 
 import os
 import shutil
-import signal
 
 from decamp.events.reports import Blame, Phase
-from decamp.executors import preflight, processes
 from support.bench import until
 from support.fake_driver import FakeDriver
-from support.jobs import COUNTER, python
+from support.jobs import python
 from support.owners import NOBODY, python_for_all
 from support.programs import need_criu
 
@@ -27,9 +25,6 @@ def hold(what):
     if what == "io_uring":
         return ctypes.CDLL(None).syscall(425, 1, ctypes.create_string_buffer(120))
     held = os.open(what, os.O_RDWR)
-    if "nvidia" in what and not os.fork():
-        ctypes.CDLL(None).munmap(ctypes.c_void_p(0x7A0000000), 4096)  # CUDA survives no fork.
-        time.sleep(600)
     return held
 for what in sys.argv[2:]:
     held = hold(what)
@@ -47,10 +42,9 @@ def test_each_obstacle_is_warned_of_and_refused_with_its_remedy_before_the_job_i
     wrapper = ["unshare", "--mount", "sh", "-c", DEVICES, str(bench.folder / "dev")]
     node = bench.start("a", env=driver.env, wrapper=wrapper)
     obstacles = {
-        "io_uring": ("io_uring", "profile: dumpable"),
+        "io_uring": ("io_uring", "--io-uring"),
         "/dev/infiniband/uverbs0": ("rdma", "pre_stop"),
         "/dev/kfd": ("amd_gpu", "NVIDIA"),
-        "/dev/nvidia0": ("forked_gpu", "spawn"),
     }
     spec = bench.spec(*python(OBSTINATE), driver.library, *obstacles, "/dev/null", gpus=1)
     member = bench.member(node, spec, driver.cards[:1]).start()
@@ -66,20 +60,10 @@ def test_each_obstacle_is_warned_of_and_refused_with_its_remedy_before_the_job_i
             assert remedy in report.failure.message and "application" in report.failure.message
         (bench.folder / "next").touch()
     until(lambda: bench.lines()[len(obstacles) :])
-    _, parent, child = member.pids()
-    assert f"({child})" in report.failure.message and f"({parent})" not in report.failure.message
-    processes.send([child], signal.SIGKILL)
+    _, parent = member.pids()
     driver.serve_through_mps(parent)
     assert member.save(final=True).failure.code == "mps"
     assert driver.calls() == []
-
-
-def test_a_child_that_holds_the_card_only_in_passing_is_no_obstacle(monkeypatch):
-    looks = iter([{"/dev/nvidia0"}])
-    monkeypatch.setattr(processes, "open_files", lambda _: next(looks, set()))
-    asked = []
-    preflight.before_suspend([os.getpid()], lambda pids: asked.append(pids) or [])
-    assert asked == [[os.getpid()]]
 
 
 RINGS = """
@@ -98,31 +82,6 @@ def test_a_dumpable_job_finds_no_io_uring_before_or_after_a_move(bench, pair):
     member.move(pair[1])
     bench.assert_counted()
     assert {line.split(" ", 1)[1] for line in bench.lines()} == {"-1 38"}
-
-
-def test_open_files_that_have_changed_are_named_before_the_restore(bench, pair):
-    a, b = pair
-    names = ("resized", "rewritten", "removed", "same", "appended")
-    resized, rewritten, removed, same, appended = paths = [bench.folder / name for name in names]
-    for path in paths:
-        path.write_text("one")
-    script = f"exec 3<resized 4<>rewritten 5<removed 6<same 7>>appended; {COUNTER[2]}"
-    source = bench.member(a, bench.spec("sh", "-c", script)).start()
-    bench.await_progress()
-    image = source.save(final=True).image
-    resized.write_text("three"), rewritten.write_text("two"), removed.unlink()
-    appended.write_text("one more"), bench.log.write_text("")
-    target = bench.member(b, source.spec)
-    report = target.prepare(image)
-    assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.CHANGED)
-    assert f": {removed} (missing), {resized}, {rewritten};" in report.failure.message
-    assert "--directory" in report.failure.message
-    assert not target.pids()
-
-    for path in (resized, rewritten, removed):
-        shutil.copy(same, path)
-    report = bench.member(b, source.spec).prepare(image)
-    assert report.phase is Phase.PREPARED and report.remark.endswith(f": {appended}")
 
 
 LISTENING = """
