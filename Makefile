@@ -10,7 +10,7 @@ demo: programs
 # Much of the time goes on waiting, and the tests of a file share their servers.
 # They start thousands of interpreters, which must not each compile the same files.
 test: programs .venv/.dev
-	PATH="$(TOOLS):$$PATH:/usr/sbin" PYTHONDONTWRITEBYTECODE= \
+	PATH="$(TOOLS):$$PATH:/usr/sbin:$(CURDIR)/build/servers/bin" PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 # mypy and import-linter need to see the folders where the wheel puts them.
