@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import re
+import resource
 import signal
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,9 +17,11 @@ from decamp.events.model import MAX_MEMBERS, JobSpec, MethodChoice, Owner, Profi
 from decamp.events.values import Duration, Labels, Name
 
 _NOT_FOR_JOBS = ("DECAMP_", "NATS_")
+# The others grant privileges, such as locked memory for RDMA, and are the node's to decide.
+_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
 _AS_WRITTEN = {
     *("node", "gpus", "priority", "labels", "method", "signal", "lease"),
-    *("members", "addresses", "reconnects", "profile", "versions"),
+    *("members", "addresses", "reconnects", "profile", "io_uring", "versions"),
 }
 
 
@@ -108,6 +111,8 @@ class JobFile(BaseModel):
     """A gang's members remake connections that they find closed."""
     directories: list[Filled] = []
     """What they hold travels with it."""
+    exclude: list[Filled] = []
+    """What it writes below these paths neither travels nor goes back with it."""
     bundle: Filled | None = None
     """An OCI bundle to run under runc."""
     port: int | None = Field(default=None, ge=1, le=65535)
@@ -122,11 +127,13 @@ class JobFile(BaseModel):
     """A command to run whenever it is ready again."""
     profile: Profile = "plain"
     """`dumpable` switches off what would block a dump."""
+    io_uring: bool = False
+    """It may use io_uring, which CRIU cannot save."""
     versions: Labels = {}
     """Of its engine or model. An image that declared others is not restored."""
 
     def spec(self, uid: str) -> JobSpec:
-        """The job as this process would run it: its user, folder and environment."""
+        """The job as this process would run it: its user, folder, environment and limits."""
         if self.name is None:
             raise ValueError("a job needs a name")
         cwd = _absolute(self.cwd)
@@ -140,7 +147,10 @@ class JobFile(BaseModel):
             env=self.env if self.bundle else _inherited() | {"PWD": str(cwd)} | self.env,
             owner=Owner(uid=os.getuid(), gid=os.getgid(), groups=tuple(os.getgroups())),
             log=str(log),
-            directories=tuple(os.path.normpath(cwd / _expand(each)) for each in self.directories),
+            umask=_umask(),
+            limits=_limits(),
+            directories=_from(cwd, self.directories),
+            exclude=_from(cwd, self.exclude),
             bundle=self.bundle and str(_absolute(self.bundle)),
             server=Server(port=self.port, ready=self.ready, patience=self.ready_timeout)
             if self.port or self.ready
@@ -167,6 +177,28 @@ def _absolute(text: str) -> Path:
     if not _is_unicode(str(path)):
         raise DecampError(f"the path {path} is not UTF-8; use another")
     return path
+
+
+def _from(cwd: Path, paths: list[str]) -> tuple[str, ...]:
+    return tuple(os.path.normpath(cwd / _expand(path)) for path in paths)
+
+
+def _umask() -> int:
+    """Read it from /proc if possible, since `os.umask` changes it for every thread meanwhile."""
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.M):
+            return int(found[1], 8)
+    os.umask(umask := os.umask(0o077))
+    return umask
+
+
+def _limits() -> tuple[tuple[str, int, int], ...]:
+    limits = []
+    for name in _LIMITS:
+        values = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+        soft, hard = (-1 if each == resource.RLIM_INFINITY else each for each in values)
+        limits.append((name, soft, hard))
+    return tuple(limits)
 
 
 def _inherited() -> dict[str, str]:

@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import os
+import resource
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from decamp.executors.environment import environment
 from decamp.executors.failures import Failed
 from decamp.executors.folder import Site
 from decamp.executors.job import Job
-from decamp.executors.runtimes import init, nvidia, sandbox
+from decamp.executors.runtimes import init, limits, nvidia, sandbox
 from decamp.executors.runtimes.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -84,10 +85,11 @@ class Hooks:
             "DECAMP_PID": str(job.main),
             "DECAMP_ADDRESS": address.partition("/")[0],
         }
-        cwd = spec.cwd
+        cwd, umask, granted = spec.cwd, spec.umask, limits.granted(spec)
         if spec.bundle:
             bundle = Bundle(spec, self._site.hidden)
             cwd, env = bundle.config.process.cwd, bundle.env | env
+            umask, granted = bundle.config.process.user.umask, {}
             env = nvidia.searching(env) if spec.gpus else env
         output: BinaryIO | int = subprocess.DEVNULL
         with contextlib.suppress(Failed):  # A job is not left unsaved for want of its log.
@@ -99,7 +101,8 @@ class Hooks:
                 brand = _join(host, status, stack)
             hook = subprocess.Popen(
                 command,
-                preexec_fn=partial(os.chdir, cwd),  # Unlike `cwd`, with the owner's rights.
+                preexec_fn=partial(_settle, cwd, granted),
+                umask=umask,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -156,6 +159,13 @@ def _join(pid: int, status: dict[str, str], stack: contextlib.ExitStack) -> os.s
     return os.fstat(brand.fileno())
 
 
+def _settle(cwd: str, granted: Mapping[int, tuple[int, int]]) -> None:
+    """Prepare the hook's process. Unlike `Popen`, this enters `cwd` with the owner's rights."""
+    os.chdir(cwd)
+    for number, values in granted.items():
+        resource.setrlimit(number, values)
+
+
 def _bears(pid: int, brand: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
         return os.path.samestat(Path(f"/proc/{pid}/ns/uts").stat(), brand)
@@ -167,4 +177,4 @@ def _credentials(status: dict[str, str]) -> dict[str, Any]:
         return {}
     user, group = (int(status[name].split()[0]) for name in ("Uid", "Gid"))
     groups = list(map(int, status["Groups"].split()))
-    return {"user": user, "group": group, "extra_groups": groups, "umask": 0o022}
+    return {"user": user, "group": group, "extra_groups": groups}

@@ -41,6 +41,7 @@ class JobOptions(TypedDict, total=False):
     addresses: Sequence[str]
     reconnects: bool
     directories: Sequence[Path]
+    exclude: Sequence[Path]
     bundle: Path
     port: int
     ready: str
@@ -48,6 +49,7 @@ class JobOptions(TypedDict, total=False):
     pre_stop: str | Sequence[Path]
     post_ready: str | Sequence[Path]
     profile: Profile
+    io_uring: bool
     versions: Mapping[str, str]
 
 

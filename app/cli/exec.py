@@ -16,7 +16,17 @@ from decamp.allocation import cards, schedulers, wrapper
 from decamp.allocation.plan import Plan
 from decamp.cli import output, session
 from decamp.cli.options import command, common, option
-from decamp.cli.values import LABEL, NAME, PERIOD, SIGNAL, build, directory_option, method_option
+from decamp.cli.values import (
+    LABEL,
+    NAME,
+    PERIOD,
+    SIGNAL,
+    build,
+    directory_option,
+    exclude_option,
+    io_uring_option,
+    method_option,
+)
 from decamp.errors import DecampError, FileError, sole
 from decamp.events.bus import Address
 from decamp.events.limits import oversized_spec
@@ -45,6 +55,8 @@ _PATH = click.Path(path_type=Path)
 @method_option
 @option("--signal", type=SIGNAL, default="USR1", help="Asks the job to save.  [default: USR1]")
 @directory_option
+@exclude_option
+@io_uring_option
 @option("--declare", "versions", type=LABEL, multiple=True, help="A version to resume only under.")
 @option("--fresh", is_flag=True, help="Resume nothing that an earlier submission left.")
 @option("--submission", type=NAME, metavar="ID", help="What stays the same when it is run again.")
@@ -101,7 +113,8 @@ def _plan(words: tuple[str, ...], scheduler: schedulers.Scheduler, given: dict[s
 def _spec(name: str, words: tuple[str, ...], gpus: int, given: dict[str, Any]) -> JobSpec:
     if not shutil.which(words[0]):  # Before a slip of the pen can count as a changed command.
         raise DecampError(f"cannot run {words[0]!r}; check its name, and PATH")
-    fields = {key: given[key] for key in ("method", "signal", "priority", "directories")}
+    as_given = ("method", "signal", "priority", "directories", "exclude", "io_uring")
+    fields = {key: given[key] for key in as_given}
     fields |= {key: dict(given[key]) for key in ("labels", "versions")}
     job = build(JobFile, name=name, command=list(words), gpus=gpus, log=os.devnull, **fields)
     spec = job.spec("")

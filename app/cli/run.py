@@ -20,6 +20,8 @@ from decamp.cli.values import (
     SIGNAL,
     build,
     directory_option,
+    exclude_option,
+    io_uring_option,
     method_option,
     timeout_option,
 )
@@ -46,6 +48,7 @@ from decamp.jobfile import JobFile, unsendable_variables
 )
 @option("--members", type=int, metavar="N", help="Run it on N nodes, as a gang.  [default: 1]")
 @directory_option
+@exclude_option
 @option("--bundle", metavar="DIR", help="Run this OCI bundle under runc.")
 @option("--port", type=int, metavar="N", help="The port it serves on, reserved wherever it runs.")
 @option("--ready", metavar="URL", help="It counts as running once this answers.")
@@ -54,6 +57,7 @@ from decamp.jobfile import JobFile, unsendable_variables
     type=click.Choice(get_args(Profile)),
     help="`dumpable` switches off what would block a dump.",
 )
+@io_uring_option
 @option("--warm-from", type=JOB, metavar="JOB", help="Start from that job's pinned checkpoint.")
 @option("--no-wait", is_flag=True, help="Return once it is accepted, without waiting for a node.")
 @timeout_option
@@ -69,7 +73,8 @@ def run(
 ) -> None:
     """Start a job, and return once it runs.
 
-    It runs as you, in this folder, with this environment less DECAMP_* and NATS_*.
+    It runs as you, in this folder, with this umask, these limits and this
+    environment less DECAMP_* and NATS_*.
 
     \b
     Examples:
@@ -100,7 +105,8 @@ def run(
 def _describe(words: tuple[str, ...], file: Path | None, options: dict[str, Any]) -> JobFile:
     """Flags win over the job file, which wins over settings meant for every job."""
     from_file = _read(file) if file else {}
-    options |= {"labels": dict(options["labels"]), "directories": list(options["directories"])}
+    options |= {"labels": dict(options["labels"])}
+    options |= {key: list(options[key]) for key in ("directories", "exclude")}
     typed = {name: value for name, value in options.items() if was_typed(name)}
     layers = (options, from_file, typed)
     fields = {name: value for layer in layers for name, value in layer.items()}

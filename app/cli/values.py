@@ -102,6 +102,16 @@ def directory_option(function: F) -> F:
     return option("--directory", "directories", metavar="DIR", multiple=True, help=words)(function)
 
 
+def exclude_option(function: F) -> F:
+    words = "What the job writes below it neither travels nor goes back with it."
+    return option("--exclude", metavar="PATH", multiple=True, help=words)(function)
+
+
+def io_uring_option(function: F) -> F:
+    words = "Let the job use io_uring, which CRIU cannot save."
+    return option("--io-uring", is_flag=True, help=words)(function)
+
+
 def build(model: type[M], **fields: object) -> M:
     """A message made of options. Those that were not given keep the model's defaults."""
     try:

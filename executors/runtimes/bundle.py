@@ -27,7 +27,7 @@ from decamp.events.model import JobSpec
 from decamp.events.reports import Blame
 from decamp.events.values import describe_invalid
 from decamp.executors.failures import Failed
-from decamp.executors.runtimes import handles
+from decamp.executors.runtimes import handles, limits
 
 _LARGEST = 1024**2
 _RLIMITS = {"RLIMIT_LOCKS": 10} | {  # Python has no name for that one.
@@ -75,8 +75,8 @@ class _Limit(_Part):
         return name
 
     def within_ours(self) -> "_Limit":
-        hard = min(self.hard, resource.getrlimit(_RLIMITS[self.type])[1] % 2**64)
-        return _Limit(type=self.type, soft=min(self.soft, hard), hard=hard)
+        soft, hard = limits.capped(_RLIMITS[self.type], self.soft, self.hard)
+        return _Limit(type=self.type, soft=soft, hard=hard)
 
 
 class _Process(_Part):
@@ -168,6 +168,7 @@ class Bundle:
         self.path = Path(spec.bundle)
         self.hidden = hidden
         self.owner = spec.owner
+        self.hides_io_uring = limits.hides_io_uring(spec)
         self.config = self._read()
         self.command = spec.command or self.config.process.args
         if cause := self._obstacle():

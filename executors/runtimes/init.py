@@ -39,7 +39,7 @@ def call(name: str, *arguments: int | str | None) -> None:
         raise OSError(number, f"{name}: {os.strerror(number)}")
 
 
-def start(root: str, profile: str = "plain") -> None:
+def start(root: str) -> None:
     """Print the pid of a new init, which then waits on stdin to be told what to run."""
     if root:
         call("unshare", CLONE_NEWPID)
@@ -53,15 +53,15 @@ def start(root: str, profile: str = "plain") -> None:
     call("prctl", PR_SET_NAME, "decamp-init", 0, 0, 0)
     if not (launch := sys.stdin.buffer.read()):
         os._exit(1)
-    command, env, cwd, log, uid, gid, groups = marshal.loads(launch)
+    program, (uid, gid, groups), umask, hide_io_uring = marshal.loads(launch)
     if root:
         _mount_proc(root)
         os.chroot(root)
-        if profile == "dumpable":
+        if hide_io_uring:
             _refuse_io_uring()
     os.chdir("/")
+    os.umask(umask)
     if os.geteuid() == 0:
-        os.umask(0o022)
         os.setgroups(groups)
         os.setgid(gid)
         os.setuid(uid)
@@ -73,7 +73,7 @@ def start(root: str, profile: str = "plain") -> None:
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
     if not (job := os.fork()):
-        _become(command, env, cwd, log, verdict)
+        _become(verdict, *program)
     os.close(verdict)
     os._exit(_attend(job))
 
@@ -93,7 +93,14 @@ def _refuse_io_uring() -> None:
     call("prctl", PR_SET_SECCOMP, filter_mode, ctypes.addressof(program), 0, 0)
 
 
-def _become(command: list[str], env: dict[str, str], cwd: str, log: str, verdict: int) -> None:
+def _become(
+    verdict: int,
+    command: list[str],
+    env: dict[str, str],
+    cwd: str,
+    log: str,
+    limits: dict[int, tuple[int, int]],
+) -> None:
     """Write our pid to `verdict` and run the job. If that fails, add the step and the cause."""
     os.write(verdict, b"%d\n" % os.getpid())
     step = "cwd"
@@ -103,7 +110,7 @@ def _become(command: list[str], env: dict[str, str], cwd: str, log: str, verdict
         step = "log"
         # CRIU lets only a write-only, appending file grow between a dump and a restore.
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
-        output = os.open(log, flags, 0o644)
+        output = os.open(log, flags, 0o666)
         os.set_blocking(output, True)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -111,6 +118,9 @@ def _become(command: list[str], env: dict[str, str], cwd: str, log: str, verdict
         for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
             _signal.signal(number, _signal.SIG_DFL)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+        for number, values in limits.items():
+            limit = ctypes.create_string_buffer(_struct.pack("ll", *values))
+            call("setrlimit", number, ctypes.addressof(limit))
         os.execvpe(command[0], command, env)
     except (OSError, ValueError) as error:
         os.write(verdict, f"{step} {getattr(error, 'strerror', error)}\n".encode())

@@ -11,7 +11,7 @@ from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed
 from decamp.executors.folder import replace
-from decamp.executors.runtimes import init
+from decamp.executors.runtimes import init, limits
 
 INIT = (os.path.realpath(sys.executable), "-I", "-S", str(Path(init.__file__).absolute()))
 INIT_ENV = {"LC_ALL": "C"}  # Or Python maps a locale's files, which the next node may lack.
@@ -26,9 +26,11 @@ def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Pat
     `stat_copy` before the job can run, so that a caller killed here leaves nothing unseen.
     """
     owner = spec.owner
-    orders = (spec.command, env, spec.cwd, spec.log, owner.uid, owner.gid, owner.groups)
+    program = (spec.command, env, spec.cwd, spec.log, limits.granted(spec))
+    user = (owner.uid, owner.gid, owner.groups)
+    orders = (program, user, spec.umask, limits.hides_io_uring(spec))
     with subprocess.Popen(
-        [*INIT, "start", str(root or ""), spec.profile],
+        [*INIT, "start", str(root or "")],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

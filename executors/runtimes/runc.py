@@ -1,8 +1,10 @@
 """Running the `runc` program, on a configuration of our own making."""
 
 import contextlib
+import errno
 import json
 import os
+import platform
 import shutil
 import subprocess
 from collections.abc import Iterable, Mapping
@@ -25,6 +27,14 @@ _BASE: dict[str, Any] = {
         {"destination": "/proc", "type": "proc", "source": "proc", "options": ["nosuid", "noexec"]}
     ],
 }
+_ALLOW_ALL = {
+    "defaultAction": "SCMP_ACT_ALLOW",
+    # A filter kills the programs of any architecture that it does not name.
+    "architectures": {"x86_64": ["SCMP_ARCH_X86"], "aarch64": ["SCMP_ARCH_ARM"]}.get(
+        platform.machine(), []
+    ),
+}
+_RING_SETUP = "io_uring_setup"
 _HIERARCHIES = Path("/sys/fs/cgroup")
 
 
@@ -60,7 +70,7 @@ def configure(bundle: Bundle, env: Mapping[str, str], devices: Iterable[Path]) -
     linux = {
         "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts")],
         "resources": _resources(bundle, devices),
-        "seccomp": theirs.linux.seccomp,
+        "seccomp": _seccomp(bundle),
     }
     root = {"path": str(sandbox.ROOT)}
     return _BASE | {"root": root, "hostname": theirs.hostname, "process": process, "linux": linux}
@@ -74,6 +84,22 @@ def configure_stand_in(bundle: Bundle, devices: Iterable[Path]) -> dict[str, Any
     }
     process = {"args": ["/proc/self/exe"], "cwd": "/"}
     return _BASE | {"root": {"path": _EMPTY}, "process": process, "linux": linux}
+
+
+def _seccomp(bundle: Bundle) -> dict[str, Any] | None:
+    """Return the bundle's filter, changed to deny that the kernel has io_uring."""
+    theirs = bundle.config.linux.seccomp
+    if not bundle.hides_io_uring:
+        return theirs
+    try:
+        rules = [
+            rule | {"names": [name for name in rule["names"] if name != _RING_SETUP]}
+            for rule in (theirs or {}).get("syscalls") or ()
+        ]
+    except (TypeError, KeyError):
+        raise bundle.refusal("each of linux.seccomp.syscalls needs a list of names") from None
+    denial = {"names": [_RING_SETUP], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS}
+    return (theirs or _ALLOW_ALL) | {"syscalls": [*rules, denial]}
 
 
 def _resources(bundle: Bundle, devices: Iterable[Path]) -> dict[str, Any]:

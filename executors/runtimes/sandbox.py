@@ -126,10 +126,18 @@ def restore_hook(stat_copy: Path) -> Path:
 
 def open_log(spec: JobSpec, confined: bool = False) -> BinaryIO:
     """As its owner would, by the host's path or the sandbox's. CRIU never creates it."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
+    mode = 0o666 & ~spec.umask
     try:
         with opened(ROOT if confined else "/", os.O_PATH) as root, rights.of(spec.owner):
-            log = os.open(os.path.realpath(spec.log).lstrip("/"), flags, 0o644, dir_fd=root)
+            path = os.path.realpath(spec.log).lstrip("/")
+            try:
+                log = os.open(path, flags | os.O_CREAT | os.O_EXCL, mode, dir_fd=root)
+            except FileExistsError:
+                log = os.open(path, flags | os.O_CREAT, mode, dir_fd=root)
+            else:
+                with contextlib.suppress(OSError):  # Not every file system has modes.
+                    os.fchmod(log, mode)  # The shim's own umask must not count.
     except OSError as error:
         message = f"user {spec.owner.uid} cannot append to the log {spec.log!r} on this node"
         raise Failed("bad_log", f"{message}: {error.strerror}") from None

@@ -47,6 +47,7 @@ def test_each_obstacle_is_warned_of_and_refused_with_its_remedy_before_the_job_i
         "/dev/kfd": ("amd_gpu", "NVIDIA"),
     }
     spec = bench.spec(*python(OBSTINATE), driver.library, *obstacles, "/dev/null", gpus=1)
+    spec = spec.model_copy(update={"io_uring": True})
     member = bench.member(node, spec, driver.cards[:1]).start()
 
     def warnings():
@@ -75,8 +76,8 @@ for step in itertools.count():
 """
 
 
-def test_a_dumpable_job_finds_no_io_uring_before_or_after_a_move(bench, pair):
-    spec = bench.spec(python_for_all(), "-c", RINGS, profile="dumpable", owner=NOBODY)
+def test_a_job_finds_no_io_uring_before_or_after_a_move(bench, pair):
+    spec = bench.spec(python_for_all(), "-c", RINGS, owner=NOBODY)
     member = bench.member(pair[0], spec).start()
     bench.await_progress()
     member.move(pair[1])
