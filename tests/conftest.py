@@ -4,6 +4,7 @@ import signal
 import hypothesis
 import pytest
 
+from support import hosts
 from support.nats import NatsServer
 from support.offline import go_offline
 
@@ -13,6 +14,11 @@ hypothesis.settings.load_profile("seeded")
 go_offline()
 # A shell starts background commands with Ctrl-C ignored, which those under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_temporary_folders(tmp_path_factory):
+    hosts.SHARED.append(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(autouse=True)

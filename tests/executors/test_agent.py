@@ -11,7 +11,6 @@ from decamp.events.commands import Activate, Find, Introduce, Prepare, Probe, Sa
 from decamp.events.model import Owner
 from decamp.events.reports import ErrandReport, Hello, Phase
 from decamp.executors import processes
-from decamp.executors.agent import stop_members
 from support.bench import until
 from support.jobs import AWAIT_GO, COUNTER, saver
 from support.programs import need_criu
@@ -209,7 +208,7 @@ def test_stop_members_leaves_no_process_and_no_cgroup(bench, node, running):
     pids = [running.shim(), *running.pids(), *orphan.pids()]
     node.kill()
     os.kill(orphan.shim(), signal.SIGKILL)
-    stop_members(node.state_dir)
+    node.stop_members()
     until(lambda: not any(map(processes.alive, pids)))
     assert not any(path.exists() for path in running.folder.read_record().cgroups)
 

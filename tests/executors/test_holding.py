@@ -107,7 +107,8 @@ def test_a_lease_neither_thaws_a_held_member_nor_lets_a_released_one_run_without
         member.folder.renewed.write_text(str(-LONG))
 
     def renew():
-        node.send(Renew, members=(member.id,), uptime=(now := lease.uptime()))
+        now = lease.uptime() + node.host.extra_uptime
+        node.send(Renew, members=(member.id,), uptime=now)
         until(lambda: member.folder.renewed.read_text() == repr(now))
 
     member.prepare()

@@ -1,6 +1,6 @@
 """Real executors on a real bus, with the test playing the engine by hand.
 
-Run as a script, it is one such executor.
+Each node has a host of its own (see `hosts`). Run as a script, this is one such executor.
 """
 
 import contextlib
@@ -39,11 +39,14 @@ def until(condition, what="a condition", patience=PATIENCE):
 
 class Bench:
     def __init__(self, folder, url):
+        from support.hosts import Hosts  # The script does not have `support` on its path.
+
         self.folder = folder
         self.url = url
         self.store = folder / "store"
         self.log = folder / "job.log"
         self.nodes = {}
+        self.hosts = Hosts(folder)
         self.reports = []
         self.heartbeats = []
         self.serials = itertools.count(1)
@@ -61,7 +64,8 @@ class Bench:
         with self._stack:
             for node in self.nodes.values():
                 node.kill()
-                stop_members(node.state_dir)
+                node.stop_members()
+            self.hosts.close()
 
     async def _listen(self):
         async def report(message):
@@ -141,7 +145,9 @@ class Node:
         self.output = bench.folder / f"executor-{name}.log"
         usual = {"store": bench.store, "allow_root": True, "heartbeat": 0.2}
         settings = {"node": name, "state_dir": self.state_dir} | usual | settings
-        self._command = [*wrapper, sys.executable, "-P", __file__, bench.url]
+        self.host = bench.hosts[name]
+        self.path, self.run = self.host.path, self.host.run
+        self._command = [*self.host.launcher, *wrapper, sys.executable, "-P", __file__, bench.url]
         self._command.append(json.dumps(settings, default=str))
         self._env = os.environ | env
 
@@ -167,6 +173,14 @@ class Node:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def crash(self):
+        """Lose the whole node: the executor, its shims and its jobs die at once."""
+        self.host.crash()
+        self.process.wait()
+
+    def stop_members(self):
+        self.host.call(stop_members, self.state_dir)
 
     def restart(self):
         self.kill()
@@ -245,7 +259,7 @@ class Member:
 
     def pids(self):
         """Its init's first."""
-        return processes.family(processes.remembered(self.folder.init))
+        return processes.family(self.node.host.remembered(self.folder.init))
 
     def is_frozen(self):
         # A shell that is between `vfork` and its child's `exec` waits in state D.

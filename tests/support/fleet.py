@@ -5,6 +5,8 @@ with Fleet(tmp_path) as fleet:
     fleet.decamp("run", "--name", "job", "--node", "a", "--", "sleep", "600")
     fleet.decamp("notify", "spot.reclaim", "--node", "a", "--wait")
     fleet.wait_for_job("job", state="running", node="b")
+
+Each node has a host of its own, `fleet.hosts["a"]` (see `hosts`).
 """
 
 import json
@@ -16,6 +18,7 @@ import time
 from dataclasses import dataclass
 
 from support import warm
+from support.hosts import Hosts
 from support.nats import NatsServer
 
 DECAMP = (sys.executable, "-P", "-m", "decamp")
@@ -91,7 +94,7 @@ class Terminal:
         assert name not in self.processes or self.processes[name].poll() is not None
         with (self.folder / f"{name}.out").open("ab") as out:
             self.processes[name] = subprocess.Popen(
-                [*self.launchers.get(name, ()), *DECAMP, *map(str, arguments)],
+                [*self._launcher(name), *DECAMP, *map(str, arguments)],
                 cwd=self.folder,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
@@ -145,6 +148,9 @@ class Terminal:
                 self.kill(name)
             print(f"--- {name}\n{self.output(name)[-20_000:]}")  # pytest shows it after a failure.
 
+    def _launcher(self, name):
+        return self.launchers.get(name, ())
+
     def _wait_for_fields(self, look_up, name, fields):
         def reached():
             found = look_up(name)
@@ -161,6 +167,7 @@ class Fleet(Terminal):
         self.nats = (nats or NatsServer(folder / "nats")).start()
         self.env["DECAMP_NATS"] = self.nats.url
         self.store = folder / "store"
+        self.hosts = Hosts(folder)
         self._commands = {}
 
     def start(self, *nodes, rules=None):
@@ -204,18 +211,31 @@ class Fleet(Terminal):
         return self.folder / "nodes" / node
 
     def stop_jobs(self, node):
-        """End what a killed executor left running: with `kill`, the loss of a whole machine."""
+        """End in good order what a killed executor left running."""
         from decamp.executors.agent import stop_members
 
-        stop_members(self.state_dir(node))
+        if node in self.hosts:
+            self.hosts[node].call(stop_members, self.state_dir(node))
+        else:
+            stop_members(self.state_dir(node))
+
+    def crash(self, node):
+        """Lose a whole node: its executor, its shims and its jobs die at once."""
+        self.hosts[node].crash()
+        self.processes[node].wait()
 
     def close(self):
         try:
             super().close()
             for state_dir in self.folder.glob("nodes/*"):
                 self.stop_jobs(state_dir.name)
+            self.hosts.close()
         finally:
             self.nats.kill()
+
+    def _launcher(self, name):
+        is_node = name in self._commands and self._commands[name][0][0] == "executor"
+        return (*super()._launcher(name), *(self.hosts[name].launcher if is_node else ()))
 
     def _wait_until_up(self, name):
         def is_up():
