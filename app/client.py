@@ -1,8 +1,10 @@
 """Exchanges messages with the engine: the layer under the public client and every command."""
 
 import contextlib
+import os
 import socket
 import time
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypedDict
 
@@ -13,8 +15,10 @@ from nats.js.api import RawStreamMsg
 from decamp import errors
 from decamp.errors import DecampError, NotFound, TimedOut, Unavailable
 from decamp.events.api import Answer, Decision, JobStatus, NodeStatus, Outcome, Query, Request
-from decamp.events.bus import Address, Bus, BusError, Forbidden, new_ticket
+from decamp.events.bus import Address, Bus, BusError, Forbidden, join, new_ticket
 from decamp.events.connection import connect as connect_bus
+from decamp.events.logs import LogPiece, LogQuery, LogRoute
+from decamp.events.model import Owner
 from decamp.events.notices import Notice
 from decamp.events.values import did_you_mean, format_duration
 
@@ -22,6 +26,8 @@ _RESTART = 5.0
 """How long an engine or a server that is only restarting may take to answer."""
 _QUIET = 2.0
 """How long a wait goes unremarked."""
+_LOG_PATIENCE = 10.0
+"""How long the engine, and then a node, may take over one piece of a log."""
 
 Describe = Callable[[], Awaitable[str]]
 """Says what a wait is waiting for at this moment."""
@@ -194,6 +200,27 @@ class Client:
                 return
             yield Decision.model_validate_json(message.data or b"")
 
+    async def log_piece(
+        self, uid: str, rank: int, offset: int, source: int
+    ) -> tuple[LogRoute, LogPiece]:
+        """Ask one source for a piece of a job's log. If it gives none, the piece says why."""
+        user = Owner(uid=os.getuid(), gid=os.getgid(), groups=tuple(os.getgroups()))
+        ticket, subjects = new_ticket(), self._subjects
+        query = LogQuery(ticket=ticket, job=uid, rank=rank, offset=offset, source=source, user=user)
+        async with self._bus.subscribe(subjects.of("output", self._sender, ticket)) as parts:
+            answer = await self._bus.ask(subjects.of("log", self._sender), query, _LOG_PATIENCE)
+            route = LogRoute.model_validate_json(answer)
+            if route.node is None:
+                return route, LogPiece(error=route.error, refusal=route.refusal)
+            with anyio.move_on_after(_LOG_PATIENCE), contextlib.suppress(zlib.error, ValueError):
+                return route, LogPiece.unpack(await join(parts))
+        return route, LogPiece(error=f"{route.node} does not answer")
+
+    @property
+    def _sender(self) -> str:
+        # Not the bare host name, which may be a node's, and a node speaks only of itself.
+        return self._bus.address.credentials.user or f"cli-{socket.gethostname()}"
+
     async def _end_of_story(self) -> int:
         name = self._subjects.stream("story")
         try:
@@ -210,15 +237,13 @@ class Client:
         return Answer.model_validate_json(answer)
 
     async def _store(self, topic: str, payload: bytes, ticket: str) -> None:
-        # Not the bare host name, which may be a node's, and a node speaks only of itself.
-        sender = self._bus.address.credentials.user or f"cli-{socket.gethostname()}"
         try:
-            await self._bus.hand_in(topic, sender, payload, ticket)
+            await self._bus.hand_in(topic, self._sender, payload, ticket)
         except Forbidden:
             raise
         except BusError:
             await anyio.sleep(1)
-            await self._bus.hand_in(topic, sender, payload, ticket)
+            await self._bus.hand_in(topic, self._sender, payload, ticket)
 
     async def _follow(self, subject: str, start: int) -> AsyncIterator[RawStreamMsg]:
         while True:

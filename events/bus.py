@@ -6,7 +6,7 @@ Under `decamp.<fleet>.`, three streams keep what must not be lost:
 - journal: `journal`, the engine's state;
 - story: `decision.job.<name>`, `decision.node.<name>` and `outcome.<ticket>`.
 
-The rest, such as commands, heartbeats and queries, are not kept, since their senders repeat them.
+The rest, such as commands, heartbeats, queries and logs, are not kept, since they are sent again.
 """
 
 import contextlib
@@ -231,17 +231,11 @@ class Bus:
     async def ask(self, subject: str, question: Model, timeout: float = 30.0) -> bytes:
         """Send a question to the engine and put together its answer, however long."""
         inbox = self.client.new_inbox()
-        parts = []
         with anyio.move_on_after(timeout), self.permitted(subject):
             async with self.subscribe(inbox) as replies:
                 await self.client.publish(subject, _encode(question), reply=inbox)
-                async for reply in replies:
-                    headers = reply.headers or {}
-                    if headers.get("Status") == "503":
-                        break
-                    parts.append(reply.data)
-                    if MORE not in headers:
-                        return zlib.decompress(b"".join(parts))
+                if answer := await join(replies):
+                    return zlib.decompress(answer)
         raise BusError(
             f"no engine answers for fleet {self.address.fleet!r} at {self.address}; "
             "start one with `decamp engine`"
@@ -280,6 +274,16 @@ def pack(answer: Model) -> bytes:
 
 def split(payload: bytes) -> list[bytes]:
     return [payload[at : at + PART] for at in range(0, len(payload) or 1, PART)]
+
+
+async def join(messages: AsyncIterator[Msg]) -> bytes:
+    """Put together the next payload that was split. It is empty if nobody was there to answer."""
+    parts = []
+    async for message in messages:
+        parts.append(message.data)
+        if MORE not in (message.headers or {}):
+            return b"".join(parts)
+    return b""
 
 
 def _encode(message: Model | bytes) -> bytes:

@@ -27,6 +27,7 @@ from decamp.events.commands import (
     Survey,
 )
 from decamp.events.compatibility import refuse_job
+from decamp.events.logs import FEATURE as LOGS
 from decamp.events.model import MemberId, NodeInfo
 from decamp.events.notices import Notice
 from decamp.events.reports import (
@@ -44,6 +45,8 @@ from decamp.executors.folder import Record, discard, member_folders, ring
 from decamp.executors.heartbeat import measure
 from decamp.executors.ledger import Verdict
 from decamp.executors.link import Link, NatsLink
+from decamp.executors.log_reader import LogReader
+from decamp.executors.log_server import LogServer
 from decamp.executors.member import Member
 from decamp.executors.metrics import Metrics
 from decamp.executors.node import Node, Settings, survey
@@ -72,7 +75,8 @@ async def serve(
 
     `seen` brings the notices that this node sees for itself, to act on if no engine does.
     """
-    await serve_over(NatsLink(bus, settings.node), settings, seen, metrics)
+    logs = LogServer(bus)
+    await serve_over(NatsLink(bus, settings.node, logs.take), settings, seen, metrics, logs)
 
 
 async def serve_over(
@@ -80,16 +84,23 @@ async def serve_over(
     settings: Settings,
     seen: ObjectReceiveStream[Notice] | None = None,
     metrics: Metrics | None = None,
+    logs: LogServer | None = None,
 ) -> None:
     async with open_state(settings.state_dir.absolute(), settings.node) as state:
         with contextlib.closing(Shims()) as shims:
             await to_thread.run_sync(shims.replenish)
             info, site = await to_thread.run_sync(survey, settings, state.id, seen is not None)
+            if logs:
+                info = info.model_copy(update={"features": info.features | {LOGS}})
             node = Node(state.path, info, site)
             await node.open()
             agent = Agent(link, state, node, shims, metrics or Metrics())
             await agent.adopt()
-            await agent.run(seen)
+            async with anyio.create_task_group() as tasks:
+                if logs:
+                    tasks.start_soon(logs.run, LogReader(info, site))
+                await agent.run(seen)
+                tasks.cancel_scope.cancel()
 
 
 class Agent:

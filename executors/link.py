@@ -3,20 +3,24 @@
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import anyio
 from nats.aio.msg import Msg
-from pydantic import ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from decamp.events.bus import PART, Bus, BusError
-from decamp.events.commands import COMMANDS, Command
+from decamp.events.commands import Command
+from decamp.events.logs import ReadLog
 from decamp.events.reports import Heartbeat, Report
 from decamp.events.values import describe_invalid
 
 log = logging.getLogger(__name__)
 
 _RETRY = 0.25
+_HEARD: TypeAdapter[Command | ReadLog] = TypeAdapter(
+    Annotated[Command | ReadLog, Field(discriminator="type")]
+)
 
 
 class Link(Protocol):
@@ -41,7 +45,11 @@ class Link(Protocol):
 class NatsLink:
     """The engine's stream may be out of reach, or not yet exist."""
 
-    def __init__(self, bus: Bus, node: str) -> None:
+    def __init__(
+        self, bus: Bus, node: str, read_log: Callable[[ReadLog], None] = lambda _: None
+    ) -> None:
+        """`read_log` is given the commands to send a log, which the agent need not see."""
+        self._read_log = read_log
         self._bus = bus
         self._node = node
         self._waiting: dict[Hashable, bytes] = {}
@@ -56,7 +64,7 @@ class NatsLink:
             async with (
                 bus.subscribe(bus.subjects.of("command", self._node)) as messages,
                 anyio.create_task_group() as tasks,
-                contextlib.aclosing(_readable(messages)) as commands,
+                contextlib.aclosing(_readable(messages, self._read_log)) as commands,
             ):
                 tasks.start_soon(self._deliver)
                 yield commands
@@ -101,11 +109,16 @@ class NatsLink:
                 del self._waiting[topic]
 
 
-async def _readable(messages: AsyncIterator[Msg]) -> AsyncGenerator[Command, None]:
+async def _readable(
+    messages: AsyncIterator[Msg], read_log: Callable[[ReadLog], None]
+) -> AsyncGenerator[Command, None]:
     async for message in messages:
         try:
-            command = COMMANDS.validate_json(message.data)
+            command = _HEARD.validate_json(message.data)
         except ValidationError as error:
             log.warning("ignored a command that cannot be read: %s", describe_invalid(error))
+            continue
+        if isinstance(command, ReadLog):
+            read_log(command)
         else:
             yield command

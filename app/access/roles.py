@@ -10,6 +10,7 @@ Permissions repeat the imports, because they refuse aloud.
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from decamp.events.logs import ALL_JOBS
 from decamp.events.model import Owner
 from decamp.events.senders import Sender
 from decamp.events.subjects import Subjects, token
@@ -40,6 +41,9 @@ class _Rights:
     sends: dict[str, str] = field(default_factory=dict)
     """Each subject that it may publish on, and what that becomes in the fleet's account."""
     hears: list[str] = field(default_factory=list)
+    """What the engine publishes."""
+    receives: list[str] = field(default_factory=list)
+    """What other parties send to it. The server passes that on to services, but not to streams."""
 
     def allow(self, *subjects: str) -> None:
         self.sends.update((subject, subject) for subject in subjects)
@@ -48,10 +52,14 @@ class _Rights:
 def accounts(subjects: Subjects, parties: dict[str, Party]) -> dict[str, Any]:
     """The value of `accounts` in a server's configuration."""
     engines = [_user(name, party) for name, party in parties.items() if party.role == "engine"]
-    found = {_FLEET: {"jetstream": "enabled", "users": engines, "exports": _exports(subjects)}}
+    imports: list[dict[str, Any]] = []
+    fleet = {"jetstream": "enabled", "users": engines, "exports": _exports(subjects)}
+    found = {_FLEET: fleet | {"imports": imports}}
     for name, party in parties.items():
         if party.role != "engine":
-            found[f"{party.role}-{token(name)}"] = _account(subjects, name, party)
+            account, rights = f"{party.role}-{token(name)}", _rights(subjects, name, party)
+            found[account] = _account(name, party, rights)
+            imports += [{"service": {"account": account, "subject": it}} for it in rights.receives]
     return found
 
 
@@ -67,12 +75,16 @@ def _rights(subjects: Subjects, name: str, party: Party) -> _Rights:
     if party.is_node:
         rights.allow(*(subjects.of(each, name) for each in ("report", "heartbeat", "source")))
         rights.hears.append(subjects.of("command", name))
+    if party.role == "node":  # To any reader, who listens only under a ticket that it has chosen.
+        rights.allow(f"{subjects.of('output')}.*.*")
     if party.role == "sender":
         rights.allow(subjects.of("source", name), outcomes)
         rights.hears.append(subjects.under("outcome"))
     if party.operates:
         stamp = Sender(name, owner=party.owner).stamp
         rights.sends[subjects.of("request", name)] = subjects.of("request", name, *stamp)
+        rights.sends[subjects.of("log", name)] = subjects.of("log", name, *(stamp or [ALL_JOBS]))
+        rights.receives.append(f"{subjects.of('output', name)}.*")
         rights.allow(subjects.of("query"), outcomes)
         rights.allow(f"$JS.API.STREAM.MSG.GET.{story}", f"$JS.API.STREAM.INFO.{story}")
         rights.hears += [subjects.under("outcome"), subjects.under("decision")]
@@ -81,7 +93,7 @@ def _rights(subjects: Subjects, name: str, party: Party) -> _Rights:
 
 def _exports(subjects: Subjects) -> list[dict[str, str]]:
     """Only this configuration can import them."""
-    topics = ("notice", "request", "report", "heartbeat", "source")
+    topics = ("notice", "request", "report", "heartbeat", "source", "log", "output")
     return [
         *({"service": subjects.under(topic)} for topic in topics),
         {"service": subjects.of("query"), "response_type": "stream"},  # An answer has parts.
@@ -90,8 +102,7 @@ def _exports(subjects: Subjects) -> list[dict[str, str]]:
     ]
 
 
-def _account(subjects: Subjects, name: str, party: Party) -> dict[str, Any]:
-    rights = _rights(subjects, name, party)
+def _account(name: str, party: Party, rights: _Rights) -> dict[str, Any]:
     services = dict(rights.sends)
     if party.operates:
         # Without this one the server answers every call first: "JetStream not enabled".
@@ -103,9 +114,13 @@ def _account(subjects: Subjects, name: str, party: Party) -> dict[str, Any]:
     imports += [{"stream": {"account": _FLEET, "subject": each}} for each in rights.hears]
     permissions = {
         "publish": {"allow": list(rights.sends)},
-        "subscribe": {"allow": [*rights.hears, "_INBOX.>"]},
+        "subscribe": {"allow": [*rights.hears, *rights.receives, "_INBOX.>"]},
     }
-    return {"users": [_user(name, party) | {"permissions": permissions}], "imports": imports}
+    return {
+        "users": [_user(name, party) | {"permissions": permissions}],
+        "imports": imports,
+        "exports": [{"service": each} for each in rights.receives],
+    }
 
 
 def _user(name: str, party: Party) -> dict[str, Any]:

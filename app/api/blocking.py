@@ -68,6 +68,10 @@ class Fleet:
         """Every decision made after this returns, or one job's, through any outage."""
         return self._each(self._call(lambda: self._fleet.watch(job)))
 
+    def logs(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
+        """A job's output, in pieces. With `follow`, it goes on across moves until the job ends."""
+        return self._each(self._call(lambda: self._fleet.logs(job, follow=follow)))
+
     def close(self) -> None:
         """Disconnect. Calls that other threads are waiting in raise `Unavailable`."""
         with contextlib.suppress(Unavailable):
@@ -80,9 +84,12 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _each(self, decisions: AsyncIterator[Decision]) -> Iterator[Decision]:
-        while True:
-            yield self._call(decisions.__anext__)
+    def _each(self, items: AsyncIterator[R]) -> Iterator[R]:
+        async def take() -> R | None:
+            return await anext(items, None)
+
+        while (item := self._call(take)) is not None:
+            yield item
 
     def _call(self, function: Callable[[], Awaitable[R]]) -> R:
         if not self._thread.is_alive():

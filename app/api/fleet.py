@@ -1,6 +1,7 @@
 """What can be asked of a fleet. The commands and the blocking client both come through here."""
 
 import contextlib
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
@@ -42,6 +43,7 @@ from decamp.events.model import MethodChoice, NodeState
 from decamp.events.notices import Notice
 from decamp.events.values import Model
 from decamp.jobfile import JobFile
+from decamp.logs import read_log
 
 TIMEOUT = 600.0
 
@@ -219,6 +221,17 @@ class AsyncFleet:
         with plain_errors():
             decisions = await self._client.new_decisions()
         return chosen()
+
+    async def logs(self, job: str, *, follow: bool = False) -> AsyncIterator[bytes]:
+        """A job's output, in pieces. With `follow`, it goes on across moves until the job ends."""
+
+        async def pieces() -> AsyncIterator[bytes]:
+            with plain_errors():
+                async for data in read_log(self._client, found, follow=follow, warn=warn):
+                    yield data
+
+        found, warn = await self.job(job), partial(warnings.warn, category=RuntimeWarning)
+        return pieces()
 
     async def _of_job(self, verb: str, job: str, timeout: Duration, **more: object) -> Outcome:
         limit = seconds(timeout)

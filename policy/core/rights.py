@@ -11,6 +11,7 @@ from decamp.events.subjects import token
 from decamp.policy.core import notices
 from decamp.policy.core.fleet import Fleet, Refused
 from decamp.policy.core.inputs import Noticed
+from decamp.policy.core.state import Job
 
 
 def check_notice(fleet: Fleet, noticed: Noticed) -> None:
@@ -30,16 +31,19 @@ def check_request(fleet: Fleet, request: Request, owner: Owner) -> None:
         case Submit(spec=spec):
             _check_submission(fleet, spec, owner)
         case JobRequest(job=name) | Pin(job=name):
-            job = fleet.find_job(name)
-            if job.spec.owner.uid != owner.uid:
-                raise Refused(
-                    f"{job.name} belongs to user {job.spec.owner.uid}, and these credentials act "
-                    f"only for user {owner.uid}; ask its owner or an administrator"
-                )
+            check_owner(fleet.find_job(name), owner)
         case _:
             raise Refused(
                 f"these credentials act only on user {owner.uid}'s jobs; ask an administrator"
             )
+
+
+def check_owner(job: Job, owner: Owner) -> None:
+    if job.spec.owner.uid != owner.uid:
+        raise Refused(
+            f"{job.name} belongs to user {job.spec.owner.uid}, and these credentials act "
+            f"only for user {owner.uid}; ask its owner or an administrator"
+        )
 
 
 def _check_submission(fleet: Fleet, spec: JobSpec, owner: Owner) -> None:

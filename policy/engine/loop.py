@@ -17,7 +17,7 @@ from decamp.events.bus import Bus, BusError, Unanswered
 from decamp.events.elections import in_words
 from decamp.policy.core import Core, Input, Listening, Output, Reloaded, junk
 from decamp.policy.core.state import State
-from decamp.policy.engine import collector, leader, story, streams
+from decamp.policy.engine import collector, leader, logs, story, streams
 from decamp.policy.engine.answers import Answers
 from decamp.policy.engine.batches import Line
 from decamp.policy.engine.intake import Intake, ticket_of
@@ -142,7 +142,12 @@ class _Engine:
     async def _keep_turning(self, core: Core, journal: Journal, intake: Intake) -> None:
         answers, spare = Answers(self.bus, core, self.sources), Spare(intake.wake)
         lookout = Lookout(self.bus, core, self.sources, spare, self._scraped)
-        async with intake.listening(), contextlib.aclosing(answers), lookout.looking():
+        async with (
+            logs.routing(self.bus, core.fleet),
+            intake.listening(),
+            contextlib.aclosing(answers),
+            lookout.looking(),
+        ):
             self._reconnected = False
             await intake.rewind()
             last_turn = last_chores = time.monotonic()

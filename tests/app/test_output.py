@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from decamp.cli import logs, output, progress, status
+from decamp.cli import output, progress, status
 from decamp.cli.output import Toned
 from decamp.cli.story import story_lines
 from decamp.events.api import Answer, Decision, JobStatus, Need, Reason, RulesStatus
@@ -111,13 +111,3 @@ def test_a_saves_bar_follows_its_estimate_and_never_fills(monkeypatch):
     )
     assert line(90, state="checkpointing").endswith("1m30s of about 40s  [=============== ]")
     assert line(5, state="restoring") == "train  restoring on a  5s"
-
-
-def test_a_log_is_followed_through_its_rotation(tmp_path, capsysbinary):
-    file = tmp_path / "log"
-    file.write_bytes(b"first \xff\n")
-    log = logs._Log(job(log=str(file)))
-    for change in (lambda: None, file.unlink, lambda: file.write_text("next\n"), lambda: None):
-        change()
-        log.print_news()
-    assert capsysbinary.readouterr().out == b"first \xff\nnext\n"

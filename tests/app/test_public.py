@@ -36,6 +36,7 @@ METHODS = {
     "status": "",
     "job": "job",
     "watch": "job",
+    "logs": "job * follow",
 }
 
 

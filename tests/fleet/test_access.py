@@ -229,6 +229,17 @@ async def is_asked_to_introduce_itself(address, url):
                 return await anext(commands)
 
 
+async def hears_from_node(servers, reader_port, node_port):
+    def at(party, port):
+        return connect(dataclasses.replace(servers.address(party), url=f"127.0.0.1:{port}"), "test")
+
+    async with at("reader", reader_port) as reader, at("late", node_port) as node:
+        output = await reader.client.subscribe(f"{F}.output.reader.t")
+        while not output.pending_msgs:
+            await node.send(f"{F}.output.reader.t", b"words")
+            await anyio.sleep(0.05)
+
+
 async def test_three_servers_form_a_cluster_over_tls_and_each_serves_parties_added_later(tmp_path):
     servers = Servers(tmp_path / "access", 3)
     assert all('"sync_interval": "always"' in each.read_text() for each in servers.configs)
@@ -236,6 +247,7 @@ async def test_three_servers_form_a_cluster_over_tls_and_each_serves_parties_add
         fleet.start()
         access("add", servers.folder, "sender", "hook")
         access("add", servers.folder, "node", "late")
+        access("add", servers.folder, "operator", "reader")
         servers.reload()
         for port in servers.ports:
             address = dataclasses.replace(servers.address("hook"), url=f"127.0.0.1:{port}")
@@ -245,6 +257,7 @@ async def test_three_servers_form_a_cluster_over_tls_and_each_serves_parties_add
                     ticket = await client.notify(Notice(kind="spot.reclaim", node="x"))
                     assert "no node named 'x'" in (await client.outcome(ticket)).message
                 await is_asked_to_introduce_itself(servers.address("late"), address.url)
+                await hears_from_node(servers, port, servers.ports[0])
         async with servers.connect("engine") as bus:
             journal = await bus.jetstream.stream_info(bus.subjects.stream("journal"))
             assert len(journal.cluster.replicas) == 2
