@@ -4,10 +4,10 @@ import asyncio
 import logging
 
 import anyio
-from anyio import to_thread
 
 from decamp.events.bus import MORE, Bus, split
 from decamp.events.logs import LogPiece, ReadLog
+from decamp.executors.images import threads
 from decamp.executors.log_reader import LogReader
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,10 @@ class LogServer:
             return
         self._reading[command.job] = anyio.Event()
         try:
-            packed = await to_thread.run_sync(
-                lambda: reader.read(command).pack(), abandon_on_cancel=True, limiter=self._threads
-            )
-            await self._send(command, packed)
+            async with self._threads:
+                # One of anyio's threads that hung would keep the executor from exiting.
+                reading = threads.aside(lambda: reader.read(command).pack())
+                await self._send(command, await asyncio.shield(asyncio.wrap_future(reading)))
         except Exception:  # No log is worth the agent's life.
             log.exception("cannot send the log of job %s", command.job)
         finally:
