@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin
+from decamp.events.model import Host, Image, JobSpec, NodeInfo, Origin
 from decamp.events.obstacles import INSTEAD, Obstacle, obstructed
 from decamp.events.reports import Blame, Failure
 from decamp.events.values import format_size
@@ -90,17 +90,18 @@ def refuse_restore(
 
 
 def gpu_map(origin: Origin, host: Host, gpus: Sequence[str]) -> dict[str, str]:
-    """Old UUID to new, for every card the driver exposes, as it demands. Empty if none changes."""
-    pairs = dict(zip(origin.gpus, gpus, strict=True))
-    spare = [gpu.uuid for gpu in host.gpus if gpu.uuid not in gpus]
-    unused = [gpu.uuid for gpu in origin.host.gpus if gpu.uuid not in pairs]
-    staying = set(unused) & set(spare)
-    pairs |= {uuid: uuid for uuid in unused if uuid in staying}
-    pairs |= zip(
-        (uuid for uuid in unused if uuid not in staying),
-        (uuid for uuid in spare if uuid not in staying),
-        strict=True,
-    )
+    """Old UUID to new, for every card the job sees, as the driver demands. Empty if none changes.
+
+    A job that sees only its own cards numbers them in the driver's order. The map keeps that order,
+    so that a number means the same card to a moved process and to one that starts later.
+    """
+    saw, sees = _seen(origin, origin.host, origin.gpus), _seen(origin, host, gpus)
+    pairs: dict[str, str] = {}
+    if not origin.own_gpus_only:
+        pairs |= zip(origin.gpus, gpus, strict=True)
+        pairs |= {uuid: uuid for uuid in saw if uuid in sees and uuid not in (*pairs, *gpus)}
+    spare = [uuid for uuid in sees if uuid not in pairs.values()]
+    pairs |= zip([uuid for uuid in saw if uuid not in pairs], spare, strict=True)
     return pairs if any(old != new for old, new in pairs.items()) else {}
 
 
@@ -121,17 +122,26 @@ def _refuse_cards(origin: Origin, host: Host, gpus: Sequence[str]) -> Failure | 
     was = origin.host
     if not origin.gpus:
         return None
-    if len(was.gpus) != len(host.gpus):
+    if not origin.own_gpus_only and len(was.gpus) != len(host.gpus):
         message = f"it has {len(host.gpus)} GPUs; the image was made among {len(was.gpus)}"
         return Failure(code="gpu_count", message=message)
     if len(origin.gpus) != len(gpus):
         message = f"it offers {len(gpus)} GPUs; the job held {len(origin.gpus)}"
         return Failure(code="gpu_count", message=message)
-    if sorted(_chips(was.gpus)) != sorted(_chips(host.gpus)):
-        have, need = (", ".join(sorted(set(_chips(each.gpus)))) for each in (host, was))
+    saw, sees = (
+        _chips(was, _seen(origin, was, origin.gpus)),
+        _chips(host, _seen(origin, host, gpus)),
+    )
+    if sorted(saw) != sorted(sees):
+        have, need = (", ".join(sorted(set(each))) for each in (sees, saw))
         return Failure(code="gpu_type", message=f"it has {have}; the image needs {need}")
-    if _chips(was.gpus) != _chips(host.gpus) or _held(was, origin.gpus) != _held(host, gpus):
+    if saw != sees or not (origin.own_gpus_only or _chips(was, origin.gpus) == _chips(host, gpus)):
         return Failure(code="gpu_order", message="its GPU types are in another order")
+    if origin.own_gpus_only and not host.can_isolate(gpus):
+        message = (
+            "it cannot hide its other GPUs from a job, as the image needs; upgrade its executor"
+        )
+        return Failure(code="gpu_isolation", message=message)
     if was.driver != host.driver:
         message = f"it has driver {host.driver}; the image needs {was.driver}"
         return Failure(code="driver_version", message=message)
@@ -164,13 +174,17 @@ def _refuse_memory(origin: Origin, gpus: Sequence[str], free: Mapping[str, int])
     return None
 
 
-def _chips(gpus: Sequence[Gpu]) -> list[str]:
-    return [gpu.chip for gpu in gpus]
+def _seen(origin: Origin, host: Host, gpus: Sequence[str]) -> list[str]:
+    """The cards that an image's job sees where it holds these, in the driver's order."""
+    order = {gpu.uuid: position for position, gpu in enumerate(host.gpus)}
+    if origin.own_gpus_only:
+        return sorted(gpus, key=lambda uuid: order.get(uuid, len(order)))
+    return list(order)
 
 
-def _held(host: Host, uuids: Sequence[str]) -> list[str | None]:
+def _chips(host: Host, uuids: Sequence[str]) -> list[str]:
     chips = {gpu.uuid: gpu.chip for gpu in host.gpus}
-    return [chips.get(uuid) for uuid in uuids]
+    return [chips.get(uuid, "a missing card") for uuid in uuids]
 
 
 @lru_cache(maxsize=256)

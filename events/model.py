@@ -5,6 +5,7 @@ epoch, and a run has members: one process tree on one node each. A checkpoint ho
 member.
 """
 
+from collections.abc import Collection
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
@@ -144,6 +145,8 @@ class Gpu(Plentiful):
     """NVML's product name, such as `NVIDIA H100 80GB HBM3`."""
     memory: int
     mig: bool = False
+    minor: int | None = None
+    """The N of its /dev/nvidiaN. None if it has no such file, or its executor does not say."""
 
 
 class Host(Model):
@@ -161,6 +164,10 @@ class Host(Model):
     """The id that the store gives itself, the same by whatever path it is reached."""
     versions: Labels = Field(default_factory=dict)
     """What the operator declares to be installed, such as an inference engine and a model."""
+
+    def can_isolate(self, gpus: Collection[str]) -> bool:
+        """Whether a job can be kept to these cards by their device files."""
+        return all(gpu.minor is not None for gpu in self.gpus if gpu.uuid in gpus)
 
 
 SharedHost = Annotated[Host, read_once()]
@@ -213,7 +220,7 @@ class Origin(Plentiful):
 
     host: SharedHost
     gpus: tuple[str, ...] = ()
-    """The UUIDs of the cards that the member held, in the order it saw them."""
+    """The UUIDs of the cards that the member held."""
     own_gpus_only: bool = False
     """It saw those cards, and none of the host's others."""
     gpu_bytes: int = 0

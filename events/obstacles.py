@@ -1,11 +1,14 @@
 """What a job may use that cannot be checkpointed, and the remedy for each."""
 
+import re
 from typing import Literal
 
 from decamp.events.model import JobSpec
 from decamp.events.reports import Failure
 
 INSTEAD = "use the application method"
+
+_RANKS_PER_NODE = re.compile(r"--nproc[-_]per[-_]node[= ]+([0-9]{1,4})")
 
 Obstacle = Literal[
     "mig",
@@ -16,6 +19,7 @@ Obstacle = Literal[
     "rdma",
     "amd_gpu",
     "nccl_p2p",
+    "nccl_shared_card",
     "forked_gpu",
 ]
 _OBSTACLES = {
@@ -27,19 +31,18 @@ _OBSTACLES = {
     "rdma": ("an RDMA device", "submit it with `profile: dumpable`, close it in `pre_stop`"),
     "amd_gpu": ("an AMD GPU", "give it an NVIDIA card"),
     "nccl_p2p": (
-        "live peer-to-peer NCCL",
+        "several live NCCL ranks",
         "submit it with `profile: dumpable`, destroy its communicators in `pre_stop`",
     ),
-    "forked_gpu": (
-        "a GPU from a forked child, or through NVML alone",
-        "start its workers with `spawn` instead of `fork`, stop its GPU monitor",
-    ),
+    "nccl_shared_card": ("NCCL ranks that share a card", "give each rank a card of its own"),
+    "forked_gpu": ("a GPU without CUDA", "end that process or close the device in `pre_stop`"),
 }
 
 
-def obstructed(obstacle: str) -> Failure:
-    """A later executor may name one that we do not know."""
+def obstructed(obstacle: str, culprits: str = "") -> Failure:
+    """A later executor may name one that we do not know. `culprits` names the processes."""
     what, remedy = _OBSTACLES.get(obstacle, (obstacle, "do without it"))
+    what += f" in {culprits}" if culprits else ""
     message = f"the job uses {what}, which cannot be checkpointed; {remedy}, or {INSTEAD}"
     return Failure(code=obstacle, message=message)
 
@@ -48,10 +51,13 @@ def foresee(spec: JobSpec) -> list[str]:
     """Warnings of what a job's description suggests will stand in the way of a dump."""
     if spec.method == "application" or not spec.gpus:
         return []
-    careful = spec.profile != "plain" or spec.pre_stop or spec.env.get("NCCL_P2P_DISABLE") == "1"
+    opted_in = spec.profile == "dumpable" or spec.pre_stop
+    asked = _RANKS_PER_NODE.search(" ".join(spec.command))
+    crowded = asked is not None and int(asked[1]) > spec.gpus
     signs = {
         "mps": "CUDA_MPS_PIPE_DIRECTORY" in spec.env,
-        "nccl_p2p": spec.gpus > 1 and not careful,
+        "nccl_shared_card": crowded,
+        "nccl_p2p": spec.gpus * spec.members > 1 and not (opted_in or crowded),
     }
     return [
         f"if the job uses {what}, it cannot be checkpointed; {remedy}, or {INSTEAD}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from decamp.events.commands import Prepare
 from decamp.events.model import Profile
 from decamp.executors.folder import MemberFolder, discard
+from decamp.executors.runtimes import visible_gpus
 
 _PROFILES: dict[Profile, dict[str, str]] = {
     "plain": {},
@@ -16,6 +17,8 @@ _PROFILES: dict[Profile, dict[str, str]] = {
         "NCCL_SHM_DISABLE": "1",
         "NCCL_NVLS_ENABLE": "0",
         "NCCL_IB_DISABLE": "1",
+        "NCCL_NET": "Socket",  # A network plugin, such as AWS's for EFA, ignores the line above.
+        "NCCL_NET_PLUGIN": "none",
         "NCCL_CUMEM_ENABLE": "0",
         "NCCL_CUMEM_HOST_ENABLE": "0",
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
@@ -34,8 +37,7 @@ def environment(order: Prepare, folder: MemberFolder, handshake: Path) -> dict[s
         "DECAMP_SIGNAL": spec.signal or "USR1",
         "DECAMP_RANK": str(order.member.rank),
         "DECAMP_MEMBERS": str(spec.members),
-        "CUDA_VISIBLE_DEVICES": ",".join(order.gpus),
-    }
+    } | visible_gpus.variables(order, folder.read_site())
     if order.peers:
         told["DECAMP_PEERS"] = ",".join(order.peers)
         told["DECAMP_PEERS_FILE"] = str(handshake / folder.peers.name)

@@ -146,6 +146,20 @@ def gpu_bytes_by_pid() -> dict[int, int]:
     return dict(used)
 
 
+def cards_by_pid() -> dict[int, set[str]]:
+    """The UUIDs of the cards on which each process has a context."""
+
+    def users(card: Any) -> tuple[str, Any]:
+        return pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+
+    cards: dict[int, set[str]] = {}
+    with _nvml():
+        for uuid, processes in _from_each_card(users):
+            for process in processes:
+                cards.setdefault(process.pid, set()).add(uuid)
+    return cards
+
+
 def mps_clients() -> set[int]:
     """The processes that reach a card through the MPS server."""
     with _nvml():
@@ -156,11 +170,13 @@ def mps_clients() -> set[int]:
 def _describe(card: Any) -> Gpu:
     memory = _or_else(None, pynvml.nvmlDeviceGetMemoryInfo, card)
     mig = _or_else(None, pynvml.nvmlDeviceGetMigMode, card)
+    minor = _or_else(None, pynvml.nvmlDeviceGetMinorNumber, card)
     return Gpu(
         uuid=pynvml.nvmlDeviceGetUUID(card),
         chip=pynvml.nvmlDeviceGetName(card),
         memory=memory.total if memory else 0,
         mig=bool(mig) and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
+        minor=minor if Path(f"/dev/nvidia{minor}").is_char_device() else None,
     )
 
 

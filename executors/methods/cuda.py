@@ -15,6 +15,8 @@ from typing import NamedTuple
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed
+from decamp.executors.methods import gpu_devices
+from decamp.executors.runtimes import visible_gpus
 
 LOCK_TIMEOUT = 10.0
 
@@ -48,12 +50,27 @@ def make_devices() -> None:
         helper.kill()  # Not awaited: inside a hung driver it may never die.
 
 
+def thread_names(pid: int) -> list[str]:
+    """Those of all its threads but the first, which is named after the program."""
+    tids = (entry.name for entry in processes.entries(pid, "task") if entry.name != str(pid))
+    return [os.fsdecode(processes.read(pid, f"task/{tid}/comm")) for tid in tids]
+
+
+def has_driver_thread(pid: int) -> bool:
+    """Whether it has started CUDA, as far as /proc shows. A forked child inherits no thread."""
+    return any(name.startswith("cuda") for name in thread_names(pid))
+
+
 class Cuda:
     """One job's CUDA processes. They must not be stopped, or the driver's calls hang."""
 
     def __init__(self) -> None:
         self.held: list[int] = []
         """The processes that may be locked or suspended, and that `resume` will see to."""
+        self.hidden_devices: Sequence[Path] = ()
+        """What the helper must not open. It sees the job's cards when it maps them to new ones."""
+        self.ranks_on_one_card: list[int] = []
+        """Remembered, since a suspend harms them even after their communicators are destroyed."""
         self._helper: subprocess.Popen[bytes] | None = None
         self._threads: dict[int, int] = {}
 
@@ -66,9 +83,13 @@ class Cuda:
                 stdout=subprocess.PIPE,
                 env={k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"},
                 bufsize=0,
-                preexec_fn=processes.die_with_parent,
+                preexec_fn=self._settle_helper,
             )
         return self._helper
+
+    def _settle_helper(self) -> None:
+        processes.die_with_parent()
+        visible_gpus.hide_from_self(self.hidden_devices)
 
     def close(self) -> None:
         if self._helper:
@@ -78,7 +99,9 @@ class Cuda:
     def find(self, pids: Iterable[int]) -> list[int]:
         """Those that have started CUDA. Unlike its state, a restore thread never misleads."""
         linked = [pid for pid in pids if b"/libcuda.so" in processes.read(pid, "maps")]
-        threads = self._call("GetRestoreThreadId", linked)
+        # A stopped process cannot answer, and a stopped worker need not be asked.
+        asked = [pid for pid in linked if has_driver_thread(pid) or not processes.is_still(pid)]
+        threads = self._call("GetRestoreThreadId", asked)
         self._threads = {pid: thread.value for pid, thread in threads.items() if not thread.code}
         return list(self._threads)
 
@@ -119,6 +142,7 @@ class Cuda:
             message = f"the job's GPU work did not come to rest within {LOCK_TIMEOUT:g}s"
             raise Failed("lock_timeout", message, Blame.PASSING)
         _require(locks, "lock_failed", "lock")
+        gpu_devices.holders(pids)  # Marked now, since their children's copies outlast the suspend.
         locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
         _require(self._call("Checkpoint", locked), "suspend_failed", "suspend")
 

@@ -38,8 +38,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
 
 
-class _Registers(ctypes.Structure):
+class Registers(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_long) for name in _REGISTERS.split())
+
+
+def ptrace(request: int, tid: int, data: object = 0, address: int = 0) -> None:
+    if _libc.ptrace(request, tid, address, data) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class _Thread:
@@ -50,7 +55,7 @@ class _Thread:
         self._ptrace(_SEIZE, _TRACESYSGOOD)
         self._ptrace(_INTERRUPT)
 
-    def await_call(self, *, may_quit: bool = False) -> _Registers:
+    def await_call(self, *, may_quit: bool = False) -> Registers:
         """Wait until it stops on its way into a system call, or out of one."""
         while True:
             stopped, status = os.waitpid(self.tid, _ALL_THREADS | (os.WNOHANG if may_quit else 0))
@@ -58,27 +63,27 @@ class _Thread:
                 if signal.sigwait(_WAKERS) == signal.SIGTERM:
                     sys.exit()
             elif os.WSTOPSIG(status) == signal.SIGTRAP | 0x80:
-                registers = _Registers()
+                registers = Registers()
                 self._ptrace(_GETREGS, ctypes.byref(registers))
                 return registers
             else:
                 is_event = status >> 16
                 self.go_on(deliver=0 if is_event else os.WSTOPSIG(status))
 
-    def go_on(self, registers: _Registers | None = None, deliver: int = 0) -> None:
+    def go_on(self, registers: Registers | None = None, deliver: int = 0) -> None:
         if registers:
             self.set(registers)
         self._ptrace(_SYSCALL, deliver)
 
-    def set(self, registers: _Registers) -> None:
+    def set(self, registers: Registers) -> None:
         self._ptrace(_SETREGS, ctypes.byref(registers))
 
-    def advise(self, after: _Registers, advice: int) -> None:
+    def advise(self, after: Registers, advice: int) -> None:
         """Have it call madvise on the mapping that it has just made. A refusal only costs time."""
         mask, everything = ctypes.c_long(), ctypes.c_long(-1)
         self._ptrace(_GETSIGMASK, ctypes.byref(mask), ctypes.sizeof(mask))
         self._ptrace(_SETSIGMASK, ctypes.byref(everything), ctypes.sizeof(mask))
-        call = _Registers.from_buffer_copy(after)
+        call = Registers.from_buffer_copy(after)
         call.rip -= _SYSCALL_INSTRUCTION
         call.rax, call.rdi, call.rdx = _SYS_MADVISE, after.rax, advice
         self.go_on(call)
@@ -89,17 +94,16 @@ class _Thread:
         self._ptrace(_SETSIGMASK, ctypes.byref(mask), ctypes.sizeof(mask))
 
     def _ptrace(self, request: int, data: object = 0, address: int = 0) -> None:
-        if _libc.ptrace(request, self.tid, address, data) == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        ptrace(request, self.tid, data, address)
 
 
-def _makes_buffer(call: _Registers) -> bool:
+def _makes_buffer(call: Registers) -> bool:
     entering = call.orig_rax == _SYS_MMAP and call.rax == -errno.ENOSYS
     writable = call.rdx & mmap.PROT_WRITE
     return bool(entering and writable and call.r10 & _POPULATED == _POPULATED and call.rsi >= LEAST)
 
 
-def _make_buffer(thread: _Thread, call: _Registers) -> None:
+def _make_buffer(thread: _Thread, call: Registers) -> None:
     call.r10 &= ~mmap.MAP_POPULATE
     thread.go_on(call)
     made = thread.await_call()

@@ -31,6 +31,7 @@ def rehearsal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) 
             origin=Origin(
                 host=fleet.nodes[member.node].info.host,
                 gpus=member.gpus,
+                own_gpus_only=_sees_own_gpus_only(fleet, job, run, rank),
                 gpu_bytes=member.gpu_bytes,
             ),
         )
@@ -38,6 +39,17 @@ def rehearsal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) 
     ]
     origin = facts.of_node(fleet, fleet.nodes[run.node_for(intent)])
     return Wish(job, intent, images, origin, intent.to, intent.at or [run.node], run.nodes)
+
+
+def _sees_own_gpus_only(fleet: Fleet, job: Job, run: Run, rank: int) -> bool:
+    """As the member's images say. Without any, assume that its node has hidden the other cards."""
+    ours = (image for each in job.checkpoints for image in each.images)
+    images = [image for image in ours if image.origin.epoch == run.epoch]
+    if run.source and run.source.method == "criu":
+        images += run.source.images
+    member = run.members[rank]
+    said = (image.origin.own_gpus_only for image in images if image.rank == rank)
+    return next(said, fleet.nodes[member.node].info.host.can_isolate(member.gpus))
 
 
 def restore_policy(fleet: Fleet, intent: Intent) -> Restore | None:

@@ -2,10 +2,14 @@
  *
  * A process's "GPU state" lies in a page of its own memory, at a fixed address. So it travels in a
  * CRIU image, and callers in any namespace reach it by pid, as they do with the real driver.
+ *
+ * Where /dev has the fake's devices, a process sees only the cards that it can open. It holds their
+ * devices until it is suspended, and its children inherit them.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -15,6 +19,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <sys/uio.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -24,8 +29,8 @@
 #define CARD_MEMORY (1ULL << 50)
 
 enum { RUNNING, LOCKED, CHECKPOINTED };
-enum { INVALID = 1, NO_CUDA = 3, ILLEGAL_STATE = 401, WOULD_HANG = 999 };
-struct gpu { uint64_t magic, bytes; int state, card; };
+enum { INVALID = 1, NO_CUDA = 3, NO_DEVICE = 100, ILLEGAL_STATE = 401, WOULD_HANG = 999 };
+struct gpu { uint64_t magic, bytes; int state, card; uint64_t seen; int has_devices, followed; };
 struct restore { unsigned char (*pairs)[2][16]; uint32_t count; };
 
 static int peek(int pid, struct gpu *gpu) {
@@ -47,6 +52,48 @@ static unsigned long long setting(const char *path, unsigned long long value) {
     return value;
 }
 
+static int has_devices(void) {
+    struct stat control;
+    return !stat("/dev/nvidiactl", &control) && control.st_rdev == makedev(1, 5);
+}
+
+/* As on real machines, a card's minor number is not its index. */
+static int minor_of(int card) { return CARDS - 1 - card; }
+
+static int open_card(int card, int flags) {
+    char path[32];
+    sprintf(path, "/dev/nvidia%d", minor_of(card));
+    return open(path, O_RDWR | flags);
+}
+
+/* The cards that the caller sees, one bit for each. */
+static uint64_t visible(void) {
+    uint64_t seen = 0;
+    for (int card = 0, count = setting(FOLDER "/cards", CARDS); card < count; card++)
+        if (!has_devices() || !close(open_card(card, O_CLOEXEC))) seen |= 1ULL << card;
+    return seen;
+}
+
+static int nth(uint64_t cards, int index) {
+    for (int card = 0; card < CARDS; card++)
+        if (cards >> card & 1 && !index--) return card;
+    return -1;
+}
+
+/* A map must lead from every card that the process saw to every card that the caller sees. */
+static int remap(struct gpu *gpu, const struct restore *map) {
+    uint64_t from = 0, to = 0;
+    int was = gpu->card;
+    for (uint32_t i = 0; i < map->count; i++) {
+        from |= 1ULL << map->pairs[i][0][15];
+        to |= 1ULL << map->pairs[i][1][15];
+        if (map->pairs[i][0][15] == was) gpu->card = map->pairs[i][1][15];
+    }
+    if (from != gpu->seen || to != visible()) return INVALID;
+    gpu->seen = to;
+    return 0;
+}
+
 /* The code that a test has planted for this call, once. */
 static int planted(const char *call, int pid) {
     char path[4096], taken[4200];
@@ -64,14 +111,12 @@ static int step(const char *call, int pid, int from, int to, const struct restor
     struct gpu gpu;
     int code = !peek(pid, &gpu) ? NO_CUDA : stopped(pid) ? WOULD_HANG : planted(call, pid);
     if (!code && gpu.state != from) code = ILLEGAL_STATE;
-    if (!code && map && map->count && map->count != CARDS) code = INVALID;
+    if (!code && map && map->count) code = remap(&gpu, map);
     if (!code) {
-        int was = gpu.card;
-        for (uint32_t i = 0; map && i < map->count; i++)
-            if (map->pairs[i][0][15] == was) gpu.card = map->pairs[i][1][15];
         gpu.state = to;
         struct iovec here = {&gpu, sizeof gpu}, there = {PAGE, sizeof gpu};
         process_vm_writev(pid, &here, 1, &there, 1, 0);
+        while (peek(pid, &gpu) && gpu.has_devices && gpu.followed != to) usleep(1000);
     }
     FILE *calls = fopen(FOLDER "/calls", "a");
     fprintf(calls, "%s %d\n", call, code);
@@ -92,11 +137,52 @@ static void listen_for_peers(void) {
     listen(listener, 1);
 }
 
-void fakeAllocate(uint64_t bytes) {
+static int control, device;
+static void *registers;
+
+/* As with the real driver, some descriptors survive an exec. */
+static void open_devices(int card) {
+    control = open("/dev/nvidiactl", O_RDWR | O_CLOEXEC);
+    if ((device = open_card(card, 0)) < 0) abort();
+    registers = mmap(0, 4096, PROT_READ, MAP_PRIVATE, device, 0);
+}
+
+/* The driver's thread in a job. It closes the devices for a suspend, and opens them afterwards. */
+static void *follow(void *_) {
+    volatile struct gpu *gpu = PAGE;
+    for (;; gpu->has_devices ? usleep(5000) : pause()) {
+        int state = gpu->state;
+        if (state == gpu->followed) continue;
+        if (state == CHECKPOINTED) munmap(registers, 4096), close(control), close(device);
+        if (gpu->followed == CHECKPOINTED) open_devices(gpu->card);
+        gpu->followed = state;
+    }
+}
+
+static void start_thread(void) {
+    pthread_t thread;
+    sigset_t all, mask;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &mask);
+    pthread_create(&thread, 0, follow, 0);
+    pthread_setname_np(thread, "cuda00001400006");
+    pthread_sigmask(SIG_SETMASK, &mask, 0);
+}
+
+/* Start CUDA on the first card of CUDA_VISIBLE_DEVICES. */
+int fakeAllocate(uint64_t bytes) {
+    const char *name = getenv("CUDA_VISIBLE_DEVICES");
+    uint64_t seen = visible();
+    int card = strncmp(name, "GPU-", 4) ? nth(seen, atoi(name)) : atoi(name + 28);
+    if (!*name || card < 0 || !(seen >> card & 1)) return NO_DEVICE;
     listen_for_peers();
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
     struct gpu *gpu = mmap(PAGE, 4096, PROT_READ | PROT_WRITE, flags, -1, 0);
-    *gpu = (struct gpu){MAGIC, bytes, RUNNING, atoi(getenv("CUDA_VISIBLE_DEVICES") + 28)};
+    madvise(gpu, 4096, MADV_DONTFORK);
+    if (has_devices()) open_devices(card);
+    *gpu = (struct gpu){MAGIC, bytes, RUNNING, card, seen, has_devices(), RUNNING};
+    start_thread();
+    return 0;
 }
 
 int fakeCompute(void) {
@@ -111,7 +197,7 @@ int cuInit(unsigned flags) { close(creat(FOLDER "/initialised", 0600)); return 0
 int cuDeviceGet(int *card, int index) { *card = index; return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int card) { return 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
-int cuMemAlloc_v2(void **at, size_t size) { fakeAllocate(size); *at = malloc(size); return 0; }
+int cuMemAlloc_v2(void **at, size_t size) { *at = malloc(size); return fakeAllocate(size); }
 int cuMemcpyHtoD_v2(void *to, void *from, size_t size) { fakeCompute(); memcpy(to, from, size); return 0; }
 int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { fakeCompute(); memcpy(to, from, size); return 0; }
 int cuGetErrorString(int code, const char **text) { *text = code == 2 ? "out of memory" : "fake error"; return 0; }
@@ -130,15 +216,16 @@ int cuCheckpointProcessGetRestoreThreadId(int pid, int *thread) {
     return peek(pid, &gpu) ? (*thread = pid, 0) : NO_CUDA;
 }
 
-/* NVML. A card's handle is its index plus one. */
+/* NVML. A card's handle is its index on the whole node plus one. */
 
 struct process { unsigned pid; unsigned long long bytes; unsigned instances[2]; };
 
 int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, "580.1.1"); return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = setting(FOLDER "/cards", CARDS); return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *card) { *card = index + 1; return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = __builtin_popcountll(visible()); return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *card) { *card = nth(visible(), index) + 1; return 0; }
+int nvmlDeviceGetMinorNumber(long card, unsigned *minor) { *minor = minor_of(card - 1); return has_devices() ? 0 : 3; }
 int nvmlDeviceGetName(long card, char *text, unsigned size) { strcpy(text, "Fake GPU"); return 0; }
 int nvmlDeviceGetMigMode(long card, unsigned *now, unsigned *next) { *now = *next = 0; return 0; }
 

@@ -4,6 +4,8 @@ driver = FakeDriver(tmp_path / "driver")
 ... start executors with `driver.env` in their environment ...
 ... run `driver.job()` with one GPU: it logs "STEP CARD" lines, and stalls while locked ...
 driver.fail("Lock", NOT_READY)
+
+An executor that is started through `driver.wrapper()` also has the cards' device files.
 """
 
 import subprocess
@@ -30,6 +32,14 @@ for step in itertools.count():
     time.sleep(0.01)
 """
 
+# The devices are /dev/zero under other names, in a /dev that only the executor and its jobs see.
+_WITH_DEVICES = """
+mkdir -p "$0"; mount -t tmpfs dev "$0"; cp -ax /dev/. "$0"; rm -rf "$0"/nvidia*
+for each in pts shm; do mount --bind /dev/$each "$0/$each"; done
+for each in ctl $1; do mknod -m 666 "$0/nvidia$each" c 1 5; done
+mount --move "$0" /dev; shift; exec "$@"
+"""
+
 
 class FakeDriver:
     def __init__(self, folder, cards=2):
@@ -38,7 +48,7 @@ class FakeDriver:
         self.library = folder / "libcuda.so.1"
         self.env = {"LD_LIBRARY_PATH": str(folder)}
         self.cards = [f"GPU-00000000-0000-0000-0000-{index:012d}" for index in range(cards)]
-        options = ["-shared", "-fPIC", f'-DFOLDER="{folder}"', f"-DCARDS={cards}"]
+        options = ["-shared", "-fPIC", "-pthread", f'-DFOLDER="{folder}"', f"-DCARDS={cards}"]
         source = Path(__file__).with_suffix(".c")
         subprocess.run([program("gcc"), *options, "-o", self.library, source], check=True)
         (folder / "libnvidia-ml.so.1").symlink_to(self.library)
@@ -49,6 +59,12 @@ class FakeDriver:
         They take the job's cards in turn.
         """
         return (sys.executable, "-Sc", _JOB, *map(str, (self.library, gpu_bytes, processes)))
+
+    def wrapper(self, cards=None):
+        """The words that give the command after them the devices of these cards, or of all."""
+        minors = (len(self.cards) - 1 - self.cards.index(card) for card in cards or self.cards)
+        script = (_WITH_DEVICES, str(self.folder / "dev"), " ".join(map(str, minors)))
+        return ("unshare", "--mount", "sh", "-ec", *script)
 
     def fail(self, call, code, *, kills=False):
         """Make the next Lock, Checkpoint, Restore or Unlock fail, and perhaps kill its target."""
