@@ -29,13 +29,88 @@ for step in itertools.count(1):
     time.sleep(0.01)
 """
 
+# Each job checks its own results. The workers read a tensor that their parent has pinned.
+WORKERS = """
+import itertools, subprocess, sys, torch
+data = torch.arange(4096.0).pin_memory()
+helper = subprocess.Popen(["cat"], stdin=subprocess.PIPE, close_fds=False)
+loaders = [
+    torch.utils.data.DataLoader(data, 64, num_workers=2, pin_memory=True, persistent_workers=kept)
+    for kept in (True, False)
+]
+for step, loader in enumerate(itertools.cycle(loaders)):
+    assert sum(batch.cuda().sum().item() for batch in loader) == 4096 * 4095 / 2
+    if step % 20 == 0:
+        child = "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+        subprocess.run([sys.executable, "-Sc", child], check=True, close_fds=False)
+    print(step, flush=True)
+"""
 
-@pytest.mark.parametrize("owner", OWNERS)
-def test_a_pytorch_job_is_drilled_moves_twice_and_computes_what_it_would_have(bench, owner):
+RANK = """
+import itertools, os, time, torch, torch.distributed as distributed
+os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+distributed.init_process_group("nccl")
+for step in itertools.count():
+    both = torch.tensor([1.0, os.path.exists("finish")], device="cuda")
+    distributed.all_reduce(both)
+    assert both[0] == distributed.get_world_size()
+    if both[1]:
+        break
+    if not distributed.get_rank():
+        print(step, flush=True)
+    time.sleep(0.01)
+distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def cards():
     cards = [gpu.uuid for gpu in inventory.read_gpus()[1]][:1]
     if not cards or not importlib.util.find_spec("torch"):
         pytest.skip("this needs an NVIDIA GPU and PyTorch")
     need_criu()
+    return cards
+
+
+def quietly(bench, *command):
+    """Only standard output goes to the log, whose lines are counted."""
+    words = ("sh", "-c", 'exec "$@" 2>>errors.log', "-", *command)
+    return bench.spec(*words, gpus=1, env=dict(os.environ))
+
+
+def torchrun(ranks):
+    launcher = (sys.executable, "-m", "torch.distributed.run", "--no-python", "--standalone")
+    return (*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *python(RANK))
+
+
+@pytest.mark.parametrize("command", [python(WORKERS), torchrun(1)], ids=["workers", "one-rank"])
+def test_a_job_with_children_or_one_nccl_rank_moves_with_no_flag(bench, cards, command):
+    a, b = bench.start("a", "b")
+    member = bench.member(a, quietly(bench, *command), cards).start()
+    bench.await_progress()
+    assert member.save().failure is None
+    for node in (b, a):
+        bench.await_progress()
+        member = member.move(node)
+    bench.await_progress(21)
+    bench.assert_counted()
+    assert member.stop().phase is Phase.STOPPED
+
+
+def test_two_nccl_ranks_on_one_card_are_never_suspended(bench, cards):
+    member = bench.member(bench.start("a"), quietly(bench, *torchrun(2)), cards).start()
+    bench.await_progress()
+    # No save is asked for until it is certain to be refused.
+    until(lambda: bench.heartbeats[-1].members[0].usage.obstacles == ("nccl_shared_card",))
+    for final in (False, True):
+        assert member.save(final=final).failure.code == "nccl_shared_card"
+    bench.assert_counted()
+    (bench.folder / "finish").touch()
+    assert member.await_phase(Phase.EXITED).exit_code == 0
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_a_pytorch_job_is_drilled_moves_twice_and_computes_what_it_would_have(bench, cards, owner):
     if owner.uid and python_for_all() != sys.executable:
         pytest.skip("other users cannot run the Python that has PyTorch")
     a, b = bench.start("a", "b")
