@@ -13,6 +13,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import signal
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -76,20 +77,20 @@ def _look(process: processes.Process) -> Holder:
     for number, path in processes.descriptors(process.pid).items():
         if _is_device(path):
             try:
-                opener = _mark(process.pid, number)
+                opener = _find_opener(process.pid, number)
             except PermissionError:
                 opener = process.pid
             except OSError:  # It has just closed the descriptor, or exited.
                 continue
             if opener == process.pid:
                 holder.opened = True
-            elif opener:
+            elif opener is not None:
                 holder.descriptors.append(number)
     return holder
 
 
-def _mark(pid: int, number: int) -> int | None:
-    """Return the process that a device is marked with. A mark ends when its process does."""
+def _find_opener(pid: int, number: int) -> int | None:
+    """Mark a device if it has no mark, and return its opener: 0 if that has exited."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, process := os.pidfd_open(pid))
         if (copy := _libc.syscall(_SYS_PIDFD_GETFD, process, number, 0)) < 0:
@@ -97,8 +98,9 @@ def _mark(pid: int, number: int) -> int | None:
         stack.callback(os.close, copy)
         if not _is_device(os.readlink(f"/proc/self/fd/{copy}")):  # noqa: PTH115
             return None  # The number has been reused, and a socket's owner does matter.
-        if not fcntl.fcntl(copy, fcntl.F_GETOWN):
+        if not fcntl.fcntl(copy, fcntl.F_GETSIG):  # Unlike the owner, this outlasts its exit.
             fcntl.fcntl(copy, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(copy, fcntl.F_SETSIG, signal.SIGIO)
         return fcntl.fcntl(copy, fcntl.F_GETOWN)
 
 

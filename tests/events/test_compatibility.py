@@ -107,6 +107,25 @@ def test_on_driver_580_other_cards_are_reached_by_a_map_of_every_uuid():
     assert pairs == {"a0": "b3", "a1": "b2", "a2": "b0", "a3": "b1"}
 
 
+def isolating(name, chips):
+    plain = host(name, chips)
+    gpus = [gpu.model_copy(update={"minor": index}) for index, gpu in enumerate(plain.gpus)]
+    return plain.model_copy(update={"gpus": tuple(gpus)})
+
+
+def test_only_its_own_cards_matter_to_a_job_that_saw_no_others():
+    saved = image(isolating("a", MIXED[:3]), ["a2", "a0"])
+    origin = saved.origin.model_copy(update={"own_gpus_only": True})
+    saved, larger = saved.model_copy(update={"origin": origin}), isolating("b", MIXED * 2)
+    assert refuse_restore(saved, larger, ["b1", "b6"]) is None
+    assert gpu_map(origin, larger, ["b6", "b1"]) == {"a0": "b1", "a2": "b6"}
+    assert gpu_map(origin, origin.host, ["a0", "a2"]) == {}
+    assert code(refuse_restore(saved, larger, ["b0", "b1"])) == "gpu_type"
+    assert code(refuse_restore(saved, larger, ["b2", "b4"])) == "gpu_order"
+    assert code(refuse_restore(saved, larger, ["b0"])) == "gpu_count"
+    assert code(refuse_restore(saved, host("b", MIXED), ["b0", "b2"])) == "gpu_isolation"
+
+
 def test_on_driver_570_only_the_very_same_cards_will_do():
     here, there = host("a", driver="570.86.15"), host("b", driver="570.86.15")
     assert refuse_restore(image(here), here, ["a0", "a1"]) is None

@@ -132,6 +132,24 @@ def test_children_that_start_cuda_before_and_after_a_move_use_the_present_card(
     assert [len(devices(pid)) for pid in member.pids()[1:]] == [2, 2, 2]
 
 
+def test_a_helper_that_outlives_the_process_that_opened_the_devices_is_released(
+    bench, driver, nodes
+):
+    first_step = (
+        "import ctypes, os, sys; ctypes.CDLL(sys.argv[1]).fakeAllocate(ctypes.c_uint64(1)); "
+        "os.system('sleep 600 & echo open; until [ -e go ]; do sleep 0.01; done')"
+    )
+    script = ("sh", "-c", '"$@"; echo done; sleep 600', "-", *python(first_step), driver.library)
+    member = bench.member(nodes[0], bench.spec(*script, gpus=1), driver.cards[:1]).start()
+    until(bench.lines)
+    heard = len(bench.heartbeats)
+    until(lambda: sum(bool(beat.members) for beat in bench.heartbeats[heard:]) > 1)
+    (bench.folder / "go").touch()
+    until(lambda: "done" in bench.lines())
+    assert any(map(devices, member.pids()))
+    assert not any(map(devices, member.move(nodes[1]).pids()))
+
+
 def test_a_process_that_opened_a_device_itself_is_named_and_left_alone(bench, driver, nodes):
     spec = bench.spec(*python(MONITOR), driver.library, gpus=1)
     member = bench.member(nodes[0], spec, driver.cards[:1]).start()

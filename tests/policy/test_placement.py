@@ -2,6 +2,7 @@ import pytest
 
 from decamp.events.api import Need, Pin
 from decamp.events.commands import Prepare, Save
+from decamp.events.model import Gpu
 from decamp.events.notices import Notice
 from decamp.events.reports import Blame, Failure
 from support.core import GB, Bench, is_save, rules
@@ -49,6 +50,19 @@ def test_each_refused_node_is_named_with_its_reason():
         "small": "too_few_gpus",
         "doomed": "under_notice",
     }
+
+
+@pytest.mark.parametrize("saw_every_card", [False, True])
+def test_a_move_is_planned_by_the_cards_that_the_job_can_see(saw_every_card):
+    bench = Bench()
+    for name, count in (("seven", 7), ("eight", 8)):
+        gpus = [Gpu(uuid=f"{name}{n}", chip="H100", memory=GB, minor=n) for n in range(count)]
+        bench.node(name, gpus=count, host={"gpus": gpus})
+    bench.run("train", gpus=1, node="seven")
+    if saw_every_card:  # The bench writes images as the first release did.
+        bench.ask("checkpoint", "train")
+    bench.ask("move", "train")
+    assert any(save.final for save in bench.commands(Save)) != saw_every_card
 
 
 def test_a_large_fleet_sums_its_refusals_and_still_finds_the_one_node_that_fits():
