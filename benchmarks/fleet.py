@@ -10,24 +10,40 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 
-DECAMP = (sys.executable, "-P", "-m", "decamp")
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from decamp import programs
+from support import hosts
+from support.fleet import DECAMP, Fleet
+from support.offline import enter_own_network
+
+
+@contextlib.contextmanager
+def quiet_fleet(folder: Path) -> Iterator[Fleet]:
+    """The tests' fleet, whose nodes differ, without the logs that it prints at its end."""
+    os.environ["PATH"] = programs.search_path()
+    fleet = Fleet(folder)
+    try:
+        yield fleet
+    finally:
+        with contextlib.redirect_stdout(None):
+            fleet.close()
 
 
 @contextlib.contextmanager
 def local_fleet(folder: Path, nodes: int) -> Iterator[None]:
-    """Its store and its state lie in `folder`."""
-    os.environ["XDG_STATE_HOME"] = str(folder)
-    with (log := folder / "fleet.log").open("w") as output:
-        fleet = subprocess.Popen([*DECAMP, "up", f"--nodes={nodes}"], stdout=output, stderr=output)
-    try:
-        until(lambda: fleet.poll() is not None or len(status()["nodes"]) == nodes)
-        yield
-    except BaseException:
-        print(log.read_text()[-3000:], file=sys.stderr)
-        raise
-    finally:
-        fleet.terminate()
-        fleet.wait()
+    """Its store and its state lie in `folder`. The caller moves to a network of its own with it."""
+    enter_own_network()
+    hosts.SHARED.append(Path.cwd())
+    with quiet_fleet(folder) as fleet:
+        os.environ["DECAMP_NATS"] = fleet.nats.url
+        try:
+            fleet.start(*(f"node-{number}" for number in range(1, nodes + 1)))
+            yield
+        except BaseException:
+            for name in fleet.processes:
+                print(f"--- {name}\n{fleet.output(name)[-2000:]}", file=sys.stderr)
+            raise
 
 
 def decamp(*arguments: str) -> str:

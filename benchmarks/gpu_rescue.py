@@ -2,7 +2,7 @@
 
     sudo .venv/bin/python benchmarks/gpu_rescue.py --python /path/to/python-with-pytorch
 
-`--workload` is one process, one with spawned DataLoader workers, four ranks under torchrun, or one
+`--workload` is one process, one with DataLoader workers, four ranks under torchrun, or one
 in a container. It exits 0 only if the final loss and weights are bit-identical and every step
 ran once.
 """
@@ -27,17 +27,14 @@ MOVES = 3
 class Workload:
     launcher: Sequence[str] = ()
     arguments: Sequence[str] = ()
-    profile: str = "plain"
     gib: float = 8.5
 
 
 WORKLOADS = {
     "plain": Workload(),
     "loader": Workload(arguments=["--workers=2"]),
-    # Each step sends a quarter of every rank's bytes through gloo, whose store uses io_uring.
-    "torchrun": Workload(
-        launcher=["-m", "torch.distributed.run", "--nproc-per-node=4"], profile="dumpable", gib=0.25
-    ),
+    # Each step sends a quarter of every rank's bytes through gloo.
+    "torchrun": Workload(launcher=["-m", "torch.distributed.run", "--nproc-per-node=4"], gib=0.25),
     "container": Workload(),
 }
 
@@ -57,7 +54,7 @@ def main() -> int:
 
     plain = subprocess.run(train, check=True, stdout=subprocess.PIPE, text=True).stdout
     with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--gpus={options.device == 'cuda':d}", f"--profile={workload.profile}"]
+        flags = [f"--gpus={options.device == 'cuda':d}"]
         if options.workload == "container":
             flags.append(f"--bundle={bundle(Path(folder, 'bundle'), options.python)}")
         moved = rescue(Path(folder), [*flags, "--", *train], options.steps)

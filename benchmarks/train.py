@@ -26,13 +26,11 @@ class Samples(torch.utils.data.Dataset):
 
 
 def batches(steps: int, workers: int, device: str) -> Iterable[torch.Tensor]:
-    context = "spawn" if workers else None
     return torch.utils.data.DataLoader(
         Samples(),
         64,
         sampler=range(64 * steps),
         num_workers=workers,
-        multiprocessing_context=context,
         pin_memory=bool(workers) and device == "cuda",
     )
 

@@ -23,8 +23,10 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from decamp import programs
 from decamp.executors import processes
 from decamp.executors.runtimes import init
+from support.programs import missing
 
 SHARED = [Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix)]
 """What every host sees, even if it lies in a folder of which each has its own."""
@@ -103,9 +105,7 @@ class ThisMachine:
         return was.pid if now and now.started == started else None
 
     def crash(self):
-        import pytest
-
-        pytest.skip("losing a whole node needs root")
+        missing("losing a whole node needs root")
 
     def close(self):
         pass
@@ -197,20 +197,25 @@ def _mount_own_folders(folder):
         with contextlib.suppress(OSError):
             cache.mkdir(exist_ok=True)
     own = [each.resolve() for each in (*map(Path, _TEMPORARY), *caches) if each.is_dir()]
-    programs = os.pathsep.join(os.environ.get(name, "") for name in ("PATH", "PYTHONPATH"))
-    wanted = {each.resolve() for each in (folder, *SHARED, *map(Path, programs.split(os.pathsep)))}
-    covered = [each for each in wanted if each.is_dir() and set(own) & set(each.parents)]
     with contextlib.ExitStack() as stack:
-        shared = {each: os.open(each, os.O_PATH) for each in sorted(covered)}
+        shared = {each: os.open(each, os.O_PATH) for each in _shared_within(own, folder)}
         for descriptor in shared.values():
             stack.callback(os.close, descriptor)
         for each in own:
             each.mkdir(parents=True, exist_ok=True)
             _mount("tmpfs", each, "tmpfs", 0, "mode=1777")
         for each, descriptor in shared.items():
-            if not set(shared) & set(each.parents):
-                each.mkdir(parents=True, exist_ok=True)
-                _mount(f"/proc/self/fd/{descriptor}", each, None, init.MS_BIND | init.MS_REC)
+            each.mkdir(exist_ok=True)
+            _mount(f"/proc/self/fd/{descriptor}", each, None, init.MS_BIND | init.MS_REC)
+
+
+def _shared_within(own, folder):
+    """The entries of a host's own folders that lead to the test's files, or to its programs."""
+    searched = [os.environ.get(name, "") for name in ("PYTHONPATH", "LD_LIBRARY_PATH")]
+    searched = os.pathsep.join([*searched, programs.search_path()]).split(os.pathsep)
+    paths = [Path(each).resolve() for each in (folder, *SHARED, *searched)]
+    on_the_way = {step for path in paths for step in (path, *path.parents)}
+    return sorted(step for step in on_the_way if step.parent in own and step.is_dir())
 
 
 def _replace_file(path, text):

@@ -5,6 +5,7 @@ import ipaddress
 import socket
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,14 +19,26 @@ def go_offline():
     sys.addaudithook(_refuse_other_hosts)
     # The hook sees no server, browser or job. A namespace holds those too, but needs root.
     try:
-        init.call("unshare", init.CLONE_NEWNET)
+        enter_own_network()
     except PermissionError:
         return
-    network.raise_loopback()
     with socket.socket() as handle:
         # For Slurm, glibc resolves nothing on a host whose only address is 127.0.0.1.
         second = socket.AF_INET, socket.inet_aton("127.0.0.2")
         fcntl.ioctl(handle, _SET_ADDRESS, struct.pack("16sh2x4s16x", b"lo:1", *second))
+
+
+def enter_own_network():
+    """Loopback gets no second address here, since Open MPI would then refuse to use it."""
+    init.call("unshare", init.CLONE_NEWNET)
+    network.raise_loopback()
+
+
+def in_own_network(start):
+    """Call a function that starts a process, which then has only a loopback of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(enter_own_network).result()
+        return thread.submit(start).result()
 
 
 def _refuse_other_hosts(event, arguments):
