@@ -37,6 +37,8 @@ class JobRequest(_Request):
     method: MethodChoice = "auto"
     cold: bool = False
     """With `resume`: start from nothing if no checkpoint can be used."""
+    force: bool = False
+    """With `move` and `suspend`: stop the job without first checking that it would restore."""
 
 
 class NodeRequest(_Request):
@@ -148,6 +150,9 @@ class NodeStatus(Model):
     """Those in force."""
 
 
+ProofState = Literal["proven", "unproven", "unsavable"]
+
+
 class JobStatus(Model):
     name: str
     uid: str
@@ -178,6 +183,12 @@ class JobStatus(Model):
     """Each member's, by rank. `node` is the first."""
     endpoint: str | None = None
     """HOST:PORT, for a running job that declares a port."""
+    proof: ProofState = "unproven"
+    """Whether a checkpoint of it has restored, none has yet, or none that would can be made."""
+    proof_reason: str = ""
+    """What showed that, or the cause and the remedy."""
+    file_bytes: int = 0
+    """Of the files that it has written, and that a save would store."""
 
 
 class Need(Model):
@@ -221,6 +232,8 @@ class CheckpointStatus(Model):
     pinned: bool
     fault: str | None
     """Why it will not be restored."""
+    restore_failure: str | None = None
+    """Why a drill or a restore of it failed, although it is whole. It may still be tried."""
 
 
 class Stranded(Model):

@@ -15,7 +15,7 @@ from decamp.rules.problems import DocumentError, Problem, RulesError, quote
 from decamp.rules.schema import VERSION, RestoreSpec, RuleFile, RuleSpec
 from decamp.rules.source import Source
 
-_SETTINGS = ("defaults", "budgets", "retention")
+_SETTINGS = ("defaults", "budgets", "retention", "proof")
 
 
 def load_rules(*paths: Path) -> RuleSet:
@@ -78,7 +78,7 @@ class _Loader:
         rules, settings = self.own_rules(), RuleFile(**self._settings)
         if settings.defaults:
             rules += tuple(rule for rule in _default_pack() if rule.name not in self._named_at)
-        return RuleSet(rules, settings.budgets, settings.retention)
+        return RuleSet(rules, settings.budgets, settings.retention, settings.proof)
 
     def _add(self, document: Document) -> None:
         _refuse_newer_version(document)

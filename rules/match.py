@@ -72,6 +72,7 @@ class RuleSet:
     rules: tuple[Rule, ...]
     budgets: Budgets = field(default_factory=Budgets)
     retention: Retention = field(default_factory=Retention)
+    proof: bool = True
     periodic_for_all: Match | None = field(init=False, compare=False, repr=False)
     """What `match_periodic` gives whatever the facts, if it needs none."""
     _by_name: Mapping[str, Rule] = field(init=False, compare=False, repr=False)

@@ -213,6 +213,8 @@ class RuleFile(_Section):
     """Brakes on voluntary moves. They never hold back a rescue or a manual command."""
     retention: Retention = Retention()
     """Which checkpoints to keep."""
+    proof: bool = True
+    """Whether new jobs are saved early and drilled, and moves that can wait are checked first."""
 
 
 class _ForEditors(GenerateJsonSchema):

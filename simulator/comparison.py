@@ -23,6 +23,7 @@ _REFINEMENTS = (2 ** (1 / 2), 2 ** (1 / 4), 2 ** (1 / 8))
 # A team without decamp: it heeds no notice, and starts again from what it has when a node is gone.
 _UNAIDED = """
 defaults: false
+proof: false
 rules:
   - {name: start-again, on: node.lost, do: recover, restore: {wait: 15m, otherwise: cold_start}}
 """

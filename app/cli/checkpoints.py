@@ -5,7 +5,7 @@ import time
 import click
 
 from decamp.cli import output, session
-from decamp.cli.jobs import job_verb
+from decamp.cli.jobs import ask, job_verb
 from decamp.cli.options import group, json_option, option
 from decamp.cli.output import Piece, Toned
 from decamp.cli.values import JOB, NODE, build, timeout_option
@@ -49,6 +49,7 @@ async def list_checkpoints(job: str | None, as_json: bool) -> None:
 
 
 def _row(checkpoint: CheckpointStatus) -> list[Piece]:
+    fault = checkpoint.fault or checkpoint.restore_failure
     return [
         checkpoint.job,
         str(checkpoint.number),
@@ -57,7 +58,7 @@ def _row(checkpoint: CheckpointStatus) -> list[Piece]:
         format_size(checkpoint.size),
         checkpoint.node,
         "yes" if checkpoint.pinned else "",
-        Toned(checkpoint.fault, "bad") if checkpoint.fault else "",
+        Toned(fault, "bad") if fault else "",
     ]
 
 
@@ -70,7 +71,7 @@ def verify(job: str, timeout: float, as_json: bool) -> None:
     Example:
       decamp checkpoints verify train
     """
-    _ask(build(JobRequest, verb="verify", job=job, **stamp(timeout)), timeout, as_json)
+    ask(build(JobRequest, verb="verify", job=job, **stamp(timeout)), timeout, as_json)
 
 
 @checkpoints.command()
@@ -87,7 +88,7 @@ def drill(job: str, to: str | None, timeout: float, as_json: bool) -> None:
     Example:
       decamp checkpoints drill train
     """
-    _ask(build(JobRequest, verb="drill", job=job, to=to, **stamp(timeout)), timeout, as_json)
+    ask(build(JobRequest, verb="drill", job=job, to=to, **stamp(timeout)), timeout, as_json)
 
 
 @checkpoints.command()
@@ -100,7 +101,7 @@ def pin(job: str, number: int | None, timeout: float, as_json: bool) -> None:
     Example:
       decamp checkpoints pin train 12
     """
-    _ask(Pin(job=job, checkpoint=number, pinned=True, **stamp(timeout)), timeout, as_json)
+    ask(Pin(job=job, checkpoint=number, pinned=True, **stamp(timeout)), timeout, as_json)
 
 
 @checkpoints.command()
@@ -113,7 +114,7 @@ def unpin(job: str, number: int | None, timeout: float, as_json: bool) -> None:
     Example:
       decamp checkpoints unpin train 12
     """
-    _ask(Pin(job=job, checkpoint=number, pinned=False, **stamp(timeout)), timeout, as_json)
+    ask(Pin(job=job, checkpoint=number, pinned=False, **stamp(timeout)), timeout, as_json)
 
 
 @checkpoints.command()
@@ -128,18 +129,4 @@ def rescan(timeout: float, as_json: bool) -> None:
     Example:
       decamp checkpoints rescan
     """
-    _ask(Rescan(**stamp(timeout)), timeout, as_json)
-
-
-@session.asynchronous
-async def _ask(request: JobRequest | Pin | Rescan, timeout: float, as_json: bool) -> None:
-    """The public client offers none of these requests."""
-
-    async def describe() -> str:
-        if isinstance(request, Rescan):
-            return "the nodes are reading their stores"
-        return await client.describe_job(request.job)
-
-    async with session.connect() as client:
-        outcome = await client.request(request, timeout, describe)
-    session.conclude(outcome, as_json)
+    ask(Rescan(**stamp(timeout)), timeout, as_json)

@@ -6,7 +6,9 @@ import click
 
 from decamp.cli import session
 from decamp.cli.options import F, command, json_option, option
-from decamp.cli.values import JOB, NODE, method_option, timeout_option
+from decamp.cli.values import JOB, NODE, build, method_option, timeout_option
+from decamp.client import stamp
+from decamp.events.api import JobRequest, Pin, Rescan
 from decamp.events.model import MethodChoice
 
 
@@ -19,6 +21,25 @@ def job_verb(function: F) -> F:
     for decorate in decorators:
         function = decorate(function)
     return function
+
+
+def _force_option(function: F) -> F:
+    words = "Stop the job without first checking that its checkpoint restores."
+    return option("--force", is_flag=True, help=words)(function)
+
+
+@session.asynchronous
+async def ask(request: JobRequest | Pin | Rescan, timeout: float, as_json: bool) -> None:
+    """The public client offers none of these requests."""
+
+    async def describe() -> str:
+        if isinstance(request, Rescan):
+            return "the nodes are reading their stores"
+        return await client.describe_job(request.job)
+
+    async with session.connect() as client:
+        outcome = await client.request(request, timeout, describe)
+    session.conclude(outcome, as_json)
 
 
 @command()
@@ -39,14 +60,25 @@ def checkpoint(job: str, method: MethodChoice, timeout: float, as_json: bool) ->
 @command()
 @option("--to", type=NODE, help="Where to. By default, the best node that fits.")
 @method_option
+@_force_option
 @job_verb
-def move(job: str, to: str | None, method: MethodChoice, timeout: float, as_json: bool) -> None:
+def move(
+    job: str, to: str | None, method: MethodChoice, force: bool, timeout: float, as_json: bool
+) -> None:
     """Save a job, stop it, and continue it on another node.
+
+    The target first drills a checkpoint. If that does not restore, the job runs on where it is.
 
     \b
     Example:
       decamp move train --to node-2
     """
+    if force:
+        asked = build(
+            JobRequest, verb="move", job=job, to=to, method=method, force=True, **stamp(timeout)
+        )
+        ask(asked, timeout, as_json)
+        return
     session.carry_out(
         lambda fleet: fleet.move(job, to=to, method=method, timeout=timeout), as_json, job=job
     )
@@ -54,14 +86,21 @@ def move(job: str, to: str | None, method: MethodChoice, timeout: float, as_json
 
 @command()
 @method_option
+@_force_option
 @job_verb
-def suspend(job: str, method: MethodChoice, timeout: float, as_json: bool) -> None:
+def suspend(job: str, method: MethodChoice, force: bool, timeout: float, as_json: bool) -> None:
     """Save a job and stop it, freeing its GPUs until it is resumed.
 
     \b
     Example:
       decamp suspend train
     """
+    if force:
+        asked = build(
+            JobRequest, verb="suspend", job=job, method=method, force=True, **stamp(timeout)
+        )
+        ask(asked, timeout, as_json)
+        return
     session.carry_out(
         lambda fleet: fleet.suspend(job, method=method, timeout=timeout), as_json, job=job
     )

@@ -11,7 +11,7 @@ from decamp.cli.options import command, json_option
 from decamp.cli.output import Piece, Tone, Toned
 from decamp.cli.values import JOB
 from decamp.events.api import Answer, JobStatus, Need, NodeStatus, NoticeStatus
-from decamp.events.values import format_duration
+from decamp.events.values import format_duration, format_size
 
 _TONES: dict[str, Tone] = {
     "ready": "good",
@@ -21,6 +21,8 @@ _TONES: dict[str, Tone] = {
     "silent": "bad",
     "lost": "bad",
     "failed": "bad",
+    "proven": "good",
+    "unsavable": "bad",
 }
 _NODE_HEADINGS = ("NODE", "STATE", "CAPACITY", "GPUS FREE", "DRIVER", "CRIU", "JOBS", "NOTE")
 _JOB_HEADINGS = (
@@ -32,6 +34,7 @@ _JOB_HEADINGS = (
     "PRIORITY",
     "SAVED",
     "AT RISK",
+    "PROOF",
     "ENDPOINT",
     "NOTE",
 )
@@ -45,7 +48,8 @@ _MOST_NODES = 4
 async def status(job: str | None, as_json: bool) -> None:
     """Show the nodes and jobs, and whatever needs attention.
 
-    AT RISK is the running time that no checkpoint holds.
+    AT RISK is the running time that no checkpoint holds. PROOF says whether a checkpoint of the
+    job has been shown to restore; `decamp status JOB` says why.
 
     \b
     Example:
@@ -74,6 +78,10 @@ def show(answer: Answer, now: float, *, nodes: bool = True) -> None:
         output.say("No jobs. Start one with `decamp run`.")
     if not nodes:
         for job in answer.jobs:
+            if details := list(_details(job)):
+                output.say()
+                for line in details:
+                    output.say(*line)
             if len(job.nodes) > _MOST_NODES:
                 output.say()
                 output.table(("RANK", "NODE"), ((str(at), on) for at, on in enumerate(job.nodes)))
@@ -121,9 +129,18 @@ def _job_row(job: JobStatus, now: float) -> list[Piece]:
         str(job.priority),
         saved,
         "-" if job.state.ended else format_duration(round(job.work_at_risk)),
+        "" if job.state.ended else Toned(job.proof, _TONES.get(job.proof, "warn")),
         job.endpoint or "",
         job.reason,
     ]
+
+
+def _details(job: JobStatus) -> Iterator[list[Piece]]:
+    told = any(job.proof_reason in warning for warning in job.warnings)
+    if job.proof_reason and not (job.state.ended or told):
+        yield [Toned(f"{job.proof}: ", _TONES.get(job.proof, "warn")), job.proof_reason]
+    if job.file_bytes:
+        yield [f"files: a save stores {format_size(job.file_bytes)} that the job has written"]
 
 
 def _where(job: JobStatus) -> str:

@@ -125,6 +125,7 @@ export function atRisk(job, board, now) {
 }
 
 export function fit(job) {
+  if (job.proof === "unsavable") return h("span.bad", "unsavable");
   if (job.save_estimate === null) return job.state === "running" && h("span.bad", "impossible");
   const time = job.save_estimate < 1 ? "<1s" : duration(job.save_estimate);
   if (job.save_fits === null) return time;
@@ -156,7 +157,9 @@ function jobRow(job, board, view, now) {
       h("div.line.sub", job.endpoint)),
     h("td.number.wide", job.gpus ? [where.length > 1 && `${where.length}×`, number(job.gpus)] : "–"),
     h("td.number", atRisk(job, board, now) ?? "–"),
-    h("td.number", { title: job.warnings.join("\n") }, fit(job) || "–"));
+    h("td.number", { title: job.warnings.join("\n") }, fit(job) || "–",
+      job.save_estimate !== null && job.proof !== "unsavable" &&
+        h("div.line.sub", { title: job.proof_reason }, job.proof)));
 }
 
 function nodeRow(node, view, now) {

@@ -68,6 +68,7 @@ function aboutJob(job, board, now) {
       Priority: String(job.priority),
       "At risk": atRisk(job, board, now),
       Save: fit(job),
+      Proof: [state(job.proof), ` ${job.proof_reason}`],
       Checkpoint: job.last_checkpoint ? clock(job.last_checkpoint) : "none",
       Labels: labels(job.labels),
     }),

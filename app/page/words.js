@@ -4,10 +4,10 @@ import { h } from "./dom.js";
 
 const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
 const TONES = {
-  good: "ready running succeeded saved joined heard",
+  good: "ready running succeeded saved joined heard proven",
   busy: "checkpointing restoring save placed start",
   warn: "draining waiting pending notice held cold_start stop breaker",
-  bad: "silent lost failed late save_failed start_failed fenced abandoned reload_failed rival",
+  bad: "silent lost failed late save_failed start_failed fenced abandoned reload_failed rival unsavable",
 };
 
 export const seconds = (instant) => Date.parse(instant) / 1000;

@@ -157,6 +157,23 @@ tests:
               summary: Some jobs could not be saved within the notice that their node gets.
               description: Checkpoint them more often, move them, or use a faster store.
 
+  - name: A job that cannot be saved is told of, and one that is only unproven is not
+    interval: 1m
+    input_series:
+      - series: decamp_running_jobs{instance="a", proof="unproven"}
+        values: 3x40
+      - series: decamp_running_jobs{instance="a", proof="unsavable"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {alertname: DecampJobsUnsavable, eval_time: 30m}
+      - alertname: DecampJobsUnsavable
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some jobs would lose their work if their node went.
+              description: "`decamp status` gives each job's cause and remedy."
+
   - name: Jobs may wait for an autoscaler
     interval: 1m
     input_series:

@@ -70,6 +70,14 @@ groups:
           summary: Some jobs could not be saved within the notice that their node gets.
           description: Checkpoint them more often, move them, or use a faster store.
 
+      - alert: DecampJobsUnsavable
+        expr: max by (fleet) (decamp_running_jobs{proof="unsavable"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some jobs would lose their work if their node went.
+          description: "`decamp status` gives each job's cause and remedy."
+
       - alert: DecampJobsWaiting
         expr: max by (fleet) (decamp_jobs{state="waiting"}) > 0
         for: 30m

@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from decamp.events.reports import Failure
 from decamp.events.values import format_duration
-from decamp.policy.core import brakes, estimates, methods, saves, triage
+from decamp.policy.core import brakes, estimates, index, methods, saves, triage
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Intent, Job, Node, Run, Step
 
@@ -129,7 +129,7 @@ class _Link:
 
 
 def _lane(node: Node) -> str:
-    return f"store {node.info.host.store}" if node.info.store_bandwidth else f"node {node.name}"
+    return index.lane(node.info)
 
 
 def _would_crowd_a_rescue(fleet: Fleet, save: _Save) -> bool:

@@ -2,9 +2,9 @@
 
 from decamp.events.model import JobState
 from decamp.events.values import format_duration
-from decamp.policy.core import estimates, runs, tally, tickets
+from decamp.policy.core import drills, estimates, runs, tally, tickets
 from decamp.policy.core.fleet import Fleet
-from decamp.policy.core.state import Comeback, Job, Run, Step
+from decamp.policy.core.state import Comeback, Job, Proof, Run, Step
 
 
 def arrive(fleet: Fleet, job: Job, run: Run) -> None:
@@ -27,6 +27,7 @@ def arrive(fleet: Fleet, job: Job, run: Run) -> None:
         message += f" from the beginning, as {job.seed} cannot be used: {job.seed.fault}"
     elif job.state is not JobState.PENDING:
         message += f" from checkpoint {source.number}" if source else " from the beginning"
+    _note_restore(fleet, job, run)
     if job.state is not JobState.PENDING:
         figures["lost"] = lost
         tally.moved(fleet, job, intent, kept, lost)
@@ -48,6 +49,17 @@ def arrive(fleet: Fleet, job: Job, run: Run) -> None:
         astray = f"the move failed, and it is {message}; `decamp explain` says why"
         tickets.answer(fleet, job, False, astray, lambda w: w.want == "migrate" and not w.condition)
     tickets.answer(fleet, job, True, message, lambda w: w.epoch < run.epoch and w.want != "verify")
+
+
+def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:
+    """A real restore proves more than a drill."""
+    if job.seed and run.warm:
+        job.proof = Proof("restored", f"it started from {job.seed} on {run.where}", elsewhere=True)
+    for checkpoint in job.checkpoints:
+        if run.source and checkpoint.number == run.source.number:
+            run.source = checkpoint
+            message = f"checkpoint {checkpoint.number} restored on {run.where}"
+            drills.record(fleet, job, checkpoint, run.node, None, message)
 
 
 def _missed_by_hand(way: Comeback, run: Run) -> bool:

@@ -21,13 +21,16 @@ def standing(fleet: Fleet) -> str | None:
 
 def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
     """Why this intent must wait. The job is looked at again when that may have changed."""
-    if not intent.voluntary or job.uid in fleet.index.moving:
+    # A move that is being checked has its place in the budget, but can still be called off.
+    counted = job.uid in fleet.index.moving
+    if not intent.voluntary or (counted and not run.checking):
         return None
     least = fleet.rules.budgets.min_run_time
     if (ripe := (fleet.now if run.started is None else run.started) + least) > fleet.now:
         fleet.wake(job, ripe)
         return f"it has run for less than min_run_time ({format_duration(least)})"
-    if why := standing(fleet) or (_room(fleet) <= 0 and "the moves_at_once budget is spent"):
+    spent = not counted and _room(fleet) <= 0
+    if why := standing(fleet) or (spent and "the moves_at_once budget is spent"):
         fleet.held[job.uid] = None
         return why
     return None

@@ -2,7 +2,7 @@
 
 The ladder: its newest checkpoint on each node that fits, then each older checkpoint likewise, then
 what its rule says `otherwise`. A rung is left only when it has failed and no other node could take
-it, or when the rule's `wait` is over.
+it, or when the rule's `wait` is over. One that needs only a file put right is waited for.
 """
 
 import bisect
@@ -12,7 +12,7 @@ from dataclasses import replace
 from decamp.events.api import Reason
 from decamp.events.model import JobState
 from decamp.events.reports import Blame, Failure
-from decamp.policy.core import allocations, ladder, network, placement, runs, tickets
+from decamp.policy.core import allocations, drills, ladder, network, placement, runs, tickets
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Attempt, Checkpoint, Comeback, Job, Run, Seat
 from decamp.policy.core.wishes import Search, Wish
@@ -23,6 +23,8 @@ _NODES_PER_CHECKPOINT = 3
 _FIRST_RETRY = 2.0
 _SLOWEST_RETRY = 300.0
 _FORGIVE_AFTER = 1800.0
+_SOONEST_FILE_RETRY = 5.0
+_SLOWEST_FILE_RETRY = 120.0
 _DOUBT_AT_LEAST = 60.0
 _LOOK_AGAIN = 5.0
 
@@ -75,6 +77,8 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
         if checkpoint.number == number and failure.blame is Blame.IMAGE:
             checkpoint.fault = failure.message
             fleet.touch(holder)
+        elif checkpoint.number == number and holder is job and failure.blame is not Blame.PASSING:
+            drills.record(fleet, job, checkpoint, node, failure, message)
 
     same = [each for each in way.attempts if (each.checkpoint, each.node) == (number, node)]
     count = 1 + sum(each.count for each in same)
@@ -82,6 +86,13 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
     rest = (
         min(_FIRST_RETRY * 2 ** min(count - 1, 10), _SLOWEST_RETRY) if passing else _FORGIVE_AFTER
     )
+    if ladder.is_mendable(failure):
+        # Someone who has just been told is likely to mend it soon.
+        rest = min(max((fleet.now - way.since) / 10, _SOONEST_FILE_RETRY), _SLOWEST_FILE_RETRY)
+        # The nodes of one round rest together. Otherwise slow tries would follow without a pause.
+        for each in way.attempts:
+            if ladder.is_mendable(each.failure) and each.until > run.since:
+                each.until = fleet.now + rest
     way.attempts = [each for each in way.attempts[-31:] if each not in same]
     way.attempts.append(Attempt(number, node, failure, fleet.now + rest, count))
     if passing and len(way.attempts) >= _NODES_PER_CHECKPOINT:
@@ -169,6 +180,10 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
         # A scheduler's next node may suit, and a run from further back would have this pruned.
         patient = policy is None or policy.otherwise == "keep_waiting"
         held = job.allocated and patient and not (way.may_start_cold or job.seed)
+        mendable = [each for each in wish.attempts if ladder.is_mendable(each.failure)]
+        if mendable and (patient or not overdue) and not (way.may_start_cold or job.seed):
+            _wait_for_file(fleet, job, way, mendable[-1], found)
+            return
         if held or not ladder.leave_rung(fleet, wish, found, overdue=overdue):
             _no_node(fleet, job, way, found, about)
             return
@@ -279,6 +294,14 @@ def _no_node(fleet: Fleet, job: Job, way: Comeback, found: Search, what: str) ->
     )
     why = f"no node can take {what}: {found.summary}"
     _wait(fleet, job, way, why, found.reasons, settled=not retrying)
+
+
+def _wait_for_file(fleet: Fleet, job: Job, way: Comeback, last: Attempt, found: Search) -> None:
+    why = (
+        f"checkpoint {last.checkpoint} waits for a file on {last.node}: {last.failure.message}; "
+        "it is tried again by itself, and `decamp resume --cold` gives it up"
+    )
+    _wait(fleet, job, way, why, found.reasons)
 
 
 def _wait(

@@ -8,8 +8,10 @@ from decamp.policy.core.state import Condition, Job, Node, Run
 _OF_THE_MACHINE = frozenset(
     ("spot.reclaim", "spot.rebalance", "node.maintenance", "node.drain", "driver.upgrade")
 )
-# Faults of the application, and warnings that the card has dealt with.
-_CARD_STILL_GOOD = frozenset((13, 31, 43, 45, 63, 68, 92))
+CONTAINED_ERROR = 94
+"""The Xid of a memory error that ends one application, through no fault of its own."""
+# Faults that stay within the application, and warnings that the card has dealt with.
+_CARD_STILL_GOOD = frozenset((13, 31, 43, 45, 63, 68, 92, CONTAINED_ERROR))
 _SCHEDULED = frozenset(("node.maintenance", "node.drain", "driver.upgrade"))
 _ENDS_IN_SHUTDOWN = frozenset(("spot.reclaim", "node.maintenance"))
 _DEFAULT_LEAD = 30 * 60.0

@@ -1,47 +1,98 @@
-"""Proof that a checkpoint will restore: a node restores it, isolated, and never lets it run."""
+"""Drills: a node restores a checkpoint, isolated, and never lets it run.
 
-from decamp.events.reports import Blame, ErrandReport
-from decamp.policy.core import placement, tickets
+They are asked for by hand, by `proof` and by `move_checks`. The result stays on the checkpoint.
+"""
+
+from typing import TypeVar
+
+from decamp.events.reports import Blame, ErrandReport, Failure
+from decamp.events.values import format_duration
+from decamp.policy.core import estimates, placement, tickets
 from decamp.policy.core.fleet import Fleet, Refused
-from decamp.policy.core.state import Checkpoint, Chore, Intent, Job, Waiter
+from decamp.policy.core.state import Checkpoint, Chore, DrillResult, Intent, Job, Waiter
 from decamp.policy.core.wishes import Search, Wish
+
+_SHORTEST_TIMEOUT = 120.0
+_FIRST_RETRY = 10.0
+_SLOWEST_RETRY = 3600.0
+_NODES_REMEMBERED = 16
+
+_T = TypeVar("_T")
 
 
 def begin(fleet: Fleet, job: Job, ticket: str, to: str | None) -> None:
+    """Drill the newest checkpoint, for someone who waits to hear."""
     if not job.good_checkpoints:
         raise Refused(f"{job.name} has no good checkpoint to drill; `decamp checkpoint` takes one")
-    checkpoint = job.good_checkpoints[0]
-    node = _node_for(fleet, job, checkpoint, to and fleet.find_node(to).name)
+    checkpoint, found = job.good_checkpoints[0], Search()
+    names = [fleet.find_node(to).name] if to else fleet.index.reaching[checkpoint.store]
+    node = next((name for name in names if can_drill(fleet, job, checkpoint, name, found)), None)
+    if node is None:
+        why = found.summary if found.refusals else "none that reaches its store is in touch"
+        raise Refused(f"no node can restore checkpoint {checkpoint.number} of {job.name}: {why}")
     serial = job.next_serial()
     job.chores[serial] = Chore("drill", checkpoint.store, (checkpoint.number,), node)
     fleet.say(job, "drill", f"drilling checkpoint {checkpoint.number} on {node}", cause="manual")
     tickets.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", errand=serial))])
 
 
+def start(
+    fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, cause: str, rank: int | None = None
+) -> None:
+    """Begin a drill that nobody asked for. It has a timeout, since nobody would interrupt it."""
+    chore = Chore("drill", checkpoint.store, (checkpoint.number,), node, cause, rank)
+    size = sum(image.size for image in checkpoint.images_of(rank))
+    seconds = _SHORTEST_TIMEOUT + 5 * size / estimates.save_rate(fleet, fleet.nodes[node])
+    # A node runs its drills one after another.
+    chore.timeout = seconds * (1 + len(fleet.index.drilling.get(node, ())))
+    chore.since = fleet.now
+    job.chores[job.next_serial()] = chore
+    what = f"rank {rank} of " if job.is_gang and rank is not None else ""
+    fleet.say(job, "drill", f"drilling {what}checkpoint {checkpoint.number} on {node}", cause=cause)
+    fleet.touch(job)
+
+
+def can_drill(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, found: Search) -> bool:
+    """The node must be able to restore the images, but needs no free card."""
+    wish = Wish(job, Intent("recover", "manual"), checkpoint.images, patient=True)
+    return all(placement.fits(fleet, wish, node, image, found) for image in checkpoint.images)
+
+
+def under_way(job: Job) -> list[Chore]:
+    return [chore for chore in job.chores.values() if chore.kind == "drill"]
+
+
 def call_off(fleet: Fleet, job: Job) -> None:
-    """Those whose node will never answer."""
+    """Give up the drills that will never be answered."""
     for serial, chore in list(job.chores.items()):
-        if (node := fleet.nodes.get(chore.node or "")) and not node.absent:
+        if chore.kind != "drill":
+            continue
+        node = fleet.nodes.get(chore.node or "")
+        if node is None or node.absent:
+            why = f"{chore.node} is out of touch"
+        elif chore.timeout is not None and fleet.now >= chore.since + chore.timeout:
+            why = f"{chore.node} has not answered in {format_duration(chore.timeout)}"
+        else:
             fleet.wake(job, fleet.now + node.info.heartbeat)
-        elif chore.node:
-            del job.chores[serial]
-            _tell(
-                fleet, job, serial, False, f"the drill was given up: {chore.node} is out of touch"
-            )
-            fleet.touch(job)
+            if chore.timeout is not None:
+                fleet.wake(job, chore.since + chore.timeout)
+            continue
+        del job.chores[serial]
+        failure = Failure(code="drill_unanswered", message=why, blame=Blame.PASSING)
+        _conclude(fleet, job, serial, chore, failure, f"the drill was given up: {why}")
 
 
 def observe(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> None:
-    (number,) = chore.numbers
-    damage = report.damaged.get(number)
-    checkpoint = next(each for each in job.checkpoints if each.number == number)
-    if damage and damage.blame is Blame.IMAGE:
-        checkpoint.fault = damage.message
-        verdict = f"is damaged: {damage.message}"
-    elif damage:
-        verdict = f"did not restore on {report.node}: {damage.message}"
+    checkpoint = _checkpoint(job, chore)
+    failure = report.damaged.get(checkpoint.number)
+    if failure and failure.blame is Blame.IMAGE:
+        checkpoint.fault = failure.message
+        verdict = f"is damaged: {failure.message}"
+    elif failure:
+        verdict = f"did not restore on {report.node}: {failure.message}"
     elif report.failure:
-        verdict = f"could not be tried on {report.node}: {report.failure.message}"
+        failure = report.failure.model_copy(update={"blame": Blame.PASSING})
+        verdict = f"could not be tried on {report.node}: {failure.message}"
     elif checkpoint.method == "criu":
         verdict = f"restored on {report.node}, isolated and without a GPU, and was discarded"
     else:
@@ -49,21 +100,53 @@ def observe(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> None:
             f"was fetched and verified on {report.node}; "
             "only the job itself can load an application checkpoint"
         )
-    ok = not (damage or report.failure)
-    _tell(fleet, job, report.serial, ok, f"checkpoint {number} {verdict}")
+    message = f"checkpoint {checkpoint.number} {verdict}"
+    _conclude(fleet, job, report.serial, chore, failure, message)
 
 
-def _node_for(fleet: Fleet, job: Job, checkpoint: Checkpoint, to: str | None) -> str:
-    """It must be able to restore the images, but needs no free card."""
-    wish = Wish(job, Intent("recover", "manual"), checkpoint.images, patient=True)
-    found = Search()
-    for name in [to] if to else fleet.index.reaching[checkpoint.store]:
-        if all(placement.fits(fleet, wish, name, image, found) for image in checkpoint.images):
-            return name
-    why = found.summary if found.refusals else "none that reaches its store is in touch"
-    raise Refused(f"no node can restore checkpoint {checkpoint.number} of {job.name}: {why}")
+def record(
+    fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, failure: Failure | None, message: str
+) -> None:
+    """Learn what a drill, or a real restore, shows of a checkpoint and its job."""
+    proof, result = job.proof, DrillResult(fleet.now, failure)
+    earlier = checkpoint.drills.get(node)
+    if earlier is None or result.conclusive or not earlier.conclusive:
+        _remember(checkpoint.drills, node, result)
+    elsewhere = node != checkpoint.node
+    if failure is None:
+        proof.failed_on.pop(node, None)
+        # To restore where it was made says little once another node has failed to.
+        if elsewhere or not any(name in fleet.nodes for name in proof.failed_on):
+            proof.state, proof.reason, proof.tries = "restored", message, 0
+            proof.elsewhere |= elsewhere
+        return
+    proof.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(proof.tries, 10), _SLOWEST_RETRY)
+    proof.tries += 1
+    if not result.conclusive:
+        proof.reason = message if proof.state == "untested" else proof.reason
+    elif failure.blame is Blame.IMAGE:
+        proof.state, proof.reason, proof.elsewhere = "untested", message, False
+    else:
+        _remember(proof.failed_on, node, failure)
+        if checkpoint.restore_failure:
+            proof.state, proof.reason, proof.elsewhere = "failed", message, False
 
 
-def _tell(fleet: Fleet, job: Job, serial: int, ok: bool, message: str) -> None:
-    fleet.say(job, "drilled", message, cause="manual")
-    tickets.answer(fleet, job, ok, message, lambda waiter: waiter.errand == serial)
+def _conclude(
+    fleet: Fleet, job: Job, serial: int, chore: Chore, failure: Failure | None, message: str
+) -> None:
+    record(fleet, job, _checkpoint(job, chore), chore.node or "", failure, message)
+    fleet.say(job, "drilled", message, cause=chore.cause)
+    tickets.answer(fleet, job, failure is None, message, lambda waiter: waiter.errand == serial)
+    fleet.touch(job)
+
+
+def _checkpoint(job: Job, chore: Chore) -> Checkpoint:
+    return next(each for each in job.checkpoints if each.number in chore.numbers)
+
+
+def _remember(by_node: dict[str, _T], node: str, value: _T) -> None:
+    by_node.pop(node, None)
+    by_node[node] = value
+    if len(by_node) > _NODES_REMEMBERED:
+        del by_node[next(iter(by_node))]

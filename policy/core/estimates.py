@@ -22,9 +22,9 @@ _QUICKEST_SAVE = 0.25
 
 
 def size(job: Job, run: Run) -> int:
-    measured = sum(member.host_bytes + member.gpu_bytes for member in run.members)
+    measured = sum(member.size for member in run.members)
     last = sum(image.size for each in job.checkpoints[-1:] for image in each.images)
-    # Heartbeats count only memory. The files that travel show in an image.
+    # Heartbeats count what the job wrote. All else in a directory or a layer shows in an image.
     return max(measured, last) if job.spec.directories or job.spec.bundle else measured or last
 
 
@@ -70,7 +70,7 @@ def save_seconds(fleet: Fleet, job: Job, run: Run, method: Method | None) -> flo
     bandwidth = fleet.nodes[run.node].info.store_bandwidth or math.inf
     seconds = max(total / bandwidth, _QUICKEST_SAVE)
     for member in run.members:  # They save side by side.
-        own = max(member.host_bytes + member.gpu_bytes, total / len(run.members))
+        own = max(member.size, total / len(run.members))
         seconds = max(seconds, own / save_rate(fleet, fleet.nodes[member.node]))
     return seconds
 

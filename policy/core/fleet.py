@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decamp.events.api import Decision, JobOutcome, Outcome, Reason
 from decamp.events.commands import Command
 from decamp.events.model import JobState
+from decamp.events.reports import Failure
 from decamp.events.values import Instant, as_datetime, did_you_mean
 from decamp.policy.core import triage
 from decamp.policy.core.index import Index, machine
@@ -53,8 +54,9 @@ class Pulse:
     heard: Instant
     skew: float = 0.0
     gpu_free: dict[str, int] = field(default_factory=dict)
-    obstacles: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """What stands in the way of each job's dump there."""
+    refusals: dict[tuple[str, int], tuple[Failure, ...]] = field(default_factory=dict)
+    """What stands in the way of a dump there, by job and epoch."""
+    warnings: dict[tuple[str, int], tuple[str, ...]] = field(default_factory=dict)
     orders_sent: Instant = 0.0
     last_silence: tuple[Instant, Instant] = (0.0, 0.0)
     """When it began, and until when it counts towards the brake although it is over."""
@@ -111,6 +113,8 @@ class Fleet:
         self.cut_off: dict[str, dict[str, None]] = {}
         """Jobs with an errand to each store that no node reaches."""
         self.lowest_loss_rate: dict[str, float] = {}
+        self.next_proof_turn: dict[str, Instant] = {}
+        """By store, when the next first save or drill may begin."""
         self.silences: dict[str, Instant] = {}
         """When each node that is silent for no known reason fell silent."""
         self.onsets: list[Instant] = []

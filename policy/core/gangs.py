@@ -132,7 +132,11 @@ def _flaw(run: Run, draft: Checkpoint) -> Failure | None:
         for rank, member in enumerate(run.members)
         if (report := member.report) and (report.failure or report.answered != run.serial)
     ]
-    for rank, failure in sorted((*unsaved, *early), key=lambda each: each[1] is None):
+    # A lasting cause is the one to tell: the other members were only called off because of it.
+    for rank, failure in sorted(
+        (*unsaved, *early),
+        key=lambda each: (each[1] is None, (each[1] or _UNSAVED).blame is Blame.PASSING),
+    ):
         failure = failure or _UNSAVED
         message = f"rank {rank} on {run.members[rank].node}: {failure.message}"
         return failure.model_copy(update={"message": message})

@@ -22,6 +22,11 @@ def machine(info: NodeInfo) -> str:
     return f"{info.boot_id} {info.address}"
 
 
+def lane(info: NodeInfo) -> str:
+    """What the node's saves compete for."""
+    return f"store {info.host.store}" if info.store_bandwidth else f"node {info.name}"
+
+
 def offered(info: NodeInfo) -> tuple[Gpu, ...]:
     """The cards that jobs may be given."""
     gpus, cards = info.host.gpus, info.cards
@@ -66,15 +71,19 @@ class Index:
         """The jobs that have each address, and have not ended or may still have a process."""
         self.replicas: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that may yet start from one of each job's checkpoints."""
+        self.drilling: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The jobs that have a drill under way on each node."""
+        self._drills: dict[str, list[str]] = {}
         self._donors: dict[str, str] = {}
         self._footprints: dict[str, _Footprint] = {}
 
     def update(self, job: Job) -> tuple[list[str], list[str]]:
         """Follow a change to a job. Returns the cards it has let go, and where it freed a port."""
         uid, run, comeback = job.uid, job.run, job.comeback
-        intent = run and (run.intent or (comeback and comeback.intent))
+        intent = run and (run.checking or run.intent or (comeback and comeback.intent))
         (self.placed.add if run else self.placed.discard)(uid)
         (self.moving.add if intent and intent.voluntary else self.moving.discard)(uid)
+        self._follow_drills(job)
 
         seats = job.seats
         for address in hosts(job.spec):
@@ -142,6 +151,14 @@ class Index:
     def close(self, name: str) -> None:
         self.open.pop(name, None)
         self.roomy.pop(name, None)
+
+    def _follow_drills(self, job: Job) -> None:
+        for node in self._drills.pop(job.uid, ()):
+            _remove(self.drilling, node, job.uid)
+        for chore in job.chores.values():
+            if chore.kind == "drill" and chore.node:
+                self.drilling[chore.node][job.uid] = None
+                self._drills.setdefault(job.uid, []).append(chore.node)
 
     def _count(self, card: str, change: int) -> None:
         for name in self.sharing.get(card, ()):

@@ -35,8 +35,8 @@ def _faults(fleet: Fleet, job: Job) -> Iterator[str]:
             yield f"is {job.state}, yet someone waits on it"
     elif run is None and job.uid not in fleet.queued:
         yield f"is {job.state}, with no run and no place in the queue"
-    if job.berth and run and run.step not in (Step.SAVING, Step.RELEASING):
-        yield "keeps a reservation that no save needs"
+    if job.berth and run and not (run.step in (Step.SAVING, Step.RELEASING) or run.checking):
+        yield "keeps a reservation that no move needs"
     for name in run.present if run else ():
         if fleet.nodes[name].lost_at is not None:
             yield f"has a run on {name}, which is lost"

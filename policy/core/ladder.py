@@ -2,7 +2,7 @@
 
 from decamp.events.api import Reason
 from decamp.events.model import JobState
-from decamp.events.reports import Blame
+from decamp.events.reports import Blame, Failure
 from decamp.policy.core import replicas
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Checkpoint, Comeback, Job
@@ -44,6 +44,11 @@ def invalid(fleet: Fleet, job: Job, checkpoint: Checkpoint) -> str | None:
             old, new = (each.get(name, "undeclared") for each in (was, now))
             return f"it was made with {name} {old}, and the job's is {new}"
     return checkpoint.fault
+
+
+def is_mendable(failure: Failure) -> bool:
+    """Whether the restore would succeed if someone put a file right."""
+    return failure.blame is Blame.CHANGED and failure.code != "version_changed"
 
 
 def leave_rung(fleet: Fleet, wish: Wish, found: Search, *, overdue: bool) -> bool:

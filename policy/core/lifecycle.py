@@ -39,7 +39,7 @@ def observe(fleet: Fleet, report: MemberReport) -> None:
     if member.node != report.node or member.gone:
         return
     if report.usage and not report.phase.gone:
-        member.host_bytes, member.gpu_bytes = report.usage.host_bytes, report.usage.gpu_bytes
+        member.measure(report.usage)
     answers = report.answered == run.serial and run.step not in (Step.RUNNING, Step.STOPPING)
     if (
         answers and report.remark and not (member.report or report.image)

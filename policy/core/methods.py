@@ -13,6 +13,8 @@ _TORN = Failure(
     message="criu would break the connections between its members; give them `addresses` of their "
     "own, declare `reconnects`, or use the application method",
 )
+_RESCUE = Intent("migrate", "spot.reclaim")
+_REFUSALS_SHOWN = 3
 
 
 class Choice(NamedTuple):
@@ -26,9 +28,40 @@ def choose(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Choice | Failure
         if member.gone:
             message = f"rank {rank} has ended, so no checkpoint could hold the whole gang"
             return Failure(code="member_gone", message=message, blame=Blame.PASSING)
+    return _first_usable(fleet, job, run, intent, run.failed_methods)
+
+
+def for_rescue(fleet: Fleet, job: Job, run: Run) -> Choice | Failure:
+    """The method that a rescue would succeed with, as far as is known."""
+    choice = choose(fleet, job, run, _RESCUE)
+    if isinstance(choice, Failure) or not run.lasting_failures:
+        return choice
+    return _first_usable(fleet, job, run, _RESCUE, run.lasting_failures)
+
+
+def why_unsavable(fleet: Fleet, job: Job, run: Run) -> Failure | None:
+    choice = for_rescue(fleet, job, run)
+    return choice if isinstance(choice, Failure) and choice.code != "member_gone" else None
+
+
+def reported_refusal(fleet: Fleet, job: Job, run: Run) -> Failure | None:
+    """What the last heartbeats say would refuse a dump. Of a gang, the first member's."""
+    for rank, member in enumerate(run.members):
+        pulse = fleet.pulses.get(member.node)
+        if refusals := pulse and pulse.refusals.get((job.uid, run.epoch)):
+            where = f"rank {rank} on {member.node}: " if job.is_gang else ""
+            messages = list(dict.fromkeys(each.message for each in refusals))
+            message = where + "; ".join(messages[:_REFUSALS_SHOWN])
+            return refusals[0].model_copy(update={"message": message})
+    return None
+
+
+def _first_usable(
+    fleet: Fleet, job: Job, run: Run, intent: Intent, failed: dict[Method, Failure]
+) -> Choice | Failure:
     failures: list[Failure] = []
     for method, why in _candidates(fleet, job, run, intent):
-        failure = run.failed_methods.get(method) or _refusal(fleet, job, run, method)
+        failure = _refusal(fleet, job, run, method) or failed.get(method)
         if failure is None:
             return Choice(method, failures[0].message if failures else why)
         failures.append(failure)
@@ -78,4 +111,5 @@ def _refusal(fleet: Fleet, job: Job, run: Run, method: Method) -> Failure | None
             if failure.code == "no_criu" and info.no_criu:
                 return Failure(code="no_criu", message=info.no_criu)
             return failure
-    return None
+    # A job's `pre_stop` may well release what it holds now, so its node decides at the save.
+    return reported_refusal(fleet, job, run) if method == "criu" and not job.spec.pre_stop else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from decamp.events.commands import Introduce
+from decamp.events.obstacles import obstructed
 from decamp.events.reports import Heartbeat, Hello
 from decamp.events.values import format_duration
 from decamp.policy.core import (
@@ -14,7 +15,7 @@ from decamp.policy.core import (
     standing,
 )
 from decamp.policy.core.fleet import Fleet, Pulse
-from decamp.policy.core.state import Condition, Node, Rate
+from decamp.policy.core.state import Condition, Node, Rate, Step
 from decamp.policy.core.wishes import NAMED_UP_TO
 from decamp.rules import EventFacts
 
@@ -61,6 +62,7 @@ def hello(fleet: Fleet, message: Hello) -> None:
         fleet.jobs_due.update(
             (uid, None) for queue in fleet.queues.values() for *_, uid in queue[:32]
         )
+        fleet.look_at(job for job in fleet.jobs.values() if job.live and not job.proof.elsewhere)
 
 
 def heartbeat(fleet: Fleet, beat: Heartbeat) -> None:
@@ -74,9 +76,7 @@ def heartbeat(fleet: Fleet, beat: Heartbeat) -> None:
     _hear(fleet, node)
     pulse = fleet.pulses[node.name]
     pulse.skew = max(beat.at - fleet.now, 0.0)
-    pulse.obstacles = {
-        each.member.job: each.usage.obstacles for each in beat.members if each.usage.obstacles
-    }
+    _note_refusals(fleet, pulse, beat)
     was, pulse.gpu_free = pulse.gpu_free, dict(beat.gpu_free)
     if any(free - was.get(card, free) > _NOTICEABLE_BYTES for card, free in beat.gpu_free.items()):
         fleet.offer(node.name)
@@ -153,6 +153,28 @@ def review(fleet: Fleet, node: Node) -> None:
     if future := [at for at in times if at > fleet.now]:
         fleet.timers.set(("node", node.name), min(future))
     _reindex(fleet, node)
+
+
+def _note_refusals(fleet: Fleet, pulse: Pulse, beat: Heartbeat) -> None:
+    before, pulse.refusals, pulse.warnings = pulse.refusals, {}, {}
+    for presence in beat.members:
+        who, usage = presence.member, presence.usage
+        key, job = (who.job, who.epoch), fleet.jobs.get(who.job)
+        if not (job and job.run and job.run.epoch == who.epoch):
+            continue
+        refusals = usage.refusals or tuple(map(obstructed, usage.obstacles))
+        if job.run.step is not Step.RUNNING:  # A save or a restore changes what processes hold.
+            refusals = before.get(key, ())
+        if refusals:
+            pulse.refusals[key] = refusals
+        if usage.warnings:
+            pulse.warnings[key] = usage.warnings
+        if bool(refusals) != (key in before):
+            fleet.jobs_due[job.uid] = fleet.orders_due[beat.node] = None
+        if key in before and not refusals:  # A rescue that it held up goes on at once.
+            job.run.lasting_failures.pop("criu", None)
+            job.failed_saves, job.retry_at = 0, 0.0
+            fleet.touch(job)
 
 
 def _from_the_past(fleet: Fleet, node: Node, message: Hello) -> bool:

@@ -151,9 +151,12 @@ def _merge(
     fleet.say(node, "notice", what + note, cause=kind)
     for each in present:
         fleet.say(each, "notice", f"{what}, on {node.name}{note}", cause=kind)
-        each.retry_at = 0.0
+        if repeat:
+            each.retry_at = 0.0
+        else:
+            each.retry_now()
         fleet.touch(each)
-    if kind == "gpu.fault" and condition.runs is None:
+    if kind == "gpu.fault" and (condition.runs is None or xid == conditions.CONTAINED_ERROR):
         aftermath.reconsider(fleet, node, condition)
     return key
 

@@ -30,7 +30,7 @@ _ERRAND_PATIENCE = {
     "find": 10.0,
     "prune": 60.0,
     "verify": 300.0,
-    "drill": 300.0,
+    "drill": 30.0,
     "note": 30.0,
     "recall": 30.0,
 }
@@ -83,7 +83,7 @@ def reconcile(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
         if member := missing.pop((who.job, who.epoch, who.rank), None):
             # In a save the GPU's memory is counted as the host's, or twice.
             if job and job.run and job.run.step is Step.RUNNING:
-                member.host_bytes, member.gpu_bytes = usage.host_bytes, usage.gpu_bytes
+                member.measure(usage)
             if job and job.spec.lease and fleet.now >= job.hush_until:
                 leased.append(who)
         elif job is None or who.epoch > job.epoch:
@@ -193,7 +193,7 @@ def _run_errand(fleet: Fleet, job: Job, serial: int, chore: Chore) -> bool:
         command = Prune(through=serial, keep=chore.numbers, **common)
     else:
         wanted = [each for each in job.checkpoints if each.number in chore.numbers]
-        common["images"] = tuple(image for each in wanted for image in each.images)
+        common["images"] = tuple(image for each in wanted for image in each.images_of(chore.rank))
         command = Drill(spec=job.spec, **common) if chore.kind == "drill" else Verify(**common)
     fleet.out.commands.append(command)
     return True

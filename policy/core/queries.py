@@ -79,7 +79,7 @@ def _destination(fleet: Fleet, uid: str) -> list[Decision]:
     """Where a job that is leaving would go, reserving the place against the next one's plan."""
     job = fleet.jobs[uid]
     run = job.live
-    intent = run and (run.intent or fleet.wanted(job))
+    intent = run and (run.checking or run.intent or fleet.wanted(job))
     if not (run and intent and intent.action in ("migrate", "recover", "restart")):
         return []
     choice = run.draft or methods.choose(fleet, job, run, intent)

@@ -95,7 +95,9 @@ def _submit(fleet: Fleet, request: Submit) -> None:
 
 def _order(fleet: Fleet, job: Job, request: JobRequest) -> None:
     to = fleet.find_node(request.to).name if request.to else None
-    intent = Intent(_ACTIONS[request.verb], "manual", method=request.method, to=to)
+    intent = Intent(
+        _ACTIONS[request.verb], "manual", method=request.method, to=to, force=request.force
+    )
     run = job.live
     there = {"suspend": JobState.SUSPENDED, "cancel": JobState.CANCELLED}.get(request.verb)
     if job.state is there and not job.found:
@@ -132,7 +134,8 @@ def _order(fleet: Fleet, job: Job, request: JobRequest) -> None:
                     f"{job.name} stays on {run.where}, as no node can take it: {found.summary}"
                 )
 
-    job.order, job.retry_at = intent, 0.0
+    job.order = intent
+    job.retry_now()
     rebuild.vouch(fleet, job)
     fleet.say(
         job,

@@ -91,6 +91,8 @@ def _in_use(job: Job) -> set[int]:
     keep = {each.number for each in job.checkpoints if each.pinned}
     if job.run and job.run.source:
         keep.add(job.run.source.number)
+    if job.run and job.run.checking and job.run.check and job.run.check.checkpoint is not None:
+        keep.add(job.run.check.checkpoint)
     unsettled = filter(None, (job.doubt, job.run.draft if job.run else None))
     keep.update(each.base for each in unsettled if each.base is not None)
     return keep.union(*(chore.numbers for chore in job.chores.values() if chore.awaited))

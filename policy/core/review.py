@@ -17,6 +17,8 @@ from decamp.policy.core import (
     gangs,
     lifecycle,
     methods,
+    move_checks,
+    proof,
     replicas,
     retention,
     rollout,
@@ -52,6 +54,7 @@ def review(fleet: Fleet, job: Job) -> None:
     elif job.comeback:
         comeback.enqueue(fleet, job, job.comeback)
     drills.call_off(fleet, job)
+    proof.drill_if_due(fleet, job)
     errands.look_behind_silence(fleet, job)
     retention.apply(fleet, job)
 
@@ -89,6 +92,7 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
         gangs.heed_silence(fleet, job, run, silent[0])
     if run.step is not Step.STOPPING:
         tally.race(fleet, job, intent)
+    wanted, intent = intent, move_checks.advance(fleet, job, run, intent)
     if intent and not intent.saves:
         # Nobody waits for a silent node to confirm a cancellation: nothing will replace the run.
         if silent and intent.action == "cancel":
@@ -104,11 +108,11 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
         fleet.hold(job, f"its save waits for {silent[0]}, which is silent", intent)
     elif run.step is Step.RUNNING and intent:
         _ask_to_save(fleet, job, run, intent)
-    elif run.step is Step.RUNNING and job.reason and not (held or job.failed_saves):
+    elif run.step is Step.RUNNING and job.reason and not (wanted or held or job.failed_saves):
         fleet.set_state(job, job.state, "")
 
-    if silent and job.live and (intent is None or intent.saves):
-        deadline = intent.deadline if intent else None
+    if silent and job.live and (wanted is None or wanted.saves):
+        deadline = wanted.deadline if wanted else None
         if deadline is not None and deadline > fleet.now:
             fleet.wake(job, deadline)
         else:
@@ -129,7 +133,9 @@ def _merge(fleet: Fleet, job: Job, run: Run, wanted: list[Intent]) -> tuple[Inte
                 lambda w: w.condition and w.condition.startswith("driver.upgrade"),
             )
         elif why := (
-            silence.holding(fleet, job, run, intent) or brakes.holding(fleet, job, run, intent)
+            silence.holding(fleet, job, run, intent)
+            or move_checks.holding(fleet, job, run, intent)
+            or brakes.holding(fleet, job, run, intent)
         ):
             holds.append((why, intent))
         else:

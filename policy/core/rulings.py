@@ -2,7 +2,7 @@
 
 from decamp.events.reports import Failure
 from decamp.events.values import Instant, format_instant
-from decamp.policy.core import conditions, estimates, facts, methods, silence, tally, tickets
+from decamp.policy.core import conditions, estimates, facts, methods, proof, silence, tally, tickets
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Condition, Intent, Job, Node, Ruling, Run, Step
 from decamp.rules import EventFacts, Facts, Match, Rule
@@ -13,7 +13,7 @@ RACE = 3600.0
 _LOOK_AGAIN = 15.0
 _WORTH_WAITING_FOR = 300.0
 _NEVER_LEISURELY = ("spot.reclaim", "job.preempt")
-_RESCUES = (*_NEVER_LEISURELY, "gpu.fault", "node.silent", "job.failed")
+RESCUES = (*_NEVER_LEISURELY, "gpu.fault", "node.silent", "job.failed")
 _SLACK = 1e-3
 _NEAR_ENOUGH = 0.02
 
@@ -32,7 +32,8 @@ def intents(fleet: Fleet, job: Job, run: Run) -> list[Intent]:
         del run.rulings[key]
         fleet.out.records["jobs", job.uid] = None
     if run.step is Step.RUNNING:
-        if all(intent is None or intent.voluntary for intent in wanted):  # Else it would lose.
+        # A periodic save would lose to any intent that nothing can hold back.
+        if run.check or all(intent is None or intent.voluntary for intent in wanted):
             wanted.append(_periodic(fleet, job, run))
         tickets.answer(
             fleet,
@@ -116,7 +117,7 @@ def _on_condition(
         voluntary=rule.do != "checkpoint"
         and deadline is None
         and not condition.manual
-        and condition.kind not in _RESCUES,
+        and condition.kind not in RESCUES,
         shun=rule.do == "migrate" and condition.runs is not None,
         fence=fence,
         at=tuple(run.present) if condition.everywhere and not fence else (node.name,),
@@ -174,7 +175,7 @@ def _periodic(fleet: Fleet, job: Job, run: Run) -> Intent | None:
     # A learnt interval creeps up while nothing fails, and is not worth chasing to the second.
     if left > (every * _NEAR_ENOUGH if rule.every == "auto" else _SLACK):
         fleet.wake(job, fleet.now + left)
-        return None
+        return intent if proof.wants_save(fleet, job, run) else None
     return intent
 
 

@@ -58,7 +58,7 @@ def take_step(fleet: Fleet, job: Job, run: Run, step: Step, intent: Intent | Non
 
 def go_on(fleet: Fleet, job: Job, run: Run) -> None:
     """A save is over, and the job runs on where it is."""
-    job.berth = []
+    job.berth = job.berth if run.checking else []
     take_step(fleet, job, run, Step.RUNNING)
     fleet.set_state(job, JobState.RUNNING, "")
 

@@ -63,6 +63,7 @@ def commit(
     job.checkpoints = [*(each for each in job.checkpoints if each.number != draft.number), draft]
     fleet.out.records["images", job.uid] = None
     job.safe, job.failed_saves, job.retry_at = draft.progress, 0, 0.0
+    job.proof.turn = None
     tally.end_race(fleet, job, won=slowest is None or tally.in_time(fleet, job))
     size = sum(image.size for image in images)
     message = f"checkpoint {draft.number} committed: {format_size(size)}"
@@ -72,6 +73,9 @@ def commit(
         message += f" ({format_size(stored)} stored)"
     if run := job.run:
         run.failed_methods.clear()
+        run.lasting_failures.pop(draft.method, None)
+        if (check := run.check) and check.stage == "saving":
+            check.stage, check.checkpoint, check.saved_at = "drilling", draft.number, fleet.now
         for ruling in run.rulings.values():
             ruling.checkpoint = ruling.checkpoint and "done"
     if run and slowest:
@@ -107,6 +111,8 @@ def failed(fleet: Fleet, job: Job, run: Run, draft: Checkpoint, failure: Failure
     runs.go_on(fleet, job, run)
     retention.sweep(fleet, job, draft.store)
     run.failed_methods[draft.method] = failure
+    if failure.blame is not Blame.PASSING:
+        run.lasting_failures[draft.method] = failure
     choice = methods.choose(fleet, job, run, intent)
     if isinstance(choice, Failure):
         refuse(fleet, job, run, intent, choice)
@@ -121,6 +127,8 @@ def refuse(fleet: Fleet, job: Job, run: Run, intent: Intent, failure: Failure) -
     job.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(job.failed_saves, 10), slowest)
     job.failed_saves += 1
     run.failed_methods.clear()
+    if run.checking:
+        run.check, job.berth = None, []
     if job.order and job.order.saves:
         job.order = None
     message = f"could not be saved, and runs on: {failure.message}"
@@ -145,12 +153,15 @@ def _base(job: Job, draft: Checkpoint) -> int | None:
 
 def _aim(fleet: Fleet, job: Job, run: Run, draft: Checkpoint, intent: Intent) -> None:
     """Reserve the next node while the save runs. The save does not wait for one."""
-    job.berth = []
+    if intent.leaves:
+        run.check = None
     if intent.action == "migrate":
         wish = placement.rehearsal(fleet, job, run, intent, draft.method)
-        wish.hurried = True
+        wish.hurried, wish.first = True, [seat.node for seat in job.berth]  # Those just checked.
         job.berth = placement.search(fleet, wish).seats
-    for rank, seat in enumerate(job.berth):
+    elif not run.checking:
+        job.berth = []
+    for rank, seat in enumerate(job.berth if intent.leaves else ()):
         if seat.node != run.members[rank].node:
             base, to = owed.base_of(job, draft, rank), owed.address(fleet, fleet.nodes[seat.node])
             hint = Prefetch(job=job.uid, checkpoint=draft.number, rank=rank, base=base, **to)

@@ -13,7 +13,6 @@ from decamp.events.api import (
     RulesStatus,
 )
 from decamp.events.model import NodeState
-from decamp.events.obstacles import obstructed
 from decamp.events.reports import Failure
 from decamp.events.values import as_datetime, format_duration
 from decamp.policy.core import (
@@ -26,13 +25,13 @@ from decamp.policy.core import (
     network,
     nodes,
     placement,
+    proof,
 )
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.index import offered
-from decamp.policy.core.state import Checkpoint, Intent, Job, Node
+from decamp.policy.core.state import Checkpoint, Job, Node, Run
 
 _ROWS_A_PIECE = 64
-_RESCUE = Intent("migrate", "spot.reclaim")
 _STATES = {"node_lost": NodeState.LOST, "node_silent": NodeState.SILENT}
 
 
@@ -98,6 +97,7 @@ def _checkpoint(job: Job, checkpoint: Checkpoint) -> CheckpointStatus:
         node=checkpoint.node,
         pinned=checkpoint.pinned,
         fault=checkpoint.fault,
+        restore_failure=checkpoint.restore_failure,
     )
 
 
@@ -133,7 +133,13 @@ def node_status(fleet: Fleet, node: Node) -> NodeStatus:
 
 def job_status(fleet: Fleet, job: Job) -> JobStatus:
     estimate, fits, warnings = _outlook(fleet, job)
-    kept = job.good_checkpoints
+    state, why = proof.verdict(fleet, job)
+    kept = [each for each in job.good_checkpoints if not each.restore_failure]
+    at_risk = estimates.work_at_risk(fleet, job)
+    if job.live and kept[:1] != job.good_checkpoints[:1]:
+        at_risk = max(at_risk, job.progress_at(fleet.now) - (kept[0].progress if kept else 0.0))
+    if job.proof.state == "failed" and job.live:
+        warnings += (job.proof.reason,)
     return JobStatus(
         name=job.name,
         uid=job.uid,
@@ -148,12 +154,15 @@ def job_status(fleet: Fleet, job: Job) -> JobStatus:
         log=job.spec.log,
         exit_code=job.exit_code,
         last_checkpoint=as_datetime(kept[0].at) if kept else None,
-        work_at_risk=round(estimates.work_at_risk(fleet, job), 3),
+        work_at_risk=round(at_risk, 3),
         save_estimate=estimate,
         warnings=warnings,
-        save_fits=fits,
+        save_fits=fits and state != "unsavable",
         nodes=tuple(job.run.nodes) if job.run else (),
         endpoint=network.endpoint(fleet, job),
+        proof=state,
+        proof_reason=why,
+        file_bytes=sum(member.file_bytes for member in job.run.members) if job.run else 0,
     )
 
 
@@ -165,10 +174,11 @@ def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[s
     warnings = [
         f"{each.name} is silent, so this may be out of date" for each in places if each.silent
     ]
+    warnings += _reported_warnings(fleet, job, run)
     windows = [
         (each, window) for each in places if (window := estimates.notice_window(each)) is not None
     ]
-    choice = methods.choose(fleet, job, run, _RESCUE)
+    choice = methods.for_rescue(fleet, job, run)
     if isinstance(choice, Failure):
         return (
             None,
@@ -177,13 +187,21 @@ def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[s
         )
     if choice.method == "application" and not job.spec.saves_itself:
         warnings.append(f"only a handshake that it has not declared could save it: {choice.why}")
-    if choice.method == "criu":
-        seen = (fleet.pulses[name].obstacles.get(job.uid, ()) for name in run.present)
-        for code in sorted({code for codes in seen for code in codes}):
-            warnings.append(f"a save would be refused: {obstructed(code).message}")
+    if methods.usual(job.spec) == "criu" and (refusal := methods.reported_refusal(fleet, job, run)):
+        effect = (
+            "a save would be refused unless its `pre_stop` mends this"
+            if choice.method == "criu"
+            else "only its own handshake can save it"
+        )
+        warnings.append(f"{effect}: {refusal.message}")
     seconds = estimates.save_seconds(fleet, job, run, choice.method)
     late = next(filter(None, (_too_slow(fleet, seconds, *each) for each in windows)), None)
     return round(seconds, 3), not late if windows else None, (*warnings, *filter(None, [late]))
+
+
+def _reported_warnings(fleet: Fleet, job: Job, run: Run) -> list[str]:
+    told = (fleet.pulses[name].warnings.get((job.uid, run.epoch), ()) for name in run.present)
+    return list(dict.fromkeys(warning for warnings in told for warning in warnings))
 
 
 def _too_slow(fleet: Fleet, seconds: float, node: Node, window: float) -> str | None:

@@ -4,9 +4,10 @@ from collections import Counter
 
 from pydantic import Field
 
+from decamp.events.api import ProofState
 from decamp.events.model import JobState, NodeState
 from decamp.events.values import Model
-from decamp.policy.core import allocations, brakes, estimates, views
+from decamp.policy.core import allocations, brakes, estimates, proof, views
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Job, Tally
 from decamp.policy.engine.spare import Walk, steps
@@ -15,6 +16,8 @@ from decamp.policy.engine.spare import Walk, steps
 class Census(Model):
     nodes: dict[NodeState, int] = Field(default_factory=dict)
     jobs: dict[JobState, int] = Field(default_factory=dict)
+    proofs: dict[ProofState, int] = Field(default_factory=dict)
+    """Of the jobs that are running."""
     gpus_in_use: int = 0
     gpus_wanted: int = 0
     at_risk: float = 0.0
@@ -33,6 +36,7 @@ def is_listed(fleet: Fleet, job: Job) -> bool:
 def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
     nodes: Counter[NodeState] = Counter()
     jobs: Counter[JobState] = Counter()
+    proofs: Counter[ProofState] = Counter()
     at_risk = gpu_at_risk = 0.0
     in_use = wanted = 0
     for some_nodes in steps(fleet.nodes.values()):
@@ -43,6 +47,8 @@ def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
         for job in some_jobs:
             if is_listed(fleet, job):
                 jobs[job.state] += 1
+            if job.live:
+                proofs[proof.verdict(fleet, job)[0]] += 1
             gpus = job.cards
             if job.run:
                 seconds = estimates.work_at_risk(fleet, job)
@@ -55,6 +61,7 @@ def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
     return Census(
         nodes=nodes,
         jobs=jobs,
+        proofs=proofs,
         gpus_in_use=in_use,
         gpus_wanted=wanted,
         at_risk=at_risk,

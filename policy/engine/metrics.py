@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from decamp.events.api import SourceName, SourceState, SourceStatus
+from decamp.events.api import ProofState, SourceName, SourceState, SourceStatus
 from decamp.events.model import JobState, NodeState
 from decamp.events.notices import KINDS
 from decamp.policy.core import Input, Noticed, Output
@@ -108,6 +108,12 @@ class Metrics:
 def of_the_fleet(census: Census, heard: Heard) -> Iterator[Metric]:
     yield _by_state("jobs", {state: census.jobs.get(state, 0) for state in JobState})
     yield _by_state("nodes", {state: census.nodes.get(state, 0) for state in NodeState})
+    family = GaugeMetricFamily(
+        "decamp_running_jobs", "Running jobs, by whether they are proven.", labels=["proof"]
+    )
+    for proof in get_args(ProofState):
+        family.add_metric([proof], census.proofs.get(proof, 0))
+    yield family
     family = GaugeMetricFamily(
         "decamp_sources", "Watchers by source and state.", labels=["source", "state"]
     )

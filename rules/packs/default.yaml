@@ -54,6 +54,7 @@ rules:
     do: checkpoint
 
   # After any other fault the card's memory cannot be trusted, so no new checkpoint is taken.
+  # A contained error (94) spoils only the job's own memory, so the job may return to that card.
   - name: default-gpu-fault
     on: gpu.fault
     do: recover

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from decamp.events.api import JobRequest, NodeRequest, Pause, Pin, Rescan
-from decamp.events.commands import MemberCommand, Save
+from decamp.events.commands import Drill, MemberCommand, Save
 from decamp.events.notices import Notice
 from decamp.events.reports import Blame, Failure
 from decamp.events.values import as_datetime
@@ -62,6 +62,7 @@ class Havoc:
         self._healed = False
         self._attended: set[str] = set()
         world.around.mishap = self._mishap
+        world.around.drill_mishap = self._drill_mishap
 
     def plan(self, seconds: float) -> None:
         chance = self._chance
@@ -324,6 +325,16 @@ class Havoc:
         text = f"#{command.serial} of {command.member}: {'fatal' if fatal else failure.blame}"
         self._diary.note("save fails" if saving else "start fails", text)
         return Mishap(failure, fatal)
+
+    def _drill_mishap(self, drill: Drill) -> Mishap | None:
+        chance = self._chance
+        if not chance.happens(2 * chance.odds.mishap):
+            return None
+        blame = chance.choice((Blame.PASSING, Blame.NODE, Blame.CHANGED))
+        unanswered = chance.happens(0.25)
+        text = f"#{drill.serial} of {drill.job} on {drill.node}"
+        self._diary.note("drill hangs" if unanswered else "drill fails", f"{text}: {blame}")
+        return Mishap(Failure(code="injected", message="bad luck", blame=blame), unanswered)
 
     def _node(self) -> str:
         """Most often one with a job on it."""

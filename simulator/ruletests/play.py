@@ -1,7 +1,7 @@
 """Plays one scenario in the simulated world."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from decamp.events.api import Decision, JobRequest, NodeRequest, Pause, Reason
@@ -45,6 +45,8 @@ class Result:
 class Play:
     def __init__(self, suite: schema.Suite, test: schema.Scenario, rules: RuleSet) -> None:
         self._suite, self._test = suite, test
+        # Unless a file asks for more, the times and counts that it expects follow from the rules.
+        rules = replace(rules, proof=rules.proof and suite.proof)
         self._world = sim.World(rules, start=test.start.timestamp() if test.start else sim.START)
         self._world.watchers.append(self._listen)
         self._world.around.mishap = self._mishap

@@ -239,6 +239,7 @@ class Scenario(_Keys):
 class Suite(_Keys):
     version: Annotated[int, AfterValidator(_known_version)] = VERSION
     rules: Annotated[list[Path], BeforeValidator(_listed)]
+    proof: bool = False
     nodes: dict[Name, NodeSpec] = Field(default_factory=dict)
     jobs: dict[Name, JobSpec] = Field(default_factory=dict)
     tests: list[Scenario] = Field(min_length=1)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from decamp.events.commands import Activate, MemberCommand, Prepare, Save, Stop
+from decamp.events.commands import Activate, Drill, MemberCommand, Prepare, Save, Stop
 from decamp.events.compatibility import refuse_dump, refuse_restore
 from decamp.events.model import Image, MemberId, NodeInfo, Origin
 from decamp.events.reports import Blame, Failure, Phase, Usage
@@ -56,6 +56,8 @@ class Surroundings:
     """By job and epoch."""
     mishap: Callable[[MemberCommand], Mishap | None] = lambda command: None
     """Asked once as each prepare, activation and save begins."""
+    drill_mishap: Callable[[Drill], Mishap | None] = lambda drill: None
+    """Asked once as each drill ends. After a fatal one, the drill is never answered."""
     committed: Callable[["Copy", Image], None] = lambda copy, image: None
 
 

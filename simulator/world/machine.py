@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from decamp.events.commands import (
     Command,
+    Drill,
     Introduce,
     JobErrand,
     MemberCommand,
@@ -36,6 +37,7 @@ from decamp.simulator.world.clock import Timer
 from decamp.simulator.world.copy import Copy, Surroundings
 from decamp.simulator.world.gang import Rank
 from decamp.simulator.world.hardware import NO_HEARTBEAT
+from decamp.simulator.world.link import Transfer
 
 _KEEP_GONE = 24 * 3600.0
 _LOOK_EVERY = 1.0
@@ -61,6 +63,7 @@ class Machine:
         """What its cloud shows it, and so each agent that starts."""
         self._next_beat: Timer | None = None
         self._next_look: Timer | None = None
+        self._drills: dict[tuple[str, int], Transfer | Timer] = {}
 
     @property
     def live(self) -> list[Copy]:
@@ -87,6 +90,7 @@ class Machine:
 
     def kill_agent(self) -> None:
         self.disconnect()
+        self._end_drills()
         self._ledger, self._vigil = Ledger.load(self._ledger.dump()), None
 
     def see(self, reclaim: Notice) -> None:
@@ -98,6 +102,7 @@ class Machine:
 
     def power_off(self, cause: str) -> None:
         self.disconnect()
+        self._end_drills()
         self.powered, self._vigil, self._reclaim = False, None, None
         for copy in self.live:
             copy.power_off(cause)
@@ -126,6 +131,8 @@ class Machine:
                     copy.lease.renew(command.uptime)
         elif isinstance(command, Survey):
             self._send(self._around.store.survey(command))
+        elif isinstance(command, Drill) and self._now <= command.expires:
+            self._drill(command)
         elif isinstance(command, JobErrand) and self._now <= command.expires:
             self._send(self._around.store.run(command))
 
@@ -150,6 +157,36 @@ class Machine:
             if copy and in_hand and upgrades:
                 copy.order(command)
             self._report(command.member)
+
+    def _drill(self, drill: Drill) -> None:
+        """It takes as long as a restore, and shares the link with real ones."""
+        around, key = self._around, (drill.job, drill.serial)
+
+        def done() -> None:
+            report, mishap = around.store.run(drill), around.drill_mishap(drill)
+            if mishap and mishap.fatal:
+                return  # It stays under way, so a repeat of the command is ignored too.
+            del self._drills[key]
+            if mishap and mishap.failure.blame is Blame.PASSING:
+                report = report.model_copy(update={"failure": mishap.failure, "damaged": {}})
+            elif mishap and not (report.failure or report.damaged):
+                damaged = {drill.images[0].checkpoint: mishap.failure}
+                report = report.model_copy(update={"damaged": damaged})
+            if self.connected:
+                self._send(report)
+
+        if key in self._drills:
+            return
+        if (seconds := around.accounts[drill.job].workload.restore) is None:
+            size = sum(image.size for image in drill.images)
+            self._drills[key] = around.store.reads.start(self.info, size, done)
+        else:
+            self._drills[key] = around.clock.after(seconds * len(drill.images), done)
+
+    def _end_drills(self) -> None:
+        for task in self._drills.values():
+            task.cancel()
+        self._drills.clear()
 
     def _take_on(self, command: MemberCommand) -> None:
         self._forget_the_long_gone()

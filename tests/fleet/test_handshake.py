@@ -87,7 +87,10 @@ def test_a_job_is_moved_transparently_but_saves_itself_for_a_driver_upgrade(flee
     progress(log)
     fleet.decamp("notify", "driver.upgrade", "--node=b", "--wait")
     progress(log)
-    assert (fleet.job("both")["node"], methods(fleet, "both")) == ("a", ["criu", "application"])
+    assert (fleet.job("both")["node"], methods(fleet, "both")) == (
+        "a",
+        ["criu", "criu", "application"],
+    )
     fleet.decamp("cancel", "both")
     lines = log.read_text().split()
     steps = [int(each) for each in lines if each != "starts"]

@@ -106,7 +106,7 @@ def test_a_move_survives_the_servers_restart_in_mid_upload(s3, fleet, tmp_path):
     chain = Chain(fleet).run("--node", "a", ballast=BALLAST)
     store, uploader = s3.open(tmp_path.name), shim_of(chain)
 
-    moving = fleet.spawn("move", "move", "chain", "--to", "b")
+    moving = fleet.spawn("move", "move", "chain", "--to", "b", "--force")
     wait_for(lambda: any("/chunks/" in key for key in store.list("jobs")), "the first chunk")
     os.kill(uploader, signal.SIGSTOP)
     try:

@@ -283,7 +283,7 @@ def test_status_warns_of_what_would_block_any_members_dump():
     bench = gang()
     usage = Usage(host_bytes=GB, obstacles=("io_uring",))
     bench.beat("b", members=[Presence(member=bench.commands(Activate)[1].member, usage=usage)])
-    assert "a save would be refused: the job uses io_uring" in bench.job("g").warnings[0]
+    assert "it cannot be saved: rank 1 on b: the job uses io_uring" in bench.job("g").warnings[0]
 
 
 def test_what_a_node_remarks_is_told_once():

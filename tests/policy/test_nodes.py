@@ -86,7 +86,7 @@ def test_an_engine_that_was_away_listens_before_it_judges(wake):
 def test_a_final_manifest_frees_the_job_from_a_silent_node():
     bench = fleet()
     bench.slow = lambda command: command.node == "a"
-    bench.notify("node.drain", node="a")
+    bench.notify("node.drain", 300, node="a")
     bench.wait(60)
     assert bench.where("train") == ("checkpointing", "a")
     bench.write(bench.unanswered[0])

@@ -169,7 +169,8 @@ def test_a_damaged_checkpoint_is_tried_once_and_the_fallback_is_told():
         ("{}", DAMAGED, "waiting"),
         ("{}", FAILED, "waiting"),
         ("{otherwise: fail}", FAILED, "failed"),
-        ("{}", CHANGED, "running"),
+        ("{}", CHANGED, "waiting"),
+        ("{otherwise: cold_start}", CHANGED, "running"),
     ],
 )
 def test_what_happens_when_no_checkpoint_restores(restore, failure, state):
@@ -212,7 +213,7 @@ def test_retention_keeps_the_last_few_the_pinned_and_the_one_that_restored():
     bench.node("b")
     bench.ask("checkpoint", "train")
     bench.request(Pin, job="train")
-    bench.ask("move", "train")
+    bench.ask("move", "train", force=True)
     pinned, restored = bench.checkpoints("train")
     for _ in range(4):
         bench.ask("checkpoint", "train")

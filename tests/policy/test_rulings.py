@@ -127,6 +127,10 @@ def test_every_counts_running_time():
     assert len(bench.commands(Save)) == 2
 
 
+def final_saves(bench):
+    return [save for save in bench.commands(Save) if save.final]
+
+
 def auto_interval(size, losses, warned=False):
     bench = Bench()
     bench.node("home", capacity="spot")
@@ -138,9 +142,12 @@ def auto_interval(size, losses, warned=False):
         bench.notify("node.lost", node=f"n{number}")
         bench.ask("cancel", f"gone{number}")
     bench.run("job", size=size)
+    bench.slow = is_save
+    bench.wait(60)
+    bench.finish(size / GB)  # The early save, which is measured.
     began = bench.now
     bench.wait(4000)
-    return bench.story("job", "save")[0].at.timestamp() - began
+    return bench.story("job", "save")[1].at.timestamp() - began
 
 
 def test_every_auto_follows_the_cost_and_the_losses_that_gave_no_warning():
@@ -159,7 +166,7 @@ def test_the_budget_paces_voluntary_moves(budget, at_once):
         assert len(bench.unanswered) <= at_once
         assert len(bench.commands(Save)) >= at_once
         bench.finish()
-    assert bench.outcomes[ticket].ok and len(bench.commands(Save)) == 6
+    assert bench.outcomes[ticket].ok and len(final_saves(bench)) == 6
 
 
 @pytest.mark.parametrize(
@@ -187,7 +194,7 @@ def test_pause_and_min_run_time_hold_a_move_but_not_the_periodic_checkpoints():
     bench.notify("node.drain", node="a")
     assert "min_run_time" in bench.job("job0").reason
     bench.wait(450)
-    assert "paused" in bench.job("job0").reason and len(bench.commands(Save)) == 4
+    assert "paused" in bench.job("job0").reason and len(bench.commands(Save)) == 5
     bench.request(Pause, paused=False)
     assert bench.job("job0").node == "b"
 
@@ -195,9 +202,9 @@ def test_pause_and_min_run_time_hold_a_move_but_not_the_periodic_checkpoints():
 def test_a_storm_trips_the_breaker_until_it_has_rested():
     bench = fleet(rest="budgets: {breaker: {moves: 3, within: 10m, rest: 30m}}", jobs=5)
     bench.notify("node.drain", node="a")
-    assert len(bench.commands(Save)) == 3 and "breaker" in bench.query().brake
+    assert len(final_saves(bench)) == 3 and "breaker" in bench.query().brake
     bench.wait(1801)
-    assert len(bench.commands(Save)) == 5 and bench.query().brake is None
+    assert len(final_saves(bench)) == 5 and bench.query().brake is None
 
 
 def test_a_plan_tells_the_real_decision_and_changes_nothing():

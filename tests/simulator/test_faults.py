@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from decamp.events.api import JobRequest
 from decamp.events.commands import Save
 from decamp.policy.core import endings, gangs, lifecycle, rebuild, retention, silence
-from decamp.rules import load_rules
+from decamp.rules import load_rules, parse_rules
 from decamp.simulator.faults import run_trial
 from decamp.simulator.faults.__main__ import main
 from decamp.simulator.faults.chance import Chance
@@ -19,6 +19,7 @@ FAULTS = {
     *("message lost", "message repeated", "message delayed", "engine crash", "bus down"),
     *("executor frozen", "executor killed", "partition", "clock skew", "store down"),
     *("save fails", "start fails", "image damaged", "node vanishes", "node reboots", "job exits"),
+    *("drill fails", "drill hangs"),
     *("reclaim unheard", "fleet split", "rescan", "times adopted", "times found"),
     *("journal rewritten", "journal lost", "journal's end lost"),
 }
@@ -109,7 +110,7 @@ def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatc
 
 
 def watched_gang():
-    world = World(load_rules())
+    world = World(parse_rules("proof: false"))
     world.watchers.append(Promises(world).check_turn)
     for name in "abc":
         world.join(node_info(name))

@@ -139,6 +139,7 @@ def test_a_machine_that_its_owner_stops_loses_no_work():
 
 def test_work_that_a_rule_throws_away_is_not_kept():
     rules = parse_rules(
+        "proof: false\n"
         "rules: [{name: a, on: node.lost, do: restart}, {name: b, every: 900, do: checkpoint}]"
     )
     tally = play([Life("a", 0, 1500, "lost"), Life("b", 1500, 2000, "survived")], rules)

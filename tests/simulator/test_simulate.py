@@ -21,7 +21,9 @@ HOSTILE = "<script>alert(1)</script>\"'&[red]"
 def terminal(tmp_path):
     (tmp_path / "trace.csv").write_text(TRACE)
     for name, every in (("often.yaml", "10m"), ("seldom.yaml", "15m")):
-        (tmp_path / name).write_text(f"rules: [{{name: p, every: {every}, do: checkpoint}}]")
+        (tmp_path / name).write_text(
+            f"proof: false\nrules: [{{name: p, every: {every}, do: checkpoint}}]"
+        )
     with Terminal(tmp_path) as terminal:
         yield terminal
 

@@ -12,8 +12,8 @@ from support.core import GB, rules
 FIXED = Workload(dump=60, restore=120, start=120)
 
 
-def two_nodes(*lines, workload=FIXED, heartbeat=1e9, **spec):
-    world = World(parse_rules(rules(*lines)))
+def two_nodes(*lines, workload=FIXED, heartbeat=1e9, proof="false", **spec):
+    world = World(parse_rules(rules(*lines, rest=f"proof: {proof}")))
     for name in "ab":
         world.join(node_info(name, gpus=1, capacity="spot", heartbeat=heartbeat))
     return world, world.submit(job_spec("train", gpus=1, node="a", **spec), workload)
@@ -65,6 +65,16 @@ def test_a_finite_job_ends_when_its_work_is_done_across_a_move():
     job = world.core.fleet.jobs[uid]
     assert (job.state, job.since - world.start) == ("succeeded", 1180)
     assert world.accounts()[uid].kept == 1000
+
+
+def test_a_checked_move_costs_one_more_save_and_the_job_works_through_the_drill():
+    world, uid = two_nodes(workload=Workload(work=1000, dump=60, restore=120), proof="true")
+    world.at(400, lambda: world.request(JobRequest, verb="move", job="train"))
+    world.run(570)
+    assert where(world, uid) == [("a", Phase.RUNNING)]
+    world.run(5000)
+    job = world.core.fleet.jobs[uid]
+    assert (job.state, job.last_node, job.since - world.start) == ("succeeded", "b", 1240)
 
 
 @pytest.mark.parametrize(("signal", "saves"), [(None, 0), ("USR1", 1)])

@@ -31,6 +31,7 @@ from decamp.events.reports import (
     Holdings,
     MemberReport,
     Phase,
+    Presence,
     Usage,
 )
 from decamp.events.values import as_datetime
@@ -56,6 +57,8 @@ class Bench:
         self.fail = lambda command: None
         """The Failure with which to answer a command."""
         self.damage = lambda errand: {}
+        self.cannot = lambda errand: None
+        """The Failure that keeps an errand from being done at all."""
         self.stored, self.notes = {}, {}
         self._tickets = (f"t{n}" for n in itertools.count(1))
 
@@ -146,7 +149,7 @@ class Bench:
 
     def _errand(self, errand):
         held = {number: each for (job, number), each in self.stored.items() if job == errand.job}
-        fields = {"damaged": self.damage(errand)}
+        fields = {"damaged": self.damage(errand), "failure": self.cannot(errand)}
         if isinstance(errand, Find):
             fields["found"] = [
                 each for n in (errand.checkpoint, errand.also) for each in held.get(n, {}).values()
@@ -184,6 +187,14 @@ class Bench:
     def beat(self, name, **fields):
         incarnation = self.infos[name].incarnation
         return self.give(Heartbeat(node=name, incarnation=incarnation, at=self.now, **fields))
+
+    def uses(self, name, rank=0, **usage):
+        """A heartbeat tells of a job's latest member."""
+        last = [each for each in self.commands(Activate, name) if each.member.rank == rank][-1]
+        usage = Usage(**{"host_bytes": self.sizes[last.member.job]} | usage)
+        # Sizes reach the journal only with the job's next change.
+        self.core.fleet.out.records["jobs", last.member.job] = None
+        self.beat(last.node, members=[Presence(member=last.member, usage=usage)])
 
     def run(self, name, size=GB, warm_from=None, **fields):
         ticket = next(self._tickets)

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 from decamp.events.api import JobOutcome
 from decamp.events.values import Instant
-from decamp.policy.core.state.job import Attempt, Chore, Comeback, Job, Seed, Waiter
+from decamp.policy.core.state.job import Attempt, Chore, Comeback, Job, Proof, Seed, Waiter
 from decamp.policy.core.state.node import Condition, Node, Pool, Rate
 from decamp.policy.core.state.run import (
     Checkpoint,
+    DrillResult,
     Foundling,
     Intent,
     Loss,
     Member,
+    MoveCheck,
     Ruling,
     Run,
     Seat,
@@ -31,13 +33,16 @@ __all__ = [
     "Chore",
     "Comeback",
     "Condition",
+    "DrillResult",
     "Foundling",
     "Intent",
     "Job",
     "Loss",
     "Member",
+    "MoveCheck",
     "Node",
     "Pool",
+    "Proof",
     "Rate",
     "Ruling",
     "Run",

@@ -73,10 +73,31 @@ class Chore:
     """The checkpoints to find, to verify or to keep. For a recall, those already on record."""
     node: str | None = None
     """Set if not just any node that reaches the store will do."""
+    cause: str = "manual"
+    rank: int | None = None
+    """Set if a drill is of one member's image only."""
+    since: Instant = 0.0
+    timeout: float | None = None
 
     @property
     def awaited(self) -> bool:
         return self.kind in ("verify", "drill")
+
+
+@dataclass(slots=True)
+class Proof:
+    """What drills and restores have shown of a job's checkpoints."""
+
+    state: Literal["untested", "restored", "failed"] = "untested"
+    reason: str = ""
+    elsewhere: bool = False
+    """One has restored on a node other than the one that made it."""
+    failed_on: dict[str, Failure] = field(default_factory=dict)
+    """The nodes where the last try failed for a lasting reason."""
+    tries: int = 0
+    retry_at: Instant = 0.0
+    turn: Instant | None = None
+    """When its first save, or its next drill, may use the store."""
 
 
 @dataclass(slots=True)
@@ -148,6 +169,7 @@ class Job:
     """The progress that its latest run started from."""
     racing: Instant | None = None
     """The deadline by which it is to be saved."""
+    proof: Proof = field(default_factory=Proof)
 
     @property
     def name(self) -> str:
@@ -185,6 +207,12 @@ class Job:
     def awaits(self, member: MemberId) -> bool:
         """Whether this is a rank of a gang that is being gathered."""
         return self.is_gang and self.unvouched and member.epoch == self.epoch
+
+    def retry_now(self) -> None:
+        """Someone has asked again, so earlier failures no longer make it wait."""
+        self.retry_at = 0.0
+        if self.run and self.run.check:
+            self.run.check.retry_at = 0.0
 
     def next_serial(self) -> int:
         self.serial += 1

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from decamp.events.model import Image, MemberId, Method, MethodChoice
-from decamp.events.reports import Failure, MemberReport, Phase
+from decamp.events.reports import Blame, Failure, MemberReport, Phase, Usage
 from decamp.events.values import Instant
 from decamp.rules import EventFacts
 
@@ -37,6 +37,8 @@ class Intent:
     """The run is given up without waiting to hear that it has stopped."""
     at: tuple[str, ...] = ()
     """The nodes that it is about. A gang's other members may stay where they are."""
+    force: bool = False
+    """The job is stopped without a check that its checkpoint restores."""
 
     @property
     def saves(self) -> bool:
@@ -64,6 +66,16 @@ class Member(Seat):
     answer: MemberReport | None = None
     """In a gang, its answer to the save that is being settled."""
     pool: str = ""
+    file_bytes: int = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that a save of it would hold."""
+        return self.host_bytes + self.gpu_bytes + self.file_bytes
+
+    def measure(self, usage: Usage) -> None:
+        self.host_bytes, self.gpu_bytes = usage.host_bytes, usage.gpu_bytes
+        self.file_bytes = usage.file_bytes
 
     @property
     def gone(self) -> bool:
@@ -105,6 +117,19 @@ class Step(StrEnum):
 
 
 @dataclass(slots=True)
+class DrillResult:
+    """What came of a drill, or of a real restore, on one node."""
+
+    at: Instant
+    failure: Failure | None
+
+    @property
+    def conclusive(self) -> bool:
+        """A drill that could not be made shows nothing."""
+        return self.failure is None or self.failure.blame is not Blame.PASSING
+
+
+@dataclass(slots=True)
 class Checkpoint:
     number: int
     at: Instant
@@ -120,6 +145,37 @@ class Checkpoint:
     """Why it is never to be restored."""
     base: int | None = None
     """The checkpoint whose chunks it may share, which is kept until this one is settled."""
+    drills: dict[str, DrillResult] = field(default_factory=dict)
+    """By node."""
+
+    @property
+    def restore_failure(self) -> str | None:
+        """Why it did not restore, unless it has done so away from the node that made it."""
+        latest = None
+        for node, result in self.drills.items():
+            if result.failure is None and node != self.node:
+                return None
+            if result.failure and result.conclusive:
+                latest = f"did not restore on {node}: {result.failure.message}"
+        return latest
+
+    def images_of(self, rank: int | None) -> tuple[Image, ...]:
+        return self.images if rank is None else (self.images[rank],)
+
+
+@dataclass(slots=True)
+class MoveCheck:
+    """The check that comes before a move that can wait. `move_checks` describes its stages."""
+
+    intent: Intent
+    stage: Literal["saving", "drilling", "passed", "refused"] = "saving"
+    checkpoint: int | None = None
+    """The plain checkpoint that is drilled."""
+    saved_at: Instant = 0.0
+    reason: str = ""
+    """Why the move was refused."""
+    refusals: int = 0
+    retry_at: Instant = 0.0
 
 
 @dataclass(slots=True)
@@ -175,6 +231,14 @@ class Run:
     """Why the rest of its gang cannot go on."""
     warm: bool = False
     """It starts from its job's seed."""
+    lasting_failures: dict[Method, Failure] = field(default_factory=dict)
+    """The methods whose last save failed for a cause that will not pass by itself."""
+    check: MoveCheck | None = None
+
+    @property
+    def checking(self) -> Intent | None:
+        """The move whose check is under way."""
+        return self.check.intent if self.check and self.check.stage != "refused" else None
 
     @property
     def node(self) -> str:
