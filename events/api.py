@@ -188,7 +188,7 @@ class JobStatus(Model):
     proof_reason: str = ""
     """What showed that, or the cause and the remedy."""
     file_bytes: int = 0
-    """Of the files that it has written, and that a save would store."""
+    """Of the files that it has written, and that its next save would store."""
 
 
 class Need(Model):

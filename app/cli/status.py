@@ -140,7 +140,7 @@ def _details(job: JobStatus) -> Iterator[list[Piece]]:
     if job.proof_reason and not (job.state.ended or told):
         yield [Toned(f"{job.proof}: ", _TONES.get(job.proof, "warn")), job.proof_reason]
     if job.file_bytes:
-        yield [f"files: a save stores {format_size(job.file_bytes)} that the job has written"]
+        yield [f"files: its next save stores {format_size(job.file_bytes)} that it has written"]
 
 
 def _where(job: JobStatus) -> str:

@@ -111,7 +111,7 @@ def record(
     proof, result = job.proof, DrillResult(fleet.now, failure)
     earlier = checkpoint.drills.get(node)
     if earlier is None or result.conclusive or not earlier.conclusive:
-        _remember(checkpoint.drills, node, result)
+        _remember(job, checkpoint.drills, node, result)
     elsewhere = node != checkpoint.node
     if failure is None:
         proof.failed_on.pop(node, None)
@@ -127,7 +127,7 @@ def record(
     elif failure.blame is Blame.IMAGE:
         proof.state, proof.reason, proof.elsewhere = "untested", message, False
     else:
-        _remember(proof.failed_on, node, failure)
+        _remember(job, proof.failed_on, node, failure)
         if checkpoint.restore_failure:
             proof.state, proof.reason, proof.elsewhere = "failed", message, False
 
@@ -145,8 +145,8 @@ def _checkpoint(job: Job, chore: Chore) -> Checkpoint:
     return next(each for each in job.checkpoints if each.number in chore.numbers)
 
 
-def _remember(by_node: dict[str, _T], node: str, value: _T) -> None:
+def _remember(job: Job, by_node: dict[str, _T], node: str, value: _T) -> None:
     by_node.pop(node, None)
     by_node[node] = value
-    if len(by_node) > _NODES_REMEMBERED:
+    if len(by_node) > _NODES_REMEMBERED + 2 * job.spec.members:  # Their targets and sources.
         del by_node[next(iter(by_node))]

@@ -6,6 +6,8 @@ The check has these stages. A deadline that comes near, or a stronger intent, en
     drilling   The target drills that checkpoint while the job runs on. If it fails, another does.
     passed     The final save may begin. It shares most of its chunks with the plain one.
     refused    No target will do. The job runs on, and the move is tried again later.
+
+A job with no target, which is to wait in the store, is drilled on its own nodes.
 """
 
 import math
@@ -22,7 +24,6 @@ from decamp.policy.core.state import (
     Job,
     MoveCheck,
     Run,
-    Seat,
     Step,
     name_seats,
 )
@@ -48,8 +49,6 @@ def advance(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> Intent |
     if check is None or check.stage == "refused":
         if run.step is Step.RUNNING and fleet.now < job.retry_at:
             return intent  # Its last save failed, so nothing is reserved until the next is due.
-        if not (_suspect(job) or _targets(fleet, job, run, intent, {})):
-            return intent
         check = run.check = MoveCheck(intent, refusals=check.refusals if check else 0)
         fleet.touch(job)
     elif check.intent != intent:
@@ -58,16 +57,16 @@ def advance(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> Intent |
 
     checkpoint = next((each for each in job.checkpoints if each.number == check.checkpoint), None)
     failures = _failures(fleet, job, run, check, checkpoint) if checkpoint else {}
-    seats = _targets(fleet, job, run, intent, failures)
-    if seats != job.berth:
-        job.berth = seats
+    found = _targets(fleet, job, run, intent, failures)
+    if found.seats != job.berth:
+        job.berth = found.seats
         fleet.touch(job)
     if checkpoint is None:
         return replace(intent, action="checkpoint", deadline=None, voluntary=False)
     if run.step is not Step.RUNNING:
         return None
-    if checkpoint.fault or (failures and not seats):
-        _refuse(fleet, job, run, check, checkpoint, failures)
+    if why := _why_refuse(intent, checkpoint, failures, found):
+        _refuse(fleet, job, run, check, why)
         return None
     passed = checkpoint.method != "criu" or _drill(fleet, job, run, check, checkpoint)
     if passed != (check.stage == "passed"):
@@ -92,6 +91,8 @@ def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
 def _needs_check(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     if not (intent.saves and intent.leaves) or intent.force or intent.cause in rulings.RESCUES:
         return False
+    if intent.action == "suspend" and job.proof.state != "failed" and not run.checking:
+        return False  # With no target to ask, a drill is worth its time only after one has failed.
     going = run.step is Step.STOPPING or (run.intent and run.intent.leaves)
     if going or not fleet.rules.proof or job.allocated or run.started is None:
         return False
@@ -109,20 +110,15 @@ def _needs_check(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     return fleet.now < last_moment
 
 
-def _suspect(job: Job) -> bool:
-    """A job with no target yet is checked only if a drill of it has failed, on its own nodes."""
-    return job.proof.state == "failed"
-
-
 def _targets(
     fleet: Fleet, job: Job, run: Run, intent: Intent, failures: dict[str, Failure]
-) -> list[Seat]:
+) -> Search:
     if intent.action != "migrate" or len(failures) >= _MOST_TARGETS:
-        return []
+        return Search()
     wish = placement.rehearsal(fleet, job, run, intent, "criu")
     wish.first = [seat.node for seat in job.berth]
     wish.attempts = [Attempt(None, node, each, math.inf, 1) for node, each in failures.items()]
-    return placement.search(fleet, wish).seats
+    return placement.search(fleet, wish)
 
 
 def _failures(
@@ -189,21 +185,23 @@ def _may_retry(fleet: Fleet, check: MoveCheck) -> bool:
     return fleet.now < check.saved_at + _RETRY_DRILL_FOR
 
 
-def _refuse(
-    fleet: Fleet,
-    job: Job,
-    run: Run,
-    check: MoveCheck,
-    checkpoint: Checkpoint,
-    failures: dict[str, Failure],
-) -> None:
-    cause = checkpoint.fault or Search(refusals=failures).summary
-    verb = "move" if check.intent.action == "migrate" else "suspend"
-    check.stage, job.berth = "refused", []
-    check.reason = (
-        f"its checkpoint did not restore in a drill ({cause}); "
-        f"`decamp {verb} --force` goes ahead regardless"
-    )
+def _why_refuse(
+    intent: Intent, checkpoint: Checkpoint, failures: dict[str, Failure], found: Search
+) -> str | None:
+    if checkpoint.fault or (failures and not found.seats):
+        cause = checkpoint.fault or Search(refusals=failures).summary
+        verb = "move" if intent.action == "migrate" else "suspend"
+        return (
+            f"its checkpoint did not restore in a drill ({cause}); "
+            f"`decamp {verb} --force` goes ahead regardless"
+        )
+    if (intent.cause, intent.action) == ("manual", "migrate") and not found.seats:
+        return f"no node can take it any more: {found.summary}"
+    return None
+
+
+def _refuse(fleet: Fleet, job: Job, run: Run, check: MoveCheck, why: str) -> None:
+    check.stage, check.reason, job.berth = "refused", why, []
     check.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(check.refusals, 10), _SLOWEST_RETRY)
     check.refusals += 1
     if job.order and job.order.saves and job.order.leaves and not job.order.force:

@@ -6,6 +6,7 @@ A new job is saved once, soon after its start, and that checkpoint is drilled on
 import itertools
 
 from decamp.events.api import ProofState
+from decamp.events.model import Method
 from decamp.events.reports import Blame
 from decamp.policy.core import drills, estimates, methods
 from decamp.policy.core.fleet import Fleet
@@ -38,11 +39,11 @@ def verdict(fleet: Fleet, job: Job) -> tuple[ProofState, str]:
     return "unproven", proof.reason or _why_untested(job)
 
 
-def wants_save(fleet: Fleet, job: Job, run: Run) -> bool:
+def wants_save(fleet: Fleet, job: Job, run: Run, method: Method) -> bool:
     """Whether a job that gets periodic checkpoints should have one now, ahead of its timer."""
     if not _applies(fleet, job) or run.started is None:
         return False
-    if run.lasting_failures and methods.why_unsavable(fleet, job, run):
+    if method in run.lasting_failures and methods.why_unsavable(fleet, job, run):
         return True  # Only a save can show that the cause has gone. Failed saves back off.
     if job.good_checkpoints or job.proof.state == "restored":
         return False

@@ -175,7 +175,7 @@ def _periodic(fleet: Fleet, job: Job, run: Run) -> Intent | None:
     # A learnt interval creeps up while nothing fails, and is not worth chasing to the second.
     if left > (every * _NEAR_ENOUGH if rule.every == "auto" else _SLACK):
         fleet.wake(job, fleet.now + left)
-        return intent if proof.wants_save(fleet, job, run) else None
+        return intent if proof.wants_save(fleet, job, run, choice.method) else None
     return intent
 
 

@@ -328,7 +328,7 @@ class Havoc:
 
     def _drill_mishap(self, drill: Drill) -> Mishap | None:
         chance = self._chance
-        if not chance.happens(2 * chance.odds.mishap):
+        if not chance.happens(3 * chance.odds.mishap):
             return None
         blame = chance.choice((Blame.PASSING, Blame.NODE, Blame.CHANGED))
         unanswered = chance.happens(0.25)

@@ -103,6 +103,8 @@ class _Run:
             self.diary.write(f"> {decision.event}", f"{about or 'fleet'}: {decision.message}")
             if decision.event in ("saved", "running", "cold_start", "fenced", "found", "adopted"):
                 self.diary.tally[f"times {decision.event}"] += 1
+            elif decision.event == "refused" and decision.message.startswith("stays on"):
+                self.diary.tally["times a check refused a move"] += 1
         for outcome in output.outcomes:
             verdict = "done" if outcome.ok else "failed"
             self.diary.write("> outcome", f"{outcome.ticket} {verdict}: {outcome.message}")

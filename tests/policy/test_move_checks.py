@@ -189,6 +189,30 @@ def test_the_target_is_reserved_for_the_check_and_freed_if_the_move_is_called_of
     assert bench.where("other") == ("running", "b") and "final a" not in steps(bench)
 
 
+def test_a_drain_with_no_target_is_checked_on_the_jobs_own_node():
+    bench = fleet("a")
+    fail_drills(bench, a=NO_RESTORE)
+    assert not bench.outcomes[bench.ask_node("drain", "a")].ok
+    assert bench.where("train") == ("running", "a")
+    fail_drills(bench)
+    bench.ask_node("drain", "a")
+    assert bench.job("train").state == "waiting"
+
+
+def test_a_move_by_hand_whose_target_closes_meanwhile_leaves_the_job_running():
+    bench = fleet("ab")
+    bench.slow = is_drill
+    ticket = bench.ask("move", "train")
+    bench.ask_node("cordon", "b")
+    assert "cordoned" in bench.outcomes[ticket].message and "final a" not in steps(bench)
+
+
+def test_a_large_gang_is_checked_once_for_each_member():
+    bench = fleet(["a", *(f"n{number}" for number in range(39))], members=20, reconnects=True)
+    assert bench.outcomes[bench.ask("move", "train")].ok
+    assert 1 <= len(bench.commands(Drill)) <= 20
+
+
 def test_a_check_survives_the_engine():
     bench = fleet()
     bench.slow = is_drill

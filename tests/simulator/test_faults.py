@@ -19,7 +19,7 @@ FAULTS = {
     *("message lost", "message repeated", "message delayed", "engine crash", "bus down"),
     *("executor frozen", "executor killed", "partition", "clock skew", "store down"),
     *("save fails", "start fails", "image damaged", "node vanishes", "node reboots", "job exits"),
-    *("drill fails", "drill hangs"),
+    *("drill fails", "drill hangs", "times a check refused a move"),
     *("reclaim unheard", "fleet split", "rescan", "times adopted", "times found"),
     *("journal rewritten", "journal lost", "journal's end lost"),
 }
