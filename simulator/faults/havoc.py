@@ -15,7 +15,7 @@ from decamp.simulator.faults.cast import DRIVERS, HEARTBEAT, Cast
 from decamp.simulator.faults.chance import Chance, Diary, Odds
 from decamp.simulator.faults.engine import FaultyEngine
 from decamp.simulator.faults.network import FaultyNetwork
-from decamp.simulator.faults.promises import Promises
+from decamp.simulator.faults.promises import NO_RESTORE, Promises
 from decamp.simulator.faults.split import Split
 from decamp.simulator.world import Machine, Mishap, World, node_info
 
@@ -60,6 +60,7 @@ class Havoc:
         self._cast = Cast(chance)
         self._loss = chance.choice(_LOSSES) if chance.happens(0.5) else None
         self._healed = False
+        self._drills_fail_until = 0.0
         self._attended: set[str] = set()
         world.around.mishap = self._mishap
         world.around.drill_mishap = self._drill_mishap
@@ -76,7 +77,7 @@ class Havoc:
             *(self._notify, self._submit, self._exit, self._ask_node, self._pin, self._pause),
             *(self._reload, self._vanish, self._reboot, self._partition, self._restart_agent),
             *(self._freeze, self._skew, self._stall, self._store_outage, self._damage),
-            self._replicate,
+            *(self._replicate, self._doubtful_move, self._doubtful_move),
         ]
         events = usual + chance.sample(rare, chance.randint(4, len(rare)))
         events += [self._reclaim_unheard] * (self._cast.watching > 0)
@@ -201,6 +202,15 @@ class Havoc:
         to = self._node() if verb in ("move", "resume") and chance.happens(0.3) else None
         self.orders[name] += 1
         self._request(JobRequest, verb=verb, job=name, to=to, cold=chance.happens(0.2))
+
+    def _doubtful_move(self) -> None:
+        """A move that can wait, at a time when most drills go wrong."""
+        self._drills_fail_until = self._world.clock.now + 120
+        self._mend()
+        if self._chance.happens(0.5):
+            self._ask_job("move")
+        else:
+            self._notice("node.drain", node=self._node())
 
     def _mend(self) -> None:
         """Without this, every node soon closes, and jobs that only wait find no bugs."""
@@ -328,13 +338,15 @@ class Havoc:
 
     def _drill_mishap(self, drill: Drill) -> Mishap | None:
         chance = self._chance
-        if not chance.happens(3 * chance.odds.mishap):
+        doubtful = self._world.clock.now < self._drills_fail_until and not self._healed
+        if not chance.happens(0.7 if doubtful else chance.odds.mishap):
             return None
-        blame = chance.choice((Blame.PASSING, Blame.NODE, Blame.CHANGED))
+        blame = chance.choice((Blame.PASSING, Blame.NODE, Blame.NODE, Blame.CHANGED))
         unanswered = chance.happens(0.25)
         text = f"#{drill.serial} of {drill.job} on {drill.node}"
         self._diary.note("drill hangs" if unanswered else "drill fails", f"{text}: {blame}")
-        return Mishap(Failure(code="injected", message="bad luck", blame=blame), unanswered)
+        message = NO_RESTORE if blame is Blame.NODE else "bad luck"
+        return Mishap(Failure(code="injected", message=message, blame=blame), unanswered)
 
     def _node(self) -> str:
         """Most often one with a job on it."""

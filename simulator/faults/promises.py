@@ -17,6 +17,8 @@ from decamp.simulator.world import World
 from decamp.simulator.world.copy import Copy
 
 _ON_HEARSAY = ("lost: it was fenced by hand", "lost: a node.lost notice says so")
+NO_RESTORE = "the image does not open here"
+"""The words of a drill that fails through its node's fault."""
 
 
 class Broken(Exception):
@@ -50,6 +52,8 @@ class Promises:
         """Images that were written on a standing order alone."""
         self._found: set[str] = set()
         """By a rescan, and not yet adopted."""
+        self._failed_drills: set[tuple[str, str]] = set()
+        """The jobs and nodes whose last drill since the job's last save began did not restore."""
         world.around.committed = self._committed
 
     def lose_records(self, before: dict[str, Job], jobs: set[str], *, rolled_back: bool) -> None:
@@ -66,6 +70,7 @@ class Promises:
         self.answered.update(outcome.ticket for outcome in output.outcomes)
         for decision in output.decisions:
             self._learn(decision)
+            _demand(self._checked_move(decision))
             _demand(self.keepsakes.check_decision(decision))
             _demand(self._blame(decision))
         for command in output.commands:
@@ -191,6 +196,22 @@ class Promises:
                 for copy in self._world.copies(member.job):
                     if copy.id == member and _begun(copy) and not self._cannot_go_on(copy):
                         yield f"{member} is running, and is stopped with no reason on record"
+
+    def _checked_move(self, decision: Decision) -> Iterator[str]:
+        uid = decision.uid or ""
+        if decision.event == "drilled" and decision.cause == "node.drain":
+            if failed := re.search(rf"did not restore on (\S+): {NO_RESTORE}", decision.message):
+                self._failed_drills.add((uid, failed[1]))
+        elif decision.event == "drilled":  # Another drill may have shown otherwise.
+            self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
+        elif decision.event == "save":
+            job = self._world.core.fleet.jobs[uid]
+            intent = job.run and job.run.intent
+            if intent and intent.leaves and intent.cause == "node.drain" and not intent.deadline:
+                for seat in job.berth:
+                    if (uid, seat.node) in self._failed_drills:
+                        yield f"{job.name} leaves for {seat.node}, where its drill has just failed"
+            self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
 
     def _cannot_go_on(self, copy: Copy) -> bool:
         """Its gang is saved for good, or has lost a member."""

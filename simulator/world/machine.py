@@ -41,6 +41,8 @@ from decamp.simulator.world.link import Transfer
 
 _KEEP_GONE = 24 * 3600.0
 _LOOK_EVERY = 1.0
+_HANG = 900.0
+"""How long a drill hangs before its executor ends it."""
 
 
 class Machine:
@@ -162,11 +164,16 @@ class Machine:
         """It takes as long as a restore, and shares the link with real ones."""
         around, key = self._around, (drill.job, drill.serial)
 
+        def forget() -> None:
+            del self._drills[key]
+
         def done() -> None:
             report, mishap = around.store.run(drill), around.drill_mishap(drill)
             if mishap and mishap.fatal:
-                return  # It stays under way, so a repeat of the command is ignored too.
-            del self._drills[key]
+                # It counts as under way, so repeats of the command are ignored too.
+                self._drills[key] = around.clock.after(_HANG, forget)
+                return
+            forget()
             if mishap and mishap.failure.blame is Blame.PASSING:
                 report = report.model_copy(update={"failure": mishap.failure, "damaged": {}})
             elif mishap and not (report.failure or report.damaged):

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from decamp.events.api import JobRequest
 from decamp.events.commands import Save
-from decamp.policy.core import endings, gangs, lifecycle, rebuild, retention, silence
+from decamp.policy.core import endings, gangs, lifecycle, move_checks, rebuild, retention, silence
 from decamp.rules import load_rules, parse_rules
 from decamp.simulator.faults import run_trial
 from decamp.simulator.faults.__main__ import main
@@ -107,6 +107,11 @@ def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
 def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatch):
     plant(monkeypatch, retention, "_unsure", " or job.recalling", "")
     assert re.search("has been pruned|deleted from the store", first_failure(204))
+
+
+def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
+    plant(monkeypatch, move_checks, "_failures", "failures[node] = failure", "pass")
+    assert "where its drill has just failed" in first_failure(0)
 
 
 def watched_gang():
