@@ -209,6 +209,19 @@ def test_the_job_gets_the_allocations_cards_and_environment_and_no_store_does(te
     assert kept and not any(b"secret-" in each.read_bytes() for each in kept)
 
 
+def test_a_job_gets_integers_for_the_allocations_cards_and_a_mig_instance_stays_open(terminal):
+    need_criu()
+    driver = FakeDriver(terminal.folder / "driver", cards=4)
+    script = "for each in /dev/nvidia?; do true 2>/dev/null <$each && printf ${each#*a}; done"
+    job = ("--", "sh", "-c", f'{script}; echo " $CUDA_VISIBLE_DEVICES"')
+    for name, visible, seen in [("whole", "1,3", "02 0,1"), ("part", "MIG-7", "0123 MIG-7")]:
+        terminal.launchers[name] = driver.wrapper()
+        env = driver.env | {"CUDA_VISIBLE_DEVICES": visible}
+        terminal.spawn(name, "exec", "--name", name, *job, env=env)
+        assert terminal.processes[name].wait() == 0
+        assert seen in terminal.output(name).splitlines()
+
+
 def test_mistakes_are_named(terminal):
     assert "give --name" in terminal.decamp("exec", "true", code=2).err
     in_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}

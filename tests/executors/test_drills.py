@@ -127,7 +127,7 @@ def processes_with(words):
 def test_a_node_makes_a_trial_move_when_its_driver_is_new_and_heeds_the_result(bench):
     need_criu()
     driver = FakeDriver(bench.folder / "driver")
-    node = bench.start("a", env=driver.env)
+    node = bench.start("a", env=driver.env, wrapper=driver.wrapper())
     proven = node.state_dir / "proven.json"
     assert node.info.host.criu and not driver.calls()
     current = json.loads(proven.read_text())

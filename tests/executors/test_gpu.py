@@ -27,7 +27,7 @@ def driver(bench):
 
 @pytest.fixture
 def node(bench, driver):
-    return bench.start("a", env=driver.env)
+    return bench.start("a", env=driver.env, wrapper=driver.wrapper())
 
 
 @pytest.fixture
