@@ -18,7 +18,17 @@ from decamp.executors.folder import Site
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
 from decamp.executors.job import Job
-from decamp.executors.methods import criu, huge, listeners, memory, pages, paths, rseq, xsave
+from decamp.executors.methods import (
+    capabilities,
+    criu,
+    huge,
+    listeners,
+    memory,
+    pages,
+    paths,
+    rseq,
+    xsave,
+)
 from decamp.executors.methods.connections import Connections
 from decamp.executors.methods.gpus import Gpus
 from decamp.executors.methods.method import Capture, Method, Take
@@ -129,6 +139,7 @@ class Transparent(Method):
         job.watch.lap("files")
         self._files.amend(manifest)
         huge.advise(job.folder.data / criu.IMAGES, manifest)
+        capabilities.limit(job.folder.data / criu.IMAGES)
         with contextlib.ExitStack() as stack:
             logs = self._replace_log(manifest, layout, stack)
             paths.refuse_links(job.folder.data / criu.IMAGES, set(layout.paths), logs)

@@ -14,7 +14,6 @@ import sys
 import time
 from pathlib import Path
 
-from decamp.executors import processes
 from support.fleet import DECAMP, wait_for
 from support.manual import ROOT
 from support.programs import need_criu, program
@@ -115,7 +114,6 @@ class Guest:
         # CRIU's first run loads modules, for longer than an executor waits. The shell stays as
         # the first process, to reap orphans.
         return (
-            *(program("setpriv"), f"--bounding-set={_our_capabilities()}"),
             *(program("env"), "-i", *map("=".join, env.items())),
             *("sh", "-c", 'criu check; "$@"; exit', "sh", *executor),
         )
@@ -198,12 +196,6 @@ def _take_priority():
     with contextlib.suppress(OSError):
         os.nice(_NICENESS)
         Path("/proc/self/autogroup").write_text(str(_NICENESS))
-
-
-def _our_capabilities():
-    """CRIU cannot restore a capability that the host's root lacks, as it may in a container."""
-    held = int(processes.status(os.getpid())["CapBnd"], 16)
-    return ",".join(["+all", *(f"-cap_{it}" for it in range(held.bit_length()) if ~held >> it & 1)])
 
 
 def _quote(words):
