@@ -153,8 +153,9 @@ class Transparent(Method):
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
         preflight.before_activation(pids.values(), layout.paths, new_logs)
         job.main = layout.main
-        shutil.rmtree(job.folder.data / criu.IMAGES)
         xsave.adapt(pids.values())
+        xsave.check_signal_stacks(pids.values(), job.folder.data / criu.IMAGES)
+        shutil.rmtree(job.folder.data / criu.IMAGES)
         self._gpus.restored([pids[inner] for inner in layout.cuda])
         job.watch.lap("criu")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from decamp.executors import processes
 from decamp.executors.failures import Failed
-from decamp.executors.methods import cpuid
+from decamp.executors.methods import cpuid, protobuf
 
 _AT_BASE, _AT_ENTRY, _AT_MINSIGSTKSZ = 7, 9, 51
 _LOADER = re.compile(rb"/ld-[^/]*\.so[^/]*$")
@@ -34,6 +34,10 @@ _ANY_XSAVEC = re.compile(rb"\x0f\xc7[\x24\x64\xa4]\x24")
 _SPILL, _SPILLED_BYTES = b"\x48\x89\x5c\x24\xe8", 24  # mov %rbx, -24(%rsp)
 _ALIGNMENT = 64
 _STOP_PATIENCE = 30.0
+
+_THREAD_CORE, _SIGNAL_STACK, _STACK_SIZE = 5, 7, 2
+_TILE_DATA = 8192
+"""AMX's share of a signal's frame, which only a process that asks for AMX pays."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,21 @@ def adapt(pids: Iterable[int]) -> None:
                 _adapt(pid, memory.fileno())
         except OSError as error:
             raise _refusal(pid, f"its memory cannot be changed ({error.strerror})") from error
+
+
+def check_signal_stacks(pids: Iterable[int], images: Path) -> None:
+    """Raise if a signal's frame has outgrown an alternate stack, which cannot be enlarged."""
+    now = _signal_frame(os.getpid())
+    needed = now - _TILE_DATA if now > _TILE_DATA else now
+    for pid in pids:
+        if not 0 < (was := _signal_frame(pid)) < needed:
+            continue
+        for thread in processes.entries(pid, "task"):
+            core = protobuf.read(images / f"core-{processes.inner_pid(int(thread.name))}.img")
+            stack = protobuf.part(protobuf.part(core, _THREAD_CORE), _SIGNAL_STACK)
+            if was <= (size := protobuf.numbers(stack).get(_STACK_SIZE, 0)) < needed:
+                cause = f"they need a signal stack of {needed} bytes, and it has one of {size}"
+                raise _refusal(pid, cause)
 
 
 def _adapt(pid: int, memory: int) -> None:
@@ -111,12 +130,14 @@ def _loader_code(pid: int) -> list[tuple[range, bytes]]:
 
 
 def _growth(pid: int) -> int | None:
-    """By how much the whole XSAVE area is larger here than where the process started.
-
-    Linux tells each process the size of a signal's frame, which holds that area, from 5.14 on.
-    """
-    was, now = (_auxiliary_vector(each).get(_AT_MINSIGSTKSZ) for each in (pid, os.getpid()))
+    """By how much the whole XSAVE area is larger here than where the process started."""
+    was, now = _signal_frame(pid), _signal_frame(os.getpid())
     return now - was if was and now else None
+
+
+def _signal_frame(pid: int) -> int:
+    """Its size where the process started, with the XSAVE area. It is 0 before Linux 5.14."""
+    return _auxiliary_vector(pid).get(_AT_MINSIGSTKSZ, 0)
 
 
 def _auxiliary_vector(pid: int) -> dict[int, int]:

@@ -19,7 +19,8 @@ from decamp.executors.failures import Failed
 from decamp.executors.methods import xsave
 from support import wide
 from support.bench import until
-from support.programs import missing, program
+from support.jobs import python
+from support.programs import missing, need_criu, program
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="XSAVE is x86-64's")
 
@@ -36,6 +37,15 @@ _start:
     .data
 ready: .ascii "ready\\n"
 size: .quad 640
+"""
+
+_HAS_A_SIGNAL_STACK = """
+import ctypes, struct, time
+stack = ctypes.create_string_buffer(20000)
+description = struct.pack("PiN", ctypes.addressof(stack), 0, 20000)
+assert not ctypes.CDLL(None).sigaltstack(description, None)
+print("ready")
+time.sleep(600)
 """
 
 
@@ -103,3 +113,15 @@ def test_a_restore_adapts_the_job(bench, pair):
     (bench.folder / "go").touch()
     assert member.await_phase(Phase.EXITED).exit_code == 0
     assert bench.log.read_text() == "ready\nright\n"
+
+
+def test_a_signal_stack_that_the_targets_registers_would_overflow_is_refused(bench):
+    need_criu()
+    larger = "it._signal_frame = lambda pid: 40000 if pid == it.os.getpid() else 2000"
+    a, b = bench.start("a"), bench.start("b", env=bench.patched("methods.xsave", larger))
+    member = bench.member(a, bench.spec(*python(_HAS_A_SIGNAL_STACK))).start()
+    until(bench.lines)
+    image = member.save(final=True).image
+    failure = bench.member(b, member.spec).prepare(image).failure
+    assert failure.code == "cpu_features" and "has one of 20000" in failure.message
+    bench.member(a, member.spec).start(image)
