@@ -7,12 +7,13 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.commands import Release
 from decamp.events.reports import Blame
 from decamp.executors import inventory, processes
+from decamp.executors.affinity import Affinity
 from decamp.executors.failures import CALLED_OFF, Failed, heed
 from decamp.executors.folder import MemberFolder, Record, replace, ring
 from decamp.executors.methods.cuda import Cuda
@@ -20,6 +21,8 @@ from decamp.executors.runtimes.network import Network
 from decamp.executors.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
+
+_STOP_PATIENCE = 0.2
 
 
 class Job:
@@ -48,8 +51,11 @@ class Job:
         """Its lease has run out, and nothing thaws it."""
         self.let_go = False
         """A save has only its upload left to do, so an exit is the job's own doing."""
+        self.affinity = Affinity()
+        self.stopped: set[int] = set()
+        """While it is frozen, the processes that the job itself had stopped."""
+        self.was_restored = False
         self._frozen = False
-        self._restored = False
 
     def write(self, record: Record) -> None:
         """A full disk delays this, since to give up would be to lose the job."""
@@ -111,13 +117,37 @@ class Job:
     def freeze(self) -> None:
         """Stop every process, in a state in which it is safe to kill."""
         with self.gate:
-            if not self._frozen:
+            if anew := not self._frozen:
                 self._leave_gpu()
+                self.stopped = set(filter(processes.is_stopped, self.pids()))
             self._frozen = True
-            stopped: set[int] = set()
-            while running := [pid for pid in self.pids() if pid not in stopped]:
-                processes.send(running, signal.SIGSTOP)
-                stopped.update(running)
+            signalled: set[int] = set()
+            give_up = time.monotonic() + _STOP_PATIENCE
+            while running := [pid for pid in self.pids() if pid not in signalled | self.stopped]:
+                for pid in running:
+                    processes.send([pid], signal.SIGSTOP)
+                    # A parent that is in `vfork` can stop only while its child still runs.
+                    processes.await_still(pid, give_up)
+                signalled.update(running)
+                if anew:  # The job may have continued one at the last moment.
+                    self.stopped = set(filter(processes.is_stopped, self.stopped))
+
+    @contextlib.contextmanager
+    def gpu_processes_running(self) -> Iterator[None]:
+        """Continue for a while the CUDA processes that the job has stopped, or the driver hangs."""
+        with self.gate:
+            candidates = self.pids() if self.record.gpus and not self._frozen else []
+            stopped = filter(processes.is_stopped, candidates)
+            pids = [pid for pid in stopped if b"/libcuda.so" in processes.read(pid, "maps")]
+            processes.send(pids, signal.SIGCONT)
+        try:
+            yield
+        finally:
+            with self.gate:
+                processes.send(pids, signal.SIGSTOP)
+                for pid in pids:
+                    processes.await_still(pid, time.monotonic() + _STOP_PATIENCE)
+                self.stopped.update(pids)
 
     def lapse(self) -> None:
         while True:
@@ -139,7 +169,18 @@ class Job:
     def expect_frozen(self, *, restored: bool = False) -> None:
         """CRIU is about to stop the processes, or has made them stopped."""
         self._frozen = True
-        self._restored |= restored
+        self.was_restored |= restored
+
+    def before_dump(self) -> None:
+        """Leave it to CRIU to stop the job, unless the job must not change before CRIU has it.
+
+        A stopped process must not be continued unseen, nor a new connection fail another dump.
+        """
+        with self.gate:
+            failed_before = self.tracer and self.tracer.returncode
+            if failed_before or any(map(processes.is_stopped, self.pids())):
+                self.freeze()
+            self.expect_frozen()
 
     def thaw(self, remap: Mapping[str, str] | None = None) -> None:
         """Undo whatever `freeze`, CRIU and `suspend_gpu` did. If this fails, the job is lost."""
@@ -150,10 +191,13 @@ class Job:
             self.network.up()
             if self._frozen:
                 # Children first, so that no parent wakes to find its child stopped.
-                processes.send(reversed(self.pids()), signal.SIGCONT)
+                frozen = [pid for pid in self.pids() if pid not in self.stopped]
+                processes.send(reversed(frozen), signal.SIGCONT)
                 self._frozen = False
-            self._note_on_gpu(self._restored and bool(self.record.gpus))
-            self.cuda.resume(remap)
+            self._note_on_gpu(self.was_restored and bool(self.record.gpus))
+            with self.gpu_processes_running() if self.cuda.held else contextlib.nullcontext():
+                self.cuda.resume(remap)
+            self.stopped = set()
 
     def kill(self) -> None:
         """Return only when every process is certainly gone, helpers included."""
@@ -161,6 +205,8 @@ class Job:
             if self.pids():  # A killed copy must not reset the connections of the next.
                 with contextlib.suppress(Failed):
                     self.network.down()
+            if self.record.restored_on_gpu:
+                processes.send(self.pids(), signal.SIGCONT)
             self._leave_gpu()
             if init := self.init:  # It is not our descendant if another shim started it.
                 processes.send([init], signal.SIGSTOP)
@@ -178,9 +224,9 @@ class Job:
     def _leave_gpu(self) -> None:
         """Killing a restored process that holds GPU memory has been seen to hang its host."""
         if self.record.restored_on_gpu:
-            processes.send(self.pids(), signal.SIGCONT)
             try:
-                self.suspend_gpu()
+                with self.gpu_processes_running():
+                    self.suspend_gpu()
             except Failed as error:
                 log.warning("the job could not be taken off its GPU: %s", error)
 

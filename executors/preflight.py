@@ -1,42 +1,66 @@
 """What can be seen to stand in the way, before a job is touched or an image is started."""
 
+import contextlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
 
 from decamp.events.manifest import escape
-from decamp.events.obstacles import Obstacle, obstructed
-from decamp.events.reports import Failure
-from decamp.executors import processes
+from decamp.events.reports import Blame, Failure
+from decamp.executors import processes, unsupported
 from decamp.executors.failures import Failed, heed
 from decamp.executors.runtimes import sandbox
 
-_SIGNS: dict[str, Obstacle] = {
-    "anon_inode:[io_uring]": "io_uring",
-    "/dev/infiniband/": "rdma",
-    "/dev/gdrdrv": "rdma",
-    "/dev/kfd": "amd_gpu",
-}
 _DELETED = " (deleted)"
+_INSTANT = 0.1
+_PATIENCE = 1.0
+_MOST_REFUSALS = 5
+_lasting: deque[unsupported.Finding] = deque(maxlen=1024)
+"""The findings that have already outlasted an instant, and need no second look."""
 
 
 def obstacles(pids: Sequence[int]) -> list[Failure]:
     """What CRIU could not save of these processes. It is quick enough for every heartbeat."""
-    held = {path for pid in pids for path in processes.open_files(pid)}
-    return list(map(obstructed, _obstacles(held)))
+    if not pids or _is_being_restored(pids[0]):
+        return []
+    found = _one_of_each(unsupported.find(pids))
+    if new := [each for each in found if each not in _lasting]:
+        time.sleep(_INSTANT)
+        _lasting.extend(set(new).intersection(unsupported.find(pids)))
+    return [each.failure() for each in found if each in _lasting]
 
 
 def before_dump(pids: Sequence[int]) -> None:
-    """Raise if CRIU must not touch these processes."""
-    for obstacle in _obstacles(_held(pids)):
-        heed(obstructed(obstacle))
+    """Raise if CRIU must not touch these processes, and that does not pass in a moment."""
+    give_up = time.monotonic() + _PATIENCE
+    found = unsupported.find(pids)
+    while found:
+        if time.monotonic() > give_up:
+            heed(found[0].failure())
+        time.sleep(_INSTANT / 5)
+        found = unsupported.find(pids)
 
 
-def _obstacles(held: Collection[str]) -> list[Obstacle]:
-    return [name for sign, name in _SIGNS.items() if _has(held, sign)]
+def after_dump(pids: Sequence[int]) -> None:
+    """Raise if the job had just opened something that CRIU saves, but cannot restore."""
+    for finding in unsupported.of_proc_files({pid: processes.descriptors(pid) for pid in pids}):
+        heed(finding.failure().model_copy(update={"blame": Blame.PASSING}))
 
 
-def _has(held: Iterable[str], sign: str) -> bool:
-    return any(path.removeprefix(str(sandbox.ROOT)).startswith(sign) for path in held)
+def _one_of_each(findings: Iterable[unsupported.Finding]) -> list[unsupported.Finding]:
+    firsts: dict[str, unsupported.Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.message, finding)
+    return list(firsts.values())[:_MOST_REFUSALS]
+
+
+def _is_being_restored(init: int) -> bool:
+    """Until the restore ends, the init's parent is CRIU, which unlike a shim leads no session."""
+    with contextlib.suppress(ProcessLookupError):
+        if process := processes.look(init):
+            return os.getsid(process.parent) != process.parent
+    return True
 
 
 def held_paths(pids: Iterable[int]) -> list[str]:

@@ -13,6 +13,7 @@ from decamp.executors.runtimes.init import PR_SET_PDEATHSIG, call
 
 _PROC = Path("/proc")
 _FORKED = 0x40
+_CAP_SYS_RESOURCE = 24
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,28 @@ def status(pid: int, thread: int | None = None) -> dict[str, str]:
     return {name: value.strip() for name, _, value in pairs if name}
 
 
+def threads(pid: int) -> list[int]:
+    return [int(entry.name) for entry in entries(pid, "task")]
+
+
 def is_still(pid: int) -> bool:
     """Whether no thread of it can run: a stop takes a moment to arrive."""
-    threads = (int(entry.name) for entry in entries(pid, "task"))
-    return all(status(pid, thread).get("State", "X")[0] in "TtZX" for thread in threads)
+    return all(status(pid, thread).get("State", "X")[0] in "TtZX" for thread in threads(pid))
+
+
+def await_still(pid: int, deadline: float) -> None:
+    while time.monotonic() < deadline and not is_still(pid):
+        time.sleep(0.001)
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has stopped it."""
+    return status(pid).get("State", "").startswith("T")
+
+
+def may_read_all_limits() -> bool:
+    """Without this capability, as in many containers, only its user reads a process's limits."""
+    return bool(int(status(os.getpid())["CapEff"], 16) >> _CAP_SYS_RESOURCE & 1)
 
 
 def inner_pid(pid: int) -> int:
@@ -169,9 +188,9 @@ def blocks(pid: int, number: int) -> bool:
 
     Shells and libraries block every signal at once around a fork, which promises nothing.
     """
-    threads = [int(entry.name) for entry in entries(pid, "task")]
-    blocked = [int(status(pid, thread).get("SigBlk", "0"), 16) for thread in threads]
-    awaited = [_awaited(pid, thread) for thread in threads]
+    tids = threads(pid)
+    blocked = [int(status(pid, thread).get("SigBlk", "0"), 16) for thread in tids]
+    awaited = [_awaited(pid, thread) for thread in tids]
     if not all((one | other) & _bit(number) for one, other in zip(blocked, awaited, strict=True)):
         return False
     blanket = _bit(signal.SIGSEGV) | _bit(signal.SIGCHLD) | _bit(signal.SIGWINCH)

@@ -6,9 +6,9 @@ import re
 import select
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from decamp.events.model import Owner
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed, state_full
@@ -33,18 +33,26 @@ _DUMP = ("--skip-in-flight", "--link-remap", "--ghost-limit=64G")
 # A log made anew on this node may have another mode than the one left behind.
 _RESTORE = ("--restore-detached", "--skip-file-rwx-check")
 
-_CAP_SYS_RESOURCE = 24
 _DUMPING_CAPS = (
-    "+checkpoint_restore,+sys_ptrace,+sys_admin,+net_admin,+dac_override,+dac_read_search,+fowner"
+    "+checkpoint_restore,+sys_ptrace,+sys_admin,+net_admin,+dac_override,+dac_read_search,"
+    "+fowner,+ipc_owner"
 )
 
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
 _NOISE = re.compile(r"RLIMIT_NOFILE|FAILED|Unable to restore capabilities|exited, status=")
 _CHANGED = re.compile(r"has bad (size|build-ID)")
+_NEW_CONNECTION = "half of stream unix connection"
+
+
+@dataclass(frozen=True)
+class Options:
+    external: Sequence[str]
+    """CRIU's names for what may lead out of the job."""
+    env: Mapping[str, str]
 
 
 def dump(
-    job: Job, program: str, owner: Owner, meanwhile: Callable[[PageServer], None] | None = None
+    job: Job, program: str, options: Options, meanwhile: Callable[[PageServer], None] | None = None
 ) -> None:
     """Write the job's image, and leave it stopped.
 
@@ -52,7 +60,9 @@ def dump(
     """
     images = job.folder.spool / IMAGES
     images.mkdir(mode=0o700, parents=True)
-    command = [*_dumper(program, owner), f"--tree={job.init}", f"--images-dir={images}", *_DUMP]
+    command = ["env", *map("=".join, options.env.items())] if options.env else []
+    command += [*_dumper(program, job), f"--tree={job.init}", f"--images-dir={images}", *_DUMP]
+    command += [f"--external={name}" for name in options.external]
     if meanwhile is None:
         return _finish(job, "dump", _start(job, "dump", command))
     server = PageServer(images)
@@ -96,12 +106,12 @@ def restore(
         _finish(job, "restore", criu)
 
 
-def _dumper(program: str, owner: Owner) -> list[str]:
-    command = [program, "dump"]
-    if owner.uid and not int(processes.status(os.getpid())["CapEff"], 16) >> _CAP_SYS_RESOURCE & 1:
-        # Without that capability, as in many containers, only its user reads a process's limits.
+def _dumper(program: str, job: Job) -> list[str]:
+    command, status = [program, "dump"], processes.status(job.init or 0)
+    user, group = (int(status.get(name, "0").split()[0]) for name in ("Uid", "Gid"))
+    if user and not processes.may_read_all_limits():
         command = [
-            *("setpriv", f"--reuid={owner.uid}", f"--regid={owner.gid}", "--clear-groups"),
+            *("setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"),
             *(f"--inh-caps={_DUMPING_CAPS}", f"--ambient-caps={_DUMPING_CAPS}", "--pdeathsig=KILL"),
             *(*command, "--unprivileged"),
         ]
@@ -142,4 +152,5 @@ def _failure(verb: str, status: int, log: Path, keep_in: Path) -> Failed:
     if _CHANGED.search(cause):
         message = f"a file that the job had open has changed: {cause}"
         return Failed("files_changed", message, Blame.CHANGED)
-    return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})")
+    blame = Blame.PASSING if _NEW_CONNECTION in cause else Blame.NODE
+    return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", blame)

@@ -70,7 +70,7 @@ def without(message: bytes, unwanted: int) -> bytes:
     return b"".join(whole for number, _, whole in fields(message) if number != unwanted)
 
 
-def replace(message: bytes, number: int, value: bytes) -> bytes:
+def replace(message: bytes, number: int, value: int | bytes) -> bytes:
     return without(message, number) + field(number, value)
 
 

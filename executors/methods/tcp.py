@@ -60,13 +60,24 @@ class End(BaseModel):
 
 def borrow(pid: int, fd: int) -> socket.socket:
     """Another process's socket. Its flags are shared, so it is never made blocking or not."""
+    return socket.socket(fileno=duplicate(pid, fd))
+
+
+def duplicate(pid: int, fd: int) -> int:
+    """Return a copy of another process's descriptor."""
     process = os.pidfd_open(pid)
     try:
         if (copy := _libc.syscall(_PIDFD_GETFD, process, fd, 0)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     finally:
         os.close(process)
-    return socket.socket(fileno=copy)
+    return int(copy)
+
+
+def has_input(fd: int) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def route(sock: socket.socket) -> tuple[Address, Address] | None:

@@ -33,6 +33,7 @@ from decamp.executors.methods.connections import Connections
 from decamp.executors.methods.gpus import Gpus
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.methods.open_files import OpenFiles
+from decamp.executors.methods.process_state import ProcessState
 from decamp.executors.runtimes import sandbox, trees
 
 _WORTH_A_REMARK = 256 * 1024**2
@@ -55,6 +56,7 @@ class Transparent(Method):
         super().__init__(job, order, site)
         self._gpus = Gpus(job, order, site)
         self._files = OpenFiles(job, order, site, self._place)
+        self._processes = ProcessState(job, self._place)
         self._connections = Connections()
         self._reprieve = contextlib.ExitStack()
 
@@ -66,15 +68,18 @@ class Transparent(Method):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
         self._files.before_dump()
-        suspended = self._gpus.suspend()
+        with job.gpu_processes_running():
+            suspended = self._gpus.suspend()
         with job.gate:  # Not sooner: GPU work may need the network to come to rest.
             job.network.down()
-        job.expect_frozen()
+        job.before_dump()
         try:
             self._dump(self._site.criu, take, suspended.staging)
         finally:
             self._files.after_dump()
         job.watch.lap("criu")
+        of_processes = self._processes.describe()
+        preflight.after_dump(job.pids())
         paths.confine_sockets(job.folder.spool / criu.IMAGES, job.pids())
         connections = Connections.read(job.pids(), self._address(self._order.member.rank))
         connections.write_to(job.folder.spool)
@@ -85,7 +90,7 @@ class Transparent(Method):
         if layout.own_shm:
             additions.append(partial(trees.add, _SHM, sandbox.SHM, None, ()))
         job.watch.lap("describe")
-        fields = layout.model_dump() | of_files | surroundings
+        fields = layout.model_dump() | of_processes | of_files | surroundings
         return Capture(job.folder.data, job.folder.spool, gpu_bytes, files, fields, additions)
 
     def _describe(self, on_gpu: Sequence[int]) -> _Layout:
@@ -105,6 +110,7 @@ class Transparent(Method):
 
     def _dump(self, program: str, take: Take, staging: Mapping[int, set[int]]) -> None:
         job, version = self._job, self._site.host.criu or ""
+        options = self._processes.dump_options()
 
         def divert(server: pages.PageServer) -> None:
             ranges = [each for pid in job.pids() for each in memory.find(pid, staging.get(pid, ()))]
@@ -115,9 +121,9 @@ class Transparent(Method):
         if not pages.speaks(version):
             known = " or ".join(pages.VERSIONS)
             job.watch.remark = f"the parallel path needs CRIU {known}, not {version}"
-            criu.dump(job, program, self._spec.owner)
+            criu.dump(job, program, options)
             return
-        criu.dump(job, program, self._spec.owner, divert)
+        criu.dump(job, program, options, divert)
         slow = sum(path.stat().st_size for path in job.folder.spool.glob("*/pages-*.img"))
         if slow >= _WORTH_A_REMARK:
             job.watch.remark = (
@@ -145,14 +151,16 @@ class Transparent(Method):
             paths.refuse_links(job.folder.data / criu.IMAGES, set(layout.paths), logs)
             paths.admit_sockets(job.folder.data / criu.IMAGES, self._spec.owner)
             stack.enter_context(self._files.provided(manifest))
-            criu.restore(job, self._site.criu, partial(self._fill, store, manifest), logs)
-            new_logs = [processes.descriptors(os.getpid())[fd] for fd in logs.values()]
+            inherited = logs | stack.enter_context(self._processes.provided(manifest))
+            criu.restore(job, self._site.criu, partial(self._fill, store, manifest), inherited)
+            given = [processes.descriptors(os.getpid())[fd] for fd in inherited.values()]
         job.expect_frozen(restored=True)
         pids = job.by_inner_pid()
         if not pids.keys() >= {1, *layout.cuda}:
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
-        preflight.before_activation(pids.values(), layout.paths, new_logs)
+        preflight.before_activation(pids.values(), layout.paths, given)
         job.main = layout.main
+        self._processes.restored(manifest)
         xsave.adapt(pids.values())
         xsave.check_signal_stacks(pids.values(), job.folder.data / criu.IMAGES)
         shutil.rmtree(job.folder.data / criu.IMAGES)

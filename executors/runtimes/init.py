@@ -14,6 +14,7 @@ import warnings  # noqa: F401  # execvpe imports it, when the library may be out
 
 CLONE_NEWTIME = 0x80
 CLONE_NEWNS = 0x20000
+CLONE_NEWIPC = 0x8000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 PR_SET_PDEATHSIG = 1
@@ -42,7 +43,7 @@ def call(name: str, *arguments: int | str | None) -> None:
 def start(root: str) -> None:
     """Print the pid of a new init, which then waits on stdin to be told what to run."""
     if root:
-        call("unshare", CLONE_NEWPID)
+        call("unshare", CLONE_NEWPID | CLONE_NEWIPC)
         if os.path.exists("/proc/self/ns/time"):  # noqa: PTH110
             call("unshare", CLONE_NEWTIME)
     if pid := os.fork():
@@ -141,7 +142,8 @@ def _attend(job: int) -> int:
 
 
 def mount_proc(root: str, pid: str) -> None:
-    """Give the sandbox the /proc of the PID namespace that CRIU has just made."""
+    """Give the sandbox the /proc and the queues of the namespaces that CRIU has just made."""
+    call("setns", os.open(f"/proc/{pid}/ns/ipc", os.O_RDONLY), CLONE_NEWIPC)
     call("setns", os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY), CLONE_NEWPID)
     if child := os.fork():
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -150,7 +152,7 @@ def mount_proc(root: str, pid: str) -> None:
 
 def probe() -> None:
     """Fail where a sandbox cannot be built."""
-    call("unshare", CLONE_NEWNS | CLONE_NEWPID)
+    call("unshare", CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC)
     call("mount", None, "/", None, MS_REC | MS_SLAVE, None)
     if child := os.fork():
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -159,6 +161,8 @@ def probe() -> None:
 
 def _mount_proc(root: str) -> None:
     call("mount", "proc", f"{root}/proc", "proc", MS_NOSUID_NODEV_NOEXEC, None)
+    if os.path.ismount(queues := f"{root}/dev/mqueue") and root:
+        call("mount", "mqueue", queues, "mqueue", MS_NOSUID_NODEV_NOEXEC, None)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ class OnHost(Runtime):
     def build(self) -> None:
         folder = self._job.folder
         if self._site.sandboxed:
-            sandbox.build(folder.handshake, self._site.hidden)
+            sandbox.build(
+                folder.handshake, self._site.hidden, Path(os.path.realpath(self._spec.log))
+            )
         else:
             for path in (folder.path, folder.data):
                 path.chmod(0o711)

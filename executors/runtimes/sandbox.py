@@ -27,6 +27,7 @@ HOST_SHM, SHM = Path("/dev/shm"), HOME / "shm"
 """The job's own is also bound under ROOT, where a container's owner could redirect the path."""
 MAPPED, FILLED = HOME / "mapped", HOME / "filled"
 """FIFOs: the restore hook writes a line to the first, and fails without one from the second."""
+_TERMINALS, _TTY_GROUP = Path("/dev/pts"), 5
 
 
 def obstacle() -> str | None:
@@ -54,7 +55,7 @@ def enter() -> None:
     ROOT.mkdir()
 
 
-def build(handshake: Path, hidden: Iterable[Path]) -> None:
+def build(handshake: Path, hidden: Iterable[Path], log: Path) -> None:
     """Move the calling thread to a mount namespace that has the sandbox under ROOT."""
     try:
         enter()
@@ -64,6 +65,8 @@ def build(handshake: Path, hidden: Iterable[Path]) -> None:
         mount(str(handshake), inside(HOME), None, init.MS_BIND)
         if HOST_SHM.is_dir() and not HOST_SHM.is_symlink():
             give_shm()
+        if _TERMINALS.is_dir() and not log.is_relative_to(_TERMINALS):
+            _give_terminals()
     except OSError as error:
         raise Failed("sandbox_failed", f"cannot build the job's sandbox: {error}") from error
 
@@ -72,6 +75,15 @@ def give_shm() -> None:
     SHM.mkdir()
     mount("tmpfs", SHM, "tmpfs", init.MS_NOSUID_NODEV, "mode=1777")
     mount(str(SHM), ROOT / "dev/shm", None, init.MS_BIND)
+
+
+def _give_terminals() -> None:
+    """CRIU restores a terminal under its old number, which a login on the next node may have."""
+    options = f"newinstance,ptmxmode=666,mode=620,gid={_TTY_GROUP}"
+    mount("devpts", inside(_TERMINALS), "devpts", 0, options)
+    # A plain /dev/ptmx serves the `pts` beside it, but a bound one serves the host's.
+    if (ptmx := inside(Path("/dev/ptmx"))).stat().st_dev == _TERMINALS.stat().st_dev:
+        mount(str(inside(_TERMINALS) / "ptmx"), ptmx, None, init.MS_BIND)
 
 
 def share_shm() -> None:

@@ -127,3 +127,26 @@ def test_sockets_and_deleted_files_are_made_anew_only_where_their_owner_could(be
     shutil.rmtree(folders[0])
     bench.member(b, source.spec).start(image)
     bench.assert_counted()
+
+
+FLEETING = """
+import itertools, os, threading, time
+(thread := threading.Thread(target=time.sleep, args=(1e6,))).start()
+for step in itertools.count():
+    with open(f"/proc/self/task/{thread.native_id}/stat"):
+        os.path.exists("linger") and time.sleep(1e6)
+    print(step, flush=True); time.sleep(0.01)
+"""
+
+
+def test_a_save_that_could_not_be_restored_fails_even_if_the_first_look_missed_why(bench):
+    need_criu()
+    node = bench.start("a", env=bench.patched("preflight", "it.before_dump = lambda pids: None"))
+    member = bench.member(node, bench.spec(*python(FLEETING))).start()
+    bench.await_progress(50)
+    assert not any(it.usage.refusals for beat in bench.heartbeats for it in beat.members)
+    (bench.folder / "linger").touch()
+    until(lambda: any(it.usage.refusals for it in bench.heartbeats[-1].members))
+    report = member.save(final=True)
+    assert (report.phase, report.image) == (Phase.RUNNING, None)
+    assert "/task/" in report.failure.message and not member.is_frozen()

@@ -168,14 +168,15 @@ def test_a_job_runs_on_when_its_store_is_unavailable(bench, pair, fault):
 
 
 def test_a_dump_that_criu_refuses_names_the_cause_and_leaves_the_job_running(bench, pair):
-    connect = "import os, socket, sys; s = socket.socket(socket.AF_UNIX); s.connect('outside')"
-    job = python(f"{connect}; s.set_inheritable(True); os.execvp('sh', {COUNTER})")
-    with socket.create_server(str(bench.folder / "outside"), family=socket.AF_UNIX) as outside:
-        member = bench.member(pair[0], bench.spec(*job)).start()
-        with outside.accept()[0]:
-            report = member.save(final=True)
-    assert (report.phase, report.failure.code) == (Phase.RUNNING, "dump_failed")
-    assert "unix" in report.failure.message
+    cork = "s = socket.socket(type=socket.SOCK_DGRAM); s.setsockopt(socket.SOL_UDP, 1, 1); "
+    cork += "s.sendto(b'x', ('127.0.0.1', 9))"
+    job = python(f"import os, socket; {cork}; s.set_inheritable(True); os.execvp('sh', {COUNTER})")
+    member = bench.member(pair[0], bench.spec(*job)).start()
+    for _ in ("running", "stopped beforehand, as after any failure"):
+        bench.assert_counted()
+        report = member.save(final=True)
+        assert (report.phase, report.failure.code) == (Phase.RUNNING, "dump_failed")
+    assert "corked" in report.failure.message
     assert len(report.failure.message) < 400
     bench.assert_counted()
 

@@ -80,16 +80,16 @@ def test_spawned_workers_with_queues_and_shared_memory_lose_nothing_in_two_moves
     bench.assert_counted()
 
 
-def test_a_job_that_works_in_the_hosts_shared_memory_or_names_it_keeps_it(bench, pair, request):
+def test_a_job_that_works_in_the_hosts_shared_memory_or_names_it_keeps_it(bench, pair):
     a, b = pair
-    (folder := Path("/dev/shm", f"decamp-test-{uuid.uuid4().hex}")).mkdir()
-    request.addfinalizer(folder.rmdir)
+    folder = Path("/dev/shm", f"decamp-test-{uuid.uuid4().hex}")
+    for node in pair:
+        node.path(folder).mkdir()
     member = bench.member(a, bench.spec(*COUNTER, cwd=str(folder))).start().move(b)
     bench.assert_counted()
-    (folder / "finish").touch()
-    request.addfinalizer((folder / "finish").unlink)
+    b.path(folder / "finish").touch()
     member.await_phase(Phase.EXITED)
-    reader = bench.member(a, bench.spec("test", "-e", folder / "finish")).start()
+    reader = bench.member(b, bench.spec("test", "-e", folder / "finish")).start()
     assert reader.await_phase(Phase.EXITED).exit_code == 0
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import socket
 
 import pytest
 
@@ -32,7 +31,7 @@ def exchange(mine):
     return theirs
 
 handshake = Handshake(lambda mine: exchange(mine) and mine)
-step, life, outside = 0, os.urandom(4).hex(), None
+step, life, corked = 0, os.urandom(4).hex(), None
 if handshake.restored:
     step, life = json.loads((handshake.restored / "state").read_text())
 while True:
@@ -40,8 +39,13 @@ while True:
     os.write(1, f"rank {rank} {life} {step}\\n".encode())
     step += 1
     handshake.offer(lambda folder: (folder / "state").write_text(json.dumps([step, life])))
-    if rank and os.path.exists("undumpable") and not outside:
-        (outside := socket.socket(socket.AF_UNIX)).connect("undumpable")
+    if not os.path.exists("undumpable"):
+        corked = None
+    elif rank and not corked:  # CRIU refuses half of a datagram.
+        corked = socket.socket(type=socket.SOCK_DGRAM)
+        corked.setsockopt(socket.SOL_UDP, 1, 1)
+        corked.sendto(b"x", ("127.0.0.1", 9))
+        open("corked", "w").close()
     time.sleep(0.005)
 """
 JOBS = {
@@ -93,14 +97,10 @@ def test_a_gang_moves_saves_and_recovers_as_one(tmp_path, method):
         assert talk.rewinds() == [[], []]
         saved_by = len(talk.said(0))
 
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(str(tmp_path / "draft"))
-            listener.listen()
-            listener.settimeout(60)
-            (tmp_path / "draft").rename(tmp_path / "undumpable")
-            with listener.accept()[0]:
-                assert "rank 1" in fleet.decamp("move", "gang", code=1).text
-            (tmp_path / "undumpable").unlink()
+        (tmp_path / "undumpable").touch()
+        wait_for((tmp_path / "corked").exists)
+        assert "rank 1" in fleet.decamp("move", "gang", code=1).text
+        (tmp_path / "undumpable").unlink()
         assert talk.rewinds() == [[], []]
 
         lost = fleet.job("gang")["nodes"][1]

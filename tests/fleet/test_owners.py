@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -159,13 +158,17 @@ def test_a_name_or_label_is_only_text_to_the_store_the_state_folder_and_the_subj
 
 
 def test_a_secret_in_the_environment_is_in_no_log_status_story_or_error(fleet, moved):
-    # CRIU refuses half of a connection, and its log is then kept.
-    connect = 'socket S, AF_UNIX, SOCK_STREAM, 0; connect S, pack_sockaddr_un("../out"); sleep'
-    with socket.create_server(str(fleet.folder / "out"), family=socket.AF_UNIX) as outside:
-        (fleet.folder / "out").chmod(0o777)
-        assert submit(fleet, "alice", "tied", (program("perl"), "-MSocket", "-e", connect), "t").ok
-        with outside.accept()[0]:
-            undumped = ask(fleet, "alice", JobRequest, verb="checkpoint", job="tied")
+    # CRIU refuses half of a datagram, and its log is then kept.
+    cork = """
+        socket S, AF_INET, SOCK_DGRAM, 0; setsockopt S, 17, 1, 1;
+        send S, "x", 0, pack_sockaddr_in(9, INADDR_LOOPBACK);
+        open F, ">../out"; syswrite F, "corked"; close F; sleep
+    """
+    (out := fleet.folder / "out").touch()
+    out.chmod(0o666)
+    assert submit(fleet, "alice", "tied", (program("perl"), "-MSocket", "-e", cork), "t").ok
+    wait_for(out.read_text)
+    undumped = ask(fleet, "alice", JobRequest, verb="checkpoint", job="tied")
     failures = [
         undumped,
         submit(fleet, "alice", "missing", ("no-such-program",)),
