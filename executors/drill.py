@@ -21,6 +21,7 @@ from decamp.events.values import Model, format_duration, format_size
 from decamp.executors import inventory, processes
 from decamp.executors.errands import run_errand
 from decamp.executors.failures import Failed, explain, heed
+from decamp.executors.files.mounts import Mounts
 from decamp.executors.folder import MemberFolder, Record, Site, member_folders
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
@@ -122,7 +123,7 @@ def _not_made(cause: str) -> Failure:
 def _restore(task: _Task) -> None:
     spec, image = task.spec, task.image
     site = task.site.model_copy(update={"drill": True})
-    _isolate(task)
+    mounts = _isolate(task)
     member = MemberId(job=image.job, epoch=image.origin.epoch, rank=image.rank)
     folder = MemberFolder(task.scratch / str(member))
     folder.create()
@@ -139,12 +140,15 @@ def _restore(task: _Task) -> None:
         node="-", incarnation="", expires=0, member=member, serial=0, spec=spec, image=image
     )
     try:
-        Transparent(job, order, site).load(store, manifest)
+        method = Transparent(job, order, site)
+        method._place.files.mounts = mounts
+        method.load(store, manifest)
     finally:
         job.network.remove()  # The kernel would too, but perhaps not before the next drill.
 
 
-def _isolate(task: _Task) -> None:
+def _isolate(task: _Task) -> Mounts:
+    """Return the node's own mounts, which afterwards lie behind overlays."""
     spec = task.spec
     # The image's files and its processes are both held in memory, and live jobs come first.
     needed = 2 * task.image.size + _ROOM_TO_WORK
@@ -157,12 +161,15 @@ def _isolate(task: _Task) -> None:
     Path("/proc/self/oom_score_adj").write_text("1000")
     for path in filter(None, (spec.cwd, spec.log, spec.bundle, *spec.directories)):
         os.path.exists(path)  # noqa: PTH110  # An automount must happen before we look at mounts.
+    mounts = Mounts()
+    mounts.pin()
     try:
         quarantine.enter(task.scratch.resolve(), room=spare // 2)
     except OSError as error:
         message = f"this node cannot isolate a drill: {error}; it needs the overlay file system"
         raise Failed("drill_failed", message, Blame.PASSING) from error
     quarantine.empty(Path(spec.log))
+    return mounts
 
 
 def main() -> None:

@@ -82,6 +82,14 @@ class Record(Model):
         return self.but(answered=max(serial, self.answered), **(blank | changes))
 
 
+class FileUsage(Model):
+    """What a shim knows of its job's files, for heartbeats."""
+
+    v: Literal[1] = 1
+    unsaved_bytes: int = 0
+    warnings: tuple[str, ...] = ()
+
+
 class MemberFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -93,6 +101,7 @@ class MemberFolder:
         self.last_resort = path / "last-resort.json"
         """A save on standing orders. It stands outside the engine's order of commands."""
         self.renewed = path / "renewed"
+        self.file_usage = path / "file-usage.json"
         self.lock = path / "lock"
         self.log = path / "shim.log"
         self.bell = path / "bell"
@@ -137,6 +146,15 @@ class MemberFolder:
             return parse(Record, data, self.record)
         except ValueError:  # Cut short by a power failure, which the processes did not outlive.
             return Record(phase=Phase.RUNNING, boot_id="unknown")
+
+    def read_file_usage(self) -> FileUsage:
+        with contextlib.suppress(OSError, ValueError):
+            return FileUsage.model_validate_json(self.file_usage.read_bytes())
+        return FileUsage()
+
+    def write_file_usage(self, usage: FileUsage) -> None:
+        with contextlib.suppress(OSError):  # The state folder may be full.
+            replace(self.file_usage, usage.model_dump_json().encode())
 
     def order_file(self, serial: int) -> Path:
         return self.orders / f"{serial}.json"

@@ -33,9 +33,12 @@ def _usage(member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int]) ->
     refusals = preflight.obstacles(pids)
     if pids and (spec := member.spec):
         refusals += gpus.obstacles(spec, pids, gpu_bytes)
+    files = member.folder.read_file_usage()
     return Usage(
         host_bytes=sum(map(processes.resident_bytes, pids)),
         gpu_bytes=sum(gpu_bytes.get(pid, 0) for pid in pids),
         obstacles=tuple(dict.fromkeys(each.code for each in refusals)),
         refusals=tuple(refusals),
+        file_bytes=files.unsaved_bytes,
+        warnings=files.warnings,
     )

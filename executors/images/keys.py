@@ -6,9 +6,12 @@ that knows nothing of sharing deletes only numbered folders, and so can do them 
 
 import re
 
+from decamp.events.model import MemberId
+
 JOBS = "jobs"
 
 _MANIFEST = re.compile(r"manifest-(\d+)\.json")
+_CHANGES = re.compile(rf"{JOBS}/[^/]+/changes/(\d+)-(\d+)-(\d+)-(\d+)")
 _JOB = re.compile(rf"{JOBS}/([^/]+)/")
 _CHECKPOINT = re.compile(rf"{JOBS}/[^/]+/(?:(\d+)/|chunks/(\d+)-)")
 
@@ -23,6 +26,21 @@ def checkpoint_folder(job: str, checkpoint: int) -> str:
 
 def chunk_folder(job: str) -> str:
     return f"{job_folder(job)}/chunks"
+
+
+def changes_folder(job: str) -> str:
+    return f"{job_folder(job)}/changes"
+
+
+def changes(member: MemberId, serial: int, number: int) -> str:
+    """A segment of what a run wrote after the save or the restore that had this serial."""
+    return f"{changes_folder(member.job)}/{member.epoch}-{serial}-{member.rank}-{number}"
+
+
+def changes_numbers(key: str) -> tuple[int, ...]:
+    """A segment's epoch, serial, rank and number. Nothing for any other key."""
+    found = _CHANGES.fullmatch(key)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def manifest(job: str, checkpoint: int, rank: int) -> str:

@@ -7,6 +7,7 @@ and it learns what is shared from every manifest in the store, and not from the 
 import logging
 from collections.abc import Collection
 
+from decamp.events.commands import NOTE
 from decamp.executors.images import keys, manifests
 from decamp.executors.images.errors import ImageError, unavailable
 from decamp.executors.images.store import Store
@@ -18,9 +19,10 @@ _LOOKS = 4
 
 def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
     folder = keys.job_folder(job)
+    listed = store.list(folder)
     doomed = {
         key: checkpoint
-        for key in store.list(folder)
+        for key in listed
         if (checkpoint := keys.checkpoint_of(key)) is not None
         and checkpoint <= through
         and checkpoint not in keep
@@ -31,6 +33,7 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
     for checkpoint in {doomed[key] for key in promises}:
         store.sync(keys.checkpoint_folder(job, checkpoint))
     store.sync(folder)
+    store.delete(*_outdated_changes(listed, min({*keep, through + 1} - {NOTE})))
     if not (rest := doomed.keys() - promises):
         return
     try:
@@ -42,6 +45,11 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
         log.warning("no chunk is deleted, since a manifest may need any of them: %s", error)
         return
     store.delete(*sorted(rest - needed))
+
+
+def _outdated_changes(listed: list[str], oldest: int) -> list[str]:
+    """A restore needs only what was written after its checkpoint."""
+    return [key for key in listed if (named := keys.changes_numbers(key)) and named[1] < oldest]
 
 
 def _needed(store: Store, folder: str) -> set[str]:

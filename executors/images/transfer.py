@@ -13,9 +13,10 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Literal, Protocol, Self
 
 from decamp.events.manifest import Chunk, Manifest, Stream
 from decamp.events.model import Image, Owner
@@ -28,6 +29,7 @@ from decamp.executors.images.shelf import Shelf
 from decamp.executors.images.store import Store
 
 __all__ = [
+    "Bytes",
     "Sink",
     "Source",
     "Upload",
@@ -35,6 +37,7 @@ __all__ = [
     "download",
     "fill",
     "find",
+    "read",
     "read_manifest",
     "upload",
     "verify",
@@ -64,6 +67,21 @@ class Sink(Protocol):
         """These bytes are all zero. Fresh memory needs nothing done."""
 
 
+@dataclass(frozen=True)
+class Bytes:
+    """A `Source`."""
+
+    name: str
+    data: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def read(self, offset: int, into: memoryview) -> None:
+        into[:] = self.data[offset : offset + len(into)]
+
+
 class Upload:
     """One image's streams on their way into a store. They are no image until `commit`.
 
@@ -74,12 +92,13 @@ class Upload:
     def __init__(
         self, store: Store, job: str, checkpoint: int, rank: int, base: Image | None = None
     ) -> None:
-        self._store, self._job = store, job
+        self._store, self._job, self.checkpoint = store, job, checkpoint
         self._key = partial(keys.chunk, job, checkpoint, rank, secrets.token_hex(8))
         self._begun: list[str] = []
-        self._listed: list[tuple[Stream, slice]] = []  # With the part of `_begun` that is its own.
+        self._listed: list[tuple[Stream, slice | None]] = []
+        """With the part of `_begun` that is its own, unless it has its chunks already."""
         self._done: dict[str, Chunk] = {}
-        self._held = _held_by(store, job, base) if base else {}
+        self._reusable, self._held = _held_by(store, job, base) if base else ({}, {})
         secret, pace = store.keyring.writer(job), Pace(store.threads)
         self._packers = [Packer(store, secret, pace, self._held) for _ in range(store.threads)]
 
@@ -100,6 +119,17 @@ class Upload:
     ) -> None:
         self.add(map(_entry, sources), check)
 
+    def add_files(self, sources: Iterable[Source]) -> None:
+        """Their names may lie in a folder that has been added."""
+        self.add(_entry(source, "file") for source in sources)
+
+    def reuse(self, name: str) -> bool:
+        """Add the base's stream of this name as it is, if it has one and its chunks are there."""
+        stream = self._reusable.get(name)
+        if stream:
+            self._listed.append((stream, None))
+        return bool(stream)
+
     def start_over(self) -> None:
         """Forget the streams so far. Their chunks serve again, where the bytes are the same."""
         self._listed.clear()
@@ -109,6 +139,8 @@ class Upload:
         """Make all of it durable."""
         streams = tuple(
             stream.model_copy(update={"chunks": tuple(map(self._done.get, self._begun[part]))})
+            if part
+            else stream
             for stream, part in self._listed
         )
         _settle(self._store, self._job, (chunk for each in streams for chunk in each.chunks))
@@ -170,6 +202,13 @@ def fill(store: Store, manifest: Manifest, sinks: Mapping[str, Sink]) -> None:
     _fill(store, store.shelf, manifest, sinks)
 
 
+def read(store: Store, manifest: Manifest, name: str) -> bytes:
+    """All of one stream."""
+    sink = _Buffer(bytearray(next(each.size for each in manifest.streams if each.name == name)))
+    fill(store, manifest, {name: sink})
+    return bytes(sink.data)
+
+
 def verify(store: Store, manifest: Manifest) -> None:
     """Check all that `download` would, in the store itself, and write nothing."""
     _fill(store, None, manifest, {each.name: _Nowhere() for each in manifest.streams})
@@ -205,28 +244,45 @@ class _Nowhere:
         pass
 
 
-def _entry(source: Source) -> tree.Entry:
+@dataclass(frozen=True)
+class _Buffer(_Nowhere):
+    data: bytearray
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.data[offset : offset + len(data)] = data
+
+
+def _entry(source: Source, kind: Literal["file", "range"] = "range") -> tree.Entry:
     size = source.size
     pieces = (
         Piece(min(chunks.SIZE, size - offset), partial(source.read, offset))
         for offset in range(0, size, chunks.SIZE)
     )
-    return Stream(name=source.name, kind="range"), pieces
+    return Stream(name=source.name, kind=kind), pieces
 
 
-def _held_by(store: Store, job: str, base: Image) -> dict[str, Chunk]:
-    """Its chunks that are still in the job's shared folder. Under another key, no hash matches."""
+def _held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], dict[str, Chunk]]:
+    """Its streams by name and its chunks by hash, as far as the job's shared folder still has them.
+
+    Nothing is shared across a change of key.
+    """
     present = set(store.list(keys.chunk_folder(job)))
     try:
         manifest = read_manifest(store, base)
     except ImageError as error:
         log.warning("nothing is shared with checkpoint %d: %s", base.checkpoint, error)
-        return {}
-    return {
-        chunk.hash: chunk.model_copy(update={"shared": True})
-        for chunk in manifest.chunks
-        if chunk.hash and chunk.key in present
-    }
+        return {}, {}
+    secret, streams, by_hash = store.keyring.writer(job), dict[str, Stream](), dict[str, Chunk]()
+    for stream in manifest.streams:
+        usable = tuple(
+            chunk.model_copy(update={"shared": bool(chunk.key)})
+            for chunk in stream.chunks
+            if not chunk.key or (chunk.key in present and chunk.key_id == (secret and secret.id))
+        )
+        by_hash |= {chunk.hash: chunk for chunk in usable if chunk.hash}
+        if len(usable) == len(stream.chunks):
+            streams[stream.name] = stream.model_copy(update={"chunks": usable})
+    return streams, by_hash
 
 
 def _settle(store: Store, job: str, used: Iterable[Chunk]) -> None:

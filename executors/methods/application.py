@@ -33,6 +33,7 @@ class Application(Method):
         job, name = self._job, f"SIG{self._spec.signal or 'USR1'}"
         if name not in signal.Signals.__members__:
             raise Failed("bad_signal", f"there is no signal {name}; use one like USR1", Blame.JOB)
+        self._place.files.prepare_save([])
         handlers = self._await_handlers(signal.Signals[name])
         clear_marker(job.folder)
         _ask(job.folder)

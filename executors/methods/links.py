@@ -13,24 +13,26 @@ from pathlib import Path
 from decamp.events.model import Owner
 from decamp.executors import processes
 from decamp.executors.failures import Failed
+from decamp.executors.files.scope import is_deleted
 from decamp.executors.images.directory import opened
 from decamp.executors.runtimes import rights, sandbox
 
+_PREFIX = "link_remap."
 
-def collect(pids: Iterable[int]) -> dict[str, str]:
-    """Remove the links to these processes' files. Return, for each, a name that its file keeps."""
-    links = {}
+
+def collect(pids: Iterable[int]) -> dict[str, str | None]:
+    """Find the links to these processes' files, each with a lasting name in its folder, if any."""
+    links: dict[str, str | None] = {}
     for folder, inodes in _renamed_files(pids).items():
         with contextlib.suppress(OSError):
             names: dict[int, list[str]] = {inode: [] for inode in inodes}
             for entry in os.scandir(folder):
-                names.get(entry.inode(), []).append(entry.path)
+                ours = entry.name.startswith(_PREFIX)
+                names.get(entry.stat().st_ino if ours else entry.inode(), []).append(entry.path)
             for same in names.values():
-                made = [name for name in same if Path(name).name.startswith("link_remap.")]
-                if kept := set(same) - set(made):
-                    for link in made:
-                        Path(link).unlink()
-                        links[sandbox.outside(link)] = sandbox.outside(min(kept))
+                made = [name for name in same if Path(name).name.startswith(_PREFIX)]
+                kept = (name for name in same if name not in made and not is_deleted(name))
+                links |= dict.fromkeys(made, min(kept, default=None))
     return links
 
 

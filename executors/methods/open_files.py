@@ -1,75 +1,112 @@
-"""The files that a job's processes hold open or mapped, which CRIU opens again by their paths."""
+"""The files that a job's processes hold open or mapped, which CRIU opens again by their paths.
+
+Where a path no longer leads to the file that was open, CRIU is given the image's copy in its place.
+The copy is then deleted, so the processes hold it like any file that has been replaced.
+"""
 
 import contextlib
+import os
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
-from decamp.events.compatibility import refuse_restore
 from decamp.events.manifest import Manifest, MappedFile
 from decamp.events.values import Model
-from decamp.executors.failures import heed
+from decamp.executors.files import contents
+from decamp.executors.files.mounts import Mounts
 from decamp.executors.folder import Site
-from decamp.executors.images import threads
+from decamp.executors.images.store import open_store
 from decamp.executors.job import Job
-from decamp.executors.methods import held, links
+from decamp.executors.methods import criu, deleted_files, described_files, links, protobuf
+from decamp.executors.runtimes import sandbox
 from decamp.executors.runtimes.place import Place
+
+_FILE = 3
+_NAME, _SIZE = 6, 8
 
 
 class _Layout(Model):
     links: dict[str, str]
-    open_files: list[held.HeldFile] = []  # noqa: RUF012
 
 
 class OpenFiles:
     def __init__(self, job: Job, order: Prepare, site: Site, place: Place) -> None:
-        self._job, self._order, self._site, self._place = job, order, site, place
+        self._job, self._owner, self._site, self._place = job, order.spec.owner, site, place
         self._links: dict[str, str] = {}
+        self._copies: dict[str, Path] = {}
+        """By the host's path that each stands in for, relative to the handshake folder."""
 
     def before_dump(self) -> None:
         """While the job still runs."""
-        # From a cold disk this takes seconds, which pass while the driver works.
-        threads.aside(partial(held.mapped_files, self._on_host(), self._carried()))
+        self._place.files.prepare_save(self._job.pids())
 
     def after_dump(self) -> None:
         """Also after one that failed."""
-        self._links = links.collect(self._job.pids())
+        images, made = self._job.folder.spool / criu.IMAGES, links.collect(self._job.pids())
+        try:
+            if (images / "inventory.img").exists():  # CRIU writes it last.
+                nameless = [link for link, name in made.items() if not name]
+                deleted_files.carry(images, nameless, self._owner)
+        finally:
+            for link in made:
+                Path(link).unlink(missing_ok=True)
+        self._links = {sandbox.outside(k): sandbox.outside(v) for k, v in made.items() if v}
+        self._place.holds_processes = True
 
     def describe(self) -> tuple[tuple[MappedFile, ...], dict[str, JsonValue]]:
         """The manifest's `files`, and what to add to its layout."""
-        spec = self._order.spec
-        exempt = [Path(spec.log).resolve(), *self._carried()]
-        open_files = held.describe(self._on_host(), spec.owner, exempt)
-        layout = _Layout(links=self._links, open_files=open_files)
-        return held.mapped_files(self._on_host(), self._carried()), layout.model_dump()
+        return (), _Layout(links=self._links).model_dump()
 
     def check(self, manifest: Manifest) -> None:
-        """Raise if a file that stays behind is not as the image knew it."""
-        now = held.describe_all(was.path for was in manifest.files)
-        changed = [was.path for was, is_ in zip(manifest.files, now, strict=True) if was != is_]
-        if changed and (image := self._order.image):
-            gpus = () if self._site.drill else self._order.gpus
-            origin = image.origin.model_copy(update={"gpus": image.origin.gpus[: len(gpus)]})
-            image = image.model_copy(update={"origin": origin})
-            heed(refuse_restore(image, self._site.host, gpus, changed_files=changed))
-        layout = _Layout.model_validate(manifest.layout)
-        self._place.remark(held.check(layout.open_files, self._order.spec.owner))
+        self._place.remark(described_files.check(manifest, self._owner))
 
     def amend(self, manifest: Manifest) -> None:
         """Change CRIU's record of the files, once the sandbox is built."""
+        plan = self._place.files.plan
+        if plan.private:
+            self._fetch_copies(manifest)
+        if plan.private or plan.as_found:
+            mounts, path = Mounts(), self._job.folder.data / criu.IMAGES / "files.img"
+            records = [self._amended(each, mounts) for each in protobuf.read_all(path)]
+            protobuf.write_all(path, records)
 
     @contextlib.contextmanager
     def provided(self, manifest: Manifest) -> Iterator[None]:
         """Around CRIU's restore."""
-        with links.provided(_Layout.model_validate(manifest.layout).links, self._order.spec.owner):
+        folder = self._job.folder
+        copies = deleted_files.provide(folder.data / criu.IMAGES, folder.handshake)
+        with links.provided(_Layout.model_validate(manifest.layout).links, self._owner):
             yield
+        for copy in (*copies, *(folder.handshake / each for each in self._copies.values())):
+            copy.unlink(missing_ok=True)
 
-    def _on_host(self) -> list[int]:
-        """The processes whose paths are the host's. A container accounts for its own files."""
-        return [] if self._order.spec.bundle else self._job.pids()
+    def _fetch_copies(self, manifest: Manifest) -> None:
+        """Each keeps its name, by which programs find a library among their mappings."""
+        site, folder, private = (
+            self._site,
+            self._job.folder.handshake,
+            self._place.files.plan.private,
+        )
+        for entry in private:
+            self._copies[entry.path] = Path(deleted_files.new_folder(), Path(entry.path).name)
+            (folder / self._copies[entry.path].parent).mkdir()
+        files = {str(folder / self._copies[each.path]): each for each in private}
+        contents.download(open_store(site.store, site.access), manifest, files, None)
+        for path, entry in files.items():
+            Path(path).chmod(entry.mode & 0o777)
+            os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
+            for each in (path, Path(path).parent):
+                os.chown(each, self._owner.uid, self._owner.gid)
 
-    def _carried(self) -> list[Path]:
-        return [Path(path).resolve() for path in self._job.homes]
+    def _amended(self, entry: bytes, mounts: Mounts) -> bytes:
+        record = protobuf.part(entry, _FILE)
+        name = os.fsdecode(protobuf.part(record, _NAME))
+        path = mounts.on_host(name) if name else None
+        if copy := self._copies.get(path or ""):
+            inside = deleted_files.HANDSHAKE / copy
+            return protobuf.replace(entry, _FILE, protobuf.replace(record, _NAME, bytes(inside)))
+        if path in self._place.files.plan.as_found:
+            return protobuf.replace(entry, _FILE, protobuf.without(record, _SIZE))
+        return entry

@@ -16,6 +16,8 @@ from decamp.events.reports import Blame
 from decamp.events.values import Model
 from decamp.executors import processes
 from decamp.executors.failures import Failed
+from decamp.executors.files import job_files
+from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import Site
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
@@ -29,6 +31,9 @@ from decamp.executors.runtimes.trees import Tree
 _RUNTIME = ".decamp-runtime"
 _STOP_PATIENCE = 10.0
 _IN_HOST_SHM = re.compile(rf"{sandbox.HOST_SHM}/[\w-][\w.-]*")
+
+
+_FILES: dict[Job, JobFiles] = {}
 
 
 class _Carried(Model):
@@ -49,6 +54,8 @@ class Place:
         self._job, self._order, self._spec, self._site = job, order, order.spec, site
         self._member, self._anew = order.member, order.image is None
         self._directories: list[Directory] = []
+        self.files = _FILES[job] = _FILES.get(job) or JobFiles(job.folder, order, site)
+        self.holds_processes = False
         self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
 
     @property
@@ -62,7 +69,7 @@ class Place:
     def pack(self) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
         """What to add to a `Capture`'s trees and layout. If there is any, the job is frozen."""
         job, additions, carried = self._job, [], []
-        if job.homes or self._spec.bundle:
+        if job.homes or self._site.sandboxed:
             job.freeze()
             give_up = time.monotonic() + _STOP_PATIENCE
             while not all(map(processes.is_still, job.pids())) and time.monotonic() < give_up:
@@ -72,6 +79,7 @@ class Place:
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
             exempt = self._exempt(path)
             additions.append(partial(trees.add, carried[-1].tree, home, self._spec.owner, exempt))
+        additions.append(partial(self.files.save, job.pids() if self.holds_processes else []))
         if self._spec.bundle:
             (job.folder.spool / _RUNTIME).mkdir(mode=0o700, parents=True)
             self.runtime.pack(job.folder.spool / _RUNTIME)
@@ -91,7 +99,10 @@ class Place:
             Tree(store, manifest, _RUNTIME).download(self._job.folder.spool)
             self.runtime.unpack(self._job.folder.spool)
             self._job.folder.discard_spool()
-        return trees.without(manifest, {_RUNTIME, *(each.tree for each in carried)})
+        for remark in self.files.restore(store, manifest, self._directory_paths()):
+            self.remark(remark)
+        taken = {_RUNTIME, *job_files.STREAMS, *(each.tree for each in carried)}
+        return trees.without(manifest, taken)
 
     def build(self, own_shm: bool | None = None) -> None:
         """An image says whether its job had a /dev/shm of its own."""
@@ -115,6 +126,9 @@ class Place:
                     folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
                 self.runtime.show(path, folder)
                 os.close(folder)
+        if self._site.sandboxed and not self._site.drill:
+            self.files.watch(self._directory_paths())
+            job.leaving.callback(self.files.finish)
         if self.address:
             with job.gate:
                 job.network.build(self.address, None if self._site.drill else self._site.bridge)
@@ -124,6 +138,8 @@ class Place:
         with self._job.gate:
             for directory in self._directories:
                 directory.keep()
+            if init := self._job.init:
+                self.files.start(init)
 
     def launch(self, env: dict[str, str]) -> int:
         """Start the job anew, and return the pid that its main process knows itself by."""
@@ -141,6 +157,9 @@ class Place:
         """Tell the job's owner, through its story, of something that is not as it was."""
         watch = self._job.watch
         watch.remark = "; ".join(filter(None, (watch.remark, news)))
+
+    def _directory_paths(self) -> list[Path | str]:
+        return [*self._job.homes, *self._job.homes.values()]
 
     def _needs_host_shm(self) -> bool:
         """If it names a path there, or may be a client of MPS, which talks through it."""

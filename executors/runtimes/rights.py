@@ -30,6 +30,18 @@ def of(owner: Owner | None) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def on_files(owner: Owner | None) -> Iterator[None]:
+    """The same for access to files alone. The thread keeps root's other capabilities."""
+    with contextlib.ExitStack() as back:
+        if os.geteuid() == 0 and owner and owner.uid:
+            back.callback(_set_groups, os.getgroups())
+            _set_groups(owner.groups)
+            back.callback(_libc.setfsgid, _libc.setfsgid(owner.gid))
+            back.callback(_libc.setfsuid, _libc.setfsuid(owner.uid))
+        yield
+
+
 def _set_groups(groups: Sequence[int]) -> None:
     _call("setgroups", len(groups), (ctypes.c_uint32 * len(groups))(*groups))
 

@@ -1,0 +1,205 @@
+"""What a job has written since each checkpoint, kept in the store as it happens.
+
+A node that dies says nothing more, yet a recovery must tell the files that the job went on to
+write from other people's. So each run stores their names, in segments of a bounded size.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+import zlib
+from dataclasses import dataclass, field, replace
+
+from decamp.events.manifest import Manifest
+from decamp.events.model import MemberId
+from decamp.executors.files.index import Entry, Json, Run
+from decamp.executors.folder import Site
+from decamp.executors.images import ImageError, chunks, keys
+from decamp.executors.images.store import Store, open_store
+
+log = logging.getLogger(__name__)
+
+REPEAT_NS = 10 * 10**9
+"""A file that is written again and again is recorded only this often."""
+
+_SEGMENT = 1000
+_LEAST_PAUSE = 0.2
+_LONGEST_PAUSE = 5.0
+_PAUSE_PER_WRITE = 10
+_RETRY = 5.0
+_MARGIN = 1.0
+
+
+@dataclass(slots=True)
+class Change:
+    path: str
+    mtime_ns: int = 0
+    inode: int = 0
+    shortest: int = 0
+    """The least size that it was seen to have, which shows whether it was written anew."""
+    by_job: bool = False
+    by_others: bool = False
+    moved_here: bool = False
+    before: Entry | None = None
+    """What lay there, if the job had not written it before."""
+
+    def absorb(self, later: "Change") -> None:
+        self.mtime_ns = max(self.mtime_ns, later.mtime_ns)
+        self.inode = later.inode or self.inode
+        self.shortest = min(self.shortest, later.shortest)
+        self.by_job |= later.by_job
+        self.by_others |= later.by_others
+        self.before = self.before or later.before
+
+
+@dataclass(slots=True)
+class Segment:
+    run: Run
+    rank: int = 0
+    ran: bool = True
+    """If not, the run only put files in place."""
+    changes: list[Change] = field(default_factory=list)
+    unrecorded: tuple[int, int] | None = None
+    """The job was making new files, and those with times between these two may be missing."""
+    untracked: list[str] = field(default_factory=list)
+
+
+class Unreadable(Exception):
+    """A segment is damaged."""
+
+
+_JSON = Json(Segment)
+
+
+def read(store: Store, manifest: Manifest) -> list[Segment]:
+    """All that any member has recorded since this image, oldest first."""
+    own_epoch, found = manifest.origin.epoch, []
+    for key in store.list(keys.changes_folder(manifest.job)):
+        if numbers := keys.changes_numbers(key):
+            epoch, serial, *_ = numbers
+            ran_on = epoch == own_epoch and serial >= manifest.checkpoint and not manifest.final
+            if ran_on or epoch > own_epoch:
+                found.append((numbers, key))
+    return [_decode(store, manifest, key) for _, key in sorted(found)]
+
+
+def write(store: Store, member: MemberId, serial: int, number: int, segment: Segment) -> None:
+    key = keys.changes(member, serial, number)
+    data = memoryview(zlib.compress(_JSON.encode(segment), 1))
+    if secret := store.keyring.writer(member.job):
+        data = secret.encrypt(data, key, chunks.new_buffer(len(data)))
+    store.put(key, b"%b\n%b" % (secret.id.encode() if secret else b"", bytes(data)))
+
+
+def _decode(store: Store, manifest: Manifest, key: str) -> Segment:
+    key_id, _, body = store.get(key).partition(b"\n")
+    data: memoryview | None = memoryview(body)
+    if key_id:
+        secret = store.keyring.find(key_id.decode(errors="replace"), manifest.job)
+        data = secret.decrypt(memoryview(body), key, chunks.new_buffer(len(body)))
+    if data and (key_id or not manifest.key_id):
+        with contextlib.suppress(zlib.error, ValueError):
+            return _JSON.decode(zlib.decompress(data))
+    raise Unreadable(store.locate(key))
+
+
+class Recorder:
+    """Stores one run's changes from a thread of its own, so that a slow store delays nothing.
+
+    A file's first change is stored at once. While new files keep coming, they go in batches.
+    """
+
+    def __init__(self, site: Site, member: MemberId, run: Run, untracked: list[str]) -> None:
+        self._site, self._member, self._run, self._untracked = site, member, run, untracked
+        self._changed = threading.Condition()
+        self._serial: int | None = None
+        self._number = 0
+        self._open: dict[str, Change] = {}
+        self._recorded: dict[str, Change] = {}
+        self._unsent: dict[tuple[int, int], dict[str, Change]] = {}
+        self._newest_ns = 0
+        """The time of the latest new file that no segment has yet."""
+        self._sending = False
+        self._store: Store | None = None
+        threading.Thread(target=self._send_forever, daemon=True).start()
+
+    def begin(self, serial: int) -> None:
+        """Record what comes after this save or restore. Before the first, nothing is recorded."""
+        with self._changed:
+            self._serial, self._number, self._open, self._recorded = serial, 0, {}, {}
+
+    def announce(self) -> None:
+        """Store a segment although no file has changed."""
+        with self._changed:
+            if self._serial is not None:
+                self._unsent[self._serial, self._number] = self._open
+                self._changed.notify_all()
+
+    def note(self, change: Change) -> None:
+        with self._changed:
+            if self._serial is None or not _is_news(change, was := self._recorded.get(change.path)):
+                return
+            if was:
+                change, later = replace(was, before=None), change
+                change.absorb(later)
+            elif change.by_job:
+                self._newest_ns = max(self._newest_ns, change.mtime_ns or time.time_ns())
+            if len(self._open) >= _SEGMENT:
+                self._number, self._open = self._number + 1, {}
+            if earlier := self._open.get(change.path):
+                change.before = earlier.before
+            self._open[change.path] = self._recorded[change.path] = change
+            self.announce()
+
+    def flush(self, patience: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._unsent or self._sending), patience)
+
+    def _send_forever(self) -> None:
+        pause = _LEAST_PAUSE
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent)
+                unsent, self._unsent, self._sending = self._unsent, {}, True
+                segments = {name: list(changes.values()) for name, changes in unsent.items()}
+                newest, self._newest_ns = self._newest_ns, 0
+            began = time.monotonic()
+            sent = self._send(segments, (newest, newest + int((pause + _MARGIN) * 1e9)))
+            with self._changed:
+                self._unsent, self._sending = ({} if sent else unsent) | self._unsent, False
+                self._changed.notify_all()
+            if not sent:
+                time.sleep(_RETRY)
+            elif newest:
+                each = (time.monotonic() - began) / len(segments)
+                time.sleep(pause)
+                pause = min(max(_LEAST_PAUSE, _PAUSE_PER_WRITE * each), _LONGEST_PAUSE)
+                with self._changed:  # Once more, to say that nothing is missing from it.
+                    self._unsent.setdefault(max(unsent), unsent[max(unsent)])
+
+    def _send(self, segments: dict[tuple[int, int], list[Change]], gap: tuple[int, int]) -> bool:
+        site, run = self._site, self._run
+        run = replace(run, volumes=dict(run.volumes), until_ns=time.time_ns() + REPEAT_NS)
+        try:
+            store = self._store or open_store(site.store, site.access, expect=site.host.store)
+            for name, changes in sorted(segments.items()):
+                segment = Segment(run, self._member.rank, True, changes, None, self._untracked[:])
+                segment.unrecorded = gap if gap[0] and name == max(segments) else None
+                write(store, self._member, *name, segment)
+        except ImageError as error:
+            log.warning("what the job writes cannot be recorded for now: %s", error)
+            self._store = None  # One that has hung stays failed.
+            return False
+        self._store = store
+        return True
+
+
+def _is_news(change: Change, was: Change | None) -> bool:
+    return (
+        was is None
+        or change.mtime_ns > was.mtime_ns + REPEAT_NS
+        or change.shortest < was.shortest
+        or change.by_job > was.by_job
+        or change.by_others > was.by_others
+    )

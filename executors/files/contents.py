@@ -1,0 +1,156 @@
+"""The contents of a job's files, on their way into an image and out of it.
+
+Small files lie end to end in packs, so that a hundred thousand make a few hundred chunks. A pack is
+named after the versions of its files, so one that an earlier image holds is not even read.
+"""
+
+import base64
+import bisect
+import contextlib
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from decamp.events.manifest import Manifest, Stream
+from decamp.events.model import Owner
+from decamp.executors.files.index import Entry, Index, Json, reading
+from decamp.executors.images import chunks, transfer
+from decamp.executors.images.directory import opened
+from decamp.executors.images.store import Store
+from decamp.executors.runtimes import rights
+
+FOLDER = ".decamp-files"
+"""In an image."""
+
+_INDEX = f"{FOLDER}/index.json"
+_ALONE_FROM = 1024**2
+_FILES_IN_A_PACK = 512
+_JSON = Json(Index)
+
+
+def upload(into: transfer.Upload, index: Index, carried: Iterable[Entry], owner: Owner) -> None:
+    """Store these files and then the index, which says where each of them lies."""
+    packs = [_Pack(f"{FOLDER}/{_name(files)}", files, owner) for files in _group(carried)]
+    for pack in packs:
+        offset = 0
+        for file in pack.files:
+            file.pack, file.offset, offset = pack.name, offset, offset + file.size
+    into.add([(Stream(name=FOLDER, kind="folder", mode=0o700), iter(()))])
+    into.add_files([pack for pack in packs if not into.reuse(pack.name)])
+    into.add_files([transfer.Bytes(_INDEX, _JSON.encode(index))])
+
+
+def read_index(store: Store, manifest: Manifest) -> Index | None:
+    """Images of version 2 have none."""
+    if any(stream.name == _INDEX for stream in manifest.streams):
+        return _JSON.decode(transfer.read(store, manifest, _INDEX))
+    return None
+
+
+def download(
+    store: Store, manifest: Manifest, files: Mapping[str, Entry], owner: Owner | None
+) -> None:
+    """Make each of these files, at the new path that it is listed under, with the owner's rights.
+
+    One whose content is in no image is left full of zeros.
+    """
+    packs = defaultdict[str, list[Entry]](list)
+    with rights.of(owner):
+        for path, file in files.items():
+            with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as new:
+                os.ftruncate(new, file.size)
+                if file.content:
+                    _write(new, memoryview(base64.b64decode(file.content)), 0)
+            if file.pack:
+                packs[file.pack].append(Entry(path, "file", size=file.size, offset=file.offset))
+    sinks = {
+        name: _Pack(name, sorted(members, key=lambda each: each.offset), owner)
+        for name, members in packs.items()
+    }
+    transfer.fill(store, manifest, sinks)
+
+
+@dataclass
+class _Pack:
+    """A `Source` and a `Sink`."""
+
+    name: str
+    files: Sequence[Entry]
+    owner: Owner | None
+
+    def __post_init__(self) -> None:
+        self.size = sum(file.size for file in self.files)
+
+    def read(self, offset: int, into: memoryview) -> None:
+        with rights.of(self.owner):
+            for file, start, part in self._parts(offset, into):
+                if not _read(file, start, part):
+                    part[:] = bytes(len(part))
+                    file.pack = file.version = ""
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with rights.of(self.owner):
+            for file, start, part in self._parts(offset, data):
+                with opened(file.path, os.O_WRONLY | os.O_NOFOLLOW) as descriptor:
+                    _write(descriptor, part, start)
+
+    def zero(self, offset: int, size: int) -> None:
+        """It stays a hole."""
+
+    def _parts(self, offset: int, data: memoryview) -> Iterator[tuple[Entry, int, memoryview]]:
+        """Each file that these bytes overlap, where in it they begin, and its share of them."""
+        first = max(bisect.bisect_right(self.files, offset, key=lambda each: each.offset) - 1, 0)
+        for file in self.files[first:]:
+            start, end = max(file.offset, offset), min(file.offset + file.size, offset + len(data))
+            if start < end:
+                yield file, start - file.offset, data[start - offset : end - offset]
+
+
+def _group(files: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Oldest first, and cut after certain names, so that a file that changes disturbs two packs."""
+    read, written = list[Entry](), list[Entry]()
+    for file in files:
+        if file.size >= _ALONE_FROM:
+            yield [file]
+        elif file.size:
+            (written if file.written_in else read).append(file)
+    read.sort(key=lambda each: each.path)
+    written.sort(key=lambda each: (each.mtime_ns, each.path))
+    for small in (read, written):
+        pack, size = list[Entry](), 0
+        for file in small:
+            pack.append(file)
+            size += file.size
+            is_cut = zlib.crc32(os.fsencode(file.path)) % _FILES_IN_A_PACK == 0
+            if is_cut or size > chunks.SIZE - _ALONE_FROM or file is small[-1]:
+                yield pack
+                pack, size = [], 0
+
+
+def _name(files: Sequence[Entry]) -> str:
+    return blake3(" ".join(file.version for file in files).encode()).hexdigest(16)
+
+
+def _read(file: Entry, start: int, into: memoryview) -> bool:
+    """Say whether these bytes will do. The job is frozen, but somebody else may be writing."""
+    with contextlib.suppress(OSError), reading(file.path) as descriptor:
+        done = 0
+        while done < len(into) and (got := os.preadv(descriptor, [into[done:]], start + done)):
+            done += got
+        now = os.fstat(descriptor)
+        if now.st_mtime_ns != file.mtime_ns:
+            file.version = ""  # No later image may take this copy for the file.
+        # One that the job only reads may never rest, like SSSD's cache, and it expects that.
+        sound = file.version or now.st_size > file.size or not file.written_in
+        return bool(sound) and done == len(into) and now.st_ino == file.inode
+    return False
+
+
+def _write(descriptor: int, data: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)

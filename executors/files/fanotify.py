@@ -1,0 +1,212 @@
+"""The kernel's two ways of reporting writes, each as a stream of events on paths."""
+
+import contextlib
+import ctypes
+import os
+import select
+import struct
+import subprocess
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from decamp.events.model import Owner
+from decamp.executors import processes
+from decamp.executors.files.mounts import Mount
+from decamp.executors.images.directory import opened
+from decamp.executors.runtimes import init, rights
+from decamp.executors.runtimes.launch import INIT, INIT_ENV
+
+MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
+ON_FOLDER = 0x40000000
+
+Writer = Literal["job", "other", "unknown"]
+
+_CLOEXEC_NONBLOCK_UNLIMITED = 0x1 | 0x2 | 0x10
+_REPORT_FOLDER_AND_NAME = 0x400 | 0x800
+_ADD, _MARK_MOUNT, _MARK_FILESYSTEM = 0x1, 0x10, 0x100
+_AT_FDCWD = -100
+_EVENT = struct.Struct("=I4xQii")
+_FSID, _HANDLE, _HANDLE_HEADER = 4, 12, 8
+"""Offsets in the record that follows an event, and the size of an empty `file_handle`."""
+_READ_SIZE = 256 * 1024
+_LONGEST_EVENT = 1024
+_FILES_AT_ONCE = 64
+_RELAY = (*INIT[:-1], str(Path(__file__).absolute().with_name("relay.py")))
+_RELAY_PATIENCE = 10.0
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _Group:
+    def __init__(self, flags: int) -> None:
+        opening = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+        self.fd: int = _libc.fanotify_init(_CLOEXEC_NONBLOCK_UNLIMITED | flags, opening)
+        if self.fd < 0:
+            raise OSError(number := ctypes.get_errno(), f"fanotify: {os.strerror(number)}")
+
+    def _mark(self, kind: int, events: int, path: str) -> bool:
+        mask = ctypes.c_uint64(events)
+        return not _libc.fanotify_mark(self.fd, _ADD | kind, mask, _AT_FDCWD, os.fsencode(path))
+
+
+class NameEvents(_Group):
+    """All that anybody on this machine writes, makes, renames or deletes on a file system.
+
+    It needs Linux 5.9 and file handles, which most local file systems have and NFS lacks.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_REPORT_FOLDER_AND_NAME)
+        self._mounts: dict[int, list[Mount]] = {}
+        self._namespace: int | None = None
+        self._relay: subprocess.Popen[bytes] | None = None
+
+    def watch(self, mounts: list[Mount]) -> bool:
+        """These are the host's mounts of one file system. Say whether it can be watched."""
+        events = MODIFY | CLOSE_WRITE | MOVED_FROM | MOVED_TO | CREATE | DELETE | ON_FOLDER
+        if marked := self._mark(_MARK_FILESYSTEM, events, mounts[-1].point):
+            self._mounts[mounts[-1].fsid] = mounts[::-1]
+        return marked
+
+    def attach(self, pid: int) -> None:
+        """The job is all that runs in this process's PID namespace."""
+        with contextlib.suppress(OSError):  # It has ended already.
+            self._namespace = os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY)
+
+    def read(self) -> Iterator[tuple[str, int, Writer]]:
+        """Each event so far: a path, what happened there, and who did it."""
+        folders: dict[bytes, str | None] = {}
+        while True:
+            data, from_inside = self._read()
+            for mask, pid, folder, name in _named_events(data):
+                if folder not in folders:
+                    folders[folder] = self._path_of(folder)
+                if (path := folders[folder]) is not None:
+                    yield f"{path}/{os.fsdecode(name)}", mask, _writer(pid, from_inside)
+            if len(data) < _READ_SIZE - _LONGEST_EVENT:
+                return
+
+    def _read(self) -> tuple[bytes, bool]:
+        """Also whether they were read from inside, which is impossible once the job has ended."""
+        for _ in range(2):
+            try:
+                self._relay = self._relay or self._start_relay()
+                return _ask(self._relay), True
+            except (OSError, EOFError):
+                if relay := self._relay:
+                    relay.kill()
+                self._relay = None
+        with contextlib.suppress(BlockingIOError):
+            return os.read(self.fd, _READ_SIZE), False
+        return b"", False
+
+    def _start_relay(self) -> subprocess.Popen[bytes]:
+        def spawn() -> subprocess.Popen[bytes]:
+            if self._namespace is None:
+                raise ProcessLookupError
+            init.call("setns", self._namespace, init.CLONE_NEWPID)
+            return subprocess.Popen(
+                [*_RELAY, str(self.fd), str(_READ_SIZE)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                env=INIT_ENV,
+                pass_fds=[self.fd],
+                start_new_session=True,
+            )
+
+        with ThreadPoolExecutor(1) as thread:  # `setns` is for good, so the thread is then dropped.
+            relay = thread.submit(spawn).result()
+        # A namespace's first process cannot end before all the others have been reaped.
+        threading.Thread(target=relay.wait, daemon=True).start()
+        return relay
+
+    def _path_of(self, folder: bytes) -> str | None:
+        """Where the folder is now, which takes in any rename since the event."""
+        fsid, handle = int.from_bytes(folder[:8], "little"), folder[8:]
+        for mount in self._mounts.get(fsid, ()):
+            with contextlib.suppress(OSError), opened(mount.point, os.O_DIRECTORY) as start:
+                if (found := _libc.open_by_handle_at(start, handle, os.O_PATH | os.O_CLOEXEC)) < 0:
+                    return None
+                try:
+                    path = Path(f"/proc/self/fd/{found}").readlink()
+                    if os.path.samestat(os.fstat(found), path.stat()):
+                        return str(path).rstrip("/")
+                finally:
+                    os.close(found)
+        return None
+
+
+class FileEvents(_Group):
+    """The files that are written through certain mounts, on any file system.
+
+    It shows no folders, renames or deletions.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(0)
+        self._owner = owner
+
+    def watch(self, mount: Mount) -> bool:
+        """It may block on a file server."""
+        # A server may let only the owner read the top folder, which a mark requires.
+        for reader in (None, self._owner):
+            with rights.on_files(reader):
+                if self._mark(_MARK_MOUNT, MODIFY | CLOSE_WRITE, mount.point):
+                    return True
+        return False
+
+    def read(self) -> Iterator[tuple[str, int, os.stat_result]]:
+        """Each event so far: the file's path in the sandbox, what happened, and its status."""
+        while select.select([self.fd], [], [], 0)[0]:
+            try:
+                with rights.of(self._owner):  # The read opens each file, which a server must allow.
+                    data = os.read(self.fd, _FILES_AT_ONCE * _EVENT.size)
+            except OSError:  # The kernel drops an event whose file cannot be opened.
+                continue
+            events = []
+            for _, mask, file, _ in _EVENT.iter_unpack(data):
+                with contextlib.suppress(OSError):
+                    events.append(
+                        (str(Path(f"/proc/self/fd/{file}").readlink()), mask, os.fstat(file))
+                    )
+                with contextlib.suppress(OSError):
+                    os.close(file)
+            yield from events
+
+
+def _writer(pid: int, from_inside: bool) -> Writer:
+    if from_inside:
+        return "job" if pid else "other"
+    return "other" if processes.alive(pid) else "unknown"
+
+
+def _named_events(data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
+    """Each one's mask and pid, its folder's file system id and handle, and the name there."""
+    at = 0
+    while at < len(data):
+        size, mask, _, pid = _EVENT.unpack_from(data, at)
+        record = data[at + _EVENT.size : (at := at + size)]
+        name = _HANDLE + _HANDLE_HEADER + int.from_bytes(record[_HANDLE : _HANDLE + 4], "little")
+        if record:
+            yield mask, pid, record[_FSID:name], record[name:].partition(b"\0")[0]
+
+
+def _ask(relay: subprocess.Popen[bytes]) -> bytes:
+    assert relay.stdin and relay.stdout
+    answer = relay.stdout.fileno()
+
+    def take(size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            ready = select.select([answer], [], [], _RELAY_PATIENCE)[0]
+            if not (more := os.read(answer, size - len(data)) if ready else b""):
+                raise EOFError
+            data += more
+        return data
+
+    relay.stdin.write(b"?")
+    return take(int.from_bytes(take(4), "little"))

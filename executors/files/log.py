@@ -1,0 +1,88 @@
+"""The job's log, which travels whole if it lies on a node's own disk. It never goes back."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from decamp.events.manifest import Manifest
+from decamp.events.model import JobSpec, Owner
+from decamp.executors.files.index import look, reading
+from decamp.executors.images import transfer
+from decamp.executors.images.store import Store
+from decamp.executors.runtimes import rights, sandbox
+
+STREAM = ".decamp-log"
+
+_BLOCK = 1024**2
+
+
+def upload(into: transfer.Upload, path: str, owner: Owner) -> None:
+    with contextlib.ExitStack() as stack:
+        with rights.of(owner):
+            try:
+                file = stack.enter_context(reading(path)) if look(path).kind == "file" else None
+            except OSError:  # A job is not left unsaved for want of its log.
+                return
+        if file is not None:
+            into.add_files([_Source(STREAM, os.fstat(file).st_size, file)])
+
+
+def complete(
+    store: Store, manifest: Manifest, spec: JobSpec, scratch: Path, is_ours: Callable[[], bool]
+) -> bool:
+    """Append to this node's log what it lacks of the image's.
+
+    If it has lines that the image lacks and `is_ours`, change nothing, and return False.
+    """
+    with tempfile.TemporaryFile(dir=scratch) as whole, sandbox.open_log(spec) as log:
+        transfer.fill(store, manifest, {STREAM: _Sink(whole.fileno())})
+        whole.truncate(size := next(it.size for it in manifest.streams if it.name == STREAM))
+        with rights.of(spec.owner), Path(f"/proc/self/fd/{log.fileno()}").open("rb") as found:
+            same = _common_prefix(whole, found)
+        if same < min(size, os.fstat(log.fileno()).st_size) and is_ours():
+            return False
+        whole.seek(same)
+        with rights.of(spec.owner):
+            shutil.copyfileobj(whole, log)
+    return True
+
+
+def _common_prefix(one: BinaryIO, other: BinaryIO) -> int:
+    """Its length. Where the two differ, it ends with a whole line."""
+    length = 0
+    while (first := one.read(_BLOCK)) == (second := other.read(_BLOCK)) and first:
+        length += len(first)
+    if first.startswith(second) or second.startswith(first):
+        return length + min(len(first), len(second))
+    pairs = enumerate(zip(first, second, strict=False))
+    differ = next(at for at, (ours, theirs) in pairs if ours != theirs)
+    return length + first.rfind(b"\n", 0, differ) + 1
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    size: int
+    file: int
+
+    def read(self, offset: int, into: memoryview) -> None:
+        """It may be truncated meanwhile, by a rotation."""
+        into[:] = os.pread(self.file, len(into), offset).ljust(len(into), b"\n")
+
+
+@dataclass(frozen=True)
+class _Sink:
+    file: int
+
+    def write(self, offset: int, data: memoryview) -> None:
+        while data:
+            done = os.pwrite(self.file, data, offset)
+            offset, data = offset + done, data[done:]
+
+    def zero(self, offset: int, size: int) -> None:
+        """It stays a hole."""

@@ -1,0 +1,176 @@
+"""The node's mounts: which file system lies at a path, and what else that path is called."""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from decamp.executors import inventory
+from decamp.executors.files import volumes
+from decamp.executors.files.volumes import Volume
+from decamp.executors.runtimes import sandbox
+
+T = TypeVar("T")
+
+TABLE = Path("/proc/thread-self/mountinfo")
+
+_LOCAL = {
+    *("bcachefs", "btrfs", "erofs", "exfat", "ext2", "ext3", "ext4", "f2fs", "fuseblk", "jfs"),
+    *("ntfs3", "overlay", "ramfs", "rootfs", "squashfs", "tmpfs", "vfat", "xfs", "zfs"),
+}
+"""Any other kind is taken to be a network file system."""
+
+
+@dataclass(frozen=True)
+class Mount:
+    point: str
+    root: str
+    """The folder of its file system that it shows."""
+    device: str
+    kind: str
+    fsid: int
+    volume: Volume
+
+    @property
+    def shared(self) -> bool:
+        return self.volume.shared
+
+    def inner(self, path: str) -> str:
+        """The path within its file system of one at or below its mount point."""
+        return _rebase(path, self.point, self.root)
+
+
+class Mounts:
+    """Those that the calling thread can reach now."""
+
+    def __init__(self) -> None:
+        self._all = dict(_visible())
+        self.host = {
+            point: mount
+            for point, mount in self._all.items()
+            if not within(point, str(sandbox.HOME))
+        }
+        self.of_sandbox = [
+            mount for point, mount in self._all.items() if within(point, str(sandbox.ROOT))
+        ]
+        self._by_device = defaultdict[str, list[Mount]](list)
+        for mount in sorted(self.host.values(), key=lambda each: -len(each.root)):
+            self._by_device[mount.device].append(mount)
+        self._pinned: dict[str, int] = {}
+        self._shown: dict[tuple[Volume, str], bool] = {}
+
+    def pin(self) -> None:
+        """Keep the local ones within reach of `shows`, for a process that is to leave them."""
+        for point in (point for point, mount in self.host.items() if not mount.shared):
+            with contextlib.suppress(OSError):
+                self._pinned[point] = os.open(point, os.O_PATH)
+
+    def shows(self, volume: Volume, path: str) -> bool:
+        """Whether the path lies on that very volume."""
+        mount, witness = self.at(path), volume.witness
+        if volume.id != mount.volume.id or volume.boot == mount.volume.boot or not witness:
+            return (volume.id, volume.boot) == (mount.volume.id, mount.volume.boot)
+        if (key := (volume, mount.point)) not in self._shown:
+            if start := self._pinned.get(mount.point):
+                found = volumes.identify(os.path.relpath(witness.path, mount.point), start)
+            else:
+                found = volumes.identify(witness.path)
+            self._shown[key] = found == (witness.inode, witness.born_ns)
+        return self._shown[key]
+
+    def witnessed(self, path: str) -> Volume:
+        """The volume at a path, with the topmost witness on the way there, if it has any."""
+        mount = self.at(path)
+        steps = (it for it in reversed((path, *ancestors(path))) if within(it, mount.point))
+        found = () if mount.shared else filter(None, map(volumes.as_witness, steps))
+        return replace(mount.volume, witness=next(iter(found), None))
+
+    def at(self, path: str) -> Mount:
+        return covering(self._all, path) or _describe("/", "/", "", "rootfs", "")
+
+    def on_device(self, device: str) -> list[Mount]:
+        """The host's, those that show the least of it first."""
+        return self._by_device.get(device, [])
+
+    def aliases(self, path: str) -> list[str]:
+        """Every name that bind mounts give a path on the host. It may be one in the sandbox."""
+        mount = self.at(path)
+        inner = mount.inner(path)
+        names = (
+            (each, _rebase(inner, each.root, each.point))
+            for each in self.on_device(mount.device)
+            if within(inner, each.root)
+        )
+        return [name for each, name in names if self.at(name) is each]
+
+    def on_host(self, path: str) -> str | None:
+        """The host's name for a path in the sandbox, unless only the job can see that file."""
+        aliases, usual = self.aliases(path), sandbox.outside(path)
+        return usual if usual in aliases else next(iter(aliases), None)
+
+
+def holds_files(path: str) -> bool:
+    """Whether it lies outside the kernel's own folders and the sandbox's."""
+    return not f"{path}/".startswith(("/dev/", "/proc/", "/sys/", f"{sandbox.HOME}/"))
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The nearest first."""
+    while path != "/":
+        yield (path := parent(path))
+
+
+def covering(by_point: Mapping[str, T], path: str) -> T | None:
+    while (found := by_point.get(path)) is None and path != "/":
+        path = parent(path)
+    return found
+
+
+def _rebase(path: str, old: str, new: str) -> str:
+    return (new.rstrip("/") + path[len(old.rstrip("/")) :]).rstrip("/") or "/"
+
+
+def _visible() -> Iterator[tuple[str, Mount]]:
+    """The table also lists mounts that a later one covers."""
+    mounts, children = {}, defaultdict[bytes, list[bytes]](list)
+    for line in TABLE.read_bytes().rstrip(b"\n").split(b"\n"):
+        left, _, right = line.partition(b" - ")
+        number, above, device, root, point, *_ = left.split(b" ")
+        kind, source, *_ = right.split(b" ")
+        mounts[number] = tuple(map(_unescape, (point, root, device, kind, source)))
+        children[above if above != number else b""].append(number)
+
+    def below(numbers: list[bytes]) -> Iterator[tuple[str, Mount]]:
+        points = {mounts[number][0] for number in numbers}
+        for number in numbers:
+            if points.isdisjoint(ancestors(point := mounts[number][0])):
+                yield point, _describe(*mounts[number])
+                yield from below(children.get(number, []))
+
+    return below([each for above in children.keys() - mounts.keys() for each in children[above]])
+
+
+def _describe(point: str, root: str, device: str, kind: str, source: str) -> Mount:
+    if kind not in _LOCAL:  # Asking its server anything might hang.
+        return Mount(point, root, device, kind, 0, Volume(f"{kind} {source}"))
+    fsid = 0
+    with contextlib.suppress(OSError):
+        fsid = os.statvfs(point).f_fsid
+    volume = Volume(f"{fsid or device} {root}", inventory.boot_id())
+    return Mount(point, root, device, kind, fsid, volume)
+
+
+def _unescape(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))

@@ -1,0 +1,143 @@
+"""Carries out a plan, with the owner's rights. Nothing that the job or anybody wrote is lost by it.
+
+It is never undone: whichever node takes the job next wants the same files, and every step leaves
+a state that the next plan understands.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from decamp.events.manifest import Manifest
+from decamp.executors.files import contents
+from decamp.executors.files.index import Entry, look
+from decamp.executors.files.mounts import ancestors, within
+from decamp.executors.files.plan import Plan, Target
+from decamp.executors.images.store import Store
+from decamp.executors.runtimes import rights
+
+
+class Restore:
+    def __init__(self, target: Target, made_by_job: Collection[str], label: str) -> None:
+        """`label` names the folders for what is set aside. `made_by_job` has the job's paths."""
+        self._target, self._owner = target, target.owner
+        self._made_by_job = made_by_job
+        self._aside, self._incoming = f".decamp-replaced-{label}", f".decamp-incoming-{label}"
+        self._bases: dict[str, str] = {}
+        self._staging: set[str] = set()
+
+    def carry_out(self, plan: Plan, store: Store, manifest: Manifest) -> None:
+        folders = sorted((e for e in plan.make if e.kind == "folder"), key=lambda each: each.path)
+        others = [each for each in plan.make if each.kind != "folder"]
+        with rights.of(self._owner):
+            for folder in folders:
+                self._make_folder(folder, tentative=True)
+            staged = {self._staging_for(each, number): each for number, each in enumerate(others)}
+        try:
+            files = {path: each for path, each in staged.items() if each.kind == "file"}
+            contents.download(store, manifest, files, self._owner)
+            with rights.of(self._owner):
+                self._clear(plan)
+                for folder in folders:
+                    self._make_folder(folder)
+                for path, entry in staged.items():
+                    self._put(path, entry)
+                for path, entry in plan.rename:
+                    Path(path).rename(entry.path)
+                for folder in reversed(folders):
+                    self._set_owner_and_mode(folder.path, folder)
+        finally:
+            with rights.of(self._owner):
+                for staging in self._staging:
+                    shutil.rmtree(staging, ignore_errors=True)
+
+    def folders_set_aside(self, paths: Collection[str]) -> list[str]:
+        """Those that hold later versions of these paths, perhaps from an earlier try."""
+        with rights.of(self._owner):
+            places = {Path(self._base(path), self._aside) for path in paths}
+            return sorted(str(place) for place in places if os.path.lexists(place))
+
+    def set_aside(self, path: str) -> None:
+        Path(path).rename(self._aside_for(path))
+
+    def _clear(self, plan: Plan) -> None:
+        removable = {each.path for each in plan.remove}
+        for was in sorted((*plan.set_aside, *plan.remove), key=lambda it: it.path, reverse=True):
+            if was.kind == "folder":
+                with contextlib.suppress(OSError):  # It holds somebody else's files too.
+                    Path(was.path).rmdir()
+            elif look(was.path).stamp != was.stamp:
+                raise OSError(errno.EBUSY, "it is still being written to", was.path)
+            elif was.path in removable:
+                Path(was.path).unlink()
+            else:
+                self.set_aside(was.path)
+        for entry in plan.truncate:
+            tail = self._aside_for(f"{entry.path}.from-byte-{entry.size}")
+            with Path(entry.path).open("r+b") as file, tail.open("xb") as kept:
+                file.seek(entry.size)
+                shutil.copyfileobj(file, kept)
+                kept.flush()
+                file.truncate(entry.size)
+            os.utime(entry.path, ns=(entry.mtime_ns, entry.mtime_ns))
+
+    def _make_folder(self, folder: Entry, *, tentative: bool = False) -> None:
+        """A file of the job's may be in its way at first."""
+        with contextlib.suppress(*[FileExistsError, NotADirectoryError] * tentative):
+            Path(folder.path).mkdir(0o700, parents=True, exist_ok=True)
+
+    def _put(self, staged: str, entry: Entry) -> None:
+        if entry.kind == "link":
+            Path(staged).symlink_to(entry.fingerprint)
+        elif entry.kind == "fifo":
+            os.mkfifo(staged, 0o600)
+        self._set_owner_and_mode(staged, entry)
+        os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
+        if not os.path.lexists(entry.path):
+            os.rename(staged, entry.path)  # noqa: PTH104
+        elif look(entry.path).stamp != entry.stamp:  # Or else another member has put it there.
+            raise OSError(errno.EBUSY, "something else has been put there meanwhile", entry.path)
+
+    def _set_owner_and_mode(self, path: str, entry: Entry) -> None:
+        """A job of root's may have made files as another user."""
+        if entry.gid != self._owner.gid or entry.uid != self._owner.uid:
+            with contextlib.suppress(PermissionError):
+                os.lchown(path, -1 if self._owner.uid else entry.uid, entry.gid)
+        if entry.kind != "link":
+            os.chmod(path, entry.mode)  # noqa: PTH101
+
+    def _staging_for(self, entry: Entry, number: int) -> str:
+        folder = f"{self._base(entry.path)}/{self._incoming}"
+        if folder not in self._staging:
+            shutil.rmtree(folder, ignore_errors=True)  # A killed shim's.
+            Path(folder).mkdir(0o700)
+            self._staging.add(folder)
+        return f"{folder}/{number}"
+
+    def _aside_for(self, path: str) -> Path:
+        base = Path(self._base(path))
+        (top := base / self._aside).mkdir(0o700, exist_ok=True)
+        place = first = top / Path(path).relative_to(base)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        number = 1
+        while os.path.lexists(place):
+            place = first.with_name(f"{first.name}.{(number := number + 1)}")
+        return place
+
+    def _base(self, path: str) -> str:
+        """A folder above it, on its mount, and outside any output that a program might scan."""
+        if (folder := next(ancestors(path), "/")) not in self._bases:
+            mounts, cwd = self._target.mounts, self._target.scope.cwd
+            above = (each for each in ancestors(path) if each not in self._made_by_job)
+            choices = [cwd] * (cwd != "/" and within(path, cwd)) + [next(above, folder)]
+            usable = (
+                each
+                for each in choices
+                if mounts.at(each) is mounts.at(path)
+                and os.access(each, os.W_OK, effective_ids=True)
+            )
+            self._bases[folder] = next(usable, folder)
+        return self._bases[folder]

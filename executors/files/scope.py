@@ -1,0 +1,65 @@
+"""Which paths count as a job's files, and how much of them an image holds."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from decamp.events.model import JobSpec
+from decamp.executors.files.mounts import holds_files
+
+MOST_FILES = 250_000
+
+_MIB, _GIB = 1024**2, 1024**3
+_CACHE = re.compile(
+    r"/(\.cache|\.triton|\.nv|\.cupy|__pycache__|torchinductor_[^/]+|hsperfdata_[^/]+)(/|$)"
+)
+_RENAMED_WHEN_DELETED = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The bytes that an image holds of one class of files. The smallest come first."""
+
+    name: str
+    each: int
+    total: int
+
+
+LOCAL = Allowance("written on the node's own disk", 64 * _GIB, 64 * _GIB)
+SHARED = Allowance("written on a network file system", 64 * _MIB, 1 * _GIB)
+CACHED = Allowance("in a cache", 2 * _GIB, 2 * _GIB)
+READ = Allowance("only read", 16 * _MIB, 512 * _MIB)
+READ_FROM_CACHE = Allowance("only read, from a cache", 256 * _MIB, 512 * _MIB)
+
+
+class Scope:
+    def __init__(self, spec: JobSpec, elsewhere: Iterable[Path | str]) -> None:
+        """`elsewhere` has the paths that travel in another way, or belong to the executor."""
+        self.cwd = "/" if spec.bundle else os.path.realpath(spec.cwd)
+        self.log = os.path.realpath(spec.log)
+        self._foreign = _prefixes((self.log, *elsewhere))
+        self._excluded = _prefixes(spec.exclude)
+
+    def covers(self, path: str) -> bool:
+        return holds_files(path) and not (f"{path}/".startswith(self._foreign) or is_deleted(path))
+
+    def excludes(self, path: str) -> bool:
+        return f"{path}/".startswith(self._excluded)
+
+    def tracks(self, path: str) -> bool:
+        return self.covers(path) and not self.excludes(path)
+
+    def is_cache(self, path: str) -> bool:
+        """A job that was started inside a cache folder has its results there."""
+        return bool(_CACHE.search(path.removeprefix(self.cwd.rstrip("/"))))
+
+
+def is_deleted(path: str) -> bool:
+    """NFS and FUSE rename a file that is deleted while it is open, until its last holder ends."""
+    return bool(_RENAMED_WHEN_DELETED.search(path))
+
+
+def _prefixes(paths: Iterable[Path | str]) -> tuple[str, ...]:
+    return tuple(os.path.realpath(path).rstrip("/") + "/" for path in paths)

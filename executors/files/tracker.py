@@ -1,0 +1,293 @@
+"""Follows what a job writes for as long as it runs, and puts its files into each image."""
+
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from decamp.events.commands import Prepare
+from decamp.events.values import format_size
+from decamp.executors.files import contents, fanotify, held, scope
+from decamp.executors.files.baseline import Baseline
+from decamp.executors.files.changes import Change, Recorder
+from decamp.executors.files.index import Entry, Index, Run, Use, look
+from decamp.executors.files.mounts import Mounts, ancestors, parent, within
+from decamp.executors.files.scope import Allowance, Scope
+from decamp.executors.files.snapshot import Snapshot, allowance_for
+from decamp.executors.files.watcher import Activity, Watcher
+from decamp.executors.folder import FileUsage, MemberFolder, Site
+from decamp.executors.images.transfer import Upload
+from decamp.executors.runtimes import rights
+
+_BATCH_FOR = 0.05
+"""Events that wait this long are merged, and reading them does not wake us for each."""
+_FINISH_PATIENCE = 2.0
+_RUNS_REMEMBERED = 64
+_RECENT_FOLDERS = 50
+_MADE = fanotify.CREATE | fanotify.MOVED_TO
+_CHANGED = ~(fanotify.CLOSE_WRITE | fanotify.ON_FOLDER)
+
+
+@dataclass(slots=True)
+class _Written:
+    epoch: int
+    allowance: Allowance
+    size: int = 0
+    mtime_ns: int = 0
+
+
+class Tracker:
+    """Create it once the sandbox is built, and before the job can write."""
+
+    def __init__(
+        self, folder: MemberFolder, order: Prepare, site: Site, paths: Scope, earlier: Index
+    ) -> None:
+        """`earlier` has the files that the job had written before this run."""
+        self._folder, self._order, self.scope = folder, order, paths
+        self._owner, self._epoch = order.spec.owner, order.member.epoch
+        self._lock = threading.Lock()
+        self._watcher = Watcher(paths, self._owner)
+        self._baseline = Baseline(order.spec, paths)
+        self._snapshot = Snapshot(paths, self._owner, earlier.entries)
+        self._run = Run(self._epoch, order.node, {})
+        self._runs = earlier.runs[-_RUNS_REMEMBERED:]
+        self._untracked = list(earlier.untracked)
+        self._recorder = Recorder(site, order.member, self._run, self._untracked)
+        self._written: dict[str, _Written] = {}
+        self._unsaved: set[str] = set()
+        self._shared_with_others: set[str] = set()
+        self._bytes, self._unsaved_bytes = Counter[Allowance](), Counter[Allowance]()
+        self._moved_older_files = False
+        """In the events at hand, the job has renamed something that it did not write."""
+        self._reported = FileUsage()
+        self._began_ns = time.time_ns()
+        self._note_volume(paths.log)
+        for entry in earlier.entries:
+            if entry.written_in:
+                self._account(self._add(entry.path, entry.written_in), entry)
+        self._refresh_baseline()
+
+    @property
+    def mounts(self) -> Mounts:
+        return self._watcher.mounts
+
+    def start(self, init: int) -> None:
+        """The job's first process is there. It may have begun to write."""
+        self._watcher.attach(init)
+        self._note_volume(self.scope.log)  # Of all its files, this is the likeliest to last.
+        if self._order.image:
+            self._recorder.begin(self._order.serial)
+            self._recorder.announce()
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def prepare_save(self, pids: list[int]) -> None:
+        """Do what can be done while the job still runs."""
+        with self._lock:
+            self._snapshot.prepare(self._held_by(pids), self.mounts)
+            self._refresh_baseline()
+
+    def save(self, upload: Upload, pids: list[int]) -> None:
+        """The job is frozen. `pids` are those of its processes that the image holds."""
+        with self._lock:
+            self._catch_up(thorough=True)
+            uses = self._held_by(pids)
+            self._catch_up_with_mappings(uses)
+            epochs = {path: each.epoch for path, each in self._written.items()}
+            entries = self._snapshot.take(epochs, uses, self._unsaved, self.mounts)
+            entries = [each for each in entries if self._is_worth_keeping(each)]
+            self._unsaved, self._unsaved_bytes = set(), Counter()
+            self._recorder.begin(upload.checkpoint)
+            for path in (each.path for each in entries if not each.written_in):
+                self._note_volume(path)
+            run = replace(self._run, until_ns=time.time_ns())
+            index = Index([*self._runs, run], entries, self._untracked)
+            contents.upload(upload, index, self._snapshot.choose(entries, self.mounts), self._owner)
+            self._report()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._catch_up(thorough=True)
+
+    def finish(self) -> None:
+        """Record the job's last writes, if that takes no time to speak of. It has ended."""
+
+        def last_look() -> None:
+            self.catch_up()
+            self._recorder.flush(_FINISH_PATIENCE)
+
+        (thread := threading.Thread(target=last_look, daemon=True)).start()
+        thread.join(_FINISH_PATIENCE)
+
+    def _follow(self) -> None:
+        while True:
+            self._watcher.wait()
+            with self._lock:
+                self._catch_up()
+                self._report()
+            time.sleep(_BATCH_FOR)
+
+    def _held_by(self, pids: list[int]) -> dict[str, Use]:
+        uses = held.find(pids, self.mounts, self.scope)
+        if self._order.spec.bundle:  # What a container only reads is its bundle's to provide.
+            return {
+                path: use for path, use in uses.items() if use != "read" or path in self._written
+            }
+        return uses
+
+    def _refresh_baseline(self) -> None:
+        recent = list(dict.fromkeys(map(parent, reversed(self._written))))[:_RECENT_FOLDERS]
+        with rights.of(self._owner):
+            self._baseline.refresh(self.mounts, recent)
+        self._shared_with_others |= self._baseline.changing.difference(self._written)
+        self._baseline.changing.clear()
+
+    def _catch_up(self, *, thorough: bool = False) -> None:
+        found = self._watcher.read(thorough=thorough)
+        self._moved_older_files = any(
+            each.by_job & (fanotify.MOVED_FROM | fanotify.CREATE) == fanotify.MOVED_FROM
+            for path, each in found.items()
+            if each.names_seen and path not in self._written
+        )
+        with rights.of(self._owner):
+            for path, activity in found.items():
+                if activity.by_job:
+                    self._note_job(path, activity)
+                elif activity.by_others & _CHANGED:
+                    self._note_others(path)
+
+    def _catch_up_with_mappings(self, uses: dict[str, Use]) -> None:
+        """A write through a mapping gives no event until the file is closed."""
+        with rights.of(self._owner):
+            for path, use in uses.items():
+                if use == "map" and path not in self._written and self.scope.tracks(path):
+                    self._note_job(path, Activity(by_job=fanotify.CLOSE_WRITE))
+
+    def _note_job(self, path: str, activity: Activity) -> None:
+        now, written, before = look(path), self._written.get(path), None
+        if not written:
+            if not activity.by_job & _CHANGED and not self._has_changed(now):
+                return  # It was only opened for writing.
+            made = bool(activity.by_job & _MADE) if activity.names_seen else None
+            before = self._baseline.before(path, self.mounts, made)
+            if now.kind in ("absent", "unknown") and before.kind in ("absent", "unknown"):
+                return
+            if not self._has_room(path):
+                return
+            written = self._add(path, self._epoch)
+            if made is None:
+                self._note_folders_of(path)
+            if before.kind == "folder" and now.kind == "absent":  # Its files' events went with it.
+                for inner in self._baseline.listed(path):
+                    self._note_job(inner, Activity(by_job=fanotify.DELETE))
+        changed = activity.by_job & _CHANGED or written.mtime_ns != now.mtime_ns
+        self._account(written, now, unsaved=True)
+        # What is added to a cache stays there, since other jobs may come to use it.
+        if changed and (self._snapshot.holds(path) or not self.scope.is_cache(path)):
+            self._recorder.note(self._change(now, activity, before))
+        if now.kind == "absent" and not self._snapshot.holds(path):
+            self._forget(path)
+
+    def _note_folders_of(self, path: str) -> None:
+        """No event shows a folder being made there, but it was if the baseline lacks it."""
+        for folder in ancestors(path):
+            if folder in self._written or folder in self.mounts.host or folder == self.scope.cwd:
+                return
+            if self._baseline.before(folder, self.mounts, None).kind != "absent":
+                return
+            self._note_job(folder, Activity(by_job=fanotify.CREATE))
+            self._watcher.follow(folder, look(folder).inode)
+
+    def _note_others(self, path: str) -> None:
+        if written := self._written.get(path):
+            self._account(written, now := look(path))
+            if now.kind != "absent":
+                self._recorder.note(Change(path, 0, now.inode, now.size, by_others=True))
+        else:
+            self._baseline.update(path)
+
+    def _change(self, now: Entry, activity: Activity, before: Entry | None) -> Change:
+        others = activity.by_others & _CHANGED & ~(fanotify.DELETE | fanotify.MOVED_FROM)
+        unseen_others = not activity.names_seen and now.path in self._shared_with_others
+        return Change(
+            path=now.path,
+            mtime_ns=now.mtime_ns,
+            inode=now.inode,
+            shortest=min(now.size, now.size if activity.shortest is None else activity.shortest),
+            by_job=True,
+            by_others=bool(others) or unseen_others,
+            moved_here=self._moved_older_files and activity.by_job & _MADE == fanotify.MOVED_TO,
+            before=before,
+        )
+
+    def _has_changed(self, now: Entry) -> bool:
+        was = self._baseline.known(now.path)
+        return was.stamp != now.stamp if was else now.mtime_ns >= self._began_ns
+
+    def _has_room(self, path: str) -> bool:
+        """A cache may take only half of it, and is not missed if it gets no more."""
+        if self.scope.is_cache(path):
+            return len(self._written) < scope.MOST_FILES // 2
+        if len(self._written) < scope.MOST_FILES:
+            return True
+        if not any(within(path, folder) for folder in self._untracked):
+            self._untracked.append(self._note_volume(parent(path)))
+            self._recorder.announce()
+        return False
+
+    def _is_worth_keeping(self, entry: Entry) -> bool:
+        """That a file is gone matters only if an earlier run may have left it on another disk."""
+        if written := self._written.get(entry.path):
+            if entry.size != written.size and entry.use != "map":
+                self._shared_with_others.add(entry.path)
+            self._account(written, entry)
+            if entry.kind == "absent":
+                if written.epoch < self._epoch and written.allowance is not scope.SHARED:
+                    return True
+                self._forget(entry.path)
+        return entry.kind != "absent"
+
+    def _add(self, path: str, epoch: int) -> _Written:
+        self._note_volume(path)
+        self._written[path] = _Written(epoch, allowance_for(path, self.mounts, self.scope))
+        return self._written[path]
+
+    def _forget(self, path: str) -> None:
+        del self._written[path]
+        self._unsaved.discard(path)
+
+    def _account(self, written: _Written, now: Entry, *, unsaved: bool = False) -> None:
+        allowance = written.allowance
+        self._bytes[allowance] += now.size - written.size
+        if now.path in self._unsaved and written.size <= allowance.each:
+            self._unsaved_bytes[allowance] -= written.size
+        if unsaved:
+            self._unsaved.add(now.path)
+        if now.path in self._unsaved and now.size <= allowance.each:
+            self._unsaved_bytes[allowance] += now.size
+        written.size, written.mtime_ns = now.size, now.mtime_ns
+
+    def _note_volume(self, path: str) -> str:
+        mount = self.mounts.at(path)
+        known = self._run.volumes.get(mount.point)
+        if not known or not (known.witness or known.shared):
+            self._run.volumes[mount.point] = self.mounts.witnessed(path)
+        return mount.point
+
+    def _report(self) -> None:
+        warnings = []
+        if self._untracked:
+            warnings.append(
+                f"it has written more than {scope.MOST_FILES:,} files, so later ones under "
+                f"{', '.join(self._untracked)} neither travel nor go back with it; "
+                "submit it with --exclude for a folder that it can do without"
+            )
+        if (size := self._bytes[scope.LOCAL]) > scope.LOCAL.total:
+            warnings.append(
+                f"it has written {format_size(size)} on its node's own disk, and only "
+                f"{format_size(scope.LOCAL.total)} can travel, so no other node can take it; "
+                "submit it with --exclude or --directory for the largest folders"
+            )
+        unsaved = sum(min(size, each.total) for each, size in self._unsaved_bytes.items())
+        if (usage := FileUsage(unsaved_bytes=unsaved, warnings=tuple(warnings))) != self._reported:
+            self._folder.write_file_usage(usage)
+            self._reported = usage

@@ -1,0 +1,189 @@
+"""What is being written on this node, by the job and by others, from either kind of event."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
+
+from decamp.events.model import Owner
+from decamp.executors.files import fanotify, mounts
+from decamp.executors.files.fanotify import FileEvents, NameEvents
+from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
+from decamp.executors.files.scope import Scope
+from decamp.executors.images import threads
+from decamp.executors.runtimes import rights
+
+_MARK_PATIENCE = 2.0
+_FOLLOWED = 256
+_FOLLOW_FOR = 60.0
+_FOLLOW_EVERY = 0.5
+
+
+@dataclass(slots=True)
+class Activity:
+    """What has happened at one path since the last look."""
+
+    by_job: int = 0
+    by_others: int = 0
+    """These two are fanotify's masks."""
+    shortest: int | None = None
+    """The least size that the file was seen to have."""
+    names_seen: bool = True
+    """Whether its being made, renamed or deleted would have shown."""
+
+
+class Watcher:
+    """Create it once the sandbox is built. One thread at a time may call `read`."""
+
+    def __init__(self, scope: Scope, owner: Owner) -> None:
+        self._scope, self._owner = scope, owner
+        self._files = FileEvents(owner)
+        self._names: NameEvents | None = None
+        with contextlib.suppress(OSError):
+            self._names = NameEvents()
+        self._job_folders = {scope.cwd}
+        self._queued = deque[tuple[str, int, os.stat_result]]()
+        self._queuing = threading.Lock()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._followed: dict[str, tuple[int, float]] = {}
+        self._followed_at = 0.0
+        self._table = mounts.TABLE.open("rb")
+        self._watch_mounts()
+        threading.Thread(target=self._queue_promptly, daemon=True).start()
+
+    def attach(self, init: int) -> None:
+        if self._names:
+            self._names.attach(init)
+
+    def wait(self) -> None:
+        """Until there may be something to read."""
+        groups = [self._wake, *([self._names.fd] if self._names else [])]
+        select.select(groups, [], [], _FOLLOW_EVERY if self._followed else None)
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._wake)
+
+    def read(self, *, thorough: bool = False) -> dict[str, Activity]:
+        """All that has happened so far. Unless it is `thorough`, a rename may show only later."""
+        found: dict[str, Activity] = {}
+        self._read_names(found)
+        self._read_files(found)
+        if thorough or time.monotonic() > self._followed_at + _FOLLOW_EVERY:
+            self._followed_at = time.monotonic()
+            self._follow_renames(found)
+        renamed = fanotify.MOVED_TO | fanotify.ON_FOLDER
+        for folder, seen in [each for each in found.items() if each[1].by_job & renamed == renamed]:
+            with rights.of(self._owner):
+                below = [f"{at}/{it}" for at, dirs, files in os.walk(folder) for it in dirs + files]
+            for path in filter(self._scope.tracks, below):
+                activity = found.setdefault(path, Activity(names_seen=seen.names_seen))
+                activity.by_job |= fanotify.MOVED_TO
+        return found
+
+    def follow(self, path: str, inode: int) -> None:
+        """Where renames do not show, look for this under another name if it vanishes soon."""
+        self._followed.pop(path, None)
+        self._followed[path] = inode, time.monotonic() + _FOLLOW_FOR
+
+    def _watch_mounts(self) -> None:
+        self.mounts = table = Mounts()
+        self._folders: dict[str, str | None] = {}
+        named = set()
+        for device in {each.device for each in table.host.values() if not each.shared}:
+            shown = [each for each in table.on_device(device) if holds_files(each.point)]
+            if self._names and shown and self._names.watch(shown):
+                named.add(device)
+        others = (
+            each
+            for each in table.of_sandbox
+            if each.device not in named
+            and each.kind != "autofs"
+            and holds_files(table.on_host(each.point) or "/dev")
+        )
+        # A dead file server that the job never uses must not keep it from starting.
+        wait([threads.aside(partial(self._files.watch, each)) for each in others], _MARK_PATIENCE)
+
+    def _queue_promptly(self) -> None:
+        """An unread event keeps its file in use, and NFS cannot remove a folder that holds one."""
+        while True:
+            if select.select([self._files.fd], [], [self._table])[2]:
+                self._watch_mounts()
+            self._queue()
+            os.eventfd_write(self._wake, 1)
+
+    def _queue(self) -> None:
+        with self._queuing:
+            self._queued.extend(self._files.read())
+
+    def _read_names(self, found: dict[str, Activity]) -> None:
+        self._folders = {}
+        for path, mask, writer in self._names.read() if self._names else ():
+            folder, _, name = path.rpartition("/")
+            if (known := self._known_as(folder)) is None:
+                continue
+            if not self._scope.tracks(path := f"{known}/{name}"):
+                continue
+            activity = found.get(path) or found.setdefault(path, Activity())
+            if writer == "job" or (writer == "unknown" and self._is_likely_the_jobs(path)):
+                activity.by_job |= mask
+                self._job_folders.add(known)
+            else:
+                activity.by_others |= mask
+
+    def _known_as(self, folder: str) -> str | None:
+        """Of a folder's names, the one that the job most likely uses. None if it is not tracked."""
+        if folder not in self._folders:
+            aliases = self.mounts.aliases(folder or "/")
+            likely = (each for each in aliases if within(each, self._scope.cwd))
+            tracked = aliases and all(map(self._scope.tracks, filter(holds_files, aliases)))
+            self._folders[folder] = next(likely, aliases[0]).rstrip("/") if tracked else None
+        return self._folders[folder]
+
+    def _is_likely_the_jobs(self, path: str) -> bool:
+        """For the events of its last instant, whose processes can no longer be told apart."""
+        with contextlib.suppress(OSError):
+            if self._owner.uid and os.lstat(path).st_uid != self._owner.uid:
+                return False
+        near = not self._job_folders.isdisjoint(list(ancestors(path))[:2])
+        return near or (self._scope.cwd != "/" and within(path, self._scope.cwd))
+
+    def _read_files(self, found: dict[str, Activity]) -> None:
+        self._queue()
+        while self._queued:
+            name, mask, status = self._queued.popleft()
+            path = self.mounts.on_host(name) if status.st_nlink else None
+            if path and self._scope.tracks(path):
+                activity = found.setdefault(
+                    path, Activity(shortest=status.st_size, names_seen=False)
+                )
+                activity.by_job |= mask
+                activity.shortest = min(activity.shortest or 0, status.st_size)
+                self.follow(path, status.st_ino)
+
+    def _follow_renames(self, found: dict[str, Activity]) -> None:
+        """A file or a folder is mostly renamed just after it is written, and within its folder."""
+        now = time.monotonic()
+        with rights.of(self._owner):
+            gone = {
+                path: it for path, (it, _) in self._followed.items() if not os.path.lexists(path)
+            }
+            folders = {each for path in gone for each in (parent(path), parent(parent(path)))}
+            places = {inode: entry for folder in folders for inode, entry in _list(folder)}
+        kept = [each for each in self._followed.items() if each[1][1] > now and each[0] not in gone]
+        self._followed = dict(kept[-_FOLLOWED:])
+        for path, inode in gone.items():
+            found.setdefault(path, Activity(names_seen=False)).by_job |= fanotify.MOVED_FROM
+            if (entry := places.get(inode)) and self._scope.tracks(entry.path):
+                kind = fanotify.ON_FOLDER * entry.is_dir(follow_symlinks=False)
+                activity = found.setdefault(entry.path, Activity(names_seen=False))
+                activity.by_job |= fanotify.MOVED_TO | kind
+
+
+def _list(folder: str) -> Iterator[tuple[int, os.DirEntry[str]]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        yield from ((each.inode(), each) for each in entries)
