@@ -37,6 +37,8 @@ class JobRequest(_Request):
     method: MethodChoice = "auto"
     cold: bool = False
     """With `resume`: start from nothing if no checkpoint can be used."""
+    accept_files: bool = False
+    """With `resume`: go on although some of the job's files cannot be put back as they were."""
     force: bool = False
     """With `move` and `suspend`: stop the job without first checking that it would restore."""
 

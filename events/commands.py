@@ -41,6 +41,8 @@ class Prepare(MemberCommand):
     """Another job's, for a replica that starts warm."""
     peers: tuple[str, ...] = ()
     """Where each member of a gang is reached in this run, by rank."""
+    accept_files: bool = False
+    """A file that cannot be put back as the image knew it is taken as it is."""
 
 
 class Activate(MemberCommand):

@@ -110,7 +110,7 @@ class Stream(Model):
 
 
 class MappedFile(Model):
-    """A host file that the processes had mapped. It is not in the image, so it must not change."""
+    """A host file that the processes of a version 2 image had mapped. It must not change."""
 
     path: str
     size: int = Field(ge=0)

@@ -21,6 +21,7 @@ from decamp.events.values import Model, format_duration, format_size
 from decamp.executors import inventory, processes
 from decamp.executors.errands import run_errand
 from decamp.executors.failures import Failed, explain, heed
+from decamp.executors.files.job_files import JobFiles
 from decamp.executors.files.mounts import Mounts
 from decamp.executors.folder import MemberFolder, Record, Site, member_folders
 from decamp.executors.images import transfer
@@ -139,10 +140,9 @@ def _restore(task: _Task) -> None:
     order = Prepare(
         node="-", incarnation="", expires=0, member=member, serial=0, spec=spec, image=image
     )
+    job.files = JobFiles(folder, order, site, mounts)
     try:
-        method = Transparent(job, order, site)
-        method._place.files.mounts = mounts
-        method.load(store, manifest)
+        Transparent(job, order, site).load(store, manifest)
     finally:
         job.network.remove()  # The kernel would too, but perhaps not before the next drill.
 

@@ -15,14 +15,17 @@ from decamp.events.reports import Blame
 from decamp.executors import inventory, processes
 from decamp.executors.affinity import Affinity
 from decamp.executors.failures import CALLED_OFF, Failed, heed
+from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import MemberFolder, Record, replace, ring
 from decamp.executors.methods.cuda import Cuda
+from decamp.executors.runtimes.init import MAY_EXIT
 from decamp.executors.runtimes.network import Network
 from decamp.executors.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
 _STOP_PATIENCE = 0.2
+_EXIT_PATIENCE = 0.01
 
 
 class Job:
@@ -36,6 +39,8 @@ class Job:
         """
         self.cuda = Cuda()
         self.network = Network(folder.path)
+        self.files: JobFiles | None = None
+        """What it writes elsewhere than in its directories, once its run has begun."""
         self.homes: dict[str, Path] = {}
         """Where each of its directories lies on this node, by the path that it knows."""
         self.leaving = contextlib.ExitStack()
@@ -100,6 +105,17 @@ class Job:
                 break
             time.sleep(0.01)
         return None
+
+    def await_exit(self) -> None:
+        """An init in the sandbox outlives its job until we have read the job's last writes."""
+        init = self.init
+        if main := next((pid for pid in self.pids() if processes.inner_pid(pid) == self.main), 0):
+            processes.await_exit(main)
+        if self.files:
+            self.files.finish()
+        with contextlib.suppress(ChildProcessError):
+            while init and self.exit_code(_EXIT_PATIENCE) is None and self.init:
+                processes.send([init], MAY_EXIT)
 
     def suspend_gpu(self) -> list[int]:
         """Return the CUDA processes, none of which is on its card any more."""
@@ -214,6 +230,8 @@ class Job:
                     processes.send(self.pids()[1:], signal.SIGKILL)
                     self.tracer.kill()
                 processes.kill_descendants(init)
+                if self.files:
+                    self.files.finish()
                 processes.send([init], signal.SIGKILL)
                 while self.pids():
                     time.sleep(0.005)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import time
 from collections import defaultdict
@@ -124,6 +125,11 @@ def is_still(pid: int) -> bool:
 def await_still(pid: int, deadline: float) -> None:
     while time.monotonic() < deadline and not is_still(pid):
         time.sleep(0.001)
+
+
+def await_exit(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid)) as process:
+        select.select([process], [], [])
 
 
 def is_stopped(pid: int) -> bool:

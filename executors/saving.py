@@ -69,7 +69,6 @@ class Saving:
             created=time.time(),
             origin=self._origin.model_copy(update={"gpu_bytes": capture.gpu_bytes}),
             streams=streams,
-            files=capture.files,
             layout=capture.layout,
         )
 

@@ -122,9 +122,7 @@ class Shim:
             os.read(bell, 4096)
 
     def _watch(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            if pid := self._job.init:
-                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        self._job.await_exit()
         self._wake.put(None)
 
     def _obey(self, order: MemberCommand) -> None:

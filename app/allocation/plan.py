@@ -38,6 +38,7 @@ class Plan:
     fresh: bool
     decider: Address | RuleSet
     """A fleet's engine, or the rules for doing without one."""
+    accept_files: bool = False
 
     @property
     def name(self) -> str:

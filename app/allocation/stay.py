@@ -177,10 +177,9 @@ class Stay:
 
 
 def _with_remedy(name: str, words: str) -> str:
-    """The core's own remedy is a command that needs an engine."""
-    words, hinted, _ = words.partition("; `decamp resume --cold`")
-    if hinted:
-        words += "; --fresh starts it from the beginning"
-    elif "no node can take" in words:
+    """The core's own remedies are commands that need an engine."""
+    words = words.replace("`decamp resume --accept-files`", "--accept-files")
+    words = words.replace("`decamp resume --cold`", "--fresh")
+    if "no node can take" in words and "--fresh" not in words:
         words += f"; submit it with --name {name} to a node that suits it, or --fresh to start over"
     return f"{name} {words}"

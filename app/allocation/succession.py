@@ -39,7 +39,7 @@ async def take_over(
             await engine.tell(farewell(job.node))
         objection = "its last run has finished" if job.uid == finished else plan.objection(job)
         if objection is None:
-            return job.uid, _resumption(job)
+            return job.uid, _resumption(job, plan.accept_files)
         log.info("%s starts from the beginning: %s", plan.name, objection)
         await engine.ask(JobRequest(ticket=new_ticket(), verb="cancel", job=job.uid))
     elif job and not older and job.uid != finished and plan.marks().items() <= job.labels.items():
@@ -60,9 +60,11 @@ def farewell(node: str) -> Notice:
     return Notice(kind="node.lost", node=node, reason="its allocation is over")
 
 
-def _resumption(job: JobStatus) -> Request | None:
+def _resumption(job: JobStatus, accept_files: bool) -> Request | None:
     """One that is waiting needs none, and would lose what its rule says of its restore."""
-    if job.state not in (JobState.SUSPENDED, JobState.FAILED):
+    if job.state not in (JobState.SUSPENDED, JobState.FAILED) and not accept_files:
         return None
     cold = job.last_checkpoint is None and job.state is JobState.FAILED
-    return JobRequest(ticket=new_ticket(), verb="resume", job=job.uid, cold=cold)
+    return JobRequest(
+        ticket=new_ticket(), verb="resume", job=job.uid, cold=cold, accept_files=accept_files
+    )

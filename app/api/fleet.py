@@ -144,22 +144,43 @@ class AsyncFleet:
         *,
         to: str | None = None,
         method: MethodChoice = "auto",
+        force: bool = False,
         timeout: Duration = TIMEOUT,
     ) -> Outcome:
-        """Save a job, stop it, and continue it on another node."""
-        return await self._of_job("move", job, timeout, to=to, method=method)
+        """Save a job, stop it, and continue it on another node.
+
+        The target first drills a checkpoint, unless `force` is set.
+        """
+        return await self._of_job("move", job, timeout, to=to, method=method, force=force)
 
     async def suspend(
-        self, job: str, *, method: MethodChoice = "auto", timeout: Duration = TIMEOUT
+        self,
+        job: str,
+        *,
+        method: MethodChoice = "auto",
+        force: bool = False,
+        timeout: Duration = TIMEOUT,
     ) -> Outcome:
-        """Save a job and stop it until it is resumed."""
-        return await self._of_job("suspend", job, timeout, method=method)
+        """Save a job and stop it until it is resumed. `force` overrides a drill that failed."""
+        return await self._of_job("suspend", job, timeout, method=method, force=force)
 
     async def resume(
-        self, job: str, *, to: str | None = None, cold: bool = False, timeout: Duration = TIMEOUT
+        self,
+        job: str,
+        *,
+        to: str | None = None,
+        cold: bool = False,
+        accept_files: bool = False,
+        timeout: Duration = TIMEOUT,
     ) -> Outcome:
-        """Continue a suspended job. `cold` allows a start from nothing, if no checkpoint serves."""
-        return await self._of_job("resume", job, timeout, to=to, cold=cold)
+        """Continue a suspended job.
+
+        `cold` allows a start from nothing, if no checkpoint serves. `accept_files` lets it go on
+        with files that cannot be put back as they were.
+        """
+        return await self._of_job(
+            "resume", job, timeout, to=to, cold=cold, accept_files=accept_files
+        )
 
     async def cancel(self, job: str, *, timeout: Duration = TIMEOUT) -> Outcome:
         """End a job, without saving it."""

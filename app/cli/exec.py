@@ -21,6 +21,7 @@ from decamp.cli.values import (
     NAME,
     PERIOD,
     SIGNAL,
+    accept_files_option,
     build,
     directory_option,
     exclude_option,
@@ -59,6 +60,7 @@ _PATH = click.Path(path_type=Path)
 @io_uring_option
 @option("--declare", "versions", type=LABEL, multiple=True, help="A version to resume only under.")
 @option("--fresh", is_flag=True, help="Resume nothing that an earlier submission left.")
+@accept_files_option
 @option("--submission", type=NAME, metavar="ID", help="What stays the same when it is run again.")
 @option("--priority", type=int, metavar="N", help="For rules to read.  [default: 50]")
 @option("--label", "labels", type=LABEL, multiple=True, help="For rules to read.")
@@ -106,6 +108,7 @@ def _plan(words: tuple[str, ...], scheduler: schedulers.Scheduler, given: dict[s
         grace=given["grace"] or scheduler.grace,
         submission=given["submission"] or scheduler.submission,
         fresh=given["fresh"],
+        accept_files=given["accept_files"],
         decider=_decider(given["rules"], given["every"]),
     )
 

@@ -6,8 +6,7 @@ import click
 
 from decamp.cli import session
 from decamp.cli.options import F, command, json_option, option
-from decamp.cli.values import JOB, NODE, build, method_option, timeout_option
-from decamp.client import stamp
+from decamp.cli.values import JOB, NODE, accept_files_option, method_option, timeout_option
 from decamp.events.api import JobRequest, Pin, Rescan
 from decamp.events.model import MethodChoice
 
@@ -73,14 +72,10 @@ def move(
     Example:
       decamp move train --to node-2
     """
-    if force:
-        asked = build(
-            JobRequest, verb="move", job=job, to=to, method=method, force=True, **stamp(timeout)
-        )
-        ask(asked, timeout, as_json)
-        return
     session.carry_out(
-        lambda fleet: fleet.move(job, to=to, method=method, timeout=timeout), as_json, job=job
+        lambda fleet: fleet.move(job, to=to, method=method, force=force, timeout=timeout),
+        as_json,
+        job=job,
     )
 
 
@@ -95,22 +90,21 @@ def suspend(job: str, method: MethodChoice, force: bool, timeout: float, as_json
     Example:
       decamp suspend train
     """
-    if force:
-        asked = build(
-            JobRequest, verb="suspend", job=job, method=method, force=True, **stamp(timeout)
-        )
-        ask(asked, timeout, as_json)
-        return
     session.carry_out(
-        lambda fleet: fleet.suspend(job, method=method, timeout=timeout), as_json, job=job
+        lambda fleet: fleet.suspend(job, method=method, force=force, timeout=timeout),
+        as_json,
+        job=job,
     )
 
 
 @command()
 @option("--to", type=NODE, help="Where. By default, the best node that fits.")
 @option("--cold", is_flag=True, help="Start from nothing if no checkpoint can be used.")
+@accept_files_option
 @job_verb
-def resume(job: str, to: str | None, cold: bool, timeout: float, as_json: bool) -> None:
+def resume(
+    job: str, to: str | None, cold: bool, accept_files: bool, timeout: float, as_json: bool
+) -> None:
     """Continue a suspended job from its checkpoint.
 
     \b
@@ -118,7 +112,11 @@ def resume(job: str, to: str | None, cold: bool, timeout: float, as_json: bool) 
       decamp resume train
     """
     session.carry_out(
-        lambda fleet: fleet.resume(job, to=to, cold=cold, timeout=timeout), as_json, job=job
+        lambda fleet: fleet.resume(
+            job, to=to, cold=cold, accept_files=accept_files, timeout=timeout
+        ),
+        as_json,
+        job=job,
     )
 
 

@@ -107,6 +107,11 @@ def exclude_option(function: F) -> F:
     return option("--exclude", metavar="PATH", multiple=True, help=words)(function)
 
 
+def accept_files_option(function: F) -> F:
+    words = "Go on although some of the job's files cannot be put back as they were."
+    return option("--accept-files", is_flag=True, help=words)(function)
+
+
 def io_uring_option(function: F) -> F:
     words = "Let the job use io_uring, which CRIU cannot save."
     return option("--io-uring", is_flag=True, help=words)(function)

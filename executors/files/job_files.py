@@ -32,13 +32,14 @@ _PASSING = (errno.EBUSY, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
 class JobFiles:
-    def __init__(self, folder: MemberFolder, order: Prepare, site: Site) -> None:
+    def __init__(
+        self, folder: MemberFolder, order: Prepare, site: Site, mounts: Mounts | None = None
+    ) -> None:
+        """`mounts` are the node's own, for a process that no longer sees them."""
         self._folder, self._order, self._site, self._spec = folder, order, site, order.spec
         self._tracker: Tracker | None = None
         self._inherited = Index()
-        self._accepted = False
-        self.mounts: Mounts | None = None
-        """The node's own, where this process no longer sees them."""
+        self._mounts = mounts
         self.plan = Plan()
         """Of the restore."""
 
@@ -53,7 +54,7 @@ class JobFiles:
         index.runs[-1].moved_on = manifest.final or target.purpose != "run"
         later = self._read_changes(store, manifest) if target.purpose == "run" else []
         plan = self.plan = Planner(index, later, target).plan()
-        if plan.problems and not self._accepted:
+        if plan.problems and not self._order.accept_files:
             raise self._refusal(_sentences(plan.problems))
         self._inherited = _inherit(index, later, plan, target)
         last_ran = max(run.epoch for run in (index.runs[-1], *(it.run for it in later if it.ran)))
@@ -81,11 +82,8 @@ class JobFiles:
     def watch(self, carried: Iterable[Path | str]) -> None:
         """Begin to track, once the sandbox is built and before any of the job's processes runs."""
         inherited, self._inherited = self._inherited, Index()
-        try:
-            scope = self._scope(carried)
-            self._tracker = Tracker(self._folder, self._order, self._site, scope, inherited)
-        except OSError as error:
-            raise Failed("sandbox_failed", f"cannot track the job's files: {error}") from error
+        scope = self._scope(carried)
+        self._tracker = Tracker(self._folder, self._order, self._site, scope, inherited)
 
     def start(self, init: int) -> None:
         if self._tracker:
@@ -104,6 +102,7 @@ class JobFiles:
                 log.upload(upload, path, self._spec.owner)
 
     def finish(self) -> None:
+        """The job has ended, but its init has not, so its last writes can still be told apart."""
         if self._tracker:
             self._tracker.finish()
 
@@ -117,7 +116,7 @@ class JobFiles:
             node=order.node,
             rank=order.member.rank,
             owner=self._spec.owner,
-            mounts=self.mounts or Mounts(),
+            mounts=self._mounts or Mounts(),
             scope=self._scope(carried),
             purpose="drill" if self._site.drill else purpose,
         )
@@ -126,7 +125,7 @@ class JobFiles:
         try:
             return changes.read(store, manifest)
         except changes.Unreadable as error:
-            if self._accepted:
+            if self._order.accept_files:
                 return []
             cause = f"the record of what it wrote after its checkpoint, {error}, is damaged"
             raise self._refusal([cause]) from None

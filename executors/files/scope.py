@@ -18,20 +18,23 @@ _CACHE = re.compile(
 _RENAMED_WHEN_DELETED = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Allowance:
     """The bytes that an image holds of one class of files. The smallest come first."""
 
-    name: str
     each: int
     total: int
 
 
-LOCAL = Allowance("written on the node's own disk", 64 * _GIB, 64 * _GIB)
-SHARED = Allowance("written on a network file system", 64 * _MIB, 1 * _GIB)
-CACHED = Allowance("in a cache", 2 * _GIB, 2 * _GIB)
-READ = Allowance("only read", 16 * _MIB, 512 * _MIB)
-READ_FROM_CACHE = Allowance("only read, from a cache", 256 * _MIB, 512 * _MIB)
+LOCAL = Allowance(64 * _GIB, 64 * _GIB)
+"""For what the job wrote on its node's own disk."""
+SHARED = Allowance(64 * _MIB, 1 * _GIB)
+"""For what it wrote on a network file system."""
+CACHED = Allowance(2 * _GIB, 2 * _GIB)
+"""For what it wrote in a cache on its node's own disk."""
+READ = Allowance(16 * _MIB, 512 * _MIB)
+READ_FROM_CACHE = Allowance(256 * _MIB, 512 * _MIB)
+"""These two are for what it holds open or mapped, and did not write."""
 
 
 class Scope:

@@ -78,6 +78,7 @@ class Tracker:
         if self._order.image:
             self._recorder.begin(self._order.serial)
             self._recorder.announce()
+        self._report()
         threading.Thread(target=self._follow, daemon=True).start()
 
     def prepare_save(self, pids: list[int]) -> None:
@@ -104,15 +105,12 @@ class Tracker:
             contents.upload(upload, index, self._snapshot.choose(entries, self.mounts), self._owner)
             self._report()
 
-    def catch_up(self) -> None:
-        with self._lock:
-            self._catch_up(thorough=True)
-
     def finish(self) -> None:
         """Record the job's last writes, if that takes no time to speak of. It has ended."""
 
         def last_look() -> None:
-            self.catch_up()
+            with self._lock:
+                self._catch_up(thorough=True)
             self._recorder.flush(_FINISH_PATIENCE)
 
         (thread := threading.Thread(target=last_look, daemon=True)).start()
@@ -275,6 +273,11 @@ class Tracker:
 
     def _report(self) -> None:
         warnings = []
+        if failure := self._watcher.failure:
+            warnings.append(
+                f"its node cannot see what it writes ({failure}), so only the files that it "
+                "holds open travel with it; submit it with --directory for its output"
+            )
         if self._untracked:
             warnings.append(
                 f"it has written more than {scope.MOST_FILES:,} files, so later ones under "

@@ -43,8 +43,14 @@ class Watcher:
 
     def __init__(self, scope: Scope, owner: Owner) -> None:
         self._scope, self._owner = scope, owner
-        self._files = FileEvents(owner)
+        self._files: FileEvents | None = None
         self._names: NameEvents | None = None
+        self.failure: str | None = None
+        """Why it sees no writes at all."""
+        try:
+            self._files = FileEvents(owner)
+        except OSError as error:
+            self.failure = error.strerror
         with contextlib.suppress(OSError):
             self._names = NameEvents()
         self._job_folders = {scope.cwd}
@@ -55,7 +61,8 @@ class Watcher:
         self._followed_at = 0.0
         self._table = mounts.TABLE.open("rb")
         self._watch_mounts()
-        threading.Thread(target=self._queue_promptly, daemon=True).start()
+        if self._files:
+            threading.Thread(target=self._queue_promptly, args=[self._files], daemon=True).start()
 
     def attach(self, init: int) -> None:
         if self._names:
@@ -105,20 +112,21 @@ class Watcher:
             and each.kind != "autofs"
             and holds_files(table.on_host(each.point) or "/dev")
         )
-        # A dead file server that the job never uses must not keep it from starting.
-        wait([threads.aside(partial(self._files.watch, each)) for each in others], _MARK_PATIENCE)
+        if files := self._files:
+            # A dead file server that the job never uses must not keep it from starting.
+            wait([threads.aside(partial(files.watch, each)) for each in others], _MARK_PATIENCE)
 
-    def _queue_promptly(self) -> None:
+    def _queue_promptly(self, files: FileEvents) -> None:
         """An unread event keeps its file in use, and NFS cannot remove a folder that holds one."""
         while True:
-            if select.select([self._files.fd], [], [self._table])[2]:
+            if select.select([files.fd], [], [self._table])[2]:
                 self._watch_mounts()
             self._queue()
             os.eventfd_write(self._wake, 1)
 
     def _queue(self) -> None:
         with self._queuing:
-            self._queued.extend(self._files.read())
+            self._queued.extend(self._files.read() if self._files else ())
 
     def _read_names(self, found: dict[str, Activity]) -> None:
         self._folders = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
-from decamp.events.manifest import Manifest, MappedFile
+from decamp.events.manifest import Manifest
 from decamp.executors.folder import Site
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
@@ -29,7 +29,6 @@ class Capture:
     spool: Path | None = None
     """More files, which the job cannot reach, and so need not wait for."""
     gpu_bytes: int = 0
-    files: tuple[MappedFile, ...] = ()
     layout: dict[str, JsonValue] = field(default_factory=dict)
     trees: Sequence[Callable[[Upload], None]] = ()
     """Each adds a folder of the job's, which stays as it is until `release`."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
-from decamp.events.manifest import Manifest, MappedFile
+from decamp.events.manifest import Manifest
 from decamp.events.values import Model
 from decamp.executors.files import contents
 from decamp.executors.files.mounts import Mounts
@@ -53,11 +53,10 @@ class OpenFiles:
             for link in made:
                 Path(link).unlink(missing_ok=True)
         self._links = {sandbox.outside(k): sandbox.outside(v) for k, v in made.items() if v}
-        self._place.holds_processes = True
 
-    def describe(self) -> tuple[tuple[MappedFile, ...], dict[str, JsonValue]]:
-        """The manifest's `files`, and what to add to its layout."""
-        return (), _Layout(links=self._links).model_dump()
+    def describe(self) -> dict[str, JsonValue]:
+        """What to add to the manifest's layout."""
+        return _Layout(links=self._links).model_dump()
 
     def check(self, manifest: Manifest) -> None:
         self._place.remark(described_files.check(manifest, self._owner))

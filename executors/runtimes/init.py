@@ -28,6 +28,10 @@ MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_UNBINDABLE = 0x20000
 MS_SLAVE = 0x80000
+MAY_EXIT = _signal.SIGURG
+"""The shim can tell the job's writes from others' only while the job's PID namespace lasts."""
+
+_LINGER = 5.0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -76,7 +80,10 @@ def start(root: str) -> None:
     if not (job := os.fork()):
         _become(verdict, *program)
     os.close(verdict)
-    os._exit(_attend(job))
+    status = _attend(job)
+    if root:
+        _signal.sigtimedwait([MAY_EXIT], _LINGER)
+    os._exit(status)
 
 
 def _refuse_io_uring() -> None:

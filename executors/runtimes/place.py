@@ -33,9 +33,6 @@ _STOP_PATIENCE = 10.0
 _IN_HOST_SHM = re.compile(rf"{sandbox.HOST_SHM}/[\w-][\w.-]*")
 
 
-_FILES: dict[Job, JobFiles] = {}
-
-
 class _Carried(Model):
     path: str
     tree: str
@@ -54,8 +51,7 @@ class Place:
         self._job, self._order, self._spec, self._site = job, order, order.spec, site
         self._member, self._anew = order.member, order.image is None
         self._directories: list[Directory] = []
-        self.files = _FILES[job] = _FILES.get(job) or JobFiles(job.folder, order, site)
-        self.holds_processes = False
+        self.files = job.files = job.files or JobFiles(job.folder, order, site)
         self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
 
     @property
@@ -66,8 +62,11 @@ class Place:
     def _replica(self) -> str:
         return f"replica-{self._member.job}-{self._member.rank}"
 
-    def pack(self) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
-        """What to add to a `Capture`'s trees and layout. If there is any, the job is frozen."""
+    def pack(self, pids: list[int]) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
+        """What to add to a `Capture`'s trees and layout. If there is any, the job is frozen.
+
+        `pids` are the processes that the image holds, whose open files it must hold too.
+        """
         job, additions, carried = self._job, [], []
         if job.homes or self._site.sandboxed:
             job.freeze()
@@ -79,7 +78,7 @@ class Place:
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
             exempt = self._exempt(path)
             additions.append(partial(trees.add, carried[-1].tree, home, self._spec.owner, exempt))
-        additions.append(partial(self.files.save, job.pids() if self.holds_processes else []))
+        additions.append(partial(self.files.save, pids))
         if self._spec.bundle:
             (job.folder.spool / _RUNTIME).mkdir(mode=0o700, parents=True)
             self.runtime.pack(job.folder.spool / _RUNTIME)
@@ -128,7 +127,6 @@ class Place:
                 os.close(folder)
         if self._site.sandboxed and not self._site.drill:
             self.files.watch(self._directory_paths())
-            job.leaving.callback(self.files.finish)
         if self.address:
             with job.gate:
                 job.network.build(self.address, None if self._site.drill else self._site.bridge)

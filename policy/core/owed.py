@@ -158,6 +158,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
         source = replicas.checkpoint(fleet, job.seed) if run.warm and job.seed else run.source
         image = source.images[rank] if source else None
         gpus, peers = run.members[rank].gpus, network.peers(fleet, job, run)
+        common["accept_files"] = job.comeback is not None and job.comeback.accept_files
         return Prepare(spec=job.spec, gpus=gpus, image=image, peers=peers, **common)
     if run.step is Step.ACTIVATING:
         return Activate(**common)

@@ -182,6 +182,9 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
         if job.state is not JobState.PENDING:
             fleet.set_state(job, JobState.RESTORING, "looking for a node")
         fleet.say(job, "asked", "asked by hand to resume", intent=way.intent)
+    if job.comeback and request.accept_files:
+        job.comeback.accept_files = True
+        fleet.touch(job)
     waiter = Waiter(request.ticket, job.epoch - (job.run is not None), "recover")
     tickets.open_on(fleet, [(job, waiter)])
 

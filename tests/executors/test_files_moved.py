@@ -215,7 +215,7 @@ def test_what_is_excluded_stays_behind(bench, pair):
 
 def test_a_job_past_a_limit_is_told_at_once_and_goes_only_where_its_files_are(bench):
     need_criu()
-    lower = "it.MOST_FILES = 20; it.LOCAL = it.Allowance('', 2000, 2000)"
+    lower = "it.MOST_FILES = 20; it.LOCAL = it.Allowance(2000, 2000)"
     a, b = bench.start("a", "b", env=bench.patched("files.scope", lower))
     job = Obedient(a)
 
@@ -230,6 +230,17 @@ def test_a_job_past_a_limit_is_told_at_once_and_goes_only_where_its_files_are(be
     message = job.prepare(b, image).failure.message
     assert "/tmp/large was too large to travel" in message and "/tmp holds more" in message
     assert job.restore(a, image) == ""
+
+
+def test_a_node_without_fanotify_runs_jobs_and_says_what_will_not_travel(bench):
+    need_criu()
+    refusing = "it._CLOEXEC_NONBLOCK_UNLIMITED = -1"
+    a, b = bench.start("a", "b", env=bench.patched("files.fanotify", refusing))
+    job = Obedient(a)
+    job.do("held = open('/tmp/held', 'w+'); held.write('kept'); held.flush()")
+    until(lambda: any("cannot see what it writes" in str(it.warnings) for it in usages(bench)))
+    job.move(b)
+    job.do("assert Path('/tmp/held').read_text() == 'kept'")
 
 
 def test_a_deleted_file_that_its_file_system_only_renamed_travels(bench):

@@ -108,7 +108,7 @@ def test_a_node_that_dies_in_mid_stride_leaves_no_step_counted_twice(bench, work
 def test_a_file_too_large_to_copy_is_cut_back_renamed_back_left_or_waited_for(bench):
     need_criu()
     with network_folder(bench.folder) as work:
-        small = bench.patched("files.scope", "it.SHARED = it.Allowance('', 5, 100)")
+        small = bench.patched("files.scope", "it.SHARED = it.Allowance(5, 100)")
         a, b = bench.start("a", "b", env=small)
         job = Obedient(a, cwd=str(work))
         job.do("[Path(it).write_text('checkpoint') for it in ('log', 'last', 'table')]")

@@ -48,6 +48,7 @@ class Comeback:
     """When it last made progress."""
     not_before: Instant = 0.0
     may_start_cold: bool = False
+    accept_files: bool = False
     attempts: list[Attempt] = field(default_factory=list)
     reached: Instant = 0.0
     """When a node that reaches its store came in touch, after a time with none."""

@@ -1,0 +1,76 @@
+"""A job's files through the engine, as its owner meets them."""
+
+import sys
+
+from support.fleet import wait_for
+from support.programs import need_criu
+
+TRAIN = """
+import itertools, os, time
+metrics = open("metrics.csv", "w", buffering=1)
+for step in itertools.count():
+    print(step, file=metrics)
+    print(step, flush=True)
+    with open("/tmp/results.jsonl", "a") as results:
+        print(step, file=results)
+    if os.path.exists("finish"):
+        break
+    time.sleep(0.01)
+"""
+
+
+def steps(path):
+    return [int(line) for line in path.read_text().split()] if path.exists() else []
+
+
+def test_output_is_whole_after_a_lost_node_and_a_drain_and_its_record_is_encrypted(fleet):
+    need_criu()
+    (key := fleet.folder / "key").touch(0o600)
+    key.write_text("a" * 64)
+    fleet.start_engine(wait=False)
+    for node in "abc":
+        fleet.start_executor(node, "--key-file", key)
+    (fleet.folder / "train.py").write_text(TRAIN)
+    command = ("sh", "-c", '"$0" -S train.py > train.log', sys.executable)
+    fleet.decamp("run", "--name=train", "--node=a", "--", *command)
+    metrics = fleet.folder / "metrics.csv"
+
+    def trains():
+        goal = len(steps(metrics)) + 20
+        wait_for(lambda: len(steps(metrics)) > goal)
+
+    trains()
+    fleet.decamp("checkpoint", "train")
+    trains()
+    segment, *_ = wait_for(lambda: list(fleet.store.glob("jobs/*/changes/*[0-9]")))
+    assert segment.read_bytes().partition(b"\n")[0], "it names no key"
+    fleet.crash("a")
+    fleet.decamp("notify", "node.lost", "--node=a", "--wait")
+    trains()
+    assert "metrics.csv" in fleet.decamp("explain", "train", "--all").out
+    fleet.decamp("node", "drain", fleet.job("train")["node"], "--wait")
+    last_node = fleet.job("train")["node"]
+    (fleet.folder / "finish").touch()
+    fleet.wait_for_job("train", state="succeeded", epoch=3)
+    results = fleet.hosts[last_node].path("/tmp/results.jsonl")
+    assert steps(metrics) == list(range(len(steps(metrics))))
+    assert steps(fleet.folder / "train.log") == steps(results) == steps(metrics)
+
+
+def test_a_job_waits_for_a_file_that_cannot_be_put_right_until_its_owner_accepts_it(fleet):
+    need_criu()
+    fleet.start("a", "b")
+    (data := fleet.folder / "data").write_bytes(bytes(17 * 2**20))
+    script = "exec 3<data; until [ -e finish ]; do sleep 0.01; done; head -c 3 <&3"
+    fleet.decamp("run", "--name=reader", "--", "sh", "-c", script)
+    fleet.decamp("suspend", "reader")
+    data.write_text("new")
+
+    refusal = " ".join(fleet.decamp("resume", "reader", code=1).text.split())
+    assert "/data is not as the job had it open" in refusal and "--accept-files" in refusal
+    assert fleet.job("reader")["state"] in ("waiting", "restoring")
+    fleet.decamp("resume", "reader", "--accept-files")
+    (fleet.folder / "finish").touch()
+    fleet.wait_for_job("reader", state="succeeded")
+    assert fleet.decamp("logs", "reader").out.strip() == "new"
+    assert "cold_start" not in [each["event"] for each in fleet.story("reader")]
