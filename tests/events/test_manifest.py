@@ -44,8 +44,8 @@ def test_version_1_as_first_written_is_still_read():
 
 
 def test_a_newer_version_is_refused_by_name_and_not_called_damaged():
-    with pytest.raises(NewerManifest, match=r"version 3 manifest.*up to version 2"):
-        Manifest.decode(b'{"v": 3, "anything": "else"}')
+    with pytest.raises(NewerManifest, match=r"version 4 manifest.*up to version 3"):
+        Manifest.decode(b'{"v": 4, "anything": "else"}')
 
 
 def test_every_flipped_bit_and_every_cut_is_noticed():

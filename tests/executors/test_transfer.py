@@ -308,10 +308,10 @@ def test_a_well_formed_manifest_that_is_not_the_pinned_one_is_refused(store, sou
 
 
 def test_a_newer_manifest_blames_the_node_and_not_the_image(store, source):
-    newer = b'{"v": 3}'
+    newer = b'{"v": 4}'
     image = save(store, source).model_copy(update={"digest": hash_of(newer)})
     store.put("jobs/j1/1/manifest-0.json", newer)
-    with fails_with("image_format", Blame.NODE, "version 3.*upgrade decamp"):
+    with fails_with("image_format", Blame.NODE, "version 4.*upgrade decamp"):
         transfer.read_manifest(store, image)
 
 

@@ -61,7 +61,7 @@ def test_a_move_is_planned_by_the_cards_that_the_job_can_see(saw_every_card):
     bench.run("train", gpus=1, node="seven")
     if saw_every_card:  # The bench writes images as the first release did.
         bench.ask("checkpoint", "train")
-    bench.ask("move", "train")
+    bench.ask("move", "train", force=True)
     assert any(save.final for save in bench.commands(Save)) != saw_every_card
 
 
