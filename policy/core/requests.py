@@ -119,7 +119,7 @@ def _order(fleet: Fleet, job: Job, request: JobRequest) -> None:
         choice = methods.choose(fleet, job, run, intent)
         if isinstance(choice, Failure):
             raise Refused(f"{job.name} cannot be saved: {choice.message}")
-        # The save in progress would answer it, with the wrong kind of checkpoint.
+        # Those who ask during one save share the next, so they must agree on its method.
         other = run.draft and request.method != "auto" and run.draft.method != choice.method
         if other and intent.action == "checkpoint":
             raise Refused(f"{job.name} is being saved by another method; try again after that")
@@ -143,7 +143,9 @@ def _order(fleet: Fleet, job: Job, request: JobRequest) -> None:
         f"asked by hand to {request.verb}" + (f" to {to}" if to else ""),
         intent=intent,
     )
-    tickets.open_on(fleet, [(job, Waiter(request.ticket, job.epoch, intent.action))])
+    under_way = run.draft.number if run and run.draft else None
+    waiter = Waiter(request.ticket, job.epoch, intent.action, too_early=under_way)
+    tickets.open_on(fleet, [(job, waiter)])
 
 
 def _stands_in_the_way(busy: Intent, asked: Intent) -> bool:

@@ -19,7 +19,7 @@ from decamp.policy.core import (
     tickets,
 )
 from decamp.policy.core.fleet import Fleet
-from decamp.policy.core.state import Checkpoint, Intent, Job, Run, Step, name_seats
+from decamp.policy.core.state import Checkpoint, Intent, Job, Run, Step, Waiter, name_seats
 
 _FIRST_RETRY = 5.0
 _SLOWEST_RETRY = 600.0
@@ -85,9 +85,14 @@ def commit(
         figures |= {"seconds": took, "estimate": run.estimate} | runs.laps([slowest])
         estimates.learn_save(fleet, job, run, images, slowest)
     fleet.say(job, "saved", message, intent=run.intent if run else None, figures=figures)
-    if job.order and job.order.action == "checkpoint":
+
+    def is_served(waiter: Waiter) -> bool:
+        return waiter.want == "checkpoint" and (waiter.too_early != draft.number or images[0].final)
+
+    tickets.answer(fleet, job, True, message, is_served)
+    unserved = any(waiter.want == "checkpoint" for waiter in job.waiters)
+    if job.order and job.order.action == "checkpoint" and not unserved:
         job.order = None
-    tickets.answer(fleet, job, True, message, lambda waiter: waiter.want == "checkpoint")
     fleet.touch(job)
 
 

@@ -271,7 +271,18 @@ def test_a_checkpoint_by_one_method_is_not_answered_by_a_save_with_another(bench
     refused = bench.ask("checkpoint", "own", method="application")
     joined = bench.ask("checkpoint", "own", method="criu")
     bench.finish()
+    bench.finish()
     assert (bench.outcomes[refused].ok, bench.outcomes[joined].ok) == (False, True)
+
+
+def test_a_checkpoint_is_not_answered_by_a_save_that_began_before_it_was_asked_for(bench):
+    bench.slow = is_save
+    first, second, third = (bench.ask("checkpoint", "train") for _ in range(3))
+    bench.finish()
+    assert bench.outcomes[first].ok and not bench.outcomes.keys() & {second, third}
+    bench.finish()
+    assert bench.outcomes[second].ok and bench.outcomes[third].ok
+    assert len(bench.checkpoints("train")) == 2 and not bench.unanswered
 
 
 @pytest.mark.parametrize("cold", [False, True])

@@ -112,6 +112,8 @@ class Waiter:
     condition: str | None = None
     errand: int | None = None
     """The serial of the drill whose result it waits for."""
+    too_early: int | None = None
+    """The save that was under way when it asked for a checkpoint, and so cannot serve it."""
 
 
 @dataclass(slots=True)
