@@ -12,8 +12,9 @@ from pydantic import TypeAdapter
 from decamp.events.model import Image, JobSpec
 from decamp.policy.core.state import Brakes, Job, Node, Pool, Seen, State, Tally, Ticket
 
-FORMAT = 3
-"""In format 1, a job's own record held its images. Format 2 knew no gangs and no tally."""
+FORMAT = 4
+"""In format 1, a job's own record held its images. Format 2 knew no gangs and no tally, and
+format 3 no proofs, umasks or excluded paths."""
 
 Table = Literal["specs", "images", "jobs", "nodes", "pools", "tickets", "seen", "brakes", "tally"]
 Key = tuple[Table, str]
