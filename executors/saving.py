@@ -39,7 +39,8 @@ class Saving:
         self._method = method
         self._hooks = hooks
         self._origin = origin
-        self._copies: list[_Copy] = []
+        self._ranges: list[_Copy] = []
+        self._files: list[_Copy] = []
         self._released = False
         self._lost: Exception | None = None
         self._looked = 0.0
@@ -87,15 +88,20 @@ class Saving:
                 dumping()
                 self._give_way()
 
-            # Beside the copy, the store may be in memory too, and the job may grow meanwhile.
-            needed = 3 * sum(source.size for source in memory)
-            if self._keeps_still() or needed > inventory.host_free(os.getpid()):
+            if self._may_copy(memory):
+                self._ranges += _allot(memory)
+                _make(self._ranges)
+                job.watch.lap("copy")
+            else:
                 upload.add_ranges(memory, check)
                 job.watch.lap("memory")
+
+        def take_files(files: Sequence[Source]) -> None:
+            if capture.spool and self._may_copy(files):
+                self._files += (copies := _allot(files))
+                _make(copies)
             else:
-                self._copies = _allot(memory)
-                _make(self._copies)
-                job.watch.lap("copy")
+                upload.add_files(files, self._give_way)
 
         job.insist_on_lease()
         job.insist_on_gang()
@@ -108,17 +114,26 @@ class Saving:
             upload.add_folder(capture.folder, self._give_way)
             for add in capture.trees:
                 add(upload)
+            if job.files:
+                job.files.capture(capture.pids, upload, take_files)
             if capture.spool:
                 if not self._keeps_still():
                     self._let_go()
                     job.let_go = not self._lost
-                upload.add_ranges(self._copies, self._give_way)
+                upload.add_ranges(self._ranges, self._give_way)
+                upload.add_files(self._files, self._give_way)
                 upload.add_folder(capture.spool, self._give_way)
             job.watch.lap("behind" if self._released else "files")
         finally:
-            while self._copies:
-                self._copies.pop().discard()
+            for copies in (self._ranges, self._files):
+                while copies:
+                    copies.pop().discard()
         return capture
+
+    def _may_copy(self, sources: Sequence[Source]) -> bool:
+        """Beside the copy, the store may be in memory too, and the job may grow meanwhile."""
+        needed = 3 * sum(source.size for source in sources)
+        return not self._keeps_still() and needed <= inventory.host_free(os.getpid())
 
     def _let_go(self) -> None:
         if not self._released:
@@ -175,17 +190,17 @@ class _Copy:
 
 
 def _allot(sources: Sequence[Source]) -> list[_Copy]:
-    """Each source is whole pages."""
     if not sources:
         return []
-    memory = mmap.mmap(-1, sum(source.size for source in sources), flags=mmap.MAP_PRIVATE)
+    pages = [source.size // mmap.PAGESIZE + 1 for source in sources]
+    memory = mmap.mmap(-1, sum(pages) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_DONTFORK)
     with contextlib.suppress(OSError):  # The kernel may have no huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     copies, start = [], 0
-    for source in sources:
+    for source, count in zip(sources, pages, strict=True):
         copies.append(_Copy(source, memory, start))
-        start += source.size
+        start += count * mmap.PAGESIZE
     return copies
 
 

@@ -127,7 +127,8 @@ class Recorder:
     def begin(self, serial: int) -> None:
         """Record what comes after this save or restore. Before the first, nothing is recorded."""
         with self._changed:
-            self._serial, self._number, self._open, self._recorded = serial, 0, {}, {}
+            if serial != self._serial:  # A save that is made final captures the job twice.
+                self._serial, self._number, self._open, self._recorded = serial, 0, {}, {}
 
     def announce(self) -> None:
         """Store a segment although no file has changed."""

@@ -10,7 +10,7 @@ import contextlib
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from blake3 import blake3
@@ -26,22 +26,27 @@ from decamp.executors.runtimes import rights
 FOLDER = ".decamp-files"
 """In an image."""
 
+TakeFiles = Callable[[Sequence[transfer.Source]], None]
+"""Reads these files before it returns, and adds them to the image then or later."""
+
 _INDEX = f"{FOLDER}/index.json"
 _ALONE_FROM = 1024**2
 _FILES_IN_A_PACK = 512
 _JSON = Json(Index)
 
 
-def upload(into: transfer.Upload, index: Index, carried: Iterable[Entry], owner: Owner) -> None:
-    """Store these files and then the index, which says where each of them lies."""
+def capture(
+    into: transfer.Upload, index: Index, carried: Iterable[Entry], owner: Owner, take: TakeFiles
+) -> None:
+    """Take these files and then the index, which says where each of them lies."""
     packs = [_Pack(f"{FOLDER}/{_name(files)}", files, owner) for files in _group(carried)]
     for pack in packs:
         offset = 0
         for file in pack.files:
             file.pack, file.offset, offset = pack.name, offset, offset + file.size
     into.add([(Stream(name=FOLDER, kind="folder", mode=0o700), iter(()))])
-    into.add_files([pack for pack in packs if not into.reuse(pack.name)])
-    into.add_files([transfer.Bytes(_INDEX, _JSON.encode(index))])
+    take([pack for pack in packs if not into.reuse(pack.name)])
+    take([transfer.Bytes(_INDEX, _JSON.encode(index))])
 
 
 def read_index(store: Store, manifest: Manifest) -> Index | None:

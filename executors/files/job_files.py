@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -93,13 +93,13 @@ class JobFiles:
         if self._tracker:
             self._tracker.prepare_save(pids)
 
-    def save(self, pids: list[int], upload: Upload) -> None:
+    def capture(self, pids: Sequence[int], upload: Upload, take: contents.TakeFiles) -> None:
         """The job is frozen. `pids` are those of its processes that the image holds."""
         if self._tracker:
-            self._tracker.save(upload, pids)
+            self._tracker.capture(pids, upload, take)
             path = self._tracker.scope.log
             if not self._tracker.mounts.at(path).shared:
-                log.upload(upload, path, self._spec.owner)
+                log.capture(path, self._spec.owner, take)
 
     def finish(self) -> None:
         """The job has ended, but its init has not, so its last writes can still be told apart."""

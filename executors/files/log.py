@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from decamp.events.manifest import Manifest
 from decamp.events.model import JobSpec, Owner
+from decamp.executors.files.contents import TakeFiles
 from decamp.executors.files.index import look, reading
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
@@ -21,7 +22,7 @@ STREAM = ".decamp-log"
 _BLOCK = 1024**2
 
 
-def upload(into: transfer.Upload, path: str, owner: Owner) -> None:
+def capture(path: str, owner: Owner, take: TakeFiles) -> None:
     with contextlib.ExitStack() as stack:
         with rights.of(owner):
             try:
@@ -29,7 +30,7 @@ def upload(into: transfer.Upload, path: str, owner: Owner) -> None:
             except OSError:  # A job is not left unsaved for want of its log.
                 return
         if file is not None:
-            into.add_files([_Source(STREAM, os.fstat(file).st_size, file)])
+            take([_Source(STREAM, os.fstat(file).st_size, file)])
 
 
 def complete(

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from decamp.events.commands import Prepare
@@ -87,7 +88,7 @@ class Tracker:
             self._snapshot.prepare(self._held_by(pids), self.mounts)
             self._refresh_baseline()
 
-    def save(self, upload: Upload, pids: list[int]) -> None:
+    def capture(self, pids: Sequence[int], upload: Upload, take: contents.TakeFiles) -> None:
         """The job is frozen. `pids` are those of its processes that the image holds."""
         with self._lock:
             self._catch_up(thorough=True)
@@ -102,7 +103,8 @@ class Tracker:
                 self._note_volume(path)
             run = replace(self._run, until_ns=time.time_ns())
             index = Index([*self._runs, run], entries, self._untracked)
-            contents.upload(upload, index, self._snapshot.choose(entries, self.mounts), self._owner)
+            carried = self._snapshot.choose(entries, self.mounts)
+            contents.capture(upload, index, carried, self._owner, take)
             self._report()
 
     def finish(self) -> None:
@@ -124,7 +126,7 @@ class Tracker:
                 self._report()
             time.sleep(_BATCH_FOR)
 
-    def _held_by(self, pids: list[int]) -> dict[str, Use]:
+    def _held_by(self, pids: Sequence[int]) -> dict[str, Use]:
         uses = held.find(pids, self.mounts, self.scope)
         if self._order.spec.bundle:  # What a container only reads is its bundle's to provide.
             return {

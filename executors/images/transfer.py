@@ -119,9 +119,11 @@ class Upload:
     ) -> None:
         self.add(map(_entry, sources), check)
 
-    def add_files(self, sources: Iterable[Source]) -> None:
+    def add_files(
+        self, sources: Iterable[Source], check: Callable[[], None] = lambda: None
+    ) -> None:
         """Their names may lie in a folder that has been added."""
-        self.add(_entry(source, "file") for source in sources)
+        self.add((_entry(source, "file") for source in sources), check)
 
     def reuse(self, name: str) -> bool:
         """Add the base's stream of this name as it is, if it has one and its chunks are there."""

@@ -43,7 +43,7 @@ class Application(Method):
             exited = job.exit_code() is not None  # Read first: it may save, and exit at once.
             if os.path.lexists(job.folder.saved):
                 job.watch.lap("handshake")
-                trees, layout = self._place.pack([])
+                trees, layout = self._place.pack()
                 spool = job.folder.spool if job.folder.spool.exists() else None
                 return Capture(job.folder.save_dir, spool, layout=layout, trees=trees)
             if exited:

@@ -32,6 +32,8 @@ class Capture:
     layout: dict[str, JsonValue] = field(default_factory=dict)
     trees: Sequence[Callable[[Upload], None]] = ()
     """Each adds a folder of the job's, which stays as it is until `release`."""
+    pids: Sequence[int] = ()
+    """The processes that it holds, whose open files the image must hold too."""
 
 
 class Method(ABC):

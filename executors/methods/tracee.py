@@ -73,7 +73,7 @@ def _stopped(pid: int) -> Iterator[None]:
                     time.sleep(0.0005)
         yield
     finally:
-        for tid in seized:
+        for tid in sorted(seized, key=lambda each: each != pid):  # It should get any signal.
             with contextlib.suppress(ProcessLookupError):
                 ptrace(_DETACH, tid)
 

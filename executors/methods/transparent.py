@@ -86,12 +86,12 @@ class Transparent(Method):
         connections.doom(job.by_inner_pid(), self._reprieve)
         layout = self._describe(suspended.pids)
         of_files = self._files.describe()
-        additions, surroundings = self._place.pack(job.pids())
+        additions, surroundings = self._place.pack()
         if layout.own_shm:
             additions.append(partial(trees.add, _SHM, sandbox.SHM, None, ()))
         job.watch.lap("describe")
         fields = layout.model_dump() | of_processes | of_files | surroundings
-        return Capture(job.folder.data, job.folder.spool, gpu_bytes, fields, additions)
+        return Capture(job.folder.data, job.folder.spool, gpu_bytes, fields, additions, job.pids())
 
     def _describe(self, on_gpu: Sequence[int]) -> _Layout:
         pids, log = self._job.pids(), Path(self._spec.log).resolve()

@@ -62,11 +62,8 @@ class Place:
     def _replica(self) -> str:
         return f"replica-{self._member.job}-{self._member.rank}"
 
-    def pack(self, pids: list[int]) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
-        """What to add to a `Capture`'s trees and layout. If there is any, the job is frozen.
-
-        `pids` are the processes that the image holds, whose open files it must hold too.
-        """
+    def pack(self) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
+        """What to add to a `Capture`'s trees and layout. It freezes a job whose files travel."""
         job, additions, carried = self._job, [], []
         if job.homes or self._site.sandboxed:
             job.freeze()
@@ -78,7 +75,6 @@ class Place:
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
             exempt = self._exempt(path)
             additions.append(partial(trees.add, carried[-1].tree, home, self._spec.owner, exempt))
-        additions.append(partial(self.files.save, pids))
         if self._spec.bundle:
             (job.folder.spool / _RUNTIME).mkdir(mode=0o700, parents=True)
             self.runtime.pack(job.folder.spool / _RUNTIME)

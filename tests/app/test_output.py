@@ -80,7 +80,7 @@ def test_status_shows_whatever_needs_attention(capsys):
     )
     status.show(answer, NOON.timestamp() + 60)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "train waiting 1m - 4 50 6m ago 1m30s no node fits" in lines
+    assert "train waiting 1m - 4 50 6m ago 1m30s unproven no node fits" in lines
     assert "warning: train: too slow" in lines
     assert "needed: a node (4 free GPUs, H100, driver 580.1) for train and 2 more" in lines
     assert "brake: paused by hand" in lines

@@ -43,7 +43,7 @@ def test_a_drill_restores_beside_the_live_job_and_touches_nothing(bench):
     need_criu()
     node, work = bench.start("a"), bench.folder / "home/work"
     (work / "out").mkdir(parents=True)
-    (work / "held").write_text("as it was")
+    (work / "held").write_bytes(bytes(17 * 2**20))  # Too large for the image to hold.
     spec = bench.spec(*python(_HOLDER), cwd=str(work), directories=(str(work / "out"),))
     member = bench.member(node, spec).start()
     bench.await_progress()

@@ -260,4 +260,5 @@ os.unlink("gone"); [each.write("kept\\n") for each in held]
         for node in (b, a):
             job.move(node)
             job.do("assert [os.pread(each.fileno(), 9, 0) for each in held] == [b'kept\\n'] * 2")
-        assert not list(network.iterdir())
+        job.member.stop()
+        until(lambda: not list(network.iterdir()))

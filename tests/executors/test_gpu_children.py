@@ -164,7 +164,8 @@ def test_a_process_that_opened_a_device_itself_is_named_and_left_alone(bench, dr
     report = member.save(final=True)
     assert (report.phase, report.failure.code) == (Phase.RUNNING, "forked_gpu")
     assert report.failure.message == said.message
-    assert "monitor (pid 4)" in said.message and "pre_stop" in said.message
+    assert f"monitor (pid {processes.inner_pid(monitor)})" in said.message
+    assert "pre_stop" in said.message
     assert (driver.calls(), devices(monitor)) == ([], held)
     (bench.folder / "finish").touch()
     assert member.save().failure is None
@@ -173,7 +174,9 @@ def test_a_process_that_opened_a_device_itself_is_named_and_left_alone(bench, dr
 INTERRUPTED = """
 import ctypes, os, signal, threading, time
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"signal\\n"))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Only the main thread may take it.
 threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 print("ready", flush=True)
 libc = ctypes.CDLL(None, use_errno=True)
 print({call}, ctypes.get_errno(), flush=True)

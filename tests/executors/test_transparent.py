@@ -181,15 +181,21 @@ def test_a_dump_that_criu_refuses_names_the_cause_and_leaves_the_job_running(ben
     bench.assert_counted()
 
 
-def test_an_image_whose_program_has_changed_is_not_started(bench, pair):
+@pytest.mark.parametrize("padding", [0, 17 * 2**20], ids=["small", "large"])
+def test_a_program_that_has_changed_is_given_as_it_was_or_else_not_started(bench, pair, padding):
     a, b = pair
     program = Path(shutil.copy(shutil.which("sleep"), bench.folder))
+    os.truncate(program, program.stat().st_size + padding)
     source = bench.member(a, bench.spec(program, 600)).start()
     image = source.save(final=True).image
-    program.write_bytes(program.read_bytes()[:-1] + b"!")
-    report = bench.member(b, source.spec).prepare(image)
-    assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.CHANGED)
-    assert str(program) in report.failure.message
+    program.write_bytes(b"!" + (original := program.read_bytes())[1:])
+    report = (member := bench.member(b, source.spec)).prepare(image)
+    if padding:
+        assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.CHANGED)
+        assert str(program) in report.failure.message
+    else:
+        assert f"{program} differs on this node" in report.remark
+        assert Path(f"/proc/{member.pids()[1]}/exe").read_bytes() == original
 
 
 def test_a_link_in_place_of_an_open_file_does_not_give_a_job_anothers(bench, pair):

@@ -74,7 +74,7 @@ def test_a_core_that_never_releases_a_reservation_is_caught(monkeypatch):
 
 def test_retention_that_takes_the_last_good_image_is_caught(monkeypatch):
     plant(monkeypatch, retention, "apply", "_worth_keeping(fleet, job)", BY_AGE_ALONE)
-    assert re.search("has lost (its newest good|the) checkpoint", first_failure(9))
+    assert re.search("(has lost (its newest good|the)|yet has no) checkpoint", first_failure(9))
 
 
 def test_a_sweep_that_takes_an_image_made_on_standing_orders_is_caught(monkeypatch):

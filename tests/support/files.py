@@ -52,7 +52,7 @@ class Obedient:
         return report.image
 
     def move(self, node):
-        """Return what the restore remarked."""
+        """Return what the restore remarked about files."""
         return self.restore(node, self.save(final=True))
 
     def prepare(self, node, image):
@@ -63,7 +63,7 @@ class Obedient:
         prepared = self.prepare(node, image)
         assert prepared.phase is Phase.PREPARED, prepared.failure
         assert self.member.activate().phase is Phase.RUNNING
-        return prepared.remark
+        return "; ".join(it for it in prepared.remark.split("; ") if "CPU time" not in it)
 
     def crash(self):
         """Lose its node, once the store has heard of all that it did."""
