@@ -8,7 +8,6 @@ import contextlib
 import errno
 import ipaddress
 import socket
-import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
@@ -28,7 +27,6 @@ FILE = "connections.json"
 _GONE = 0
 """The pid of an end that has closed, and left its last words with the other."""
 _FIRST_WINDOW = 65535
-_ABORT = struct.pack("ii", 1, 0)
 
 
 class Connections(BaseModel):
@@ -80,25 +78,12 @@ class Connections(BaseModel):
     def keep_only(self, peers: Collection[str | None]) -> None:
         self.outer = [end for end in self.outer if _host(end.peer) in peers]
 
-    def doom(self, pids: Mapping[int, int], reprieve: contextlib.ExitStack) -> None:
-        """If the job is killed now, no TIME_WAIT is to keep its ports from a restore here."""
-
-        def linger(end: End, setting: bytes) -> bytes:
-            with contextlib.suppress(OSError), tcp.borrow(pids[end.pid], end.fd) as sock:
-                was = sock.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, len(setting))
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, setting)
-                return was
-            return setting
-
-        for end in (end for pair in self.inner for end in pair if end.pid != _GONE):
-            reprieve.callback(linger, end, linger(end, _ABORT))
-
     def revive(self, pids: Mapping[int, int], network: Network) -> None:
         """In restored processes that are still stopped. The link comes up when all are there."""
         try:
             for pair in self.inner:
                 with network.entered(), contextlib.ExitStack() as stack:
-                    if not all(map(tcp.could_connect, pair)):
+                    if not all(tcp.could_connect(end.local, end.peer) for end in pair):
                         _reroute(*pair)
                     socks = [stack.enter_context(_socket_of(end, pids)) for end in pair]
                     for step in (tcp.connect, tcp.resume):

@@ -12,7 +12,9 @@ from pathlib import Path
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed, state_full
+from decamp.executors.folder import MemberFolder
 from decamp.executors.job import Job
+from decamp.executors.methods import listeners
 from decamp.executors.methods.pages import PageServer
 from decamp.executors.runtimes import sandbox
 from decamp.executors.runtimes.launch import INIT_ENV
@@ -41,6 +43,7 @@ _DUMPING_CAPS = (
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
 _NOISE = re.compile(r"RLIMIT_NOFILE|FAILED|Unable to restore capabilities|exited, status=")
 _CHANGED = re.compile(r"has bad (size|build-ID)")
+_PORT_BUSY = re.compile(r"bind inet socket \(id (\d+)\): Address already in use")
 _NEW_CONNECTION = "half of stream unix connection"
 
 
@@ -136,14 +139,14 @@ def _start(job: Job, verb: str, command: Sequence[str], *inherited: int) -> subp
 
 def _finish(job: Job, verb: str, criu: subprocess.Popen[bytes]) -> None:
     if criu.wait():  # It logs errors that it then gets past, so only its status counts.
-        raise _failure(verb, criu.returncode, sandbox.HOME / f"{verb}.log", job.folder.path)
+        raise _failure(verb, criu.returncode, sandbox.HOME / f"{verb}.log", job.folder)
 
 
-def _failure(verb: str, status: int, log: Path, keep_in: Path) -> Failed:
+def _failure(verb: str, status: int, log: Path, folder: MemberFolder) -> Failed:
     text = log.read_text(errors="replace") if log.exists() else ""
     if "No space left on device" in text:
         return state_full()
-    kept = keep_in / log.name
+    kept = folder.path / log.name
     kept.write_text(text)
     # The first errors name the cause. Later ones are its callers giving up.
     errors = dict.fromkeys(line for line in _ERROR.findall(text) if not _NOISE.search(line))
@@ -152,5 +155,9 @@ def _failure(verb: str, status: int, log: Path, keep_in: Path) -> Failed:
     if _CHANGED.search(cause):
         message = f"a file that the job had open has changed: {cause}"
         return Failed("files_changed", message, Blame.CHANGED)
+    if busy := _PORT_BUSY.search(cause):
+        port = listeners.ports(folder.data / IMAGES).get(int(busy[1]))
+        message = f"the job listens on port {port}, which another program uses here; end that one"
+        return Failed("port_busy", message, Blame.PASSING)
     blame = Blame.PASSING if _NEW_CONNECTION in cause else Blame.NODE
     return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", blame)

@@ -1,4 +1,4 @@
-"""Sockets that cannot be bound again as they were, and so are amended in CRIU's record of them."""
+"""Sockets that CRIU could not bind again as they were, and what is done about each beforehand."""
 
 import errno
 import re
@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from decamp.executors.methods import protobuf
+from decamp.executors.methods import protobuf, tcp
 
 _WORD = struct.Struct("=I")
 _INET_SOCKET, _UNIX_SOCKET = 4, 16
-_FAMILY, _PORT, _PEER_PORT, _ADDRESS = 3, 7, 8, 11
+_ID, _FAMILY, _PORT, _PEER_PORT, _ADDRESS = 1, 3, 7, 8, 11
 _NAME = 11
 _NAMESPACE_IN_CUDAS = re.compile(rb"(?<=^\0cuda-uvmfd-)\d+")
 _FIRST_NAMESPACE = 0xE0000000
@@ -29,6 +29,24 @@ def readdress(images: Path, host: str) -> list[str]:
     changes = list[str]()
     _amend(images, _INET_SOCKET, lambda record: _moved(record, host, changes))
     return changes
+
+
+def ports(images: Path) -> dict[int, int]:
+    """Those that CRIU will bind, by its ids for their sockets."""
+    records = (protobuf.part(it, _INET_SOCKET) for it in protobuf.read_all(images / "files.img"))
+    sockets = map(protobuf.numbers, filter(None, records))
+    return {it[_ID]: it[_PORT] for it in sockets if it[_PORT] and not it[_PEER_PORT]}
+
+
+def free_ports(images: Path) -> None:
+    """A copy that was killed on this machine leaves connections that keep its ports for a minute.
+
+    Call it from a thread in the job's network.
+    """
+    wanted = set(ports(images).values())
+    for local, peer in tcp.closed_connections() if wanted else ():
+        if local[1] in wanted:
+            tcp.could_connect(local, peer)  # The kernel then gives up the old one.
 
 
 def rename_cudas(images: Path) -> None:

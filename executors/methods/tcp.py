@@ -11,6 +11,7 @@ import select
 import socket
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from socket import IPPROTO_TCP, SOL_SOCKET
 
 from pydantic import BaseModel, ConfigDict
@@ -29,6 +30,7 @@ _ESTABLISHED, _FIN_WAIT1, _FIN_WAIT2, _CLOSE = 1, 4, 5, 7
 _CLOSE_WAIT, _LAST_ACK, _CLOSING = 8, 9, 11
 _WE_ENDED = {_FIN_WAIT1, _FIN_WAIT2, _LAST_ACK, _CLOSING}
 _CONNECTED = {_ESTABLISHED, _CLOSE_WAIT, *_WE_ENDED}
+_TIME_WAIT_TIMER = "03:"
 _PIDFD_GETFD = 438
 _SLACK = 256 * 1024
 _AT_ONCE = 32 * 1024
@@ -115,14 +117,33 @@ def read_receiving(sock: socket.socket, end: End) -> None:
         end.window = struct.unpack("5I", sock.getsockopt(IPPROTO_TCP, _WINDOW, 20))
 
 
-def could_connect(end: End) -> bool:
-    """Whether this node has its address, and no connection just like it."""
-    with contextlib.suppress(OSError), socket.socket(family(end.local)) as trial:
+def could_connect(local: Address, peer: Address) -> bool:
+    """Whether this node has that address, and no live connection just like it."""
+    with contextlib.suppress(OSError), socket.socket(family(local)) as trial:
         trial.setsockopt(IPPROTO_TCP, _REPAIR, _ON)
-        trial.bind(end.local)
-        trial.connect(end.peer)
-        return end.peer[1] != 0
+        trial.bind(local)
+        trial.connect(peer)
+        return peer[1] != 0
     return False
+
+
+def closed_connections() -> Iterator[tuple[Address, Address]]:
+    """Those that only the kernel still remembers, in the calling thread's network."""
+    for table in Path("/proc/thread-self/net").glob("tcp*"):
+        for line in table.read_text().splitlines()[1:]:
+            _, local, peer, _, _, timer, *_ = line.split()
+            if timer.startswith(_TIME_WAIT_TIMER):
+                yield _parse_address(local), _parse_address(peer)
+
+
+def _parse_address(text: str) -> Address:
+    words, port = text.split(":")
+    packed = b"".join(
+        struct.pack("=I", *it) for it in struct.iter_unpack(">I", bytes.fromhex(words))
+    )
+    return socket.inet_ntop(socket.AF_INET6 if packed[4:] else socket.AF_INET, packed), int(
+        port, 16
+    )
 
 
 def connect(sock: socket.socket, end: End) -> None:

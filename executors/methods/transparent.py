@@ -58,7 +58,6 @@ class Transparent(Method):
         self._files = OpenFiles(job, order, site, self._place)
         self._processes = ProcessState(job, self._place)
         self._connections = Connections()
-        self._reprieve = contextlib.ExitStack()
 
     def capture(self, take: Take) -> Capture:
         job = self._job
@@ -83,7 +82,6 @@ class Transparent(Method):
         paths.confine_sockets(job.folder.spool / criu.IMAGES, job.pids())
         connections = Connections.read(job.pids(), self._address(self._order.member.rank))
         connections.write_to(job.folder.spool)
-        connections.doom(job.by_inner_pid(), self._reprieve)
         layout = self._describe(suspended.pids)
         of_files = self._files.describe()
         additions, surroundings = self._place.pack()
@@ -132,7 +130,6 @@ class Transparent(Method):
             )
 
     def release(self) -> None:
-        self._reprieve.close()
         self._job.thaw()
 
     def load(self, store: Store, manifest: Manifest) -> None:
@@ -188,6 +185,7 @@ class Transparent(Method):
         here = self._address(self._order.member.rank) or self._site.address
         with job.network.entered():
             moved = listeners.readdress(job.folder.data / criu.IMAGES, here)
+            listeners.free_ports(job.folder.data / criu.IMAGES)
         self._place.remark(", ".join(moved[:5]))
         listeners.rename_cudas(job.folder.data / criu.IMAGES)
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from decamp.events.reports import Phase
+from decamp.events.reports import Blame, Phase
 from decamp.executors import processes
 from support.bench import until
+from support.files import Obedient
 from support.jobs import COUNTER
 from support.owners import OWNERS, python_for_all
 
@@ -162,6 +163,32 @@ for step in itertools.count():
     out.sendall(b"%8d" % step)
     print(int(into.recv(8, socket.MSG_WAITALL)), flush=True); time.sleep(0.01)
 """
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_a_killed_copys_port_is_taken_back_at_once_and_another_programs_is_named(bench, pair, host):
+    a, b = pair
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    job = Obedient(a)
+    job.do(f"""
+import socket
+server = socket.socket({family}); server.bind(({host!r}, 0)); server.listen()
+client = socket.create_connection(server.getsockname()[:2]); served = server.accept()[0]
+Path("port").write_text(str(server.getsockname()[1]))
+""")
+    image, port = job.save(), int((bench.folder / "port").read_text())
+    job.do("served.close(); client.close()")
+    a.crash()
+    job.restore(b, image)
+    job.do("client.send(b'!'); assert served.recv(1) == b'!'")
+    image = job.save(final=True)
+    job.restore(b, image)
+    job.do("served.setsockopt(1, socket.SO_LINGER, bytes([1, *[0] * 7])); served.close()")
+    job.member.stop()
+    with socket.create_server((host, port), family=family):
+        failure = job.prepare(b, image).failure
+    assert (failure.code, failure.blame) == ("port_busy", Blame.PASSING)
+    assert f"port {port}" in failure.message
 
 
 def test_a_replica_beside_its_original_has_its_own_log_connections_and_directory(bench, pair):
