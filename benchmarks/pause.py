@@ -79,9 +79,13 @@ class Stock:
         self._folder, self._pid = folder, self._process.pid
         self._cuda, self._on_gpu = Cuda(), [self._pid] * on_gpu
 
+    def _suspend(self, pids: list[int]) -> None:
+        self._cuda.lock(pids)
+        self._cuda.suspend()
+
     def driver_alone(self) -> Figures:
         watch = Stopwatch()
-        self._cuda.suspend(self._on_gpu)
+        self._suspend(self._on_gpu)
         watch.lap("suspend")
         self._cuda.resume()
         watch.lap("resume")
@@ -90,7 +94,7 @@ class Stock:
     def move(self) -> Figures:
         with tempfile.TemporaryDirectory(dir=self._folder) as images:
             watch = Stopwatch()
-            self._cuda.suspend(self._on_gpu)
+            self._suspend(self._on_gpu)
             watch.lap("suspend")
             self._criu("dump", images, f"--tree={self._pid}")
             subprocess.run(["sync", *Path(images).iterdir()], check=True)
@@ -107,7 +111,7 @@ class Stock:
         """Killing a restored process that holds GPU memory has been seen to hang its host."""
         with contextlib.suppress(ChildProcessError):
             if not os.waitpid(self._pid, os.WNOHANG)[0]:
-                self._cuda.suspend(self._cuda.find(self._on_gpu))
+                self._suspend(self._cuda.find(self._on_gpu))
                 self._process.kill()
         self._cuda.close()
 

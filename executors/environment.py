@@ -43,6 +43,9 @@ def environment(order: Prepare, folder: MemberFolder, handshake: Path) -> dict[s
         told["DECAMP_PEERS_FILE"] = str(handshake / folder.peers.name)
     if spec.server and spec.server.port:
         told["DECAMP_PORT"] = str(spec.server.port)
+    if spec.gpus and spec.method != "application":
+        # Open MPI's daemon lists the hardware with hwloc, whose OpenCL would keep the cards open.
+        told["HWLOC_COMPONENTS"] = f"{spec.env.get('HWLOC_COMPONENTS', '')},-opencl".lstrip(",")
     return spec.env | _PROFILES[spec.profile] | told
 
 

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.commands import Release
@@ -117,24 +117,37 @@ class Job:
             while init and self.exit_code(_EXIT_PATIENCE) is None and self.init:
                 processes.send([init], MAY_EXIT)
 
-    def suspend_gpu(self) -> list[int]:
-        """Return the CUDA processes, none of which is on its card any more."""
-        with self.gate:
+    def suspend_gpu(self, before_freezing: Callable[[], None] = lambda: None) -> list[int]:
+        """Return the CUDA processes, none of which is on its card any more.
+
+        If there are any, the job is left frozen, since they must not run until they are resumed.
+        """
+        with self.gate, contextlib.ExitStack() as afterwards:
             self.insist_on_lease()
             pids = self.cuda.find(self.pids()) if self.record.gpus else []
             with self.cuda.hastened():
                 self.watch.lap("check")
-                self.cuda.suspend(pids)
+                self.cuda.lock(pids)
+                if pids:
+                    afterwards.enter_context(self.cuda.only_driver_running())
+                    afterwards.callback(self._stop)
+                self.cuda.suspend()
             self._note_on_gpu(False)
             if pids:
                 self.watch.lap("suspend")
+            before_freezing()
         return pids
 
     def freeze(self) -> None:
         """Stop every process, in a state in which it is safe to kill."""
         with self.gate:
-            if anew := not self._frozen:
+            if not self._frozen:
                 self._leave_gpu()
+            self._stop()
+
+    def _stop(self) -> None:
+        with self.gate:
+            if anew := not self._frozen:
                 self.stopped = set(filter(processes.is_stopped, self.pids()))
             self._frozen = True
             signalled: set[int] = set()
@@ -200,12 +213,13 @@ class Job:
 
     def thaw(self, remap: Mapping[str, str] | None = None) -> None:
         """Undo whatever `freeze`, CRIU and `suspend_gpu` did. If this fails, the job is lost."""
-        with self.gate:
+        with self.gate, contextlib.ExitStack() as until_resumed:
             if self.lapsed:
                 self.freeze()
                 return
             self.network.up()
             if self._frozen:
+                until_resumed.enter_context(self.cuda.only_driver_running())
                 # Children first, so that no parent wakes to find its child stopped.
                 frozen = [pid for pid in self.pids() if pid not in self.stopped]
                 processes.send(reversed(frozen), signal.SIGCONT)

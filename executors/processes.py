@@ -117,9 +117,19 @@ def threads(pid: int) -> list[int]:
     return [int(entry.name) for entry in entries(pid, "task")]
 
 
-def is_still(pid: int) -> bool:
-    """Whether no thread of it can run: a stop takes a moment to arrive."""
-    return all(status(pid, thread).get("State", "X")[0] in "TtZX" for thread in threads(pid))
+def threads_named(pid: int, prefix: bytes) -> list[int]:
+    """The first thread is never one, since it is named after the program."""
+    others = (thread for thread in threads(pid) if thread != pid)
+    return [it for it in others if read(pid, f"task/{it}/comm").startswith(prefix)]
+
+
+def is_still(pid: int, only: Iterable[int] | None = None) -> bool:
+    """Whether no thread of it, or none of these, can run: a stop takes a moment to arrive."""
+    return all(_state(pid, thread) in "TtZX" for thread in only or threads(pid))
+
+
+def cpu_ticks(pid: int) -> int:
+    return sum(map(int, read(pid, "stat").rpartition(b")")[2].split()[11:13]))
 
 
 def await_still(pid: int, deadline: float) -> None:
@@ -133,8 +143,13 @@ def await_exit(pid: int) -> None:
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether a signal has stopped it."""
-    return status(pid).get("State", "").startswith("T")
+    """Whether a signal has stopped it. A thread that is being traced does not show that."""
+    states = (_state(pid, thread) for thread in threads(pid))
+    return next((state for state in states if state != "t"), "") == "T"
+
+
+def _state(pid: int, thread: int) -> str:
+    return status(pid, thread).get("State", "X")[0]
 
 
 def may_read_all_limits() -> bool:

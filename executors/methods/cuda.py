@@ -7,6 +7,7 @@ import platform
 import select
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed
-from decamp.executors.methods import gpu_devices
+from decamp.executors.methods import cuda_threads, gpu_devices
 from decamp.executors.runtimes import visible_gpus
 
 LOCK_TIMEOUT = 10.0
@@ -25,6 +26,7 @@ _HELPER = (*_SCRIPT, str(Path(__file__).absolute().with_name("driver.py")))
 _STAGING = (*_SCRIPT, str(Path(__file__).absolute().with_name("staging.py")))
 _PATIENCE = {"Checkpoint": 600.0, "Restore": 600.0}
 _USUAL_PATIENCE = 60.0
+_LOOK_EVERY = 0.5
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 
@@ -50,17 +52,6 @@ def make_devices() -> None:
         helper.kill()  # Not awaited: inside a hung driver it may never die.
 
 
-def thread_names(pid: int) -> list[str]:
-    """Those of all its threads but the first, which is named after the program."""
-    tids = (entry.name for entry in processes.entries(pid, "task") if entry.name != str(pid))
-    return [os.fsdecode(processes.read(pid, f"task/{tid}/comm")) for tid in tids]
-
-
-def has_driver_thread(pid: int) -> bool:
-    """Whether it has started CUDA, as far as /proc shows. A forked child inherits no thread."""
-    return any(name.startswith("cuda") for name in thread_names(pid))
-
-
 class Cuda:
     """One job's CUDA processes. They must not be stopped, or the driver's calls hang."""
 
@@ -72,7 +63,10 @@ class Cuda:
         self.ranks_on_one_card: list[int] = []
         """Remembered, since a suspend harms them even after their communicators are destroyed."""
         self._helper: subprocess.Popen[bytes] | None = None
+        self._locked: list[int] = []
         self._threads: dict[int, int] = {}
+        """By pid, the thread that answers the driver's calls."""
+        self._others: cuda_threads.StoppedThreads | None = None
 
     def warm(self) -> subprocess.Popen[bytes]:
         """Start the helper, which takes the driver a while, ahead of the first call."""
@@ -100,22 +94,34 @@ class Cuda:
         """Those that have started CUDA. Unlike its state, a restore thread never misleads."""
         linked = [pid for pid in pids if b"/libcuda.so" in processes.read(pid, "maps")]
         # A stopped process cannot answer, and a stopped worker need not be asked.
-        asked = [pid for pid in linked if has_driver_thread(pid) or not processes.is_still(pid)]
-        threads = self._call("GetRestoreThreadId", asked)
-        self._threads = {pid: thread.value for pid, thread in threads.items() if not thread.code}
+        asked = [
+            pid for pid in linked if cuda_threads.of_driver(pid) or not processes.is_still(pid)
+        ]
+        self._threads = self._restore_threads(asked)
         return list(self._threads)
+
+    def _restore_threads(self, pids: Sequence[int]) -> dict[int, int]:
+        threads = self._call("GetRestoreThreadId", pids).items()
+        return {pid: _outer_tid(pid, thread.value) for pid, thread in threads if not thread.code}
+
+    @contextlib.contextmanager
+    def only_driver_running(self) -> Iterator[None]:
+        """Meanwhile the held processes run none of their own code, which a suspend may kill."""
+        threads = self._restore_threads(self.held)
+        with contextlib.closing(cuda_threads.StoppedThreads(threads)) as self._others:
+            yield
 
     @contextlib.contextmanager
     def hastened(self) -> Iterator[None]:
         """Meanwhile, the processes last found get their staging buffers quickly."""
         tracers = [
             subprocess.Popen(
-                [*_STAGING, str(_outer_tid(pid, thread))],
+                [*_STAGING, str(thread)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 preexec_fn=processes.die_with_parent,
             )
-            for pid, thread in self._threads.items()
+            for thread in self._threads.values()
             if platform.machine() == "x86_64"
         ]
         try:
@@ -132,8 +138,8 @@ class Cuda:
                     tracer.wait(LOCK_TIMEOUT)
                 tracer.kill()
 
-    def suspend(self, pids: Sequence[int]) -> None:
-        """Lock all, then suspend all. After a failure, `resume` undoes what was done."""
+    def lock(self, pids: Sequence[int]) -> None:
+        """Wait for their GPU work to end. After a failure, `resume` undoes what was done."""
         states = self._states(pids)
         self.held = list(pids)
         locks = self._call("Lock", _among(states, State.RUNNING), timeout=LOCK_TIMEOUT)
@@ -143,8 +149,11 @@ class Cuda:
             raise Failed("lock_timeout", message, Blame.PASSING)
         _require(locks, "lock_failed", "lock")
         gpu_devices.holders(pids)  # Marked now, since their children's copies outlast the suspend.
-        locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
-        _require(self._call("Checkpoint", locked), "suspend_failed", "suspend")
+        self._locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
+
+    def suspend(self) -> None:
+        """Take the processes last locked off their cards."""
+        _require(self._call("Checkpoint", self._locked), "suspend_failed", "suspend")
 
     def resume(self, remap: Mapping[str, str] | None = None) -> None:
         """Bring the held processes back to running, from whatever state they are really in."""
@@ -171,9 +180,13 @@ class Cuda:
         patience = _PATIENCE.get(call, _USUAL_PATIENCE)
         try:
             helper.stdin.write(json.dumps({"call": call, "pids": pids} | options).encode() + b"\n")
-            if select.select([helper.stdout], [], [], patience)[0]:
-                results = json.loads(helper.stdout.readline())
-                return {pid: _Result(*result) for pid, result in zip(pids, results, strict=True)}
+            give_up = time.monotonic() + patience
+            while time.monotonic() < give_up:
+                if select.select([helper.stdout], [], [], _LOOK_EVERY)[0]:
+                    results = json.loads(helper.stdout.readline())
+                    return {pid: _Result(*it) for pid, it in zip(pids, results, strict=True)}
+                if self._others:
+                    self._others.end_deadlocks()
             why = f"gave no answer to {call} in {patience:g}s"
         except (OSError, ValueError):
             why = f"could not be loaded, or crashed in {call}; see the member's shim.log"

@@ -15,7 +15,7 @@ from decamp.executors import inventory, processes
 from decamp.executors.failures import Failed, heed
 from decamp.executors.folder import Site
 from decamp.executors.job import Job
-from decamp.executors.methods import cuda, gpu_devices, memory, nccl
+from decamp.executors.methods import cuda_threads, gpu_devices, memory, nccl
 from decamp.executors.runtimes import visible_gpus
 
 _OPENER_PATIENCE = 2.0
@@ -59,7 +59,7 @@ class Gpus:
             self._await_openers()
         self._check_nccl()  # A job that is starting may have come that far meanwhile.
         mapped = {pid: memory.starts(pid) for pid in job.pids()} if job.record.gpus else {}
-        pids = job.suspend_gpu()
+        pids = job.suspend_gpu(self._await_closing)
         # What the driver has just mapped is its staging buffer.
         staging = {pid: memory.starts(pid) - mapped.get(pid, set()) for pid in pids}
         self._release_children()
@@ -89,18 +89,22 @@ class Gpus:
                 raise _in_use(unknown)
             time.sleep(0.05)
 
+    def _await_closing(self) -> None:
+        """Another process may have opened a device during the suspend, as `nvidia-smi` does."""
+        give_up = time.monotonic() + _OPENER_PATIENCE
+        while openers := _openers(self._job.pids()):
+            if time.monotonic() > give_up:
+                raise _in_use(openers)
+            time.sleep(0.05)
+
     def _release_children(self) -> None:
         """It follows the suspend, when a CUDA process has no device left to pass to a new child."""
-        job, started = self._job, time.monotonic()
-        while holders := gpu_devices.holders(job.pids()):
-            waited = time.monotonic() - started
+        give_up = time.monotonic() + _RELEASE_PATIENCE
+        while holders := gpu_devices.holders(self._job.pids()):
             if openers := [holder.pid for holder in holders if holder.opened]:
-                if waited > _OPENER_PATIENCE:
-                    raise _in_use(openers)
-                time.sleep(0.05)
-                continue
+                raise _in_use(openers, just_now=True)
             for holder in holders:
-                _release(holder.pid, last_try=waited > _RELEASE_PATIENCE)
+                _release(holder.pid, last_try=time.monotonic() > give_up)
 
     def before_restore(self, manifest: Manifest, *, on_gpu: bool) -> None:
         """Raise if the cards have no room. It comes before the sandbox is built."""
@@ -135,7 +139,7 @@ def obstacles(spec: JobSpec, pids: Sequence[int], gpu_bytes: Mapping[int, int]) 
         found.append(obstructed(obstacle, _named(rank.pid for rank in ranks)))
     openers = _openers(pids)
     if spec.gpus:
-        openers = [pid for pid in openers if not (pid in gpu_bytes or cuda.has_driver_thread(pid))]
+        openers = [pid for pid in openers if not (pid in gpu_bytes or cuda_threads.of_driver(pid))]
     if lasting := [pid for pid in openers if _age(pid) > _OPENER_PATIENCE]:
         found.append(obstructed("forked_gpu", _named(lasting)))
     return found
@@ -154,10 +158,10 @@ def _release(pid: int, *, last_try: bool) -> None:
         time.sleep(0.01)
 
 
-def _in_use(pids: Sequence[int]) -> Failed:
+def _in_use(pids: Sequence[int], *, just_now: bool = False) -> Failed:
     """A process that has loaded CUDA may only be slow to start it."""
     failure = obstructed("forked_gpu", _named(pids))
-    starting = all(b"/libcuda.so" in processes.read(pid, "maps") for pid in pids)
+    starting = just_now or all(b"/libcuda.so" in processes.read(pid, "maps") for pid in pids)
     return Failed(failure.code, failure.message, Blame.PASSING if starting else Blame.NODE)
 
 

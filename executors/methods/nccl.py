@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from decamp.events.model import JobSpec
 from decamp.events.obstacles import Obstacle
 from decamp.executors import inventory, processes
-from decamp.executors.methods import cuda
+from decamp.executors.methods import cuda_threads
 
 _SOCKET = re.compile(rb" (\d+) @?/tmp/nccl-socket-(\d+)-")
 _SHARED_MEMORY = b"/dev/shm/nccl-"
-_PYTORCH_THREAD = "pt_nccl_"
+_PYTORCH_THREAD = b"pt_nccl_"
 _WORLD_SIZE = re.compile(rb"(?:^|\0)(?:OMPI_COMM_)?WORLD_SIZE=(\d{1,9})\0")
 
 
@@ -36,12 +36,12 @@ def find_ranks(pids: Iterable[int]) -> list[Rank]:
 
 def _as_rank(pid: int) -> Rank | None:
     numbers, connected = [], False
-    if cuda.has_driver_thread(pid):  # A forked worker has its parent's sockets, but no such thread.
+    if cuda_threads.of_driver(pid):  # A forked worker has its parent's sockets, but no such thread.
         held = processes.open_files(pid)
         sockets = _SOCKET.findall(processes.read(pid, "net/unix"))
         numbers = [int(rank) for inode, rank in sockets if f"socket:[{int(inode)}]" in held]
         connected = bool(numbers) or _SHARED_MEMORY in processes.read(pid, "maps")
-    if not (connected or any(name.startswith(_PYTORCH_THREAD) for name in cuda.thread_names(pid))):
+    if not (connected or processes.threads_named(pid, _PYTORCH_THREAD)):
         return None
     sizes = map(int, _WORLD_SIZE.findall(processes.read(pid, "environ")))
     return Rank(pid, connected, has_peers=any(numbers) or any(size > 1 for size in sizes))

@@ -12,6 +12,7 @@ from decamp.executors import processes
 from decamp.executors.methods import listeners, protobuf
 from support.bench import until
 from support.fake_driver import NOT_READY, OS_CALL_FAILED, OUT_OF_MEMORY, FakeDriver
+from support.jobs import python
 from support.programs import need_criu
 
 SUSPEND = ["Lock", "Checkpoint"]
@@ -50,6 +51,40 @@ def test_a_job_moves_to_another_card_and_is_suspended_before_it_is_killed(bench,
     assert driver.calls() == SUSPEND + RESUME
     assert member.stop().phase is Phase.STOPPED
     assert driver.calls() == SUSPEND + RESUME + SUSPEND
+
+
+POLLING = """
+import ctypes, itertools, sys, threading, time
+cuda = ctypes.CDLL(sys.argv[1])
+cuda.fakeAllocate(ctypes.c_uint64(1))
+for _ in sys.argv[2:]:
+    threading.Thread(target=cuda.fakeHoldHeap).start()
+for step in itertools.count():
+    print(step, cuda.fakeQuery(), flush=True)
+    time.sleep(0.001)
+"""
+
+
+def test_a_job_that_polls_its_streams_does_not_run_while_it_is_suspended(bench, driver, node):
+    spec = bench.spec(*python(POLLING), driver.library, gpus=1)
+    member = bench.member(node, spec, driver.cards[:1]).start()
+    bench.await_progress()
+    assert member.save().failure is None
+    bench.await_progress()
+    member = member.move(node)
+    bench.assert_counted()
+    assert member.stop().phase is Phase.STOPPED
+
+
+def test_a_thread_that_the_driver_waits_for_goes_on_and_a_sleeping_one_does_not(
+    bench, driver, node
+):
+    spec = bench.spec(*python(POLLING.replace("0.001", "0.2")), driver.library, "hold", gpus=1)
+    member = bench.member(node, spec, driver.cards[:1]).start()
+    bench.await_progress()
+    assert member.save().failure is None
+    bench.assert_counted()
+    assert member.folder.log.read_text().count("waits for a stopped thread") == 1
 
 
 def test_a_restored_job_claims_no_socket_name_that_cuda_needs_for_another(bench, driver, start):

@@ -46,6 +46,22 @@ for step, loader in enumerate(itertools.cycle(loaders)):
     print(step, flush=True)
 """
 
+# The driver's lock does not hold up these queries.
+POLLING = """
+import itertools, threading, time, torch
+total, stream, event = torch.zeros(1).cuda(), torch.cuda.current_stream(), torch.cuda.Event()
+def poll():
+    while True:
+        stream.query(), event.query(), time.sleep(0.001)
+threading.Thread(target=poll, daemon=True).start()
+for step in itertools.count():
+    assert total.item() == step
+    total += 1
+    event.record()
+    print(step, flush=True)
+    time.sleep(0.01)
+"""
+
 RANK = """
 import itertools, os, time, torch, torch.distributed as distributed
 os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -83,8 +99,11 @@ def torchrun(ranks):
     return (*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *python(RANK))
 
 
-@pytest.mark.parametrize("command", [python(WORKERS), torchrun(1)], ids=["workers", "one-rank"])
-def test_a_job_with_children_or_one_nccl_rank_moves_with_no_flag(bench, cards, command):
+COMMANDS = {"workers": python(WORKERS), "polling": python(POLLING), "one-rank": torchrun(1)}
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_an_everyday_job_moves_with_no_flag(bench, cards, command):
     a, b = bench.start("a", "b")
     member = bench.member(a, quietly(bench, *command), cards).start()
     bench.await_progress()

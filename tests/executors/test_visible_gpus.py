@@ -1,5 +1,6 @@
 """Which cards a job sees, with real CRIU and a fake driver that has device files."""
 
+import os
 import subprocess
 
 import pytest
@@ -102,6 +103,14 @@ def test_a_job_that_saw_every_card_goes_on_seeing_them_through_later_saves(bench
         bench.assert_counted()
         assert bench.lines()[-1].split()[1] == str(card)
     assert not member.save().image.origin.own_gpus_only
+
+
+@pytest.mark.parametrize(("own", "given"), [(None, "-opencl"), ("-gl", "-gl,-opencl")])
+def test_hwloc_is_kept_from_opening_the_cards(bench, driver, own, given):
+    env = {"PATH": os.defpath} | ({"HWLOC_COMPONENTS": own} if own else {})
+    spec = bench.spec("printenv", "HWLOC_COMPONENTS", gpus=1, env=env)
+    bench.member(start(bench, driver, "a"), spec, driver.cards[:1]).start()
+    assert until(bench.lines) == [given]
 
 
 def test_without_a_sandbox_a_job_gets_the_nodes_own_numbers(bench, driver):

@@ -30,12 +30,18 @@
 
 enum { RUNNING, LOCKED, CHECKPOINTED };
 enum { INVALID = 1, NO_CUDA = 3, NO_DEVICE = 100, ILLEGAL_STATE = 401, WOULD_HANG = 999 };
-struct gpu { uint64_t magic, bytes; int state, card; uint64_t seen; int has_devices, followed; };
+struct gpu { uint64_t magic, bytes; int state, card; uint64_t seen; int has_devices, followed, thread; ino_t machine; };
 struct restore { unsigned char (*pairs)[2][16]; uint32_t count; };
 
 static int peek(int pid, struct gpu *gpu) {
     struct iovec here = {gpu, sizeof *gpu}, there = {PAGE, sizeof *gpu};
     return process_vm_readv(pid, &here, 1, &there, 1, 0) == sizeof *gpu && gpu->magic == MAGIC;
+}
+
+/* Tests run side by side, and NVML must not list the jobs of another's driver. */
+static ino_t machine(void) {
+    struct stat folder;
+    return stat(FOLDER, &folder) ? 0 : folder.st_ino;
 }
 
 static int stopped(int pid) {
@@ -113,7 +119,7 @@ static int step(const char *call, int pid, int from, int to, const struct restor
     if (!code && gpu.state != from) code = ILLEGAL_STATE;
     if (!code && map && map->count) code = remap(&gpu, map);
     if (!code) {
-        gpu.state = to;
+        gpu.state = to, gpu.machine = machine();
         struct iovec here = {&gpu, sizeof gpu}, there = {PAGE, sizeof gpu};
         process_vm_writev(pid, &here, 1, &there, 1, 0);
         while (peek(pid, &gpu) && gpu.has_devices && gpu.followed != to) usleep(1000);
@@ -139,6 +145,8 @@ static void listen_for_peers(void) {
 
 static int control, device;
 static void *registers;
+static char *semaphore;
+static pthread_mutex_t heap = PTHREAD_MUTEX_INITIALIZER;
 
 /* As with the real driver, some descriptors survive an exec. */
 static void open_devices(int card) {
@@ -150,9 +158,12 @@ static void open_devices(int card) {
 /* The driver's thread in a job. It closes the devices for a suspend, and opens them afterwards. */
 static void *follow(void *_) {
     volatile struct gpu *gpu = PAGE;
+    gpu->thread = gettid();
     for (;; gpu->has_devices ? usleep(5000) : pause()) {
         int state = gpu->state;
         if (state == gpu->followed) continue;
+        if (state == CHECKPOINTED) pthread_mutex_lock(&heap), pthread_mutex_unlock(&heap);
+        mprotect(semaphore, 4096, state == CHECKPOINTED ? PROT_NONE : PROT_READ);
         if (state == CHECKPOINTED) munmap(registers, 4096), close(control), close(device);
         if (gpu->followed == CHECKPOINTED) open_devices(gpu->card);
         gpu->followed = state;
@@ -180,9 +191,22 @@ int fakeAllocate(uint64_t bytes) {
     struct gpu *gpu = mmap(PAGE, 4096, PROT_READ | PROT_WRITE, flags, -1, 0);
     madvise(gpu, 4096, MADV_DONTFORK);
     if (has_devices()) open_devices(card);
-    *gpu = (struct gpu){MAGIC, bytes, RUNNING, card, seen, has_devices(), RUNNING};
+    *gpu = (struct gpu){MAGIC, bytes, RUNNING, card, seen, has_devices(), RUNNING, 0, machine()};
+    semaphore = mmap(0, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     start_thread();
+    while (!((volatile struct gpu *)gpu)->thread) usleep(100);
     return 0;
+}
+
+/* Like cuStreamQuery, it ignores the lock, and so faults in a suspended process. */
+int fakeQuery(void) { return *(volatile char *)semaphore; }
+
+/* As malloc may, it holds a lock that the driver's thread needs. It does so until the suspend. */
+void fakeHoldHeap(void) {
+    volatile struct gpu *gpu = PAGE;
+    pthread_mutex_lock(&heap);
+    while (gpu->state != CHECKPOINTED);
+    pthread_mutex_unlock(&heap);
 }
 
 int fakeCompute(void) {
@@ -213,7 +237,7 @@ int cuCheckpointProcessGetState(int pid, int *state) {
 
 int cuCheckpointProcessGetRestoreThreadId(int pid, int *thread) {
     struct gpu gpu;
-    return peek(pid, &gpu) ? (*thread = pid, 0) : NO_CUDA;
+    return peek(pid, &gpu) ? (*thread = gpu.thread, 0) : NO_CUDA;
 }
 
 /* NVML. A card's handle is its index on the whole node plus one. */
@@ -256,6 +280,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned *count, struct p
     for (struct dirent *entry; (entry = readdir(proc));) {
         int pid = atoi(entry->d_name);
         if (!pid || !peek(pid, &gpu) || gpu.card != card - 1 || gpu.state == CHECKPOINTED) continue;
+        if (gpu.machine && gpu.machine != machine()) continue;
         if (*count < room) found[*count] = (struct process){pid, gpu.bytes};
         ++*count;
     }
