@@ -2,10 +2,10 @@
 
     sudo .venv/bin/python benchmarks/files.py
 
-Each program times itself, in turns alone and as a job that has a checkpoint, so that its writes
-are also recorded in the store. No job runs during the turns alone, since tracking costs every
-writer on a file system a little. Then one job writes ten times as many files, to show that the
-time to write, save and restore them and the shim's memory grow no faster than their number.
+Each program times itself as a job that has a checkpoint, so that its writes are also recorded in
+the store. It runs in turns on a node that tracks its files, and on one that is denied fanotify.
+Then one job writes ten times as many files, to show that the time to write, save and restore them
+and the shim's memory grow no faster than their number.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from support.offline import enter_own_network
 FEW, MANY = 10_000, 100_000
 RULES = "version: 1\ndefaults: false\n"
 
+_NO_FANOTIFY = "import decamp.executors.files.fanotify as it; it._CLOEXEC_NONBLOCK_UNLIMITED = -1"
 _TIMED = """
 import os, time
 {setup}
@@ -46,6 +47,12 @@ for number in range({count}):
         os.makedirs(folder := f"{{top}}/{{number}}")
     with open(f"{{folder}}/{{number}}.json", "w") as file:
         file.write(f"{{number:1000}}")
+"""
+_SAVE_ARRAYS = f"""
+for number in range({FEW}):
+    if number % 1000 == 0:
+        os.makedirs(folder := f"out/{{number}}")
+    numpy.save(f"{{folder}}/{{number}}", numpy.random.rand(32, 32))
 """
 _MODEL = """
 import torch
@@ -76,23 +83,11 @@ class Turn:
         self.fleet, self.folder, self.name, self.log = fleet, folder, folder.name, folder / "log"
         self.command = ("env", f"--chdir={folder}", sys.executable, "-c", program)
 
-    def alone(self) -> float:
-        with self.log.open("w") as log:
-            process = self.fleet.hosts["a"].spawn(*self.command, stdout=log)
-        self._await_lines(1)
-        seconds = self._time()
-        (self.folder / "go").unlink()
-        process.wait()
-        return seconds
-
-    def tracked(self) -> float:
-        flags = (f"--name={self.name}", "--node=a", f"--log={self.log}")
+    def time_on(self, node: str) -> float:
+        flags = (f"--name={self.name}", f"--node={node}", f"--log={self.log}")
         self.fleet.decamp("run", *flags, "--", *self.command)
         self._await_lines(1)
         self.fleet.decamp("checkpoint", self.name)
-        return self._time()
-
-    def _time(self) -> float:
         subprocess.run(["sync"], check=True)
         (self.folder / "go").touch()
         return float(self._await_lines(2)[1])
@@ -114,21 +109,21 @@ def turn(fleet: Fleet, program: str) -> Iterator[Turn]:
 
 
 def slowdown(fleet: Fleet, what: str, program: str, rounds: int) -> None:
-    times: dict[str, list[float]] = {"alone": [], "tracked": []}
+    times: dict[str, list[float]] = {"untracked": [], "a": []}
     for _ in range(rounds):
-        for way, seconds in times.items():
+        for node, seconds in times.items():
             with turn(fleet, program) as run:
-                seconds.append(getattr(run, way)())
-    alone, tracked = map(statistics.median, times.values())
-    spread = (max(times["alone"]) - min(times["alone"])) / alone
-    print(f"{what}: {alone:.3f} s alone (spread {spread:.0%}), {tracked:.3f} s tracked", end="")
-    print(f", ratio {tracked / alone:.2f}")
+                seconds.append(run.time_on(node))
+    without, tracked = map(statistics.median, times.values())
+    low, _, high = statistics.quantiles(times["untracked"])
+    print(f"{what}: {without:.3f} s untracked (quartiles {low:.3f} and {high:.3f}), ", end="")
+    print(f"{tracked:.3f} s tracked, ratio {tracked / without:.2f}")
 
 
 def costs(fleet: Fleet, count: int) -> dict[str, float]:
     """Of a job that writes this many files on its node's own disk, and moves with them."""
     with turn(fleet, writer(count, "/tmp/out")) as run:
-        found = {"write (s)": run.tracked()}
+        found = {"write (s)": run.time_on("a")}
         wait_for(lambda: fleet.job(run.name)["file_bytes"] >= 1000 * count, timeout=300)
         found["shim (MiB)"] = _shim_bytes(fleet) / 2**20
         for what, command in (("save (s)", ("suspend",)), ("restore (s)", ("resume", "--to=b"))):
@@ -150,12 +145,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=9, help="each figure is their median")
+    parser.add_argument("--rounds", type=int, default=15, help="each figure is their median")
     parser.add_argument("--folder", type=Path, help="on the disk to measure; by default /tmp")
     options = parser.parse_args()
     enter_own_network()
     with tempfile.TemporaryDirectory(dir=options.folder) as top, quiet_fleet(Path(top)) as fleet:
         fleet.start("a", "b", rules=RULES)
+        Path(top, "sitecustomize.py").write_text(_NO_FANOTIFY)
+        fleet.start_executor("untracked", env={"PYTHONPATH": top})
+        arrays = _TIMED.format(setup="import numpy", work=_SAVE_ARRAYS)
+        slowdown(fleet, f"{FEW:,} arrays on disk", arrays, options.rounds)
         slowdown(fleet, f"{FEW:,} files on disk", writer(FEW), options.rounds)
         slowdown(fleet, f"{FEW:,} files in tmpfs", writer(FEW, "/tmp/out"), options.rounds)
         slowdown(fleet, "training", _TIMED.format(setup=_MODEL, work=_TRAIN), options.rounds)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import select
 import struct
@@ -10,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from decamp.events.model import Owner
 from decamp.executors import processes
@@ -36,6 +37,7 @@ _LONGEST_EVENT = 1024
 _FILES_AT_ONCE = 64
 _RELAY = (*INIT[:-1], str(Path(__file__).absolute().with_name("relay.py")))
 _RELAY_PATIENCE = 10.0
+_RELAY_BUFFER = 1024**2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -79,29 +81,32 @@ class NameEvents(_Group):
     def read(self) -> Iterator[tuple[str, int, Writer]]:
         """Each event so far: a path, what happened there, and who did it."""
         folders: dict[bytes, str | None] = {}
-        while True:
-            data, from_inside = self._read()
+        for data, from_inside in self._read():
             for mask, pid, folder, name in _named_events(data):
                 if folder not in folders:
                     folders[folder] = self._path_of(folder)
                 if (path := folders[folder]) is not None:
                     yield f"{path}/{os.fsdecode(name)}", mask, _writer(pid, from_inside)
-            if len(data) < _READ_SIZE - _LONGEST_EVENT:
-                return
 
-    def _read(self) -> tuple[bytes, bool]:
+    @property
+    def source(self) -> IO[bytes] | int:
+        """It is readable when there may be events."""
+        return (self._relay and self._relay.stdout) or self.fd
+
+    def _read(self) -> Iterator[tuple[bytes, bool]]:
         """Also whether they were read from inside, which is impossible once the job has ended."""
         for _ in range(2):
-            try:
+            with contextlib.suppress(OSError, EOFError):
                 self._relay = self._relay or self._start_relay()
-                return _ask(self._relay), True
-            except (OSError, EOFError):
-                if relay := self._relay:
-                    relay.kill()
-                self._relay = None
+                yield from ((data, True) for data in _ask(self._relay))
+                return
+            if relay := self._relay:
+                relay.kill()
+            self._relay = None
         with contextlib.suppress(BlockingIOError):
-            return os.read(self.fd, _READ_SIZE), False
-        return b"", False
+            while len(data := os.read(self.fd, _READ_SIZE)) > _READ_SIZE - _LONGEST_EVENT:
+                yield data, False
+            yield data, False
 
     def _start_relay(self) -> subprocess.Popen[bytes]:
         def spawn() -> subprocess.Popen[bytes]:
@@ -120,6 +125,9 @@ class NameEvents(_Group):
 
         with ThreadPoolExecutor(1) as thread:  # `setns` is for good, so the thread is then dropped.
             relay = thread.submit(spawn).result()
+        assert relay.stdout
+        with contextlib.suppress(PermissionError):
+            fcntl.fcntl(relay.stdout, fcntl.F_SETPIPE_SZ, _RELAY_BUFFER)
         # A namespace's first process cannot end before all the others have been reaped.
         threading.Thread(target=relay.wait, daemon=True).start()
         return relay
@@ -195,7 +203,8 @@ def _named_events(data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
             yield mask, pid, record[_FSID:name], record[name:].partition(b"\0")[0]
 
 
-def _ask(relay: subprocess.Popen[bytes]) -> bytes:
+def _ask(relay: subprocess.Popen[bytes]) -> Iterator[bytes]:
+    """Its reads up to now. If it has been killed, those that it had passed on come first."""
     assert relay.stdin and relay.stdout
     answer = relay.stdout.fileno()
 
@@ -208,5 +217,7 @@ def _ask(relay: subprocess.Popen[bytes]) -> bytes:
             data += more
         return data
 
-    relay.stdin.write(b"?")
-    return take(int.from_bytes(take(4), "little"))
+    with contextlib.suppress(BrokenPipeError):
+        relay.stdin.write(b"?")
+    while size := int.from_bytes(take(4), "little"):
+        yield take(size)

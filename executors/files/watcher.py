@@ -70,7 +70,7 @@ class Watcher:
 
     def wait(self) -> None:
         """Until there may be something to read."""
-        groups = [self._wake, *([self._names.fd] if self._names else [])]
+        groups = [self._wake, *([self._names.source] if self._names else [])]
         select.select(groups, [], [], _FOLLOW_EVERY if self._followed else None)
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wake)
