@@ -41,7 +41,7 @@ loaders = [
 for step, loader in enumerate(itertools.cycle(loaders)):
     assert sum(batch.cuda().sum().item() for batch in loader) == 4096 * 4095 / 2
     if step % 20 == 0:
-        child = "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+        child = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
         subprocess.run([sys.executable, "-Sc", child], check=True, close_fds=False)
     print(step, flush=True)
 """
