@@ -3,15 +3,18 @@
 A program prints 1, 2, 3... and exits if its trait breaks. Its header may have these after `case:`.
 
     user             It is submitted as an ordinary user.
+    imports=MODULE   It needs the tests' own Python, with that module.
     neighbour=NODES  `PROGRAM neighbour` runs on those nodes, outside the job.
     recover          At the end it works on after a checkpoint, and goes back to that elsewhere.
     warn=PATTERN     It cannot be saved. Heartbeats say so in such words, and a try does no harm.
     say=PATTERN      It loses its trait, and a remark says so in such words.
 """
 
+import importlib.util
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +25,7 @@ from decamp.executors import processes
 from support.bench import ME, Bench, until
 from support.nats import NatsServer
 from support.owners import NOBODY, python_for_all
-from support.programs import need_criu, program
+from support.programs import missing, need_criu, program
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.*"))
 PROGRAMS = [each for each in PROGRAMS if each.suffix != ".toml"]
@@ -54,7 +57,7 @@ class Case:
         (folder := bench.folder / self.name).mkdir()
         folder.chmod(0o777)
         bench.log = folder / "log"
-        self.command = _build(Path(shutil.copy(source, folder)))
+        self.command = _build(Path(shutil.copy(source, folder)), self.words.get("imports"))
         owner = NOBODY if "user" in self.words else ME
         self.spec = bench.spec(*self.command, cwd=str(folder), owner=owner)
 
@@ -97,7 +100,11 @@ class Case:
             neighbour.wait()
 
 
-def _build(source):
+def _build(source, module):
+    if module:
+        if not importlib.util.find_spec(module):
+            missing(f"{module} is not installed")
+        return [sys.executable, source]
     if source.suffix == ".c":
         subprocess.run(
             [program("gcc"), "-pthread", source, "-o", source.with_suffix("")], check=True
@@ -105,7 +112,7 @@ def _build(source):
         return [source.with_suffix("")]
     if source.suffix == ".py":
         return [python_for_all(), source]
-    return [program({".sh": "bash", ".java": "java"}[source.suffix]), source]
+    return [program({".sh": "bash", ".java": "java", ".js": "node"}[source.suffix]), source]
 
 
 def _is_waiting(pid):
