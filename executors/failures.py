@@ -24,12 +24,16 @@ class ExecutorError(Exception):
     """The executor cannot start. The message names the cause and the fix."""
 
 
+def printable(message: str) -> str:
+    """A path need not be UTF-8, but the report that carries it must be."""
+    return message.encode(errors="backslashreplace").decode()
+
+
 class Failed(Exception):
     """A command cannot be carried out, for a reason that was foreseen."""
 
     def __init__(self, code: str, message: str, blame: Blame = Blame.NODE) -> None:
-        # A path need not be UTF-8, but the report that carries it must be.
-        message = message.encode(errors="backslashreplace").decode()[:_LONGEST]
+        message = printable(message)[:_LONGEST]
         super().__init__(message)
         self.failure = Failure(code=code, message=message, blame=blame)
 

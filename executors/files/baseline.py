@@ -11,10 +11,12 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from decamp.events.model import JobSpec
+from decamp.executors.files import volumes
+from decamp.executors.files.fanotify import CREATE, MADE, REMOVED
 from decamp.executors.files.index import Entry, fingerprint, look, reading
 from decamp.executors.files.mounts import Mounts, parent
 from decamp.executors.files.scope import Scope
@@ -24,6 +26,7 @@ _PATIENCE = 0.25
 _LARGEST_COPY = 1024**2
 _ALL_COPIES = 8 * 1024**2
 _CLOCKS_DIFFER_BY = 2.0
+_AT_ONCE = 2.0
 
 
 @dataclass
@@ -31,6 +34,9 @@ class _Listing:
     entries: dict[str, Entry] = field(default_factory=dict)
     """By path."""
     complete: bool = True
+    """What is not among the entries was not there."""
+    replaced: bool = False
+    """The job has taken away what it cannot name, so even a file that it makes may not be new."""
 
 
 class Baseline:
@@ -46,6 +52,8 @@ class Baseline:
         self._since = time.time()
         self.changing: set[str] = set()
         """The files that were found changed between two looks."""
+        self.just_written: Iterable[str] = ()
+        """The last few that the job wrote on a network file system, even if they are gone."""
 
     def refresh(self, mounts: Mounts, in_use: Iterable[str]) -> None:
         """Look at the folders that the job writes in, works in or names, and then below them."""
@@ -62,7 +70,7 @@ class Baseline:
         self._earlier = {}
 
     def update(self, path: str) -> None:
-        """Somebody else has changed it."""
+        """It has changed, and not in a way that a restore would take back."""
         if listing := self._listings.get(parent(path)):
             if was := listing.entries.pop(path, None):
                 self._room += was.size if was.content else 0
@@ -71,39 +79,96 @@ class Baseline:
             elif (entry := self._describe(look(path))).kind != "absent":
                 listing.entries[path] = entry
 
+    @property
+    def folders(self) -> list[str]:
+        return list(itertools.islice(self._listings, _MOST_NAMES))
+
     def known(self, path: str) -> Entry | None:
         listing = self._listings.get(parent(path))
-        return listing.entries.get(path) if listing else None
+        entry = listing.entries.get(path) if listing else None
+        return entry if entry and entry.kind != "unknown" else None
+
+    def __contains__(self, path: str) -> bool:
+        """Whether something was there, even if nothing more is known of it."""
+        return path in self._listings.get(parent(path), _Listing()).entries
+
+    def has_listed(self, folder: str) -> bool:
+        return folder in self._listings
 
     def listed(self, folder: str) -> list[str]:
         return list(self._listings.get(folder, _Listing()).entries)
 
-    def before(self, path: str, mounts: Mounts, made: bool | None) -> Entry:
-        """What lay at a path that the job has now changed. `made` is None if no event tells."""
-        folder = parent(path)
-        if folder not in self._listings and not made:
-            self._list(folder, mounts, _MOST_NAMES // 2, older_than=self._since - _CLOCKS_DIFFER_BY)
-        if entry := self.known(path):
-            return entry
-        if made is None:  # A folder's time is that of the last name made in it.
-            made = look(folder).mtime_ns / 1e9 > self._since - _CLOCKS_DIFFER_BY
-        return Entry(path, "absent" if made or self._listings[folder].complete else "unknown")
+    def on_network(self, mounts: Mounts) -> Iterator[str]:
+        """What lies in the listed folders that other machines can write to."""
+        for folder in filter(lambda each: mounts.at(each).shared, self.folders):
+            yield from filter(self._scope.tracks, _names(folder, _MOST_NAMES // 2) or ())
 
-    def _list(self, folder: str, mounts: Mounts, most: int, older_than: float = 0.0) -> _Listing:
-        """With `older_than`, the job may have been at work there, so newer files prove nothing."""
-        listing = self._listings[folder] = _Listing(complete=not older_than)
-        earlier = self._earlier.get(folder, _Listing()).entries
+    def before(self, now: Entry, mounts: Mounts, events: int | None, *, own_folder: bool) -> Entry:
+        """What lay at a path that the job has now changed. It is `absent` only on evidence.
+
+        `events` has what the job did there, where names are reported. `own_folder` says that the
+        job has made the folder.
+        """
+        path, folder = now.path, parent(now.path)
+        if self._scope.is_cache(path):  # Nothing that is added there is taken back.
+            return self.known(path) or Entry(path, "absent")
+        listing = self._listings.get(folder) or self._list(
+            folder, mounts, _MOST_NAMES // 2, late=True
+        )
+        if (was := self.known(path)) is None:
+            if events is not None and events & REMOVED and not events & MADE:
+                is_new, listing.replaced = False, True
+                if len(listing.entries) < _MOST_NAMES:
+                    listing.entries[path] = Entry(path, "unknown")
+                else:
+                    listing.complete = False
+            elif listing.complete and path not in listing.entries:
+                is_new = True
+            elif events is None:
+                is_new = self._looks_new(now)
+            else:
+                # A rename may have replaced a file, but only an empty folder.
+                first = not events & REMOVED and (events & CREATE or now.kind == "folder")
+                is_new = bool(events & MADE and (first or own_folder)) and not listing.replaced
+            was = Entry(path, "absent" if is_new else "unknown")
+        if was.kind == "absent" and now.kind == "folder":
+            self._listings[path] = _Listing()
+        elif events and events & REMOVED and "folder" in (was.kind, now.kind):
+            self._listings.setdefault(path, _Listing(complete=False, replaced=True))
+        return was
+
+    def _looks_new(self, now: Entry) -> bool:
+        """By its times, where no event shows a name being made."""
+        since, folder = self._since - _CLOCKS_DIFFER_BY, parent(now.path)
         try:
-            with os.scandir(folder) as names:
-                paths = [each.path for each in itertools.islice(names, most)]
+            status, named_at = os.lstat(now.path), os.lstat(folder).st_mtime
         except OSError:
-            paths, listing.complete = [], False
-        listing.complete &= len(paths) < most
-        for path in paths:
+            return False
+        if now.kind == "folder":
+            inside = map(look, _names(now.path, _MOST_NAMES) or ())
+            return named_at > since and all(each.mtime_ns / 1e9 > since for each in inside)
+        # A program that changes a file safely has a journal or a draft beside it, named after it.
+        if any(each.startswith(now.path) and each != now.path for each in self.just_written):
+            return False
+        if born := volumes.identify(now.path):
+            return born[1] / 1e9 > since
+        # A new file's access time is that of its making, which also set its folder's time.
+        made_just_now = status.st_mtime - _AT_ONCE < status.st_atime < named_at + _AT_ONCE
+        return made_just_now and status.st_ctime == status.st_mtime
+
+    def _list(self, folder: str, mounts: Mounts, most: int, *, late: bool = False) -> _Listing:
+        """If it is `late`, the job has been at work there, so newer files prove nothing."""
+        paths = _names(folder, most)
+        listing = self._listings[folder] = _Listing(
+            complete=paths is not None and len(paths) < most
+        )
+        earlier = self._earlier.get(folder, _Listing()).entries
+        for path in paths or ():
             if path in mounts.host or not self._scope.tracks(path):
                 continue
+            listing.entries[path] = Entry(path, "unknown")
             with contextlib.suppress(OSError):
-                if not older_than or os.lstat(path).st_ctime < older_than:
+                if not late or os.lstat(path).st_ctime < self._since - _CLOCKS_DIFFER_BY:
                     listing.entries[path] = self._renew(look(path), earlier.get(path))
         return listing
 
@@ -124,6 +189,12 @@ class Baseline:
                         entry.content = base64.b64encode(data).decode()
                         self._room -= entry.size
         return entry
+
+
+def _names(folder: str, most: int) -> list[str] | None:
+    with contextlib.suppress(OSError), os.scandir(folder) as names:
+        return [each.path for each in itertools.islice(names, most)]
+    return None
 
 
 def _is_hidden(path: str) -> bool:

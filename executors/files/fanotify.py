@@ -22,6 +22,7 @@ from decamp.executors.runtimes.launch import INIT, INIT_ENV
 
 MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
 ON_FOLDER = 0x40000000
+MADE, REMOVED = CREATE | MOVED_TO, DELETE | MOVED_FROM
 
 Writer = Literal["job", "other", "unknown"]
 

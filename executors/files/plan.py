@@ -8,15 +8,16 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from decamp.events.model import Owner
 from decamp.executors.files.changes import REPEAT_NS, Change, Segment
 from decamp.executors.files.index import HASHED_WHOLE, Entry, Index, Run, fingerprint, look
-from decamp.executors.files.mounts import Mounts, ancestors, parent
+from decamp.executors.files.mounts import Mounts, ancestors, parent, within
 from decamp.executors.files.scope import Scope
+from decamp.executors.files.series import Series
 from decamp.executors.files.snapshot import look_at_all
 from decamp.executors.runtimes import rights
 
@@ -25,7 +26,7 @@ Purpose = Literal["run", "replica", "drill"]
 _IN_PLACE = ("write", "map")
 """The uses by which a job may write anywhere in a file."""
 _SLACK_NS = 2 * 10**9
-_NUMBERS = re.compile(r"[0-9a-f]*[0-9][0-9a-f]*")
+_HIDDEN = re.compile(r"/\.[^/]*")
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Planner:
             for change in segment.changes:
                 self._changes[change.path].append((segment, change))
         self._obstructed: set[str] = set()
+        self._in_the_way: set[str] = set()
+        """What is set aside to make room for a folder. Nothing that lies through it counts."""
         self._lost: list[Entry] = []
         self._deleted_folders: list[Entry] = []
         self._plan = Plan()
@@ -78,7 +81,8 @@ class Planner:
         wanted = {each.path: each for each in self._not_in_the_image()}
         wanted |= {each.path: each for each in self._index.entries}
         with rights.of(owner):
-            wanted |= {each.path: each for each in self._unrecorded() if each.path not in wanted}
+            wanted |= {path: Entry(path, "absent") for path in self._unrecorded(set(wanted))}
+        self._leave_hidden_folders(wanted)
         paths = sorted(filter(self._scope.covers, wanted))
         self._inodes = {each.inode for each in wanted.values()}
         found = look_at_all(paths, self._target.mounts, owner)
@@ -87,7 +91,7 @@ class Planner:
             for path in paths:
                 if path not in same:
                     self._decide(wanted[path], found[path])
-            self._find_lost()
+            self._find_lost(found.values())
         self._check_untracked()
         return self._plan
 
@@ -96,22 +100,43 @@ class Planner:
         for segment in reversed(self._own):
             yield from (each.before for each in segment.changes if each.before)
 
-    def _unrecorded(self) -> Iterator[Entry]:
-        """The files of a run's last instant: named like those before them, and no later."""
+    def _unrecorded(self, recorded: set[str]) -> Iterator[str]:
+        """The files of a run's last instant: the next in a numbered series that is the job's."""
+        if not self._cut_short:
+            return
+        recorded.update(self._changes)
+        befores = (each for each in self._not_in_the_image() if each.kind == "absent")
+        own = [*(each for each in self._index.entries if each.written_in), *befores]
+        series = Series(each.path for each in own)
         for segment in self._cut_short:
-            made = (
-                each for each in segment.changes if each.before and each.before.kind == "absent"
-            )
-            shapes = {_NUMBERS.sub("#", each.path) for each in made}
+            late, others = defaultdict[Hashable, list[str]](list), set()
             unseen = list({parent(each.path) for each in segment.changes})
             while unseen:
                 with contextlib.suppress(OSError), os.scandir(unseen.pop()) as names:
-                    for path in (each.path for each in names):
-                        if path in self._changes or _NUMBERS.sub("#", path) not in shapes:
+                    for path in (each.path for each in names if each.path not in recorded):
+                        if (one := series.of(path)) is None:
                             continue
                         if self._in_last_instant(now := look(path), segment):
                             unseen += [path] * (now.kind == "folder")
-                            yield Entry(path, "absent")
+                            late[one].append(path)
+                        elif now.mtime_ns > self._source.until_ns:
+                            others.add(one)
+            for one, paths in late.items():
+                if one in others:  # Somebody else numbers files in the same way.
+                    why = "may have been made by the job after its checkpoint, and stays"
+                    self._plan.remarks[why] += paths
+                else:
+                    yield from paths
+
+    def _leave_hidden_folders(self, wanted: dict[str, Entry]) -> None:
+        """One such as `.git` that cannot go back whole would be broken by going back in part."""
+        tops = {self._hidden_top(each) for each in wanted.values() if each.kind == "unknown"} - {""}
+        for entry in list(wanted.values()) if tops else ():
+            top = self._hidden_top(entry)
+            if top in tops and entry.use == "closed" and self._is_in_place(top):
+                del wanted[entry.path]
+        why = "cannot go back whole, so the job's later changes there stay"
+        self._plan.remarks[why] += sorted(filter(self._is_in_place, tops))
 
     def _is_same_program(self, wanted: Entry, now: Entry) -> bool:
         """For what only root can read, such as the Python of a job's init."""
@@ -121,6 +146,8 @@ class Planner:
         return alike and fingerprint(wanted.path, wanted.size) == wanted.fingerprint
 
     def _decide(self, wanted: Entry, now: Entry) -> None:
+        if self._in_the_way and not self._in_the_way.isdisjoint(ancestors(wanted.path)):
+            now = Entry(now.path, "absent")
         change = self._change_to(wanted, now)
         only_read = wanted.use == "read" and not wanted.written_in
         if self._obstructed and not self._obstructed.isdisjoint(ancestors(wanted.path)):
@@ -152,7 +179,7 @@ class Planner:
 
     def _matches(self, wanted: Entry, now: Entry, change: Change | None) -> bool:
         if wanted.kind == "unknown":
-            return not change or now.kind == "absent"
+            return not change
         if (wanted.kind, wanted.size) != (now.kind, now.size):
             return False
         if wanted.kind != "file":
@@ -161,7 +188,9 @@ class Planner:
         only_read = wanted.use == "read" and not wanted.written_in
         may_be_dirty = wanted.use == "map" and wanted.written_in and self._ran_on
         if wanted.mtime_ns == now.mtime_ns and not (only_read or may_be_dirty):
-            return True
+            # Programs such as `tar` set the time, so it counts only for the very same file.
+            untouched = not change and wanted.inode == now.inode and self._is_in_place(now.path)
+            return untouched or fingerprint(wanted.path, wanted.size) == wanted.fingerprint
         if wanted.size > HASHED_WHOLE and (change or not only_read):  # Samples could miss a write.
             suspect = self._is_here(self._source, now, wanted.inode) or self._left_by(wanted, now)
             if change or suspect:
@@ -200,6 +229,7 @@ class Planner:
         elif wanted.has_copy:
             plan.set_aside.append(now)
             plan.make += [wanted] * (wanted.kind != "absent")
+            self._in_the_way.update([now.path] * (now.kind == "link"))
         elif self._has_only_grown(wanted, now) and now.size > wanted.size:
             plan.truncate.append(wanted)
         elif wanted.use == "closed" and self._was_written_anew(wanted, now, change):
@@ -216,19 +246,29 @@ class Planner:
         elif not in_place and not change and (run := self._left_by(wanted, now)):
             superseded = run.moved_on and os.lstat(now.path).st_ctime_ns <= run.until_ns
             (plan.remove if superseded else plan.set_aside).append(now)
+            self._in_the_way.update([now.path] * (now.kind == "link"))
             if wanted.kind != "absent":
                 (plan.make if wanted.has_copy else self._lost).append(wanted)
         elif wanted.kind == "folder":
             self._obstructed.add(wanted.path)
-        elif wanted.kind in ("absent", "unknown") or (wanted.use == "closed" and in_place):
+        elif wanted.kind in ("absent", "unknown"):
             return
+        elif wanted.use == "closed" and in_place:
+            if (
+                self._ran_on
+                and wanted.written_in
+                and not (change or self._scope.is_cache(now.path))
+            ):
+                self._leave(wanted, "has changed, with no sign that the job did it, and stays so")
         elif self._scope.is_cache(wanted.path) or (wanted.use == "read" and in_place):
             if wanted.use != "closed":
                 self._give_privately(wanted)
         elif wanted.use == "append" and (in_place or not wanted.written_in):
             self._leave(wanted, "has changed, and the job goes on appending to it")
         elif in_place:
-            self._refuse(wanted, "is open for writing, and somebody else has changed it")
+            self._refuse(wanted, "is open for writing, and somebody else seems to have changed it")
+        elif wanted.use == "closed" and self._hidden_top(wanted):
+            self._leave(wanted, "is another on this node, which stays")
         else:
             self._refuse(wanted, "is somebody else's file on this node; move it away")
 
@@ -239,14 +279,20 @@ class Planner:
         if needed and not in_place and not self._matches(wanted, now, None):
             self._refuse(wanted, "cannot be put in place, since its folder is not one on this node")
 
-    def _find_lost(self) -> None:
-        """The image has no copy of these, but the job may only have renamed them."""
+    def _find_lost(self, found: Iterable[Entry]) -> None:
+        """The image has no copy of these, but the job may only have finished and renamed them."""
         plan = self._plan
-        aside = {(each.inode, each.size, each.mtime_ns): each for each in plan.set_aside}
+        written = {
+            it.inode: it for it in found if it.kind == "file" and self._touched_by_job(it.path)
+        }
         for wanted in self._lost:
-            if found := aside.pop((wanted.inode, wanted.size, wanted.mtime_ns), None):
-                plan.set_aside.remove(found)
-                plan.rename.append((found.path, wanted))
+            now = written.get(wanted.inode)
+            same = now and now.stamp == wanted.stamp
+            if now and (same or (now.size > wanted.size and self._has_only_grown(wanted, now))):
+                del written[wanted.inode]
+                plan.set_aside = [each for each in plan.set_aside if each is not now]
+                plan.rename.append((now.path, wanted))
+                plan.truncate += [wanted] * (not same)
             elif wanted.use != "closed":
                 self._refuse(wanted, "is missing, and the image has no copy of it")
             elif self._is_in_place(wanted.path):
@@ -310,8 +356,8 @@ class Planner:
         first, last = segment.unrecorded or (1, 0)
         return first <= now.mtime_ns <= last and self._is_here(segment.run, now, 0)
 
-    def _touched_by_job(self, folder: str) -> bool:
-        return any(change.by_job for _, change in self._changes.get(folder, ()))
+    def _touched_by_job(self, path: str) -> bool:
+        return any(change.by_job for _, change in self._changes.get(path, ()))
 
     def _is_in_place(self, path: str) -> bool:
         """Whether it certainly lies on the file system that the saved run had there."""
@@ -334,13 +380,17 @@ class Planner:
         return None
 
     def _may_be_the_jobs(self, wanted: Entry, now: Entry) -> bool:
-        """It may have written through a mapping, or out of the store's reach."""
+        """It held the file for writing, and was alive then, but may have had no time to say so."""
         alone = self._target.purpose == "run" and not self._scope.is_cache(wanted.path)
-        return alone and self._ran_on and wanted.use in _IN_PLACE and now.kind == "file"
+        alive = max(
+            self._source.until_ns + REPEAT_NS, 0, *(each.run.until_ns for each in self._own)
+        )
+        in_time = now.kind == "file" and now.mtime_ns <= alive + _SLACK_NS
+        return alone and self._ran_on and wanted.use in _IN_PLACE and in_time
 
     def _has_only_grown(self, wanted: Entry, now: Entry) -> bool:
         files = wanted.kind == now.kind == "file" and now.size >= wanted.size
-        return files and fingerprint(wanted.path, wanted.size) == wanted.fingerprint
+        return files and fingerprint(now.path, wanted.size) == wanted.fingerprint
 
     def _was_moved_here(self, now: Entry, change: Change) -> bool:
         """From a place that nothing records, to which it cannot be put back."""
@@ -348,7 +398,13 @@ class Planner:
         return change.moved_here and older and now.inode not in self._inodes
 
     def _was_written_anew(self, wanted: Entry, now: Entry, change: Change) -> bool:
-        """Then the job will write it again. A program's hidden settings are no results either."""
+        """Then the job will write it again."""
         if wanted.kind == "unknown":
-            return not now.size or "/." in wanted.path.removeprefix(self._scope.cwd.rstrip("/"))
+            return not change.shortest or bool(self._hidden_top(wanted))
         return now.inode != wanted.inode or change.shortest < wanted.size
+
+    def _hidden_top(self, file: Entry) -> str:
+        """The hidden file or folder that it is or lies in, if any. Such hold no job's results."""
+        below = len(self._scope.cwd.rstrip("/")) if within(file.path, self._scope.cwd) else 0
+        found = _HIDDEN.search(file.path, below)
+        return file.path[: found.end()] if found else ""

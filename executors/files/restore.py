@@ -8,13 +8,14 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Collection
+import stat
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from decamp.events.manifest import Manifest
 from decamp.executors.files import contents
 from decamp.executors.files.index import Entry, look
-from decamp.executors.files.mounts import ancestors, within
+from decamp.executors.files.mounts import ancestors, parent, within
 from decamp.executors.files.plan import Plan, Target
 from decamp.executors.images.store import Store
 from decamp.executors.runtimes import rights
@@ -39,7 +40,7 @@ class Restore:
         try:
             files = {path: each for path, each in staged.items() if each.kind == "file"}
             contents.download(store, manifest, files, self._owner)
-            with rights.of(self._owner):
+            with rights.of(self._owner), self._writable(plan):
                 self._clear(plan)
                 for folder in folders:
                     self._make_folder(folder)
@@ -47,6 +48,9 @@ class Restore:
                     self._put(path, entry)
                 for path, entry in plan.rename:
                     Path(path).rename(entry.path)
+                for entry in plan.truncate:
+                    self._truncate(entry)
+            with rights.of(self._owner):
                 for folder in reversed(folders):
                     self._set_owner_and_mode(folder.path, folder)
         finally:
@@ -75,14 +79,30 @@ class Restore:
                 Path(was.path).unlink()
             else:
                 self.set_aside(was.path)
-        for entry in plan.truncate:
-            tail = self._aside_for(f"{entry.path}.from-byte-{entry.size}")
-            with Path(entry.path).open("r+b") as file, tail.open("xb") as kept:
-                file.seek(entry.size)
-                shutil.copyfileobj(file, kept)
-                kept.flush()
-                file.truncate(entry.size)
-            os.utime(entry.path, ns=(entry.mtime_ns, entry.mtime_ns))
+
+    def _truncate(self, entry: Entry) -> None:
+        tail = self._aside_for(f"{entry.path}.from-byte-{entry.size}")
+        with Path(entry.path).open("r+b") as file, tail.open("xb") as kept:
+            file.seek(entry.size)
+            shutil.copyfileobj(file, kept)
+            kept.flush()
+            file.truncate(entry.size)
+        os.utime(entry.path, ns=(entry.mtime_ns, entry.mtime_ns))
+
+    @contextlib.contextmanager
+    def _writable(self, plan: Plan) -> Iterator[None]:
+        """The job may have made its own folders read-only, as a copy of a data set is."""
+        parents = {parent(each.path) for each in (*plan.set_aside, *plan.remove, *plan.make)}
+        own = (look(each) for each in parents if each in self._made_by_job)
+        locked = [each for each in own if each.kind == "folder" and not each.mode & stat.S_IWUSR]
+        for folder in locked:
+            Path(folder.path).chmod(folder.mode | stat.S_IWUSR)
+        try:
+            yield
+        finally:
+            for folder in locked:
+                if look(folder.path).inode == folder.inode:
+                    Path(folder.path).chmod(folder.mode)
 
     def _make_folder(self, folder: Entry, *, tentative: bool = False) -> None:
         """A file of the job's may be in its way at first."""

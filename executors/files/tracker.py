@@ -1,18 +1,21 @@
 """Follows what a job writes for as long as it runs, and puts its files into each image."""
 
+import itertools
 import threading
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from decamp.events.commands import Prepare
 from decamp.events.values import format_size
+from decamp.executors import processes
+from decamp.executors.failures import printable
 from decamp.executors.files import contents, fanotify, held, scope
 from decamp.executors.files.baseline import Baseline
 from decamp.executors.files.changes import Change, Recorder
 from decamp.executors.files.index import Entry, Index, Run, Use, look
-from decamp.executors.files.mounts import Mounts, ancestors, parent, within
+from decamp.executors.files.mounts import Mounts, parent, within
 from decamp.executors.files.scope import Allowance, Scope
 from decamp.executors.files.snapshot import Snapshot, allowance_for
 from decamp.executors.files.watcher import Activity, Watcher
@@ -25,7 +28,10 @@ _BATCH_FOR = 0.05
 _FINISH_PATIENCE = 2.0
 _RUNS_REMEMBERED = 64
 _RECENT_FOLDERS = 50
-_MADE = fanotify.CREATE | fanotify.MOVED_TO
+_RECENT_FILES = 1000
+_SHORTEST_POLL = 1.0
+_REST_PER_POLL = 200
+"""Polling takes at most this part of a core, however many files and mappings there are."""
 _CHANGED = ~(fanotify.CLOSE_WRITE | fanotify.ON_FOLDER)
 
 
@@ -49,6 +55,7 @@ class Tracker:
         self._lock = threading.Lock()
         self._watcher = Watcher(paths, self._owner)
         self._baseline = Baseline(order.spec, paths)
+        self._baseline.just_written = self._watcher.just_written
         self._snapshot = Snapshot(paths, self._owner, earlier.entries)
         self._run = Run(self._epoch, order.node, {})
         self._runs = earlier.runs[-_RUNS_REMEMBERED:]
@@ -57,6 +64,10 @@ class Tracker:
         self._written: dict[str, _Written] = {}
         self._unsaved: set[str] = set()
         self._shared_with_others: set[str] = set()
+        self._unexplained: dict[str, int] = {}
+        """The files that the last poll found changed with no event, and their times before."""
+        self._gone = OrderedDict[str, None]()
+        """The last few that the job made and removed. A removal can show before its event."""
         self._bytes, self._unsaved_bytes = Counter[Allowance](), Counter[Allowance]()
         self._moved_older_files = False
         """In the events at hand, the job has renamed something that it did not write."""
@@ -80,7 +91,7 @@ class Tracker:
             self._recorder.begin(self._order.serial)
             self._recorder.announce()
         self._report()
-        threading.Thread(target=self._follow, daemon=True).start()
+        threading.Thread(target=self._follow, args=[init], daemon=True).start()
 
     def prepare_save(self, pids: list[int]) -> None:
         """Do what can be done while the job still runs."""
@@ -118,13 +129,40 @@ class Tracker:
         (thread := threading.Thread(target=last_look, daemon=True)).start()
         thread.join(_FINISH_PATIENCE)
 
-    def _follow(self) -> None:
+    def _follow(self, init: int) -> None:
+        poll_at = time.monotonic() + _SHORTEST_POLL
         while True:
-            self._watcher.wait()
+            self._watcher.wait(max(poll_at - time.monotonic(), 0.0))
             with self._lock:
                 self._catch_up()
                 self._report()
+            if time.monotonic() >= poll_at:
+                began = time.thread_time()
+                uses = self._held_by(processes.family(init))
+                with self._lock:
+                    self._poll(uses)
+                cost = time.thread_time() - began
+                poll_at = time.monotonic() + max(_SHORTEST_POLL, _REST_PER_POLL * cost)
             time.sleep(_BATCH_FOR)
+
+    def _poll(self, uses: dict[str, Use]) -> None:
+        """Find the writes that give no event: the job's through a mapping, and other machines'."""
+        self._catch_up_with_mappings(uses)
+        earlier, self._unexplained = self._unexplained, {}
+        recent = itertools.islice(reversed(self._written), _RECENT_FILES)
+        paths = {path for path in recent if self._written[path].allowance is scope.SHARED}
+        with rights.of(self._owner):
+            for now in map(look, paths.union(self._baseline.on_network(self.mounts))):
+                written, known = self._written.get(now.path), self._baseline.known(now.path)
+                expected = written.mtime_ns if written else known.mtime_ns if known else 0
+                # One long write of the job's has no event until it ends.
+                settled = now.kind == "file" and now.size <= scope.SHARED.each
+                if not settled or now.mtime_ns <= expected or uses.get(now.path) == "map":
+                    continue
+                if earlier.get(now.path) == expected:
+                    self._note_others(now.path)
+                else:  # Its event may be on its way.
+                    self._unexplained[now.path] = expected
 
     def _held_by(self, pids: Sequence[int]) -> dict[str, Use]:
         uses = held.find(pids, self.mounts, self.scope)
@@ -138,6 +176,7 @@ class Tracker:
         recent = list(dict.fromkeys(map(parent, reversed(self._written))))[:_RECENT_FOLDERS]
         with rights.of(self._owner):
             self._baseline.refresh(self.mounts, recent)
+        self._watcher.likely_folders = self._baseline.folders
         self._shared_with_others |= self._baseline.changing.difference(self._written)
         self._baseline.changing.clear()
 
@@ -149,7 +188,7 @@ class Tracker:
             if each.names_seen and path not in self._written
         )
         with rights.of(self._owner):
-            for path, activity in found.items():
+            for path, activity in sorted(found.items()):  # Each folder before what it holds.
                 if activity.by_job:
                     self._note_job(path, activity)
                 elif activity.by_others & _CHANGED:
@@ -159,7 +198,7 @@ class Tracker:
         """A write through a mapping gives no event until the file is closed."""
         with rights.of(self._owner):
             for path, use in uses.items():
-                if use == "map" and path not in self._written and self.scope.tracks(path):
+                if use == "map" and self.scope.tracks(path):
                     self._note_job(path, Activity(by_job=fanotify.CLOSE_WRITE))
 
     def _note_job(self, path: str, activity: Activity) -> None:
@@ -167,15 +206,19 @@ class Tracker:
         if not written:
             if not activity.by_job & _CHANGED and not self._has_changed(now):
                 return  # It was only opened for writing.
-            made = bool(activity.by_job & _MADE) if activity.names_seen else None
-            before = self._baseline.before(path, self.mounts, made)
-            if now.kind in ("absent", "unknown") and before.kind in ("absent", "unknown"):
+            events = activity.by_job if activity.names_seen else None
+            made = events is None or events & fanotify.MADE or path in self._gone
+            if now.kind in ("absent", "unknown") and made and not self._baseline.known(path):
+                self._note_gone(path)
                 return
-            if not self._has_room(path):
+            if events is None:
+                self._note_folder(parent(path))
+            own_folder = parent(path) in self._written
+            before = self._baseline.before(now, self.mounts, events, own_folder=own_folder)
+            untold = now.kind in ("absent", "unknown") and path not in self._baseline
+            if untold or not self._has_room(path):
                 return
             written = self._add(path, self._epoch)
-            if made is None:
-                self._note_folders_of(path)
             if before.kind == "folder" and now.kind == "absent":  # Its files' events went with it.
                 for inner in self._baseline.listed(path):
                     self._note_job(inner, Activity(by_job=fanotify.DELETE))
@@ -186,16 +229,25 @@ class Tracker:
             self._recorder.note(self._change(now, activity, before))
         if now.kind == "absent" and not self._snapshot.holds(path):
             self._forget(path)
+            if before is None:
+                self._note_gone(path)
 
-    def _note_folders_of(self, path: str) -> None:
+    def _note_gone(self, path: str) -> None:
+        self._gone[path] = None
+        if len(self._gone) > _RECENT_FILES:
+            self._gone.popitem(last=False)
+
+    def _note_folder(self, folder: str) -> None:
         """No event shows a folder being made there, but it was if the baseline lacks it."""
-        for folder in ancestors(path):
-            if folder in self._written or folder in self.mounts.host or folder == self.scope.cwd:
-                return
-            if self._baseline.before(folder, self.mounts, None).kind != "absent":
-                return
+        if folder in self._written or folder in self.mounts.host or folder == self.scope.cwd:
+            return
+        if self._baseline.has_listed(folder) or not self.scope.tracks(folder):
+            return
+        self._note_folder(parent(folder))
+        now = look(folder)
+        if self._baseline.before(now, self.mounts, None, own_folder=False).kind == "absent":
             self._note_job(folder, Activity(by_job=fanotify.CREATE))
-            self._watcher.follow(folder, look(folder).inode)
+            self._watcher.follow(folder, now.inode)
 
     def _note_others(self, path: str) -> None:
         if written := self._written.get(path):
@@ -206,16 +258,18 @@ class Tracker:
             self._baseline.update(path)
 
     def _change(self, now: Entry, activity: Activity, before: Entry | None) -> Change:
-        others = activity.by_others & _CHANGED & ~(fanotify.DELETE | fanotify.MOVED_FROM)
+        others = activity.by_others & _CHANGED & ~fanotify.REMOVED
         unseen_others = not activity.names_seen and now.path in self._shared_with_others
+        shortest = min(now.size, now.size if activity.shortest is None else activity.shortest)
         return Change(
             path=now.path,
             mtime_ns=now.mtime_ns,
             inode=now.inode,
-            shortest=min(now.size, now.size if activity.shortest is None else activity.shortest),
+            shortest=0 if activity.by_job & fanotify.MADE else shortest,
             by_job=True,
             by_others=bool(others) or unseen_others,
-            moved_here=self._moved_older_files and activity.by_job & _MADE == fanotify.MOVED_TO,
+            moved_here=self._moved_older_files
+            and activity.by_job & fanotify.MADE == fanotify.MOVED_TO,
             before=before,
         )
 
@@ -244,6 +298,7 @@ class Tracker:
                 if written.epoch < self._epoch and written.allowance is not scope.SHARED:
                     return True
                 self._forget(entry.path)
+                self._baseline.update(entry.path)
         return entry.kind != "absent"
 
     def _add(self, path: str, epoch: int) -> _Written:
@@ -283,7 +338,7 @@ class Tracker:
         if self._untracked:
             warnings.append(
                 f"it has written more than {scope.MOST_FILES:,} files, so later ones under "
-                f"{', '.join(self._untracked)} neither travel nor go back with it; "
+                f"{printable(', '.join(self._untracked))} neither travel nor go back with it; "
                 "submit it with --exclude for a folder that it can do without"
             )
         if (size := self._bytes[scope.LOCAL]) > scope.LOCAL.total:

@@ -14,6 +14,7 @@ from functools import partial
 from decamp.events.model import Owner
 from decamp.executors.files import fanotify, mounts
 from decamp.executors.files.fanotify import FileEvents, NameEvents
+from decamp.executors.files.index import look
 from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
 from decamp.executors.files.scope import Scope
 from decamp.executors.images import threads
@@ -23,6 +24,7 @@ _MARK_PATIENCE = 2.0
 _FOLLOWED = 256
 _FOLLOW_FOR = 60.0
 _FOLLOW_EVERY = 0.5
+_JUST_WRITTEN = 16
 
 
 @dataclass(slots=True)
@@ -59,6 +61,10 @@ class Watcher:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._followed: dict[str, tuple[int, float]] = {}
         self._followed_at = 0.0
+        self.just_written = deque[str](maxlen=_JUST_WRITTEN)
+        """The last few files that the job wrote where names are not reported, even if deleted."""
+        self.likely_folders: list[str] = []
+        """Where else to look for such a file, if it is renamed."""
         self._table = mounts.TABLE.open("rb")
         self._watch_mounts()
         if self._files:
@@ -68,10 +74,10 @@ class Watcher:
         if self._names:
             self._names.attach(init)
 
-    def wait(self) -> None:
+    def wait(self, longest: float) -> None:
         """Until there may be something to read."""
         groups = [self._wake, *([self._names.source] if self._names else [])]
-        select.select(groups, [], [], _FOLLOW_EVERY if self._followed else None)
+        select.select(groups, [], [], min(_FOLLOW_EVERY, longest) if self._followed else longest)
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wake)
 
@@ -164,8 +170,9 @@ class Watcher:
         self._queue()
         while self._queued:
             name, mask, status = self._queued.popleft()
-            path = self.mounts.on_host(name) if status.st_nlink else None
-            if path and self._scope.tracks(path):
+            if (path := self.mounts.on_host(name)) and path not in self.just_written:
+                self.just_written.append(path)
+            if path and status.st_nlink and self._scope.tracks(path):
                 activity = found.setdefault(
                     path, Activity(shortest=status.st_size, names_seen=False)
                 )
@@ -182,6 +189,9 @@ class Watcher:
             }
             folders = {each for path in gone for each in (parent(path), parent(parent(path)))}
             places = {inode: entry for folder in folders for inode, entry in _list(folder)}
+            if not places.keys() >= set(gone.values()):
+                changed = filter(_has_new_names, set(self.likely_folders) - folders)
+                places |= {inode: entry for folder in changed for inode, entry in _list(folder)}
         kept = [each for each in self._followed.items() if each[1][1] > now and each[0] not in gone]
         self._followed = dict(kept[-_FOLLOWED:])
         for path, inode in gone.items():
@@ -190,6 +200,10 @@ class Watcher:
                 kind = fanotify.ON_FOLDER * entry.is_dir(follow_symlinks=False)
                 activity = found.setdefault(entry.path, Activity(names_seen=False))
                 activity.by_job |= fanotify.MOVED_TO | kind
+
+
+def _has_new_names(folder: str) -> bool:
+    return look(folder).mtime_ns / 1e9 > time.time() - _FOLLOW_FOR
 
 
 def _list(folder: str) -> Iterator[tuple[int, os.DirEntry[str]]]:

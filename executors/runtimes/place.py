@@ -15,7 +15,7 @@ from decamp.events.manifest import Manifest
 from decamp.events.reports import Blame
 from decamp.events.values import Model
 from decamp.executors import processes
-from decamp.executors.failures import Failed
+from decamp.executors.failures import Failed, printable
 from decamp.executors.files import job_files
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import Site
@@ -150,7 +150,7 @@ class Place:
     def remark(self, news: str) -> None:
         """Tell the job's owner, through its story, of something that is not as it was."""
         watch = self._job.watch
-        watch.remark = "; ".join(filter(None, (watch.remark, news)))
+        watch.remark = "; ".join(filter(None, (watch.remark, printable(news))))
 
     def _directory_paths(self) -> list[Path | str]:
         return [*self._job.homes, *self._job.homes.values()]

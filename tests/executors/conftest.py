@@ -1,3 +1,5 @@
+import contextlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -5,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from support.bench import Bench
+from support.files import network_folder
+from support.owners import NOBODY
 from support.programs import need_criu
 
 
@@ -25,3 +29,15 @@ def pair(bench):
     """Two executors that have CRIU."""
     need_criu()
     return bench.start("a", "b")
+
+
+@pytest.fixture(params=["disk", "network"])
+def work(request, bench):
+    """A folder that all nodes share. The kernel reports less of what happens on a network."""
+    need_criu()
+    with contextlib.ExitStack() as stack:
+        on_disk = request.param == "disk"
+        top = bench.folder if on_disk else stack.enter_context(network_folder(bench.folder))
+        (folder := top / "work").mkdir()
+        os.chown(folder, NOBODY.uid, NOBODY.gid)
+        yield folder

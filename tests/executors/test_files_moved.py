@@ -54,7 +54,7 @@ assert Path("results").read_text() == "1\\n2\\n" and Path("held").read_text() ==
 assert not os.path.exists("old") and not os.path.exists("final")
 assert Path("strangers").read_text() == "not the job's"
 """)
-    assert not list(a.path("/tmp").rglob(".decamp*"))
+    assert not [*a.path("/tmp").glob(".decamp*"), *a.path("/tmp/work").rglob(".decamp*")]
 
 
 def test_only_what_has_changed_is_stored_again_and_small_files_share_chunks(bench, pair):

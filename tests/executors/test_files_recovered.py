@@ -4,8 +4,6 @@ import contextlib
 import os
 import sqlite3
 
-import pytest
-
 from decamp.events.reports import Phase
 from decamp.executors.images import keys
 from decamp.executors.images.pruning import prune
@@ -15,18 +13,6 @@ from support.files import Obedient, contents, network_folder, set_aside
 from support.jobs import python
 from support.owners import NOBODY
 from support.programs import need_criu
-
-
-@pytest.fixture(params=["disk", "network"])
-def work(request, bench):
-    """A folder that all nodes share. The kernel reports less of what happens on a network."""
-    need_criu()
-    with contextlib.ExitStack() as stack:
-        on_disk = request.param == "disk"
-        top = bench.folder if on_disk else stack.enter_context(network_folder(bench.folder))
-        (folder := top / "work").mkdir()
-        os.chown(folder, NOBODY.uid, NOBODY.gid)
-        yield folder
 
 
 def owned(path, text):

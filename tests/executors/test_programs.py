@@ -27,8 +27,8 @@ from support.nats import NatsServer
 from support.owners import NOBODY, python_for_all
 from support.programs import missing, need_criu, program
 
-PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.*"))
-PROGRAMS = [each for each in PROGRAMS if each.suffix != ".toml"]
+PROGRAMS = sorted(Path(__file__).with_name("programs").iterdir())
+PROGRAMS = [each for each in PROGRAMS if each.suffix in (".c", ".java", ".js", ".py", ".sh")]
 ONCE_FOR_EVERY_JOB = "a restore resets each process's CPU time and start time"
 
 

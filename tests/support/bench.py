@@ -227,10 +227,9 @@ class Member:
     def answer(self, command):
         return self.await_report(lambda report: report.answered == command.serial)
 
-    def prepare(self, image=None):
-        return self.answer(
-            self.send(Prepare, spec=self.spec, gpus=self.gpus, image=image, peers=self.peers)
-        )
+    def prepare(self, image=None, **fields):
+        fields |= {"spec": self.spec, "gpus": self.gpus, "image": image, "peers": self.peers}
+        return self.answer(self.send(Prepare, **fields))
 
     def activate(self):
         return self.answer(self.send(Activate))
