@@ -12,7 +12,7 @@ from decamp.events.manifest import Manifest
 from decamp.events.values import Model
 from decamp.executors import processes
 from decamp.executors.job import Job
-from decamp.executors.methods import cores, criu, external, tcp, waits
+from decamp.executors.methods import cores, criu, external, sqlite, tcp, waits
 from decamp.executors.runtimes import init, sandbox
 from decamp.executors.runtimes.place import Place
 
@@ -26,6 +26,7 @@ class _Layout(Model):
     stopped: list[int] = []  # noqa: RUF012
     affinity: dict[str, list[int]] = {}  # noqa: RUF012
     terminals: list[str] = []  # noqa: RUF012
+    databases: list[sqlite.Database] = []  # noqa: RUF012
     losses: list[str] = []  # noqa: RUF012
     """What a restore has to tell the job's owner."""
 
@@ -52,6 +53,7 @@ class ProcessState:
             stopped=list(map(processes.inner_pid, job.stopped)),
             affinity={str(thread): it for thread, it in job.affinity.read(pids).items()},
             terminals=self._terminals,
+            databases=sqlite.find(pids),
             losses=list(self._losses(pids)),
         )
         return layout.model_dump()
@@ -76,6 +78,10 @@ class ProcessState:
         if not job.affinity.restore(pids, {int(it): on for it, on in layout.affinity.items()}):
             self._place.remark("it was pinned to cores that it cannot have here, and runs on any")
         self._resume_waits(job.folder.data / criu.IMAGES, pids)
+        for database in layout.databases:
+            if not sqlite.update(pid := by_inner_pid[database.pid], database):
+                path = sandbox.outside(processes.descriptors(pid)[database.descriptors[0]])
+                self._place.remark(f"SQLite may refuse to write to {path} until it is reopened")
         for loss in layout.losses:
             self._place.remark(loss)
 
