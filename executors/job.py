@@ -17,6 +17,7 @@ from decamp.executors.affinity import Affinity
 from decamp.executors.failures import CALLED_OFF, Failed, heed
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import MemberFolder, Record, replace, ring
+from decamp.executors.methods import nccl
 from decamp.executors.methods.cuda import Cuda
 from decamp.executors.runtimes.init import MAY_EXIT
 from decamp.executors.runtimes.network import Network
@@ -60,6 +61,8 @@ class Job:
         self.stopped: set[int] = set()
         """While it is frozen, the processes that the job itself had stopped."""
         self.was_restored = False
+        self.restored_cuda = False
+        """Its image held processes that had started CUDA."""
         self._frozen = False
 
     def write(self, record: Record) -> None:
@@ -139,9 +142,13 @@ class Job:
         return pids
 
     def freeze(self) -> None:
-        """Stop every process, in a state in which it is safe to kill."""
+        """Stop every process, in a state in which it is safe to kill.
+
+        A suspend may break NCCL's ranks, so they leave their GPUs only if they are in fact killed.
+        """
         with self.gate:
-            if not self._frozen:
+            on_gpu = self.record.restored_on_gpu and not self._frozen
+            if on_gpu and not nccl.have_peers(nccl.find_ranks(self.pids())):
                 self._leave_gpu()
             self._stop()
 
@@ -224,7 +231,7 @@ class Job:
                 frozen = [pid for pid in self.pids() if pid not in self.stopped]
                 processes.send(reversed(frozen), signal.SIGCONT)
                 self._frozen = False
-            self._note_on_gpu(self.was_restored and bool(self.record.gpus))
+            self._note_on_gpu(self.restored_cuda)
             with self.gpu_processes_running() if self.cuda.held else contextlib.nullcontext():
                 self.cuda.resume(remap)
             self.stopped = set()

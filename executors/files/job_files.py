@@ -166,7 +166,8 @@ class JobFiles:
 
     def _refusal(self, causes: list[str]) -> Failed:
         remedy = "put that right, or go on regardless with `decamp resume --accept-files`"
-        return Failed("files_changed", f"{'; '.join(causes)}; {remedy}", Blame.CHANGED)
+        said = causes if self._site.drill else [*causes, remedy]  # A drill's job still runs.
+        return Failed("files_changed", "; ".join(said), Blame.CHANGED)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

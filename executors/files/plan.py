@@ -294,7 +294,7 @@ class Planner:
                 plan.rename.append((now.path, wanted))
                 plan.truncate += [wanted] * (not same)
             elif wanted.use != "closed":
-                self._refuse(wanted, "is missing, and the image has no copy of it")
+                self._refuse_for_no_copy(wanted, "is missing")
             elif self._is_in_place(wanted.path):
                 self._leave(wanted, "was deleted by the job after its checkpoint, and stays so")
             elif self._scope.is_cache(wanted.path):
@@ -321,7 +321,15 @@ class Planner:
                 why = "differs on this node, so the job keeps a private copy of what it had open"
                 self._plan.remarks[why].append(wanted.path)
         else:
-            self._refuse(wanted, "is not as the job had it open, and the image has no copy of it")
+            self._refuse_for_no_copy(wanted, "is not as the job had it open")
+
+    def _refuse_for_no_copy(self, wanted: Entry, what: str) -> None:
+        """The check before a move tells the two cases apart by these words."""
+        if self._source.volume(wanted.path).shared or self._is_in_place(wanted.path):
+            self._refuse(wanted, f"{what}, and the image has no copy of it")
+        else:
+            where = f"lay on the own disk of {self._source.node}, and is too large to travel"
+            self._refuse(wanted, f"{where}; copy it to this node")
 
     def _leave(self, wanted: Entry, why: str) -> None:
         self._plan.as_found.add(wanted.path)

@@ -12,7 +12,6 @@ from pathlib import Path
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed, state_full
-from decamp.executors.folder import MemberFolder
 from decamp.executors.job import Job
 from decamp.executors.methods import listeners
 from decamp.executors.methods.pages import PageServer
@@ -44,6 +43,7 @@ _ERROR = re.compile(r"Error \([^)]*\): (.*)")
 _NOISE = re.compile(r"RLIMIT_NOFILE|FAILED|Unable to restore capabilities|exited, status=")
 _CHANGED = re.compile(r"has bad (size|build-ID)")
 _PORT_BUSY = re.compile(r"bind inet socket \(id (\d+)\): Address already in use")
+_UNACCEPTED = re.compile(r"Non-empty write queue on an in-flight socket (0x\w+)")
 _NEW_CONNECTION = "half of stream unix connection"
 
 
@@ -139,10 +139,11 @@ def _start(job: Job, verb: str, command: Sequence[str], *inherited: int) -> subp
 
 def _finish(job: Job, verb: str, criu: subprocess.Popen[bytes]) -> None:
     if criu.wait():  # It logs errors that it then gets past, so only its status counts.
-        raise _failure(verb, criu.returncode, sandbox.HOME / f"{verb}.log", job.folder)
+        raise _failure(verb, criu.returncode, sandbox.HOME / f"{verb}.log", job)
 
 
-def _failure(verb: str, status: int, log: Path, folder: MemberFolder) -> Failed:
+def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
+    folder = job.folder
     text = log.read_text(errors="replace") if log.exists() else ""
     if "No space left on device" in text:
         return state_full()
@@ -159,5 +160,14 @@ def _failure(verb: str, status: int, log: Path, folder: MemberFolder) -> Failed:
         port = listeners.ports(folder.data / IMAGES).get(int(busy[1]))
         message = f"the job listens on port {port}, which another program uses here; end that one"
         return Failed("port_busy", message, Blame.PASSING)
+    if waiting := _UNACCEPTED.search(cause):
+        socket = f"socket:[{int(waiting[1], 16)}]"
+        holders = (pid for pid in job.pids() if socket in processes.open_files(pid))
+        names = (f"{processes.status(pid).get('Name')} (pid {pid})" for pid in holders)
+        message = (
+            f"{next(names, 'a process')} has sent data on a Unix socket that its server has not "
+            "yet accepted, which CRIU cannot save; a save succeeds once the server has"
+        )
+        return Failed("dump_failed", message, Blame.PASSING)
     blame = Blame.PASSING if _NEW_CONNECTION in cause else Blame.NODE
     return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", blame)

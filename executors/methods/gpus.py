@@ -125,6 +125,7 @@ class Gpus:
         if self._own_gpus_only:
             visible_gpus.hide_others(self._job.record.gpus, self._site.host)
         self._job.cuda.held = [] if self._site.drill else pids
+        self._job.restored_cuda = bool(self._job.cuda.held)
 
     def resume(self) -> None:
         """Let the restored job run, on its present cards."""

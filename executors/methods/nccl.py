@@ -75,5 +75,9 @@ def share_a_card(spec: JobSpec, ranks: Sequence[Rank]) -> bool:
     return len(find_ranks(pid for pid, cards in cards_of.items() if cards <= used)) > len(used)
 
 
+def have_peers(ranks: Sequence[Rank]) -> bool:
+    return len(ranks) > 1 or any(rank.has_peers for rank in ranks)
+
+
 def _are_several(spec: JobSpec, ranks: Sequence[Rank]) -> bool:
-    return len(ranks) > 1 or any(rank.has_peers or spec.members > 1 for rank in ranks)
+    return have_peers(ranks) or (bool(ranks) and spec.members > 1)

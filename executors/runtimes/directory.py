@@ -22,7 +22,7 @@ from functools import partial
 from pathlib import Path
 
 from decamp.events.manifest import Stream
-from decamp.events.model import Owner
+from decamp.events.model import JobSpec
 from decamp.events.reports import Blame
 from decamp.executors.failures import Failed
 from decamp.executors.images.directory import opened
@@ -60,13 +60,22 @@ class Exempt:
         return any(path.startswith(folder + b"/") for path in self.paths)
 
 
+def make_if_missing(path: Path, spec: JobSpec) -> None:
+    """As the job itself would, whatever the shim's umask."""
+    with rights.of(spec.owner):
+        for folder in (*reversed(path.parents), path):
+            if not folder.is_dir():
+                folder.mkdir(0o700, exist_ok=True)
+                folder.chmod(folder.stat().st_mode & stat.S_ISGID | 0o777 & ~spec.umask)
+
+
 class Directory:
-    def __init__(self, job: Job, owner: Owner, path: Path) -> None:
+    def __init__(self, job: Job, spec: JobSpec, path: Path) -> None:
         """It is made if it is missing."""
-        self._job, self._owner = job, owner
+        self._job, self._owner = job, spec.owner
         self._undo: list[Callable[[], object]] = []
-        with rights.of(owner):
-            path.mkdir(parents=True, exist_ok=True)
+        make_if_missing(path, spec)
+        with rights.of(spec.owner):
             self.path = path.resolve()
             if self.path == self.path.parent:
                 raise OSError(errno.EINVAL, "it is the root of the file system")

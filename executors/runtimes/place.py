@@ -24,7 +24,7 @@ from decamp.executors.images.transfer import Upload
 from decamp.executors.job import Job
 from decamp.executors.runtimes import rights, sandbox, trees, visible_gpus
 from decamp.executors.runtimes.container import Container
-from decamp.executors.runtimes.directory import Directory, Exempt
+from decamp.executors.runtimes.directory import Directory, Exempt, make_if_missing
 from decamp.executors.runtimes.runtime import OnHost, Runtime
 from decamp.executors.runtimes.trees import Tree
 
@@ -109,8 +109,7 @@ class Place:
                     # Were it to wait, it would take the directory while the other job moves.
                     self._claim(path, apart=False, blame=Blame.JOB).insist_on_whole()
                 elif self._anew:  # It travels as part of another.
-                    with rights.of(spec.owner):
-                        Path(path).mkdir(parents=True, exist_ok=True)
+                    make_if_missing(Path(path), spec)
         self.runtime.build()
         visible_gpus.restrict(self._order, self._site)
         if not spec.bundle and (self._needs_host_shm() if own_shm is None else not own_shm):
@@ -168,9 +167,9 @@ class Place:
     def _claim(self, path: str, apart: bool, blame: Blame) -> Directory:
         if any(map(_real(path).is_relative_to, self._site.hidden)):
             raise PermissionError(0, "it is the executor's own")
-        directory = Directory(self._job, self._spec.owner, Path(path))
+        directory = Directory(self._job, self._spec, Path(path))
         if apart:
-            directory = Directory(self._job, self._spec.owner, directory.annex / self._replica)
+            directory = Directory(self._job, self._spec, directory.annex / self._replica)
         directory.claim(self._exempt(path), blame)
         self._directories.append(directory)
         self._job.homes[path] = directory.path

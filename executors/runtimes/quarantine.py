@@ -8,12 +8,14 @@ memory that goes with the mount namespace.
 import contextlib
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from decamp.executors.runtimes import init, rootfs, sandbox
 
 _OF_THE_KERNEL = tuple(map(Path, ("/proc", "/sys", "/dev")))
 _SHM = Path("/dev/shm")
+_PTMX = os.makedev(5, 2)
 _MNT_DETACH = 2
 _SMALL = 1024**2
 
@@ -31,6 +33,9 @@ def enter(folder: Path, room: int) -> None:
     sandbox.mount("/sys", root / "sys", None, init.MS_BIND | init.MS_REC)
     sandbox.mount("tmpfs", root / "dev", "tmpfs", 0, "mode=755")
     rootfs.fill_dev(root / "dev")
+    (ptmx := root / "dev/ptmx").unlink()  # It is a device on a host, and a restore follows no link.
+    os.mknod(ptmx, stat.S_IFCHR, _PTMX)
+    ptmx.chmod(0o666)
     for number, (path, kind) in enumerate(sorted(mounts.items())[1:], 1):
         of_files = path.is_relative_to(_SHM) or not any(map(path.is_relative_to, _OF_THE_KERNEL))
         if of_files and kind != "autofs":

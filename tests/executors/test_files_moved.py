@@ -262,3 +262,14 @@ os.unlink("gone"); [each.write("kept\\n") for each in held]
             job.do("assert [os.pread(each.fileno(), 9, 0) for each in held] == [b'kept\\n'] * 2")
         job.member.stop()
         until(lambda: not list(network.iterdir()))
+
+
+def test_drills_tell_a_large_file_that_the_target_lacks_from_one_that_the_job_changed(bench, pair):
+    a, b = pair
+    a.path("/tmp/shard").write_bytes(bytes(17 * 2**20))
+    job = Obedient(a)
+    job.do("shard = open('/tmp/shard')")
+    image = job.save()
+    job.do("shard.close(); os.unlink('/tmp/shard')")
+    at_source, at_target = (drill(node, job.spec, image)[image.checkpoint] for node in (a, b))
+    assert at_source != at_target and at_target.message.endswith("copy it to this node")

@@ -102,3 +102,32 @@ def test_a_dumpable_job_is_kept_from_network_plugins_such_as_efa(bench):
 def test_a_submission_is_told_how_its_ranks_could_be_saved(command, fields, warning):
     spec = JobSpec(name="job", command=command.split(), owner=Owner(uid=1, gid=1), **fields)
     assert [warning in each for each in foresee(spec)] == [True] * bool(warning)
+
+
+_SAVES_ITSELF = """
+import ctypes, os, signal, socket, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: open(os.environ["DECAMP_SAVED"], "w").close())
+rank = int(not os.fork())
+ctypes.CDLL(sys.argv[1]).fakeAllocate(ctypes.c_uint64(1))
+print(rank, flush=True)
+while not os.path.exists("connect"):
+    time.sleep(0.01)
+communicator = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+communicator.bind(f"\\0/tmp/nccl-socket-{rank}-{os.urandom(8).hex()}")
+print(rank, flush=True)
+while True:
+    signal.pause()
+"""
+
+
+def test_ranks_that_connect_after_a_move_are_not_suspended_when_they_save_themselves(bench, start):
+    driver = start.driver
+    spec = bench.spec(*python(_SAVES_ITSELF), driver.library, gpus=1, signal="USR1")
+    member = bench.member(bench.nodes["a"], spec, driver.cards[:1]).start()
+    until(lambda: len(bench.lines()) == 2)
+    member = member.move(member.node)
+    (bench.folder / "connect").touch()
+    until(lambda: len(bench.lines()) == 4)
+    calls = driver.calls()
+    assert member.save("application").image
+    assert driver.calls() == calls

@@ -23,6 +23,7 @@ import pytest
 from decamp.events.reports import Phase
 from decamp.executors import processes
 from support.bench import ME, Bench, until
+from support.drills import drill
 from support.nats import NatsServer
 from support.owners import NOBODY, python_for_all
 from support.programs import missing, need_criu, program
@@ -138,7 +139,7 @@ def test_a_program_moves_with_its_trait_or_its_owner_is_told(case):
         assert (report.phase, report.failure.message) == (Phase.RUNNING, warning)
         case.runs_on()
         return
-    case.save()
+    assert drill(case.bench.nodes["b"], case.spec, case.save()) == {}
     case.runs_on()
     case.start("b", case.save(final=True))
     if pattern := case.words.get("say"):

@@ -188,3 +188,33 @@ def test_io_uring_is_hidden_from_containers_too_but_not_from_jobs_that_can_keep_
         for spec in (bench.spec(ring, **settings), bench.spec(bundle=str(bundle), **settings)):
             bench.member(node, spec).start().await_phase(Phase.EXITED)
     assert bench.lines() == list("110000")
+
+
+def test_a_declared_directory_is_made_under_the_submitters_umask(bench):
+    spec = bench.spec("true", directories=(str(bench.folder / "runs/out"),), umask=0o027)
+    bench.member(bench.start("a"), spec).start().await_phase(Phase.EXITED)
+    assert {(bench.folder / it).stat().st_mode & 0o777 for it in ("runs", "runs/out")} == {0o750}
+
+
+UNACCEPTED = """
+import os, socket, time
+server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+server.bind("socket"), server.listen(), client.connect("socket"), client.send(b"hello")
+print(flush=True)
+while not os.path.exists("accept"):
+    time.sleep(0.01)
+accepted = server.accept()
+print(flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_connection_that_is_not_yet_accepted_only_delays_a_save(bench):
+    need_criu()
+    member = bench.member(bench.start("a"), bench.spec(*python(UNACCEPTED))).start()
+    until(bench.lines)
+    failure = member.save().failure
+    assert failure.blame == "passing" and f"(pid {member.pids()[1]}) has sent" in failure.message
+    (bench.folder / "accept").touch()
+    until(lambda: len(bench.lines()) == 2)
+    assert member.save().image

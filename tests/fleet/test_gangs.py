@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from support.core import rules
 from support.fleet import wait_for
 from support.jobs import python
 from support.lan import SUBNET, lan_fleet
@@ -79,7 +80,7 @@ class Talk:
 
 @pytest.mark.parametrize("method", JOBS)
 def test_a_gang_moves_saves_and_recovers_as_one(tmp_path, method):
-    with lan_fleet(tmp_path, "abc") as fleet:
+    with lan_fleet(tmp_path, "abc", rules()) as fleet:
         talk = Talk(tmp_path / "talk.log")
         job = {"name": "gang", "members": 2, "method": method, "command": python(TALKER)}
         (tmp_path / "job.yaml").write_text(json.dumps(job | JOBS[method]))

@@ -18,7 +18,7 @@ def address_of(node):
 
 
 @contextlib.contextmanager
-def lan_fleet(folder, nodes):
+def lan_fleet(folder, nodes, rules="version: 1"):
     """Nodes are named by single letters. Meanwhile the calling thread is on the LAN, as host 1."""
     need_criu()
     with contextlib.ExitStack() as stack:
@@ -34,7 +34,8 @@ def lan_fleet(folder, nodes):
         _ip(*(f"link set to-{node} up master br0" for node in nodes))
         fleet = stack.enter_context(Fleet(folder, NatsServer(folder / "nats", host=f"{SUBNET}.1")))
         fleet.launchers = launchers
-        fleet.start_engine(wait=False)
+        (folder / "rules.yaml").write_text(rules)
+        fleet.start_engine("--rules", "rules.yaml", wait=False)
         for node in nodes:
             fleet.start_executor(node, "--address", address_of(node), "--bridge", "br0", wait=False)
         wait_for(lambda: len(fleet.status()["nodes"]) == len(nodes), "the nodes to join")
