@@ -130,7 +130,7 @@ class Job:
             pids = self.cuda.find(self.pids()) if self.record.gpus else []
             with self.cuda.hastened():
                 self.watch.lap("check")
-                self.cuda.lock(pids)
+                pids = self.cuda.lock(pids)
                 if pids:
                     afterwards.enter_context(self.cuda.only_driver_running())
                     afterwards.callback(self._stop)

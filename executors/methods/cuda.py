@@ -29,6 +29,8 @@ _USUAL_PATIENCE = 60.0
 _LOOK_EVERY = 0.5
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
+_OF_A_SAVE = ("lock_failed", "suspend_failed")
+_EXIT_PATIENCE = 0.5
 
 
 class State(IntEnum):
@@ -138,9 +140,13 @@ class Cuda:
                     tracer.wait(LOCK_TIMEOUT)
                 tracer.kill()
 
-    def lock(self, pids: Sequence[int]) -> None:
-        """Wait for their GPU work to end. After a failure, `resume` undoes what was done."""
+    def lock(self, pids: Sequence[int]) -> list[int]:
+        """Wait for their GPU work to end, and return those that have not exited meanwhile.
+
+        After a failure, `resume` undoes what was done.
+        """
         states = self._states(pids)
+        pids = [pid for pid in pids if states[pid] is not None or not _is_exiting(pid)]
         self.held = list(pids)
         locks = self._call("Lock", _among(states, State.RUNNING), timeout=LOCK_TIMEOUT)
         self.held = [pid for pid in pids if pid not in locks or not locks[pid].code]
@@ -150,6 +156,7 @@ class Cuda:
         _require(locks, "lock_failed", "lock")
         gpu_devices.holders(pids)  # Marked now, since their children's copies outlast the suspend.
         self._locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
+        return pids
 
     def suspend(self) -> None:
         """Take the processes last locked off their cards."""
@@ -200,6 +207,14 @@ def _outer_tid(pid: int, thread: int) -> int:
     return next((tid for tid in tids if thread in (tid, processes.inner_pid(tid))), pid)
 
 
+def _is_exiting(pid: int) -> bool:
+    """The driver's threads end well before a process has let go of its card."""
+    give_up = time.monotonic() + _EXIT_PATIENCE
+    while (threads := cuda_threads.of_driver(pid)) and time.monotonic() < give_up:
+        time.sleep(0.01)
+    return not threads
+
+
 def _among(states: Mapping[int, int | None], *wanted: State) -> list[int]:
     return [pid for pid, state in states.items() if state in wanted]
 
@@ -208,5 +223,5 @@ def _require(results: Mapping[int, _Result], code: str, verb: str) -> None:
     for pid, result in results.items():
         if result.code:
             message = f"the driver could not {verb} process {pid}: {result.text} ({result.code})"
-            passing = result.code == _OUT_OF_MEMORY
+            passing = result.code == _OUT_OF_MEMORY or (code in _OF_A_SAVE and _is_exiting(pid))
             raise Failed(code, message, Blame.PASSING if passing else Blame.NODE)

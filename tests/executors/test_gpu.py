@@ -252,3 +252,12 @@ def test_an_executor_says_hello_again_when_its_cards_change(bench, driver, node)
     driver.set_cards(1)
     hello = until(lambda: node.said(Hello, since))[0]
     assert [gpu.uuid for gpu in hello.info.host.gpus] == driver.cards[:1]
+
+
+def test_a_cuda_process_that_exits_just_as_a_save_begins_does_not_fail_it(bench, driver, node):
+    command = ("sh", "-c", '"$@"; exec sleep 600', "-", *driver.job())
+    member = bench.member(node, bench.spec(*command, gpus=1), driver.cards[:1]).start()
+    bench.await_progress()
+    driver.fail("GetState", OS_CALL_FAILED, kills=True)
+    assert member.save().failure is None
+    assert driver.calls() == []

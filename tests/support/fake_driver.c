@@ -232,7 +232,8 @@ int cuCheckpointProcessUnlock(int pid, void *_) { return step("Unlock", pid, LOC
 
 int cuCheckpointProcessGetState(int pid, int *state) {
     struct gpu gpu;
-    return peek(pid, &gpu) ? (*state = gpu.state, 0) : NO_CUDA;
+    int code = planted("GetState", pid);
+    return code ? code : peek(pid, &gpu) ? (*state = gpu.state, 0) : NO_CUDA;
 }
 
 int cuCheckpointProcessGetRestoreThreadId(int pid, int *thread) {

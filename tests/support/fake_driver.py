@@ -67,7 +67,7 @@ class FakeDriver:
         return ("unshare", "--mount", "sh", "-ec", *script)
 
     def fail(self, call, code, *, kills=False):
-        """Make the next Lock, Checkpoint, Restore or Unlock fail, and perhaps kill its target."""
+        """Make the next call of this name, such as Lock, fail, and perhaps kill its target."""
         (self.folder / f"fail-{call}").write_text(f"{code} {int(kills)}")
 
     def set_free(self, free_bytes):
