@@ -20,6 +20,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from decamp.errors import DecampError
+from decamp.events import files
 from decamp.events.bus import Bus
 
 _GIVE_A_TOKEN = "give --http-token-file or DECAMP_HTTP_TOKEN along with --http"
@@ -31,7 +32,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     if file is None:
         return given and given.strip()
     try:
-        token = file.read_text(errors="replace").strip()
+        token = files.read_file(file, files.SECRET).decode(errors="replace").strip()
     except OSError as error:
         raise DecampError(f"cannot read the token in {file}: {error.strerror}") from None
     if not (token and token.isprintable()):

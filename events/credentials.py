@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from decamp.events import files
+
 
 @dataclass(frozen=True)
 class Credentials:
@@ -67,7 +69,7 @@ class Credentials:
 
 def _read(path: Path, option: str) -> str:
     try:
-        text = path.read_text(encoding="utf-8", errors="replace").strip()
+        text = files.read_file(path, files.SECRET).decode(errors="replace").strip()
     except OSError as error:
         raise ValueError(f"--nats-{option}: cannot read {path}: {error.strerror}") from None
     if not text:

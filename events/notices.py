@@ -81,6 +81,16 @@ class Notice(Model):
     labels: Labels = Field(default_factory=dict)
     """For rules to read."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        if isinstance(labels := given.get("labels"), dict):
+            given["labels"] = {key: value for key, value in labels.items() if value is not None}
+        return given
+
     @model_validator(mode="after")
     def _has_target(self) -> Self:
         if self.node is None and self.kind in _NEED_A_NODE:

@@ -14,6 +14,7 @@ from decamp.cli import output
 from decamp.cli.options import command, option
 from decamp.cli.values import NAME
 from decamp.errors import DecampError
+from decamp.events import files
 from decamp.events.notices import read_notice
 from decamp.events.sources import alertmanager, aws, azure, gcp, kubernetes, nvml
 from decamp.events.sources.decoding import (
@@ -37,6 +38,8 @@ DECODERS: dict[str, Decoder] = {
     "cloudevents": lambda payload, context: [read_notice(payload, context.headers)],
     "nvml": nvml.decode,
 }
+
+_LARGEST = 16 * 1024**2
 
 
 class _ContextFile(Payload):
@@ -73,7 +76,7 @@ def decode(source: str, file: Path, context: Path | None, **given: Any) -> None:
     """
     known = read_context(context, file.parent) if context else Context(datetime.now(UTC))
     known = replace(known, **{key: value for key, value in given.items() if value is not None})
-    payload = sys.stdin.buffer.read() if str(file) == "-" else _read(file)
+    payload = _read(file)
     notices, fault = read_change(DECODERS[source], payload, known)
     if notices or not fault:
         output.say_json([notice.model_dump(mode="json") for notice in notices])
@@ -111,6 +114,8 @@ def _previous(said: object, *folders: Path) -> bytes | None:
 
 def _read(file: Path) -> bytes:
     try:
-        return file.read_bytes()
+        if str(file) == "-":
+            return files.read_stream(sys.stdin.buffer, _LARGEST)
+        return files.read_file(file, _LARGEST)
     except OSError as error:
         raise DecampError(f"cannot read {file}: {error.strerror}") from None

@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 
 import click
 
+from decamp.events.text import spell_out
+
 Tone = Literal["plain", "strong", "faint", "good", "warn", "bad"]
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 _LOGIN = re.compile(r"(?<=://)[^\s/]*@")
@@ -28,10 +30,7 @@ Piece = str | Toned
 
 def clean(text: str) -> str:
     """Text with its control characters spelt out, and without the login of any URL in it."""
-    text = _LOGIN.sub("", text)
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return spell_out(_LOGIN.sub("", text))
 
 
 def painted(*pieces: Piece) -> str:

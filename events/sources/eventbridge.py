@@ -5,9 +5,9 @@ The notices that the metadata service also gives are made here, so both routes g
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from decamp.events.notices import Notice
 from decamp.events.sources.decoding import (
@@ -25,6 +25,7 @@ from decamp.events.sources.decoding import (
     withdrawal,
 )
 
+_BLOCK_ENDS = ("Capacity Block Expiration Warning", "Capacity Block Reservation Expiration Warning")
 _SPOT_WARNING = timedelta(minutes=2)
 _BLOCK_ENDS_EARLY = timedelta(minutes=30)
 _LONGEST_HOOK = timedelta(hours=48)
@@ -40,10 +41,15 @@ class UnknownReservation(Undecodable):
         self.reservation = reservation
 
 
+def _as_list(resources: object) -> object:
+    """AWS's own sample of a reservation's interruption has one bare string."""
+    return [resources] if isinstance(resources, str) else resources
+
+
 class Event(Payload):
     type: str = Field(validation_alias=AliasChoices("detail-type", "detail_type"))
     time: str = ""
-    resources: list[str] = Field(default_factory=list)
+    resources: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     detail: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -92,7 +98,7 @@ def decode(payload: bytes, context: Context) -> Iterator[Notice]:
             yield _hooked(hook)
     elif event.type == "AWS Health Event":
         yield from _health(event, context)
-    elif event.type == "Capacity Block Expiration Warning":
+    elif event.type in _BLOCK_ENDS:
         yield from _block(_Block.model_validate(event.detail), context)
     elif event.type == "EC2 Instance State-change Notification":
         yield from _state_change(_Instance.model_validate(event.detail), sent, context)

@@ -3,6 +3,8 @@
 import html
 from collections.abc import Iterable
 
+from decamp.events.text import spell_out
+
 
 class Markup(str):
     __slots__ = ()
@@ -33,4 +35,4 @@ def _value(value: str | float) -> str:
 
 
 def _escape(text: str) -> str:
-    return html.escape("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text))
+    return html.escape(spell_out(text))

@@ -101,6 +101,11 @@ def find_table(sheet: Sheet) -> Table:
             return Table(sheet, found[0], data, found[1], header)
     if not rows:
         raise mistake(sheet.file, 1, "the file holds no rows")
+    if (
+        not any(_is_value(cell) for row in rows for cell in row.cells)
+        and len(_named(rows[-1], rows[-1])) > 1
+    ):
+        raise sheet.mistake(rows[-1], "the file has a header, but no rows below it")
     suspect = next((row for row in rows[:50] if any(map(_is_value, row.cells))), rows[0])
     if is_day_number(suspect.cells[0]):
         raise sheet.mistake(suspect, f"{suspect.cells[0]} {DAY_NUMBER}")

@@ -208,3 +208,18 @@ def test_a_warning_fails_rules_check_only_when_strict(terminal):
 
 def test_rules_schema_is_json_schema():
     assert "rules" in json.loads(CliRunner().invoke(cli, ["rules", "schema"]).stdout)["properties"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "decode aws /dev/zero",
+        "decode aws /dev/null --context /dev/zero",
+        "rules check /dev/zero",
+        "run -f /dev/zero",
+        "simulate --trace /dev/zero",
+        "status --nats 127.0.0.1:1 --nats-token-file /dev/zero",
+    ],
+)
+def test_a_file_without_end_is_refused_at_a_stated_size(terminal, words):
+    assert re.search(r"limit of \d+", terminal.decamp(*words.split(), code=None).text)

@@ -81,3 +81,17 @@ def test_any_payload_gives_a_notice_that_can_be_journalled_or_a_cause_that_can_b
         assert str(error).isprintable()
     else:
         assert read_notice(notice.model_dump_json().encode()) == notice
+
+
+@pytest.mark.parametrize("field", sorted(Notice.model_fields.keys() - {"kind", "node"}))
+def test_an_optional_field_that_is_null_is_absent(field):
+    assert read(RECLAIM | {field: None}) == read({k: v for k, v in RECLAIM.items() if k != field})
+
+
+def test_a_label_that_is_null_is_absent():
+    assert read(RECLAIM | {"labels": {"zone": None, "rack": "7"}}).labels == {"rack": "7"}
+
+
+@pytest.mark.parametrize("name", ["\U0001f469\u200d\U0001f52c", "\u2764\ufe0f", "\U0001fae9"])
+def test_a_name_may_hold_emoji_that_are_joined_or_new(name):
+    assert read(RECLAIM | {"node": name}).node == name

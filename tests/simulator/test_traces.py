@@ -137,6 +137,7 @@ def test_dates_are_read_however_they_are_spelt(read, start, end):
     ("text", "line", "cause"),
     [
         ("", 1, "no rows"),
+        ("node,start,end,reason\n", 1, "a header, but no rows"),
         ("hello\nworld\n", 1, "node,start,end,reason"),
         (b"PK\x03\x04", 1, "save the sheet as CSV"),
         (EVENTS.replace("remove", "remov"), 3, "expected add or remove, not 'remov'"),

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+_FETCHED = ("criu", "nats-server")
+
 
 def missing(reason):
     if os.environ.get("CI"):
@@ -13,7 +15,8 @@ def missing(reason):
 
 
 def program(name):
-    return shutil.which(name) or missing(f"{name} is not on PATH; `make test` obtains it")
+    how = "`make test` obtains it" if name in _FETCHED else "`sudo .ci/run` installs it on Debian"
+    return shutil.which(name) or missing(f"{name} is not on PATH; {how}")
 
 
 def need_criu():

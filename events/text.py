@@ -1,0 +1,21 @@
+"""Which of users' characters are safe to show. It imports little, since every command needs it."""
+
+import re
+import unicodedata
+
+_JOINERS = re.compile("[\u200c\u200d\U000e0020-\U000e007f]")
+
+
+def is_printable(text: str) -> bool:
+    """Unlike `str.isprintable`, it allows emoji that are joined, or newer than this Python."""
+    return text.isprintable() or all(
+        each.isprintable() or _JOINERS.match(each) or unicodedata.category(each) == "Cn"
+        for each in text
+    )
+
+
+def spell_out(text: str) -> str:
+    """With an escape in place of each character that is not printable."""
+    if text.isprintable():
+        return text
+    return "".join(each if is_printable(each) else ascii(each)[1:-1] for each in text)
