@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from decamp.events import xids
+
 
 @dataclass(slots=True)
 class EventFacts:
@@ -16,6 +18,10 @@ class EventFacts:
     driver: str = ""
     exit_code: int = 0
     labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def xid_action(self) -> str:
+        return xids.action(self.xid) if self.kind == "gpu.fault" else ""
 
 
 @dataclass(slots=True)

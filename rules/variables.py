@@ -31,6 +31,7 @@ _FIELDS = {
         "since": "timestamp",
         "reason": "string",
         "xid": "int",
+        "xid_action": "string",
         "gpu": "string",
         "driver": "string",
         "exit_code": "int",

@@ -19,11 +19,12 @@ from decamp.events.sources.decoding import (
     stamp,
     withdrawal,
 )
-from decamp.events.sources.nvml import blame
 from decamp.events.values import MAX_LABELS
+from decamp.events.xids import blame
 
 # `instance` is not among them: it is the address that was scraped, often a pod's.
-_NODE_LABELS = ("decamp_node", "Hostname", "hostname", "node", "nodename", "kubernetes_node")
+# DCGM's host name comes last, since it is a pod's too unless its exporter is given `NODE_NAME`.
+_NODE_LABELS = ("decamp_node", "node", "nodename", "kubernetes_node", "Hostname", "hostname")
 
 
 class _Group(Payload):

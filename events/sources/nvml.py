@@ -15,20 +15,16 @@ from decamp.events.notices import Notice
 from decamp.events.sources.decoding import Context, Undecodable, parse_text, stamp
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.herald import Herald
+from decamp.events.xids import blame
 
 _OFF_THE_BUS = 79
-_NOISE = (43, 45, 154)
-"""They follow another Xid, or a job's own end, and say nothing of their own."""
-_BLAME = dict.fromkeys((13, 31, 68, 94), "application") | dict.fromkeys((63, 92), "wear")
 _STORM = timedelta(minutes=1)
 """A broken card repeats its Xid thousands of times."""
-_LOG_LINE = re.compile(r"NVRM: Xid \([^)]*\): (\d{1,9})\b")
+_LOG_LINE = re.compile(r"NVRM: Xid \([^)]*\): (\d{1,9})\b(.*)")
+_CORRECTED = re.compile(r"\bNon-?fatal\b", re.IGNORECASE)
+_OF_NVLINK = range(144, 151)
+"""Only the kernel's log says whether one of these was fatal."""
 _PART = "Xid events"
-
-
-def blame(xid: int) -> str:
-    """`application`, `wear`, `noise`, or for any Xid not known to be harmless, `card`."""
-    return "noise" if xid in _NOISE else _BLAME.get(xid, "card")
 
 
 def fault(xid: int, gpu: str | None, context: Context) -> Iterator[Notice]:
@@ -46,9 +42,10 @@ def fault(xid: int, gpu: str | None, context: Context) -> Iterator[Notice]:
 
 def decode(payload: bytes, context: Context) -> Iterator[Notice]:
     """NVML's events have no written form, so this reads the kernel's log of the same ones."""
-    if not (xids := _LOG_LINE.findall(parse_text(payload))):
+    if not (lines := _LOG_LINE.findall(parse_text(payload))):
         raise Undecodable("no line like 'NVRM: Xid (PCI:0000:05:00): 79, ...'")
-    for xid in dict.fromkeys(map(int, xids)):
+    found = ((int(xid), _CORRECTED.search(rest)) for xid, rest in lines)
+    for xid in dict.fromkeys(xid for xid, mild in found if not (mild and xid in _OF_NVLINK)):
         yield from fault(xid, None, context)
 
 

@@ -1,5 +1,6 @@
 """What a condition means: whom it concerns, when it closes its node to jobs, and when it lapses."""
 
+from decamp.events import xids
 from decamp.events.values import Instant, format_instant
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Condition, Job, Node, Run
@@ -8,18 +9,15 @@ from decamp.policy.core.state import Condition, Job, Node, Run
 _OF_THE_MACHINE = frozenset(
     ("spot.reclaim", "spot.rebalance", "node.maintenance", "node.drain", "driver.upgrade")
 )
-CONTAINED_ERROR = 94
-"""The Xid of a memory error that ends one application, through no fault of its own."""
-# Faults that stay within the application, and warnings that the card has dealt with.
-_CARD_STILL_GOOD = frozenset((13, 31, 43, 45, 63, 68, 92, CONTAINED_ERROR))
 _SCHEDULED = frozenset(("node.maintenance", "node.drain", "driver.upgrade"))
 _ENDS_IN_SHUTDOWN = frozenset(("spot.reclaim", "node.maintenance"))
+_SHUTDOWN_EARLY_BY, _SHUTDOWN_LATE_BY = 120.0, 600.0
 _DEFAULT_LEAD = 30 * 60.0
 _LAPSE = 3600.0
 
 
 def stands(kind: str, xid: int) -> bool:
-    return kind in _OF_THE_MACHINE or (kind == "gpu.fault" and xid not in _CARD_STILL_GOOD)
+    return kind in _OF_THE_MACHINE or (kind == "gpu.fault" and xids.action(xid) == "distrust")
 
 
 def concerns(condition: Condition, job: Job, run: Run) -> bool:
@@ -58,6 +56,15 @@ def shutdown_expected(fleet: Fleet, node: Node) -> bool:
     return any(
         each.kind in _ENDS_IN_SHUTDOWN and in_force(fleet, each)
         for each in node.conditions.values()
+    )
+
+
+def shutdown_near(fleet: Fleet, node: Node) -> bool:
+    """Whether its processes may have been told to stop by now, unless that is long overdue."""
+    return any(
+        -_SHUTDOWN_LATE_BY <= (each.deadline or each.since) - fleet.now <= _SHUTDOWN_EARLY_BY
+        for each in node.conditions.values()
+        if each.kind in _ENDS_IN_SHUTDOWN
     )
 
 

@@ -1,5 +1,6 @@
 """Turns notices into conditions. Copies of one event merge, and the earliest deadline holds."""
 
+from decamp.events import xids
 from decamp.events.model import JobState
 from decamp.events.notices import Notice
 from decamp.policy.core import aftermath, conditions, limits, nodes, standing, tickets
@@ -156,7 +157,7 @@ def _merge(
         else:
             each.retry_now()
         fleet.touch(each)
-    if kind == "gpu.fault" and (condition.runs is None or xid == conditions.CONTAINED_ERROR):
+    if kind == "gpu.fault" and (condition.runs is None or xids.action(xid) == "restart"):
         aftermath.reconsider(fleet, node, condition)
     return key
 

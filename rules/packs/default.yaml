@@ -41,20 +41,26 @@ rules:
     before: 30m
     do: migrate
 
-  # These Xids are the application's own fault, or the echo of another error. The card is sound.
+  # The Xid is harmless, the echo of another, or a bug in one process. The card is sound.
   - name: default-gpu-noise
     on: gpu.fault
-    when: event.xid in [13, 31, 43, 45, 68]
+    when: event.xid_action == 'ignore'
     do: ignore
 
-  # A remapped row (63) or many corrected errors (92): the memory is still right, but wearing out.
+  # A remapped row or many corrected errors: the memory is still right, but wearing out.
   - name: default-gpu-warning
     on: gpu.fault
-    when: event.xid in [63, 92]
+    when: event.xid_action == 'checkpoint'
     do: checkpoint
 
-  # After any other fault the card's memory cannot be trusted, so no new checkpoint is taken.
-  # A contained error (94) spoils only the job's own memory, so the job may return to that card.
+  # A job that meets such an error soon after each of three restarts is the cause of it.
+  - name: default-gpu-repeats
+    on: gpu.fault
+    when: event.xid_action == 'restart' && job.restarts >= 3 && job.run_time < duration('10m')
+    do: ignore
+
+  # After any other fault the job's GPU memory cannot be trusted, so no new checkpoint is taken.
+  # If NVIDIA only asks for the application to be restarted, the job may return to that card.
   - name: default-gpu-fault
     on: gpu.fault
     do: recover

@@ -118,7 +118,7 @@ def test_conditions_see_facts_as_cel_values(condition, given):
 def test_every_fact_is_a_variable():
     records = {"event": EventFacts, "job": JobFacts, "node": NodeFacts, "target": NodeFacts}
     names = [f"{o}.{field.name}" for o in records for field in dataclasses.fields(records[o])]
-    assert {*names, "now", "event.has_deadline"} == set(VARIABLES)
+    assert {*names, "now", "event.has_deadline", "event.xid_action"} == set(VARIABLES)
     condition = " && ".join(f"{name} == {name}" for name in VARIABLES)
     rules = parse_rules(
         f"rules: [{{name: a, on: node.lost, do: recover, restore: {{require: {condition}}}}}]"

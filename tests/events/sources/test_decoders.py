@@ -319,3 +319,20 @@ def test_a_cloudevent_has_one_identity_in_every_mode():
 )
 def test_a_malformed_cloudevent_is_refused_with_its_cause(body, headers, cause):
     assert cause in str(reading("cloudevents", body, headers=headers).fault)
+
+
+@pytest.mark.parametrize(("form", "count"), [("Nonfatal", 0), ("Fatal", 1)])
+def test_only_the_fatal_form_of_an_nvlink_error_is_a_fault(form, count):
+    assert len(decode("nvml", f"NVRM: Xid (PCI:0000:05:00): 145, RLW_CTRL {form} XC0 i0")) == count
+
+
+def test_an_alert_names_its_node_rather_than_its_exporters_pod():
+    labels = {"xid": "79", "Hostname": "dcgm-exporter-x7k2p", "node": "gpu-7"}
+    assert [it.node for it in decode("alertmanager", {"alerts": [{"labels": labels}]})] == ["gpu-7"]
+
+
+def test_a_capacity_blocks_end_is_read_under_either_name_and_with_one_bare_resource():
+    event, known = sample("aws-eventbridge-capacity-block-expiry"), {"machine": "i-0abc"}
+    known["reservations"] = {event["detail"]["capacity-reservation-id"]: ["i-0abc"]}
+    other = {"detail-type": "Capacity Block Reservation Expiration Warning", "resources": "arn:x"}
+    assert decode("aws", event | other, **known) == decode("aws", event, **known) != []
