@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from decamp.events.model import Gpu, Host
+from decamp.executors.mount_table import unescape
 
 log = logging.getLogger(__name__)
 
@@ -237,15 +238,11 @@ def _memory_cgroups(pid: int) -> Iterator[tuple[str, Path]]:
             groups["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in os.fsdecode((_PROC / "self/mountinfo").read_bytes()).rstrip("\n").split("\n"):
         mount, _, filesystem = line.partition(" - ")
-        root, mount_point = map(_unescape, mount.split(" ")[3:5])
+        root, mount_point = (Path(unescape(it)) for it in os.fsencode(mount).split(b" ")[3:5])
         kind = filesystem.partition(" ")[0]
         if kind in groups and groups[kind].is_relative_to(root):
             group = groups[kind].relative_to(root)
             yield from ((kind, mount_point / each) for each in (group, *group.parents))
-
-
-def _unescape(field: str) -> Path:
-    return Path(re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field))
 
 
 def _figures(path: Path) -> dict[str, int]:

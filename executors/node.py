@@ -1,5 +1,6 @@
 """What an operator says of a node, and what the node finds out about itself."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -16,10 +17,10 @@ from decamp.events.model import Capacity, Host, NodeInfo
 from decamp.events.values import describe_invalid
 from decamp.executors import inventory, trial
 from decamp.executors.failures import ExecutorError
-from decamp.executors.folder import Site, site_file
+from decamp.executors.folder import Site, parse, site_file
 from decamp.executors.images import ImageError, clouds
 from decamp.executors.images.shelf import Shelf
-from decamp.executors.images.store import TIMEOUT, Access, open_store
+from decamp.executors.images.store import TIMEOUT, Access, locate, open_store
 from decamp.executors.methods import cuda
 from decamp.executors.runtimes import network, runc, sandbox
 from decamp.executors.state import write
@@ -105,8 +106,8 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         log.warning("jobs can only save themselves: %s", no_criu)
     access = _access(settings)
     try:
-        store = open_store(settings.store, access, create=True)
-        host = inventory.read_host(store.id, criu, settings.versions)
+        location, store_id = _find_store(settings, access)
+        host = inventory.read_host(store_id, criu, settings.versions)
         declared = {name: getattr(settings, name) for name in _DEFAULTS if hasattr(settings, name)}
         info = NodeInfo(
             name=settings.node,
@@ -125,7 +126,6 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         raise ExecutorError(f"bad setting: {describe_invalid(error)}") from None
     if cause := oversized_host(host):
         raise ExecutorError(cause)
-    location = store.locate("")
     of_store = clouds.credential_files(location) if clouds.is_bucket(location) else [Path(location)]
     hidden = (*of_store, settings.state_dir, *settings.private, *filter(None, [access.key_file]))
     program = shutil.which("criu") if criu else None
@@ -141,6 +141,24 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         hidden=tuple(path.resolve() for path in hidden),
         spared=settings.spared,
     )
+
+
+def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
+    """Its location and id. One that this node has used is never made anew, nor taken for another.
+
+    If that one is away, the executor starts all the same, since it may have jobs to attend.
+    """
+    location, file, known = locate(settings.store), site_file(settings.state_dir), None
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if (last := parse(Site, file.read_bytes(), file)).store == location:
+            known = last.host.store
+    try:
+        return location, open_store(location, access, create=True, expect=known).id
+    except ImageError as error:
+        if known is None or error.failure.code != "store_unavailable":
+            raise
+        log.warning("%s; to use a new store there, remove %s and restart the executor", error, file)
+        return location, known
 
 
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import TypeVar
 from decamp.executors import inventory
 from decamp.executors.files import volumes
 from decamp.executors.files.volumes import Volume
+from decamp.executors.mount_table import unescape
 from decamp.executors.runtimes import sandbox
 
 T = TypeVar("T")
@@ -149,7 +149,7 @@ def _visible() -> Iterator[tuple[str, Mount]]:
         left, _, right = line.partition(b" - ")
         number, above, device, root, point, *_ = left.split(b" ")
         kind, source, *_ = right.split(b" ")
-        mounts[number] = tuple(map(_unescape, (point, root, device, kind, source)))
+        mounts[number] = tuple(map(unescape, (point, root, device, kind, source)))
         children[above if above != number else b""].append(number)
 
     def below(numbers: list[bytes]) -> Iterator[tuple[str, Mount]]:
@@ -170,7 +170,3 @@ def _describe(point: str, root: str, device: str, kind: str, source: str) -> Mou
         fsid = os.statvfs(point).f_fsid
     volume = Volume(f"{fsid or device} {root}", inventory.boot_id())
     return Mount(point, root, device, kind, fsid, volume)
-
-
-def _unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from decamp.events.manifest import check_key, is_key
+from decamp.executors import mount_table
 from decamp.executors.images import marker
 from decamp.executors.images.errors import missing, unavailable
 from decamp.executors.images.keys import JOBS
@@ -44,7 +45,9 @@ class DirectoryStore:
     def __init__(self, root: Path, *, create: bool, expect: str | None) -> None:
         self._root = root
         with self._explained("open it"):
-            if create:
+            if create and not (root / marker.NAME).exists():
+                if point := mount_table.unmounted_above(root):
+                    raise unavailable(root, f"/etc/fstab has a file system at {point}; mount it")
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
             with opened(root, _FOLDER) as folder:
                 if create:

@@ -161,6 +161,12 @@ def open_store(
     return Store(str(path), partial(DirectoryStore, path, create=create, expect=expect), access)
 
 
+def locate(location: str) -> str:
+    """The one way in which a store's path or URL is written down."""
+    plain = location.rstrip("/") if clouds.is_bucket(location) else _path_of(location).absolute()
+    return f"{plain}/"
+
+
 def _path_of(location: str) -> Path:
     url = _URL.fullmatch(location)
     if url and url[1].lower() != "file":

@@ -7,12 +7,12 @@ and the sources meanwhile, so each mount is made from one descriptor onto anothe
 import contextlib
 import errno
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from decamp.events.manifest import escape
+from decamp.executors.mount_table import unescape
 from decamp.executors.runtimes import handles, init, sandbox
 from decamp.executors.runtimes.bundle import Bundle, Mount
 from decamp.executors.runtimes.handles import Handle
@@ -185,8 +185,7 @@ def mount_points() -> dict[Path, str]:
     table = {}
     for line in Path("/proc/thread-self/mountinfo").read_bytes().rstrip(b"\n").split(b"\n"):
         mount, _, kind = line.partition(b" - ")
-        path = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), mount.split(b" ")[4])
-        table[Path(os.fsdecode(path))] = os.fsdecode(kind.split(b" ")[0])
+        table[Path(unescape(mount.split(b" ")[4]))] = os.fsdecode(kind.split(b" ")[0])
     return table
 
 

@@ -1,0 +1,27 @@
+"""The tables of mounts that Linux keeps as text: /proc's and /etc/fstab."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+FSTAB = Path("/etc/fstab")
+
+
+def unescape(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), field))
+
+
+def unmounted_above(folder: Path) -> Path | None:
+    """The point at which fstab has a file system for this folder, if nothing is mounted there."""
+    missing = set(_points(FSTAB, 1)) - set(_points(Path("/proc/self/mountinfo"), 4))
+    above = (each for path in (folder, folder.resolve()) for each in (path, *path.parents[:-1]))
+    return next((each for each in above if each in missing and not each.is_symlink()), None)
+
+
+def _points(table: Path, column: int) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for fields in map(bytes.split, table.read_bytes().splitlines()):
+            if len(fields) > column and not fields[0].startswith(b"#"):
+                yield Path(unescape(fields[column]))
