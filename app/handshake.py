@@ -11,6 +11,7 @@ It needs only the standard library, so this file may be copied into a project. O
 does nothing.
 """
 
+import atexit
 import contextlib
 import os
 import signal
@@ -47,8 +48,9 @@ class Handshake:
         if self._paths:
             # A handler shows decamp that the job can save. A file tells every rank when to.
             number = signal.Signals[f"SIG{os.environ['DECAMP_SIGNAL']}"]
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, _do_nothing)
             signal.siginterrupt(number, False)
+            atexit.register(_decline, number, self._paths[1], os.getpid())
 
     def offer(self, save: Callable[[Path], object]) -> bool:
         """Call `save` with the folder to write to, if a save is wanted, and say whether one was.
@@ -80,6 +82,16 @@ class Handshake:
         while not everyone(not saved.exists()):
             time.sleep(_POLL)
         return True
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _decline(number: int, asked: Path, pid: int) -> None:
+    """Tell decamp that it is not its signal that ends the job."""
+    if os.getpid() == pid and signal.getsignal(number) is _do_nothing:
+        asked.unlink(missing_ok=True)
 
 
 def _request(asked: Path) -> tuple[int, int] | None:

@@ -105,6 +105,8 @@ class MemberReport(_Report):
     """Why it took longer than it might have."""
     exit_code: int | None = None
     """128 plus the signal's number, if one killed it."""
+    catches_sigterm: bool = False
+    """With an exit: one of its processes had a handler for that signal."""
     usage: Usage | None = None
 
 

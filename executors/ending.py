@@ -25,7 +25,7 @@ def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoR
     if shutil.disk_usage(job.folder.path).free < 1024**2:
         job.folder.discard_data()
     record = job.record if serial is None else job.record.answering(serial)
-    job.write(record.but(phase=phase, **result))
+    job.write(record.but(phase=phase, catches_sigterm=job.catches_sigterm, **result))
     job.folder.discard_data()
     os._exit(0)
 

@@ -59,6 +59,7 @@ class Record(Model):
     laps: dict[str, float] = Field(default_factory=dict)
     remark: str = ""
     exit_code: int | None = None
+    catches_sigterm: bool = False
     gpus: tuple[str, ...] = ()
     lease: float | None = None
     boot_id: str | None = None

@@ -26,6 +26,7 @@ from decamp.executors.stopwatch import Stopwatch
 log = logging.getLogger(__name__)
 
 _STOP_PATIENCE = 0.2
+_SLOWEST_LOOK = 30.0
 _EXIT_PATIENCE = 0.01
 
 
@@ -63,6 +64,9 @@ class Job:
         self.was_restored = False
         self.restored_cuda = False
         """Its image held processes that had started CUDA."""
+        self.catches_sigterm = False
+        """One of its processes has been seen to, so even an exit with 0 may be that signal's."""
+        self._handlers_due = 0.0
         self._frozen = False
 
     def write(self, record: Record) -> None:
@@ -97,6 +101,14 @@ class Job:
 
     def by_inner_pid(self) -> dict[int, int]:
         return {processes.inner_pid(pid): pid for pid in self.pids()}
+
+    def note_handlers(self, *, now: bool = False) -> None:
+        """Call it often. Programs set their handlers early, so it looks less often as they age."""
+        if not self.catches_sigterm and (now or time.monotonic() >= self._handlers_due):
+            pids = self.pids()[1:]
+            self.catches_sigterm = any(processes.catches(pid, signal.SIGTERM) for pid in pids)
+            age = time.monotonic() - self.since
+            self._handlers_due = time.monotonic() + min(age / 10, _SLOWEST_LOOK)
 
     def exit_code(self, patience: float = 0.0) -> int | None:
         """How the job ended, if it has. Its init is left unreaped, so that the pid stays ours."""

@@ -29,7 +29,7 @@ from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.job import Job
 from decamp.executors.lease import Lease
-from decamp.executors.methods.application import clear_marker
+from decamp.executors.methods.application import EXITED_ON_SIGNAL, clear_marker
 from decamp.executors.runtimes import cgroup, init, visible_gpus
 from decamp.executors.saving import Saving
 from decamp.executors.start import METHODS, Start
@@ -109,6 +109,7 @@ class Shim:
         if job.record.phase is Phase.RUNNING:
             clear_marker(self._folder)  # It may answer a save that has been given up.
             self._start.hooks.post_ready()
+            job.note_handlers()
             if self._folder.last_resort.exists():
                 self._save_unasked()
 
@@ -168,6 +169,7 @@ class Shim:
     def _save(self, order: Save) -> dict[str, Any]:
         job, site, spec = self._job, self._folder.read_site(), self._start.order.spec
         job.write(job.record.but(phase=Phase.SAVING))
+        job.note_handlers(now=True)
         origin = Origin(
             host=site.host,
             gpus=job.record.gpus,
@@ -186,6 +188,8 @@ class Shim:
             image = pledge.keep(job)
             failure = None if image else CALLED_OFF
         result = {"image": image, "failure": failure} | job.watch.read()
+        if failure and failure.code == EXITED_ON_SIGNAL:
+            end(job, Phase.BROKEN, order.serial, failure=failure)
         may_exit = order.method == "application" and self._folder.wants_final(order)
         if image and order.hold:
             until = math.inf if image.final else time.monotonic() + order.hold

@@ -20,7 +20,11 @@ from decamp.executors.runtimes import sandbox
 START_PATIENCE = 10.0
 """How long after its start a job may still be setting up its signal handler."""
 SAVE_PATIENCE = 600.0
+EXITED_ON_SIGNAL = "exited_on_signal"
 
+_ASK_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+_PROMPTLY = 60.0
+"""An exit with 0 that comes later than this after any other signal is the job's own end."""
 _POLL = 0.01
 _BLOCKED_FOR_GOOD = 10
 """Polls in a row, since a signal may also be blocked in passing."""
@@ -38,23 +42,34 @@ class Application(Method):
         clear_marker(job.folder)
         _ask(job.folder)
         processes.send(handlers, signal.Signals[name])
-        give_up = time.monotonic() + SAVE_PATIENCE
+        asked = time.monotonic()
         while True:
-            exited = job.exit_code() is not None  # Read first: it may save, and exit at once.
+            code = job.exit_code()  # Read first: it may save, and exit at once.
             if os.path.lexists(job.folder.saved):
                 job.watch.lap("handshake")
                 trees, layout = self._place.pack()
                 spool = job.folder.spool if job.folder.spool.exists() else None
                 return Capture(job.folder.save_dir, spool, layout=layout, trees=trees)
-            if exited:
-                raise Failed("job_exited", f"the job exited on {name} and created no $DECAMP_SAVED")
-            if time.monotonic() > give_up:
+            if code is not None:
+                raise self._exited(name, code, time.monotonic() - asked)
+            if time.monotonic() > asked + SAVE_PATIENCE:
                 waited = format_duration(SAVE_PATIENCE)
                 message = f"the job created no $DECAMP_SAVED within {waited} of {name}"
                 raise Failed("handshake_timeout", message, Blame.PASSING)
             job.insist_on_lease()
             job.insist_on_gang()
             time.sleep(_POLL)
+
+    def _exited(self, name: str, code: int, after: float) -> Failed:
+        """Many programs take a signal for an order to stop, and exit with 0 half way through."""
+        declined = not os.path.lexists(self._job.folder.asked)
+        if code == 0 and (declined or (name not in _ASK_TO_STOP and after > _PROMPTLY)):
+            return Failed("job_exited", f"the job finished before it answered {name}")
+        message = (
+            f"the job exited with code {code} on {name}, and created no $DECAMP_SAVED; "
+            "have it save itself on that signal, or use the criu method"
+        )
+        return Failed(EXITED_ON_SIGNAL, message, Blame.PASSING)
 
     def _await_handlers(self, number: signal.Signals) -> list[int]:
         """The topmost processes that the signal would not kill, once there are any."""

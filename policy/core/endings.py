@@ -1,18 +1,30 @@
 """A run that is over without a final save: why, and what becomes of its job."""
 
 from decamp.events.model import JobState
-from decamp.events.reports import Failure, MemberReport, Phase
+from decamp.events.reports import Blame, Failure, MemberReport, Phase
 from decamp.policy.core import aftermath, conditions, facts, rulings, runs, saves, tally
 from decamp.policy.core.fleet import Fleet
-from decamp.policy.core.state import Chore, Job, Loss, Run, Step
+from decamp.policy.core.state import Chore, Job, Loss, Node, Run, Step
 from decamp.rules import EventFacts
 
 VANISHED = Failure(code="vanished", message="its executor no longer knows of it")
 _STEADY = 600.0
 """A run that lasts this long is not part of a crash loop."""
 _SLOWEST_RESTART = 300.0
-_KILLED = (128 + 9, 128 + 15)
-"""The exit codes that SIGKILL and SIGTERM give."""
+
+
+def as_interruption(fleet: Fleet, node: Node, report: MemberReport) -> MemberReport:
+    """The same, unless it tells of an exit that the node's shutdown may well have caused.
+
+    A job that catches the shutdown's SIGTERM chooses its own exit code, and many choose 0.
+    """
+    if report.phase is not Phase.EXITED or not conditions.shutdown_expected(fleet, node):
+        return report
+    if not (report.exit_code or (report.catches_sigterm and conditions.shutdown_near(fleet, node))):
+        return report
+    message = f"exited with code {report.exit_code} on {node.name}, which is being shut down"
+    failure = Failure(code="shut_down", message=message, blame=Blame.PASSING)
+    return report.model_copy(update={"phase": Phase.BROKEN, "failure": failure})
 
 
 def loss_in(fleet: Fleet, report: MemberReport) -> Loss:
@@ -22,8 +34,6 @@ def loss_in(fleet: Fleet, report: MemberReport) -> Loss:
     if report.phase is not Phase.EXITED:
         failure = report.failure or VANISHED
         reason, story = "broken", failure.message
-    elif code in _KILLED and conditions.shutdown_expected(fleet, fleet.nodes[report.node]):
-        reason, story = "broken", f"killed (code {code}) on {report.node}, which is being shut down"
     event = EventFacts(kind="job.failed", since=fleet.now, reason=reason, exit_code=code)
     return Loss(report.node, event, story, failure)
 
@@ -48,9 +58,10 @@ def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     paused = run.since if run.step is not Step.RUNNING else fleet.now
     ordered = run.intent if run.step is Step.STOPPING else None
     crashed = event.kind == "job.failed" and not ordered
+    failed = crashed or (ordered and ordered.cause == "gpu.fault")
     if run.step is not Step.STOPPING:
         fleet.say(job, "notice", story, cause=event.kind)
-    if crashed and run.started is not None and fleet.now - run.started >= _STEADY:
+    if failed and run.started is not None and fleet.now - run.started >= _STEADY:
         job.restarts = 0
     if job.order and job.order.action in ("cancel", "suspend") and event.reason != "exited":
         intent = job.order
@@ -61,7 +72,9 @@ def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     own_doing = event.reason == "exited" or (ordered and ordered.voluntary)
     unwarned = not own_doing and not (intent and intent.action == "cancel")
     cut_short(fleet, job, run, struck=loss.node if unwarned else None)
-    if not job.doubt:
+    if ordered and ordered.saves and run.started is None:
+        tally.end_race(fleet, job, won=True)  # It had done nothing that a save would have kept.
+    elif not job.doubt:
         tally.end_race(fleet, job, won=False)
         saves.disappoint(fleet, job, f"was not saved: {story}")
     elif intent and intent.action == "suspend":  # It does not wait to hear from the store.
@@ -71,7 +84,7 @@ def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
         aftermath.note_crash(fleet, job, run)
         return
     runs.follow(fleet, job, run, intent, paused)
-    if crashed and job.comeback:
+    if failed and job.comeback:
         delay = min(2.0 ** min(job.restarts, 10) - 1, _SLOWEST_RESTART)
         job.comeback.not_before = fleet.now + delay
         job.restarts += 1

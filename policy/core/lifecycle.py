@@ -38,6 +38,7 @@ def observe(fleet: Fleet, report: MemberReport) -> None:
     member = run.members[rank]
     if member.node != report.node or member.gone:
         return
+    report = endings.as_interruption(fleet, node, report)
     if report.usage and not report.phase.gone:
         member.measure(report.usage)
     answers = report.answered == run.serial and run.step not in (Step.RUNNING, Step.STOPPING)
@@ -75,7 +76,8 @@ def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
     if intent.fence:
         _fence(fleet, job, run, intent)
         return
-    saves.disappoint(fleet, job, f"was not saved: told to {intent.action} ({intent.cause})")
+    if not intent.saves:
+        saves.disappoint(fleet, job, f"was not saved: told to {intent.action} ({intent.cause})")
     job.berth, job.litter = [], run.draft.store if run.draft else job.litter
     runs.take_step(fleet, job, run, Step.STOPPING, intent)
     fleet.say(job, "stop", f"stopping without a save, to {intent.action}", intent=intent)

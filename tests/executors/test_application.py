@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -83,10 +84,35 @@ def test_a_job_that_left_for_a_move_that_then_failed_has_not_succeeded(bench, no
     assert (report.phase, report.failure.code) == (Phase.BROKEN, "store_unavailable")
 
 
-def test_a_job_that_exits_instead_of_saving_keeps_its_status(bench, node):
-    member = bench.member(node, bench.spec(*saver(before="exit 3"))).start()
-    assert member.save("application", final=True).failure.code == "job_exited"
-    assert member.await_phase(Phase.EXITED).exit_code == 3
+@pytest.mark.parametrize(("name", "code"), [("TERM", 0), ("USR1", 0), ("USR1", 3)])
+def test_a_job_that_exits_instead_of_saving_was_interrupted(bench, node, name, code):
+    spec = bench.spec(*saver(name, before=f"exit {code}"), signal=name)
+    report = bench.member(node, spec).start().save("application")
+    assert (report.phase, report.failure.code) == (Phase.BROKEN, "exited_on_signal")
+    assert f"exited with code {code} on SIG{name}" in report.failure.message
+
+
+FINISHING = """
+import os, time
+from decamp.handshake import Handshake
+Handshake()
+while not os.path.exists(os.environ["DECAMP_ASKED"]):
+    time.sleep(0.01)
+time.sleep(0.2)
+"""
+
+
+def test_a_job_with_the_helper_that_finishes_while_it_is_asked_has_succeeded(bench, node):
+    member = bench.member(node, bench.spec(sys.executable, "-c", FINISHING)).start()
+    assert member.save("application").failure.code == "job_exited"
+    assert member.await_phase(Phase.EXITED).exit_code == 0
+
+
+@pytest.mark.parametrize("catches", [False, True])
+def test_an_exit_says_whether_the_job_had_a_handler_for_sigterm(bench, node, catches):
+    script = "trap 'exit 0' TERM; " * catches + "sleep 1.5"
+    report = bench.member(node, bench.spec("sh", "-c", script)).start().await_phase(Phase.EXITED)
+    assert (report.exit_code, report.catches_sigterm) == (0, catches)
 
 
 def test_a_job_that_never_answers_fails_the_save_and_runs_on(bench):

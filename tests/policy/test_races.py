@@ -183,7 +183,7 @@ def test_the_half_written_image_of_a_lost_node_is_swept_once_it_has_been_looked_
     [
         (True, 143, ("running", "b")),
         (True, 137, ("running", "b")),
-        (True, 1, ("failed", "a")),
+        (True, 1, ("running", "b")),
         (False, 143, ("failed", "a")),
     ],
 )
