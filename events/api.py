@@ -37,6 +37,8 @@ class JobRequest(_Request):
     method: MethodChoice = "auto"
     cold: bool = False
     """With `resume`: start from nothing if no checkpoint can be used."""
+    checkpoint: int | None = None
+    """With `resume`: restore this one, and no other."""
     accept_files: bool = False
     """With `resume`: go on although some of the job's files cannot be put back as they were."""
     force: bool = False
@@ -236,6 +238,8 @@ class CheckpointStatus(Model):
     """Why it will not be restored."""
     restore_failure: str | None = None
     """Why a drill or a restore of it failed, although it is whole. It may still be tried."""
+    passed_over: bool = False
+    """Its job has since gone on from an older checkpoint, or from the beginning."""
 
 
 class Stranded(Model):

@@ -170,16 +170,24 @@ class AsyncFleet:
         *,
         to: str | None = None,
         cold: bool = False,
+        checkpoint: int | None = None,
         accept_files: bool = False,
         timeout: Duration = TIMEOUT,
     ) -> Outcome:
-        """Continue a suspended job.
+        """Continue a job that is suspended, waiting or has failed.
 
-        `cold` allows a start from nothing, if no checkpoint serves. `accept_files` lets it go on
-        with files that cannot be put back as they were.
+        `cold` allows a start from nothing, if no checkpoint serves. `checkpoint` is the number of
+        the only one to try. `accept_files` lets it go on with files that cannot be put back as
+        they were.
         """
         return await self._of_job(
-            "resume", job, timeout, to=to, cold=cold, accept_files=accept_files
+            "resume",
+            job,
+            timeout,
+            to=to,
+            cold=cold,
+            checkpoint=checkpoint,
+            accept_files=accept_files,
         )
 
     async def cancel(self, job: str, *, timeout: Duration = TIMEOUT) -> Outcome:

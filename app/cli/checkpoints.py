@@ -58,7 +58,7 @@ def _row(checkpoint: CheckpointStatus) -> list[Piece]:
         format_size(checkpoint.size),
         checkpoint.node,
         "yes" if checkpoint.pinned else "",
-        Toned(fault, "bad") if fault else "",
+        Toned(fault, "bad") if fault else "passed over" if checkpoint.passed_over else "",
     ]
 
 

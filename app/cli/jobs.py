@@ -1,6 +1,7 @@
 """The verbs that act on one job by hand. Each returns when it is done."""
 
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -100,21 +101,20 @@ def suspend(job: str, method: MethodChoice, force: bool, timeout: float, as_json
 @command()
 @option("--to", type=NODE, help="Where. By default, the best node that fits.")
 @option("--cold", is_flag=True, help="Start from nothing if no checkpoint can be used.")
+@option("--checkpoint", type=int, metavar="N", help="Restore this checkpoint, and no other.")
 @accept_files_option
 @job_verb
-def resume(
-    job: str, to: str | None, cold: bool, accept_files: bool, timeout: float, as_json: bool
-) -> None:
-    """Continue a suspended job from its checkpoint.
+def resume(job: str, as_json: bool, **options: Any) -> None:
+    """Continue a job that is suspended, waiting or has failed.
+
+    It exits 1 if the job has to wait, or goes on from further back than was asked for.
 
     \b
     Example:
       decamp resume train
     """
     session.carry_out(
-        lambda fleet: fleet.resume(
-            job, to=to, cold=cold, accept_files=accept_files, timeout=timeout
-        ),
+        lambda fleet: fleet.resume(job, **options),
         as_json,
         job=job,
     )

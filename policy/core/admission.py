@@ -23,8 +23,10 @@ class _Rank(IntEnum):
     """A save never waits for one of a later rank."""
 
     RACING = 0
-    WANTED = 1
-    PERIODIC = 2
+    UNLIKELY = 1
+    """It races over a shared link, and is expected to need more than twice the time left."""
+    WANTED = 2
+    PERIODIC = 3
 
 
 @dataclass(slots=True)
@@ -83,9 +85,9 @@ def admit(fleet: Fleet, lane: str) -> None:
             blocked = True
             fleet.hold(save.job, "its save will be in time, and waits its turn", save.intent)
     for save in rest:
-        if save.rank is _Rank.RACING:
+        if save.rank < _Rank.WANTED:
             # It will probably be late, but with the link idle there is nothing to lose.
-            if blocked or _hopeless(fleet, save) or not link.start(save):
+            if blocked or not link.start(save):
                 _report_late(fleet, save)
         elif (blocked or not link.start(save)) and save.rank is _Rank.WANTED:
             fleet.hold(save.job, "its save waits for another to finish", save.intent)
@@ -157,8 +159,11 @@ def _entry(fleet: Fleet, job: Job, intent: Intent, lane: str) -> _Save | None:
             return None
         choice, seconds = chosen, estimates.save_seconds(fleet, job, run, chosen.method)
     rank = _Rank.PERIODIC if intent.cause == "periodic" else _Rank.WANTED
+    if intent.deadline is not None:
+        left = intent.deadline - fleet.now
+        unlikely = nodes[0].info.store_bandwidth and 0 < 2 * left < seconds
+        rank = _Rank.UNLIKELY if unlikely else _Rank.RACING
     worth = estimates.worth(fleet, job)
-    rank = rank if intent.deadline is None else _Rank.RACING
     return _Save(job, run, nodes, intent, choice, seconds, worth, rank)
 
 
@@ -203,15 +208,6 @@ def _store_share(fleet: Fleet, save: _Save) -> float:
 
 def _left(fleet: Fleet, save: _Save) -> float:
     return (save.intent.deadline or fleet.now) - fleet.now
-
-
-def _hopeless(fleet: Fleet, save: _Save) -> bool:
-    """Whether trying would only take a shared link from other nodes' rescues."""
-    left = _left(fleet, save)
-    if save.node.info.store_bandwidth and 0 < 2 * left < save.seconds:
-        fleet.wake(save.job, fleet.now + left)  # A node that outlives its deadline gets its turn.
-        return True
-    return False
 
 
 def _report_late(fleet: Fleet, save: _Save) -> None:

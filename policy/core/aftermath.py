@@ -28,6 +28,7 @@ def reconsider(fleet: Fleet, node: Node, fault: Condition) -> None:
             intent = rulings.after_the_fact(fleet, job, known, event)
             if intent and intent.action in ("recover", "restart"):
                 job.comeback = Comeback(intent, fleet.now, origin, job.since)
+                job.restarts += 1
                 fleet.set_state(job, JobState.RESTORING, "looking for a node")
 
 
@@ -37,8 +38,7 @@ def _still_failed(fleet: Fleet, node: Node) -> list[Job]:
         job
         for job in map(fleet.jobs.get, node.crashes)
         if job
-        and job.state is JobState.FAILED
+        and fleet.is_resumable(job)
         and (job.is_gang or job.last_node == node.name)
         and fleet.now - job.since <= _RECENT
-        and fleet.index.named.get(job.name) == job.uid
     ]

@@ -2,7 +2,7 @@
 
 from decamp.events.model import JobState
 from decamp.events.values import format_duration
-from decamp.policy.core import drills, estimates, runs, tally, tickets
+from decamp.policy.core import drills, estimates, ladder, runs, tally, tickets
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Comeback, Job, Proof, Run, Step
 
@@ -10,6 +10,8 @@ from decamp.policy.core.state import Comeback, Job, Proof, Run, Step
 def arrive(fleet: Fleet, job: Job, run: Run) -> None:
     way, source = job.comeback, run.source
     intent = way.intent if way else None
+    as_asked = way is None or _is_as_asked(fleet, job, way, run)
+    _pass_over_newer(job, run)
     job.comeback = job.exit_code = None
     figures, run.laps = run.laps | runs.laps(member.report for member in run.members), {}
     runs.take_step(fleet, job, run, Step.RUNNING)
@@ -48,7 +50,24 @@ def arrive(fleet: Fleet, job: Job, run: Run) -> None:
     if way and _missed_by_hand(way, run):
         astray = f"the move failed, and it is {message}; `decamp explain` says why"
         tickets.answer(fleet, job, False, astray, lambda w: w.want == "migrate" and not w.condition)
-    tickets.answer(fleet, job, True, message, lambda w: w.epoch < run.epoch and w.want != "verify")
+    tickets.answer(
+        fleet, job, as_asked, message, lambda w: w.epoch < run.epoch and w.want != "verify"
+    )
+
+
+def _is_as_asked(fleet: Fleet, job: Job, way: Comeback, run: Run) -> bool:
+    """Whether it has lost no more than what was unsaved, or than a person or a rule accepted."""
+    if run.source is None:
+        return not ladder.loses_everything(fleet, job, way)
+    newer = [it for it in job.checkpoints if it.number > run.source.number and not it.passed_over]
+    return not newer or way.checkpoint is not None or ladder.may_start_cold(fleet, way)
+
+
+def _pass_over_newer(job: Job, run: Run) -> None:
+    restored = run.source.number if run.source else 0
+    for checkpoint in job.checkpoints:
+        if checkpoint.number >= restored:
+            checkpoint.passed_over = checkpoint.number > restored
 
 
 def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:

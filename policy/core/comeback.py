@@ -12,7 +12,16 @@ from dataclasses import replace
 from decamp.events.api import Reason
 from decamp.events.model import JobState
 from decamp.events.reports import Blame, Failure
-from decamp.policy.core import allocations, drills, ladder, network, placement, runs, tickets
+from decamp.policy.core import (
+    allocations,
+    drills,
+    ladder,
+    network,
+    placement,
+    preemption,
+    runs,
+    tickets,
+)
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Attempt, Checkpoint, Comeback, Job, Run, Seat
 from decamp.policy.core.wishes import Search, Wish
@@ -27,6 +36,7 @@ _SOONEST_FILE_RETRY = 5.0
 _SLOWEST_FILE_RETRY = 120.0
 _DOUBT_AT_LEAST = 60.0
 _LOOK_AGAIN = 5.0
+_BY_HAND = "`decamp resume --checkpoint N` or `--cold`"
 
 
 def enqueue(fleet: Fleet, job: Job, way: Comeback) -> None:
@@ -109,7 +119,7 @@ def _might_fit(fleet: Fleet, job: Job, way: Comeback, name: str) -> bool:
     return any(
         placement.fits(fleet, wish, name, image, Search())
         for checkpoint in (*ladder.rungs(fleet, job, way), None)
-        if (wish := ladder.wish_for(job, way, checkpoint)).to in (None, name) or job.is_gang
+        if (wish := ladder.wish_for(fleet, job, way, checkpoint)).to in (None, name) or job.is_gang
         for image in wish.ranks
     )
 
@@ -121,7 +131,9 @@ def _gang_ahead(fleet: Fleet, job: Job, seats: list[Seat]) -> Job | None:
     queue = fleet.queues[True]
     for *_, uid in queue[: bisect.bisect_left(queue, fleet.queued[job.uid])]:
         if (other := fleet.jobs[uid]).is_gang and (way := other.comeback):
-            wish = ladder.wish_for(other, way, next(iter(ladder.rungs(fleet, other, way)), None))
+            wish = ladder.wish_for(
+                fleet, other, way, next(iter(ladder.rungs(fleet, other, way)), None)
+            )
             wish.patient, wish.first = True, [seat.node for seat in seats][: other.spec.members]
             if any(seat.node in wish.first for seat in placement.search(fleet, wish).seats):
                 return other
@@ -133,8 +145,13 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
     fleet.owing[job.uid] = None
     policy = placement.restore_policy(fleet, way.intent)
     due = way.since + (0.0 if way.may_start_cold else policy.wait if policy else DEFAULT_WAIT)
+    # Unless a person or a rule has said what to do instead, nothing that it has saved is given up.
+    patient = ladder.otherwise(fleet, way) == "keep_waiting" and not (
+        way.may_start_cold or job.seed
+    )
     doubt_due = max(due, max(way.since, way.reached) + _DOUBT_AT_LEAST)
-    for at in (due, doubt_due, way.not_before, *(each.until for each in way.attempts)):
+    returns = preemption.reserved_until(way) or 0.0
+    for at in (due, doubt_due, returns, way.not_before, *(each.until for each in way.attempts)):
         fleet.wake(job, at)
     if fleet.now < job.hush_until:
         fleet.wake(job, job.hush_until)
@@ -148,9 +165,12 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
     if job.recalling and not (way.may_start_cold and fleet.now >= doubt_due):
         _wait(fleet, job, way, "looking in the store for its checkpoints", settled=False)
         return
-    if job.doubt and fleet.now < doubt_due:
+    chosen = way.checkpoint is not None or way.intent.action == "restart"
+    if job.doubt and (fleet.now < doubt_due or (patient and not chosen)):
         why = f"looking in the store for checkpoint {job.doubt.number}, which may have finished"
-        _wait(fleet, job, way, why, settled=False)
+        if late := fleet.now >= doubt_due:
+            why += f"; it goes on once a node reaches that store, or with {_BY_HAND}"
+        _wait(fleet, job, way, why, settled=late)
         return
     if allocations.awaited(fleet, job):
         moved = f"off the node; {allocations.WAITING}"
@@ -169,7 +189,7 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
         if invalid := ladder.invalid(fleet, job, checkpoint):
             passed.append(Reason(about=about, code="invalid", message=invalid))
             continue
-        wish = ladder.wish_for(job, way, checkpoint)
+        wish = ladder.wish_for(fleet, job, way, checkpoint)
         found = _search(fleet, job, way, wish)
         first = first or found
         if found.seats:
@@ -177,19 +197,18 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
             return
         # A replica that starts cold loses no work, so it waits only for a node that is busy.
         overdue = fleet.now >= due or (job.seed is not None and not found.hopeful)
-        # A scheduler's next node may suit, and a run from further back would have this pruned.
-        patient = policy is None or policy.otherwise == "keep_waiting"
-        held = job.allocated and patient and not (way.may_start_cold or job.seed)
+        held = job.allocated and patient  # A scheduler's next node may suit.
         mendable = [each for each in wish.attempts if ladder.is_mendable(each.failure)]
-        if mendable and (patient or not overdue) and not (way.may_start_cold or job.seed):
+        if mendable and (patient or not (overdue or way.may_start_cold or job.seed)):
             _wait_for_file(fleet, job, way, mendable[-1], found)
             return
         if held or not ladder.leave_rung(fleet, wish, found, overdue=overdue):
             _no_node(fleet, job, way, found, about)
             return
-        blames = {each.blame for each in found.refusals.values()}
+        outdated = any(each.code == "version_changed" for each in found.refusals.values())
         # A node that would do once it has room is worth waiting for.
-        code = "invalid" if Blame.CHANGED in blames and Blame.PASSING not in blames else "no_node"
+        busy = any(each.blame is Blame.PASSING for each in found.refusals.values())
+        code = "invalid" if outdated and not busy else "no_node"
         passed.append(Reason(about=about, code=code, message=found.summary))
     _last_rung(fleet, job, way, passed, first, overdue=fleet.now >= due)
 
@@ -212,8 +231,7 @@ def _search(fleet: Fleet, job: Job, way: Comeback, wish: Wish) -> Search:
 def _last_rung(
     fleet: Fleet, job: Job, way: Comeback, passed: list[Reason], first: Search | None, overdue: bool
 ) -> None:
-    policy = placement.restore_policy(fleet, way.intent)
-    otherwise = policy.otherwise if policy else "keep_waiting"
+    otherwise = ladder.otherwise(fleet, way)
     if way.intent.action == "restart":
         why = f"rule {way.intent.rule} says restart"
     elif job.seed:
@@ -228,18 +246,21 @@ def _last_rung(
         cause = first.summary if first else "every one is damaged"
         _fail(fleet, job, f"no checkpoint can be restored: {cause}")
         return
-    elif passed and all(each.code == "invalid" for each in passed):
+    elif passed and all(each.code == "invalid" for each in passed) and way.checkpoint is None:
         why = "its checkpoints are no longer valid"
     elif first:
         _no_node(fleet, job, way, first, "any of its checkpoints")
         return
     else:
-        _wait(
-            fleet, job, way, "every checkpoint is damaged; `decamp resume --cold` starts it afresh"
+        what = (
+            f"checkpoint {way.checkpoint} cannot be used"
+            if way.checkpoint
+            else "every checkpoint is damaged"
         )
+        _wait(fleet, job, way, f"{what}; `decamp resume --cold` starts it afresh")
         return
 
-    wish = ladder.wish_for(job, way, None)
+    wish = ladder.wish_for(fleet, job, way, None)
     found = _search(fleet, job, way, wish)
     if found.seats:
         _start(fleet, job, way, found, None, passed, cold=why)
@@ -327,7 +348,10 @@ def _wait(
             reasons=reasons,
         )
     if settled:
-        safe = not way.attempts
+        damaged = ladder.damaged(job, next((each.number for each in job.good_checkpoints), 0))
+        safe = not (
+            way.attempts or damaged or job.doubt or ladder.loses_everything(fleet, job, way)
+        )
         tickets.answer(fleet, job, safe, f"off the node, and waiting: {why}", lambda w: w.condition)
     if settled and state is JobState.WAITING:
         tickets.answer(fleet, job, False, f"waiting: {why}", lambda w: w.want != "verify")

@@ -23,7 +23,7 @@ _QUICKEST_SAVE = 0.25
 
 def size(job: Job, run: Run) -> int:
     measured = sum(member.size for member in run.members)
-    last = sum(image.size for each in job.checkpoints[-1:] for image in each.images)
+    last = job.checkpoints[-1].size if job.checkpoints else 0
     # Heartbeats count what the job wrote. All else in a directory or a layer shows in an image.
     return max(measured, last) if job.spec.directories or job.spec.bundle else measured or last
 
@@ -67,12 +67,29 @@ def save_seconds(fleet: Fleet, job: Job, run: Run, method: Method | None) -> flo
     if method == "application" and method in job.save_seconds:
         return job.save_seconds[method]
     total = size(job, run)
+    if method != "application" and (rate := _incremental_rate(job, run)):
+        return max(total / rate, _QUICKEST_SAVE)
     bandwidth = fleet.nodes[run.node].info.store_bandwidth or math.inf
     seconds = max(total / bandwidth, _QUICKEST_SAVE)
     for member in run.members:  # They save side by side.
         own = max(member.size, total / len(run.members))
         seconds = max(seconds, own / save_rate(fleet, fleet.nodes[member.node]))
     return seconds
+
+
+def _incremental_rate(job: Job, run: Run) -> float | None:
+    """If this run's last two saves each shared most of their bytes, the slower one's rate."""
+    rates = [
+        each.size / each.seconds
+        for each in job.checkpoints[-2:]
+        if each.seconds
+        and each.method == "criu"
+        and each.base is not None
+        and each.images[0].origin.epoch == run.epoch
+        and not each.fault
+        and each.size > 2 * each.stored
+    ]
+    return min(rates) if len(rates) == 2 else None
 
 
 def learn_save(

@@ -250,6 +250,11 @@ class Fleet:
     def jobs_at(self, node: Node) -> list[Job]:
         return [self.jobs[uid] for uid in self.index.jobs_at.get(node.name, ())]
 
+    def is_resumable(self, job: Job) -> bool:
+        """Whether it has failed, and has since been neither cancelled nor replaced."""
+        named = self.index.named.get(job.name) == job.uid
+        return job.state is JobState.FAILED and named and not job.dismissed
+
     def find_job(self, name: str) -> Job:
         """By name or UID."""
         if job := self.jobs.get(self.index.named.get(name, name)):

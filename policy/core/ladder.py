@@ -3,15 +3,15 @@
 from decamp.events.api import Reason
 from decamp.events.model import JobState
 from decamp.events.reports import Blame, Failure
-from decamp.policy.core import replicas
+from decamp.policy.core import placement, preemption, replicas
 from decamp.policy.core.fleet import Fleet
-from decamp.policy.core.state import Checkpoint, Comeback, Job
+from decamp.policy.core.state import Attempt, Checkpoint, Comeback, Job
 from decamp.policy.core.wishes import Search, Wish
 
 _PASSING_TRIES = 5
 
 
-def wish_for(job: Job, way: Comeback, checkpoint: Checkpoint | None) -> Wish:
+def wish_for(fleet: Fleet, job: Job, way: Comeback, checkpoint: Checkpoint | None) -> Wish:
     number = checkpoint.number if checkpoint else None
     return Wish(
         job,
@@ -19,16 +19,44 @@ def wish_for(job: Job, way: Comeback, checkpoint: Checkpoint | None) -> Wish:
         checkpoint.images if checkpoint else (),
         way.origin,
         to=way.intent.to if job.state is JobState.PENDING and not job.allocated else None,
-        shun=way.left if way.intent.shun else (),
+        shun=[name for name in way.left if preemption.bars(fleet, way, name)],
         former=way.former,
-        attempts=[each for each in way.attempts if each.checkpoint == number],
+        attempts=[each for each in way.attempts if _applies(each, number)],
     )
+
+
+def _applies(attempt: Attempt, number: int | None) -> bool:
+    """A failure that will pass, such as a store's, is no reason to prefer an older checkpoint."""
+    both_restore = attempt.checkpoint is not None and number is not None
+    return attempt.checkpoint == number or (both_restore and attempt.failure.blame is Blame.PASSING)
 
 
 def rungs(fleet: Fleet, job: Job, way: Comeback) -> list[Checkpoint]:
     if way.intent.action == "restart":
         return []
-    return [replicas.checkpoint(fleet, job.seed)] if job.seed else job.good_checkpoints
+    if job.seed:
+        return [replicas.checkpoint(fleet, job.seed)]
+    return [each for each in job.good_checkpoints if way.checkpoint in (None, each.number)]
+
+
+def may_start_cold(fleet: Fleet, way: Comeback) -> bool:
+    """Whether a person or a rule has allowed it."""
+    return (
+        way.may_start_cold
+        or way.intent.action == "restart"
+        or otherwise(fleet, way) == "cold_start"
+    )
+
+
+def otherwise(fleet: Fleet, way: Comeback) -> str:
+    policy = placement.restore_policy(fleet, way.intent)
+    return policy.otherwise if policy else "keep_waiting"
+
+
+def loses_everything(fleet: Fleet, job: Job, way: Comeback) -> bool:
+    """Whether it has to start from zero, although nobody has asked for that."""
+    unsaved = job.progress > 0 and not (job.checkpoints or job.seed or job.doubt)
+    return unsaved and not may_start_cold(fleet, way)
 
 
 def call(job: Job, number: int) -> str:

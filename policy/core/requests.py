@@ -106,7 +106,10 @@ def _order(fleet: Fleet, job: Job, request: JobRequest) -> None:
     if run and to == run.node and job.state is JobState.RUNNING:
         tickets.close(fleet, request.ticket, True, f"{job.name} is already on {to}")
         return
-    if job.state.ended and not (intent.action == "cancel" and job.state is JobState.FAILED):
+    if job.state is JobState.FAILED and intent.action == "cancel":
+        _dismiss(fleet, job, request.ticket)
+        return
+    if job.state.ended:
         raise Refused(f"{job.name} has already ended: {job.state}, {job.reason}")
     if (run is None or run.started is None) and intent.action in ("checkpoint", "migrate"):
         hint = "; `decamp resume` starts it" if job.state is JobState.SUSPENDED else ""
@@ -148,6 +151,16 @@ def _order(fleet: Fleet, job: Job, request: JobRequest) -> None:
     tickets.open_on(fleet, [(job, waiter)])
 
 
+def _dismiss(fleet: Fleet, job: Job, ticket: str) -> None:
+    """Its exit code stays on record. From now on, retention counts it as over."""
+    if not job.dismissed:
+        job.dismissed, job.since = True, fleet.now
+        fleet.say(job, "asked", "asked by hand to cancel; it stays failed", cause="manual")
+        fleet.touch(job)
+    message = f"{job.name} has failed ({job.reason}), and can no longer be resumed"
+    tickets.close(fleet, ticket, True, message)
+
+
 def _stands_in_the_way(busy: Intent, asked: Intent) -> bool:
     same = (busy.action, busy.to) == (asked.action, asked.to)
     return busy.leaves and not same and not stronger(asked, busy)
@@ -156,11 +169,12 @@ def _stands_in_the_way(busy: Intent, asked: Intent) -> bool:
 def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
     if job.order or (job.live and job.live.intent and job.live.intent.leaves):
         raise Refused(f"{job.name} is busy ({job.reason or job.state}); try again after that")
+    if job.run and request.checkpoint is not None:
+        raise Refused(f"{job.name} is {job.state}; suspend it before you choose a checkpoint")
     if job.live and job.comeback is None:
         tickets.close(fleet, request.ticket, True, f"{job.name} is already running")
         return
-    replaced = job.state.ended and fleet.index.named.get(job.name) != job.uid
-    if replaced or job.state in (JobState.SUCCEEDED, JobState.CANCELLED):
+    if job.state.ended and not fleet.is_resumable(job):
         raise Refused(f"{job.name} has already ended: {job.state}, {job.reason}")
     if job.state is JobState.FAILED and not (job.checkpoints or job.doubt or request.cold):
         raise Refused(f"{job.name} has no checkpoint; --cold starts it from the beginning")
@@ -170,12 +184,14 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
     if job.run is None:
         to = fleet.find_node(request.to).name if request.to else None
         way = Comeback(Intent("recover", "manual", to=to), fleet.now, may_start_cold=request.cold)
-        if (parked := job.parked) and parked.intent.rule and not to:  # Its `restore` applies.
+        if request.checkpoint is not None:
+            way.checkpoint = _chosen(job, request.checkpoint, cold=request.cold)
+        elif (parked := job.parked) and parked.intent.rule and not to:  # Its `restore` applies.
             way.intent.rule, way.intent.event = parked.intent.rule, parked.intent.event
             way.origin = parked.origin
         if to:
-            needed = None if request.cold else next(iter(job.good_checkpoints), None)
-            wish = ladder.wish_for(job, way, needed)
+            needed = None if request.cold else next(iter(ladder.rungs(fleet, job, way)), None)
+            wish = ladder.wish_for(fleet, job, way, needed)
             wish.to = to
             if not (found := placement.search(fleet, wish)).seats:
                 raise Refused(f"{job.name} cannot resume on {found.summary}")
@@ -189,6 +205,17 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
         fleet.touch(job)
     waiter = Waiter(request.ticket, job.epoch - (job.run is not None), "recover")
     tickets.open_on(fleet, [(job, waiter)])
+
+
+def _chosen(job: Job, number: int, *, cold: bool) -> int:
+    if cold:
+        raise Refused("--cold and --checkpoint ask for different things; give only one")
+    for checkpoint in job.checkpoints:
+        if checkpoint.number == number and checkpoint.fault:
+            raise Refused(f"checkpoint {number} of {job.name} is damaged: {checkpoint.fault}")
+        if checkpoint.number == number:
+            return number
+    raise Refused(f"{job.name} has no checkpoint {number}; `decamp checkpoints list` shows them")
 
 
 def _node(fleet: Fleet, request: NodeRequest) -> None:

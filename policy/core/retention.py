@@ -1,7 +1,6 @@
 """Which checkpoints are kept, and when a finished job is forgotten."""
 
 from decamp.events.commands import NOTE
-from decamp.events.model import JobState
 from decamp.policy.core import replicas, runs
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Chore, Job, Step
@@ -18,8 +17,7 @@ def apply(fleet: Fleet, job: Job) -> None:
     if job.litter and not (job.strays or (job.run and job.run.step is Step.STOPPING)):
         store, job.litter = job.litter, None
         sweep(fleet, job, store)
-    resumable = job.state is JobState.FAILED and fleet.index.named.get(job.name) == job.uid
-    over = job.state.ended and not (resumable and job.checkpoints)
+    over = job.state.ended and not (fleet.is_resumable(job) and job.checkpoints)
     _keep_note(fleet, job, over)
     wanted = fleet.wanted(job)
     if job.comeback or (wanted and wanted.leaves):
@@ -100,12 +98,16 @@ def _in_use(job: Job) -> set[int]:
 
 def _worth_keeping(fleet: Fleet, job: Job) -> set[int]:
     retention, good = fleet.rules.retention, job.good_checkpoints
-    newest = job.checkpoints.index(good[0]) if good else 0
+    newest = max(map(job.checkpoints.index, good), default=0)
     # Damaged ones stay until a successor is good, to show why the job went back so far.
     keep = {each.number for each in job.checkpoints[newest:]}
+    keep.update(each.number for each in good[:1])
     keep.update([each.number for each in good if each.method == "application"][:1])
     keep.update(each.number for each in good if each.number == job.restored)
-    for each in good[: retention.keep_last]:
+    # Whoever went back may yet want what was given up, so later saves do not push that out.
+    passed_over = sorted((it for it in good if it.passed_over), key=lambda it: -it.progress)
+    keep.update(each.number for each in passed_over[: retention.keep_last])
+    for each in [it for it in good if not it.passed_over][: retention.keep_last]:
         if each.number not in keep and fleet.now < each.at + retention.max_age:
             keep.add(each.number)
             fleet.wake(job, each.at + retention.max_age)

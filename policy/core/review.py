@@ -93,7 +93,9 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
     if run.step is not Step.STOPPING:
         tally.race(fleet, job, intent)
     wanted, intent = intent, move_checks.advance(fleet, job, run, intent)
-    if intent and not intent.saves:
+    # A server that is not ready yet has nothing to save, and a deadline will not wait for it.
+    unready = run.step is Step.ACTIVATING and job.spec.server and job.spec.server.ready
+    if intent and (not intent.saves or (unready and intent.leaves and intent.deadline)):
         # Nobody waits for a silent node to confirm a cancellation: nothing will replace the run.
         if silent and intent.action == "cancel":
             intent = replace(intent, fence=True, at=tuple(silent))

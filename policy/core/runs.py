@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from decamp.events.model import Image, JobSpec, JobState, MemberId
 from decamp.events.reports import MemberReport
 from decamp.events.values import Instant
-from decamp.policy.core import allocations, conditions, estimates, facts, tickets
+from decamp.policy.core import allocations, conditions, estimates, facts, preemption, tickets
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import (
     Checkpoint,
@@ -140,6 +140,8 @@ def follow(fleet: Fleet, job: Job, run: Run | None, intent: Intent, paused: Inst
 def end(fleet: Fleet, job: Job, state: JobState, reason: str) -> None:
     job.order, job.comeback, job.parked, job.berth = None, None, None, []
     allocations.leave(fleet, job.last_node)
+    if job.state is JobState.RUNNING:
+        preemption.job_ended_on(fleet, job.last_node)
     fleet.set_state(job, state, reason)
     fleet.say(job, "ended", f"{state}: {reason}")
     if state is JobState.CANCELLED:

@@ -72,14 +72,15 @@ def commit(
         figures["stored"] = stored = sum(image.stored or 0 for image in images)
         message += f" ({format_size(stored)} stored)"
     if run := job.run:
-        run.failed_methods.clear()
+        if not run.checking:  # The move that is being checked must not begin its methods anew.
+            run.failed_methods.clear()
         run.lasting_failures.pop(draft.method, None)
         if (check := run.check) and check.stage == "saving":
             check.stage, check.checkpoint, check.saved_at = "drilling", draft.number, fleet.now
         for ruling in run.rulings.values():
             ruling.checkpoint = ruling.checkpoint and "done"
     if run and slowest:
-        took = slowest.seconds
+        took = draft.seconds = slowest.seconds
         message += f" in {format_duration(took)} (estimated {format_duration(run.estimate)})"
         message += f"; {slowest.remark}" if slowest.remark else ""
         figures |= {"seconds": took, "estimate": run.estimate} | runs.laps([slowest])

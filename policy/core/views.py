@@ -93,9 +93,10 @@ def _checkpoint(job: Job, checkpoint: Checkpoint) -> CheckpointStatus:
         number=checkpoint.number,
         at=as_datetime(checkpoint.at),
         method=checkpoint.method,
-        size=sum(image.size for image in checkpoint.images),
+        size=checkpoint.size,
         node=checkpoint.node,
         pinned=checkpoint.pinned,
+        passed_over=checkpoint.passed_over,
         fault=checkpoint.fault,
         restore_failure=checkpoint.restore_failure,
     )

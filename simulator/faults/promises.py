@@ -256,13 +256,14 @@ class Promises:
 
     def _checkpoints(self, job: Job) -> Iterator[str]:
         was = self._newest_good.get(job.uid, 0)
-        newest = next((each.number for each in job.good_checkpoints), 0)
+        good = [each.number for each in job.checkpoints if not each.fault]
+        newest = good[-1] if good else 0
         self._newest_good[job.uid] = newest
         kept = {each.number: each for each in job.checkpoints}
         age = partial(self.keepsakes.age, job.uid)
         if age(newest) < age(was) and was not in kept and not job.state.ended:
             yield f"{job.name} has lost its newest good checkpoint, number {was}"
-        if any(age(each.number) > age(newest) for each in job.good_checkpoints):
+        if any(age(number) > age(newest) for number in good):
             yield f"checkpoint {newest} of {job.name} is taken for its newest, and is not"
         if (run := job.run) and run.source and run.started is not None:
             self._last_restored[job.uid] = run.source.number

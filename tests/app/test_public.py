@@ -25,7 +25,7 @@ METHODS = {
     "checkpoint": "job * method timeout",
     "move": "job * to method force timeout",
     "suspend": "job * method force timeout",
-    "resume": "job * to cold accept_files timeout",
+    "resume": "job * to cold checkpoint accept_files timeout",
     "cancel": "job * timeout",
     "drain": "node * wait timeout",
     "cordon": "node * timeout",

@@ -255,3 +255,15 @@ def test_a_plan_names_the_target_of_a_checked_move():
     bench = fleet()
     plan = bench.query("plan", notice=Notice(kind="node.drain", node="a"))
     assert plan.decisions[-1].message == "would go to b" and steps(bench) == []
+
+
+def test_a_move_whose_job_does_not_answer_is_checked_once_and_made_by_criu():
+    bench = Bench(rules("name: own, on: node.drain, do: migrate, method: application"))
+    bench.node("a")
+    bench.node("b")
+    bench.run("train", node="a")
+    deaf = Failure(code="no_handler", message="it has no handler", blame=Blame.PASSING)
+    bench.fail = lambda it: deaf if isinstance(it, Save) and it.method == "application" else None
+    assert bench.outcomes[bench.notify("node.drain", node="a")].ok
+    assert [each.method for each in bench.commands(Save)] == ["application", "criu", "criu"]
+    assert bench.where("train") == ("running", "b")

@@ -101,7 +101,7 @@ def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
     resume = "runs.follow(fleet, job, None, runs.Intent('recover', 'manual'), fleet.now)"
     suspend = "fleet.set_state(job, JobState.SUSPENDED, reason)"
     plant(monkeypatch, rebuild, "_revive", suspend, f"vouch(fleet, job); {resume}")
-    assert re.search(A_SECOND_COPY, first_failure(129))
+    assert re.search(A_SECOND_COPY, first_failure(192))
 
 
 def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatch):

@@ -54,6 +54,8 @@ class Comeback:
     """When a node that reaches its store came in touch, after a time with none."""
     former: tuple[str, ...] = ()
     """Where each member last ran."""
+    checkpoint: int | None = None
+    """The only one to try, as chosen by hand."""
 
     @property
     def left(self) -> tuple[str, ...]:
@@ -173,6 +175,8 @@ class Job:
     racing: Instant | None = None
     """The deadline by which it is to be saved."""
     proof: Proof = field(default_factory=Proof)
+    dismissed: bool = False
+    """It has failed, and was then cancelled."""
 
     @property
     def name(self) -> str:
@@ -199,8 +203,9 @@ class Job:
 
     @property
     def good_checkpoints(self) -> list[Checkpoint]:
-        """Newest first."""
-        return [each for each in reversed(self.checkpoints) if each.fault is None]
+        """Newest first, except that those which were passed over come last."""
+        good = (each for each in reversed(self.checkpoints) if each.fault is None)
+        return sorted(good, key=lambda each: each.passed_over)
 
     @property
     def recalling(self) -> bool:

@@ -147,6 +147,19 @@ class Checkpoint:
     """The checkpoint whose chunks it may share, which is kept until this one is settled."""
     drills: dict[str, DrillResult] = field(default_factory=dict)
     """By node."""
+    passed_over: bool = False
+    """Its job has since gone on from an older checkpoint, or from the beginning."""
+    seconds: float | None = None
+    """How long its save took."""
+
+    @property
+    def size(self) -> int:
+        return sum(image.size for image in self.images)
+
+    @property
+    def stored(self) -> int:
+        """The bytes that its save added to the store."""
+        return sum(it.size if it.stored is None else it.stored for it in self.images)
 
     @property
     def restore_failure(self) -> str | None:

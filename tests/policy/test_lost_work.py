@@ -1,0 +1,283 @@
+"""Nothing that a job has saved is given up unasked, and a command that lost work says so."""
+
+import pytest
+
+from decamp.events.commands import Activate, Prepare, Save, Stop
+from decamp.events.model import Server
+from decamp.events.reports import Blame, Failure, Phase
+from support.core import GB, Bench, is_save, rules
+
+NO_STORE = Failure(code="store_unavailable", message="no store", blame=Blame.PASSING)
+DAMAGED = Failure(code="image_damaged", message="a chunk is altered", blame=Blame.IMAGE)
+CHANGED = Failure(code="files_changed", message="libm.so has changed", blame=Blame.CHANGED)
+DAY = 86400
+
+
+def training(*lines, saves=0, nodes="ab", **job):
+    bench = Bench(rules(*lines))
+    for name in nodes:
+        bench.node(name, gpus=1)
+    bench.run("train", node="a", gpus=1, **job)
+    for _ in range(saves):
+        bench.wait(60)
+        bench.ask("checkpoint", "train")
+    bench.wait(60)
+    return bench
+
+
+def restores_fail(bench, failure, when=lambda image: True):
+    bench.fail = lambda it: (
+        failure if isinstance(it, Prepare) and it.image and when(it.image) else None
+    )
+
+
+def restored(bench):
+    image = bench.commands(Prepare, "train")[-1].image
+    return bench.job("train").state, image and image.checkpoint
+
+
+def test_a_changed_library_is_waited_for_and_a_cold_start_keeps_the_checkpoints():
+    bench = training(saves=1)
+    bench.ask("suspend", "train", force=True)
+    old = bench.checkpoints("train")
+    restores_fail(bench, CHANGED)
+    outcome = bench.outcomes[bench.ask("resume", "train")]
+    assert not outcome.ok and "libm.so" in outcome.message and "--cold" in outcome.message
+    bench.wait(3 * 3600)
+    assert bench.job("train").state == "waiting"
+
+    outcome = bench.outcomes[bench.ask("resume", "train", cold=True)]
+    assert outcome.ok and "2m of work was lost" in outcome.message
+    for _ in range(5):
+        bench.wait(3 * DAY)
+        bench.ask("checkpoint", "train")
+    kept = bench.query("checkpoints", job="train").checkpoints
+    assert [each.number for each in kept if each.passed_over] == old
+    assert len(kept) == len(bench.stored) == len(old) + 3
+
+
+def test_restart_after_restart_keeps_only_the_checkpoints_that_hold_most():
+    bench = training("name: anew, on: custom.anew, do: restart", saves=3)
+    furthest = bench.checkpoints("train")
+    for _ in range(5):
+        assert bench.outcomes[bench.notify("custom.anew", job="train", id=str(bench.now))].ok
+        bench.wait(10)
+        bench.ask("checkpoint", "train")
+    assert bench.checkpoints("train")[:-1] == furthest
+
+
+def test_a_checkpoint_chosen_by_hand_is_restored_and_recovered_from_until_the_next_save():
+    bench = training(saves=2)
+    first, _ = bench.checkpoints("train")
+    assert "suspend it" in bench.outcomes[bench.ask("resume", "train", checkpoint=first)].message
+    bench.ask("suspend", "train", force=True)
+    for words, fields in ("no checkpoint 99", {}), ("only one", {"cold": True}):
+        assert (
+            words in bench.outcomes[bench.ask("resume", "train", checkpoint=99, **fields)].message
+        )
+    outcome = bench.outcomes[bench.ask("resume", "train", checkpoint=first)]
+    assert outcome.ok and "2m of work was lost" in outcome.message
+    assert bench.outcomes[bench.notify("node.lost", node=bench.job("train").node)].ok
+    assert restored(bench) == ("running", first)
+
+    *_, final = bench.checkpoints("train")
+    bench.ask("suspend", "train", force=True)
+    assert bench.outcomes[bench.ask("resume", "train", checkpoint=final)].ok
+    assert restored(bench) == ("running", final)
+
+
+def test_no_other_checkpoint_stands_in_for_one_that_was_chosen():
+    bench = training(saves=2)
+    bench.ask("suspend", "train", force=True)
+    _, second, _ = bench.checkpoints("train")
+    restores_fail(bench, DAMAGED, lambda image: image.checkpoint == second)
+    outcome = bench.outcomes[bench.ask("resume", "train", checkpoint=second)]
+    assert not outcome.ok and f"checkpoint {second} cannot be used" in outcome.message
+    assert "is damaged" in bench.outcomes[bench.ask("resume", "train", checkpoint=second)].message
+    assert bench.outcomes[bench.ask("resume", "train")].ok
+
+
+@pytest.mark.parametrize("away", range(900, 1800, 171))
+def test_a_store_that_is_away_for_long_costs_no_checkpoint(away):
+    bench = training(saves=2, nodes="abcde")
+    back = bench.now + away
+    restores_fail(bench, NO_STORE, lambda image: bench.now < back)
+    assert not bench.outcomes.get(bench.notify("spot.reclaim", node="a"))
+    bench.wait(away + 600)
+    assert restored(bench) == ("running", bench.commands(Save)[-1].serial)
+
+
+@pytest.mark.parametrize("saves", [0, 1])
+def test_a_final_save_that_was_not_answered_is_looked_for_until_the_store_is_back(saves):
+    bench = training(saves=saves)
+    bench.slow = is_save
+    ticket = bench.notify("spot.reclaim", node="a")
+    final = bench.write(bench.unanswered[0])
+    bench.cannot = lambda errand: NO_STORE
+    bench.notify("node.lost", node="a")
+    bench.wait(3600)
+    assert not bench.outcomes[ticket].ok and "--checkpoint" in bench.job("train").reason
+    bench.cannot = lambda errand: None
+    bench.wait(600)
+    assert restored(bench) == ("running", final.checkpoint)
+
+
+@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize(
+    ("rule", "saves", "ok"),
+    [
+        ("do: recover", 0, False),
+        ("do: recover", 1, True),
+        ("do: restart", 0, True),
+        ("do: recover, restore: {otherwise: cold_start}", 0, True),
+    ],
+)
+def test_a_start_from_zero_is_a_failure_unless_it_was_asked_for(rule, saves, ok, room):
+    bench = training(f"name: r, on: node.lost, {rule}", saves=saves, nodes="ab" if room else "a")
+    ticket = bench.notify("node.lost", node="a")
+    bench.wait(5)
+    assert bench.outcomes[ticket].ok == ok
+    assert ("1m of work was lost" in bench.outcomes[ticket].jobs[0].message) == room
+
+
+def test_going_back_because_an_image_does_not_open_is_a_failure():
+    bench = training(saves=1)
+    restores_fail(bench, DAMAGED, lambda image: image.final)
+    outcome = bench.outcomes[bench.notify("spot.reclaim", node="a")]
+    assert restored(bench) == ("running", bench.checkpoints("train")[0])
+    assert not outcome.ok and "is damaged; 1m of work was lost" in outcome.jobs[0].message
+
+
+def test_a_failed_job_that_is_cancelled_stays_failed_and_is_then_forgotten():
+    bench = training(saves=1)
+    bench.report("train", Phase.EXITED, exit_code=3)
+    bench.wait(30 * DAY)
+    assert bench.outcomes[bench.ask("cancel", "train")].ok
+    job = bench.job("train")
+    assert (job.state, job.exit_code, job.reason) == ("failed", 3, "exited with code 3")
+    assert not bench.outcomes[bench.ask("resume", "train")].ok
+    bench.wait(6 * DAY)
+    assert bench.checkpoints("train")
+    bench.wait(2 * DAY)
+    assert (bench.stored, bench.query().jobs) == ({}, ())
+
+
+def test_a_preempted_job_returns_when_the_job_that_took_its_place_ends():
+    bench = training(nodes="a")
+    bench.notify("job.preempt", job="train")
+    bench.wait(60)
+    assert bench.job("train").state == "waiting"
+    bench.run("urgent", gpus=1)
+    bench.report("urgent", Phase.EXITED, exit_code=0)
+    assert bench.where("train") == ("running", "a")
+
+
+@pytest.mark.parametrize("busy_for", [0, DAY])
+def test_a_preempted_job_returns_after_an_hour_once_no_outsider_uses_the_card(busy_for):
+    bench = training(nodes="a")
+    bench.notify("job.preempt", job="train")
+    bench.beat("a", gpu_free={"GPU-a-0": (60 if busy_for else 79) * GB})
+    bench.wait(3599 + busy_for)
+    assert bench.job("train").state == "waiting"
+    bench.beat("a", gpu_free={"GPU-a-0": 79 * GB})
+    bench.wait(1)
+    assert bench.where("train") == ("running", "a")
+
+
+def test_a_server_that_is_not_ready_yet_is_started_elsewhere_at_a_reclaim():
+    bench = Bench(rules())
+    bench.node("a")
+    bench.node("b")
+    bench.slow = lambda command: isinstance(command, Activate) and command.node == "a"
+    start = bench.run("web", node="a", server=Server(ready="http://127.0.0.1:8000/"))
+    bench.wait(30)
+    reclaim = bench.notify("spot.reclaim", node="a")
+    assert bench.where("web") == ("running", "b")
+    assert [each.node for each in bench.commands(Stop)] == ["a"]
+    assert bench.outcomes[start].ok and bench.outcomes[reclaim].ok
+
+
+def on_a_slow_link(*sizes):
+    bench = Bench(rules())
+    for number, size in enumerate(sizes):
+        bench.node(f"n{number}", store_bandwidth=GB / 10)
+        bench.run(f"j{number}", node=f"n{number}", size=size)
+    bench.slow = is_save
+    return bench
+
+
+def test_a_save_that_looks_far_too_slow_is_tried_on_an_idle_link_and_holds_up_no_other():
+    bench = on_a_slow_link(100 * GB, GB)
+    bench.notify("spot.reclaim", node="n0", deadline=30)
+    bench.notify("spot.reclaim", node="n1", deadline=30)
+    assert [each.node for each in bench.commands(Save)] == ["n0", "n1"]
+
+
+def test_the_estimate_learns_from_saves_that_stored_little():
+    bench = on_a_slow_link(9 * GB)
+    write = bench.write
+    for stored, seconds in (9 * GB, 90), (GB // 10, 3), (GB // 10, 2):
+        bench.write = lambda save, stored=stored: write(save).model_copy(update={"stored": stored})
+        bench.ask("checkpoint", "j0")
+        assert bench.story("j0", "save")[-1].figures["estimate"] >= 90
+        bench.finish(seconds)
+    bench.notify("spot.reclaim", node="n0", deadline=30)
+    assert bench.story("j0", "save")[-1].figures["estimate"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "due", "catches", "state"),
+    [
+        ("spot.reclaim", 120, True, "running"),
+        ("spot.reclaim", None, True, "running"),
+        ("node.maintenance", 30, True, "running"),
+        ("spot.reclaim", 120, False, "succeeded"),
+        ("node.maintenance", 1500, True, "succeeded"),
+        ("node.drain", 30, True, "succeeded"),
+    ],
+)
+def test_an_exit_with_0_that_a_shutdown_may_have_caused_is_no_success(kind, due, catches, state):
+    bench = training(saves=1)
+    bench.slow = is_save
+    bench.notify(kind, due, node="a")
+    bench.report("train", Phase.EXITED, exit_code=0, catches_sigterm=catches)
+    assert bench.job("train").state == state
+    assert state == "succeeded" or restored(bench)[1] == bench.checkpoints("train")[0]
+
+
+@pytest.mark.parametrize(
+    ("xids", "node", "epoch", "saves"),
+    [
+        ((13, 37, 38, 44, 66, 93, 106, 121, 137, 141, 152, 157, 161), "a", 1, 1),
+        ((63,), "a", 1, 2),
+        ((8, 39, 94), "a", 4, 1),
+        ((109,), None, 1, 1),
+    ],
+)
+def test_xids_are_ignored_restart_the_job_or_close_its_card(xids, node, epoch, saves):
+    bench = training(saves=1, nodes="a")
+    for xid in xids:
+        bench.notify("gpu.fault", node="a", gpu="0", xid=xid)
+        bench.wait(60)
+    job = bench.job("train")
+    assert (job.node, job.epoch, len(bench.commands(Save))) == (node, epoch, saves)
+
+
+@pytest.mark.parametrize("exits_first", [False, True])
+def test_a_job_that_keeps_causing_an_xid_is_not_restarted_for_ever(exits_first):
+    bench = training(saves=1, nodes="a")
+    for round in range(4):
+        if exits_first:
+            bench.report("train", Phase.EXITED, exit_code=1)
+        bench.notify("gpu.fault", node="a", gpu="0", xid=32, id=str(round))
+        bench.wait(30)
+    assert bench.job("train").epoch == 4
+
+
+def test_the_newest_checkpoint_stays_even_if_it_is_passed_over_and_holds_least():
+    bench = training("name: anew, on: custom.anew, do: restart", saves=3)
+    bench.notify("custom.anew", job="train", id="1")
+    bench.ask("checkpoint", "train")
+    kept = bench.checkpoints("train")
+    bench.notify("custom.anew", job="train", id="2")
+    assert bench.checkpoints("train") == kept
