@@ -175,6 +175,8 @@ class JobStatus(Model):
     log: str
     """A path on its node."""
     exit_code: int | None
+    dismissed: bool = False
+    """It has failed and was then cancelled, so it can no longer be resumed."""
     last_checkpoint: AwareDatetime | None
     work_at_risk: float
     """Seconds of running that no checkpoint holds."""

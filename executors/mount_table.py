@@ -15,9 +15,11 @@ def unescape(field: bytes) -> str:
 
 def unmounted_above(folder: Path) -> Path | None:
     """The point at which fstab has a file system for this folder, if nothing is mounted there."""
-    missing = set(_points(FSTAB, 1)) - set(_points(Path("/proc/self/mountinfo"), 4))
-    above = (each for path in (folder, folder.resolve()) for each in (path, *path.parents[:-1]))
-    return next((each for each in above if each in missing and not each.is_symlink()), None)
+    listed, mounted = set(_points(FSTAB, 1)), set(_points(Path("/proc/self/mountinfo"), 4))
+    real = folder.resolve()
+    above = (real, *real.parents[:-1])
+    nearest = next((each for each in above if each in listed or each in mounted), None)
+    return None if nearest in mounted else nearest
 
 
 def _points(table: Path, column: int) -> Iterator[Path]:

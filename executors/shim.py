@@ -29,7 +29,7 @@ from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.job import Job
 from decamp.executors.lease import Lease
-from decamp.executors.methods.application import EXITED_ON_SIGNAL, clear_marker
+from decamp.executors.methods.application import clear_marker
 from decamp.executors.runtimes import cgroup, init, visible_gpus
 from decamp.executors.saving import Saving
 from decamp.executors.start import METHODS, Start
@@ -45,7 +45,7 @@ _TEARDOWN = 3.0
 _LOOK_EVERY = 1.0
 _LEFT = Failure(
     code="job_exited",
-    message="the job exited after saving itself for a move that was not made",
+    message="the job exited after saving itself, and its work is not done",
     blame=Blame.PASSING,
 )
 
@@ -56,7 +56,7 @@ class _Pause:
 
     saving: Saving
     may_exit: bool
-    """The job was asked for a final save of its own, and may take that for its end."""
+    """The job was asked to save itself, and may take that for its end."""
     until: float = math.inf
 
 
@@ -71,6 +71,8 @@ class Shim:
         self._lease = Lease(self._job, self._job.record.lease)
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._held: _Pause | None = None
+        self._waits_for_marker = False
+        """The job has been seen to wait after saving itself, so later saves need not watch it."""
 
     def run(self) -> None:
         job = self._job
@@ -188,9 +190,9 @@ class Shim:
             image = pledge.keep(job)
             failure = None if image else CALLED_OFF
         result = {"image": image, "failure": failure} | job.watch.read()
-        if failure and failure.code == EXITED_ON_SIGNAL:
+        if failure and failure.code == "exited_on_signal":
             end(job, Phase.BROKEN, order.serial, failure=failure)
-        may_exit = order.method == "application" and self._folder.wants_final(order)
+        may_exit = order.method == "application" and not self._waits_for_marker
         if image and order.hold:
             until = math.inf if image.final else time.monotonic() + order.hold
             self._held = _Pause(saving, may_exit, until)
@@ -228,6 +230,7 @@ class Shim:
                 job.thaw()
                 if job.exit_code(_TEARDOWN) is not None:
                     end(job, Phase.BROKEN, serial, image=image, failure=failure or _LEFT)
+                self._waits_for_marker = True
             pause.saving.release()
         except Exception as error:
             if job.exit_code(_DEATH_THROES) != 0:

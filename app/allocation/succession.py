@@ -24,7 +24,7 @@ async def take_over(
     """
     job = await engine.job()
     older = job is not None and submitted is not None and job.since.timestamp() < submitted
-    if job and job.state not in (JobState.SUCCEEDED, JobState.CANCELLED):
+    if job and job.state not in (JobState.SUCCEEDED, JobState.CANCELLED) and not job.dismissed:
         if job.labels.get(STORE) != store:
             raise DecampError(
                 f"a job named {plan.name!r} is {job.state}, and `decamp exec` does not keep it "

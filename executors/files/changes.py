@@ -28,7 +28,8 @@ _LEAST_PAUSE = 0.2
 _LONGEST_PAUSE = 5.0
 _PAUSE_PER_WRITE = 10
 _RETRY = 5.0
-_MARGIN = 1.0
+_MARGIN = 10.0
+"""How late the next segment may be, as under a slow store, when its node dies."""
 
 
 @dataclass(slots=True)

@@ -20,7 +20,6 @@ from decamp.executors.runtimes import sandbox
 START_PATIENCE = 10.0
 """How long after its start a job may still be setting up its signal handler."""
 SAVE_PATIENCE = 600.0
-EXITED_ON_SIGNAL = "exited_on_signal"
 
 _ASK_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _PROMPTLY = 60.0
@@ -63,13 +62,13 @@ class Application(Method):
     def _exited(self, name: str, code: int, after: float) -> Failed:
         """Many programs take a signal for an order to stop, and exit with 0 half way through."""
         declined = not os.path.lexists(self._job.folder.asked)
-        if code == 0 and (declined or (name not in _ASK_TO_STOP and after > _PROMPTLY)):
+        if code == 0 and name not in _ASK_TO_STOP and (declined or after > _PROMPTLY):
             return Failed("job_exited", f"the job finished before it answered {name}")
         message = (
             f"the job exited with code {code} on {name}, and created no $DECAMP_SAVED; "
             "have it save itself on that signal, or use the criu method"
         )
-        return Failed(EXITED_ON_SIGNAL, message, Blame.PASSING)
+        return Failed("exited_on_signal", message, Blame.PASSING)
 
     def _await_handlers(self, number: signal.Signals) -> list[int]:
         """The topmost processes that the signal would not kill, once there are any."""

@@ -149,7 +149,7 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
     patient = ladder.otherwise(fleet, way) == "keep_waiting" and not (
         way.may_start_cold or job.seed
     )
-    doubt_due = max(due, max(way.since, way.reached) + _DOUBT_AT_LEAST)
+    doubt_due = max(0.0 if way.checkpoint else due, max(way.since, way.reached) + _DOUBT_AT_LEAST)
     returns = preemption.reserved_until(way) or 0.0
     for at in (due, doubt_due, returns, way.not_before, *(each.until for each in way.attempts)):
         fleet.wake(job, at)

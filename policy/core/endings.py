@@ -61,7 +61,9 @@ def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     failed = crashed or (ordered and ordered.cause == "gpu.fault")
     if run.step is not Step.STOPPING:
         fleet.say(job, "notice", story, cause=event.kind)
-    if failed and run.started is not None and fleet.now - run.started >= _STEADY:
+    # A job that exits after each of its own saves gets further with every run.
+    saved = loss.failure and loss.failure.code == "job_exited" and job.safe > job.began_with
+    if failed and run.started is not None and (saved or fleet.now - run.started >= _STEADY):
         job.restarts = 0
     if job.order and job.order.action in ("cancel", "suspend") and event.reason != "exited":
         intent = job.order

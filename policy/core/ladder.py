@@ -9,6 +9,7 @@ from decamp.policy.core.state import Attempt, Checkpoint, Comeback, Job
 from decamp.policy.core.wishes import Search, Wish
 
 _PASSING_TRIES = 5
+_NO_STORE = "store_unavailable"
 
 
 def wish_for(fleet: Fleet, job: Job, way: Comeback, checkpoint: Checkpoint | None) -> Wish:
@@ -26,9 +27,9 @@ def wish_for(fleet: Fleet, job: Job, way: Comeback, checkpoint: Checkpoint | Non
 
 
 def _applies(attempt: Attempt, number: int | None) -> bool:
-    """A failure that will pass, such as a store's, is no reason to prefer an older checkpoint."""
+    """A store that is away is no reason to prefer an older checkpoint."""
     both_restore = attempt.checkpoint is not None and number is not None
-    return attempt.checkpoint == number or (both_restore and attempt.failure.blame is Blame.PASSING)
+    return attempt.checkpoint == number or (both_restore and attempt.failure.code == _NO_STORE)
 
 
 def rungs(fleet: Fleet, job: Job, way: Comeback) -> list[Checkpoint]:
@@ -36,7 +37,11 @@ def rungs(fleet: Fleet, job: Job, way: Comeback) -> list[Checkpoint]:
         return []
     if job.seed:
         return [replicas.checkpoint(fleet, job.seed)]
-    return [each for each in job.good_checkpoints if way.checkpoint in (None, each.number)]
+    if way.checkpoint is not None:
+        return [each for each in job.good_checkpoints if each.number == way.checkpoint]
+    # Those that were passed over hold another history, which only a person may prefer to this one.
+    only_those = all(each.passed_over for each in job.checkpoints)
+    return [each for each in job.good_checkpoints if only_those or not each.passed_over]
 
 
 def may_start_cold(fleet: Fleet, way: Comeback) -> bool:

@@ -32,6 +32,7 @@ from decamp.policy.core import (
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Checkpoint, Intent, Job, Run, Step, Verb
 
+_NEAR = 300.0
 _STRENGTH = {verb: strength for strength, verb in enumerate(get_args(Verb))}
 
 
@@ -93,9 +94,7 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
     if run.step is not Step.STOPPING:
         tally.race(fleet, job, intent)
     wanted, intent = intent, move_checks.advance(fleet, job, run, intent)
-    # A server that is not ready yet has nothing to save, and a deadline will not wait for it.
-    unready = run.step is Step.ACTIVATING and job.spec.server and job.spec.server.ready
-    if intent and (not intent.saves or (unready and intent.leaves and intent.deadline)):
+    if intent and (not intent.saves or _leaves_unready(fleet, job, run, intent)):
         # Nobody waits for a silent node to confirm a cancellation: nothing will replace the run.
         if silent and intent.action == "cancel":
             intent = replace(intent, fence=True, at=tuple(silent))
@@ -119,6 +118,15 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
             fleet.wake(job, deadline)
         else:
             saves.disappoint(fleet, job, f"is not saved yet: {silent[0]} has gone silent")
+
+
+def _leaves_unready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
+    """A server that is not ready yet has nothing to save, and a near deadline will not wait."""
+    unready = run.step is Step.ACTIVATING and job.spec.server and job.spec.server.ready
+    if not (unready and intent.leaves and intent.deadline):
+        return False
+    fleet.wake(job, intent.deadline - _NEAR)
+    return intent.cause in rulings.RESCUES or fleet.now >= intent.deadline - _NEAR
 
 
 def _merge(fleet: Fleet, job: Job, run: Run, wanted: list[Intent]) -> tuple[Intent | None, bool]:

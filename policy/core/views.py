@@ -154,6 +154,7 @@ def job_status(fleet: Fleet, job: Job) -> JobStatus:
         gpus=job.spec.gpus,
         log=job.spec.log,
         exit_code=job.exit_code,
+        dismissed=job.dismissed,
         last_checkpoint=as_datetime(kept[0].at) if kept else None,
         work_at_risk=round(at_risk, 3),
         save_estimate=estimate,

@@ -56,7 +56,9 @@ rules:
   # A job that meets such an error soon after each of three restarts is the cause of it.
   - name: default-gpu-repeats
     on: gpu.fault
-    when: event.xid_action == 'restart' && job.restarts >= 3 && job.run_time < duration('10m')
+    when: >-
+      event.xid_action == 'restart' && job.restarts >= 3 &&
+      job.run_time - (now - event.since) < duration('10m')
     do: ignore
 
   # After any other fault the job's GPU memory cannot be trusted, so no new checkpoint is taken.

@@ -77,7 +77,8 @@ def _unfinished(world: World, job: Job) -> Iterator[str]:
 
 def _starts(job: Job, way: Comeback) -> Sequence[Checkpoint | None]:
     cold = not job.checkpoints or way.intent.action == "restart" or way.may_start_cold
-    return [None] if cold else job.good_checkpoints
+    current = [each for each in job.checkpoints if not each.passed_over] or job.checkpoints
+    return [None] if cold else [each for each in current if not each.fault]
 
 
 def _could_take(

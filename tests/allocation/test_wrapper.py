@@ -10,7 +10,7 @@ import pytest
 
 from decamp.executors import processes
 from support.fake_driver import FakeDriver
-from support.fleet import PATIENCE, Terminal, wait_for
+from support.fleet import PATIENCE, Fleet, Terminal, wait_for
 from support.jobs import python, saver
 from support.programs import missing, need_criu, program
 from support.secured import SecuredFleet, Servers, access
@@ -255,3 +255,13 @@ def test_with_an_engine_a_move_stops_it_and_an_outage_does_not_prevent_its_save(
         assert wrapper.wait(PATIENCE) == 143
         assert "has ended (cancelled)" in fleet.decamp("exec", *arguments, env=env, code=143).err
         assert count(fleet, "job") == list(range(len(count(fleet, "job"))))
+
+
+def test_the_name_of_a_failed_job_that_was_cancelled_is_free_again(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        fleet.start_engine()
+        options = ("exec", "--name", "job", "--store", fleet.store, "--method", "application")
+        env = {"TMPDIR": str(tmp_path)}
+        fleet.decamp(*options, "--submission", "1", "--", "sh", "-c", "exit 3", env=env, code=3)
+        fleet.decamp("cancel", "job")
+        fleet.decamp(*options, "--submission", "2", "--", "true", env=env)

@@ -267,3 +267,14 @@ def test_without_namespaces_jobs_still_move_by_saving_themselves(bench, root, li
     os.kill(member.shim(), signal.SIGKILL)
     member.await_phase(Phase.BROKEN)
     assert not any(map(processes.alive, pids))
+
+
+def test_a_job_that_exits_after_a_mere_checkpoint_has_not_succeeded(bench, node):
+    member = bench.member(node, bench.spec(*saver(after="sleep 0.2; exit 0"))).start()
+    report = member.save("application")
+    assert (report.phase, report.failure.code) == (Phase.BROKEN, "job_exited") and report.image
+
+
+def test_the_helper_does_not_vouch_for_an_exit_after_a_signal_that_asks_to_stop(bench, node):
+    member = bench.member(node, bench.spec(sys.executable, "-c", FINISHING, signal="TERM")).start()
+    assert member.save("application").failure.code == "exited_on_signal"

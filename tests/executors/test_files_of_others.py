@@ -5,10 +5,13 @@ import os
 import sqlite3
 import subprocess
 import time
+import zlib
 
 import pytest
 
 from decamp.executors.files.series import Series
+from decamp.executors.images import keys
+from support.bench import until
 from support.files import Obedient, contents, network_folder, set_aside
 from support.owners import NOBODY
 
@@ -73,6 +76,12 @@ def test_a_deletion_that_cannot_be_undone_is_named(bench, pair):
     image = job.save()
     job.do(f"[tempfile.TemporaryDirectory(dir='{task.parent}') for _ in range(2000)]")
     job.do(f"os.unlink('{task}')")
+    segments = bench.store / keys.changes_folder("j1")
+    until(
+        lambda: any(
+            b"/task" in zlib.decompress(it.read_bytes()[1:]) for it in segments.glob("*[0-9]")
+        )
+    )
     job.crash()
     assert (
         job.restore(b, image) == f"{task} was deleted by the job after its checkpoint, and stays so"

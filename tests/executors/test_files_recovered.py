@@ -85,10 +85,11 @@ def test_a_node_that_dies_in_mid_stride_leaves_no_step_counted_twice(bench, work
     (work.parent / "go").touch()
     target = bench.member(b, source.spec).start(image)
     assert target.await_phase(Phase.EXITED).exit_code == 0, bench.lines()[-3:]
+    remarks = [each.remark for each in target.reports()]
     assert len(bench.lines()) > 300
     assert (work / "rows.csv").read_text().split() == [str(step) for step in range(1, 301)]
     with contextlib.closing(sqlite3.connect(work / "total.db")) as db:
-        assert db.execute("select n from total").fetchall() == [(300,)]
+        assert db.execute("select n from total").fetchall() == [(300,)], remarks
 
 
 def test_a_file_too_large_to_copy_is_cut_back_renamed_back_left_or_waited_for(bench):

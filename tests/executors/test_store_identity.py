@@ -31,3 +31,9 @@ def test_no_store_is_made_below_a_mount_point_of_fstab_that_is_empty(tmp_path, m
         open_store(str(tmp_path / "shared disk/images"), create=True)
     assert not (tmp_path / "shared disk").exists()
     assert open_store(str(tmp_path / "local/images"), create=True).id
+
+
+def test_a_file_system_that_is_mounted_below_an_empty_mount_point_serves(tmp_path, monkeypatch):
+    points = {1: [tmp_path], 4: [tmp_path / "images"]}
+    monkeypatch.setattr(mount_table, "_points", lambda table, column: points[column])
+    assert open_store(str(tmp_path / "images/store"), create=True).id

@@ -75,10 +75,11 @@ def test_a_job_falls_back_on_the_checkpoint_before_a_damaged_one(scene, damage, 
     told, rewinds, written = len(console.story("chain")), chain.rewinds(), len(chain.lines())
 
     if way_back == "resume":
-        said = scene.fleet.decamp("resume", "chain").text
+        said = scene.fleet.decamp("resume", "chain", code=1).text
     else:
         node = console.job("chain").node
-        said = scene.fleet.decamp("notify", "gpu.fault", "--node", node, "--xid", 79, "--wait").text
+        fault = ("gpu.fault", "--node", node, "--xid", 79)
+        said = scene.fleet.decamp("notify", *fault, "--wait", code=1).text
         assert console.outcome(console.notify("node.ready", node=node)).ok
 
     chain.progresses()

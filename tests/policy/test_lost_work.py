@@ -271,6 +271,7 @@ def test_a_job_that_keeps_causing_an_xid_is_not_restarted_for_ever(exits_first):
             bench.report("train", Phase.EXITED, exit_code=1)
         bench.notify("gpu.fault", node="a", gpu="0", xid=32, id=str(round))
         bench.wait(30)
+    bench.wait(3600)
     assert bench.job("train").epoch == 4
 
 
@@ -281,3 +282,60 @@ def test_the_newest_checkpoint_stays_even_if_it_is_passed_over_and_holds_least()
     kept = bench.checkpoints("train")
     bench.notify("custom.anew", job="train", id="2")
     assert bench.checkpoints("train") == kept
+
+
+def test_a_checkpoint_that_was_passed_over_is_not_fallen_back_on_once_there_is_another():
+    bench = training(saves=1, nodes="a")
+    bench.node("b", gpus=1, chip="H200")
+    bench.ask("suspend", "train", force=True)
+    bench.ask_node("cordon", "a")
+    bench.ask("resume", "train", cold=True)
+    bench.ask_node("uncordon", "a")
+    bench.wait(DAY)
+    bench.notify("spot.reclaim", node="b")
+    bench.wait(DAY)
+    assert bench.where("train") == ("waiting", None)
+
+
+def test_a_passing_failure_of_one_image_alone_does_not_bar_the_older_ones():
+    bench = training(saves=1)
+    busy = Failure(code="port_busy", message="its port is taken", blame=Blame.PASSING)
+    restores_fail(bench, busy, lambda image: image.final)
+    bench.notify("spot.reclaim", node="a")
+    bench.wait(1800)
+    assert restored(bench) == ("running", bench.checkpoints("train")[0])
+
+
+def test_a_checkpoint_chosen_by_hand_waits_only_a_minute_for_a_save_in_doubt():
+    bench = training(saves=1)
+    bench.slow, bench.cannot = is_save, lambda errand: NO_STORE
+    bench.notify("spot.reclaim", node="a")
+    bench.notify("node.lost", node="a")
+    ticket = bench.ask("resume", "train", checkpoint=bench.checkpoints("train")[0])
+    bench.wait(60)
+    assert bench.outcomes[ticket].ok
+
+
+def test_a_job_that_exits_after_each_of_its_own_saves_is_restored_every_time():
+    bench = training(method="application")
+    left = Failure(code="job_exited", message="it exited after saving", blame=Blame.PASSING)
+    bench.slow = is_save
+    for _ in range(6):
+        ticket = bench.ask("checkpoint", "train")
+        save = bench.unanswered[-1]
+        fields = {"answered": save.serial, "image": bench.write(save), "failure": left}
+        bench.report("train", Phase.BROKEN, **fields)
+        assert bench.outcomes[ticket].ok and restored(bench) == ("running", save.serial)
+        bench.wait(60)
+
+
+def test_a_server_that_is_not_ready_yet_may_go_on_loading_while_a_deadline_is_far():
+    bench = Bench(rules())
+    bench.node("a")
+    bench.slow = lambda command: isinstance(command, Activate)
+    bench.run("web", server=Server(ready="http://127.0.0.1:8000/", patience=3600))
+    bench.notify("node.maintenance", 1500, node="a")
+    bench.wait(1199)
+    assert not bench.commands(Stop)
+    bench.wait(1)
+    assert bench.commands(Stop)
