@@ -27,6 +27,7 @@ _LARGEST_COPY = 1024**2
 _ALL_COPIES = 8 * 1024**2
 _CLOCKS_DIFFER_BY = 2.0
 _AT_ONCE = 2.0
+_YOUNG = 60.0
 
 
 @dataclass
@@ -68,6 +69,14 @@ class Baseline:
                 names -= len(entries)
                 unseen += (e.path for e in entries if e.kind == "folder" and not _is_hidden(e.path))
         self._earlier = {}
+
+    def settle(self) -> None:
+        """The job is frozen. A file that was new at the last look may have been a passing one."""
+        young_ns = (self._since - _YOUNG) * 1e9
+        for listing in list(self._listings.values()):
+            for was in [each for each in listing.entries.values() if each.mtime_ns > young_ns]:
+                if look(was.path).stamp != was.stamp:
+                    self.update(was.path)
 
     def update(self, path: str) -> None:
         """It has changed, and not in a way that a restore would take back."""

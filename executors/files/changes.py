@@ -146,7 +146,7 @@ class Recorder:
                 change, later = replace(was, before=None), change
                 change.absorb(later)
             elif change.by_job:
-                self._newest_ns = max(self._newest_ns, change.mtime_ns or time.time_ns())
+                self._newest_ns = max(self._newest_ns, change.mtime_ns)
             if len(self._open) >= _SEGMENT:
                 self._number, self._open = self._number + 1, {}
             if earlier := self._open.get(change.path):

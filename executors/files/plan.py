@@ -26,6 +26,7 @@ Purpose = Literal["run", "replica", "drill"]
 _IN_PLACE = ("write", "map")
 """The uses by which a job may write anywhere in a file."""
 _SLACK_NS = 2 * 10**9
+_JOURNALS, _SMALLEST_PAGE = ("journal", "shm", "wal"), 512
 _HIDDEN = re.compile(r"/\.[^/]*")
 
 
@@ -72,6 +73,7 @@ class Planner:
         self._obstructed: set[str] = set()
         self._in_the_way: set[str] = set()
         """What is set aside to make room for a folder. Nothing that lies through it counts."""
+        self._taken_back: set[str] = set()
         self._lost: list[Entry] = []
         self._deleted_folders: list[Entry] = []
         self._plan = Plan()
@@ -82,6 +84,7 @@ class Planner:
         wanted |= {each.path: each for each in self._index.entries}
         with rights.of(owner):
             wanted |= {path: Entry(path, "absent") for path in self._unrecorded(set(wanted))}
+        wanted = {path: Entry(path, "absent") for path in self._journals(wanted)} | wanted
         self._leave_hidden_folders(wanted)
         paths = sorted(filter(self._scope.covers, wanted))
         self._inodes = {each.inode for each in wanted.values()}
@@ -128,6 +131,13 @@ class Planner:
                 else:
                     yield from paths
 
+    def _journals(self, wanted: dict[str, Entry]) -> Iterator[str]:
+        """SQLite's may be too short-lived to be recorded, and it would apply one that is left."""
+        for path, entry in wanted.items():
+            may_change = path in self._changes or entry.use in _IN_PLACE
+            if may_change and entry.size and not entry.size % _SMALLEST_PAGE:
+                yield from (f"{path}-{suffix}" for suffix in _JOURNALS)
+
     def _leave_hidden_folders(self, wanted: dict[str, Entry]) -> None:
         """One such as `.git` that cannot go back whole would be broken by going back in part."""
         tops = {self._hidden_top(each) for each in wanted.values() if each.kind == "unknown"} - {""}
@@ -149,6 +159,9 @@ class Planner:
         if self._in_the_way and not self._in_the_way.isdisjoint(ancestors(wanted.path)):
             now = Entry(now.path, "absent")
         change = self._change_to(wanted, now)
+        database, _, suffix = wanted.path.rpartition("-")
+        if suffix in _JOURNALS and database in self._taken_back:
+            change = Change(now.path, now.mtime_ns, now.inode, by_job=True)
         only_read = wanted.use == "read" and not wanted.written_in
         if self._obstructed and not self._obstructed.isdisjoint(ancestors(wanted.path)):
             self._below_an_obstacle(wanted, now)
@@ -229,6 +242,7 @@ class Planner:
         elif wanted.has_copy:
             plan.set_aside.append(now)
             plan.make += [wanted] * (wanted.kind != "absent")
+            self._taken_back.add(wanted.path)
             self._in_the_way.update([now.path] * (now.kind == "link"))
         elif self._has_only_grown(wanted, now) and now.size > wanted.size:
             plan.truncate.append(wanted)

@@ -29,6 +29,8 @@ _FINISH_PATIENCE = 2.0
 _RUNS_REMEMBERED = 64
 _RECENT_FOLDERS = 50
 _RECENT_FILES = 1000
+_PASSING_NS = 10**9 // 2
+"""A new file that is younger than this may be one that the job makes and deletes all the time."""
 _SHORTEST_POLL = 1.0
 _REST_PER_POLL = 200
 """Polling takes at most this part of a core, however many files and mappings there are."""
@@ -105,6 +107,8 @@ class Tracker:
             self._catch_up(thorough=True)
             uses = self._held_by(pids)
             self._catch_up_with_mappings(uses)
+            with rights.of(self._owner):
+                self._baseline.settle()
             epochs = {path: each.epoch for path, each in self._written.items()}
             entries = self._snapshot.take(epochs, uses, self._unsaved, self.mounts)
             entries = [each for each in entries if self._is_worth_keeping(each)]
@@ -157,7 +161,13 @@ class Tracker:
                 expected = written.mtime_ns if written else known.mtime_ns if known else 0
                 # One long write of the job's has no event until it ends.
                 settled = now.kind == "file" and now.size <= scope.SHARED.each
-                if not settled or now.mtime_ns <= expected or uses.get(now.path) == "map":
+                passing = not written and not known and time.time_ns() - now.mtime_ns < _PASSING_NS
+                if (
+                    passing
+                    or not settled
+                    or now.mtime_ns <= expected
+                    or uses.get(now.path) == "map"
+                ):
                     continue
                 if earlier.get(now.path) == expected:
                     self._note_others(now.path)
@@ -263,7 +273,7 @@ class Tracker:
         shortest = min(now.size, now.size if activity.shortest is None else activity.shortest)
         return Change(
             path=now.path,
-            mtime_ns=now.mtime_ns,
+            mtime_ns=now.mtime_ns or time.time_ns(),
             inode=now.inode,
             shortest=0 if activity.by_job & fanotify.MADE else shortest,
             by_job=True,

@@ -148,3 +148,15 @@ Path("/tmp/local").write_text("2")
     job.move(a)
     job.do("assert Path('/tmp/local').read_text() == '1' and not os.path.exists('/tmp/later')")
     assert set_aside(a.path("/tmp")) == {"later": "2", "local": "2"}
+
+
+def test_no_journal_is_left_that_sqlite_would_apply(bench, work):
+    a, b = bench.start("a", "b")
+    job = Obedient(a, cwd=str(work))
+    job.do("Path('runs.db').write_text('1' * 512)")
+    image = job.save()
+    job.do("Path('runs.db').write_text('2' * 512)")
+    job.crash()
+    (work / "runs.db-journal").write_text("of a transaction that began in the node's last instant")
+    job.restore(b, image)
+    assert contents(work) == {"runs.db": "1" * 512}
