@@ -61,7 +61,7 @@ libc.sigaltstack(struct.pack("PiN", at(stack).value, 0, 4 * MIB), None)
 signal.signal(signal.SIGUSR1, lambda *_: None)
 for step in itertools.count():
     block[::4096] = marks = bytes([step % 256]) * (len(block) // 4096)
-    print(step); time.sleep(0.005)
+    os.write(1, b"%d\\n" % step); time.sleep(0.005)
     assert block[::4096] == marks
 """
 
