@@ -70,7 +70,7 @@ def test_a_deletion_that_cannot_be_undone_is_named(bench, pair):
     a, b = pair
     (task := bench.folder / "queue/task").parent.mkdir()
     (cwd := bench.folder / "work").mkdir()
-    task.write_text("to do")
+    task.write_text("too large for a copy" * 100_000)
     job = Obedient(a, cwd=str(cwd))
     job.do("import tempfile")
     image = job.save()

@@ -11,6 +11,8 @@ import pytest
 
 from decamp.events.reports import Blame, Phase
 from decamp.executors import processes
+from decamp.executors.images import transfer
+from decamp.executors.images.store import open_store
 from support.bench import until
 from support.jobs import COUNTER, python, saver
 from support.owners import NOBODY, OWNERS
@@ -215,7 +217,10 @@ def test_a_damaged_image_is_not_started(bench, pair):
     a, b = pair
     source = bench.member(a, bench.spec(sys.executable, "-c", "import time; time.sleep(600)"))
     image = source.start().save(final=True).image
-    chunk = max(bench.store.glob("jobs/*/chunks/*"), key=lambda path: path.stat().st_size)
+    # The copy of a file that the target has too is never read, so damage there would not show.
+    streams = transfer.read_manifest(open_store(str(bench.store)), image).streams
+    needed = (it for each in streams if not each.name.startswith(".decamp") for it in each.chunks)
+    chunk = bench.store / max(needed, key=lambda it: it.stored or 0).key
     chunk.write_bytes(chunk.read_bytes()[:-1])
     report = bench.member(b, source.spec).prepare(image)
     assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.IMAGE)
