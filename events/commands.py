@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from decamp.events.model import Image, JobSpec, MemberId, Method
+from decamp.events.model import Image, JobSpec, Lease, MemberId, Method
 from decamp.events.values import Instant, Model, Name, Uid
+
+LeaseName = Annotated[str, Field(pattern=r"^\d+-\d+-\d+$")]
 
 
 class _Command(Model):
@@ -43,6 +45,9 @@ class Prepare(MemberCommand):
     """Where each member of a gang is reached in this run, by rank."""
     accept_files: bool = False
     """A file that cannot be put back as the image knew it is taken as it is."""
+    lease: Lease | None = None
+    ended_leases: tuple[LeaseName, ...] = ()
+    """These are removed from the store. Any other of the same rank there fails the command."""
 
 
 class Activate(MemberCommand):
@@ -172,6 +177,8 @@ class Prune(Errand):
     type: Literal["prune"] = "prune"
     through: int
     keep: tuple[int, ...]
+    leases: tuple[LeaseName, ...] = ()
+    """These have ended, and are deleted too."""
 
 
 NOTE = 0
@@ -209,7 +216,21 @@ class Survey(_Command):
     store: str
 
 
+class CheckLease(_Command):
+    """Read a lease's last renewal. A store that cannot be read gives no answer."""
+
+    type: Literal["check_lease"] = "check_lease"
+    job: Uid
+    store: str
+    lease: LeaseName
+    revoke: bool
+    """Do that first."""
+    asked: Instant
+    """By the engine's clock. It comes back in the answer."""
+
+
 JobErrand = Find | Verify | Drill | Prune | Note | Recall
 _ToMember = Prepare | Activate | Save | Release | Stop
-Command = _ToMember | Probe | Orders | Renew | Introduce | Prefetch | Survey | JobErrand
+_ToStore = JobErrand | Survey | CheckLease
+Command = _ToMember | _ToStore | Probe | Orders | Renew | Introduce | Prefetch
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])

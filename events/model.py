@@ -7,7 +7,7 @@ member.
 
 from collections.abc import Collection
 from enum import StrEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -82,7 +82,7 @@ class JobSpec(Plentiful):
     signal: Annotated[str, Field(pattern=r"^[A-Z0-9]{3,8}$")] | None = None
     """The handshake's signal, without `SIG`. Naming one declares that the job can save itself."""
     lease: float | None = Field(default=None, ge=1)
-    """The job is frozen once its node has not heard from the engine for this many seconds."""
+    """Only the engine renews its lease, which then lasts for this many seconds."""
     members: int = Field(default=1, ge=1, le=MAX_MEMBERS)
     """More than one make a gang. Each runs the command on a node of its own, with `gpus` cards."""
     addresses: tuple[str, ...] = ()
@@ -137,6 +137,25 @@ class MemberId(Model):
 
     def __str__(self) -> str:
         return f"{self.job}-{self.epoch}-{self.rank}"
+
+
+class Lease(Model):
+    """A member's right to run. It lies in the store, where any node can see it."""
+
+    FEATURE: ClassVar = "leases"
+
+    member: MemberId
+    granted: int = Field(ge=0)
+    """In milliseconds. It tells apart two runs that a lost journal has given the same epoch."""
+    node: Name
+    incarnation: str
+    instance_id: Name | None = None
+    seconds: float = Field(gt=0)
+    """The member is frozen when it has gone this long without a renewal."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.member.epoch}-{self.member.rank}-{self.granted}"
 
 
 class Gpu(Plentiful):

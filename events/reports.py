@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from decamp.events.model import Image, JobSpec, MemberId, Method, NodeInfo
+from decamp.events.model import Image, JobSpec, Lease, MemberId, Method, NodeInfo
 from decamp.events.values import Instant, Model, Name, Uid
 
 
@@ -108,6 +108,8 @@ class MemberReport(_Report):
     catches_sigterm: bool = False
     """With an exit: one of its processes had a handler for that signal."""
     usage: Usage | None = None
+    rivals: tuple[Lease, ...] = ()
+    """The leases that it found in the store, and for which it was not prepared."""
 
 
 class ErrandReport(_Report):
@@ -123,6 +125,20 @@ class ErrandReport(_Report):
     """From the job's note, for a `Recall`."""
     created: dict[int, Instant] = Field(default_factory=dict)
     """When each checkpoint that a `Recall` found was written."""
+    leases: tuple[Lease, ...] = ()
+    """For a `Recall`."""
+
+
+class LeaseReport(_Report):
+    """The answer to a `CheckLease`."""
+
+    type: Literal["lease"] = "lease"
+    job: Uid
+    lease: str
+    renewal: str
+    """A token that changes with each renewal."""
+    revoked: bool
+    asked: Instant
 
 
 class Holdings(_Report):
@@ -149,11 +165,14 @@ class Claim(_Report):
     """Set if `serial` is a save that has yet to finish."""
     last_resort: int | None = None
     """The checkpoint number of its standing order."""
+    lease: Lease | None = None
 
 
 class Presence(Model):
     member: MemberId
     usage: Usage = Usage()
+    renew: bool = False
+    """The store has failed to renew its lease, so it asks the engine to."""
 
 
 class Heartbeat(_Report):
@@ -168,5 +187,5 @@ class Heartbeat(_Report):
     """Free bytes by UUID, which shows what programs other than ours have taken."""
 
 
-Report = Hello | MemberReport | ErrandReport | Holdings | Claim
+Report = Hello | MemberReport | ErrandReport | LeaseReport | Holdings | Claim
 REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])

@@ -14,6 +14,7 @@ from anyio.abc import ObjectReceiveStream, TaskGroup
 
 from decamp.events.bus import Bus
 from decamp.events.commands import (
+    CheckLease,
     Command,
     Introduce,
     MemberCommand,
@@ -167,6 +168,8 @@ class Agent:
             await self._renew(command)
         elif isinstance(command, Survey):
             self._tasks.start_soon(self._porter.survey, command)
+        elif isinstance(command, CheckLease):
+            self._tasks.start_soon(self._porter.check_lease, command)
         elif isinstance(command, Prefetch):
             self._tasks.start_soon(self._porter.prefetch, command)
         elif isinstance(command, MemberCommand):
@@ -202,7 +205,8 @@ class Agent:
         elif refusal := refuse_job(command.spec, self._info) or self._refuse_cards(command):
             record = Record(phase=Phase.BROKEN, answered=command.serial, failure=refusal)
         else:
-            record = Record(phase=Phase.PREPARING, gpus=command.gpus, lease=command.spec.lease)
+            record = Record(phase=Phase.PREPARING, gpus=command.gpus)
+            record = record.but(lease=command.spec.lease, store_lease=command.lease)
         folder = self._state.folder(command.member)
         await to_thread.run_sync(folder.create)
         if isinstance(command, Prepare):

@@ -1,14 +1,28 @@
 """Work on a job's images that needs only their store. All of it is safe to repeat."""
 
 import contextlib
+import logging
+import time
 from collections.abc import Callable, Iterator
 
-from decamp.events.commands import NOTE, Find, JobErrand, Note, Prune, Recall, Survey, Verify
-from decamp.events.model import Image, JobSpec
-from decamp.events.reports import Blame, ErrandReport, Failure, Holdings
-from decamp.executors.images import ImageError, keys, notes, transfer
+from decamp.events.commands import (
+    NOTE,
+    CheckLease,
+    Find,
+    JobErrand,
+    Note,
+    Prune,
+    Recall,
+    Survey,
+    Verify,
+)
+from decamp.events.model import Image, JobSpec, Lease
+from decamp.events.reports import Blame, ErrandReport, Failure, Holdings, LeaseReport
+from decamp.executors.images import ImageError, keys, leases, notes, transfer
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import Access, Store, open_store
+
+log = logging.getLogger(__name__)
 
 
 def run_errand(location: str, errand: JobErrand, access: Access | None = None) -> ErrandReport:
@@ -16,6 +30,7 @@ def run_errand(location: str, errand: JobErrand, access: Access | None = None) -
     found: list[Image] = []
     damaged: dict[int, Failure] = {}
     created: dict[int, float] = {}
+    held: list[Lease] = []
     failure = spec = None
     try:
         store = open_store(location, access, expect=errand.store)
@@ -27,12 +42,14 @@ def run_errand(location: str, errand: JobErrand, access: Access | None = None) -
                 found = _find(store, errand.job, damaged, lambda _: True)
                 spec = _recall(store, found, created, damaged)
                 found = [image for image in found if image.checkpoint != NOTE]
+                held = leases.read_all(store, errand.job)
             case Note():
                 notes.write(store, errand.job, errand.spec)
             case Verify():
                 _verify(store, errand, damaged)
             case Prune():
                 prune(store, errand.job, errand.through, errand.keep)
+                leases.remove(store, errand.job, errand.leases)
     except ImageError as error:
         failure, damaged = error.failure, {}
     return ErrandReport(
@@ -45,6 +62,29 @@ def run_errand(location: str, errand: JobErrand, access: Access | None = None) -
         damaged=damaged,
         spec=spec,
         created=created,
+        leases=tuple(held),
+    )
+
+
+def run_lease_check(location: str, check: CheckLease, access: Access) -> LeaseReport | None:
+    if time.time() > check.expires:  # It has waited behind others for a store that hangs.
+        return None
+    try:
+        store = open_store(location, access, expect=check.store)
+        if check.revoke:
+            leases.revoke(store, check.job, check.lease)
+        renewal = leases.last_renewal(store, check.job, check.lease)
+    except ImageError as error:
+        log.warning("a lease of %s cannot be checked: %s", check.job, error)
+        return None
+    return LeaseReport(
+        node=check.node,
+        incarnation=check.incarnation,
+        job=check.job,
+        lease=check.lease,
+        renewal=renewal,
+        revoked=check.revoke,
+        asked=check.asked,
     )
 
 

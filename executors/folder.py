@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import Field, ValidationError
 
 from decamp.events.commands import COMMANDS, MemberCommand, Save
-from decamp.events.model import Host, Image, MemberId
+from decamp.events.model import Host, Image, Lease, MemberId
 from decamp.events.reports import Failure, Phase
 from decamp.events.values import Model
 from decamp.executors.failures import ExecutorError
@@ -62,6 +62,9 @@ class Record(Model):
     catches_sigterm: bool = False
     gpus: tuple[str, ...] = ()
     lease: float | None = None
+    """The length that `--lease` gave."""
+    store_lease: Lease | None = None
+    rivals: tuple[Lease, ...] = ()
     boot_id: str | None = None
     """Set by the first shim. Any later one can only clear up after it."""
     cgroups: tuple[Path, ...] = ()
@@ -102,6 +105,9 @@ class MemberFolder:
         self.last_resort = path / "last-resort.json"
         """A save on standing orders. It stands outside the engine's order of commands."""
         self.renewed = path / "renewed"
+        """The uptime from which the engine's last renewal of the lease counts."""
+        self.lease_ends = path / "lease-ends"
+        """The uptime at which the lease runs out, as of the store's last answer."""
         self.file_usage = path / "file-usage.json"
         self.lock = path / "lock"
         self.log = path / "shim.log"
@@ -206,6 +212,13 @@ def parse(model: type[M], data: bytes, path: Path) -> M:
             "upgrade decamp on this node"
         )
     return model.model_validate(fields)
+
+
+def read_uptime(path: Path) -> float:
+    try:
+        return float(path.read_text())
+    except (OSError, ValueError):
+        return 0.0
 
 
 def private(path: str, flags: int) -> int:

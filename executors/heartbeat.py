@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from decamp.events.model import NodeInfo
 from decamp.events.reports import Heartbeat, Presence, Usage
 from decamp.executors import inventory, lease, preflight, processes
+from decamp.executors.folder import read_uptime
+from decamp.executors.lease_term import runs_low
 from decamp.executors.member import Member
 from decamp.executors.methods import gpus
 
@@ -18,7 +20,8 @@ def measure(info: NodeInfo, members: Sequence[Member]) -> Heartbeat:
     present = []
     for member in members:
         pids = processes.family(processes.remembered(member.folder.init), everyone)
-        present.append(Presence(member=member.id, usage=_usage(member, pids, gpu_bytes)))
+        usage = _usage(member, pids, gpu_bytes)
+        present.append(Presence(member=member.id, usage=usage, renew=_needs_renewal(member)))
     return Heartbeat(
         node=info.name,
         incarnation=info.incarnation,
@@ -27,6 +30,12 @@ def measure(info: NodeInfo, members: Sequence[Member]) -> Heartbeat:
         members=tuple(present),
         gpu_free=inventory.gpu_free() if cards else {},
     )
+
+
+def _needs_renewal(member: Member) -> bool:
+    held = member.record.store_lease
+    left = read_uptime(member.folder.lease_ends) - lease.uptime()
+    return held is not None and runs_low(held.seconds, left)
 
 
 def _usage(member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int]) -> Usage:

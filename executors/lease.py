@@ -1,15 +1,37 @@
-"""A job's optional lease. Its shim enforces it, so it holds even if the executor is dead.
+"""A member's lease, without which it does not run. Its shim renews it, and enforces it.
 
-The agent writes down the uptime of the last heartbeat that the engine has answered. The engine
-starts no other copy until a whole lease after it received that heartbeat.
+So a job outlives its executor, NATS and the engine for as long as the store answers. If the store
+does not, the agent writes down the uptime of the last heartbeat that the engine has answered.
 """
 
+import contextlib
+import logging
 import threading
 import time
 
+from decamp.events.commands import Prepare
+from decamp.events.model import Lease
+from decamp.events.reports import Blame, Failure, Phase
+from decamp.executors.ending import end
+from decamp.executors.folder import read_uptime, replace
+from decamp.executors.images import ImageError, leases
+from decamp.executors.images.store import Store, open_store
 from decamp.executors.job import Job
+from decamp.executors.lease_term import RENEWALS, RETRY, Term
+
+log = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.1
+_REVOKED = Failure(
+    code="lease_revoked",
+    message="its lease was revoked while its node was out of touch, so it was ended",
+    blame=Blame.PASSING,
+)
+_OTHER_COPY = Failure(
+    code="other_copy",
+    message="the store holds the lease of another copy, which may be running",
+    blame=Blame.PASSING,
+)
 
 
 def uptime() -> float:
@@ -17,10 +39,23 @@ def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Lease:
-    def __init__(self, job: Job, seconds: float | None) -> None:
+class LeaseKeeper:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._seconds = seconds
+        self._term = Term(job.record.store_lease, job.record.lease)
+        self._lock = threading.Lock()
+        self._look_now = threading.Event()
+
+    def acquire(self, order: Prepare) -> None:
+        """Before any of the job's files is touched. It ends the member if another may be alive."""
+        if lease := order.lease:
+            began = uptime()
+            if rivals := leases.acquire(self._open_store(), lease, order.ended_leases):
+                end(
+                    self._job, Phase.BROKEN, order.serial, failure=_OTHER_COPY, rivals=tuple(rivals)
+                )
+            self._extend(began, renewed=True)
+            threading.Thread(target=self._keep, args=[lease], daemon=True).start()
 
     def await_first(self) -> None:
         """An activation may have been delayed until after the engine gave up on it."""
@@ -28,7 +63,7 @@ class Lease:
             time.sleep(_LOOK_EVERY / 5)
 
     def enforce(self) -> None:
-        if self._seconds is not None:
+        if self._job.record.store_lease or self._job.record.lease:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def honour_renewal(self, *, thaw: bool = True) -> None:
@@ -36,19 +71,55 @@ class Lease:
         with self._job.gate:
             if self._job.lapsed and self._holds():
                 self._job.lapsed = False
+                log.warning("the lease is renewed")
                 if thaw:
                     self._job.thaw()
 
     def _watch(self) -> None:
         while True:
-            if not (self._job.lapsed or self._holds()):
+            if not (self._holds() or self._job.lapsed):
+                log.warning("the lease has run out, so the job is frozen")
                 self._job.lapse()
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_LOOK_EVERY * (1 if self._term.wants_engine(uptime()) else 10))
 
     def _holds(self) -> bool:
-        if self._seconds is None:
-            return True
-        try:
-            return uptime() < float(self._job.folder.renewed.read_text()) + self._seconds
-        except (OSError, ValueError):
-            return False
+        renewed = read_uptime(self._job.folder.renewed)
+        with self._lock:
+            now = uptime()
+            if renewed:
+                self._term.engine_renewed(renewed, now)
+            if self._term.wants_store_now(now):
+                self._look_now.set()
+            return self._term.holds(now)
+
+    def _keep(self, lease: Lease) -> None:
+        pause = lease.seconds / RENEWALS
+        while True:
+            self._look_now.wait(pause)
+            try:
+                self._renew(lease)
+                self._look_now.clear()
+                pause = lease.seconds / RENEWALS
+            except ImageError as error:
+                if pause:
+                    log.warning("the store does not renew the lease: %s", error)
+                pause = 0.0
+                time.sleep(RETRY)
+
+    def _renew(self, lease: Lease) -> None:
+        began, store = uptime(), self._open_store()
+        alive = self._term.shows_life(began)
+        status = leases.renew(store, lease) if alive else leases.status(store, lease)
+        if status == "revoked":
+            end(self._job, Phase.BROKEN, failure=_REVOKED)
+        self._extend(began, renewed=alive and status == "held")
+
+    def _extend(self, since: float, *, renewed: bool) -> None:
+        with self._lock:
+            self._term.not_revoked(since, renewed=renewed)
+        with contextlib.suppress(OSError):  # The agent then asks the engine, which does no harm.
+            replace(self._job.folder.lease_ends, repr(self._term.ends).encode())
+
+    def _open_store(self) -> Store:
+        site = self._job.folder.read_site()
+        return open_store(site.store, site.access, expect=site.host.store)

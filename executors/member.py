@@ -67,6 +67,7 @@ class Member:
             gpus=record.gpus,
             saving=last.method if isinstance(last, Save) else None,
             last_resort=last_resort,
+            lease=record.store_lease,
         )
 
     async def follow(self, shims: Shims) -> None:

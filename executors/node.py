@@ -13,7 +13,7 @@ from anyio import to_thread
 from pydantic import ValidationError
 
 from decamp.events.limits import oversized_host
-from decamp.events.model import Capacity, Host, NodeInfo
+from decamp.events.model import Capacity, Host, Lease, NodeInfo
 from decamp.events.values import describe_invalid
 from decamp.executors import inventory, trial
 from decamp.executors.failures import ExecutorError
@@ -162,7 +162,8 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 
 
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
-    features = set()
+    # An allocation's scheduler ends its processes, and its wrapper keeps out a second one.
+    features = set() if settings.allocation else {Lease.FEATURE}
     if not (no_sandbox or runc.obstacle()):
         features.add("runc")
     if settings.bridge:

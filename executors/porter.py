@@ -5,9 +5,9 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from decamp.events.commands import Drill, JobErrand, Prefetch, Survey
+from decamp.events.commands import CheckLease, Drill, JobErrand, Prefetch, Survey
 from decamp.executors.drill import run_drill
-from decamp.executors.errands import run_errand, run_survey
+from decamp.executors.errands import run_errand, run_lease_check, run_survey
 from decamp.executors.link import Link
 from decamp.executors.node import Node
 from decamp.executors.prefetch import prefetch
@@ -21,6 +21,8 @@ class Porter:
         self._link = link
         self._under_way: set[tuple[str, str, int]] = set()
         self._threads = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
+        self._checks = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
+        """Apart, since a recovery must not wait behind a verification."""
 
     async def survey(self, survey: Survey) -> None:
         site = self._node.site
@@ -28,6 +30,12 @@ class Porter:
             run_survey, site.store, survey, site.access, abandon_on_cancel=True
         )
         self._link.post(Survey, held)
+
+    async def check_lease(self, check: CheckLease) -> None:
+        site = self._node.site
+        work = partial(run_lease_check, site.store, check, site.access)
+        if report := await to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._checks):
+            self._link.post((CheckLease, check.job, check.lease), report)
 
     async def prefetch(self, hint: Prefetch) -> None:
         # On a link that the nodes share, it would slow the save that races the deadline.

@@ -28,10 +28,11 @@ from decamp.executors.folder import MemberFolder, Site, private
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.job import Job
-from decamp.executors.lease import Lease
+from decamp.executors.lease import LeaseKeeper
 from decamp.executors.methods.application import clear_marker
 from decamp.executors.runtimes import cgroup, init, visible_gpus
 from decamp.executors.saving import Saving
+from decamp.executors.shims import start_standby
 from decamp.executors.start import METHODS, Start
 from decamp.executors.stopwatch import Stopwatch
 
@@ -68,7 +69,7 @@ class Shim:
     def __init__(self, folder: MemberFolder) -> None:
         self._folder = folder
         self._job = Job(folder)
-        self._lease = Lease(self._job, self._job.record.lease)
+        self._lease = LeaseKeeper(self._job)
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._held: _Pause | None = None
         self._waits_for_marker = False
@@ -86,6 +87,8 @@ class Shim:
             cgroups = () if allocated else cgroup.plan(name)
             job.write(job.record.but(boot_id=inventory.boot_id(), cgroups=cgroups))
             cgroup.enter(cgroups)
+            if job.record.store_lease:
+                self._standby = start_standby(self._folder)
         threading.Thread(target=self._listen, daemon=True).start()
         if inherited:
             clear_up(job)

@@ -14,6 +14,9 @@ from decamp.executors.failures import Failed
 from decamp.executors.folder import MemberFolder, member_folders, private, replace, ring
 from decamp.executors.runtimes import cgroup
 
+_MODULE = "decamp.executors.shim"
+_STAND_BY = 'read -r _; printf %s "$FOLDER" | "$PYTHON" -P -m "$MODULE"'
+
 
 class Shims:
     """Keeps one shim in reserve, since Python's start would otherwise lie inside a move's pause."""
@@ -53,7 +56,7 @@ class Shims:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         shim = subprocess.Popen(
-            [sys.executable, "-P", "-m", "decamp.executors.shim"],
+            [sys.executable, "-P", "-m", _MODULE],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -61,6 +64,21 @@ class Shims:
         )
         self._children.append(shim)
         return shim
+
+
+def start_standby(folder: MemberFolder) -> subprocess.Popen[bytes]:
+    """A process that starts another shim when the calling one dies, even if the executor has too.
+
+    Otherwise nobody would enforce the member's lease. It is a shell that names neither Python nor
+    decamp, so that a `pkill` of either spares it.
+    """
+    names = {"FOLDER": str(folder.path), "PYTHON": sys.executable, "MODULE": _MODULE}
+    return subprocess.Popen(
+        ["/bin/sh", "-c", _STAND_BY],
+        stdin=subprocess.PIPE,
+        env=os.environ | names,
+        start_new_session=True,
+    )
 
 
 def stop_members(state_dir: Path) -> None:

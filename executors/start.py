@@ -13,7 +13,7 @@ from decamp.executors.hooks import Hooks
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.job import Job
-from decamp.executors.lease import Lease
+from decamp.executors.lease import LeaseKeeper
 from decamp.executors.methods.application import Application
 from decamp.executors.methods.transparent import Transparent
 
@@ -24,7 +24,7 @@ METHODS: dict[str, type[Application | Transparent]] = {
 
 
 class Start:
-    def __init__(self, job: Job, order: Prepare, lease: Lease) -> None:
+    def __init__(self, job: Job, order: Prepare, lease: LeaseKeeper) -> None:
         self._job = job
         self._lease = lease
         self._site = site = job.folder.read_site()
@@ -37,6 +37,7 @@ class Start:
 
     def prepare(self) -> None:
         site, gpus = self._site, self.order.gpus
+        self._lease.acquire(self.order)
         if image := self.order.image:
             heed(refuse_restore(image, site.host, gpus))
             store = open_store(site.store, site.access, expect=site.host.store)

@@ -39,6 +39,8 @@ class JobFacts:
     checkpoints: int = 0
     run_time: float = 0.0
     work_at_risk: float = 0.0
+    lease_expired: bool = False
+    """Its copy on the silent node is frozen or dead."""
 
 
 @dataclass(slots=True)

@@ -51,6 +51,7 @@ _FIELDS = {
         "checkpoints": "int",
         "run_time": "duration",
         "work_at_risk": "duration",
+        "lease_expired": "bool",
     },
     "node": _NODE,
     "target": _NODE,

@@ -12,6 +12,7 @@ JOBS = "jobs"
 
 _MANIFEST = re.compile(r"manifest-(\d+)\.json")
 _CHANGES = re.compile(rf"{JOBS}/[^/]+/changes/(\d+)-(\d+)-(\d+)-(\d+)")
+_LEASE = re.compile(rf"{JOBS}/[^/]+/leases/(\d+-\d+-\d+)")
 _JOB = re.compile(rf"{JOBS}/([^/]+)/")
 _CHECKPOINT = re.compile(rf"{JOBS}/[^/]+/(?:(\d+)/|chunks/(\d+)-)")
 
@@ -41,6 +42,24 @@ def changes_numbers(key: str) -> tuple[int, ...]:
     """A segment's epoch, serial, rank and number. Nothing for any other key."""
     found = _CHANGES.fullmatch(key)
     return tuple(map(int, found.groups())) if found else ()
+
+
+def lease_folder(job: str) -> str:
+    return f"{job_folder(job)}/leases"
+
+
+def lease(job: str, name: str) -> str:
+    return f"{lease_folder(job)}/{name}"
+
+
+def renewal(job: str, name: str) -> str:
+    return f"{lease(job, name)}.renewal"
+
+
+def lease_of(key: str) -> str | None:
+    """The name of the lease that this is. None for any other key."""
+    found = _LEASE.fullmatch(key)
+    return found[1] if found else None
 
 
 def manifest(job: str, checkpoint: int, rank: int) -> str:

@@ -10,6 +10,7 @@ from decamp.events.reports import Claim, MemberReport, Phase
 from decamp.policy.core import (
     estimates,
     gangs,
+    lease_records,
     methods,
     owed,
     rebuild,
@@ -27,7 +28,7 @@ _BEGUN = (Phase.RUNNING, Phase.SAVING, Phase.HELD)
 def outdates(job: Job, report: MemberReport) -> bool:
     """Whether a member has been told more than our records say."""
     who, run = report.member, job.run
-    if who.epoch > job.epoch or report.answered > job.serial:
+    if who.epoch > job.last_epoch or report.answered > job.serial:
         return True
     if report.phase.gone:
         return False
@@ -47,7 +48,7 @@ def catch_up(fleet: Fleet, job: Job | None, node: Node, report: MemberReport) ->
         # A later run may be about to be claimed elsewhere.
         silence.hush(fleet, job, silence.all_heard_by(fleet, node))
         rebuild.recall(fleet, job, node.info.host.store, report.answered)
-        if job.run is None and report.member.epoch > job.epoch:
+        if job.run is None and report.member.epoch > job.last_epoch:
             rebuild.disown(job)
             job.epoch = report.member.epoch
 
@@ -71,7 +72,8 @@ def adopt(fleet: Fleet, claim: Claim) -> None:
     awaited = job is not None and job.awaits(who)
     if (run and current and claim.serial <= run.serial) or who.rank >= claim.spec.members:
         return
-    superseded = job is not None and who.epoch <= job.epoch and not (current or awaited)
+    expected = current or awaited or (job and lease_records.is_found(job, who, claim.incarnation))
+    superseded = job is not None and who.epoch <= job.last_epoch and not expected
     # If it never ran, nothing says that it is still meant to.
     if superseded or claim.phase not in _BEGUN or node.lost_at is not None:
         stop = Stop(member=who, serial=claim.serial + 1, **owed.address(fleet, node))
@@ -95,7 +97,9 @@ def adopt(fleet: Fleet, claim: Claim) -> None:
         held=claim.phase is Phase.HELD,
         last_resort=claim.last_resort,
     )
-    job.noted = node.info.host.store
+    job.noted, job.borrowed = node.info.host.store, False
+    if claim.lease:
+        lease_records.adopt(job, claim.lease, job.noted)
     rebuild.recall(fleet, job, job.noted, claim.last_resort or 0)
     silence.hush(fleet, job, fleet.now)
     _gathered(fleet, job)
@@ -136,7 +140,7 @@ def _start_over(fleet: Fleet, job: Job, epoch: int) -> None:
     rebuild.disown(job)
     job.strays = [stray for stray in job.strays if stray.id.epoch != epoch]
     saves.disappoint(fleet, job, "was not saved: the engine's records were out of date")
-    job.epoch, job.unvouched = epoch, True
+    job.highest_epoch, job.epoch, job.unvouched = job.last_epoch, epoch, True
     job.comeback, job.doubt, job.berth, job.exit_code = None, None, [], None
     job.chores = {serial: each for serial, each in job.chores.items() if each.awaited}
 

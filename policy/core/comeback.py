@@ -16,6 +16,7 @@ from decamp.policy.core import (
     allocations,
     drills,
     ladder,
+    leases,
     network,
     placement,
     preemption,
@@ -161,6 +162,9 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
         return  # Its last members are being stopped, and hold cards that it may want again.
     if fleet.now < way.not_before:
         _wait(fleet, job, way, "pausing before it is started again", settled=False)
+        return
+    if waits_for := leases.in_the_way(job):
+        _wait(fleet, job, way, waits_for, settled=False)
         return
     if job.recalling and not (way.may_start_cold and fleet.now >= doubt_due):
         _wait(fleet, job, way, "looking in the store for its checkpoints", settled=False)

@@ -49,6 +49,7 @@ def observe(fleet: Fleet, report: ErrandReport) -> None:
         return  # It stays owed.
     elif chore.kind == "recall":
         rebuild.recalled(fleet, job, report, chore.numbers)
+    job.leases = [each for each in job.leases if each.lease.name not in chore.leases]
     job.chores.pop(report.serial, None)
     if chore.kind == "prune" and job.live:  # Nothing waits on it, so it needs no second look.
         fleet.out.records["jobs", job.uid] = fleet.owing[job.uid] = None
@@ -70,7 +71,7 @@ def _found(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> bool:
             saves.commit(fleet, job, doubt, images, None)
         elif run is None:
             tally.end_race(fleet, job, won=False)
-            saves.disappoint(fleet, job, "was not saved: its run ended first")
+            saves.disappoint(fleet, job, "was not saved: the store holds no image of its last save")
         return True
     if run is None or run.step in _SETTLING or chore.numbers != runs.unanswered(run):
         return True

@@ -1,6 +1,6 @@
 """The state, as the rules' conditions see it."""
 
-from decamp.policy.core import estimates
+from decamp.policy.core import estimates, lease_records
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Condition, Job, Node
 from decamp.rules import EventFacts, Facts, JobFacts, NodeFacts
@@ -22,6 +22,7 @@ def about(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) -> 
         checkpoints=len(job.good_checkpoints),
         run_time=fleet.now - run.started if run and run.started is not None else 0.0,
         work_at_risk=estimates.work_at_risk(fleet, job),
+        lease_expired=lease_records.has_expired(fleet, job, node.name),
     )
     return Facts(now=fleet.now, job=known, node=node, event=event)
 

@@ -67,6 +67,21 @@ class Pulse:
 
 
 @dataclass(slots=True)
+class LeaseWatch:
+    """What has been read of a lease. It is not journalled, since its times are this leader's."""
+
+    heard: Instant
+    """The engine's last renewal counts from no later than this."""
+    renewal: str | None = None
+    since: Instant = 0.0
+    """When that renewal was first reported."""
+    renewing: bool = False
+    expired: bool = False
+    revoking: bool = False
+    next_check: Instant = 0.0
+
+
+@dataclass(slots=True)
 class Scan:
     """A `checkpoints rescan` under way. It is not journalled, since it can simply be run again."""
 
@@ -121,6 +136,10 @@ class Fleet:
         """The same times, in order."""
         self.near_onsets: tuple[Instant, list[Instant]] | None = None
         """A cache of the brake's, and when it was made."""
+        self.lease_watches: dict[str, dict[str, LeaseWatch]] = {}
+        """By job and lease."""
+        self.inherited = {uid: job.epoch for uid, job in self.jobs.items() if job.run}
+        """The runs of an earlier leader, which may have told them more than the journal says."""
         self.scans: dict[str, Scan] = {}
         self.rule_errors: Counter[str] = Counter()
         self.reload_error: str | None = None

@@ -10,6 +10,8 @@ from decamp.policy.core import (
     comeback,
     endings,
     gangs,
+    lease_records,
+    leases,
     runs,
     saves,
 )
@@ -26,6 +28,7 @@ def observe(fleet: Fleet, report: MemberReport) -> None:
         adoption.catch_up(fleet, job, node, report)
         if job is None or not report.phase.gone:
             return
+    leases.observe_member(fleet, job, report)
     for stray in job.strays:
         if report.phase.gone and (stray.id, stray.node) == (report.member, report.node):
             job.strays.remove(stray)
@@ -64,6 +67,8 @@ def activate(fleet: Fleet, job: Job, run: Run) -> None:
     if prepared and alone:
         run.laps = runs.laps(member.report for member in run.members)
         runs.take_step(fleet, job, run, Step.ACTIVATING)
+        lease_records.forget_ended(job)
+        job.borrowed = False
         if (server := job.spec.server) and server.ready:
             patience = format_duration(server.patience)
             reason = f"starting on {run.where}; its readiness URL has {patience} to answer 2xx"

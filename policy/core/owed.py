@@ -21,7 +21,7 @@ from decamp.events.commands import (
 )
 from decamp.events.model import Image, MemberId
 from decamp.events.reports import Heartbeat
-from decamp.policy.core import network, replicas, silence
+from decamp.policy.core import lease_records, network, replicas, silence
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Checkpoint, Chore, Job, Node, Run, Step
 
@@ -84,9 +84,13 @@ def reconcile(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
             # In a save the GPU's memory is counted as the host's, or twice.
             if job and job.run and job.run.step is Step.RUNNING:
                 member.measure(usage)
-            if job and job.spec.lease and fleet.now >= job.hush_until:
+            if job and (fleet.now >= job.hush_until if job.spec.lease else presence.renew):
                 leased.append(who)
-        elif job is None or who.epoch > job.epoch:
+        elif (
+            job is None
+            or who.epoch > job.last_epoch
+            or lease_records.is_found(job, who, beat.incarnation)
+        ):
             ask_for_claim(fleet, node, who)
         elif job.awaits(who):
             if who.rank not in job.found:
@@ -119,10 +123,11 @@ def base_of(job: Job, draft: Checkpoint, rank: int) -> Image | None:
     return next((each.images[rank] for each in job.checkpoints if each.number == draft.base), None)
 
 
-def to_store(fleet: Fleet, store: str) -> dict[str, Any] | None:
+def to_store(fleet: Fleet, store: str, needs: str | None = None) -> dict[str, Any] | None:
     """Address the nodes that reach a store in turn, so that one bad node cannot block an errand."""
     reaching = fleet.index.reaching[store]
-    if (name := next(iter(reaching), None)) is None:
+    able = (it for it in reaching if needs is None or needs in fleet.nodes[it].info.features)
+    if (name := next(able, None)) is None:
         return None
     reaching.move_to_end(name)
     return address(fleet, fleet.nodes[name]) | {"store": store}
@@ -153,12 +158,14 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
     run = job.run
     if run is None or run.serial != serial:
         return Stop(member=next(each.id for each in job.strays if each.serial == serial), **common)
-    common["member"] = MemberId(job=job.uid, epoch=run.epoch, rank=rank)
+    common["member"] = member = MemberId(job=job.uid, epoch=run.epoch, rank=rank)
     if run.step is Step.PREPARING:
         source = replicas.checkpoint(fleet, job.seed) if run.warm and job.seed else run.source
         image = source.images[rank] if source else None
         gpus, peers = run.members[rank].gpus, network.peers(fleet, job, run)
         common["accept_files"] = job.comeback is not None and job.comeback.accept_files
+        common["lease"] = lease_records.granted_to(job, member)
+        common["ended_leases"] = lease_records.ended_names(job, rank)
         return Prepare(spec=job.spec, gpus=gpus, image=image, peers=peers, **common)
     if run.step is Step.ACTIVATING:
         return Activate(**common)
@@ -191,7 +198,7 @@ def _run_errand(fleet: Fleet, job: Job, serial: int, chore: Chore) -> bool:
     elif chore.kind == "recall":
         command = Recall(**common)
     elif chore.kind == "prune":
-        command = Prune(through=serial, keep=chore.numbers, **common)
+        command = Prune(through=serial, keep=chore.numbers, leases=chore.leases, **common)
     else:
         wanted = [each for each in job.checkpoints if each.number in chore.numbers]
         common["images"] = tuple(image for each in wanted for image in each.images_of(chore.rank))

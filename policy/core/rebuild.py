@@ -8,7 +8,7 @@ import itertools
 
 from decamp.events.api import JobOutcome, Outcome
 from decamp.events.commands import Recall, Survey
-from decamp.events.model import Image, JobSpec, JobState, MemberId
+from decamp.events.model import Image, JobSpec, JobState, Lease, MemberId
 from decamp.events.reports import ErrandReport, Holdings
 from decamp.policy.core import owed, replicas, runs, silence
 from decamp.policy.core.fleet import Fleet, Refused, Scan
@@ -42,7 +42,9 @@ def recalled(fleet: Fleet, job: Job, report: ErrandReport, expected: tuple[int, 
     for number, images in stored.items():
         if number not in known and number not in unsettled and runs.is_whole(job.spec, images):
             store, at = images[0].origin.host.store, report.created.get(number, fleet.now)
-            job.checkpoints.append(Checkpoint(number, at, "", store, images[0].method, 0.0, images))
+            method = images[0].method
+            job.checkpoints.append(Checkpoint(number, at, "", store, method, 0.0, images))
+            job.checkpoints[-1].pinned = job.borrowed  # Another fleet may count on it.
         job.serial = max(job.serial, number)
     job.checkpoints.sort(key=_place_in_history)
     # A gang's images may be whole and yet not of one instant. Such a set is deleted at once, so
@@ -125,6 +127,7 @@ def _revive(fleet: Fleet, report: ErrandReport) -> JobOutcome:
         )
         return JobOutcome(job=name, ok=True, message=f"not brought back: {why}")
     job = enrol(fleet, report.job, spec)
+    job.borrowed = not any(_is_ours(fleet, each) for each in report.leases)
     recalled(fleet, job, report)
     job.serial += _SERIAL_GAP
     job.unvouched, job.noted = True, job.checkpoints[-1].store
@@ -133,9 +136,17 @@ def _revive(fleet: Fleet, report: ErrandReport) -> JobOutcome:
         f"found in the store at checkpoint {job.checkpoints[-1].number}; it may have finished, or "
         "be on a node that is out of touch. If not, `decamp resume` starts it"
     )
+    if job.borrowed:
+        reason += ". It may be another fleet's, so its checkpoints are pinned"
     fleet.set_state(job, JobState.SUSPENDED, reason)
     fleet.say(job, "found", reason, cause="manual")
     return JobOutcome(job=name, ok=True, message=reason)
+
+
+def _is_ours(fleet: Fleet, lease: Lease) -> bool:
+    """Names repeat from one fleet to another, but the id of a node's state folder does not."""
+    node = fleet.nodes.get(lease.node)
+    return node is not None and node.info.state_id == lease.incarnation.partition("/")[2]
 
 
 def _conclude(fleet: Fleet, ticket: str, scan: Scan) -> None:

@@ -10,6 +10,10 @@ _REMEMBER_AT_LEAST = 3600.0
 
 
 def apply(fleet: Fleet, job: Job) -> None:
+    over = job.state.ended and not (fleet.is_resumable(job) and job.checkpoints)
+    if job.borrowed and over and not (replicas.lent(fleet, job) or job.waiters):
+        _give_back(fleet, job)
+        return
     if _unsure(fleet, job):
         fleet.wake(job, job.hush_until)
         return
@@ -17,8 +21,9 @@ def apply(fleet: Fleet, job: Job) -> None:
     if job.litter and not (job.strays or (job.run and job.run.step is Step.STOPPING)):
         store, job.litter = job.litter, None
         sweep(fleet, job, store)
-    over = job.state.ended and not (fleet.is_resumable(job) and job.checkpoints)
     _keep_note(fleet, job, over)
+    if over:
+        _sweep_leases(fleet, job)
     wanted = fleet.wanted(job)
     if job.comeback or (wanted and wanted.leaves):
         return  # Any of them may yet be needed as a rung of the ladder.
@@ -34,7 +39,7 @@ def apply(fleet: Fleet, job: Job) -> None:
         fleet.out.records["images", job.uid] = None
         for store in dict.fromkeys(each.store for each in dropped):
             sweep(fleet, job, store)
-    if expired and not (job.checkpoints or job.chores or job.strays):
+    if expired and not (job.checkpoints or job.chores or job.strays or job.leases):
         if fleet.now >= job.since + _REMEMBER_AT_LEAST:
             _forget(fleet, job)
         else:
@@ -60,14 +65,38 @@ def sweep(fleet: Fleet, job: Job, store: str) -> None:
         for serial, chore in job.chores.items()
         if (chore.kind, chore.store) != ("prune", store)
     }
-    job.chores[job.next_serial()] = Chore("prune", store, keep)
+    leases = _ended_leases(job, store) if job.state.ended else ()
+    job.chores[job.next_serial()] = Chore("prune", store, keep, leases=leases)
     fleet.out.records["jobs", job.uid] = None
     fleet.owing[job.uid] = None
 
 
 def _unsure(fleet: Fleet, job: Job) -> bool:
     """Records were lost, so we do not know which images count, or who is writing one."""
-    return job.unvouched or fleet.now < job.hush_until or job.recalling
+    found = job.unvouched or job.borrowed or any(each.state == "found" for each in job.leases)
+    return found or fleet.now < job.hush_until or job.recalling
+
+
+def _give_back(fleet: Fleet, job: Job) -> None:
+    """It was found in the store and has never run here. Only our record of it is dropped."""
+    if job.checkpoints or job.chores or job.leases:
+        job.checkpoints, job.chores, job.leases = [], {}, []
+        fleet.out.records.update({("jobs", job.uid): None, ("images", job.uid): None})
+    if fleet.now >= job.since + _REMEMBER_AT_LEAST and not job.strays:
+        _forget(fleet, job)
+    else:
+        fleet.wake(job, job.since + _REMEMBER_AT_LEAST)
+
+
+def _sweep_leases(fleet: Fleet, job: Job) -> None:
+    ordered = {name for chore in job.chores.values() for name in chore.leases}
+    for store in dict.fromkeys(each.store for each in job.leases):
+        if not ordered.issuperset(_ended_leases(job, store)):
+            sweep(fleet, job, store)
+
+
+def _ended_leases(job: Job, store: str) -> tuple[str, ...]:
+    return tuple(it.lease.name for it in job.leases if (it.state, it.store) == ("ended", store))
 
 
 def _keep_note(fleet: Fleet, job: Job, over: bool) -> None:

@@ -15,6 +15,7 @@ from decamp.policy.core import (
     drills,
     errands,
     gangs,
+    leases,
     lifecycle,
     methods,
     move_checks,
@@ -57,6 +58,7 @@ def review(fleet: Fleet, job: Job) -> None:
     drills.call_off(fleet, job)
     proof.drill_if_due(fleet, job)
     errands.look_behind_silence(fleet, job)
+    leases.review(fleet, job)
     retention.apply(fleet, job)
 
 

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 from decamp.events.model import Image, JobSpec, JobState, MemberId
 from decamp.events.reports import MemberReport
 from decamp.events.values import Instant
-from decamp.policy.core import allocations, conditions, estimates, facts, preemption, tickets
+from decamp.policy.core import (
+    allocations,
+    conditions,
+    estimates,
+    facts,
+    lease_records,
+    preemption,
+    tickets,
+)
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import (
     Checkpoint,
@@ -21,7 +29,7 @@ from decamp.policy.core.state import (
 
 
 def begin(fleet: Fleet, job: Job, seats: list[Seat], source: Checkpoint | None) -> Run:
-    job.epoch += 1
+    job.epoch = job.last_epoch + 1
     job.berth = []
     job.allocated |= any(fleet.nodes[seat.node].info.allocation for seat in seats)
     members = [Member(seat.node, seat.gpus, pool=fleet.nodes[seat.node].pool) for seat in seats]
@@ -40,6 +48,7 @@ def begin(fleet: Fleet, job: Job, seats: list[Seat], source: Checkpoint | None) 
         # The best guess at its size until the first heartbeat.
         member.gpu_bytes = image.origin.gpu_bytes
         member.host_bytes = max(image.size - member.gpu_bytes, 0)
+    lease_records.grant(fleet, job, run)
     state = JobState.PENDING if job.state is JobState.PENDING else JobState.RESTORING
     fleet.set_state(job, state, f"starting on {run.where}")
     return run
@@ -106,6 +115,8 @@ def give_up(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) -> N
     job.progress = job.progress_at(fleet.now)
     job.run, job.last_node = None, run.node
     job.failed_saves, job.retry_at = 0, 0.0
+    if run.step is Step.PREPARING and fleet.inherited.get(job.uid) != run.epoch:
+        lease_records.end_run(fleet, job, run.epoch)  # It was never told to run.
     if run.last_resort is not None:  # A save that the node tried alone may have left something.
         job.litter = fleet.nodes[run.node].info.host.store
     if run.started is not None:

@@ -3,6 +3,7 @@
 import bisect
 
 from decamp.events.values import Instant
+from decamp.policy.core import lease_records
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Intent, Job, Node, Run
 
@@ -59,7 +60,7 @@ def note(fleet: Fleet, node: Node) -> None:
 def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
     """When much of the fleet falls silent at once, the fault is likelier to be the network's."""
     since = fleet.silences.get(run.node_for(intent)) if intent.fence else None
-    if since is None:
+    if since is None or lease_records.has_expired(fleet, job, run.node_for(intent)):
         return None
     together = _count_around(fleet.onsets, since)
     heard = sum(map(len, fleet.index.reaching.values()))

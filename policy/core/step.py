@@ -2,7 +2,15 @@
 
 from decamp.events.api import Request
 from decamp.events.model import Owner
-from decamp.events.reports import Claim, ErrandReport, Heartbeat, Hello, Holdings, MemberReport
+from decamp.events.reports import (
+    Claim,
+    ErrandReport,
+    Heartbeat,
+    Hello,
+    Holdings,
+    LeaseReport,
+    MemberReport,
+)
 from decamp.events.values import Instant
 from decamp.policy.core import (
     admission,
@@ -11,6 +19,7 @@ from decamp.policy.core import (
     comeback,
     errands,
     junk,
+    leases,
     lifecycle,
     nodes,
     notices,
@@ -89,6 +98,9 @@ def _take(fleet: Fleet, message: Input) -> None:
         case ErrandReport():
             for _ in fleet.each("reports", [message.job]):
                 errands.observe(fleet, message)
+        case LeaseReport():
+            for _ in fleet.each("reports", [message.job]):
+                leases.observe(fleet, message)
         case Claim():
             for _ in fleet.each("reports", [message.member.job]):
                 adoption.adopt(fleet, message)

@@ -72,6 +72,12 @@ rules:
     on: node.lost
     do: recover
 
+  # The node has reached neither the engine nor the store, so the job is dead or frozen there.
+  - name: default-dead-node
+    on: node.silent
+    when: job.lease_expired && (job.checkpoints > 0 || job.work_at_risk < duration('10m'))
+    do: recover
+
   # Silence after a reclaim's deadline means that the machine was taken.
   - name: default-silent-after-reclaim
     on: node.silent
@@ -79,7 +85,14 @@ rules:
     for: 2m
     do: recover
 
-  # Any other silent node may still be running the job, and a second copy could do harm.
+  # A job that was never saved has all its work in that copy, and the node may only be cut off.
+  - name: default-dead-node-unsaved
+    on: node.silent
+    when: job.lease_expired
+    for: 30m
+    do: recover
+
+  # Any other silent node may still be running the job.
   - name: default-silent-wait
     on: node.silent
     do: ignore

@@ -241,7 +241,7 @@ class Promises:
         holders: dict[str, Copy] = {}
         amnesia = self.amnesia
         for uid, copies in self._world.around.copies.items():
-            leased = _rivals([copy for copy in copies if copy.lease and copy.computing])
+            leased = _rivals([copy for copy in copies if copy.keeper.strict and copy.computing])
             if leased and not (amnesia.rolled_back and uid in amnesia.misled):
                 yield f"a leased job computes in several places: {leased}"
             if uid in amnesia.misled:

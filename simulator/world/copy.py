@@ -9,7 +9,7 @@ from decamp.events.compatibility import refuse_dump, refuse_restore
 from decamp.events.model import Image, MemberId, NodeInfo, Origin
 from decamp.events.reports import Blame, Failure, Phase, Usage
 from decamp.simulator.world.clock import Action, Clock, Timer
-from decamp.simulator.world.lease import Lease
+from decamp.simulator.world.lease import LeaseKeeper
 from decamp.simulator.world.link import Link, Transfer
 from decamp.simulator.world.seams import Mishap
 from decamp.simulator.world.store import UNAVAILABLE, Store, Stored
@@ -22,6 +22,8 @@ _NO_HANDLER = Failure(
 )
 _LAPSED = Failure(code="lease_lapsed", message="it is frozen", blame=Blame.PASSING)
 _OUT_OF_TURN = Failure(code="out_of_turn", message="it cannot do that now", blame=Blame.PASSING)
+_REVOKED = Failure(code="lease_revoked", message="its lease was revoked", blame=Blame.PASSING)
+_OTHER_COPY = Failure(code="other_copy", message="another may be running", blame=Blame.PASSING)
 _GONE = Failure(code="gone", message="the job is gone from here", blame=Blame.PASSING)
 _REBOOTED = Failure(code="rebooted", message="its machine was restarted", blame=Blame.PASSING)
 _ACTIVITIES: dict[Phase, Activity] = {
@@ -88,8 +90,9 @@ class Copy:
         """The standing order that it has been given to carry out."""
         self._around, self._changed, self._local_time = around, changed, local_time
         self._account = around.accounts[member.job]
-        lease = self._account.spec.lease
-        self.lease = Lease(around.clock, lease, self._heed_lease) if lease else None
+        self.keeper = LeaseKeeper(
+            around.clock, around.store, self._account.spec.lease, self._heed_lease, self._revoked
+        )
         self._orders: dict[int, MemberCommand] = {}
         self._began = self.since
         self._task: Timer | Transfer | None = None
@@ -148,6 +151,7 @@ class Copy:
         self, phase: Phase, serial: int | None = None, *, cause: str | None = None, **result: Any
     ) -> None:
         self._enter(phase)
+        self.keeper.stop()
         self._close(phase.value if cause is None else cause)
         self._account.count_copies(-1, self.since)
         self._around.copies[self.id.job].remove(self)
@@ -178,6 +182,10 @@ class Copy:
     def _activity(self) -> Activity | None:
         return "waiting" if self.frozen else _ACTIVITIES.get(self.phase)
 
+    @property
+    def _reaches_store(self) -> bool:
+        return self._around.store.answers(self.node.incarnation)
+
     def _close(self, cause: str) -> None:
         self._account.end(self.id.epoch, cause)
 
@@ -189,16 +197,19 @@ class Copy:
         self._task = None
         if phase is Phase.RUNNING:
             self._final = False
-            self.frozen = self.lease is not None and not self.lease.holds
+            self.frozen = not self.keeper.holds
             self.pace()
 
     def _heed_lease(self) -> None:
         if self.phase is Phase.PREPARED:
             self._next()
-        elif self.phase is Phase.RUNNING:
+        elif self.phase is Phase.RUNNING and self.frozen == self.keeper.holds:
             self._enter(Phase.RUNNING)
-        elif self.phase is Phase.SAVING and self.lease and not self.lease.holds:
+        elif self.phase is Phase.SAVING and not self.keeper.holds:
             self.frozen = True  # It thaws only between saves.
+
+    def _revoked(self) -> None:
+        self.end(Phase.BROKEN, cause="stopped", failure=_REVOKED)
 
     def _next(self) -> None:
         unasked = self.last_resort if self.phase is Phase.RUNNING else None
@@ -206,7 +217,7 @@ class Copy:
         if self._busy or order is None:
             return
         starts = isinstance(order, Activate) and self.phase is Phase.PREPARED
-        if starts and self.lease and not self.lease.holds:
+        if starts and not self.keeper.holds:
             return
         self._busy, self._began = True, self._around.clock.now
         self._obey(order)
@@ -257,13 +268,19 @@ class Copy:
     def _prepare(self, order: Prepare) -> None:
         store, workload = self._around.store, self._account.workload
         self.gpus, self.source = order.gpus, order.image
+        if order.lease and not self._reaches_store:
+            self.end(Phase.BROKEN, order.serial, failure=UNAVAILABLE)
+            return
+        if order.lease and (rivals := self.keeper.acquire(order.lease, order.ended_leases)):
+            self.end(Phase.BROKEN, order.serial, failure=_OTHER_COPY, rivals=rivals)
+            return
         mishap = self._around.mishap(order)
         refusal = order.image and refuse_restore(order.image, self.node.host, order.gpus)
 
         def loaded() -> None:
             failure = refusal or (mishap.failure if mishap else None)
             if order.image and not failure:
-                stored = store.read(order.image) if store.available else UNAVAILABLE
+                stored = store.read(order.image) if self._reaches_store else UNAVAILABLE
                 if isinstance(stored, Failure):
                     failure = stored
                 elif order.image.job == self.id.job:  # A replica's work begins at nothing.
@@ -290,7 +307,7 @@ class Copy:
     def _save(self, order: Save) -> None:
         store = self._around.store
         self._enter(Phase.SAVING)
-        if not store.available:
+        if not self._reaches_store:
             refusal: Failure | None = UNAVAILABLE
         elif self.frozen:
             refusal = _LAPSED
@@ -318,7 +335,7 @@ class Copy:
     def _commit(self, order: Save, draft: Stored) -> None:
         store, latest = self._around.store, self.last_resort or self._orders[order.serial]
         final = isinstance(latest, Save) and latest.final
-        if not store.available:
+        if not self._reaches_store:
             if final:  # A write that failed may yet land, so the job stays frozen.
                 self._work(_COMMIT_RETRY, store.writes, lambda: self._commit(order, draft))
             else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from decamp.events.model import Gpu, Host, JobSpec, NodeInfo, Owner
+from decamp.events.model import Gpu, Host, JobSpec, Lease, NodeInfo, Owner
 
 NO_HEARTBEAT = 1e9
 """A node with this interval is never found silent, and is sent no command twice."""
@@ -32,7 +32,8 @@ def node_info(
         driver=driver if uuids else None,
         gpus=tuple(Gpu(uuid=uuid, chip=chip, memory=gpu_memory) for uuid in uuids),
     )
-    fields.setdefault("heartbeat", NO_HEARTBEAT)
+    if fields.setdefault("heartbeat", NO_HEARTBEAT) < NO_HEARTBEAT:
+        fields.setdefault("features", frozenset({Lease.FEATURE}))
     return NodeInfo(name=name, boot_id="", state_id="", host=host, **fields)
 
 

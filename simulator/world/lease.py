@@ -1,26 +1,79 @@
-"""A copy's lease, as its shim enforces it."""
+"""A copy's lease, as its shim renews and enforces it."""
 
+import math
+from collections.abc import Collection
+from functools import partial
+
+from decamp.events.model import Lease
 from decamp.events.values import Instant
+from decamp.executors.lease_term import RENEWALS, RETRY, Term
 from decamp.simulator.world.clock import Action, Clock, Timer
+from decamp.simulator.world.store import Store
 
 
-class Lease:
-    """`changed` is called when it is renewed, and when it runs out."""
+class LeaseKeeper:
+    """`changed` is called when the lease is renewed, and when it runs out."""
 
-    def __init__(self, clock: Clock, seconds: float, changed: Action) -> None:
-        self.seconds = seconds
-        self._clock, self._changed = clock, changed
-        self._ends: Instant = 0.0
-        self._timer: Timer | None = None
+    def __init__(
+        self, clock: Clock, store: Store, strict: float | None, changed: Action, revoked: Action
+    ) -> None:
+        self.strict = strict
+        self.lease: Lease | None = None
+        self._clock, self._store, self._changed, self._revoked = clock, store, changed, revoked
+        self._term = Term(None, strict)
+        self._end: Timer | None = None
+        self._renewal: Timer | None = None
 
     @property
     def holds(self) -> bool:
-        return self._clock.now < self._ends
+        return self._term.holds(self._clock.now)
 
-    def renew(self, since: Instant) -> None:
-        if since + self.seconds > self._ends:
-            if self._timer:
-                self._timer.cancel()
-            self._ends = since + self.seconds
-            self._timer = self._clock.at(self._ends, self._changed)
-            self._changed()
+    @property
+    def runs_low(self) -> bool:
+        return self.lease is not None and self._term.wants_engine(self._clock.now)
+
+    def acquire(self, lease: Lease, ended: Collection[str]) -> tuple[Lease, ...]:
+        """Returns the leases that are in its way."""
+        if rivals := self._store.leases.acquire(lease, ended):
+            return rivals
+        self.lease, self._term = lease, Term(lease, self.strict)
+        self._term.not_revoked(self._clock.now, renewed=True)
+        self._renew_after(lease, lease.seconds / RENEWALS)
+        self._note_end()
+        return ()
+
+    def engine_renewed(self, since: Instant) -> None:
+        self._term.engine_renewed(since, self._clock.now)
+        if self.lease and self._term.wants_store_now(self._clock.now):
+            self._renew_after(self.lease, 0.0)
+        self._note_end()
+
+    def stop(self) -> None:
+        for timer in filter(None, (self._end, self._renewal)):
+            timer.cancel()
+
+    def _renew_after(self, lease: Lease, seconds: float) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+        self._renewal = self._clock.after(seconds, partial(self._renew, lease))
+
+    def _renew(self, lease: Lease) -> None:
+        if not self._store.answers(lease.incarnation):
+            self._renew_after(lease, RETRY)
+            return
+        now, folder = self._clock.now, self._store.leases
+        alive = self._term.shows_life(now)
+        status = folder.renew(lease) if alive else folder.status(lease)
+        if status == "revoked":
+            self._revoked()
+            return
+        self._term.not_revoked(now, renewed=alive and status == "held")
+        self._renew_after(lease, lease.seconds / RENEWALS)
+        self._note_end()
+
+    def _note_end(self) -> None:
+        if self._end:
+            self._end.cancel()
+        if self.holds and math.isfinite(self._term.ends):
+            self._end = self._clock.at(self._term.ends, self._changed)
+        self._changed()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from decamp.events.commands import (
+    CheckLease,
     Command,
     Drill,
     Introduce,
@@ -129,10 +130,13 @@ class Machine:
             self._orders_on_disk = self._vigil.orders
         elif isinstance(command, Renew):
             for copy in self.live:
-                if copy.lease and copy.id in command.members:
-                    copy.lease.renew(command.uptime)
+                if copy.id in command.members:
+                    copy.keeper.engine_renewed(command.uptime)
         elif isinstance(command, Survey):
             self._send(self._around.store.survey(command))
+        elif isinstance(command, CheckLease):
+            if self._around.store.answers(self.info.incarnation) and self._now <= command.expires:
+                self._send(self._around.store.check_lease(command))
         elif isinstance(command, Drill) and self._now <= command.expires:
             self._drill(command)
         elif isinstance(command, JobErrand) and self._now <= command.expires:
@@ -253,13 +257,14 @@ class Machine:
             gpus=copy.gpus,
             saving=last.method if isinstance(last, Save) else None,
             last_resort=begun.serial if begun else self._vigil.number_for(member),
+            lease=copy.keeper.lease,
         )
         self._send(claim)
 
     def _changed(self, member: MemberId) -> None:
         self._report(member)
         copy = self.copies[member]
-        if copy.lease and copy.phase is Phase.PREPARED and self.connected:
+        if copy.keeper.strict and copy.phase is Phase.PREPARED and self.connected:
             self._beat()  # It cannot start before its lease is granted.
 
     def _hello(self) -> None:
@@ -296,10 +301,13 @@ class Machine:
             incarnation=info.incarnation,
             at=self._now,
             uptime=clock.now,
-            members=tuple(Presence(member=copy.id, usage=copy.usage) for copy in live),
+            members=tuple(
+                Presence(member=copy.id, usage=copy.usage, renew=copy.keeper.runs_low)
+                for copy in live
+            ),
         )
         self._send(beat)
         if self._next_beat:
             self._next_beat.cancel()
-        leases = [copy.lease.seconds / 4 for copy in live if copy.lease]
+        leases = [copy.keeper.strict / 4 for copy in live if copy.keeper.strict]
         self._next_beat = clock.after(min([info.heartbeat, *leases]), self._beat)

@@ -3,11 +3,23 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from decamp.events.commands import NOTE, Drill, Find, JobErrand, Note, Prune, Recall, Survey, Verify
-from decamp.events.model import Image, JobSpec, MemberId
-from decamp.events.reports import Blame, ErrandReport, Failure, Holdings
+from decamp.events.commands import (
+    NOTE,
+    CheckLease,
+    Drill,
+    Find,
+    JobErrand,
+    Note,
+    Prune,
+    Recall,
+    Survey,
+    Verify,
+)
+from decamp.events.model import Image, JobSpec, Lease, MemberId
+from decamp.events.reports import Blame, ErrandReport, Failure, Holdings, LeaseReport
 from decamp.events.values import Instant
 from decamp.simulator.world.clock import Clock
+from decamp.simulator.world.lease_folder import LeaseFolder
 from decamp.simulator.world.link import Link
 
 UNAVAILABLE = Failure(
@@ -33,9 +45,15 @@ class Store:
         self.images: dict[str, dict[int, dict[int, Stored]]] = {}
         """By job, checkpoint number and rank."""
         self.notes: dict[str, JobSpec] = {}
+        self.leases = LeaseFolder()
         self.available = True
+        self.cut_off: set[str] = set()
+        """The incarnations of the nodes that cannot reach it."""
         self.writes = Link(clock, bandwidth)
         self.reads = Link(clock, bandwidth)
+
+    def answers(self, incarnation: str) -> bool:
+        return self.available and incarnation not in self.cut_off
 
     def begin(self, member: MemberId, number: int, progress: float) -> Stored:
         """An image that has the number already stays until this one is committed."""
@@ -67,33 +85,50 @@ class Store:
         return _DAMAGED if stored.damaged or stored.image.digest != image.digest else stored
 
     def survey(self, survey: Survey) -> Holdings:
+        answers = self.answers(survey.incarnation)
         jobs = {*self.notes, *(job for job, held in self.images.items() if held)}
         return Holdings(
             node=survey.node,
             incarnation=survey.incarnation,
             ticket=survey.ticket,
             store=survey.store,
-            jobs=tuple(sorted(jobs)) if self.available else (),
-            failure=None if self.available else UNAVAILABLE,
+            jobs=tuple(sorted(jobs)) if answers else (),
+            failure=None if answers else UNAVAILABLE,
+        )
+
+    def check_lease(self, check: CheckLease) -> LeaseReport:
+        if check.revoke:
+            self.leases.revoke(check.job, check.lease)
+        return LeaseReport(
+            node=check.node,
+            incarnation=check.incarnation,
+            job=check.job,
+            lease=check.lease,
+            renewal=self.leases.last_renewal(check.job, check.lease),
+            revoked=check.revoke,
+            asked=check.asked,
         )
 
     def run(self, errand: JobErrand) -> ErrandReport:
         held = self.images.get(errand.job, {})
         wanted: Iterable[int] = ()
         damaged, spec, created = {}, None, {}
-        match errand if self.available else None:
+        leases: tuple[Lease, ...] = ()
+        match errand if (answers := self.answers(errand.incarnation)) else None:
             case Find(checkpoint=number, also=also):
                 wanted = filter(None, (number, also))
             case Recall():
                 wanted, spec = sorted(held), self.notes.get(errand.job)
                 created = {n: each.created for n in held for each in self.durable(errand.job, n)}
+                leases = self.leases.read_all(errand.job)
             case Note(spec=noted):
                 self.notes[errand.job] = noted
             case Verify(images=images) | Drill(images=images):
                 for image in images:
                     if isinstance(failure := self.read(image), Failure):
                         damaged[image.checkpoint] = failure
-            case Prune(through=through, keep=keep):
+            case Prune(through=through, keep=keep, leases=ended):
+                self.leases.remove(errand.job, ended)
                 for number in [each for each in held if each <= through and each not in keep]:
                     del held[number]
                 if NOTE not in keep:
@@ -103,11 +138,12 @@ class Store:
             incarnation=errand.incarnation,
             job=errand.job,
             serial=errand.serial,
-            failure=None if self.available else UNAVAILABLE,
+            failure=None if answers else UNAVAILABLE,
             found=tuple(
                 each.image for n in wanted for each in self.durable(errand.job, n) if each.image
             ),
             damaged=damaged,
             spec=spec,
             created=created,
+            leases=leases,
         )

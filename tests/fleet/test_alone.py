@@ -94,7 +94,7 @@ def test_a_leased_job_freezes_without_its_executor_before_another_copy_starts(fl
     fleet.processes["a"].send_signal(signal.SIGSTOP)
     fleet.wait_for_job("chain", state="running", node="b")
     chain.progresses()
-    assert sorted(state == "T" for state in copies(fleet)) == [False, True]
+    assert sum(state != "T" for state in copies(fleet)) == 1
     fleet.processes["a"].send_signal(signal.SIGCONT)
     wait_for(lambda: len(copies(fleet)) == 1, "the old copy to be stopped")
     assert chain.rewinds() == 1

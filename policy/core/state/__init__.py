@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 
 from decamp.events.api import JobOutcome
 from decamp.events.values import Instant
-from decamp.policy.core.state.job import Attempt, Chore, Comeback, Job, Proof, Seed, Waiter
+from decamp.policy.core.state.job import (
+    Attempt,
+    Chore,
+    Comeback,
+    Job,
+    LeaseRecord,
+    Proof,
+    Seed,
+    Waiter,
+)
 from decamp.policy.core.state.node import Condition, Node, Pool, Rate
 from decamp.policy.core.state.run import (
     Checkpoint,
@@ -37,6 +46,7 @@ __all__ = [
     "Foundling",
     "Intent",
     "Job",
+    "LeaseRecord",
     "Loss",
     "Member",
     "MoveCheck",

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from decamp.events.model import JobSpec, JobState, MemberId, Method
+from decamp.events.model import JobSpec, JobState, Lease, MemberId, Method
 from decamp.events.reports import Failure
 from decamp.events.values import Instant
 from decamp.policy.core.state.run import Checkpoint, Foundling, Intent, Run, Seat, Step, Stray, Verb
@@ -81,6 +81,8 @@ class Chore:
     """Set if a drill is of one member's image only."""
     since: Instant = 0.0
     timeout: float | None = None
+    leases: tuple[str, ...] = ()
+    """Those that a prune deletes."""
 
     @property
     def awaited(self) -> bool:
@@ -101,6 +103,16 @@ class Proof:
     retry_at: Instant = 0.0
     turn: Instant | None = None
     """When its first save, or its next drill, may use the store."""
+
+
+@dataclass(slots=True)
+class LeaseRecord:
+    """A lease that the job's store holds, or may hold."""
+
+    lease: Lease
+    store: str
+    state: Literal["granted", "found", "ended"] = "granted"
+    """One that was `found` belongs to a copy that our records lack."""
 
 
 @dataclass(slots=True)
@@ -177,6 +189,11 @@ class Job:
     proof: Proof = field(default_factory=Proof)
     dismissed: bool = False
     """It has failed, and was then cancelled."""
+    leases: list[LeaseRecord] = field(default_factory=list)
+    highest_epoch: int = 0
+    """Of a copy that was found, or of a start that was tried before an older run was adopted."""
+    borrowed: bool = False
+    """It was found in a store and may be another fleet's, so nothing of it is changed there."""
 
     @property
     def name(self) -> str:
@@ -192,6 +209,10 @@ class Job:
         """Every place that it holds."""
         members = self.run.members if self.run else self.found.values()
         return [*members, *self.berth, *self.strays]
+
+    @property
+    def last_epoch(self) -> int:
+        return max(self.epoch, self.highest_epoch)
 
     @property
     def is_gang(self) -> bool:

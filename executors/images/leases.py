@@ -1,0 +1,102 @@
+"""Members' leases, as they lie in the store.
+
+A lease is written once, when its member is prepared, and its holder then keeps writing a new token
+beside it. Every party writes before it reads, so that of two who act at once, one sees the other.
+No clocks are compared.
+"""
+
+import secrets
+from collections.abc import Collection
+from typing import Literal
+
+from pydantic import ValidationError
+
+from decamp.events.model import Lease
+from decamp.events.values import Model
+from decamp.executors.images import keys
+from decamp.executors.images.errors import ImageError, unavailable
+from decamp.executors.images.store import Store
+from decamp.executors.lease_term import Status
+
+
+class _Stored(Model):
+    v: Literal[1] = 1
+    lease: Lease
+    revoked: bool = False
+
+
+def acquire(store: Store, lease: Lease, ended: Collection[str]) -> list[Lease]:
+    """Take it, or else return the leases of its rank that are not among those known as `ended`."""
+    job = lease.member.job
+    _write(store, _Stored(lease=lease))
+    others = [name for name in _of_rank(store, lease) if name != lease.name]
+    found = (_read(store, job, name) for name in others if name not in ended)
+    rivals = [each.lease for each in found if each]
+    remove(store, job, [lease.name] if rivals else others)
+    return rivals
+
+
+def renew(store: Store, lease: Lease) -> Status:
+    store.put(keys.renewal(lease.member.job, lease.name), secrets.token_hex(16).encode())
+    return status(store, lease)
+
+
+def status(store: Store, lease: Lease) -> Status:
+    """One that is only missing may have been deleted by mistake. A successor's shows otherwise."""
+    if stored := _read(store, lease.member.job, lease.name):
+        return "revoked" if stored.revoked else "held"
+    epochs = (int(name.partition("-")[0]) for name in _of_rank(store, lease))
+    return "revoked" if any(epoch > lease.member.epoch for epoch in epochs) else "missing"
+
+
+def revoke(store: Store, job: str, name: str) -> None:
+    """No renewal that is written from now on counts."""
+    if (stored := _read(store, job, name)) and not stored.revoked:
+        _write(store, _Stored(lease=stored.lease, revoked=True))
+
+
+def last_renewal(store: Store, job: str, name: str) -> str:
+    """A token that changes with each. It is empty before the first."""
+    return (_get(store, keys.renewal(job, name)) or b"").decode(errors="replace")[:64]
+
+
+def read_all(store: Store, job: str) -> list[Lease]:
+    found = (_read(store, job, name) for name in _names(store, job))
+    return [each.lease for each in found if each]
+
+
+def remove(store: Store, job: str, names: Collection[str]) -> None:
+    store.delete(*(key(job, name) for name in names for key in (keys.lease, keys.renewal)))
+
+
+def _names(store: Store, job: str) -> list[str]:
+    return list(filter(None, map(keys.lease_of, store.list(keys.lease_folder(job)))))
+
+
+def _of_rank(store: Store, lease: Lease) -> list[str]:
+    rank = str(lease.member.rank)
+    return [name for name in _names(store, lease.member.job) if name.split("-")[1] == rank]
+
+
+def _write(store: Store, stored: _Stored) -> None:
+    job = stored.lease.member.job
+    store.put(keys.lease(job, stored.lease.name), stored.model_dump_json().encode())
+    store.sync(keys.lease_folder(job))
+
+
+def _read(store: Store, job: str, name: str) -> _Stored | None:
+    data = _get(store, key := keys.lease(job, name))
+    try:
+        return None if data is None else _Stored.model_validate_json(data)
+    except ValidationError:
+        why = "this lease is damaged; delete it once you know that the job runs nowhere"
+        raise unavailable(store.locate(key), why) from None
+
+
+def _get(store: Store, key: str) -> bytes | None:
+    try:
+        return store.get(key)
+    except ImageError as error:
+        if error.failure.code != "image_missing":
+            raise
+        return None

@@ -1,0 +1,57 @@
+"""For how long a member may still run, by its node's uptime.
+
+It is pure, so that the simulator's executors judge as the real ones do.
+"""
+
+from typing import Literal
+
+from decamp.events.model import Lease
+
+Status = Literal["held", "missing", "revoked"]
+"""What the store shows of a lease."""
+
+RENEWALS = 4
+"""How often the store is turned to within the length of a lease."""
+RETRY = 2.0
+
+
+def runs_low(seconds: float, left: float) -> bool:
+    """The engine is asked to renew a lease only once the store has failed to."""
+    return left < seconds / 2
+
+
+class Term:
+    def __init__(self, lease: Lease | None, strict: float | None) -> None:
+        """`strict` is the length that `--lease` gave, which only the engine can renew.
+
+        An allocation's member has no `lease` in the store, nor has one that an older engine began.
+        """
+        self._lease, self._strict = lease, strict
+        self._seconds = strict or (lease.seconds if lease else float("inf"))
+        self._by_engine = 0.0
+        self.ends = 0.0 if lease or strict else float("inf")
+
+    def holds(self, now: float) -> bool:
+        return now < self.ends
+
+    def shows_life(self, now: float) -> bool:
+        """Whether to write a renewal: a copy that only the engine can thaw is as good as gone."""
+        return not self._strict or self.holds(now)
+
+    def wants_engine(self, now: float) -> bool:
+        return self._strict is not None or runs_low(self._seconds, self.ends - now)
+
+    def wants_store_now(self, now: float) -> bool:
+        """The engine would renew it, but it has run out."""
+        return self.ends <= now < self._by_engine
+
+    def engine_renewed(self, since: float, now: float) -> None:
+        """Once it has run out, a lost journal may be hiding a successor from the engine."""
+        self._by_engine = max(self._by_engine, since + self._seconds)
+        if self.holds(now) or self._lease is None:
+            self.ends = max(self.ends, self._by_engine)
+
+    def not_revoked(self, since: float, *, renewed: bool) -> None:
+        """The store has shown that, in an exchange that began at `since`."""
+        by_store = since + self._seconds if renewed and not self._strict else 0.0
+        self.ends = max(self.ends, self._by_engine, by_store)
