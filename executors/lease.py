@@ -54,7 +54,8 @@ class LeaseKeeper:
                 end(
                     self._job, Phase.BROKEN, order.serial, failure=_OTHER_COPY, rivals=tuple(rivals)
                 )
-            self._extend(began, renewed=True)
+            self._term.acquired(began)
+            self._publish()
             threading.Thread(target=self._keep, args=[lease], daemon=True).start()
 
     def await_first(self) -> None:
@@ -63,6 +64,7 @@ class LeaseKeeper:
             time.sleep(_LOOK_EVERY / 5)
 
     def enforce(self) -> None:
+        self._term.activated = True
         if self._job.record.store_lease or self._job.record.lease:
             threading.Thread(target=self._watch, daemon=True).start()
 
@@ -88,9 +90,10 @@ class LeaseKeeper:
             now = uptime()
             if renewed:
                 self._term.engine_renewed(renewed, now)
-            if self._term.wants_store_now(now):
+            holds = self._term.holds(now)
+            if not holds and self._term.is_vouched_for(now):
                 self._look_now.set()
-            return self._term.holds(now)
+            return holds
 
     def _keep(self, lease: Lease) -> None:
         pause = lease.seconds / RENEWALS
@@ -107,16 +110,18 @@ class LeaseKeeper:
                 time.sleep(RETRY)
 
     def _renew(self, lease: Lease) -> None:
-        began, store = uptime(), self._open_store()
-        alive = self._term.shows_life(began)
-        status = leases.renew(store, lease) if alive else leases.status(store, lease)
-        if status == "revoked":
+        self._holds()  # To take in the engine's last word.
+        began, store, term = uptime(), self._open_store(), self._term
+        status = (leases.renew if term.shows_life(began) else leases.status)(store, lease)
+        if status == "revoked" or term.is_abandoned(began, status):
             end(self._job, Phase.BROKEN, failure=_REVOKED)
-        self._extend(began, renewed=alive and status == "held")
-
-    def _extend(self, since: float, *, renewed: bool) -> None:
+        if status == "missing" and term.is_vouched_for(uptime()):
+            leases.acquire(store, lease, ())  # A bucket's lifecycle rule may have deleted it.
         with self._lock:
-            self._term.not_revoked(since, renewed=renewed)
+            term.not_revoked(began, status)
+        self._publish()
+
+    def _publish(self) -> None:
         with contextlib.suppress(OSError):  # The agent then asks the engine, which does no harm.
             replace(self._job.folder.lease_ends, repr(self._term.ends).encode())
 

@@ -3,6 +3,7 @@
 It is pure, so that the simulator's executors judge as the real ones do.
 """
 
+import math
 from typing import Literal
 
 from decamp.events.model import Lease
@@ -13,6 +14,7 @@ Status = Literal["held", "missing", "revoked"]
 RENEWALS = 4
 """How often the store is turned to within the length of a lease."""
 RETRY = 2.0
+_ABANDONED_AFTER = 1800.0
 
 
 def runs_low(seconds: float, left: float) -> bool:
@@ -27,23 +29,34 @@ class Term:
         An allocation's member has no `lease` in the store, nor has one that an older engine began.
         """
         self._lease, self._strict = lease, strict
-        self._seconds = strict or (lease.seconds if lease else float("inf"))
+        self._seconds = strict or (lease.seconds if lease else math.inf)
         self._by_engine = 0.0
-        self.ends = 0.0 if lease or strict else float("inf")
+        self._acquired = 0.0
+        self.ends = 0.0 if lease or strict else math.inf
+        self.activated = False
 
     def holds(self, now: float) -> bool:
         return now < self.ends
 
     def shows_life(self, now: float) -> bool:
         """Whether to write a renewal: a copy that only the engine can thaw is as good as gone."""
-        return not self._strict or self.holds(now)
+        return self._renews_itself or self.holds(now)
 
     def wants_engine(self, now: float) -> bool:
         return self._strict is not None or runs_low(self._seconds, self.ends - now)
 
-    def wants_store_now(self, now: float) -> bool:
-        """The engine would renew it, but it has run out."""
-        return self.ends <= now < self._by_engine
+    def is_vouched_for(self, now: float) -> bool:
+        """Whether the engine's last renewal still counts."""
+        return now < self._by_engine
+
+    def is_abandoned(self, now: float, status: Status) -> bool:
+        """Its executor may be gone for good, and then nobody else would end it."""
+        unwanted = status == "missing" or not self.activated
+        return unwanted and now > max(self.ends, self._acquired) + _ABANDONED_AFTER
+
+    def acquired(self, since: float) -> None:
+        self._acquired = since
+        self.ends = max(self._by_engine, 0.0 if self._strict else since + self._seconds)
 
     def engine_renewed(self, since: float, now: float) -> None:
         """Once it has run out, a lost journal may be hiding a successor from the engine."""
@@ -51,7 +64,11 @@ class Term:
         if self.holds(now) or self._lease is None:
             self.ends = max(self.ends, self._by_engine)
 
-    def not_revoked(self, since: float, *, renewed: bool) -> None:
+    def not_revoked(self, since: float, status: Status) -> None:
         """The store has shown that, in an exchange that began at `since`."""
-        by_store = since + self._seconds if renewed and not self._strict else 0.0
+        by_store = since + self._seconds if status == "held" and self._renews_itself else 0.0
         self.ends = max(self.ends, self._by_engine, by_store)
+
+    @property
+    def _renews_itself(self) -> bool:
+        return self.activated and not self._strict

@@ -78,6 +78,7 @@ class LeaseWatch:
     renewing: bool = False
     expired: bool = False
     revoking: bool = False
+    revoked: bool = False
     next_check: Instant = 0.0
 
 
@@ -138,8 +139,8 @@ class Fleet:
         """A cache of the brake's, and when it was made."""
         self.lease_watches: dict[str, dict[str, LeaseWatch]] = {}
         """By job and lease."""
-        self.inherited = {uid: job.epoch for uid, job in self.jobs.items() if job.run}
-        """The runs of an earlier leader, which may have told them more than the journal says."""
+        self.inherited = {uid: job.epoch for uid, job in self.jobs.items()}
+        """The last run of an earlier leader, which may have done more than is journalled."""
         self.scans: dict[str, Scan] = {}
         self.rule_errors: Counter[str] = Counter()
         self.reload_error: str | None = None

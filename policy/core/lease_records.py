@@ -62,6 +62,10 @@ def is_current(job: Job, record: LeaseRecord) -> bool:
     return member is not None and member.node == record.lease.node and not member.gone
 
 
+def is_held_by(job: Job, member: MemberId) -> bool:
+    return any(each.lease.member == member and each.state != "ended" for each in job.leases)
+
+
 def adopt(job: Job, lease: Lease, store: str) -> None:
     job.leases = [each for each in job.leases if each.lease.name != lease.name]
     job.leases.append(LeaseRecord(lease, store))
@@ -80,10 +84,6 @@ def end(fleet: Fleet, job: Job, records: Iterable[LeaseRecord]) -> None:
 def end_run(fleet: Fleet, job: Job, epoch: int) -> None:
     granted = (each for each in job.leases if each.state == "granted")
     end(fleet, job, [each for each in granted if each.lease.member.epoch == epoch])
-
-
-def end_on(fleet: Fleet, job: Job, node: str) -> None:
-    end(fleet, job, [each for each in job.leases if each.lease.node == node])
 
 
 def ended_names(job: Job, rank: int) -> tuple[str, ...]:

@@ -37,7 +37,8 @@ def in_the_way(job: Job) -> str | None:
         if each.state == "found" and not _is_revocable(job, each):
             return (
                 f"the store shows a copy on {node} that the engine has no record of; it is adopted "
-                "when its node is heard, or replaced once its lease has run out"
+                f"when {node} is heard, and ended by `decamp node fence {node}`, by `decamp resume "
+                "--checkpoint N` or when its lease runs out"
             )
         if each.state != "ended":
             wait = format_duration(round(outlasts(each.lease.seconds)))
@@ -87,6 +88,7 @@ def observe(fleet: Fleet, report: LeaseReport) -> None:
         if current:
             message = f"its lease has run out, so the copy on {lease.node} is frozen or gone"
             fleet.say(job, "lease", message, cause="node.silent", node=lease.node)
+    watch.revoked |= report.revoked
     # This renewal was read after the revocation was written, so it is the last that counts.
     if report.revoked and watch.expired and not current:
         _end(fleet, job, record)
@@ -99,9 +101,17 @@ def observe_member(fleet: Fleet, job: Job, report: MemberReport) -> None:
         return
     own = [each for each in job.leases if _is_of(each.lease, report.member, report.incarnation)]
     for record in own:
-        _end(fleet, job, record)
+        _end(fleet, job, record, reported=True)
     for rival in report.rivals if own else ():
         _note_found(fleet, job, rival, own[0].store)
+
+
+def end_on(fleet: Fleet, job: Job, node: str) -> None:
+    """A `node.lost` notice says that the machine is gone."""
+    for record in [it for it in job.leases if it.lease.node == node and it.state != "ended"]:
+        message = f"its lease on {node} is not waited for, since that node is said to be gone"
+        fleet.say(job, "lease", message, cause="node.lost", node=node)
+        _end(fleet, job, record)
 
 
 def _check(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> None:
@@ -121,10 +131,10 @@ def _check(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> No
 
 
 def _is_over(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> bool:
-    """Whether we know so without the store."""
+    """Whether we know so without waiting for its renewals to stop."""
     if (node := fleet.nodes.get(record.lease.node)) and _has_rebooted(record.lease, node.info):
         return True
-    if job.spec.lease is None or record.state == "found":
+    if job.spec.lease is None or record.state == "found" or not watch.revoked:
         return False
     fleet.wake(job, frozen := silence.lease_outlasted(job, watch.heard))  # Only we renew this one.
     return fleet.now >= frozen
@@ -145,8 +155,10 @@ def _note_found(fleet: Fleet, job: Job, lease: Lease, store: str) -> None:
         rebuild.recall(fleet, job, store, 0)
 
 
-def _end(fleet: Fleet, job: Job, record: LeaseRecord) -> None:
-    if record.state == "found":  # Its holder may have saved since the store was last read.
+def _end(fleet: Fleet, job: Job, record: LeaseRecord, *, reported: bool = False) -> None:
+    """Its holder may have written checkpoints that a damaged journal lacks."""
+    inherited = record.lease.member.epoch <= fleet.inherited.get(job.uid, 0)
+    if record.state == "found" or (record.state == "granted" and inherited and not reported):
         rebuild.recall(fleet, job, record.store, 0)
     end(fleet, job, [record])
 

@@ -6,7 +6,7 @@ from decamp.events.notices import Notice
 from decamp.policy.core import (
     aftermath,
     conditions,
-    lease_records,
+    leases,
     limits,
     nodes,
     standing,
@@ -48,7 +48,7 @@ def receive(fleet: Fleet, notice: Notice, ticket: str, *, manual: bool = False) 
     title = f"{notice.kind} on {node.name}"
     if notice.kind == "node.lost" and not repeat:
         for each in fleet.jobs_at(node):  # Its sender knows, so no lease need run out.
-            lease_records.end_on(fleet, each, node.name)
+            leases.end_on(fleet, each, node.name)
         declare_lost(fleet, node, notice.reason or "a node.lost notice says so", ticket)
         return
     if notice.kind == "node.ready" and not repeat:

@@ -6,6 +6,7 @@ A look changes nothing unless something is due, so it is always safe to take ano
 from dataclasses import replace
 from typing import get_args
 
+from decamp.events.model import Lease
 from decamp.events.reports import Failure
 from decamp.policy.core import (
     admission,
@@ -15,6 +16,7 @@ from decamp.policy.core import (
     drills,
     errands,
     gangs,
+    lease_records,
     leases,
     lifecycle,
     methods,
@@ -73,6 +75,12 @@ def _drop_strays(fleet: Fleet, job: Job) -> None:
         if until > fleet.now:
             fleet.wake(job, until)
         else:
+            job.strays.remove(stray)
+            fleet.touch(job)
+    # A dead node will never confirm a stop. A copy that is only frozen is stopped when it is heard.
+    for stray in [each for each in job.strays if fleet.nodes[each.node].silent]:
+        has_leases = Lease.FEATURE in fleet.nodes[stray.node].info.features
+        if has_leases and not lease_records.is_held_by(job, stray.id):
             job.strays.remove(stray)
             fleet.touch(job)
 

@@ -5,6 +5,7 @@ from collections import Counter
 import click
 
 from decamp.simulator.faults import run_trial
+from decamp.simulator.faults.exemptions import Exemption
 
 _COMMAND = "python -m decamp.simulator.faults"
 
@@ -17,10 +18,12 @@ _COMMAND = "python -m decamp.simulator.faults"
 def main(seeds: int, first: int, verbose: bool, keep_going: bool) -> None:
     """Check decamp's promises in random fleets under random faults."""
     tally: Counter[str] = Counter()
+    exemptions: Counter[Exemption] = Counter()
     failed = 0
     for seed in range(first, first + seeds):
         trial = run_trial(seed, verbose=verbose)
         tally += trial.tally
+        exemptions += trial.exemptions
         if verbose or (trial.broken and not keep_going):
             click.echo("\n".join(trial.story))
         if trial.broken:
@@ -30,6 +33,9 @@ def main(seeds: int, first: int, verbose: bool, keep_going: bool) -> None:
                 click.echo(f"To replay it: {_COMMAND} --first {seed} --seeds 1 --verbose")
                 raise SystemExit(1)
     click.echo(", ".join(f"{count} {what}" for what, count in sorted(tally.items())))
+    click.echo("Exemptions, by the number of jobs that needed them:")
+    for exemption in Exemption:
+        click.echo(f"{exemptions[exemption]:7}  {exemption}")
     click.echo(f"{seeds - failed} of {seeds} seeds passed, from seed {first}")
     raise SystemExit(1 if failed else 0)
 

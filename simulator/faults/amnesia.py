@@ -7,19 +7,20 @@ from decamp.events.model import MemberId
 from decamp.events.reports import Phase
 from decamp.policy.core import Output
 from decamp.policy.core.state import Job, Step
+from decamp.simulator.faults.exemptions import Exemption, Exemptions
 from decamp.simulator.world import World
 
 
 class Amnesia:
     """What the engine has forgotten. See "NATS has lost its data" in docs/out-of-touch.md."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, exemptions: Exemptions) -> None:
         self.forgotten: set[str] = set()
         """Jobs of which some record was lost."""
         self.misled: set[str] = set()
         """Jobs of which it holds an old picture, and cannot know that. It acts on what it holds."""
         self.rolled_back = False
-        self._world = world
+        self._world, self._exemptions = world, exemptions
         self._serials: dict[str, int] = {}
         self._prunes: defaultdict[str, list[Prune]] = defaultdict(list)
         self._earlier: dict[str, int] = {}
@@ -27,8 +28,13 @@ class Amnesia:
 
     def forget(self, jobs: set[str], *, rolled_back: bool) -> None:
         self.forgotten, self.rolled_back = set(jobs), rolled_back
-        self.misled = set(jobs) if rolled_back else set()
+        for uid in jobs if rolled_back else ():
+            self.mislead(uid)
         self._earlier = {uid: len(self._prunes[uid]) for uid in jobs}
+
+    def mislead(self, uid: str) -> None:
+        self.misled.add(uid)
+        self._exemptions.grant(Exemption.LOST_RECORDS, uid)
 
     def note(self, command: Command) -> None:
         if isinstance(command, MemberCommand | Prune):
@@ -42,7 +48,10 @@ class Amnesia:
     def doomed(self, uid: str, number: int) -> bool:
         """An order to delete it was on its way, and the engine no longer knows that."""
         earlier = self._prunes[uid][: self._earlier.get(uid, 0)]
-        return any(number <= each.through and number not in each.keep for each in earlier)
+        doomed = any(number <= each.through and number not in each.keep for each in earlier)
+        if doomed:
+            self._exemptions.grant(Exemption.STALE_PRUNE, uid)
+        return doomed
 
     def set_right(self, output: Output) -> list[MemberId]:
         """The copies whose jobs' records have just come to match the truth again."""

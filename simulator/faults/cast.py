@@ -15,6 +15,8 @@ class Cast:
         self._chance = chance
         self._gpus, self._driver = chance.choice((1, 1, 2, 4)), chance.choice(DRIVERS)
         self._bandwidth = chance.choice((None, None, 6e8))
+        # With the short one, leases run out while the faults still go on.
+        self._heartbeat = chance.choice((HEARTBEAT, HEARTBEAT, 5.0))
         self._leasing = chance.choice((0, 1, 1) if chance.impatient else (0, 0, 0.5, 1))
         self.gangs = chance.choice((0, 0, 0, 0.5, 1))
         """The share of jobs that have several members."""
@@ -34,7 +36,7 @@ class Cast:
             criu="4.2" if chance.happens(0.95) else None,
             capacity=chance.choice(("spot", "spot", "on-demand")),
             labels={"zone": chance.choice("xxy")},
-            heartbeat=HEARTBEAT,
+            heartbeat=self._heartbeat,
             parallel_saves=chance.choice((1, 2)),
             store_bandwidth=self._bandwidth,
             watches=chance.happens(self.watching),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from decamp.events.api import JobRequest, NodeRequest, Pause, Pin, Rescan
@@ -78,6 +79,7 @@ class Havoc:
             *(self._reload, self._vanish, self._reboot, self._partition, self._restart_agent),
             *(self._freeze, self._skew, self._stall, self._store_outage, self._damage),
             *(self._replicate, self._doubtful_move, self._doubtful_move),
+            *(self._lose_store, self._isolate, self._isolate, self._reuse_name, self._lose_state),
         ]
         events = usual + chance.sample(rare, chance.randint(4, len(rare)))
         events += [self._reclaim_unheard] * (self._cast.watching > 0)
@@ -99,30 +101,36 @@ class Havoc:
         self._world.watchers.append(ambush)
 
     def heal(self) -> None:
-        """End every fault, and do what an operator must: only a person can say a node is gone."""
+        """End every fault. Nobody says which nodes are dead."""
         world = self._world
         self._healed, self._chance.odds = True, Odds()
         world.store.available = True
+        world.store.cut_off.clear()
         for machine in world.machines.values():
             machine.connect()
+        for machine in world.displaced:
+            self._abandon(machine)
         self._diary.write("healed", "no more faults")
         world.join(node_info("spare", heartbeat=HEARTBEAT, labels={"zone": "x"}))
         world.run(max(self._network.calm_at - world.start, world.elapsed))
         self._request(Pause, paused=False)
-        for name in self._nodes:
-            if name not in world.machines:
-                self._request(NodeRequest, verb="fence", node=name)
         if self._promises.amnesia.forgotten:
             self._rescan()
 
     def attend(self) -> None:
-        """Nor can anyone else say that the rest of a gang will never be found."""
+        """Do what the engine asks of an operator."""
         fleet = self._world.core.fleet
         for job in fleet.jobs.values():
             if job.found and fleet.now > job.since + _SEARCH and job.uid not in self._attended:
                 self._attended.add(job.uid)
                 self.orders[job.name] += 1
                 self._request(JobRequest, verb="resume", job=job.uid)
+        for machine in self._world.displaced:  # Its jobs run on, and will never have an executor.
+            info, node = machine.info, fleet.nodes.get(machine.info.name)
+            holds_name = node and node.silent and node.info.incarnation == info.incarnation
+            if holds_name and info.incarnation not in self._attended:
+                self._attended.add(info.incarnation)
+                self._request(NodeRequest, verb="fence", node=info.name)
 
     def _join(self) -> None:
         chance, world = self._chance, self._world
@@ -194,14 +202,24 @@ class Havoc:
             deadline = as_datetime(self._world.clock.now + machine.skew + notice)
             machine.see(Notice(kind="spot.reclaim", node=name, id="a", deadline=deadline))
         if self._chance.happens(0.7):
-            self._later(notice * self._chance.choice((0.3, 1, 1)), lambda: self._vanish(name))
+            self._later(notice * self._chance.choice((0.3, 1, 1)), lambda: self._shut_down(name))
+
+    def _shut_down(self, name: str) -> None:
+        machine, node = self._world.machines.get(name), self._world.core.fleet.nodes.get(name)
+        told = node and any(each.kind == "spot.reclaim" for each in node.conditions.values())
+        for copy in machine.live if machine and told and self._chance.happens(0.5) else ():
+            self._diary.note("shutdown's signal", f"{copy.id} exits with 0, if it is running")
+            copy.terminate()
+        self._vanish(name)
 
     def _ask_job(self, verb: str | None = None) -> None:
         chance, name = self._chance, self._job()
         verb = verb or chance.choice(_JOB_VERBS)
         to = self._node() if verb in ("move", "resume") and chance.happens(0.3) else None
         self.orders[name] += 1
-        self._request(JobRequest, verb=verb, job=name, to=to, cold=chance.happens(0.2))
+        if (cold := chance.happens(0.2)) and verb == "resume":
+            self._promises.worst.resume_cold(name)
+        self._request(JobRequest, verb=verb, job=name, to=to, cold=cold)
 
     def _doubtful_move(self) -> None:
         """A move that can wait, at a time when most drills go wrong."""
@@ -256,6 +274,52 @@ class Havoc:
         if machine := self._machine():
             machine.disconnect()
             self._later(self._outage("partition", machine.info.name, seconds), machine.connect)
+
+    def _lose_store(self, machine: Machine | None = None, seconds: float | None = None) -> None:
+        if machine := machine or self._machine():
+            cut_off, who = self._world.store.cut_off, machine.info.incarnation
+            cut_off.add(who)
+            seconds = self._outage("cut off the store", machine.info.name, seconds)
+            self._later(seconds, lambda: cut_off.discard(who))
+
+    def _isolate(self) -> None:
+        """A node loses both NATS and the store, and gets them back one after the other."""
+        if machine := self._machine():
+            machine.disconnect()
+            self._lose_store(machine, self._chance.choice((70, 150, 400)))
+            seconds = self._outage("isolated", machine.info.name, self._chance.choice((150, 400)))
+            self._later(seconds, machine.connect)
+
+    def _reuse_name(self) -> None:
+        """A node is cut off, a new machine joins under its name, and the old one returns."""
+        if (old := self._machine()) is None or not old.powered:
+            return
+        name = old.info.name
+        old.disconnect()
+        if self._chance.happens(0.5):
+            self._lose_store(old)
+        seconds = self._outage("name reused", name, self._chance.choice((100, 200)))
+
+        def replace() -> None:
+            if self._world.machines.get(name) is old and old.powered:
+                self._world.displace(self._cast.node(name, None), same_boot=False)
+
+        self._later(self._chance.uniform(0, seconds), replace)
+        self._later(seconds, old.connect)
+
+    def _lose_state(self) -> None:
+        """An executor starts again with an empty state folder, and its node is then fenced."""
+        if (old := self._machine()) and old.powered:
+            name = old.info.name
+            self._diary.note("state folder lost", name)
+            self._abandon(old)
+            self._world.displace(old.info, same_boot=True)
+            fence = partial(self._request, NodeRequest, verb="fence", node=name)
+            self._later(self._chance.uniform(0, 100), fence)
+
+    def _abandon(self, machine: Machine) -> None:
+        machine.kill_agent()
+        machine.abandoned = True
 
     def _split(self, seconds: float | None = None) -> None:
         cut = [each for each in self._world.machines.values() if self._chance.happens(0.7)]

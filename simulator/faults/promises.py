@@ -7,16 +7,17 @@ from functools import partial
 
 from decamp.events.api import Decision
 from decamp.events.commands import Activate, Command, Orders, Prepare, Save, Stop
-from decamp.events.model import Image, JobState, MemberId
+from decamp.events.model import Image, MemberId
 from decamp.events.reports import Failure, Phase
 from decamp.policy.core import Output, invariants
 from decamp.policy.core.state import Checkpoint, Job
 from decamp.simulator.faults.amnesia import Amnesia
+from decamp.simulator.faults.exemptions import Exemption, Exemptions
 from decamp.simulator.faults.keepsakes import Keepsakes
+from decamp.simulator.faults.worst import Worst, rivals
 from decamp.simulator.world import World
 from decamp.simulator.world.copy import Copy
 
-_ON_HEARSAY = ("lost: it was fenced by hand", "lost: a node.lost notice says so")
 NO_RESTORE = "the image does not open here"
 """The words of a drill that fails through its node's fault."""
 
@@ -34,7 +35,9 @@ class Promises:
         """How many verbs the engine has taken for each job's name."""
         self.excused: set[tuple[str, int]] = set()
         """Saves of copies that outlived the word that their node was lost. Nobody awaits those."""
-        self.amnesia = Amnesia(world)
+        self.exemptions = Exemptions()
+        self.worst = Worst(world, self.exemptions)
+        self.amnesia = Amnesia(world, self.exemptions)
         self.keepsakes = Keepsakes(world, self.amnesia)
         self._world = world
         self._sent_to: dict[MemberId, str] = {}
@@ -68,6 +71,7 @@ class Promises:
 
     def check_turn(self, output: Output) -> None:
         self.answered.update(outcome.ticket for outcome in output.outcomes)
+        _demand(self.worst.check_turn(output))
         for decision in output.decisions:
             self._learn(decision)
             _demand(self._checked_move(decision))
@@ -83,17 +87,22 @@ class Promises:
             for job in fleet.jobs.values():
                 if job.uid not in self.amnesia.misled:
                     _demand(self._checkpoints(job))
-                    _demand(self._ending(job))
             _demand(self.keepsakes.check_store())
             if fleet.now:  # A new leader has no queues until its first turn.
                 _demand(invariants.violations(fleet))
 
     def check_world(self) -> None:
+        _demand(self.worst.check_world())
         _demand(self._one_copy())
         _demand(self.keepsakes.check_store())
         for job in self._world.core.fleet.jobs.values():
             if job.uid not in self.amnesia.misled:
                 _demand(self._images(job))
+
+    def is_unknown(self, copy: Copy) -> bool:
+        """Neither the journal nor any executor has a record of it."""
+        unattended = any(copy in it.live for it in self._world.displaced)
+        return unattended and copy.id.job in self.amnesia.forgotten
 
     def _committed(self, copy: Copy, image: Image) -> None:
         uid, number, fleet = image.job, image.checkpoint, self._world.core.fleet
@@ -139,22 +148,22 @@ class Promises:
         if member.epoch != self._members(uid)[-1].epoch or self._written_off & set(
             self._crew(member)
         ):
-            self.amnesia.misled.add(uid)  # It was given up once, and nothing says so any more.
+            self.amnesia.mislead(uid)  # It was given up once, and nothing says so any more.
         self._found.discard(uid)
         self._take_for_the_one(member)
 
     def _learn(self, decision: Decision) -> None:
         event, uid = decision.event, decision.uid
-        if event == "lost" and decision.message in _ON_HEARSAY:
+        if event == "lost":
             sent = self._sent_to.items()
             self._written_off.update(member for member, node in sent if node == decision.node)
-            machine = self._world.machines.get(decision.node or "")
-            alive = [copy.id for copy in machine.live] if machine else []
-            self.excused.update(save for save, by in self._saved_by.items() if by & set(alive))
+            copies = (copy for each in self._world.around.copies.values() for copy in each)
+            self._excuse({copy.id for copy in copies if copy.node.name == decision.node})
         elif event in ("fenced", "stop"):
             for member in self._crew(self._members(uid)[-1]):
                 fenced = event == "fenced" and self._sent_to.get(member) == decision.node
                 (self._written_off if fenced else self._condemned).add(member)
+                self._excuse({member} if fenced else set())
             save = (uid or "", self.keepsakes.numbers.get(uid or "", 0))
             if event == "stop" and save not in self._unordered:  # The save is called off.
                 self.keepsakes.numbers.pop(save[0], None)
@@ -174,6 +183,9 @@ class Promises:
             self.obeyed[decision.job] += 1
             self._written_off.update(self._members(uid) if uid in self._found else ())
             self._found.discard(uid or "")
+
+    def _excuse(self, members: set[MemberId]) -> None:
+        self.excused.update(save for save, by in self._saved_by.items() if by & members)
 
     def _judge(self, command: Command) -> Iterator[str]:
         match command:
@@ -239,20 +251,24 @@ class Promises:
 
     def _one_copy(self) -> Iterator[str]:
         holders: dict[str, Copy] = {}
-        amnesia = self.amnesia
         for uid, copies in self._world.around.copies.items():
-            leased = _rivals([copy for copy in copies if copy.keeper.strict and copy.computing])
-            if leased and not (amnesia.rolled_back and uid in amnesia.misled):
-                yield f"a leased job computes in several places: {leased}"
-            if uid in amnesia.misled:
-                continue
             counted = [copy for copy in copies if copy.id not in self._written_off]
-            if live := _rivals([each for each in counted if _begun(each) and not each.left_saved]):
+            begun = [each for each in counted if _begun(each) and not each.left_saved]
+            if uid not in self.amnesia.misled and (live := rivals(begun)):
                 yield f"one job has several live copies: {live}"
-            for copy in counted:
+            for copy in copies:
                 for card in copy.gpus:
-                    if (other := holders.setdefault(card, copy)).id.job != copy.id.job:
+                    if (other := holders.setdefault(card, copy)).id.job == uid:
+                        continue
+                    if self._is_given_up(other) or self._is_given_up(copy):
+                        self.exemptions.grant(Exemption.SHARED_CARD, uid)
+                        holders[card] = copy if self._is_given_up(other) else other
+                    else:
                         yield f"{card} is used by both {other.id} and {copy.id}"
+
+    def _is_given_up(self, copy: Copy) -> bool:
+        unknown = copy.id.job in self.amnesia.misled or self.is_unknown(copy)
+        return unknown or copy.id in self._written_off
 
     def _checkpoints(self, job: Job) -> Iterator[str]:
         was = self._newest_good.get(job.uid, 0)
@@ -306,21 +322,10 @@ class Promises:
             return False
         return not self._world.store.is_one_instant(job.uid, checkpoint.number, job.spec.members)
 
-    def _ending(self, job: Job) -> Iterator[str]:
-        if job.state is JobState.SUCCEEDED and not self._world.around.accounts[job.uid].finished:
-            yield f"{job.name} is said to have succeeded, but its work is not done"
-
 
 def _begun(copy: Copy) -> bool:
     """It runs, or would but for a save or its lease."""
     return copy.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
-
-
-def _rivals(copies: list[Copy]) -> str:
-    """Their names, unless they are different ranks of one run."""
-    ids = [copy.id for copy in copies]
-    one_run = len({each.epoch for each in ids}) <= 1 and len(set(ids)) == len(ids)
-    return "" if one_run else ", ".join(map(str, ids))
 
 
 def _demand(faults: Iterator[str]) -> None:

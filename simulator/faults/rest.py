@@ -7,14 +7,17 @@ from decamp.events.compatibility import refuse_restore
 from decamp.events.model import Image, JobState
 from decamp.events.reports import Phase
 from decamp.policy.core import placement
+from decamp.policy.core.lease_records import is_current
 from decamp.policy.core.state import Checkpoint, Comeback, Job, Step
+from decamp.simulator.faults.exemptions import Exemption
+from decamp.simulator.faults.promises import Promises
 from decamp.simulator.world import Machine, World
 
 _LONGEST_SAVE = 120.0
 
 
-def unrest(world: World, excused: set[tuple[str, int]], forgotten: set[str]) -> Iterator[str]:
-    """Every way in which the fleet has not settled."""
+def unrest(world: World, promises: Promises) -> Iterator[str | tuple[Exemption, str]]:
+    """Every way in which the fleet has not settled, and the exemptions that it would need."""
     fleet = world.core.fleet
     for name, machine in world.machines.items():
         node = fleet.nodes.get(name)
@@ -23,22 +26,32 @@ def unrest(world: World, excused: set[tuple[str, int]], forgotten: set[str]) -> 
     for uid in world.around.accounts:
         job = fleet.jobs.get(uid)
         draft = _routine_save(world, job)
-        truly = sorted((copy.node.name, copy.id.epoch) for copy in world.copies(uid))
+        copies = world.copies(uid)
+        if copies and not (job and job.run) and all(map(promises.is_unknown, copies)):
+            yield Exemption.UNKNOWN_COPY, uid
+            continue
+        truly = sorted((copy.node.name, copy.id.epoch) for copy in copies)
         believed = sorted((name, job.epoch) for name in job.run.present) if job and job.run else []
-        if truly != believed:
+        if dead := [name for name, _ in believed if name not in world.machines]:
+            yield f"{uid} still waits for {dead[0]}, which is dead"
+        elif truly != believed:
             yield f"{uid} should have the copies {believed}, and has {truly}"
-        for copy in world.copies(uid):
+        for copy in copies:
             if copy.phase not in ((Phase.SAVING, Phase.HELD) if draft else (Phase.RUNNING,)):
                 yield f"{copy.id} is still {copy.phase}"
-        if any(copy.frozen for copy in world.copies(uid)):
+        if any(copy.frozen for copy in copies):
             yield f"{uid} is frozen for want of a lease"
         kept = {each.number for each in (*job.checkpoints, draft) if each} if job else set()
-        kept.update(number for each, number in excused if each == uid)
-        orphans = world.store.images.get(uid, {}).keys() - kept
-        if orphans and uid not in forgotten:
-            yield f"the store has images of {uid} that nobody knows of: {sorted(orphans)}"
+        for number in sorted(world.store.images.get(uid, {}).keys() - kept):
+            if uid in promises.amnesia.forgotten or (uid, number) in promises.excused:
+                yield Exemption.LEFT_IN_STORE, uid
+            else:
+                yield f"the store has an image of {uid} that nobody knows of: {number}"
         if job:
             yield from (f"{job.name} {fault}" for fault in _unfinished(world, job))
+            for fault in _placeable(world, job):
+                behind = "has waited longer" in job.reason
+                yield (Exemption.GANG_AHEAD, uid) if behind else f"{job.name} {fault}"
 
 
 def _routine_save(world: World, job: Job | None) -> Checkpoint | None:
@@ -59,11 +72,16 @@ def _unfinished(world: World, job: Job) -> Iterator[str]:
         yield "still waits to be saved or stopped"
     if job.run and job.run.step is not Step.RUNNING and not _routine_save(world, job):
         yield f"is still {job.run.step}"
+    if job.run is None and job.comeback and (job.state is JobState.RESTORING or not job.reason):
+        yield "neither runs nor says why it waits"
+    if any(each.state != "ended" and not is_current(job, each) for each in job.leases):
+        yield "still waits for a lease to run out"
+
+
+def _placeable(world: World, job: Job) -> Iterator[str]:
     if job.run is None and job.comeback:
-        if job.state is JobState.RESTORING or not job.reason:
-            yield "neither runs nor says why it waits"
         way, machines = job.comeback, world.machines.values()
-        for checkpoint in _starts(job, way) if "has waited longer" not in job.reason else ():
+        for checkpoint in _starts(job, way):
             images = checkpoint.images if checkpoint else [None] * job.spec.members
             takers = [
                 [each.info for each in machines if _could_take(world, each, job, way, image)]

@@ -11,6 +11,7 @@ from decamp.policy.core import Output
 from decamp.simulator.faults import rest, rulebooks
 from decamp.simulator.faults.chance import Chance, Diary
 from decamp.simulator.faults.engine import FaultyEngine
+from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.havoc import Havoc
 from decamp.simulator.faults.network import FaultyNetwork
 from decamp.simulator.faults.promises import Broken, Promises
@@ -28,6 +29,8 @@ class Trial:
     story: list[str]
     tally: Counter[str]
     """How often each kind of fault and event came about."""
+    exemptions: Counter[Exemption]
+    """How many jobs needed each."""
 
 
 def run_trial(seed: int, *, verbose: bool = False) -> Trial:
@@ -42,7 +45,7 @@ def run_trial(seed: int, *, verbose: bool = False) -> Trial:
     except Exception as error:  # A crash needs its seed and its story as much as any other failure.
         broken = f"{type(error).__name__}: {error}"
         run.diary.write("exception", traceback.format_exc())
-    return Trial(broken, run.diary.lines, run.diary.tally)
+    return Trial(broken, run.diary.lines, run.diary.tally, run.exemptions.count())
 
 
 class _Run:
@@ -53,6 +56,7 @@ class _Run:
         self.diary = Diary(world.clock, verbose=verbose)
         self.diary.write(f"seed {seed}", f"{chance.odds}\n{text}")
         self._promises = Promises(world)
+        self.exemptions = self._promises.exemptions
         network = FaultyNetwork(world.clock, chance, self.diary, self._promises.check_world)
         self._engine = FaultyEngine(rules, chance, self.diary)
         world.network, world.engine = network, self._engine
@@ -73,6 +77,9 @@ class _Run:
                 raise Broken(f"{late} after the faults ended: {'; '.join(self._unrest())}")
             self._havoc.attend()
             world.run(world.elapsed + _LOOK_EVERY)
+        for each in rest.unrest(world, self._promises):
+            if not isinstance(each, str):
+                self.exemptions.grant(*each)
         if difference := next(self._engine.unjournalled(), None):
             raise Broken(difference)
         twice = self._promises.obeyed - self._havoc.orders
@@ -94,7 +101,7 @@ class _Run:
         for ticket, text in self._havoc.tickets.items():
             if ticket not in self._promises.answered and ticket not in patient:
                 yield f"{ticket} ({text}) has no outcome"
-        yield from rest.unrest(world, self._promises.excused, self._promises.amnesia.forgotten)
+        yield from (it for it in rest.unrest(world, self._promises) if isinstance(it, str))
         yield from self._promises.keepsakes.unclaimed()
 
     def _tell(self, output: Output) -> None:
@@ -103,6 +110,8 @@ class _Run:
             self.diary.write(f"> {decision.event}", f"{about or 'fleet'}: {decision.message}")
             if decision.event in ("saved", "running", "cold_start", "fenced", "found", "adopted"):
                 self.diary.tally[f"times {decision.event}"] += 1
+            elif (decision.event, decision.rule) == ("ruled", "default-dead-node"):
+                self.diary.tally["times a node was found dead"] += 1
             elif decision.event == "refused" and decision.message.startswith("stays on"):
                 self.diary.tally["times a check refused a move"] += 1
         for outcome in output.outcomes:

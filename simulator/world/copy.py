@@ -143,6 +143,13 @@ class Copy:
             self.exit_code = code
             self.end(Phase.EXITED, cause="exited" if code else "")
 
+    def terminate(self) -> None:
+        """It catches its machine's SIGTERM, and exits with 0 although its work is not done."""
+        if self.phase is Phase.RUNNING and not self.frozen:
+            self.exit_code = 0
+            self._account.shut_down_on.setdefault(self.id.epoch, []).append(self.node.name)
+            self.end(Phase.EXITED, cause="shutdown", catches_sigterm=True)
+
     def power_off(self, cause: str) -> None:
         if not self.phase.gone:
             self.end(Phase.BROKEN, cause=cause, failure=_REBOOTED)
@@ -297,6 +304,7 @@ class Copy:
         if mishap := self._around.mishap(order):
             self.end(Phase.BROKEN, order.serial, failure=mishap.failure)
             return
+        self.keeper.enforce()
         for copy in self._around.copies[self.id.job]:
             copy.book()
         self._account.take_over(self.id.epoch, self.progress if self.source else None)
@@ -327,6 +335,8 @@ class Copy:
         )
 
     def _fail(self, order: Save, mishap: Mishap) -> None:
+        if order is self.last_resort and self._reaches_store:
+            self._around.store.discard(self.id, order.serial)
         if mishap.fatal:
             self.end(Phase.BROKEN, order.serial, failure=mishap.failure)
         else:

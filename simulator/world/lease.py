@@ -37,16 +37,19 @@ class LeaseKeeper:
         if rivals := self._store.leases.acquire(lease, ended):
             return rivals
         self.lease, self._term = lease, Term(lease, self.strict)
-        self._term.not_revoked(self._clock.now, renewed=True)
+        self._term.acquired(self._clock.now)
         self._renew_after(lease, lease.seconds / RENEWALS)
         self._note_end()
         return ()
 
     def engine_renewed(self, since: Instant) -> None:
         self._term.engine_renewed(since, self._clock.now)
-        if self.lease and self._term.wants_store_now(self._clock.now):
+        if self.lease and not self.holds and self._term.is_vouched_for(self._clock.now):
             self._renew_after(self.lease, 0.0)
         self._note_end()
+
+    def enforce(self) -> None:
+        self._term.activated = True
 
     def stop(self) -> None:
         for timer in filter(None, (self._end, self._renewal)):
@@ -62,12 +65,13 @@ class LeaseKeeper:
             self._renew_after(lease, RETRY)
             return
         now, folder = self._clock.now, self._store.leases
-        alive = self._term.shows_life(now)
-        status = folder.renew(lease) if alive else folder.status(lease)
-        if status == "revoked":
+        status = (folder.renew if self._term.shows_life(now) else folder.status)(lease)
+        if status == "revoked" or self._term.is_abandoned(now, status):
             self._revoked()
             return
-        self._term.not_revoked(now, renewed=alive and status == "held")
+        if status == "missing" and self._term.is_vouched_for(now):
+            folder.acquire(lease, ())
+        self._term.not_revoked(now, status)
         self._renew_after(lease, lease.seconds / RENEWALS)
         self._note_end()
 

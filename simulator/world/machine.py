@@ -55,6 +55,8 @@ class Machine:
         """How far its clock is ahead."""
         self.powered = True
         self.connected = False
+        self.abandoned = False
+        """No agent will ever attend its jobs again."""
         self.copies: dict[MemberId, Copy] = {}
         """Gone ones too, for a day."""
         self._around, self._send = around, send
@@ -74,7 +76,7 @@ class Machine:
 
     def connect(self) -> None:
         """Its agent starts, or reaches the bus again."""
-        if self.connected or not self.powered:
+        if self.connected or self.abandoned or not self.powered:
             return
         self.connected = True
         if self._vigil is None:

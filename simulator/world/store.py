@@ -63,6 +63,12 @@ class Store:
             ranks[member.rank] = draft
         return draft
 
+    def discard(self, member: MemberId, number: int) -> None:
+        """A shim deletes what its failed save had written."""
+        held = self.images.get(member.job, {})
+        if number in held and not self.durable(member.job, number):
+            del held[number]
+
     def commit(self, image: Image, draft: Stored, created: Instant) -> None:
         ranks = self.images[image.job].setdefault(image.checkpoint, {})
         # If it was pruned while it was written, the manifest names chunks that are gone.

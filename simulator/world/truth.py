@@ -61,6 +61,10 @@ class Account:
     cold_starts: int = 0
     """Not counting the first start."""
     finished: bool = False
+    finished_in: set[int] = field(default_factory=set)
+    """The epochs of the runs that did all its work."""
+    shut_down_on: dict[int, list[str]] = field(default_factory=dict)
+    """By epoch, the nodes whose shutdown made it exit with 0."""
     copies: int = 0
     """That exist now."""
     epoch: int = 0
@@ -105,6 +109,7 @@ class Account:
 
     def end(self, epoch: int, cause: str | None) -> None:
         """A copy is gone. With no cause, that is because its work is complete."""
+        self.finished_in.update(() if cause else [epoch])
         if epoch == self.epoch and cause:
             self._fall_back(self.saved, cause)
         elif epoch == self.epoch:

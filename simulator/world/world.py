@@ -39,6 +39,8 @@ class World:
         self.engine = Engine(rules)
         self.network = Network()
         self.machines: dict[str, Machine] = {}
+        self.displaced: list[Machine] = []
+        """Machines that live on, although another executor has taken their name."""
         self.watchers: list[Callable[[Output], None]] = []
         """Called with each turn's output. The world itself keeps no history."""
         self.span_watchers: list[Callable[[Span], None]] = []
@@ -92,6 +94,15 @@ class World:
         machine.connect()
         return machine
 
+    def displace(self, info: NodeInfo, *, same_boot: bool) -> None:
+        """An executor with an empty state folder takes the name of one whose jobs run on."""
+        self.displaced.append(old := self.machines[info.name])
+        serial = next(self._serials)
+        boot_id = old.info.boot_id if same_boot else f"boot{serial}"
+        info = info.model_copy(update={"boot_id": boot_id, "state_id": f"state{serial}"})
+        self.machines[info.name] = Machine(self.around, info, self._send)
+        self.machines[info.name].connect()
+
     def vanish(self, name: str, cause: str = "node lost") -> None:
         """A machine is gone for good. The work that goes with it is put down to `cause`."""
         if machine := self.machines.pop(name, None):
@@ -136,6 +147,9 @@ class World:
     def _deliver(self, command: Command) -> None:
         if machine := self.machines.get(command.node):
             machine.receive(command)
+        for machine in self.displaced:
+            if machine.info.name == command.node:
+                machine.receive(command)
 
     def _tell_span(self, span: Span) -> None:
         for watcher in self.span_watchers:

@@ -1,0 +1,27 @@
+"""The cases that a check lets pass. Each is counted, so that none can grow unseen."""
+
+from collections import Counter
+from enum import StrEnum
+
+
+class Exemption(StrEnum):
+    FALSE_LOSS = "two copies computed, since a node.lost notice named a node that was alive"
+    LOST_RECORDS = "a job's checkpoints and stops went unchecked, since its records were lost"
+    STALE_PRUNE = "a checkpoint was deleted on an order that the journal had lost"
+    LEFT_IN_STORE = "an image that nobody awaited stayed in the store"
+    SHARED_CARD = "a card was used by a copy that had been given up, and by another job"
+    UNKNOWN_COPY = "a job's only copy was left alone, since the journal and its executor were lost"
+    UNKNOWN_SHUTDOWN = "an exit with 0 was a success, since no notice of the shutdown stood"
+    GANG_AHEAD = "a gang that could start waited behind another"
+
+
+class Exemptions:
+    def __init__(self) -> None:
+        self._granted: set[tuple[Exemption, str]] = set()
+
+    def grant(self, kind: Exemption, job: str) -> None:
+        self._granted.add((kind, job))
+
+    def count(self) -> Counter[Exemption]:
+        """How many jobs had each."""
+        return Counter(kind for kind, _ in self._granted)
