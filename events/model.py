@@ -154,6 +154,11 @@ class Lease(Model):
     """The member is frozen when it has gone this long without a renewal."""
 
     @property
+    def interval(self) -> float:
+        """Between two renewals in the store."""
+        return self.seconds / 8
+
+    @property
     def name(self) -> str:
         return f"{self.member.epoch}-{self.member.rank}-{self.granted}"
 

@@ -17,7 +17,7 @@ from decamp.executors.folder import read_uptime, replace
 from decamp.executors.images import ImageError, leases
 from decamp.executors.images.store import Store, open_store
 from decamp.executors.job import Job
-from decamp.executors.lease_term import RENEWALS, RETRY, Term
+from decamp.executors.lease_term import RETRY, Term
 
 log = logging.getLogger(__name__)
 
@@ -96,13 +96,13 @@ class LeaseKeeper:
             return holds
 
     def _keep(self, lease: Lease) -> None:
-        pause = lease.seconds / RENEWALS
+        pause = lease.interval
         while True:
             self._look_now.wait(pause)
             try:
                 self._renew(lease)
                 self._look_now.clear()
-                pause = lease.seconds / RENEWALS
+                pause = lease.interval
             except ImageError as error:
                 if pause:
                     log.warning("the store does not renew the lease: %s", error)

@@ -11,8 +11,6 @@ from decamp.events.model import Lease
 Status = Literal["held", "missing", "revoked"]
 """What the store shows of a lease."""
 
-RENEWALS = 4
-"""How often the store is turned to within the length of a lease."""
 RETRY = 2.0
 _ABANDONED_AFTER = 1800.0
 

@@ -1,14 +1,16 @@
 """The leases that a job has in its store: how they are granted, and which of them have ended."""
 
-from collections.abc import Iterable
+from typing import Literal
 
 from decamp.events.model import Lease, MemberId
 from decamp.policy.core.fleet import Fleet
 from decamp.policy.core.state import Job, LeaseRecord, Run
 
+Closed = Literal["presumed", "ended"]
+
 _HEARTBEATS = 16
 _SHORTEST = 10.0
-_ENDED_KEPT = 8
+_CLOSED_KEPT = 8
 """Of starts that failed. One that is forgotten too early delays a start, and does no other harm."""
 
 
@@ -63,7 +65,7 @@ def is_current(job: Job, record: LeaseRecord) -> bool:
 
 
 def is_held_by(job: Job, member: MemberId) -> bool:
-    return any(each.lease.member == member and each.state != "ended" for each in job.leases)
+    return any(each.lease.member == member and each.is_open for each in job.leases)
 
 
 def adopt(job: Job, lease: Lease, store: str) -> None:
@@ -71,29 +73,29 @@ def adopt(job: Job, lease: Lease, store: str) -> None:
     job.leases.append(LeaseRecord(lease, store))
 
 
-def end(fleet: Fleet, job: Job, records: Iterable[LeaseRecord]) -> None:
-    """Their holders will never run again."""
-    for record in records:
-        if record.state != "ended":
-            record.state = "ended"
-            fleet.touch(job)
-    if surplus := _ended(job)[job.spec.members : -_ENDED_KEPT * job.spec.members]:
+def close(fleet: Fleet, job: Job, record: LeaseRecord, state: Closed) -> None:
+    """Its holder will never run again."""
+    if record.state != state:
+        record.state = state
+        fleet.touch(job)
+    if surplus := _closed(job)[job.spec.members : -_CLOSED_KEPT * job.spec.members]:
         job.leases = [each for each in job.leases if each not in surplus]
 
 
-def end_run(fleet: Fleet, job: Job, epoch: int) -> None:
-    granted = (each for each in job.leases if each.state == "granted")
-    end(fleet, job, [each for each in granted if each.lease.member.epoch == epoch])
+def close_run(fleet: Fleet, job: Job, epoch: int) -> None:
+    for record in list(job.leases):
+        if (record.state, record.lease.member.epoch) == ("granted", epoch):
+            close(fleet, job, record, "presumed")
 
 
-def ended_names(job: Job, rank: int) -> tuple[str, ...]:
-    return tuple(each.lease.name for each in _ended(job) if each.lease.member.rank == rank)
+def closed_names(job: Job, rank: int) -> tuple[str, ...]:
+    return tuple(each.lease.name for each in _closed(job) if each.lease.member.rank == rank)
 
 
-def forget_ended(job: Job) -> None:
+def forget_closed(job: Job) -> None:
     """Each member of a new run has removed them from the store."""
-    job.leases = [each for each in job.leases if each.state != "ended"]
+    job.leases = [each for each in job.leases if each.is_open]
 
 
-def _ended(job: Job) -> list[LeaseRecord]:
-    return [each for each in job.leases if each.state == "ended"]
+def _closed(job: Job) -> list[LeaseRecord]:
+    return [each for each in job.leases if not each.is_open]

@@ -12,54 +12,57 @@ from decamp.events.commands import CheckLease, Probe
 from decamp.events.model import Lease, MemberId, NodeInfo
 from decamp.events.reports import LeaseReport, MemberReport
 from decamp.events.values import format_duration
-from decamp.policy.core import owed, rebuild, silence
+from decamp.policy.core import lease_records, owed, rebuild, silence
 from decamp.policy.core.fleet import Fleet, LeaseWatch
-from decamp.policy.core.lease_records import end, is_current
-from decamp.policy.core.state import Job, LeaseRecord
+from decamp.policy.core.lease_records import is_current
+from decamp.policy.core.state import Job, LeaseRecord, Node
 
-_CHECKS = 8
-"""Within the length of a lease."""
 _CLOCK_DRIFT = 1.01
-_TIME_TO_FREEZE = 1 / 8
-"""Of the lease's length. A restored job is taken off its GPU first."""
-_LEAST_TIME_TO_FREEZE = 2.0
+_LEAST_MARGIN = 2.0
+_SLACK = 1e-3
 
 
 def outlasts(seconds: float) -> float:
-    """How long after its last renewal the holder of a lease of this length is certainly frozen."""
-    return seconds * _CLOCK_DRIFT + max(seconds * _TIME_TO_FREEZE, _LEAST_TIME_TO_FREEZE)
+    """How long after its last renewal the holder of a lease of this length is certainly frozen.
+
+    The margin is for the freeze itself, before which a restored job is taken off its GPU.
+    """
+    return seconds * _CLOCK_DRIFT + max(seconds / 8, _LEAST_MARGIN)
 
 
 def in_the_way(job: Job) -> str | None:
     """Why a job that has no run may not begin one."""
-    for each in job.leases:
+    for each in (it for it in job.leases if it.is_open):
         node = each.lease.node
-        if each.state == "found" and not _is_revocable(job, each):
+        if not _is_given_up(job, each):
             return (
                 f"the store shows a copy on {node} that the engine has no record of; it is adopted "
                 f"when {node} is heard, and ended by `decamp node fence {node}`, by `decamp resume "
                 "--checkpoint N` or when its lease runs out"
             )
-        if each.state != "ended":
-            wait = format_duration(round(outlasts(each.lease.seconds)))
-            return f"its copy on {node} may still run, until its lease has run out ({wait} at most)"
+        wait = format_duration(round(_quiet_needed(each)))
+        return f"its copy on {node} may still run; the store must show no sign of it for {wait}"
     return None
 
 
 def review(fleet: Fleet, job: Job) -> None:
     """Watch the leases of silent members, and those of copies that are not the job's run."""
     before = fleet.lease_watches.pop(job.uid, {})
+    if job.borrowed and job.state.ended:  # Another fleet may be running it.
+        return
     watches = {}
     for record in [each for each in job.leases if each.state != "ended"]:
-        lease, node = record.lease, fleet.nodes.get(record.lease.node)
-        current = is_current(job, record)
-        if current and not (node and node.silent):
+        lease, current = record.lease, is_current(job, record)
+        heard = current and not fleet.nodes[lease.node].silent
+        if heard or (job.run and not record.is_open):
             continue
-        heard = fleet.pulses[lease.node].heard if current else fleet.now
-        watch = before.get(lease.name) or LeaseWatch(heard)
+        if (watch := before.get(lease.name)) is None:
+            watch = LeaseWatch(fleet.pulses[lease.node].heard if current else fleet.now)
+            if not record.is_open:  # A start that comes at once will remove it.
+                watch.revoking, watch.next_check = True, fleet.now + lease.interval
         if not current and _is_over(fleet, job, record, watch):
-            _end(fleet, job, record)
-        elif not (job.borrowed and job.state.ended):  # Another fleet may be running that.
+            _end(fleet, job, record, "ended")
+        else:
             watches[lease.name] = watch
             _check(fleet, job, record, watch)
     if watches:
@@ -70,28 +73,23 @@ def observe(fleet: Fleet, report: LeaseReport) -> None:
     job = fleet.jobs.get(report.job)
     watch = fleet.lease_watches.get(report.job, {}).get(report.lease)
     record = next((it for it in job.leases if it.lease.name == report.lease), None) if job else None
-    if job is None or watch is None or record is None or record.state == "ended":
+    if job is None or watch is None or record is None:
         return
-    lease, current = record.lease, is_current(job, record)
+    node, was = record.lease.node, (watch.renewing, watch.expired)
     if report.renewal != watch.renewal:
-        if current and watch.renewal is not None and not watch.renewing:
-            message = (
-                f"{lease.node} is silent, but the job runs on: it renews its lease in the store"
-            )
-            fleet.say(job, "lease", message, cause="node.silent", node=lease.node)
-        watch.renewing, watch.expired = watch.renewal is not None, False
-        watch.renewal, watch.since = report.renewal, fleet.now
-    elif (
-        min(report.asked, fleet.now) >= watch.since + outlasts(lease.seconds) and not watch.expired
-    ):
+        watch.renewing = watch.renewal is not None
+        watch.renewal, watch.since, watch.expired = report.renewal, fleet.now, False
+    quiet = min(report.asked, fleet.now) - watch.since
+    if quiet >= outlasts(record.lease.seconds):
         watch.renewing, watch.expired = False, True
-        if current:
-            message = f"its lease has run out, so the copy on {lease.node} is frozen or gone"
-            fleet.say(job, "lease", message, cause="node.silent", node=lease.node)
     watch.revoked |= report.revoked
+    if is_current(job, record) and was != (watch.renewing, watch.expired):
+        alive = f"{node} is silent, but the job runs on: it renews its lease in the store"
+        dead = f"its lease has run out, so the copy on {node} is frozen or gone"
+        fleet.say(job, "lease", dead if watch.expired else alive, cause="node.silent", node=node)
     # This renewal was read after the revocation was written, so it is the last that counts.
-    if report.revoked and watch.expired and not current:
-        _end(fleet, job, record)
+    if report.revoked and quiet >= _quiet_needed(record):
+        _end(fleet, job, record, "ended")
     fleet.jobs_due[job.uid] = None
 
 
@@ -101,32 +99,53 @@ def observe_member(fleet: Fleet, job: Job, report: MemberReport) -> None:
         return
     own = [each for each in job.leases if _is_of(each.lease, report.member, report.incarnation)]
     for record in own:
-        _end(fleet, job, record, reported=True)
+        _end(fleet, job, record, "ended")
     for rival in report.rivals if own else ():
         _note_found(fleet, job, rival, own[0].store)
 
 
-def end_on(fleet: Fleet, job: Job, node: str) -> None:
-    """A `node.lost` notice says that the machine is gone."""
-    for record in [it for it in job.leases if it.lease.node == node and it.state != "ended"]:
-        message = f"its lease on {node} is not waited for, since that node is said to be gone"
-        fleet.say(job, "lease", message, cause="node.lost", node=node)
-        _end(fleet, job, record)
+def declare_lost(fleet: Fleet, node: Node, *, by_hand: bool) -> None:
+    """Somebody says that the machine is gone, so its leases need not run out.
+
+    A notice is believed at once, unless there are signs against it. Otherwise a copy that lives
+    and reaches the store gets the time to see that its lease is revoked.
+    """
+    watched = [fleet.jobs[uid] for uid in fleet.lease_watches]
+    for job in (*fleet.jobs_at(node), *watched):
+        watches = fleet.lease_watches.get(job.uid, {})
+        for record in [it for it in job.leases if it.is_open and it.lease.node == node.name]:
+            watch = watches.get(record.lease.name)
+            replaced = record.lease.incarnation != node.info.incarnation
+            doubtful = replaced or fleet.pulses[node.name].rival or (watch and watch.renewing)
+            if not (by_hand or doubtful):
+                _end(fleet, job, record, "presumed")
+            elif record.declared_lost or (replaced and not by_hand):
+                continue
+            record.declared_lost = True
+            message = f"its lease on {node.name} need not run out, since that node is declared lost"
+            fleet.say(job, "lease", message, cause="node.lost", node=node.name)
+            fleet.touch(job)
+
+
+def _quiet_needed(record: LeaseRecord) -> float:
+    lease = record.lease
+    if record.declared_lost:
+        return lease.interval + max(lease.interval / 4, _LEAST_MARGIN)
+    return outlasts(lease.seconds)
 
 
 def _check(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> None:
     lease, node = record.lease, fleet.nodes.get(record.lease.node)
-    given_up = _is_revocable(job, record) or (node and node.lost_at is not None)
-    revoke = not is_current(job, record) and bool(given_up or watch.expired)
+    revoke = not is_current(job, record) and (watch.expired or _is_given_up(job, record))
     if fleet.now >= watch.next_check or revoke > watch.revoking:
-        watch.revoking, watch.next_check = revoke, fleet.now + lease.seconds / _CHECKS
-        if fleet.now < (runs_out := watch.since + outlasts(lease.seconds)) < watch.next_check:
-            watch.next_check = runs_out
+        watch.revoking, watch.next_check = revoke, fleet.now + lease.interval
         if to := owed.to_store(fleet, record.store, needs=Lease.FEATURE):
             check = CheckLease(job=job.uid, lease=lease.name, revoke=revoke, asked=fleet.now, **to)
             fleet.out.commands.append(check)
         if record.state == "found" and node and node.info.incarnation == lease.incarnation:
             fleet.out.commands.append(Probe(member=lease.member, **owed.address(fleet, node)))
+    if fleet.now < (enough := watch.since + _quiet_needed(record) + _SLACK) < watch.next_check:
+        watch.next_check = enough
     fleet.wake(job, watch.next_check)
 
 
@@ -134,17 +153,19 @@ def _is_over(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> 
     """Whether we know so without waiting for its renewals to stop."""
     if (node := fleet.nodes.get(record.lease.node)) and _has_rebooted(record.lease, node.info):
         return True
-    if job.spec.lease is None or record.state == "found" or not watch.revoked:
-        return False
-    fleet.wake(job, frozen := silence.lease_outlasted(job, watch.heard))  # Only we renew this one.
-    return fleet.now >= frozen
+    if record.state == "granted" and job.spec.lease and watch.revoked:  # Only we renew this one.
+        fleet.wake(job, frozen := silence.lease_outlasted(job, watch.heard))
+        return fleet.now >= frozen
+    return record.state == "presumed" and watch.revoked
 
 
-def _is_revocable(job: Job, record: LeaseRecord) -> bool:
+def _is_given_up(job: Job, record: LeaseRecord) -> bool:
     """A copy that was only found may be the best that there is, unless a person says otherwise."""
+    if record.state != "found" or record.declared_lost:
+        return True
     way = job.comeback
     chosen = way is not None and (way.may_start_cold or way.checkpoint is not None)
-    return record.state == "granted" or job.state.ended or job.live is not None or chosen
+    return chosen or job.state.ended or job.live is not None
 
 
 def _note_found(fleet: Fleet, job: Job, lease: Lease, store: str) -> None:
@@ -155,12 +176,13 @@ def _note_found(fleet: Fleet, job: Job, lease: Lease, store: str) -> None:
         rebuild.recall(fleet, job, store, 0)
 
 
-def _end(fleet: Fleet, job: Job, record: LeaseRecord, *, reported: bool = False) -> None:
-    """Its holder may have written checkpoints that a damaged journal lacks."""
+def _end(fleet: Fleet, job: Job, record: LeaseRecord, state: lease_records.Closed) -> None:
+    """A holder that was out of touch may have written checkpoints that a damaged journal lacks."""
     inherited = record.lease.member.epoch <= fleet.inherited.get(job.uid, 0)
-    if record.state == "found" or (record.state == "granted" and inherited and not reported):
+    in_touch = state == "ended" and is_current(job, record)
+    if record.state == "found" or (record.is_open and inherited and not in_touch):
         rebuild.recall(fleet, job, record.store, 0)
-    end(fleet, job, [record])
+    lease_records.close(fleet, job, record, state)
 
 
 def _is_of(lease: Lease, member: MemberId, incarnation: str) -> bool:

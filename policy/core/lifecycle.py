@@ -67,7 +67,7 @@ def activate(fleet: Fleet, job: Job, run: Run) -> None:
     if prepared and alone:
         run.laps = runs.laps(member.report for member in run.members)
         runs.take_step(fleet, job, run, Step.ACTIVATING)
-        lease_records.forget_ended(job)
+        lease_records.forget_closed(job)
         job.borrowed = False
         if (server := job.spec.server) and server.ready:
             patience = format_duration(server.patience)

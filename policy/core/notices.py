@@ -47,8 +47,6 @@ def receive(fleet: Fleet, notice: Notice, ticket: str, *, manual: bool = False) 
 
     title = f"{notice.kind} on {node.name}"
     if notice.kind == "node.lost" and not repeat:
-        for each in fleet.jobs_at(node):  # Its sender knows, so no lease need run out.
-            leases.end_on(fleet, each, node.name)
         declare_lost(fleet, node, notice.reason or "a node.lost notice says so", ticket)
         return
     if notice.kind == "node.ready" and not repeat:
@@ -63,7 +61,7 @@ def receive(fleet: Fleet, notice: Notice, ticket: str, *, manual: bool = False) 
     _await(fleet, ticket, f"{title} (a repeat)" if repeat else title, node, job, key, manual)
 
 
-def declare_lost(fleet: Fleet, node: Node, why: str, ticket: str) -> None:
+def declare_lost(fleet: Fleet, node: Node, why: str, ticket: str, *, by_hand: bool = False) -> None:
     title = f"{node.name} is lost"
     waits = [
         (job, Waiter(ticket, job.epoch, "recover", "node.lost"))
@@ -76,6 +74,7 @@ def declare_lost(fleet: Fleet, node: Node, why: str, ticket: str) -> None:
         tickets.open_on(fleet, waits, title)
     else:
         tickets.close(fleet, ticket, True, f"{title}; no job was there")
+    leases.declare_lost(fleet, node, by_hand=by_hand)
     nodes.lose(fleet, node, why)
 
 

@@ -165,7 +165,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
         gpus, peers = run.members[rank].gpus, network.peers(fleet, job, run)
         common["accept_files"] = job.comeback is not None and job.comeback.accept_files
         common["lease"] = lease_records.granted_to(job, member)
-        common["ended_leases"] = lease_records.ended_names(job, rank)
+        common["ended_leases"] = lease_records.closed_names(job, rank)
         return Prepare(spec=job.spec, gpus=gpus, image=image, peers=peers, **common)
     if run.step is Step.ACTIVATING:
         return Activate(**common)

@@ -225,7 +225,7 @@ def _node(fleet: Fleet, request: NodeRequest) -> None:
         notices.receive(fleet, notice, ticket, manual=True)
         return
     if request.verb == "fence":
-        notices.declare_lost(fleet, node, "it was fenced by hand", ticket)
+        notices.declare_lost(fleet, node, "it was fenced by hand", ticket, by_hand=True)
         return
     node.cordoned = request.verb == "cordon"
     message = "takes no new jobs; those on it stay" if node.cordoned else nodes.reopen(fleet, node)

@@ -148,5 +148,6 @@ def _forget(fleet: Fleet, job: Job) -> None:
     if fleet.index.named.get(job.name) == job.uid:
         del fleet.index.named[job.name]
     fleet.resend_at.pop(job.uid, None)
+    fleet.lease_watches.pop(job.uid, None)
     fleet.timers.cancel(("job", job.uid))
     fleet.out.records.update({("jobs", job.uid): None, ("specs", job.uid): None})

@@ -33,7 +33,7 @@ from decamp.policy.core import (
     tickets,
 )
 from decamp.policy.core.fleet import Fleet
-from decamp.policy.core.state import Checkpoint, Intent, Job, Run, Step, Verb
+from decamp.policy.core.state import Checkpoint, Intent, Job, Run, Step, Stray, Verb
 
 _NEAR = 300.0
 _STRENGTH = {verb: strength for strength, verb in enumerate(get_args(Verb))}
@@ -77,12 +77,19 @@ def _drop_strays(fleet: Fleet, job: Job) -> None:
         else:
             job.strays.remove(stray)
             fleet.touch(job)
-    # A dead node will never confirm a stop. A copy that is only frozen is stopped when it is heard.
-    for stray in [each for each in job.strays if fleet.nodes[each.node].silent]:
-        has_leases = Lease.FEATURE in fleet.nodes[stray.node].info.features
-        if has_leases and not lease_records.is_held_by(job, stray.id):
-            job.strays.remove(stray)
-            fleet.touch(job)
+    for stray in [each for each in job.strays if _is_beyond_reach(fleet, job, each)]:
+        job.strays.remove(stray)
+        fleet.touch(job)
+
+
+def _is_beyond_reach(fleet: Fleet, job: Job, stray: Stray) -> bool:
+    """A dead node never confirms a stop. A copy that is only frozen is stopped when it is heard."""
+    node = fleet.nodes[stray.node]
+    if not node.silent or Lease.FEATURE not in node.info.features:
+        return False
+    neighbours = (name for card in stray.gpus for name in fleet.index.sharing.get(card, ()))
+    unshared = all(fleet.nodes[name].absent for name in neighbours)
+    return unshared and not lease_records.is_held_by(job, stray.id)
 
 
 def _prepare(fleet: Fleet, job: Job, run: Run) -> None:

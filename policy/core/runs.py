@@ -116,7 +116,7 @@ def give_up(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) -> N
     job.run, job.last_node = None, run.node
     job.failed_saves, job.retry_at = 0, 0.0
     if run.step is Step.PREPARING and fleet.inherited.get(job.uid) != run.epoch:
-        lease_records.end_run(fleet, job, run.epoch)  # It was never told to run.
+        lease_records.close_run(fleet, job, run.epoch)  # It was never told to run.
     if run.last_resort is not None:  # A save that the node tried alone may have left something.
         job.litter = fleet.nodes[run.node].info.host.store
     if run.started is not None:

@@ -66,7 +66,7 @@ def commit(
     job.safe, job.failed_saves, job.retry_at = draft.progress, 0, 0.0
     job.proof.turn = None
     if runs.is_final(job, images):
-        lease_records.end_run(fleet, job, images[0].origin.epoch)
+        lease_records.close_run(fleet, job, images[0].origin.epoch)
     tally.end_race(fleet, job, won=slowest is None or tally.in_time(fleet, job))
     size = sum(image.size for image in images)
     message = f"checkpoint {draft.number} committed: {format_size(size)}"

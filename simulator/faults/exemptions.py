@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Exemption(StrEnum):
-    FALSE_LOSS = "two copies computed, since a node.lost notice named a node that was alive"
+    FALSE_LOSS = "two copies computed, since a node that was alive had been declared lost"
     LOST_RECORDS = "a job's checkpoints and stops went unchecked, since its records were lost"
     STALE_PRUNE = "a checkpoint was deleted on an order that the journal had lost"
     LEFT_IN_STORE = "an image that nobody awaited stayed in the store"

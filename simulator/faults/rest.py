@@ -74,7 +74,7 @@ def _unfinished(world: World, job: Job) -> Iterator[str]:
         yield f"is still {job.run.step}"
     if job.run is None and job.comeback and (job.state is JobState.RESTORING or not job.reason):
         yield "neither runs nor says why it waits"
-    if any(each.state != "ended" and not is_current(job, each) for each in job.leases):
+    if any(each.is_open and not is_current(job, each) for each in job.leases):
         yield "still waits for a lease to run out"
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from decamp.events.model import Lease
 from decamp.events.values import Instant
-from decamp.executors.lease_term import RENEWALS, RETRY, Term
+from decamp.executors.lease_term import RETRY, Term
 from decamp.simulator.world.clock import Action, Clock, Timer
 from decamp.simulator.world.store import Store
 
@@ -38,7 +38,7 @@ class LeaseKeeper:
             return rivals
         self.lease, self._term = lease, Term(lease, self.strict)
         self._term.acquired(self._clock.now)
-        self._renew_after(lease, lease.seconds / RENEWALS)
+        self._renew_after(lease, lease.interval)
         self._note_end()
         return ()
 
@@ -72,7 +72,7 @@ class LeaseKeeper:
         if status == "missing" and self._term.is_vouched_for(now):
             folder.acquire(lease, ())
         self._term.not_revoked(now, status)
-        self._renew_after(lease, lease.seconds / RENEWALS)
+        self._renew_after(lease, lease.interval)
         self._note_end()
 
     def _note_end(self) -> None:

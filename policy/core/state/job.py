@@ -111,8 +111,15 @@ class LeaseRecord:
 
     lease: Lease
     store: str
-    state: Literal["granted", "found", "ended"] = "granted"
-    """One that was `found` belongs to a copy that our records lack."""
+    state: Literal["granted", "found", "presumed", "ended"] = "granted"
+    """One that was `found` belongs to a copy that our records lack. One that is `presumed` to have
+    ended holds up no start, but its holder has not said that it is gone, so it is still revoked."""
+    declared_lost: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its holder may run."""
+        return self.state in ("granted", "found")
 
 
 @dataclass(slots=True)
