@@ -6,6 +6,8 @@ reply must come from this machine's own service, and a token must go nowhere els
 
 import contextlib
 import http.client
+import socket
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -17,6 +19,7 @@ from decamp.events.sources.decoding import parse_text
 from decamp.events.sources.health import SourceError
 
 _LARGEST_REPLY = 2**20
+_TO_CONNECT = 3.0
 
 
 class Reply(NamedTuple):
@@ -50,9 +53,17 @@ class Service:
         body: bytes | None = None,
         timeout: float = 3.0,
     ) -> Reply:
+        opened: list[socket.socket] = []
+        abandoned = threading.Event()
+
         def exchange() -> Reply:
-            connection = http.client.HTTPConnection(self._parts.netloc, timeout=timeout)
+            connection = http.client.HTTPConnection(self._parts.netloc, timeout=_TO_CONNECT)
             with contextlib.closing(connection):
+                connection.connect()
+                opened.append(connection.sock)
+                if abandoned.is_set():
+                    raise TimeoutError
+                connection.sock.settimeout(timeout)
                 connection.request(method, self._parts.path.rstrip("/") + path, body, headers)
                 response = connection.getresponse()
                 content = response.read(_LARGEST_REPLY)
@@ -69,3 +80,9 @@ class Service:
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "strerror", None) or str(error) or "timed out"
             raise SourceError(f"no answer from {self.url}: {cause}") from None
+        finally:
+            # The process cannot exit while a thread still waits on a long poll.
+            abandoned.set()
+            for each in opened:
+                with contextlib.suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
