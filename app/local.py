@@ -20,6 +20,7 @@ from decamp.errors import DecampError
 from decamp.events.bus import Address, BusError
 from decamp.events.model import NodeState
 from decamp.executors.agent import stop_members
+from decamp.executors.reserve import Reserve
 from decamp.folders import FleetFolder, write_secret
 
 _START_LIMIT = 60.0
@@ -137,6 +138,7 @@ class LocalFleet:
             _stop(self._children[1:])
             _stop(self._children[:1])
             for state_dir in self.folder.path.glob("nodes/*"):
+                Reserve(state_dir).drop()  # First, since an order to stop needs room too.
                 stop_members(state_dir)
             for secret in ("nats.conf", "http-token"):
                 (self.folder.private / secret).unlink(missing_ok=True)

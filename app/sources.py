@@ -16,6 +16,7 @@ from decamp.events.api import SourceName
 from decamp.events.bus import Bus
 from decamp.events.notices import Notice
 from decamp.events.sources import herald
+from decamp.events.sources.decoding import Undecodable
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.herald import Post, Watcher
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 NODE_SOURCES = ("aws", "gcp", "azure", "nvml")
 
 _TO_IDENTIFY = 5.0
+_TO_ANSWER = 3.0
 _UNREAD_AT_MOST = 1024
 
 
@@ -42,6 +44,9 @@ class SourceSettings:
 @runtime_checkable
 class _OnACloud(Protocol):
     async def identify(self) -> str: ...
+
+    async def ask(self) -> list[Notice]:
+        """Read at once the part of the service that would tell of a reclaim."""
 
 
 def make_watcher(name: SourceName, settings: SourceSettings) -> Watcher:
@@ -89,6 +94,19 @@ async def identify(watchers: Sequence[Watcher]) -> str | None:
                 await anyio.sleep(0.25)
         log.warning("notices cannot find this node by its instance id, which is unknown: %s", cause)
     return None
+
+
+async def ask_for_reclaims(watchers: Sequence[Watcher]) -> list[Notice]:
+    """What a cloud says now, which its watcher's next poll would learn too late."""
+    for cloud in (each for each in watchers if isinstance(each, _OnACloud)):
+        cause = "timed out"
+        with anyio.move_on_after(_TO_ANSWER):
+            try:
+                return [each for each in await cloud.ask() if each.kind == "spot.reclaim"]
+            except (SourceError, Undecodable) as error:
+                cause = str(error)
+        log.warning("the cloud does not say whether it is reclaiming this machine: %s", cause)
+    return []
 
 
 def earshot() -> tuple[Callable[[Notice], None], ObjectReceiveStream[Notice]]:

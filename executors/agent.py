@@ -4,7 +4,9 @@ It touches no job itself, so it may be stopped, killed or upgraded at any moment
 """
 
 import contextlib
+import errno
 import logging
+import os
 import time
 
 import aiofiles.os
@@ -35,13 +37,15 @@ from decamp.events.reports import (
     Blame,
     Claim,
     Failure,
+    Heartbeat,
     Hello,
     MemberReport,
     Phase,
 )
 from decamp.events.values import format_duration
 from decamp.executors import lease
-from decamp.executors.failures import ExecutorError
+from decamp.executors.departure import Departure
+from decamp.executors.failures import ExecutorError, state_full
 from decamp.executors.folder import Record, discard, member_folders, ring
 from decamp.executors.heartbeat import measure
 from decamp.executors.ledger import Verdict
@@ -52,6 +56,7 @@ from decamp.executors.member import Member
 from decamp.executors.metrics import Metrics
 from decamp.executors.node import Node, Settings, survey
 from decamp.executors.porter import Porter
+from decamp.executors.reserve import FOR_A_RECORD, FOR_A_SAVE, is_lack_of_room
 from decamp.executors.shims import Shims, stop_members
 from decamp.executors.standing import Standing
 from decamp.executors.state import State, open_state, read, write
@@ -71,13 +76,15 @@ async def serve(
     settings: Settings,
     seen: ObjectReceiveStream[Notice] | None = None,
     metrics: Metrics | None = None,
+    departure: Departure | None = None,
 ) -> None:
     """Run until cancelled. Jobs outlive it. Raises `ExecutorError` if it cannot start.
 
     `seen` brings the notices that this node sees for itself, to act on if no engine does.
     """
     logs = LogServer(bus)
-    await serve_over(NatsLink(bus, settings.node, logs.take), settings, seen, metrics, logs)
+    link = NatsLink(bus, settings.node, logs.take)
+    await serve_over(link, settings, seen, metrics, logs, departure)
 
 
 async def serve_over(
@@ -86,6 +93,7 @@ async def serve_over(
     seen: ObjectReceiveStream[Notice] | None = None,
     metrics: Metrics | None = None,
     logs: LogServer | None = None,
+    departure: Departure | None = None,
 ) -> None:
     async with open_state(settings.state_dir.absolute(), settings.node) as state:
         with contextlib.closing(Shims()) as shims:
@@ -97,6 +105,8 @@ async def serve_over(
             await node.open()
             agent = Agent(link, state, node, shims, metrics or Metrics())
             await agent.adopt()
+            if departure:
+                agent.serve_during(departure)
             async with anyio.create_task_group() as tasks:
                 if logs:
                     tasks.start_soon(logs.run, LogReader(info, site))
@@ -117,7 +127,7 @@ class Agent:
         self._metrics = metrics
         self._porter = Porter(node, link)
         self._members: dict[MemberId, Member] = {}
-        self._standing = Standing(state.path / "standing.json", self._members, node.info.heartbeat)
+        self._standing = Standing(state, self._members, node.info.heartbeat)
         self._beat_now = anyio.Event()
         self._turn = anyio.Lock()
 
@@ -126,6 +136,7 @@ class Agent:
         return self._node.info
 
     async def adopt(self) -> None:
+        await self._standing.recall()
         for folder in member_folders(self._state.path):
             if (data := await read(folder.record)) is None:  # Its command was never admitted.
                 await to_thread.run_sync(discard, folder.path)
@@ -133,6 +144,9 @@ class Agent:
                 member = Member(folder, folder.parse_record(data), self._changed)
                 self._members[member.id] = member
                 self._metrics.changed(member.id, member.record)
+
+    def serve_during(self, departure: Departure) -> None:
+        departure.attach(self._members, self._standing, self._link)
 
     async def run(self, seen: ObjectReceiveStream[Notice] | None) -> None:
         async with self._link.open(self._introduce) as commands, anyio.create_task_group() as tasks:
@@ -144,6 +158,7 @@ class Agent:
             tasks.start_soon(self._do_chores)
             if seen is not None:
                 tasks.start_soon(self._standing.follow, seen)
+                tasks.start_soon(self._standing.stand_by)
             async for command in commands:
                 try:
                     async with self._turn:
@@ -187,17 +202,44 @@ class Agent:
             _log_expired(type(command).__name__.lower(), command.member, command.expires)
         elif verdict is Verdict.NEW and (member or isinstance(command, Prepare | Stop)):
             # The ledger comes last: what a kill cuts short is then new again when it is resent.
-            await (member.order(command) if member else self._take_on(command))
+            try:
+                await (self._order(member, command) if member else self._take_on(command))
+            except OSError as error:
+                if not (is_lack_of_room(error) and await self._refuse(member, command)):
+                    raise
             self._state.ledger.admit(command)
             await self._state.save_ledger()
             if member and command.serial <= member.record.answered:
                 self._report(member.id)
-        elif verdict is Verdict.REPEAT and member and member.record.answered < command.serial:
+        elif verdict is Verdict.REPEAT and member and member.reported.answered < command.serial:
             if isinstance(command, Save) and command.final and now <= command.expires:
-                await member.order(command)
+                await self._order(member, command)
             self._report(member.id)
         else:
             self._report(command.member)
+
+    async def _order(self, member: Member, command: MemberCommand) -> None:
+        saves = isinstance(command, Save)
+        room = await self._state.reserve.give_up(FOR_A_SAVE if saves else FOR_A_RECORD)
+        if saves and room < FOR_A_RECORD:  # Its shim could not even record the failure.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        await member.order(command)
+
+    async def _refuse(self, member: Member | None, command: MemberCommand) -> bool:
+        """Fail a save or a start from memory, since nothing can be written. Others must wait."""
+        failure = state_full().failure
+        if member and isinstance(command, Save) and member.record.phase is Phase.RUNNING:
+            member.refuse(command.serial, failure)
+            self._report(member.id)
+        elif not member and isinstance(command, Prepare):
+            await to_thread.run_sync(discard, self._state.folder(command.member).path)
+            broken = Record(phase=Phase.BROKEN, answered=command.serial, failure=failure)
+            self._post(command.member, broken)
+        else:
+            return False
+        about = {"uid": command.member.job, "code": failure.code}
+        log.error("member %s: %s", command.member, failure.message, extra=about)
+        return True
 
     async def _take_on(self, command: MemberCommand) -> None:
         if not isinstance(command, Prepare):
@@ -239,6 +281,7 @@ class Agent:
     async def _renew(self, renewal: Renew) -> None:
         for member in filter(None, map(self._members.get, renewal.members)):
             if float(await read(member.folder.renewed) or 0) < renewal.uptime <= lease.uptime():
+                await self._state.reserve.give_up(FOR_A_RECORD)
                 await write(member.folder.renewed, repr(renewal.uptime))
                 ring(member.folder.bell)
 
@@ -255,6 +298,8 @@ class Agent:
         self._report(member.id)
         if record.lease and record.phase is Phase.PREPARED:
             self._beat_now.set()  # It cannot start before its lease is granted.
+        if not self._live():
+            self._tasks.start_soon(to_thread.run_sync, self._state.reserve.drop)
         if all(each.record.phase is not Phase.PREPARING for each in self._members.values()):
             self._tasks.start_soon(self._replenish)
 
@@ -275,7 +320,9 @@ class Agent:
 
     def _report(self, member: MemberId) -> None:
         known = self._members.get(member)
-        record = known.record if known else Record(phase=Phase.STOPPED)
+        self._post(member, known.reported if known else Record(phase=Phase.STOPPED))
+
+    def _post(self, member: MemberId, record: Record) -> None:
         sender = {"node": self._info.name, "incarnation": self._info.incarnation, "member": member}
         self._link.post(member, MemberReport.model_validate(dict(record) | sender))
 
@@ -284,13 +331,22 @@ class Agent:
         while True:
             self._beat_now = anyio.Event()
             beat = await to_thread.run_sync(
-                measure, self._info, self._live(), abandon_on_cancel=True
+                measure, self._info, self._live(), self._state.reserve, abandon_on_cancel=True
             )
             await self._link.beat(beat)
+            await self._tend_reserve(beat)
             self._metrics.beat(beat, self._info.heartbeat)
             leases = [each.record.lease / 4 for each in self._live() if each.record.lease]
             with anyio.move_on_after(min([self._info.heartbeat, *leases])):
                 await self._beat_now.wait()
+
+    async def _tend_reserve(self, beat: Heartbeat) -> None:
+        live, reserve = self._live(), self._state.reserve
+        exiting = any(not each.usage.host_bytes for each in beat.members)
+        if exiting or any(each.record.phase is not Phase.RUNNING for each in live):
+            await reserve.give_up(FOR_A_RECORD)  # A shim waits for as long as it cannot write.
+        elif live and not self._info.allocation:  # Its folder may count as the job's memory.
+            await reserve.refill()
 
     async def _do_chores(self) -> None:
         while True:

@@ -10,17 +10,18 @@ from decamp.executors.folder import read_uptime
 from decamp.executors.lease_term import runs_low
 from decamp.executors.member import Member
 from decamp.executors.methods import gpus
+from decamp.executors.reserve import Reserve
 
 
-def measure(info: NodeInfo, members: Sequence[Member]) -> Heartbeat:
+def measure(info: NodeInfo, members: Sequence[Member], reserve: Reserve) -> Heartbeat:
     """It blocks, for as long as the GPU driver likes."""
     cards = bool(info.host.gpus)
     gpu_bytes = inventory.gpu_bytes_by_pid() if cards and members else {}
     everyone = processes.census() if members else []
-    present = []
+    present, warnings = [], reserve.warnings()
     for member in members:
         pids = processes.family(processes.remembered(member.folder.init), everyone)
-        usage = _usage(member, pids, gpu_bytes)
+        usage = _usage(member, pids, gpu_bytes, warnings)
         present.append(Presence(member=member.id, usage=usage, renew=_needs_renewal(member)))
     return Heartbeat(
         node=info.name,
@@ -38,7 +39,9 @@ def _needs_renewal(member: Member) -> bool:
     return held is not None and runs_low(held.seconds, left)
 
 
-def _usage(member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int]) -> Usage:
+def _usage(
+    member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int], warnings: tuple[str, ...]
+) -> Usage:
     refusals = preflight.obstacles(pids)
     if pids and (spec := member.spec):
         refusals += gpus.obstacles(spec, pids, gpu_bytes)
@@ -49,5 +52,5 @@ def _usage(member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int]) ->
         obstacles=tuple(dict.fromkeys(each.code for each in refusals)),
         refusals=tuple(refusals),
         file_bytes=files.unsaved_bytes,
-        warnings=files.warnings,
+        warnings=(*files.warnings, *warnings),
     )

@@ -35,6 +35,17 @@ class Member:
         self.settled = False
         """It is gone and so is its shim, which leaves the record to us."""
         self._lock = anyio.Lock()
+        self._refused: tuple[int, Failure] | None = None
+
+    @property
+    def reported(self) -> Record:
+        """Its record, with the answer to any later command that could not be written down."""
+        if self._refused and self._refused[0] > self.record.answered and not self.record.phase.gone:
+            return self.record.answering(self._refused[0], failure=self._refused[1])
+        return self.record
+
+    def refuse(self, serial: int, failure: Failure) -> None:
+        self._refused = serial, failure
 
     @cached_property
     def spec(self) -> JobSpec | None:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterable, Mapping
-from pathlib import Path
 
 import anyio
 from pydantic import ValidationError
@@ -16,6 +15,8 @@ from decamp.events.reports import Phase
 from decamp.executors import state
 from decamp.executors.folder import ring
 from decamp.executors.member import Member
+from decamp.executors.reserve import FOR_A_SAVE
+from decamp.executors.state import State
 from decamp.executors.vigil import Vigil
 
 log = logging.getLogger(__name__)
@@ -24,37 +25,50 @@ _LOOK_EVERY = 0.1
 
 
 class Standing:
-    def __init__(self, file: Path, members: Mapping[MemberId, Member], heartbeat: float) -> None:
-        self._file = file
+    def __init__(self, folder: State, members: Mapping[MemberId, Member], heartbeat: float) -> None:
+        self._file = folder.path / "standing.json"
+        self._reserve = folder.reserve
         self._members = members
-        self._vigil = Vigil(heartbeat)
-        self._standing_by = False
+        self.vigil = Vigil(heartbeat)
+        self._seen = anyio.Event()
 
     async def take(self, orders: Orders) -> None:
-        was = self._vigil.orders
-        self._vigil.take(orders, time.time())
-        if self._vigil.orders is orders and (was is None or was.orders != orders.orders):
+        was = self.vigil.orders
+        self.vigil.take(orders, time.time())
+        if self.vigil.orders is orders and (was is None or was.orders != orders.orders):
             await state.write(self._file, orders.model_dump_json())
 
     async def number_for(self, member: Member) -> int | None:
         """Under which it is being saved unasked, or would be."""
         if begun := await state.read(member.folder.last_resort):
             return Save.model_validate_json(begun).serial
-        return self._vigil.number_for(member.id)
+        return self.vigil.number_for(member.id)
+
+    async def recall(self) -> None:
+        """Take up the orders that were given before a restart."""
+        with contextlib.suppress(ValidationError):
+            self.vigil.orders = Orders.model_validate_json(await state.read(self._file) or b"")
+
+    def see(self, notice: Notice) -> None:
+        self.vigil.see(notice, time.time(), self._members)
+        self._seen.set()
+
+    def take_engines_word(self) -> None:
+        self.vigil.take_engines_word(self._members)
+        self._seen.set()
 
     async def follow(self, seen: AsyncIterable[Notice]) -> None:
-        kept = await state.read(self._file) or b""
-        with contextlib.suppress(ValidationError):
-            self._vigil.orders = self._vigil.orders or Orders.model_validate_json(kept)
-        async with anyio.create_task_group() as tasks:
-            async for notice in seen:
-                self._vigil.see(notice, time.time(), self._members)
-                if not self._standing_by:
-                    self._standing_by = True
-                    tasks.start_soon(self._stand_by)
+        async for notice in seen:
+            self.see(notice)
 
-    async def _stand_by(self) -> None:
-        while self._vigil.threatened(now := time.time()):
+    async def stand_by(self) -> None:
+        while True:
+            await self._seen.wait()
+            self._seen = anyio.Event()
+            await self._save_what_is_due()
+
+    async def _save_what_is_due(self) -> None:
+        while self.vigil.threatened(now := time.time()):
             running = {
                 who: member
                 for who, member in self._members.items()
@@ -64,16 +78,16 @@ class Standing:
                 member.record.phase is Phase.SAVING and member.folder.last_resort.exists()
                 for member in running.values()
             )
-            if not busy and (save := self._vigil.next_save(now, running)):
+            if not busy and (save := self.vigil.next_save(now, running)):
                 await self._order(running[save.member], save)
             await anyio.sleep(_LOOK_EVERY)
-        self._standing_by = False
 
     async def _order(self, member: Member, save: Save) -> None:
         about = {"uid": member.id.job}
         log.warning(
             "no engine is attending to the reclaim: saving %s unasked", member.id, extra=about
         )
+        await self._reserve.give_up(FOR_A_SAVE)
         try:
             await state.write(member.folder.last_resort, save.model_dump_json())
         except OSError as error:

@@ -17,6 +17,7 @@ from decamp.events.values import Model
 from decamp.executors.failures import ExecutorError
 from decamp.executors.folder import MemberFolder, parse, private
 from decamp.executors.ledger import Ledger
+from decamp.executors.reserve import FOR_A_RECORD, Reserve
 
 
 class _Identity(Model):
@@ -30,6 +31,7 @@ class State:
         self.path = path
         self.id = state_id
         self.ledger = ledger
+        self.reserve = Reserve(path)
 
     def folder(self, member: MemberId) -> MemberFolder:
         return MemberFolder(self.path / "members" / str(member))
@@ -72,7 +74,9 @@ async def open_state(path: Path, node: str) -> AsyncIterator[State]:
             ) from None
         except ValueError as error:
             raise ExecutorError(f"cannot read the executor's state in {path}: {error}") from None
-        yield State(path, identity.state_id, ledger)
+        state = State(path, identity.state_id, ledger)
+        await state.reserve.give_up(FOR_A_RECORD)  # Or a full disk would keep it from starting.
+        yield state
 
 
 def _claim(path: Path) -> int:

@@ -69,6 +69,17 @@ class Vigil:
     def threatened(self, now: float) -> bool:
         return any(now < each.outlived for each in self._reclaims.values())
 
+    def is_attended(self, now: float) -> bool:
+        """Whether an engine has lately said that it is dealing with a reclaim of this node."""
+        return bool(self.orders and self.orders.attending) and self._lately_attended(now)
+
+    def take_engines_word(self, members: Iterable[MemberId]) -> None:
+        """Count a reclaim that only the engine has heard of as seen, until the engine drops it."""
+        self._reclaims[None] = _Reclaim(self._attended, self._attended, frozenset(members))
+
+    def _lately_attended(self, now: float) -> bool:
+        return now <= self._attended + self._patience
+
     def number_for(self, member: MemberId) -> int | None:
         orders = self.orders.orders if self.orders else ()
         return next((each.checkpoint for each in orders if each.member == member), None)
@@ -76,7 +87,7 @@ class Vigil:
     def next_save(self, now: float, running: Container[MemberId]) -> Save | None:
         """Ask only when the last one is over: jobs are saved one at a time."""
         orders = self.orders
-        if orders is None or now <= self._attended + self._patience:
+        if orders is None or self._lately_attended(now):
             return None
         for order in orders.orders:
             for reclaim in self._reclaims.values():

@@ -109,12 +109,16 @@ async def executor(
 ) -> None:
     """Run a node's executor, which acts. Its jobs outlive it.
 
+    If it is told to stop while its machine shuts down or is reclaimed, it first stays until its
+    jobs are saved. A second SIGTERM or SIGINT ends that wait.
+
     \b
     Example:
       decamp executor --node gpu-7 --store /mnt/checkpoints --state-dir /var/lib/decamp
     """
     from decamp.executors.agent import ExecutorError, Settings, serve
     from decamp.executors.metrics import Metrics
+    from decamp.stopping import Stopping
 
     start_logging(log_level, log_format)
     os.environ["PATH"] = programs.search_path()
@@ -127,14 +131,16 @@ async def executor(
     overhear, seen = sources.earshot()
     node, folder = settings.node, settings.state_dir / "sources"
     post = Post(node, folder, node, settings.instance_id, overhear)
+    stopping = Stopping(settings, watchers, post)
     try:
         async with (
-            session.until_interrupted(),
+            session.until_interrupted(stopping.prepare),
             front.served(metrics.registry, metrics.trouble) if front else contextlib.nullcontext(),
             _connected(address, f"decamp executor {settings.node}", front) as connection,
             sources.watching(connection, watchers, post),
+            stopping.announcing(connection),
         ):
-            await serve(connection, settings, seen if watchers else None, metrics)
+            await serve(connection, settings, seen, metrics, stopping.departure)
     except* ExecutorError as errors:
         raise DecampError(str(sole(errors))) from None
 

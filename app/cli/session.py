@@ -77,11 +77,19 @@ class Interruptions:
         self._received = received
 
     @contextlib.asynccontextmanager
-    async def phase(self) -> AsyncIterator[None]:
-        """Run a block until it ends or the next signal comes."""
+    async def phase(
+        self, first: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[None]:
+        """Run a block until it ends or the next signal comes.
+
+        After that signal it runs on beside `first`, until that returns or another signal comes.
+        """
 
         async def cancel_on_signal() -> None:
             await anext(self._received)
+            if first:
+                async with self.phase():
+                    await first()
             tasks.cancel_scope.cancel()
 
         async with anyio.create_task_group() as tasks:
@@ -99,8 +107,10 @@ async def interruptions(*more: signal.Signals) -> AsyncIterator[Interruptions]:
 
 
 @contextlib.asynccontextmanager
-async def until_interrupted() -> AsyncIterator[None]:
-    async with interruptions() as signals, signals.phase():
+async def until_interrupted(
+    first: Callable[[], Awaitable[None]] | None = None,
+) -> AsyncIterator[None]:
+    async with interruptions() as signals, signals.phase(first):
         yield
 
 

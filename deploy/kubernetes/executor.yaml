@@ -14,6 +14,8 @@ spec:
       tolerations:
         - operator: Exists
       priorityClassName: system-node-critical
+      # As the unit's TimeoutStopSec. Only a shutdown or a reclaim makes the executor slow to stop.
+      terminationGracePeriodSeconds: 1560
       automountServiceAccountToken: false
       enableServiceLinks: false
       hostPID: true

@@ -154,19 +154,23 @@ class AwsWatcher:
     async def check(self) -> str:
         return f"{self._service.url} answers as {await self.identify()}"
 
+    async def ask(self) -> list[Notice]:
+        return (await self._read(_ACTION)).notices
+
     async def watch(self, herald: Herald) -> None:
         for path in (_ACTION, _REBALANCE, _SCHEDULED, _LIFECYCLE):
             poll = functools.partial(self._poll, herald, path)
             herald.tasks.start_soon(herald.health.keep, path, poll, _POLL)
 
     async def _poll(self, herald: Herald, path: str) -> None:
+        herald.hold(path, await self._read(path))
+
+    async def _read(self, path: str) -> Reading:
         instance = await self.identify()
         reply = await self._get(path)
         if reply.status == 404:
-            herald.hold(path, Reading([]))
-        else:
-            context = Context(datetime.now(UTC), instance, path)
-            herald.hold(path, read(decode, reply.content(), context))
+            return Reading([])
+        return read(decode, reply.content(), Context(datetime.now(UTC), instance, path))
 
     async def _get(self, path: str) -> Reply:
         for _ in range(2):

@@ -16,6 +16,7 @@ from decamp.events.sources.decoding import (
     OPEN_ENDED,
     Context,
     Payload,
+    Reading,
     each_of,
     parse_json,
     parse_time,
@@ -106,14 +107,20 @@ class AzureWatcher:
     async def check(self) -> str:
         return f"{self._service.url} answers as {await self.identify()}"
 
+    async def ask(self) -> list[Notice]:
+        return (await self._read()).notices
+
     async def watch(self, herald: Herald) -> None:
         await herald.health.keep(_TOPIC, functools.partial(self._poll, herald), _POLL)
 
-    async def _poll(self, herald: Herald) -> None:
+    async def _read(self) -> Reading:
         vm = await self.identify()
         reply = await self._service.request("GET", _EVENTS, _HEADERS, timeout=self._patience)
         body, self._patience = reply.content(), 5.0
-        herald.hold(_TOPIC, read(decode, body, Context(datetime.now(UTC), vm)))
+        return read(decode, body, Context(datetime.now(UTC), vm))
+
+    async def _poll(self, herald: Herald) -> None:
+        herald.hold(_TOPIC, await self._read())
         standing = herald.standing.topics.get(_TOPIC, {}) if self._acknowledge else {}
         for event in self._approving.keys() - standing.keys():
             self._approving.pop(event).cancel()

@@ -74,7 +74,8 @@ def _preempted(payload: bytes, context: Context) -> Iterator[Notice]:
         yield Notice(
             kind="spot.reclaim",
             node=context.asker,
-            deadline=context.at + timedelta(seconds=context.preemption_notice + _SHUTDOWN),
+            # The shutdown that follows a notice is only best effort, so it is not counted on.
+            deadline=context.at + timedelta(seconds=context.preemption_notice or _SHUTDOWN),
             id=f"{context.asker}/preempted",
             reason="Google Cloud has preempted the VM",
         )
@@ -139,6 +140,12 @@ class GcpWatcher:
     async def check(self) -> str:
         (await self._get(_PREEMPTED)).content()  # GKE hides this one from pods.
         return f"{self._service.url} answers as {await self.identify()}"
+
+    async def ask(self) -> list[Notice]:
+        vm, reply = await self.identify(), await self._get(_PREEMPTED)
+        now, notice = datetime.now(UTC), self._preemption_notice
+        context = Context(now, vm, _PREEMPTED, preemption_notice=notice)
+        return read(decode, reply.content(), context).notices
 
     async def watch(self, herald: Herald) -> None:
         for key in (_PREEMPTED, _EVENT):

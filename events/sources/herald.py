@@ -51,6 +51,11 @@ class Post:
     overhear: Callable[[Notice], None] = lambda _: None
     """Gets each notice before NATS is tried."""
 
+    def address(self, notice: Notice) -> Notice:
+        if self.node is None:
+            return notice
+        return notice.model_copy(update={"node": self.node, "instance": self.instance})
+
 
 async def serve(bus: Bus, watcher: Watcher, post: Post) -> None:
     """Run until cancelled. Raises `SourceError` only if it cannot start."""
@@ -88,7 +93,7 @@ class Herald:
 
         A reading with a fault withdraws nothing, and the fault is raised.
         """
-        notices = map(self._address, reading.notices)
+        notices = map(self._post.address, reading.notices)
         news = self.standing.update(topic, notices, time.time(), complete=not reading.fault)
         self._enqueue(topic, news)
         if reading.fault:
@@ -96,7 +101,7 @@ class Herald:
 
     def tell(self, notices: Iterable[Notice]) -> None:
         """Take events that are said once, and never taken back."""
-        self._enqueue("", map(self._address, notices))
+        self._enqueue("", map(self._post.address, notices))
 
     async def stored(self) -> None:
         """Wait until all that was taken is durable."""
@@ -117,11 +122,6 @@ class Herald:
             if delivery.was_refused(outcome):
                 return False
             await anyio.sleep(next(waits))
-
-    def _address(self, notice: Notice) -> Notice:
-        if self._post.node is None:
-            return notice
-        return notice.model_copy(update={"node": self._post.node, "instance": self._post.instance})
 
     def _enqueue(self, topic: str, notices: Iterable[Notice]) -> None:
         for notice in notices:

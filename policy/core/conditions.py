@@ -1,5 +1,7 @@
 """What a condition means: whom it concerns, when it closes its node to jobs, and when it lapses."""
 
+import math
+
 from decamp.events import xids
 from decamp.events.values import Instant, format_instant
 from decamp.policy.core.fleet import Fleet
@@ -62,7 +64,9 @@ def shutdown_expected(fleet: Fleet, node: Node) -> bool:
 def shutdown_near(fleet: Fleet, node: Node) -> bool:
     """Whether its processes may have been told to stop by now, unless that is long overdue."""
     return any(
-        -_SHUTDOWN_LATE_BY <= (each.deadline or each.since) - fleet.now <= _SHUTDOWN_EARLY_BY
+        -_SHUTDOWN_LATE_BY
+        <= (each.deadline or each.since) - fleet.now
+        <= (math.inf if each.labels.get("shutdown") == "begun" else _SHUTDOWN_EARLY_BY)
         for each in node.conditions.values()
         if each.kind in _ENDS_IN_SHUTDOWN
     )

@@ -1,5 +1,7 @@
 """Standing orders: what the rules would do about a reclaim, told to the node beforehand."""
 
+import math
+
 from decamp.events.commands import Orders, StandingOrder
 from decamp.events.model import MemberId
 from decamp.events.reports import Failure
@@ -9,6 +11,8 @@ from decamp.policy.core.state import Intent, Job, Node, Run
 from decamp.rules import EventFacts, Facts
 
 _REFRESH = 300.0
+_WHILE_ATTENDING = -math.inf
+"""In place of the time of orders that say `attending`, which are never up to date."""
 
 
 def kind_for(node: Node) -> str:
@@ -22,6 +26,12 @@ def heard(fleet: Fleet, node: Node) -> None:
         fleet.orders_due[node.name] = None
 
 
+def review(fleet: Fleet, node: Node) -> None:
+    """A node must learn at once that its reclaim is over, or it would go on to save its jobs."""
+    if fleet.pulses[node.name].orders_sent == _WHILE_ATTENDING and not _attending(node):
+        fleet.orders_due[node.name] = None
+
+
 def send(fleet: Fleet) -> None:
     due, fleet.orders_due = fleet.orders_due, {}
     for node in filter(None, map(fleet.nodes.get, due)):
@@ -29,9 +39,10 @@ def send(fleet: Fleet) -> None:
             runs = [(job, job.run) for job in fleet.jobs_at(node) if job.run]
             runs.sort(key=lambda each: -_worth_per_second(fleet, *each))
             orders = tuple(filter(None, (_order(fleet, node, job, run) for job, run in runs)))
-            command = Orders(orders=orders, attending=_attending(node), **owed.address(fleet, node))
+            attending = _attending(node)
+            command = Orders(orders=orders, attending=attending, **owed.address(fleet, node))
             fleet.out.commands.append(command)
-            fleet.pulses[node.name].orders_sent = fleet.now
+            fleet.pulses[node.name].orders_sent = _WHILE_ATTENDING if attending else fleet.now
 
 
 def take_up(fleet: Fleet, job: Job, run: Run) -> Intent:
@@ -41,7 +52,7 @@ def take_up(fleet: Fleet, job: Job, run: Run) -> Intent:
         fleet.say(job, "notice", f"{run.node} has saved and stopped it, on an order now forgotten")
         return Intent("recover", "manual")
     known, event = _supposing(fleet, job, node)
-    what = "its allocation end" if node.info.allocation else "a reclaim"
+    what = "its allocation end" if node.info.allocation else "a reclaim or a shutdown"
     fleet.say(job, "notice", f"{run.node} saw {what}, and saved it unasked", cause=event.kind)
     intent = rulings.after_the_fact(fleet, job, known, event) or Intent("recover", event.kind)
     intent.shun = True  # The notice itself may still be on its way.
@@ -50,7 +61,11 @@ def take_up(fleet: Fleet, job: Job, run: Run) -> Intent:
 
 
 def _attending(node: Node) -> bool:
-    return any(each.kind == kind_for(node) for each in node.conditions.values())
+    """To the end of the whole node. A notice about one of its jobs is no such thing."""
+    return any(
+        each.kind == kind_for(node) and (each.job is None or bool(node.info.allocation))
+        for each in node.conditions.values()
+    )
 
 
 def _order(fleet: Fleet, node: Node, job: Job, run: Run) -> StandingOrder | None:

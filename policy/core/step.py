@@ -160,6 +160,7 @@ def _review_nodes(fleet: Fleet) -> None:
         due, fleet.nodes_due = fleet.nodes_due, {}
         for name in fleet.each("node", due):
             if node := fleet.nodes.get(name):
+                standing.review(fleet, node)
                 nodes.review(fleet, node)
 
 

@@ -226,6 +226,9 @@ class Fleet(Terminal):
 
     def close(self):
         try:
+            # With the SIGTERM that follows, an executor under a reclaim does not stay to save.
+            for name in filter(self._is_node, self.processes):
+                self.processes[name].send_signal(signal.SIGINT)
             super().close()
             for state_dir in self.folder.glob("nodes/*"):
                 self.stop_jobs(state_dir.name)
@@ -233,9 +236,12 @@ class Fleet(Terminal):
         finally:
             self.nats.kill()
 
+    def _is_node(self, name):
+        return name in self._commands and self._commands[name][0][0] == "executor"
+
     def _launcher(self, name):
-        is_node = name in self._commands and self._commands[name][0][0] == "executor"
-        return (*super()._launcher(name), *(self.hosts[name].launcher if is_node else ()))
+        host = self.hosts[name].launcher if self._is_node(name) else ()
+        return (*super()._launcher(name), *host)
 
     def _wait_until_up(self, name):
         def is_up():

@@ -180,7 +180,7 @@ def test_googles_other_spelling_and_longer_notice_are_read():
     [planned] = decode("gcp", {"window_start_time": "2026-04-01T19:00:00+00:00"})
     assert planned.deadline == datetime(2026, 4, 1, 19, tzinfo=UTC)
     assert decode("gcp", {"startTimeWindow": {"earliest": "2026-04-01T19:00:00Z"}}) == [planned]
-    assert decode("gcp", "TRUE", preemption_notice=120)[0].deadline == NOW + timedelta(seconds=150)
+    assert decode("gcp", "TRUE", preemption_notice=120)[0].deadline == NOW + timedelta(seconds=120)
     assert reading("gcp", "TRUE", path="instance/scheduling/preemptible").fault
 
 
