@@ -169,11 +169,16 @@ class Fleet:
 
     def each(self, kind: str, names: Iterable[str]) -> Iterator[str]:
         """Passes over what the engine has set aside because it trips a fault."""
+        outer = self.at_hand
         for name in names:
-            if (kind, name) not in self.aside:
+            if not self.is_aside(kind, name):
                 self.at_hand = kind, name
                 yield name
-        self.at_hand = None
+        self.at_hand = outer
+
+    def is_aside(self, kind: str, name: str) -> bool:
+        """The empty name stands for all work of a kind."""
+        return bool(self.aside) and ((kind, name) in self.aside or (kind, "") in self.aside)
 
     def touch(self, job: Job) -> None:
         """Call after changing a job: it is journalled, indexed and looked at again."""
