@@ -93,6 +93,32 @@ def admit(fleet: Fleet, lane: str) -> None:
             fleet.hold(save.job, "its save waits for another to finish", save.intent)
 
 
+def admit_plainly(fleet: Fleet, lane: str) -> None:
+    """For a lane whose planning trips a fault: the earliest deadline first, with no estimates."""
+    wanted = fleet.lanes.get(lane, {})
+    running: Counter[tuple[str, bool]] = Counter()
+
+    def place(uid: str) -> tuple[bool, float]:
+        run = fleet.jobs[uid].run
+        return not (run and run.step is Step.SAVING), wanted[uid].deadline or math.inf
+
+    for uid in fleet.each("job", sorted(wanted, key=place)):
+        job, intent = fleet.jobs[uid], wanted[uid]
+        if (run := job.run) is None:
+            continue
+        node = fleet.nodes[run.node_for(intent)]
+        queue = node.name, intent.deadline is not None  # A rescue waits only for other rescues.
+        if run.step is Step.RUNNING:
+            choice = methods.choose(fleet, job, run, intent)
+            if running[queue] >= node.info.parallel_saves or isinstance(choice, Failure):
+                continue
+            if brakes.holding(fleet, job, run, intent):
+                fleet.jobs_due[uid] = None
+                continue
+            saves.begin(fleet, job, run, intent, choice)
+        running[queue] += 1
+
+
 class _Link:
     """Counts the saves that are running, to know where there is room for another."""
 

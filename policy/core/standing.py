@@ -32,17 +32,16 @@ def review(fleet: Fleet, node: Node) -> None:
         fleet.orders_due[node.name] = None
 
 
-def send(fleet: Fleet) -> None:
-    due, fleet.orders_due = fleet.orders_due, {}
-    for node in filter(None, map(fleet.nodes.get, due)):
-        if node.info.watches and node.lost_at is None:
-            runs = [(job, job.run) for job in fleet.jobs_at(node) if job.run]
-            runs.sort(key=lambda each: -_worth_per_second(fleet, *each))
-            orders = tuple(filter(None, (_order(fleet, node, job, run) for job, run in runs)))
-            attending = _attending(node)
-            command = Orders(orders=orders, attending=attending, **owed.address(fleet, node))
-            fleet.out.commands.append(command)
-            fleet.pulses[node.name].orders_sent = _WHILE_ATTENDING if attending else fleet.now
+def send(fleet: Fleet, name: str) -> None:
+    node = fleet.nodes.get(name)
+    if node and node.info.watches and node.lost_at is None:
+        runs = [(job, job.run) for job in fleet.jobs_at(node) if job.run]
+        runs.sort(key=lambda each: -_worth_per_second(fleet, *each))
+        orders = tuple(filter(None, (_order(fleet, node, job, run) for job, run in runs)))
+        attending = _attending(node)
+        command = Orders(orders=orders, attending=attending, **owed.address(fleet, node))
+        fleet.out.commands.append(command)
+        fleet.pulses[name].orders_sent = _WHILE_ATTENDING if attending else fleet.now
 
 
 def take_up(fleet: Fleet, job: Job, run: Run) -> Intent:

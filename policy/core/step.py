@@ -1,4 +1,10 @@
-"""The core's one entry point."""
+"""The core's one entry point.
+
+All work but the taking of a stored message is done under a name, by `Fleet.each`, so that the
+engine can set aside whatever trips a fault. Work that a rescue needs then has a plainer substitute.
+"""
+
+from collections.abc import Callable
 
 from decamp.events.api import Request
 from decamp.events.model import Owner
@@ -42,10 +48,11 @@ from decamp.policy.core.inputs import (
     Unreadable,
 )
 from decamp.policy.core.review import review
-from decamp.policy.core.state import State
+from decamp.policy.core.state import State, Step
 from decamp.rules import RuleSet
 
 _LOOKS_A_TURN = 128
+_WITHOUT_TIMERS = 1.0
 
 
 class Core:
@@ -54,6 +61,7 @@ class Core:
     def __init__(self, rules: RuleSet, state: State | None = None) -> None:
         self.fleet = Fleet(rules, state or State())
         self._started = False
+        self._next_round: Instant = 0.0
 
     def handle(self, now: Instant, *inputs: Input) -> Output:
         """Take any number of inputs, and let the timers that are due fire.
@@ -70,25 +78,41 @@ class Core:
             _review_nodes(fleet)
         for each in inputs:
             _take(fleet, each)
-        for kind, name in fleet.timers.pop_due(fleet.now):
-            if kind == "junk":
-                junk.summarise(fleet)
-            elif kind != "brakes":
-                (fleet.jobs_due if kind == "job" else fleet.nodes_due)[name] = None
+        if not _do(fleet, "timers", _fire_timers) and fleet.now >= self._next_round:
+            self._next_round = fleet.now + _WITHOUT_TIMERS
+            _look_at_everything(fleet)
         _settle(fleet)
         if fleet.unhurried:
             for _ in range(min(_LOOKS_A_TURN, len(fleet.unhurried))):
                 fleet.jobs_due[fleet.unhurried.pop()] = None
             _settle(fleet)
+        wake_at: Instant | None = self._next_round
+        for _ in fleet.each("timers", [""]):
+            wake_at = fleet.timers.earliest()
         out, fleet.out = fleet.out, Output()
-        out.wake_at = fleet.now if fleet.unhurried else fleet.timers.earliest()
+        out.wake_at = fleet.now if fleet.unhurried else wake_at
         return out
+
+
+def _do(fleet: Fleet, kind: str, work: Callable[[Fleet], None], name: str = "") -> bool:
+    """False if it is set aside."""
+    for _ in fleet.each(kind, [name]):
+        work(fleet)
+    return not fleet.is_aside(kind, name)
+
+
+def _fire_timers(fleet: Fleet) -> None:
+    for kind, name in fleet.timers.pop_due(fleet.now):
+        if kind == "junk":
+            _do(fleet, "summaries", junk.summarise)
+        elif kind != "brakes":
+            (fleet.jobs_due if kind == "job" else fleet.nodes_due)[name] = None
 
 
 def _take(fleet: Fleet, message: Input) -> None:
     match message:
         case Heartbeat():
-            if ("heartbeat", message.node) in fleet.aside and message.node in fleet.pulses:
+            if fleet.is_aside("heartbeat", message.node) and message.node in fleet.pulses:
                 fleet.pulses[message.node].heard = fleet.now
             for _ in fleet.each("heartbeat", [message.node]):
                 nodes.heartbeat(fleet, message)
@@ -112,7 +136,7 @@ def _take(fleet: Fleet, message: Input) -> None:
             _listen(fleet)
         case Reloaded(rules):
             fleet.rules, fleet.reload_error = rules, None
-            tally.keep_to_rules(fleet)
+            _do(fleet, "counts", tally.keep_to_rules)
             fleet.say(None, "reloaded", f"{len(rules.rules)} rules are now in force")
             _look_at_everything(fleet)
             fleet.orders_due.update(dict.fromkeys(fleet.nodes))
@@ -152,7 +176,8 @@ def _listen(fleet: Fleet) -> None:
 
 def _look_at_everything(fleet: Fleet) -> None:
     fleet.nodes_due.update(dict.fromkeys(fleet.nodes))
-    fleet.look_at(fleet.jobs.values())
+    if not _do(fleet, "pacing", lambda _: fleet.look_at(fleet.jobs.values())):
+        fleet.jobs_due.update(dict.fromkeys(fleet.jobs))
 
 
 def _review_nodes(fleet: Fleet) -> None:
@@ -160,8 +185,27 @@ def _review_nodes(fleet: Fleet) -> None:
         due, fleet.nodes_due = fleet.nodes_due, {}
         for name in fleet.each("node", due):
             if node := fleet.nodes.get(name):
-                standing.review(fleet, node)
+                for _ in fleet.each("orders", [name]):
+                    standing.review(fleet, node)
                 nodes.review(fleet, node)
+
+
+def _is_passed_over(fleet: Fleet, uid: str) -> bool:
+    """While routine work is set aside, a job is looked at only if something is going on with it."""
+    if not (fleet.is_aside("routine", "") and (job := fleet.jobs.get(uid))):
+        return False
+    if (run := job.run) and (
+        run.step is not Step.RUNNING or any(fleet.nodes[name].conditions for name in run.nodes)
+    ):
+        return False
+    return not (job.order or job.comeback or job.strays or job.doubt or uid in fleet.lanes_of)
+
+
+def _place(fleet: Fleet) -> None:
+    """Without the offers of new room, a job that waits still seeks a node whenever it is due."""
+    name, due = ("offers", fleet.vacancies) if fleet.vacancies else ("searches", fleet.seekers)
+    if not _do(fleet, "placement", comeback.serve, name):
+        due.clear()
 
 
 def _settle(fleet: Fleet) -> None:
@@ -172,21 +216,26 @@ def _settle(fleet: Fleet) -> None:
         elif fleet.jobs_due:
             due, fleet.jobs_due = fleet.jobs_due, {}
             for uid in fleet.each("job", due):
-                if job := fleet.jobs.get(uid):
+                if (job := fleet.jobs.get(uid)) and not _is_passed_over(fleet, uid):
                     review(fleet, job)
         elif fleet.vacancies or fleet.seekers:
-            comeback.serve(fleet)
+            _place(fleet)
         elif fleet.lanes_due:
             lanes, fleet.lanes_due = fleet.lanes_due, {}
-            for lane in lanes:
+            for lane in fleet.each("admission", lanes):
                 admission.admit(fleet, lane)
+            for lane in lanes:
+                if fleet.is_aside("admission", lane):
+                    admission.admit_plainly(fleet, lane)
         elif fleet.orders_due:
-            standing.send(fleet)
+            due, fleet.orders_due = fleet.orders_due, {}
+            for name in fleet.each("orders", due):
+                standing.send(fleet, name)
         else:
-            brakes.release(fleet)
+            _do(fleet, "brakes", brakes.release)
             if not fleet.jobs_due:
                 break
     owing, fleet.owing = fleet.owing, {}
     for uid in fleet.each("job", owing):
-        if job := fleet.jobs.get(uid):
+        if (job := fleet.jobs.get(uid)) and not _is_passed_over(fleet, uid):
             owed.send(fleet, job)

@@ -31,6 +31,14 @@ class Line(NamedTuple):
     body: str
 
 
+class Unencodable(Exception):
+    """A record holds what the journal cannot, which only a bug can cause."""
+
+    def __init__(self, key: records.Key) -> None:
+        super().__init__(f"cannot encode the record {key}")
+        self.key = key
+
+
 async def encode(
     state: State, keys: Iterable[records.Key], story: Sequence[Line], **marks: int
 ) -> bytes:
@@ -39,7 +47,10 @@ async def encode(
     packer = zlib.compressobj(1)
     packed = [packer.compress(b'%s,"records":[' % to_json(head)[:-1])]
     for count, key in enumerate(keys):
-        row = b"%s,%s]" % (to_json(key)[:-1], records.encode(state, key))
+        try:
+            row = b"%s,%s]" % (to_json(key)[:-1], records.encode(state, key))
+        except Exception as error:
+            raise Unencodable(key) from error
         packed.append(packer.compress((b",\n" if count else b"\n") + row))
         if (count + 1) % ROWS_AT_ONCE == 0:
             await anyio.lowlevel.checkpoint()

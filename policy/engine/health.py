@@ -30,7 +30,9 @@ class Health:
         if self.role == "starting":
             return "it is starting"
         if time.monotonic() < self.faults.last + _STEADY_AFTER:
-            return "it has just tripped a fault of its own; its log has more"
+            kinds = ", ".join(sorted({kind for kind, _ in self.faults.aside}))
+            aside = f", and has set aside: {kinds}" if kinds else ""
+            return f"it has just tripped a fault of its own{aside}; its log has more"
         if self.role == "leader" and time.time() > self.last_turn + _STALLED_AFTER:
             return "it leads, but NATS does not take its writes"
         return None

@@ -129,7 +129,7 @@ class Lookout:
             latest=latest,
             deaf=tuple(self._watchers[:_DEAF_SHOWN]),
             aside=tuple(
-                f"{kind} {fleet.jobs[name].name if name in fleet.jobs else name}"
+                f"{kind} {fleet.jobs[name].name if name in fleet.jobs else name}".strip()
                 for kind, name in sorted(fleet.aside)
             ),
         )

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import anyio
@@ -19,7 +19,8 @@ from decamp.policy.core import Core, Input, Listening, Output, Reloaded, junk
 from decamp.policy.core.state import State
 from decamp.policy.engine import collector, leader, logs, story, streams
 from decamp.policy.engine.answers import Answers
-from decamp.policy.engine.batches import Line
+from decamp.policy.engine.batches import Line, Unencodable
+from decamp.policy.engine.faults import SUSPECT_FOR, Subject, class_of, record_subject
 from decamp.policy.engine.intake import Intake, ticket_of
 from decamp.policy.engine.journal import Deposed, Journal
 from decamp.policy.engine.lookout import Lookout
@@ -159,7 +160,8 @@ class _Engine:
                 )
                 last_turn, took = began, time.monotonic() - began
                 self.health.last_turn = time.time()
-                lookout.remember(out.decisions)
+                with self.faults.surviving("page"):
+                    lookout.remember(out.decisions)
                 # Before any answer, which from a leader that was frozen would be out of date.
                 if time.monotonic() - last_chores > _CHORES_EVERY:
                     if await journal.confirm() and await intake.is_astray():
@@ -169,7 +171,7 @@ class _Engine:
                 for question in intake.take_queries():
                     await answers.take(question)
                 await answers.advance()
-                await journal.sweep(core.fleet.state)
+                await self._sweep(core, journal)
                 rest = min(_TICK, spare.advance(took), (out.wake_at or math.inf) - time.time())
                 await intake.wait(0.0 if answers.pending else rest)
 
@@ -203,34 +205,85 @@ class _Engine:
         stored, heartbeats = self.faults.take(intake, _BATCH)
         news, self.rulebook.news = self.rulebook.news, []
         if any(isinstance(each, Reloaded) for each in news):
-            self.faults.aside.clear()
+            ahead = self.faults.withholds_records
+            self.faults.forgive()
+            if ahead:
+                raise _Tripped("the state has changes that were withheld from the journal")
         inputs: list[Input] = [*news, *([Listening()] if deaf else ())]
+        read: list[Input] = []
         try:
-            inputs += [self._read(intake, message) for message in stored]
-            inputs += heartbeats
-            out = core.handle(time.time(), *inputs)
-            lines = story.lines(self.bus.subjects, out)
+            read += [self._read(intake, message) for message in stored]
+            out = core.handle(time.time(), *inputs, *read, *heartbeats)
         except Exception as error:
-            self.faults.blame(core.fleet.at_hand, stored)
-            raise _Tripped from error
+            raise self._trip(core.fleet.at_hand, stored, read) from error
 
-        intake.slow_down(junk.flooders(core.fleet))
+        lines = self._lines(out)
+        with self.faults.surviving("limits"):
+            intake.slow_down(junk.flooders(core.fleet))
         if out.records or out.commands or lines:
-            await journal.append(core.fleet.state, out.records, lines)
-        await self.bus.send_all(
-            (self.bus.subjects.of("command", command.node), command) for command in out.commands
-        )
+            try:
+                await journal.append(core.fleet.state, self.faults.to_journal(out.records), lines)
+            except Unencodable as error:
+                # A job's spec is the fault of the message that brought it.
+                new = error.key[0] == "specs" and stored
+                raise self._trip(
+                    None if new else record_subject(error.key), stored, read
+                ) from error
+        await self.bus.send_all(self._encoded(out))
         await self._tell(journal, lines)
         await self.bus.send_all((message.reply, b"") for message in stored)
-        self.metrics.count(inputs, out, time.monotonic() - began if stored else None)
-        for decision in out.decisions:
-            _log(decision)
+        with self.faults.surviving("metrics"):
+            took = time.monotonic() - began if stored else None
+            self.metrics.count([*inputs, *read, *heartbeats], out, took)
+        with self.faults.surviving("log"):
+            for decision in out.decisions:
+                _log(decision)
         return out
 
+    def _trip(
+        self, at_hand: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
+    ) -> _Tripped:
+        alike = class_of(stored[0], read[0]) if read else None
+        # What trips the work on many things since a change of rules is likely to be that change.
+        if self.faults.blame(at_hand, stored, alike) and self.rulebook.take_back(SUSPECT_FOR):
+            self.faults.forgive()
+            self.faults.aside.add(("rules", "change"))
+        return _Tripped()
+
+    async def _sweep(self, core: Core, journal: Journal) -> None:
+        """A sweep ends by purging the last good version of any record that it passed over."""
+        if not self.faults.withholds_records:
+            try:
+                await journal.sweep(core.fleet.state)
+            except Unencodable as error:
+                raise self._trip(record_subject(error.key)) from error
+
     def _read(self, intake: Intake, message: Msg) -> Input:
-        if self.faults.poison and ticket_of(message) in self.faults.poison:
-            return intake.unreadable(message, "it trips a fault in the engine, whose log has more")
-        return intake.read(message)
+        if not (self.faults.poison and ticket_of(message) in self.faults.poison):
+            read = intake.read(message)
+            if not (self.faults.aside and class_of(message, read) in self.faults.aside):
+                return read
+        return intake.unreadable(message, "it trips a fault in the engine, whose log has more")
+
+    def _lines(self, out: Output) -> list[Line]:
+        """A line that cannot be written is left out, since what it tells of is sound."""
+        with self.faults.surviving("history"):
+            return story.lines(self.bus.subjects, out)
+        lines: list[Line] = []
+        for one in story.one_by_one(out):
+            with contextlib.suppress(Exception):
+                lines += story.lines(self.bus.subjects, one)
+        return lines
+
+    def _encoded(self, out: Output) -> Iterator[tuple[str, bytes]]:
+        """To leave out a command is safe, since any may be lost."""
+        for command in out.commands:
+            encoded = None
+            with self.faults.surviving("commands"):
+                subject = self.bus.subjects.of("command", command.node)
+                encoded = subject, command.model_dump_json().encode()
+            if encoded:
+                yield encoded
 
     async def _tell(self, journal: Journal, lines: Sequence[Line]) -> None:
         complaint = ""

@@ -93,12 +93,10 @@ class Metrics:
             "When it last finished a turn. A leader takes several a second.",
             health.last_turn,
         )
-        yield _counter(
-            "faults", "Bugs that made this engine start again from the journal.", faults.count
-        )
+        yield _counter("faults", "Bugs of its own that this engine has met.", faults.count)
         yield _gauge(
             "set_aside",
-            "Jobs and nodes that it passes over, because they trip such a bug.",
+            "Jobs, nodes and other work that it passes over, because they trip such a bug.",
             len(faults.aside),
         )
         if self._fleet:

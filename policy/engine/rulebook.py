@@ -2,17 +2,19 @@
 
 import logging
 import signal
+import time
 from pathlib import Path
 
 import anyio
 import anyio.to_thread
 
 from decamp.policy.core import Reloaded, ReloadFailed
-from decamp.rules import RulesError, fingerprint, load_rules
+from decamp.rules import RulesError, RuleSet, fingerprint, load_rules
 
 log = logging.getLogger(__name__)
 
 _POLL = 0.5
+_TRIPS = "the new ones trip a fault in the engine, whose log has more"
 
 
 class Rulebook:
@@ -20,8 +22,20 @@ class Rulebook:
         self._paths = [path] if path else []
         self._seen = fingerprint(*self._paths)
         self.rules = load_rules(*self._paths)
+        self._in_force: object = self._seen
         self.news: list[Reloaded | ReloadFailed] = []
         """For the core to take. Only the last of each kind matters."""
+        self._before: tuple[RuleSet, float] | None = None
+        """The rules that the last change replaced, and when."""
+
+    def take_back(self, within: float) -> bool:
+        """Undo a change of rules, if there was one this lately."""
+        if self._before is None or time.monotonic() > self._before[1] + within:
+            return False
+        (self.rules, _), self._before = self._before, None
+        self._in_force, self.news = None, [ReloadFailed(_TRIPS)]
+        log.error("the old rules are in force again: %s", _TRIPS)
+        return True
 
     async def watch_signal(self) -> None:
         with anyio.open_signal_receiver(signal.SIGHUP) as signals:
@@ -42,10 +56,18 @@ class Rulebook:
     async def _reload(self) -> None:
         self._seen = await anyio.to_thread.run_sync(fingerprint, *self._paths)
         try:
-            self.rules = await anyio.to_thread.run_sync(load_rules, *self._paths)
+            rules = await anyio.to_thread.run_sync(load_rules, *self._paths)
         except RulesError as error:
             log.error("the old rules stay in force:\n%s", error)
-            good = [each for each in self.news if isinstance(each, Reloaded)]
-            self.news = [*good, ReloadFailed(str(error)[:4000])]
+            self._refuse(str(error)[:4000])
+        except Exception:
+            log.exception("the old rules stay in force: %s", _TRIPS)
+            self._refuse(_TRIPS)
         else:
-            self.news = [Reloaded(self.rules)]
+            if self._seen != self._in_force:
+                self._before, self._in_force = (self.rules, time.monotonic()), self._seen
+            self.rules, self.news = rules, [Reloaded(rules)]
+
+    def _refuse(self, cause: str) -> None:
+        good = [each for each in self.news if isinstance(each, Reloaded)]
+        self.news = [*good, ReloadFailed(cause)]

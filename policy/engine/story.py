@@ -30,6 +30,11 @@ def lines(subjects: Subjects, out: Output) -> list[Line]:
     return [Line(f"{batch}.{at}", subject, body) for at, (subject, body) in enumerate(told)]
 
 
+def one_by_one(out: Output) -> list[Output]:
+    singles = [Output(decisions=[each]) for each in out.decisions]
+    return singles + [Output(outcomes=[each]) for each in out.outcomes]
+
+
 async def publish(bus: Bus, story: Sequence[Line]) -> None:
     for start in range(0, len(story), _AT_ONCE):
         await _publish(bus, story[start : start + _AT_ONCE])

@@ -1,6 +1,7 @@
-"""A bug in the core that one job or node trips blocks no other rescue, and shows."""
+"""A bug in the engine blocks no rescue that can do without the work that trips it, and shows."""
 
 import contextlib
+import functools
 import json
 
 import anyio
@@ -11,8 +12,19 @@ from decamp.events.bus import Address, BusError
 from decamp.events.connection import connect
 from decamp.events.model import MemberId
 from decamp.events.reports import Heartbeat, MemberReport, Phase
-from decamp.policy.core import comeback, lifecycle, nodes, step
-from decamp.policy.engine import Metrics, board, serve, streams
+from decamp.policy.core import (
+    admission,
+    brakes,
+    comeback,
+    lifecycle,
+    nodes,
+    notices,
+    records,
+    standing,
+    step,
+    timers,
+)
+from decamp.policy.engine import Metrics, board, loop, serve, story, streams
 from decamp.policy.engine.journal import Journal
 from support.core import Bench
 
@@ -81,6 +93,120 @@ async def test_what_trips_a_fault_is_set_aside(
     assert shown.aside == (aside,)
     assert "decamp_set_aside 1.0" in scraped and "decamp_faults_total 0.0" not in scraped
     assert not metrics.health.faults.poison
+
+
+def plant(monkeypatch, owner, function, trips=lambda *_: True):
+    sound = getattr(owner, function)
+
+    def faulty(*arguments):
+        if trips(*arguments):
+            raise RuntimeError("a bug")
+        return sound(*arguments)
+
+    monkeypatch.setattr(owner, function, faulty)
+
+
+@contextlib.asynccontextmanager
+async def engine_of(bench, nats_server, rules=None):
+    """Yields its bus and its faults. Afterwards a reclaim of `a` must still save `innocent`."""
+    metrics, innocent = Metrics(), bench.core.fleet.find_job("innocent").uid
+    with anyio.fail_after(120):
+        async with (
+            connect(Address(nats_server.url), "test") as bus,
+            bus.subscribe(bus.subjects.of("command", "a")) as commands,
+            anyio.create_task_group() as tasks,
+        ):
+            await streams.create(bus)
+            await Journal(bus).rewrite(bench.core.fleet.state)
+            tasks.start_soon(functools.partial(serve, bus, rules, metrics=metrics))
+            yield bus, metrics.health.faults
+            await bus.store(
+                bus.subjects.of("notice", "test"), b'{"kind":"spot.reclaim","node":"a"}'
+            )
+            async for message in commands:
+                command = json.loads(message.data)
+                if command.get("final") and command["member"]["job"] == innocent:
+                    break
+            bench.shown = (await asked_until_answered(bus)).aside
+            assert "decamp_set_aside 0.0" not in generate_latest(metrics.registry).decode()
+            tasks.cancel_scope.cancel()
+
+
+@pytest.fixture
+def bench():
+    bench = Bench()
+    for name in "abc":
+        bench.node(name, parallel_saves=2, watches=True, heartbeat=600)
+    bench.run("cursed", node="a")
+    bench.run("innocent", node="a")
+    return bench
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await anyio.sleep(0.02)
+
+
+def is_cursed_record(state, key):
+    return key[0] == "jobs" and state.jobs[key[1]].name == "cursed"
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "trips", "aside"),
+    [
+        (admission, "admit", None, "admission"),
+        (standing, "send", None, "orders a"),
+        (brakes, "release", None, "brakes"),
+        (timers.Timers, "earliest", None, "timers"),
+        (comeback, "serve", None, "placement offers"),
+        (story, "_subject", lambda _, decision: decision.job == "cursed", "history"),
+        (records, "encode", is_cursed_record, "job record cursed"),
+        (loop, "_log", None, "log"),
+    ],
+)
+async def test_a_fault_with_no_single_culprit_stops_no_rescue(
+    bench, nats_server, monkeypatch, owner, function, trips, aside
+):
+    async with engine_of(bench, nats_server):
+        plant(monkeypatch, owner, function, *filter(None, [trips]))
+    assert any(each.startswith(aside) for each in bench.shown), bench.shown
+
+
+async def test_a_fault_in_the_routine_work_on_every_job_is_set_aside_for_all(
+    bench, nats_server, monkeypatch
+):
+    for number in range(40):
+        bench.run(f"calm-{number}", node="c")
+    async with engine_of(bench, nats_server) as (_, faults):
+        plant(monkeypatch, step, "review", lambda _, job: job.name.startswith("calm"))
+    assert "routine" in bench.shown and faults.count <= 12
+
+
+async def test_messages_that_trip_a_fault_under_ever_new_tickets_are_refused_as_a_class(
+    bench, nats_server, monkeypatch
+):
+    async with engine_of(bench, nats_server) as (bus, faults):
+        plant(monkeypatch, notices, "receive", lambda _, notice, __: notice.kind == "custom.bad")
+        for _ in range(30):
+            await bus.store(bus.subjects.of("notice", "test"), b'{"kind":"custom.bad","node":"b"}')
+    assert bench.shown == ("messages custom.bad on decamp.default.notice.test",)
+    assert faults.count <= 6
+
+
+async def test_a_change_of_rules_that_trips_the_work_on_every_job_is_taken_back(
+    bench, nats_server, monkeypatch, tmp_path
+):
+    def has_new_rule(fleet, _):
+        return any(rule.name == "new" for rule in fleet.rules.rules)
+
+    bench.run("third", node="c")
+    (rules := tmp_path / "rules.yaml").write_text("rules: []")
+    plant(monkeypatch, step, "review", has_new_rule)
+    async with engine_of(bench, nats_server, rules) as (bus, faults):
+        await asked_until_answered(bus)
+        rules.write_text("rules: [{name: new, on: custom.new, do: ignore}]")
+        await until(lambda: ("rules", "change") in faults.aside)
+    assert bench.shown == ("rules change",)
 
 
 async def asked_until_answered(bus):
