@@ -64,6 +64,10 @@ class Segment:
     unrecorded: tuple[int, int] | None = None
     """The job was making new files, and those with times between these two may be missing."""
     untracked: list[str] = field(default_factory=list)
+    stored_ns: int = 0
+    """What the run had written by this time is in this segment or an earlier one."""
+    ended: bool = False
+    """The run is over, and has written nothing since."""
 
 
 class Unreadable(Exception):
@@ -121,15 +125,15 @@ class Recorder:
         self._unsent: dict[tuple[int, int], dict[str, Change]] = {}
         self._newest_ns = 0
         """The time of the latest new file that no segment has yet."""
-        self._sending = False
+        self._sending = self._ended = False
         self._store: Store | None = None
         threading.Thread(target=self._send_forever, daemon=True).start()
 
-    def begin(self, serial: int) -> None:
+    def begin(self, serial: int, first: int = 0) -> None:
         """Record what comes after this save or restore. Before the first, nothing is recorded."""
         with self._changed:
             if serial != self._serial:  # A save that is made final captures the job twice.
-                self._serial, self._number, self._open, self._recorded = serial, 0, {}, {}
+                self._serial, self._number, self._open, self._recorded = serial, first, {}, {}
 
     def announce(self) -> None:
         """Store a segment although no file has changed."""
@@ -154,6 +158,12 @@ class Recorder:
             self._open[change.path] = self._recorded[change.path] = change
             self.announce()
 
+    def end(self) -> None:
+        """Say that the record is complete."""
+        with self._changed:
+            self._ended = True
+            self.announce()
+
     def flush(self, patience: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not (self._unsent or self._sending), patience)
@@ -166,28 +176,37 @@ class Recorder:
                 unsent, self._unsent, self._sending = self._unsent, {}, True
                 segments = {name: list(changes.values()) for name, changes in unsent.items()}
                 newest, self._newest_ns = self._newest_ns, 0
+                ended = self._ended
             began = time.monotonic()
-            sent = self._send(segments, (newest, newest + int((pause + _MARGIN) * 1e9)))
+            gap = (newest, newest + int((pause + _MARGIN) * 1e9)) if newest and not ended else None
+            sent = self._send(segments, gap, ended)
             with self._changed:
                 self._unsent, self._sending = ({} if sent else unsent) | self._unsent, False
                 self._changed.notify_all()
             if not sent:
                 time.sleep(_RETRY)
-            elif newest:
+            elif gap:
                 each = (time.monotonic() - began) / len(segments)
-                time.sleep(pause)
+                with self._changed:
+                    self._changed.wait_for(lambda: self._ended, pause)
                 pause = min(max(_LEAST_PAUSE, _PAUSE_PER_WRITE * each), _LONGEST_PAUSE)
                 with self._changed:  # Once more, to say that nothing is missing from it.
                     self._unsent.setdefault(max(unsent), unsent[max(unsent)])
 
-    def _send(self, segments: dict[tuple[int, int], list[Change]], gap: tuple[int, int]) -> bool:
-        site, run = self._site, self._run
-        run = replace(run, volumes=dict(run.volumes), until_ns=time.time_ns() + REPEAT_NS)
+    def _send(
+        self,
+        segments: dict[tuple[int, int], list[Change]],
+        gap: tuple[int, int] | None,
+        ended: bool,
+    ) -> bool:
+        site, run, now_ns = self._site, self._run, time.time_ns()
+        run = replace(run, volumes=dict(run.volumes), until_ns=now_ns + REPEAT_NS)
         try:
             store = self._store or open_store(site.store, site.access, expect=site.host.store)
             for name, changes in sorted(segments.items()):
                 segment = Segment(run, self._member.rank, True, changes, None, self._untracked[:])
-                segment.unrecorded = gap if gap[0] and name == max(segments) else None
+                if name == max(segments):
+                    segment.unrecorded, segment.stored_ns, segment.ended = gap, now_ns, ended
                 write(store, self._member, *name, segment)
         except ImageError as error:
             log.warning("what the job writes cannot be recorded for now: %s", error)

@@ -21,6 +21,8 @@ Kind = Literal["file", "folder", "link", "fifo", "absent", "unknown"]
 Use = Literal["closed", "read", "append", "write", "map"]
 """A mapping is the last only if it is shared and writable."""
 
+IN_PLACE = ("write", "map")
+"""The uses by which a job may write anywhere in a file."""
 HASHED_WHOLE = 4 * 1024**2
 
 _KINDS: dict[int, Kind] = {
@@ -70,6 +72,16 @@ class Entry:
         return stored if self.kind == "file" else self.kind != "unknown"
 
 
+@dataclass(frozen=True, slots=True)
+class Aside:
+    """A folder in which a restore has kept later versions of the job's files, and nothing else."""
+
+    path: str
+    digest: str
+    """Of the names, sizes and times of all that it held then."""
+    since: float
+
+
 @dataclass(slots=True)
 class Run:
     """Where one of the job's runs may have left files."""
@@ -82,6 +94,12 @@ class Run:
     """No file that it wrote has a later time."""
     moved_on: bool = False
     """It ended in a final image, from which the job went on."""
+    saved: bool = False
+    """An image was taken at `until_ns`."""
+    directories: list[str] = field(default_factory=list)
+    """The real paths of the declared directories in which its writes are tracked."""
+    asides: list[Aside] = field(default_factory=list)
+    """Those of the job's that were not yet due for removal when it began."""
 
     def volume(self, path: str) -> Volume:
         return covering(self.volumes, path) or Volume("", "unknown")

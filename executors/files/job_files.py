@@ -2,7 +2,10 @@
 
 import contextlib
 import errno
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +13,19 @@ from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
 from decamp.events.reports import Blame
 from decamp.executors.failures import Failed
-from decamp.executors.files import changes, contents, log
-from decamp.executors.files.changes import Segment
-from decamp.executors.files.index import Entry, Index, Run, look
+from decamp.executors.files import changes, contents, log, retention
+from decamp.executors.files.changes import Change, Segment
+from decamp.executors.files.declared import Declared
+from decamp.executors.files.history import History
+from decamp.executors.files.index import Aside, Index, Run, look
 from decamp.executors.files.mounts import Mounts
-from decamp.executors.files.plan import Plan, Planner, Purpose, Target
+from decamp.executors.files.plan import Plan, Purpose, Target
+from decamp.executors.files.planner import Planner
 from decamp.executors.files.restore import Restore
 from decamp.executors.files.scope import Scope
 from decamp.executors.files.tracker import Tracker
 from decamp.executors.folder import MemberFolder, Site
-from decamp.executors.images import transfer
+from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
 from decamp.executors.runtimes import rights
@@ -27,7 +33,8 @@ from decamp.executors.runtimes import rights
 STREAMS = (contents.FOLDER, log.STREAM)
 """Their names in an image."""
 
-_NAMED = 5
+_NAMED, _FOLDERS_NAMED = 5, 10
+_WITHDRAW_PATIENCE = 2.0
 _PASSING = (errno.EBUSY, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
@@ -39,54 +46,103 @@ class JobFiles:
         self._folder, self._order, self._site, self._spec = folder, order, site, order.spec
         self._tracker: Tracker | None = None
         self._inherited = Index()
+        self._index: Index | None = None
+        self._later: list[Segment] = []
+        self._asides: list[Aside] = []
+        self._announced: tuple[Store, Segment] | None = None
+        """What the store says of this run, until the job has begun to run."""
         self._mounts = mounts
         self.plan = Plan()
         """Of the restore."""
 
-    def restore(self, store: Store, manifest: Manifest, carried: Iterable[Path | str]) -> list[str]:
+    def read(self, store: Store, manifest: Manifest) -> None:
+        """Begin a restore: learn what the image and the later records say."""
+        self._index = contents.read_index(store, manifest)
+        if self._purpose(manifest) == "run" and (self._index or self._spec.directories):
+            self._later = self._read_changes(store, manifest)
+
+    def knows_who_wrote(self, directory: str) -> bool:
+        """Whether the saved run, and every later one, has tracked its writes in this directory."""
+        later = (it.run for it in self._runs_since() if it.rank == self._order.member.rank)
+        runs = [self._index.runs[-1], *later] if self._index else []
+        return bool(runs) and all(directory in run.directories for run in runs)
+
+    def has_rested(self, manifest: Manifest) -> bool:
+        """Whether the job has certainly not run since this image. Older runs left no word."""
+        return manifest.final and manifest.v >= 3 and not self._runs_since()
+
+    def restore(
+        self, store: Store, manifest: Manifest, declared: Declared, elsewhere: Iterable[Path | str]
+    ) -> list[str]:
         """Put the image's files right on this node, and return what its owner should be told.
 
-        `carried` has the paths that travel in another way.
+        `elsewhere` has the paths that are put right in another way.
         """
-        if (index := contents.read_index(store, manifest)) is None:
+        if (index := self._index) is None:
+            if self._spec.directories and self._purpose(manifest) == "run":
+                self._announce(store, self._this_run(Mounts()))
             return []
-        target = self._target(manifest, carried)
+        target, later = (
+            self._target(manifest, self._scope(elsewhere, declared.annexes)),
+            self._later,
+        )
         index.runs[-1].moved_on = manifest.final or target.purpose != "run"
-        later = self._read_changes(store, manifest) if target.purpose == "run" else []
-        plan = self.plan = Planner(index, later, target).plan()
+        history = History(index, later, target)
+        plan = self.plan = Planner(history, declared, target).plan()
         if plan.problems and not self._order.accept_files:
             raise self._refusal(_sentences(plan.problems))
         self._inherited = _inherit(index, later, plan, target)
         last_ran = max(run.epoch for run in (index.runs[-1], *(it.run for it in later if it.ran)))
         written = {each.path for each in self._inherited.entries if each.written_in}
-        restore = Restore(target, written, f"{manifest.job}-{last_ran}-{manifest.rank}")
+        restore = Restore(target, declared, written, f"{manifest.job}-{last_ran}-{manifest.rank}")
+        moved = [each.path for each in (*plan.set_aside, *plan.truncate) if each.kind != "folder"]
+        changed = {*history.changes, *moved, target.scope.log}
+        of_others = self._not_ours_to_remove(history, restore.folders_set_aside(changed))
         with self._explaining():
             if target.purpose == "run":
-                self._announce(store, plan.make, target)
+                self._announce(store, self._this_run(target.mounts, written))
             restore.carry_out(plan, store, manifest)
             if target.purpose == "run":
                 self._complete_log(store, manifest, target, restore)
         if target.purpose == "drill":
-            transfer.verify(store, _only(manifest, STREAMS))
-        changed = {each.path for segment in later for each in segment.changes}
-        changed.update(each.path for each in (*plan.set_aside, *plan.truncate))
-        aside = restore.folders_set_aside({*changed, target.scope.log})
-        remarks = _sentences(plan.problems) + _sentences(plan.remarks)
-        if aside:
-            names = _some(
-                [each.path for each in (*plan.set_aside, *plan.truncate) if each.kind != "folder"]
+            transfer.verify(store, _only(manifest, (*STREAMS, *_trees(declared))))
+        remarks = []
+        if aside := restore.folders_set_aside(changed):
+            remarks.append(
+                f"what lay at {_some(moved) or 'its files'} has been moved to {_some(aside)}"
             )
-            remarks.insert(0, f"the later versions of {names or 'its files'} are in {_some(aside)}")
-        return remarks
+        if target.purpose == "run":
+            of_others.update(restore.folders_set_aside(plan.of_others))
+            if kept := self._retain(set(aside) - of_others):
+                self._announce(store, self._this_run(target.mounts, written))
+                remarks.append(
+                    f"its later files are kept for a week in {_some(kept, _FOLDERS_NAMED)}"
+                )
+        self._index, self._later = None, []
+        return remarks + _sentences(plan.problems) + _sentences(plan.remarks)
 
-    def watch(self, carried: Iterable[Path | str]) -> None:
+    def withdraw(self) -> None:
+        """The member is gone. If the job never ran, say so, if that takes no time to speak of."""
+
+        def write(store: Store, segment: Segment) -> None:
+            with contextlib.suppress(ImageError):
+                self._announce(store, replace(segment, ended=True))
+
+        if self._announced:
+            (thread := threading.Thread(target=write, args=self._announced, daemon=True)).start()
+            thread.join(_WITHDRAW_PATIENCE)
+
+    def watch(self, directories: Iterable[str], elsewhere: Iterable[Path | str]) -> None:
         """Begin to track, once the sandbox is built and before any of the job's processes runs."""
         inherited, self._inherited = self._inherited, Index()
-        scope = self._scope(carried)
-        self._tracker = Tracker(self._folder, self._order, self._site, scope, inherited)
+        scope = self._scope(elsewhere, directories)
+        self._tracker = Tracker(
+            self._folder, self._order, self._site, scope, inherited, self._asides
+        )
 
-    def start(self, init: int) -> None:
-        if self._tracker:
+    def start(self, init: int | None) -> None:
+        self._announced = None
+        if self._tracker and init:
             self._tracker.start(init)
 
     def prepare_save(self, pids: list[int]) -> None:
@@ -106,20 +162,27 @@ class JobFiles:
         if self._tracker:
             self._tracker.finish()
 
-    def _scope(self, carried: Iterable[Path | str]) -> Scope:
-        return Scope(self._spec, (*carried, *self._site.hidden, *self._site.spared))
+    def _scope(self, elsewhere: Iterable[Path | str], directories: Iterable[str]) -> Scope:
+        return Scope(self._spec, (*elsewhere, *self._site.hidden, *self._site.spared), directories)
 
-    def _target(self, manifest: Manifest, carried: Iterable[Path | str]) -> Target:
-        order = self._order
-        purpose: Purpose = "run" if manifest.job == order.member.job else "replica"
+    def _purpose(self, manifest: Manifest) -> Purpose:
+        if self._site.drill:
+            return "drill"
+        return "run" if manifest.job == self._order.member.job else "replica"
+
+    def _target(self, manifest: Manifest, scope: Scope) -> Target:
         return Target(
-            node=order.node,
-            rank=order.member.rank,
+            node=self._order.node,
+            rank=self._order.member.rank,
             owner=self._spec.owner,
             mounts=self._mounts or Mounts(),
-            scope=self._scope(carried),
-            purpose="drill" if self._site.drill else purpose,
+            scope=scope,
+            purpose=self._purpose(manifest),
         )
+
+    def _runs_since(self) -> list[Segment]:
+        """Without those that are known never to have been activated."""
+        return [each for each in self._later if each.ran or not each.ended]
 
     def _read_changes(self, store: Store, manifest: Manifest) -> list[Segment]:
         try:
@@ -130,17 +193,46 @@ class JobFiles:
             cause = f"the record of what it wrote after its checkpoint, {error}, is damaged"
             raise self._refusal([cause]) from None
 
-    def _announce(self, store: Store, made: list[Entry], target: Target) -> None:
-        """If this run goes no further, a later one must still know these files for the job's."""
-        if made:
-            order, mounts = self._order, {target.mounts.at(each.path) for each in made}
-            newest = max(each.mtime_ns for each in made)
-            run = Run(
-                order.member.epoch, order.node, {it.point: it.volume for it in mounts}, newest
-            )
-            changes.write(
-                store, order.member, order.serial, 0, Segment(run, target.rank, ran=False)
-            )
+    def _this_run(self, mounts: Mounts, written: Collection[str] = ()) -> Segment:
+        """If it says no more, a later run must still know that it may have run, and what it did."""
+        order, plan = self._order, self.plan
+        used = {mounts.at(path) for path in (*written, *(each.path for each in plan.make))}
+        run = Run(order.member.epoch, order.node, {it.point: it.volume for it in used})
+        run.until_ns = max((each.mtime_ns for each in plan.make), default=0)
+        run.asides = self._asides
+        if self._index and self._site.sandboxed:
+            run.directories = self._index.runs[-1].directories
+        # A newer image has these files as they were before this restore took them back.
+        own = (each for each in plan.set_aside if each.path not in plan.of_others)
+        taken_back = [Change(it.path, it.mtime_ns, 0, it.size, by_job=True) for it in own]
+        return Segment(run, order.member.rank, False, taken_back, stored_ns=time.time_ns())
+
+    def _announce(self, store: Store, segment: Segment) -> None:
+        changes.write(store, self._order.member, self._order.serial, 0, segment)
+        self._announced = store, segment
+
+    def _not_ours_to_remove(self, history: History, folders: Iterable[str]) -> set[str]:
+        """Of the folders that earlier tries have left, those that may hold other people's files."""
+        runs = (history.source, *(each.run for each in history.own))
+        known = {each.path: each for run in runs for each in run.asides}
+        with rights.of(self._spec.owner):
+            strange = {
+                it for it in folders if it not in known or not retention.is_untouched(known[it])
+            }
+        self._asides = [each for each in known.values() if each.path not in strange]
+        return strange
+
+    def _retain(self, folders: Collection[str]) -> list[str]:
+        """Have these and the job's earlier ones removed in time. Return those that are left."""
+        owner, state_dir, now = self._spec.owner, self._folder.path.parent.parent, time.time()
+        with rights.of(owner):
+            asides = [*map(retention.seal, sorted(folders))]
+        asides += (each for each in self._asides if each.path not in folders)
+        retention.note(state_dir, asides, owner)
+        retention.sweep(state_dir, now, owner)
+        self._asides = [each for each in asides if now < each.since + retention.KEPT_FOR]
+        with rights.of(owner):
+            return [each.path for each in self._asides if os.path.lexists(each.path)]
 
     def _complete_log(
         self, store: Store, manifest: Manifest, target: Target, restore: Restore
@@ -196,6 +288,11 @@ def _inherit(index: Index, later: list[Segment], plan: Plan, target: Target) -> 
     return Index(runs, list(entries.values()), index.untracked)
 
 
+def _trees(declared: Declared) -> set[str]:
+    """The image's names for these directories."""
+    return {each.pack.partition("/")[0] for each in declared.entries.values()}
+
+
 def _only(manifest: Manifest, names: Iterable[str]) -> Manifest:
     kept = (each for each in manifest.streams if each.name.partition("/")[0] in names)
     return manifest.model_copy(update={"streams": tuple(kept)})
@@ -205,6 +302,6 @@ def _sentences(paths_by_words: Mapping[str, list[str]]) -> list[str]:
     return [f"{_some(paths)} {words}" for words, paths in paths_by_words.items() if paths]
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _NAMED
-    return ", ".join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")
+def _some(names: list[str], most: int = _NAMED) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from decamp.events.manifest import Manifest
 from decamp.executors.files import contents
+from decamp.executors.files.declared import Declared
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import ancestors, parent, within
 from decamp.executors.files.plan import Plan, Target
@@ -22,11 +23,12 @@ from decamp.executors.runtimes import rights
 
 
 class Restore:
-    def __init__(self, target: Target, made_by_job: Collection[str], label: str) -> None:
+    def __init__(
+        self, target: Target, declared: Declared, made_by_job: Collection[str], label: str
+    ) -> None:
         """`label` names the folders for what is set aside. `made_by_job` has the job's paths."""
         self._target, self._owner = target, target.owner
-        self._made_by_job = made_by_job
-        self._aside, self._incoming = f".decamp-replaced-{label}", f".decamp-incoming-{label}"
+        self._declared, self._made_by_job, self._label = declared, made_by_job, label
         self._bases: dict[str, str] = {}
         self._staging: set[str] = set()
 
@@ -61,8 +63,8 @@ class Restore:
     def folders_set_aside(self, paths: Collection[str]) -> list[str]:
         """Those that hold later versions of these paths, perhaps from an earlier try."""
         with rights.of(self._owner):
-            places = {Path(self._base(path), self._aside) for path in paths}
-            return sorted(str(place) for place in places if os.path.lexists(place))
+            places = {self._own_folder("replaced", path) for path in paths}
+            return sorted(filter(os.path.lexists, places))
 
     def set_aside(self, path: str) -> None:
         Path(path).rename(self._aside_for(path))
@@ -93,7 +95,12 @@ class Restore:
     def _writable(self, plan: Plan) -> Iterator[None]:
         """The job may have made its own folders read-only, as a copy of a data set is."""
         parents = {parent(each.path) for each in (*plan.set_aside, *plan.remove, *plan.make)}
-        own = (look(each) for each in parents if each in self._made_by_job)
+        own = (
+            look(each)
+            for each in parents
+            if each in self._made_by_job or each in self._declared.entries
+        )
+        own = (each for each in own if self._owner.uid in (0, each.uid))
         locked = [each for each in own if each.kind == "folder" and not each.mode & stat.S_IWUSR]
         for folder in locked:
             Path(folder.path).chmod(folder.mode | stat.S_IWUSR)
@@ -130,7 +137,7 @@ class Restore:
             os.chmod(path, entry.mode)  # noqa: PTH101
 
     def _staging_for(self, entry: Entry, number: int) -> str:
-        folder = f"{self._base(entry.path)}/{self._incoming}"
+        folder = self._own_folder("incoming", entry.path)
         if folder not in self._staging:
             shutil.rmtree(folder, ignore_errors=True)  # A killed shim's.
             Path(folder).mkdir(0o700)
@@ -139,7 +146,7 @@ class Restore:
 
     def _aside_for(self, path: str) -> Path:
         base = Path(self._base(path))
-        (top := base / self._aside).mkdir(0o700, exist_ok=True)
+        (top := Path(self._own_folder("replaced", path))).mkdir(0o700, exist_ok=True)
         place = first = top / Path(path).relative_to(base)
         place.parent.mkdir(parents=True, exist_ok=True)
         number = 1
@@ -147,8 +154,15 @@ class Restore:
             place = first.with_name(f"{first.name}.{(number := number + 1)}")
         return place
 
+    def _own_folder(self, purpose: str, path: str) -> str:
+        if directory := self._declared.directory_of(path):
+            return f"{self._declared.annexes[directory]}/{purpose}-{self._label}"
+        return f"{self._base(path).rstrip('/')}/.decamp-{purpose}-{self._label}"
+
     def _base(self, path: str) -> str:
         """A folder above it, on its mount, and outside any output that a program might scan."""
+        if directory := self._declared.directory_of(path):
+            return directory
         if (folder := next(ancestors(path), "/")) not in self._bases:
             mounts, cwd = self._target.mounts, self._target.scope.cwd
             above = (each for each in ancestors(path) if each not in self._made_by_job)

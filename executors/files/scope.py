@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from decamp.events.model import JobSpec
-from decamp.executors.files.mounts import holds_files
+from decamp.executors.files.mounts import holds_files, within
 
 MOST_FILES = 250_000
 
@@ -15,6 +15,7 @@ _MIB, _GIB = 1024**2, 1024**3
 _CACHE = re.compile(
     r"/(\.cache|\.triton|\.nv|\.cupy|__pycache__|torchinductor_[^/]+|hsperfdata_[^/]+)(/|$)"
 )
+_HIDDEN = re.compile(r"/\.[^/]*")
 _RENAMED_WHEN_DELETED = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 
 
@@ -35,11 +36,20 @@ CACHED = Allowance(2 * _GIB, 2 * _GIB)
 READ = Allowance(16 * _MIB, 512 * _MIB)
 READ_FROM_CACHE = Allowance(256 * _MIB, 512 * _MIB)
 """These two are for what it holds open or mapped, and did not write."""
+DECLARED = Allowance(0, 0)
+"""A declared directory is stored whole, apart from the job's other files."""
 
 
 class Scope:
-    def __init__(self, spec: JobSpec, elsewhere: Iterable[Path | str]) -> None:
-        """`elsewhere` has the paths that travel in another way, or belong to the executor."""
+    def __init__(
+        self, spec: JobSpec, elsewhere: Iterable[Path | str], directories: Iterable[str] = ()
+    ) -> None:
+        """`elsewhere` has the paths that are put right in another way, or belong to the executor.
+
+        `directories` has the real paths of the declared ones that are not among those.
+        """
+        self.directories = list(directories)
+        self._declared = _prefixes(self.directories)
         self.cwd = "/" if spec.bundle else os.path.realpath(spec.cwd)
         self.log = os.path.realpath(spec.log)
         self._foreign = _prefixes((self.log, *elsewhere))
@@ -53,6 +63,15 @@ class Scope:
 
     def tracks(self, path: str) -> bool:
         return self.covers(path) and not self.excludes(path)
+
+    def declares(self, path: str) -> bool:
+        return path.startswith(self._declared)
+
+    def hidden_top(self, path: str) -> str:
+        """The hidden file or folder that it is or lies in, if any. Such hold no job's results."""
+        known = (each for each in (self.cwd, *self.directories) if within(path, each))
+        found = _HIDDEN.search(path, max((len(each.rstrip("/")) for each in known), default=0))
+        return path[: found.end()] if found else ""
 
     def is_cache(self, path: str) -> bool:
         """A job that was started inside a cache folder has its results there."""

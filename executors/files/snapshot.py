@@ -26,6 +26,8 @@ def look_at_all(paths: Iterable[str], mounts: Mounts, owner: Owner) -> dict[str,
 
 def allowance_for(path: str, mounts: Mounts, scope: Scope) -> Allowance:
     """For a file that the job has written."""
+    if scope.declares(path):
+        return limits.DECLARED
     if mounts.at(path).shared:
         return limits.SHARED
     return limits.CACHED if scope.is_cache(path) else limits.LOCAL
@@ -81,7 +83,7 @@ class Snapshot:
         return chosen
 
     def _allowance(self, file: Entry, mounts: Mounts) -> Allowance | None:
-        if self._scope.excludes(file.path):
+        if self._scope.excludes(file.path) or self._scope.declares(file.path):
             return None
         if not file.written_in:
             in_cache = self._scope.is_cache(file.path) and not mounts.at(file.path).shared

@@ -14,7 +14,7 @@ from decamp.executors.failures import printable
 from decamp.executors.files import contents, fanotify, held, scope
 from decamp.executors.files.baseline import Baseline
 from decamp.executors.files.changes import Change, Recorder
-from decamp.executors.files.index import Entry, Index, Run, Use, look
+from decamp.executors.files.index import Aside, Entry, Index, Run, Use, look
 from decamp.executors.files.mounts import Mounts, parent, within
 from decamp.executors.files.scope import Allowance, Scope
 from decamp.executors.files.snapshot import Snapshot, allowance_for
@@ -49,7 +49,13 @@ class Tracker:
     """Create it once the sandbox is built, and before the job can write."""
 
     def __init__(
-        self, folder: MemberFolder, order: Prepare, site: Site, paths: Scope, earlier: Index
+        self,
+        folder: MemberFolder,
+        order: Prepare,
+        site: Site,
+        paths: Scope,
+        earlier: Index,
+        asides: list[Aside],
     ) -> None:
         """`earlier` has the files that the job had written before this run."""
         self._folder, self._order, self.scope = folder, order, paths
@@ -59,11 +65,14 @@ class Tracker:
         self._baseline = Baseline(order.spec, paths)
         self._baseline.just_written = self._watcher.just_written
         self._snapshot = Snapshot(paths, self._owner, earlier.entries)
-        self._run = Run(self._epoch, order.node, {})
+        tracked = [] if self._watcher.failure else paths.directories
+        self._run = Run(self._epoch, order.node, {}, directories=tracked, asides=asides)
         self._runs = earlier.runs[-_RUNS_REMEMBERED:]
         self._untracked = list(earlier.untracked)
         self._recorder = Recorder(site, order.member, self._run, self._untracked)
         self._written: dict[str, _Written] = {}
+        self._declared = 0
+        """How many of these lie in declared directories."""
         self._unsaved: set[str] = set()
         self._shared_with_others: set[str] = set()
         self._unexplained: dict[str, int] = {}
@@ -75,9 +84,10 @@ class Tracker:
         """In the events at hand, the job has renamed something that it did not write."""
         self._reported = FileUsage()
         self._began_ns = time.time_ns()
-        self._note_volume(paths.log)
+        for path in (paths.log, *paths.directories):
+            self._note_volume(path)
         for entry in earlier.entries:
-            if entry.written_in:
+            if entry.written_in and paths.covers(entry.path):
                 self._account(self._add(entry.path, entry.written_in), entry)
         self._refresh_baseline()
 
@@ -90,7 +100,7 @@ class Tracker:
         self._watcher.attach(init)
         self._note_volume(self.scope.log)  # Of all its files, this is the likeliest to last.
         if self._order.image:
-            self._recorder.begin(self._order.serial)
+            self._recorder.begin(self._order.serial, first=1)  # The restore has stored one.
             self._recorder.announce()
         self._report()
         threading.Thread(target=self._follow, args=[init], daemon=True).start()
@@ -116,7 +126,7 @@ class Tracker:
             self._recorder.begin(upload.checkpoint)
             for path in (each.path for each in entries if not each.written_in):
                 self._note_volume(path)
-            run = replace(self._run, until_ns=time.time_ns())
+            run = replace(self._run, until_ns=time.time_ns(), saved=True)
             index = Index([*self._runs, run], entries, self._untracked)
             carried = self._snapshot.choose(entries, self.mounts)
             contents.capture(upload, index, carried, self._owner, take)
@@ -128,6 +138,8 @@ class Tracker:
         def last_look() -> None:
             with self._lock:
                 self._catch_up(thorough=True)
+            if not self._folder.pledge.exists():  # A final image says as much.
+                self._recorder.end()
             self._recorder.flush(_FINISH_PATIENCE)
 
         (thread := threading.Thread(target=last_look, daemon=True)).start()
@@ -154,7 +166,7 @@ class Tracker:
         self._catch_up_with_mappings(uses)
         earlier, self._unexplained = self._unexplained, {}
         recent = itertools.islice(reversed(self._written), _RECENT_FILES)
-        paths = {path for path in recent if self._written[path].allowance is scope.SHARED}
+        paths = {path for path in recent if self.mounts.at(path).shared}
         with rights.of(self._owner):
             for now in map(look, paths.union(self._baseline.on_network(self.mounts))):
                 written, known = self._written.get(now.path), self._baseline.known(now.path)
@@ -178,7 +190,9 @@ class Tracker:
         uses = held.find(pids, self.mounts, self.scope)
         if self._order.spec.bundle:  # What a container only reads is its bundle's to provide.
             return {
-                path: use for path, use in uses.items() if use != "read" or path in self._written
+                path: use
+                for path, use in uses.items()
+                if use != "read" or path in self._written or self.scope.declares(path)
             }
         return uses
 
@@ -289,11 +303,18 @@ class Tracker:
 
     def _has_room(self, path: str) -> bool:
         """A cache may take only half of it, and is not missed if it gets no more."""
+        declared = self.scope.declares(path)
+        count = self._declared if declared else len(self._written) - self._declared
         if self.scope.is_cache(path):
-            return len(self._written) < scope.MOST_FILES // 2
-        if len(self._written) < scope.MOST_FILES:
+            return count < scope.MOST_FILES // 2
+        if count < scope.MOST_FILES:
             return True
-        if not any(within(path, folder) for folder in self._untracked):
+        if declared:  # It still travels, and goes back as a whole.
+            tracked = [each for each in self._run.directories if not within(path, each)]
+            if tracked != self._run.directories:
+                self._run.directories = tracked
+                self._recorder.announce()
+        elif not any(within(path, folder) for folder in self._untracked):
             self._untracked.append(self._note_volume(parent(path)))
             self._recorder.announce()
         return False
@@ -305,7 +326,7 @@ class Tracker:
                 self._shared_with_others.add(entry.path)
             self._account(written, entry)
             if entry.kind == "absent":
-                if written.epoch < self._epoch and written.allowance is not scope.SHARED:
+                if written.epoch < self._epoch and not self.mounts.at(entry.path).shared:
                     return True
                 self._forget(entry.path)
                 self._baseline.update(entry.path)
@@ -313,11 +334,13 @@ class Tracker:
 
     def _add(self, path: str, epoch: int) -> _Written:
         self._note_volume(path)
+        self._declared += self.scope.declares(path)
         self._written[path] = _Written(epoch, allowance_for(path, self.mounts, self.scope))
         return self._written[path]
 
     def _forget(self, path: str) -> None:
         del self._written[path]
+        self._declared -= self.scope.declares(path)
         self._unsaved.discard(path)
 
     def _account(self, written: _Written, now: Entry, *, unsaved: bool = False) -> None:

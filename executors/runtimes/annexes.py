@@ -3,11 +3,14 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 from collections.abc import Container, Iterator
 from pathlib import Path
 
+from decamp.events.model import Owner
 from decamp.executors.images.directory import opened
+from decamp.executors.runtimes import rights
 
 NAME = ".decamp"
 LOCK = "lock"
@@ -27,13 +30,24 @@ def make(directory: Path) -> Path:
     return inside
 
 
-def overlapping(directory: Path, exempt: Container[bytes]) -> Path | None:
+def overlapping(directory: Path, exempt: Container[bytes], owner: Owner) -> Path | None:
     """A directory around or within this one, in which a member is at work.
 
     Each takes its own lock before it looks for others', so of two at least one sees the other.
     """
     around = (each for each in directory.parents if not directory.is_relative_to(each / NAME))
-    return next(filter(_is_at_work, (*around, *_annexed_within(directory, exempt))), None)
+    busy = [each for each in around if _is_at_work(each, owner)]
+    return next(iter(busy or at_work_within(directory, exempt, owner)), None)
+
+
+def at_work_within(directory: Path, exempt: Container[bytes], owner: Owner) -> list[Path]:
+    with rights.of(owner):
+        annexed = list(_annexed_within(directory, exempt))
+    return [each for each in annexed if _is_at_work(each, owner)]
+
+
+def is_annex(name: bytes) -> bool:
+    return name.startswith(b".") and name.endswith(NAME.encode())
 
 
 def _places(directory: Path) -> tuple[Path, Path]:
@@ -54,20 +68,27 @@ def _annexed_within(directory: Path, exempt: Container[bytes]) -> Iterator[Path]
         folder = directory / os.fsdecode(prefix := unseen.pop())
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for name in (each.name for each in entries if each.is_dir(follow_symlinks=False)):
-                if (path := prefix + os.fsencode(name)) in exempt:
+                if not is_annex(os.fsencode(name)):
+                    if (path := prefix + os.fsencode(name)) not in exempt:
+                        unseen.append(path + b"/")
                     continue
-                unseen.append(path + b"/")
                 other = folder / name.removesuffix(NAME).removeprefix(".")
-                if other.name != ".." and folder / name in _places(other):
+                if other != directory and other.name != ".." and folder / name in _places(other):
                     yield other
 
 
-def _is_at_work(directory: Path) -> bool:
-    for annex in _places(directory):
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with contextlib.suppress(OSError), opened(annex / LOCK, flags) as lock:
+def _is_at_work(directory: Path, owner: Owner) -> bool:
+    """Only root can open another user's lock, and a file server may let only the owner in."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    for annex, reader in itertools.product(_places(directory), (owner, None)):
+        with (
+            rights.of(reader),
+            contextlib.suppress(OSError),
+            opened(annex, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY) as folder,
+            opened(LOCK, flags, folder) as lock,
+        ):
             # Or any user could keep every job out of /tmp.
-            if os.fstat(lock).st_uid in (os.geteuid(), directory.stat().st_uid):
+            if os.fstat(lock).st_uid in (0, owner.uid, directory.stat().st_uid):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:

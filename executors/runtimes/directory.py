@@ -1,23 +1,21 @@
 """A directory that travels with a job.
 
-The job works in the directory itself, so that its owner sees the results there. That may be on a
-file system that all nodes share, so a restore deletes nothing. It fetches only what differs, moves
-what is in the way to the directory's annex, and puts that back if the member is never activated.
-A lock keeps it from doing so under another job, and a note marks it from the first move until
-the member runs or all is put back.
+The job works in the directory itself, so that its owner sees the results there, and a lock keeps
+other members out. A restore treats its files as it does the job's others, if it knows who wrote
+what there. If not, it swaps the contents for the image's: it fetches only what differs, moves what
+is in the way to the directory's annex, and puts that back if the member is never activated.
+A note marks the directory for as long as it is half restored.
 """
 
 import contextlib
 import errno
 import fcntl
-import fnmatch
 import logging
 import os
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -25,39 +23,15 @@ from decamp.events.manifest import Stream
 from decamp.events.model import JobSpec
 from decamp.events.reports import Blame
 from decamp.executors.failures import Failed
+from decamp.executors.files.declared import Declared
+from decamp.executors.files.index import Entry, look
 from decamp.executors.images.directory import opened
 from decamp.executors.job import Job
 from decamp.executors.runtimes import annexes, rights
+from decamp.executors.runtimes.exempt import Exempt
 from decamp.executors.runtimes.trees import Tree
 
 log = logging.getLogger(__name__)
-
-_NEVER_THE_JOBS = (annexes.NAME.encode(), b"decamp-*.log")
-"""At the directory's top: its annex, and the logs of other jobs that were started in it."""
-
-
-@dataclass(frozen=True)
-class Exempt:
-    """The relative paths that neither travel nor make way, with all that lies below them.
-
-    Nodes differ in these, so an image may hold what this one must not have overwritten.
-    """
-
-    paths: frozenset[bytes]
-
-    @classmethod
-    def within(cls, folder: Path, paths: Iterable[Path]) -> "Exempt":
-        inner = (path.relative_to(folder) for path in paths if path.is_relative_to(folder))
-        return cls(frozenset(map(bytes, inner)))
-
-    def __contains__(self, path: object) -> bool:
-        assert isinstance(path, bytes)
-        top = path.partition(b"/")[0]
-        named = (fnmatch.fnmatchcase(top, each) for each in _NEVER_THE_JOBS)
-        return any(named) or any((path + b"/").startswith(each + b"/") for each in self.paths)
-
-    def lie_below(self, folder: bytes) -> bool:
-        return any(path.startswith(folder + b"/") for path in self.paths)
 
 
 def make_if_missing(path: Path, spec: JobSpec) -> None:
@@ -89,17 +63,17 @@ class Directory:
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self._aside = self.annex / f"replaced-{now}-{job.folder.member}"
 
-    def claim(self, exempt: Exempt, blame: Blame) -> None:
-        """Until the member is gone, no other may have any of it. `blame` is for when one has."""
+    def claim(self, blame: Blame) -> None:
+        """Until the member is gone, no other may have it. `blame` is for when one has."""
         with self._job.gate, rights.of(self._owner):
             lock = self._lock(blame)
             self._job.leaving.callback(self._leave, lock)
-        with rights.of(self._owner):
-            other = annexes.overlapping(self.path, exempt)
-        if other:
+
+    def insist_on_no_overlap(self, exempt: Exempt, blame: Blame) -> None:
+        if other := annexes.overlapping(self.path, exempt, self._owner):
             message = (
-                f"{self.path} overlaps {other}, which travels with another job or member, and "
-                "a restore of one would undo the other's work; give each a directory apart"
+                f"{self.path} overlaps {other}, which travels with another job or member; "
+                "give each a directory apart"
             )
             raise Failed("directory_busy", message, blame)
 
@@ -136,8 +110,45 @@ class Directory:
                 )
                 raise Failed("bad_directory", message, Blame.JOB)
 
-    def restore(self, tree: Tree, exempt: Exempt) -> Path | None:
-        """Make it hold what the image does. Return where its other contents went, if it had any."""
+    def compare(self, tree: Tree, exempt: Exempt, into: Declared) -> None:
+        """Add what the image holds of it and what this node does, for the planner."""
+        streams, owner = [each for each in tree.streams if each.path not in exempt], self._owner
+        leaves = [each for each in streams if each.kind != "folder"]
+        lacking = tree.lacking(owner, leaves, self.path, modes=False)
+        into.annexes[str(self.path)] = str(self.annex)
+        into.lacking.update(str(self._at(each.path)) for each in lacking)
+        for each in streams:
+            assert each.kind != "range"
+            entry = Entry(str(self._at(each.path)), each.kind, each.mode, owner.uid, owner.gid)
+            entry.size, entry.mtime_ns = each.size, each.mtime_ns
+            entry.fingerprint = os.fsdecode(each.target_path)
+            entry.pack = f"{tree.name}/{each.name}" if each.kind == "file" else ""
+            into.entries[entry.path] = entry
+        with rights.of(owner):
+            found = list(self._contents(exempt))
+            if self._note.exists() or all(each.kind == "folder" for each in found):
+                into.bare.append(str(self.path))
+        into.surplus += (each.path for each in found if each.path not in into.entries)
+
+    @contextlib.contextmanager
+    def being_filled(self, exempt: Exempt) -> Iterator[None]:
+        """If this is cut short, what is still missing must not pass for deleted."""
+        with self._job.gate, rights.of(self._owner):
+            self._note.touch(0o600)
+            self._undo.append(partial(self._unmark_if_bare, exempt))
+        yield
+        self.keep()
+
+    def swap(self, tree: Tree, exempt: Exempt, rested_ns: int | None) -> Path | None:
+        """Make it hold what the image does. Return where its other contents went, if it had any.
+
+        If the job has not run since `rested_ns`, then what is newer is somebody else's, and stays.
+        """
+        if rested_ns is not None:
+            with rights.of(self._owner):
+                found = (each for each in self._contents(exempt) if each.kind != "folder")
+                newer = [Path(each.path) for each in found if each.mtime_ns > rested_ns]
+            exempt = Exempt(exempt.paths | Exempt.within(self.path, newer).paths)
         streams = {each.path: each for each in tree.streams if each.path not in exempt}
         leaves = [each for each in streams.values() if each.kind != "folder"]
         lacking = tree.lacking(self._owner, leaves, self.path)
@@ -173,6 +184,20 @@ class Directory:
         with rights.of(self._owner):
             self._note.unlink(missing_ok=True)
             self._discard_incoming()
+
+    def _contents(self, exempt: Exempt) -> Iterator[Entry]:
+        """As far as its owner can see."""
+        unseen = [b""]
+        while unseen:
+            with contextlib.suppress(OSError):
+                for name in os.listdir(bytes(self._at(folder := unseen.pop()))):  # noqa: PTH208
+                    if (path := os.path.join(folder, name)) not in exempt:  # noqa: PTH118
+                        yield (entry := look(str(self._at(path))))
+                        unseen += [path] * (entry.kind == "folder")
+
+    def _unmark_if_bare(self, exempt: Exempt) -> None:
+        if all(each.kind == "folder" for each in self._contents(exempt)):
+            self._note.unlink(missing_ok=True)
 
     def _in_the_way(
         self,

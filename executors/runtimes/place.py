@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,14 +17,16 @@ from decamp.events.values import Model
 from decamp.executors import processes
 from decamp.executors.failures import Failed, printable
 from decamp.executors.files import job_files
+from decamp.executors.files.declared import Declared
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import Site
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
 from decamp.executors.job import Job
-from decamp.executors.runtimes import rights, sandbox, trees, visible_gpus
+from decamp.executors.runtimes import annexes, rights, sandbox, trees, visible_gpus
 from decamp.executors.runtimes.container import Container
-from decamp.executors.runtimes.directory import Directory, Exempt, make_if_missing
+from decamp.executors.runtimes.directory import Directory, make_if_missing
+from decamp.executors.runtimes.exempt import Exempt, Unsaved
 from decamp.executors.runtimes.runtime import OnHost, Runtime
 from decamp.executors.runtimes.trees import Tree
 
@@ -73,8 +75,7 @@ class Place:
         for number, (path, home) in enumerate(job.homes.items()):
             apart = home.name == self._replica
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
-            exempt = self._exempt(path)
-            additions.append(partial(trees.add, carried[-1].tree, home, self._spec.owner, exempt))
+            additions.append(partial(self._add, carried[-1].tree, path, home))
         if self._spec.bundle:
             (job.folder.spool / _RUNTIME).mkdir(mode=0o700, parents=True)
             self.runtime.pack(job.folder.spool / _RUNTIME)
@@ -83,19 +84,22 @@ class Place:
     def unpack(self, store: Store, manifest: Manifest) -> Manifest:
         """Put back what `pack` took, and return the rest of the image."""
         carried = _Layout.model_validate(manifest.layout).directories
-        for each in carried:
-            apart = each.apart or manifest.job != self._member.job or self._site.drill
-            with self._using(each.path, Blame.NODE):
-                directory = self._claim(each.path, apart, Blame.PASSING)
-                aside = directory.restore(Tree(store, manifest, each.tree), self._exempt(each.path))
-            if aside:
-                self.remark(f"what else {each.path} held has been moved to {aside}")
-        if any(stream.name == _RUNTIME for stream in manifest.streams):
-            Tree(store, manifest, _RUNTIME).download(self._job.folder.spool)
-            self.runtime.unpack(self._job.folder.spool)
-            self._job.folder.discard_spool()
-        for remark in self.files.restore(store, manifest, self._directory_paths()):
-            self.remark(remark)
+        declared = Declared()
+        self.files.read(store, manifest)
+        self._job.leaving.callback(self.files.withdraw)
+        with contextlib.ExitStack() as filling:
+            for each in carried:
+                with self._using(each.path, Blame.NODE):
+                    self._unpack_directory(
+                        each, Tree(store, manifest, each.tree), declared, filling
+                    )
+            if any(stream.name == _RUNTIME for stream in manifest.streams):
+                Tree(store, manifest, _RUNTIME).download(self._job.folder.spool)
+                self.runtime.unpack(self._job.folder.spool)
+                self._job.folder.discard_spool()
+            elsewhere = self._elsewhere(declared.annexes)
+            for remark in self.files.restore(store, manifest, declared, elsewhere):
+                self.remark(remark)
         taken = {_RUNTIME, *job_files.STREAMS, *(each.tree for each in carried)}
         return trees.without(manifest, taken)
 
@@ -107,7 +111,9 @@ class Place:
             with self._using(path, Blame.JOB):
                 if not any(_real(path).is_relative_to(_real(each)) for each in job.homes):
                     # Were it to wait, it would take the directory while the other job moves.
-                    self._claim(path, apart=False, blame=Blame.JOB).insist_on_whole()
+                    directory = self._claim(path, apart=False, blame=Blame.JOB)
+                    directory.insist_on_no_overlap(self._exempt(path), Blame.JOB)
+                    directory.insist_on_whole()
                 elif self._anew:  # It travels as part of another.
                     make_if_missing(Path(path), spec)
         self.runtime.build()
@@ -121,7 +127,8 @@ class Place:
                 self.runtime.show(path, folder)
                 os.close(folder)
         if self._site.sandboxed and not self._site.drill:
-            self.files.watch(self._directory_paths())
+            own = [str(home) for home in job.homes.values() if home.name != self._replica]
+            self.files.watch(own, self._elsewhere(own))
         if self.address:
             with job.gate:
                 job.network.build(self.address, None if self._site.drill else self._site.bridge)
@@ -131,8 +138,7 @@ class Place:
         with self._job.gate:
             for directory in self._directories:
                 directory.keep()
-            if init := self._job.init:
-                self.files.start(init)
+            self.files.start(self._job.init)
 
     def launch(self, env: dict[str, str]) -> int:
         """Start the job anew, and return the pid that its main process knows itself by."""
@@ -151,8 +157,40 @@ class Place:
         watch = self._job.watch
         watch.remark = "; ".join(filter(None, (watch.remark, printable(news))))
 
-    def _directory_paths(self) -> list[Path | str]:
-        return [*self._job.homes, *self._job.homes.values()]
+    def _add(self, name: str, path: str, home: Path, upload: Upload) -> None:
+        unsaved = Unsaved(home, self._exempt(path, others_in=home))
+        trees.add(name, home, self._spec.owner, unsaved, upload)
+        if unsaved.private:
+            names = ", ".join(map(str, unsaved.private[:5]))
+            self.remark(f"other users' private files do not travel with it: {names}")
+
+    def _unpack_directory(
+        self, carried: _Carried, tree: Tree, declared: Declared, filling: contextlib.ExitStack
+    ) -> None:
+        """Add it to those that are restored file by file, or else swap its contents at once."""
+        path, manifest = carried.path, tree.manifest
+        known = self.files.knows_who_wrote(str(_real(path)))
+        apart = carried.apart or manifest.job != self._member.job
+        apart |= self._site.drill and not known
+        directory = self._claim(path, apart, Blame.PASSING)
+        if known and not apart:
+            exempt = self._exempt(path, others_in=directory.path)
+            directory.compare(tree, exempt, declared)
+            if declared.is_bare(str(directory.path)):
+                filling.enter_context(directory.being_filled(exempt))
+            return
+        directory.insist_on_no_overlap(self._exempt(path), Blame.PASSING)
+        rested = not apart and self.files.has_rested(manifest)
+        rested_ns = int(manifest.created * 1e9) if rested else None
+        if aside := directory.swap(tree, self._exempt(path), rested_ns):
+            self.remark(f"what else {path} held has been moved to {aside}")
+
+    def _elsewhere(self, tracked: Collection[str]) -> list[Path | str]:
+        """The annexes, and the directories that are not tracked, each under both its names."""
+        paths: list[Path | str] = [each.annex for each in self._directories]
+        for path, home in self._job.homes.items():
+            paths += () if str(home) in tracked else (path, home)
+        return paths
 
     def _needs_host_shm(self) -> bool:
         """If it names a path there, or may be a client of MPS, which talks through it."""
@@ -170,14 +208,19 @@ class Place:
         directory = Directory(self._job, self._spec, Path(path))
         if apart:
             directory = Directory(self._job, self._spec, directory.annex / self._replica)
-        directory.claim(self._exempt(path), blame)
+        directory.claim(blame)
         self._directories.append(directory)
         self._job.homes[path] = directory.path
         return directory
 
-    def _exempt(self, path: str) -> Exempt:
+    def _exempt(self, path: str, others_in: Path | None = None) -> Exempt:
+        """With `others_in`, the directories of other members that lie in that folder are too."""
         site = self._site
-        return Exempt.within(_real(path), (_real(self._spec.log), *site.hidden, *site.spared))
+        exempt = Exempt.within(_real(path), (_real(self._spec.log), *site.hidden, *site.spared))
+        if not others_in:
+            return exempt
+        inner = annexes.at_work_within(others_in, exempt, self._spec.owner)
+        return Exempt(exempt.paths | Exempt.within(others_in, inner).paths)
 
     @contextlib.contextmanager
     def _using(self, path: str, blame: Blame) -> Iterator[None]:

@@ -73,7 +73,9 @@ class Tree:
             with rights.of(owner):
                 stack.close()
 
-    def lacking(self, owner: Owner, streams: Sequence[Stream], folder: Path) -> list[Stream]:
+    def lacking(
+        self, owner: Owner, streams: Sequence[Stream], folder: Path, *, modes: bool = True
+    ) -> list[Stream]:
         """Those of these files and links that the folder does not hold exactly."""
         manifest = self._with(streams)
         keys = {each: self.store.keyring.find(each, manifest.job) for each in manifest.key_ids}
@@ -96,7 +98,9 @@ class Tree:
                 if stream.kind == "link":
                     return os.readlink(bytes(path)) != stream.target_path  # noqa: PTH115
                 seen = path.lstat()
-                alike = (seen.st_mode & 0o777, seen.st_size) == (stream.mode, stream.size)
+                alike = seen.st_size == stream.size and (
+                    not modes or seen.st_mode & 0o777 == stream.mode
+                )
                 if alike and stat.S_ISREG(seen.st_mode):
                     with opened(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK) as file:
                         return not same_bytes(stream, file)

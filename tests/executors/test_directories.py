@@ -7,10 +7,17 @@ import stat
 
 import pytest
 
+from decamp.events.model import Owner
 from decamp.events.reports import Blame, Phase
+from decamp.executors.images import keys
 from decamp.executors.runtimes import annexes
+from support import files
+from support.bench import ME
+from support.files import Obedient
 from support.jobs import saver
 from support.owners import NOBODY, python_for_all
+from support.programs import need_criu
+from support.records import await_record
 
 REWRITING = """
 import itertools, mmap, os, time
@@ -35,6 +42,10 @@ for step in itertools.count():
 """
 
 
+UNTRACKED = "from decamp.executors.files import fanotify; fanotify._CLOEXEC_NONBLOCK_UNLIMITED = -1"
+"""The kernel then refuses fanotify, so nothing records who writes what."""
+
+
 def contents(folder):
     def describe(path):
         status = path.lstat()
@@ -42,6 +53,13 @@ def contents(folder):
         return status.st_mode, status.st_uid, data, path.is_symlink() and path.readlink()
 
     return {str(path.relative_to(folder)): describe(path) for path in folder.rglob("*")}
+
+
+@pytest.fixture(params=["tracked", "untracked"])
+def pair(bench, request):
+    need_criu()
+    untracked = request.param == "untracked"
+    return bench.start("a", "b", env=bench.patched("job", UNTRACKED) if untracked else None)
 
 
 @pytest.fixture
@@ -83,7 +101,8 @@ def test_a_job_that_rewrites_its_files_survives_two_moves(bench, pair, work, rew
     assert not list(bench.folder.rglob("*.decamp"))
 
 
-def test_an_older_checkpoint_brings_back_its_own_files_and_destroys_none(
+@pytest.mark.parametrize("pair", ["untracked"], indirect=True)
+def test_with_no_record_an_older_checkpoint_brings_back_its_own_files_and_destroys_none(
     bench, pair, work, rewriter
 ):
     _, b = pair
@@ -115,8 +134,44 @@ def test_an_older_checkpoint_brings_back_its_own_files_and_destroys_none(
     assert not list(private.iterdir())
 
 
+@pytest.mark.parametrize("pair", ["tracked"], indirect=True)
+def test_a_job_that_rewrites_its_files_goes_back_to_an_older_checkpoint(
+    bench, pair, work, rewriter
+):
+    image = rewriter.save().image
+    bench.await_progress(10)
+    rewriter.stop()
+    before = contents(work)
+    member = bench.member(pair[1], rewriter.spec)
+    remark, lines = member.prepare(image).remark, len(bench.lines())
+    member.activate()
+    bench.await_progress(15)
+    assert int(bench.lines()[lines]) < lines and bench.lines()[lines + 14].isdigit()
+    (aside,) = bench.folder.glob(".work.decamp/replaced-*")
+    assert str(aside) in remark
+    for name in ("journal", "held", "deep/replaced"):
+        assert contents(aside)[name] == before[name]
+
+
+def test_what_others_do_to_the_directory_of_a_suspended_job_stays(bench, pair, work):
+    a, b = pair
+    for name in ("train.py", "notes"):
+        (work / name).write_text("as submitted")
+    job = Obedient(a, cwd=str(work), directories=(str(work),))
+    job.do("metrics = open('metrics', 'w', 1); print(1, file=metrics)")
+    image = job.save(final=True)
+    other = Obedient(b, "j2", cwd=str(work))
+    other.do("os.mkdir('results'); Path('results/model').write_text('of another job')")
+    (work / "train.py").write_text("edited")
+    before = files.contents(work)
+    job.restore(b, image)
+    assert files.contents(work) == before
+    assert not list(bench.folder.glob(".work.decamp/replaced-*"))
+    job.do("print(2, file=metrics); assert Path('metrics').read_text() == '1\\n2\\n'")
+
+
 KILLED_HALF_WAY = (
-    "import os; real = it._version; "
+    f"{UNTRACKED}; import os; real = it._version; "
     "it._version = lambda path: os._exit(1) if (path.parents[1] / 'die').exists() else real(path)"
 )
 
@@ -133,6 +188,7 @@ def test_a_directory_is_never_run_on_half_restored_nor_undone_under_another_hand
 
     def prepared_over(text):
         (work / "step").write_text(text)
+        os.utime(work / "step", (1, 1))  # As an earlier run would have left it.
         (member := bench.member(node, spec)).prepare(image)
         return member
 
@@ -166,6 +222,7 @@ def test_a_directory_is_never_run_on_half_restored_nor_undone_under_another_hand
     assert kept == {"first", "second", "third", "fourth"}
 
 
+@pytest.mark.parametrize("pair", ["tracked"], indirect=True)
 def test_directories_travel_with_a_job_that_saves_itself_and_with_its_owners_rights(bench, pair):
     a, b = pair
     (sealed := bench.folder / "sealed").mkdir(0o755)
@@ -176,14 +233,16 @@ def test_directories_travel_with_a_job_that_saves_itself_and_with_its_owners_rig
     member = bench.member(a, spec).start()
     (mine / "secret").touch(0o600)
     report = member.save("application", final=True)
-    assert report.phase is Phase.RUNNING and f"{mine}/secret" in report.failure.message
+    assert f"{mine}/secret" in report.remark
+    image = report.image
+    manifest = bench.store / keys.manifest(image.job, image.checkpoint, 0)
+    assert "0/step" in manifest.read_text() and "secret" not in manifest.read_text()
     (mine / "secret").unlink()
-    image = member.save("application", final=True).image
-    (mine / "step").write_text("stale")
+    (mine / "step").unlink()
     member = bench.member(b, spec).start(image)
     assert (mine / "step").read_text() == (member.folder.save_dir / "step").read_text()
     assert [path.name for path in member.folder.save_dir.iterdir()] == ["step"]
-    assert [path.read_text() for path in mine.glob(".decamp/replaced-*/step")] == ["stale"]
+    assert (mine / ".decamp/lock").exists()
     bench.assert_counted()
 
     unusable = dict.fromkeys((sealed / "new", sealed, bench.store), "bad_directory")
@@ -217,12 +276,40 @@ def test_no_directory_lies_within_one_that_another_job_is_at_work_in(bench):
     member("beside", inner.with_name("inner2")).start().stop()
     (inner / "result").write_text("newer than the image")
     assert_refused(outer, inner)
-    failure = member("outer", outer).prepare(image).failure
-    assert (failure.code, failure.blame) == ("directory_busy", Blame.PASSING)
-    assert (inner / "result").read_text() == "newer than the image"
-
-    second.stop()
     member("outer", outer).start(image)
+    assert (inner / "result").read_text() == "newer than the image"
+    second.stop()
+
+
+def test_another_users_directory_within_a_jobs_is_refused_or_harmless(bench):
+    need_criu()
+    a, b = bench.start("a", "b")
+    (outer := bench.folder / "outer").mkdir()
+    os.chown(outer, NOBODY.uid, NOBODY.gid)
+    outer.chmod(0o777)
+    job = Obedient(a, cwd=str(outer), directories=(str(outer),), owner=NOBODY)
+    job.do("Path('total').write_text('1')")
+    image = job.save()
+    theirs = {"owner": Owner(uid=65000, gid=65000), "umask": 0o077}
+    spec = bench.spec(*saver(), directories=(str(outer / "inner"),), **theirs)
+    (inner := bench.member(b, spec, job="j2")).prepare()
+    failure = inner.activate().failure
+    assert (failure.code, failure.blame) == ("directory_busy", Blame.JOB)
+    assert f"overlaps {outer}," in failure.message
+
+    job.do("Path('total').write_text('2')")
+    await_record(job, outer / "total")
+    a.crash()  # Nothing holds its lock now, so the other is admitted.
+    bench.member(b, spec, job="j2").start()
+    (outer / "inner/result").write_text("theirs")
+    job.restore(b, image)
+    job.move(b)
+    assert files.contents(outer)["total"] == "1"
+    assert (outer / "inner/result").read_text() == "theirs"
+
+    job.member.stop()
+    (newcomer := bench.member(b, job.spec, job="j3")).prepare()
+    assert f"overlaps {outer / 'inner'}," in newcomer.activate().failure.message
 
 
 @pytest.mark.parametrize("annex", ["a/.b.decamp", "a/b/.decamp"])
@@ -231,11 +318,19 @@ def test_only_a_lock_that_is_held_shows_a_member_at_work(tmp_path, annex):
     for folder in (inner / "c", tmp_path / annex, tmp_path / "a/b.decamp", tmp_path / "....decamp"):
         folder.mkdir(parents=True, exist_ok=True)
     with (tmp_path / annex / "lock").open("w") as lock:
-        assert annexes.overlapping(tmp_path, ()) is annexes.overlapping(inner / "c", ()) is None
+        assert (
+            annexes.overlapping(tmp_path, (), ME)
+            is annexes.overlapping(inner / "c", (), ME)
+            is None
+        )
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert annexes.overlapping(tmp_path, ()) == annexes.overlapping(inner / "c", ()) == inner
-        assert annexes.overlapping(tmp_path, {b"a"}) is None
-        assert annexes.overlapping(tmp_path / annex / "replica", ()) is None
+        assert (
+            annexes.overlapping(tmp_path, (), ME)
+            == annexes.overlapping(inner / "c", (), ME)
+            == inner
+        )
+        assert annexes.overlapping(tmp_path, {b"a"}, ME) is None
+        assert annexes.overlapping(tmp_path / annex / "replica", (), ME) is None
 
 
 def test_what_is_the_executors_own_is_not_overwritten_by_another_nodes_image(bench):

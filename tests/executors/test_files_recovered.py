@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import time
 
 from decamp.events.reports import Phase
 from decamp.executors.images import keys
@@ -13,6 +14,7 @@ from support.files import Obedient, contents, network_folder, set_aside
 from support.jobs import python
 from support.owners import NOBODY
 from support.programs import need_criu
+from support.records import await_record
 
 
 def owned(path, text):
@@ -43,6 +45,7 @@ os.rename("logs/run.tmp", "logs/run")
     job.do(later)
     owned(work / "config", "edited"), owned(work / "notes", "a colleague's")
     theirs, ran_on = {"config": "edited", "notes": "a colleague's"}, contents(work)
+    await_record(job, work / "config", by="others")
     job.crash()
     remark = job.restore(b, image)
     assert contents(work) == at_checkpoint | theirs and not (work / "logs").exists()
@@ -148,6 +151,69 @@ Path("/tmp/local").write_text("2")
     job.move(a)
     job.do("assert Path('/tmp/local').read_text() == '1' and not os.path.exists('/tmp/later')")
     assert set_aside(a.path("/tmp")) == {"later": "2", "local": "2"}
+
+
+UNHEARD = (
+    "import os; real = it.Recorder._send; "
+    "it.Recorder._send = lambda self, *args: "
+    "not os.path.exists(f'{self._site.store}/../unheard') and real(self, *args)"
+)
+
+
+def test_what_a_job_may_have_written_while_the_store_was_away_makes_it_wait(bench):
+    need_criu()
+    a, b = bench.start("a", "b", env=bench.patched("files.changes", UNHEARD))
+    (work := bench.folder / "work").mkdir()
+    job = Obedient(a, cwd=str(work))
+    job.do("[Path(it).write_text('1') for it in ('total', 'rows', 'step-1', 'step-2')]")
+    job.do("log = open('log', 'ab', 0); log.write(b'1')")
+    image, at_checkpoint = job.save(), contents(work)
+    job.do("open('rows', 'a').write('2')")
+    await_record(job, work / "rows")
+    (bench.folder / "unheard").touch()
+    job.do("log.write(b'3'); [open(it, 'a').write('3') for it in ('total', 'rows', 'step-3')]")
+    a.crash()
+    names = ("log", "rows", "total", "step-3")
+    for name in names:  # As after an outage that is longer than any gap between two records.
+        os.utime(work / name, (later := time.time() + 60, later))
+    before, failure = contents(work), job.prepare(b, image).failure
+    assert failure.code == "files_changed" and "--accept-files" in failure.message
+    assert all(str(work / name) in failure.message for name in names), failure.message
+    assert contents(work) == before
+
+    (work / "step-3").unlink()
+    for name, text in at_checkpoint.items():
+        (work / name).write_text(text)
+    job.restore(b, image)
+    assert contents(work) == at_checkpoint
+
+
+def test_an_edit_after_the_job_has_been_stopped_is_clearly_not_the_jobs(bench, pair):
+    (work := bench.folder / "work").mkdir()
+    job = Obedient(pair[0], cwd=str(work))
+    job.do("Path('config').write_text('1')")
+    image = job.save()
+    job.member.stop()
+    job.prepare(pair[1], image)
+    job.member.stop()
+    (work / "config").write_text("edited")
+    assert f"{work}/config has changed, with no sign" in job.restore(pair[1], image)
+    assert contents(work) == {"config": "edited"}
+
+
+def test_a_newer_checkpoint_finds_its_files_after_an_older_one_was_given_up(bench, pair):
+    (work := bench.folder / "work").mkdir()
+    job = Obedient(pair[0], cwd=str(work))
+    job.do("Path('total').write_text('1')")
+    older = job.save()
+    job.do("Path('total').write_text('2')")
+    await_record(job, work / "total")
+    newer = job.save(final=True)
+    job.prepare(pair[1], older)
+    assert contents(work) == {"total": "1"}
+    job.member.stop()
+    job.restore(pair[1], newer)
+    assert contents(work) == {"total": "2"}
 
 
 def test_no_journal_is_left_that_sqlite_would_apply(bench, work):

@@ -1,0 +1,34 @@
+"""What an image holds of a job's declared directories, beside what this node has there.
+
+They differ from the job's other files only in that the image has a copy of all that they hold.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from decamp.executors.files.index import Entry, Kind
+from decamp.executors.files.mounts import within
+
+
+@dataclass
+class Declared:
+    annexes: dict[str, str] = field(default_factory=dict)
+    """By each directory's real path: the folder that takes what is set aside from it."""
+    entries: dict[str, Entry] = field(default_factory=dict)
+    """All that the image holds in them, by path."""
+    lacking: set[str] = field(default_factory=set)
+    """Those of these files and links that this node does not have, byte for byte."""
+    surplus: list[str] = field(default_factory=list)
+    """What this node has in them, and the image does not."""
+    bare: list[str] = field(default_factory=list)
+    """The directories that this node lacks altogether."""
+
+    @cached_property
+    def stamps(self) -> set[tuple[Kind, int, int]]:
+        return {each.stamp for each in self.entries.values()}
+
+    def is_bare(self, path: str) -> bool:
+        return any(within(path, each) for each in self.bare)
+
+    def directory_of(self, path: str) -> str | None:
+        return next((each for each in self.annexes if path.startswith(f"{each}/")), None)

@@ -1,0 +1,102 @@
+"""Who wrote what, by an image and by all that was recorded after it."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from decamp.executors.files.changes import REPEAT_NS, Change, Segment
+from decamp.executors.files.index import IN_PLACE, Entry, Index, Run
+from decamp.executors.files.plan import Target
+
+SLACK_NS = 2 * 10**9
+"""How far a file server's clock may be from a node's."""
+
+
+class History:
+    def __init__(self, index: Index, later: Sequence[Segment], target: Target) -> None:
+        """`later` has what was recorded after the image, oldest first."""
+        self.index, self._target, self._scope = index, target, target.scope
+        self.source = index.runs[-1]
+        self.ran_on = not self.source.moved_on or any(each.ran for each in later)
+        self.own = [each for each in later if each.rank == target.rank]
+        self.cut_short = [each for each in self.own if each.unrecorded]
+        self.changes = defaultdict[str, list[tuple[Segment, Change]]](list)
+        for segment in later:
+            for change in segment.changes:
+                self.changes[change.path].append((segment, change))
+
+    def change_to(self, wanted: Entry, now: Entry) -> Change | None:
+        """All that is recorded of this very file. Another member's writes are another's."""
+        merged = None
+        for segment, change in self.changes.get(now.path, ()):
+            if self.is_here(segment.run, now, change.inode):
+                ours = segment.rank == self._target.rank
+                if not ours and change.by_job:
+                    change = Change(change.path, shortest=change.shortest, by_others=True)
+                elif not ours:
+                    continue
+                merged = merged or replace(change)
+                merged.absorb(change)
+        the_jobs = wanted.written_in or wanted.kind == "absent"
+        if the_jobs and not merged and any(self.in_last_instant(now, it) for it in self.cut_short):
+            return Change(now.path, now.mtime_ns, now.inode, now.size, by_job=True)
+        return merged
+
+    def in_last_instant(self, now: Entry, segment: Segment) -> bool:
+        first, last = segment.unrecorded or (1, 0)
+        return first <= now.mtime_ns <= last and self.is_here(segment.run, now, 0)
+
+    def touched_by_job(self, path: str) -> bool:
+        return any(change.by_job for _, change in self.changes.get(path, ()))
+
+    def is_in_place(self, path: str) -> bool:
+        """Whether it certainly lies on the file system that the saved run had there."""
+        return self._target.mounts.shows(self.source.volume(path), path)
+
+    def is_here(self, run: Run, now: Entry, inode: int) -> bool:
+        """Whether that run had at this path what this node has. A disk may change machines."""
+        there, here = run.volume(now.path), self._target.mounts.at(now.path).volume
+        same_disk = there.id == here.id and (inode == now.inode or run.node == self._target.node)
+        return (
+            there.shared or here.shared or same_disk or self._target.mounts.shows(there, now.path)
+        )
+
+    def left_by(self, wanted: Entry, now: Entry) -> Run | None:
+        """The run that left this older or later version on this node's own disk."""
+        for run in (*reversed(self.index.runs[:-1]), *(each.run for each in self.own)):
+            in_time = 0 < wanted.written_in <= run.epoch and now.mtime_ns <= run.until_ns
+            if (in_time or now.kind == "folder") and self.is_here(run, now, 0):
+                return run if wanted.written_in else None
+        return None
+
+    def has_travelled(self, now: Entry) -> bool:
+        """Whether an earlier image took this very version from this node, with its directory."""
+        if self._scope.declares(now.path) and not self.is_here(self.source, now, 0):
+            with contextlib.suppress(OSError):
+                changed_ns = os.lstat(now.path).st_ctime_ns
+                return any(
+                    run.saved and changed_ns <= run.until_ns and self.is_here(run, now, 0)
+                    for run in self.index.runs[:-1]
+                )
+        return False
+
+    def is_after_the_record(self, now: Entry) -> bool:
+        """Whether it was written when the job may have been running, with no way to say so.
+
+        That is the time since the last word of a run that never said that it had ended.
+        """
+        if now.mtime_ns <= self.source.until_ns:
+            return False
+        for segment in reversed(self.own):
+            if self.is_here(segment.run, now, 0):
+                return not segment.ended and now.mtime_ns >= segment.stored_ns - SLACK_NS
+        return not self.source.moved_on and self.is_here(self.source, now, 0)
+
+    def may_be_the_jobs(self, wanted: Entry, now: Entry) -> bool:
+        """It held the file for writing, and was alive then, but may have had no time to say so."""
+        alone = self._target.purpose == "run" and not self._scope.is_cache(wanted.path)
+        alive = max(self.source.until_ns + REPEAT_NS, 0, *(each.run.until_ns for each in self.own))
+        in_time = now.kind == "file" and now.mtime_ns <= alive + SLACK_NS
+        return alone and self.ran_on and wanted.use in IN_PLACE and in_time

@@ -1,0 +1,70 @@
+"""What lies in a declared directory and is no part of it."""
+
+import fnmatch
+import os
+import stat
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from decamp.executors.runtimes import annexes
+
+_OTHER_LOGS = b"decamp-*.log"
+"""At the directory's top: the logs of other jobs that were started in it."""
+_OF_RESTORES = (b".decamp-replaced-", b".decamp-incoming-")
+
+
+@dataclass(frozen=True)
+class Exempt:
+    """The relative paths that neither travel nor make way, with all that lies below them.
+
+    Nodes differ in these, so an image may hold what this one must not have overwritten.
+    """
+
+    paths: frozenset[bytes]
+
+    @classmethod
+    def within(cls, folder: Path, paths: Iterable[Path]) -> "Exempt":
+        inner = (path.relative_to(folder) for path in paths if path.is_relative_to(folder))
+        return cls(frozenset(map(bytes, inner)))
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, bytes)
+        names: list[bytes] = path.split(b"/")
+        return (
+            fnmatch.fnmatchcase(names[0], _OTHER_LOGS)
+            or any(annexes.is_annex(name) or name.startswith(_OF_RESTORES) for name in names)
+            or any(b"/".join(names[: depth + 1]) in self.paths for depth in range(len(names)))
+        )
+
+    def lie_below(self, folder: bytes) -> bool:
+        return any(path.startswith(folder + b"/") for path in self.paths)
+
+
+@dataclass
+class Unsaved:
+    """What a save leaves out. Ask it with the owner's rights.
+
+    Another user's private file is of no use to the job, and must not keep it from being saved.
+    """
+
+    folder: Path
+    exempt: Exempt
+    private: list[Path] = field(default_factory=list)
+    """Those that it has met so far."""
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, bytes)
+        if path in self.exempt:
+            return True
+        whole = self.folder / os.fsdecode(path)
+        try:
+            status = whole.lstat()
+        except OSError as error:  # The job stands still, so somebody else has just deleted it.
+            return isinstance(error, FileNotFoundError)
+        if status.st_uid == os.geteuid() or stat.S_ISLNK(status.st_mode):
+            return False
+        needed = os.R_OK | os.X_OK * stat.S_ISDIR(status.st_mode)
+        if private := not os.access(whole, needed, effective_ids=True):
+            self.private.append(whole)
+        return private
