@@ -108,10 +108,12 @@ def declare_lost(fleet: Fleet, node: Node, *, by_hand: bool) -> None:
     """Somebody says that the machine is gone, so its leases need not run out.
 
     A notice is believed at once, unless there are signs against it. Otherwise a copy that lives
-    and reaches the store gets the time to see that its lease is revoked.
+    and reaches the store gets the time to see that its lease is revoked. A job with `--lease`
+    trusts no such word.
     """
-    watched = [fleet.jobs[uid] for uid in fleet.lease_watches]
-    for job in (*fleet.jobs_at(node), *watched):
+    watched = {uid: fleet.jobs[uid] for uid in fleet.lease_watches}
+    jobs = watched | {each.uid: each for each in fleet.jobs_at(node)}
+    for job in (each for each in jobs.values() if not each.spec.lease):
         watches = fleet.lease_watches.get(job.uid, {})
         for record in [it for it in job.leases if it.is_open and it.lease.node == node.name]:
             watch = watches.get(record.lease.name)

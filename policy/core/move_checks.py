@@ -204,9 +204,11 @@ def _refuse(fleet: Fleet, job: Job, run: Run, check: MoveCheck, why: str) -> Non
     check.stage, check.reason, job.berth = "refused", why, []
     check.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(check.refusals, 10), _SLOWEST_RETRY)
     check.refusals += 1
+    refused = {check.intent.action}
     if job.order and job.order.saves and job.order.leaves and not job.order.force:
         job.order = None
+        refused.add("migrate")  # A suspend may have taken the place of a move.
     message = f"stays on {run.where}: {check.reason}"
     fleet.say(job, "refused", message, intent=check.intent)
-    tickets.answer(fleet, job, False, message, lambda waiter: waiter.want == check.intent.action)
+    tickets.answer(fleet, job, False, message, lambda waiter: waiter.want in refused)
     fleet.touch(job)

@@ -85,7 +85,7 @@ def _drop_strays(fleet: Fleet, job: Job) -> None:
 def _is_beyond_reach(fleet: Fleet, job: Job, stray: Stray) -> bool:
     """A dead node never confirms a stop. A copy that is only frozen is stopped when it is heard."""
     node = fleet.nodes[stray.node]
-    if not node.silent or Lease.FEATURE not in node.info.features:
+    if stray.until or not node.silent or Lease.FEATURE not in node.info.features:
         return False
     neighbours = (name for card in stray.gpus for name in fleet.index.sharing.get(card, ()))
     unshared = all(fleet.nodes[name].absent for name in neighbours)

@@ -20,6 +20,8 @@ class Split:
             if pulse and recent and not fleet.nodes[name].silent:
                 self._last_heard[name] = pulse.heard
         self._together = set(self._last_heard)
+        self._expired: set[tuple[str | None, str | None]] = set()
+        """By job and node. The brake need not hold a job whose lease has run out."""
 
     def check_turn(self, output: Output) -> None:
         fleet, now = self._world.core.fleet, self._world.clock.now
@@ -36,7 +38,11 @@ class Split:
             )
         }
         for decision in output.decisions:
-            if decision.event == "fenced" and decision.rule and self._spares(decision.node):
+            where = decision.uid, decision.node
+            if decision.event == "lease" and "has run out" in decision.message:
+                self._expired.add(where)
+            by_rule = decision.event == "fenced" and decision.rule
+            if by_rule and where not in self._expired and self._spares(decision.node):
                 cut = ", ".join(sorted(self._together))
                 raise Broken(f"{decision.job} is given up although {cut} fell silent at once")
 
