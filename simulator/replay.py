@@ -8,9 +8,9 @@ from itertools import groupby
 
 from decamp.events.model import JobSpec
 from decamp.events.reports import Phase
-from decamp.policy.core import triage
+from decamp.policy.core import silence, triage
 from decamp.rules import RuleSet
-from decamp.simulator.script import Script, Stint
+from decamp.simulator.script import SILENT_AFTER, Script, Stint
 from decamp.simulator.tally import Bookkeeper, Tally
 from decamp.simulator.world import START, Workload, World, job_spec, node_info
 
@@ -22,9 +22,11 @@ class _Cue(IntEnum):
     """Within one instant they come in this order, and the fleet settles after each kind."""
 
     END = 0
-    JOIN = 1
-    WARN = 2
-    PROGRESS = 3
+    SILENT = 1
+    DEAD = 2
+    JOIN = 3
+    WARN = 4
+    PROGRESS = 5
 
 
 @contextmanager
@@ -59,7 +61,18 @@ def replay(
             cues.append((stint.warned, _Cue.WARN, index))
         if stint.ending != "survived" or stint.end < script.seconds:
             cues.append((stint.end, _Cue.END, index))
+        if stint.ending == "lost":
+            delays = {_Cue.SILENT: min(SILENT_AFTER, script.detection), _Cue.DEAD: script.detection}
+            later = [(stint.end + delay, cue, index) for cue, delay in delays.items()]
+            cues += [each for each in later if each[0] <= script.seconds]
 
+    acts = {
+        _Cue.END: stage.end,
+        _Cue.SILENT: stage.fall_silent,
+        _Cue.DEAD: stage.find_dead,
+        _Cue.JOIN: stage.join,
+        _Cue.WARN: stage.warn,
+    }
     for spec, workload in script.jobs:
         stage.submit(spec, workload)
     for (at, cue), together in groupby(sorted(cues), key=lambda each: each[:2]):
@@ -68,8 +81,7 @@ def replay(
         if cue is _Cue.PROGRESS:
             progress(at / script.seconds)
         else:
-            act = {_Cue.END: stage.end, _Cue.JOIN: stage.join, _Cue.WARN: stage.warn}[cue]
-            act([script.stints[index] for *_, index in together])
+            acts[cue]([script.stints[index] for *_, index in together])
     stage.world.run(until=script.seconds)
     stage.world.accounts()
     return stage.books.close()
@@ -86,12 +98,15 @@ class _Stage:
         self.world.span_watchers.append(self.books.note)
         self._script = script
         self._fillers = 0
+        self._stranded: dict[str, int] = {}
+        """By node that is lost and not yet found dead, how many jobs it had."""
+        self._empty: list[str] = []
 
     def submit(self, spec: JobSpec, workload: Workload) -> None:
         self.books.open(self.world.around.accounts[self.world.submit(spec, workload)])
 
     def join(self, stints: list[Stint]) -> None:
-        machines = [
+        for stint in stints:
             self.world.join(
                 node_info(
                     stint.name,
@@ -107,11 +122,18 @@ class _Stage:
                     store_bandwidth=self._script.store_bandwidth,
                 )
             )
-            for stint in stints
-        ]
+        self._empty += [stint.name for stint in stints]
+        self._fill(stints[0].start)
+
+    def _fill(self, at: float) -> None:
+        """Nodes are kept for stranded jobs, since a new job would hide what their wait costs."""
         if filler := self._script.filler:
-            self.world.run(until=stints[0].start)  # The jobs that wait come first.
-            for name in [machine.info.name for machine in machines if not machine.live]:
+            self.world.run(until=at)  # The jobs that wait come first.
+            machines = self.world.machines
+            empty = [name for name in self._empty if name in machines and not machines[name].live]
+            kept = sum(self._stranded.values())
+            self._empty = empty[:kept]
+            for name in empty[kept:]:
                 self._fillers += 1
                 self.submit(job_spec(f"job-{self._fillers}", gpus=1, node=name), filler)
 
@@ -139,5 +161,24 @@ class _Stage:
                     # Nothing was lost, as far as the record goes: the job was done.
                     copy.exit_code = 0
                     copy.end(Phase.EXITED, cause="")
+            jobs = len(self.world.machines[stint.name].live)
             self.world.vanish(stint.name, "unwarned" if stint.warned is None else "late")
+            if stint.ending == "lost":
+                self._stranded[stint.name] = jobs
+            else:
+                self.world.notify("node.lost", node=stint.name)
+
+    def fall_silent(self, stints: list[Stint]) -> None:
+        """These nodes have no leases, for speed. So the wait for one to run out is imposed."""
+        fleet = self.world.core.fleet
+        for stint in stints:
+            for job in fleet.jobs_at(fleet.nodes[stint.name]):
+                if job.run and stint.name in job.run.present:
+                    silence.hush(fleet, job, START + stint.end + self._script.detection)
+            self.world.notify("node.silent", node=stint.name)
+
+    def find_dead(self, stints: list[Stint]) -> None:
+        for stint in stints:
+            del self._stranded[stint.name]
             self.world.notify("node.lost", node=stint.name)
+        self._fill(stints[0].end + self._script.detection)

@@ -10,13 +10,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from decamp.events.model import JobSpec
+from decamp.events.model import JobSpec, NodeInfo
+from decamp.policy.core import lease_records, leases, silence
 from decamp.simulator.scenario import Losses, Notices, Pool, Scenario
 from decamp.simulator.traces import Trace
 from decamp.simulator.traces.trace import Ending
 from decamp.simulator.world import Workload, job_spec
 
 _TRACE_JOB_BYTES = 16 * 10**9
+_HEARTBEAT: float = NodeInfo.model_fields["heartbeat"].default
+SILENT_AFTER = silence.MISSED_HEARTBEATS * _HEARTBEAT
+DEAD_AFTER = SILENT_AFTER + leases.outlasts(lease_records.length(_HEARTBEAT))
+"""From a power loss until the node's jobs may start elsewhere, with default heartbeats."""
 
 
 class Stint(NamedTuple):
@@ -40,6 +45,8 @@ class Script:
     filler: Workload | None = None
     """What a node starts if no job is waiting for it."""
     store_bandwidth: float | None = None
+    detection: float = DEAD_AFTER
+    """How long it takes to be sure that a lost node is dead."""
 
     @property
     def gpu_seconds(self) -> float:

@@ -1,23 +1,26 @@
 """Replays through the production core, against theory and against sums done by hand."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
 from decamp.rules import load_rules, parse_rules
 from decamp.simulator.comparison import fixed_interval
 from decamp.simulator.replay import replay
-from decamp.simulator.script import Costs, script_of_trace
+from decamp.simulator.script import DEAD_AFTER, Costs, script_of_trace
 from decamp.simulator.traces import Life, Trace
 from support.spot import best_fixed_goodput, fixed_goodput, public_trace, spot_trace
 
 P3 = "bamboo/p3-trace.csv"
 
 
-def play(trace, rules=None, **costs):
+def play(trace, rules=None, detection=DEAD_AFTER, **costs):
+    """The closed forms know a loss at once, so what is compared with them has no `detection`."""
     if isinstance(trace, list):
         trace = Trace("lives", max(life.end for life in trace), trace)
-    return replay(script_of_trace(trace, Costs(**costs), 0), rules or load_rules())
+    script = replace(script_of_trace(trace, Costs(**costs), 0), detection=detection)
+    return replay(script, rules or load_rules())
 
 
 def exponential_lives(mean, count):
@@ -48,13 +51,13 @@ def test_a_fixed_interval_is_as_efficient_as_theory_says(mean, dump, restore, in
     segment = mean * math.exp(restore / mean) * math.expm1((interval + dump) / mean)
     assert interval / segment == pytest.approx(efficiency, abs=2e-4)
     lives = exponential_lives(mean, 100)
-    tally = play(lives, fixed_interval(interval), dump=dump, restore=restore)
+    tally = play(lives, fixed_interval(interval), detection=0, dump=dump, restore=restore)
     assert tally.goodput == pytest.approx(efficiency, abs=0.01)
 
 
 def test_a_fixed_interval_on_p3_keeps_what_the_closed_form_says():
     trace = public_trace(P3)
-    tally = play(trace, fixed_interval(900))
+    tally = play(trace, fixed_interval(900), detection=0)
     assert (tally.saves * 900, tally.paid) == (829_800, 983_220)
     assert tally.goodput == pytest.approx(0.844, abs=0.01)
     assert tally.goodput == pytest.approx(fixed_goodput(trace.lives(0), 900))
@@ -63,7 +66,7 @@ def test_a_fixed_interval_on_p3_keeps_what_the_closed_form_says():
 @pytest.mark.parametrize("notice", [0, 120])
 def test_a_fixed_interval_keeps_what_the_closed_form_says_on_any_trace(notice):
     trace = spot_trace(1, nodes=12, hours=6)
-    goodput = play(trace, fixed_interval(600), notice=notice).goodput
+    goodput = play(trace, fixed_interval(600), detection=0, notice=notice).goodput
     assert goodput == pytest.approx(
         fixed_goodput(trace.lives(0), 600), abs=0.002 if notice else 1e-9
     )
@@ -83,8 +86,8 @@ def test_a_fixed_interval_keeps_what_the_closed_form_says_on_any_trace(notice):
 def test_the_default_rules_near_the_best_interval_and_beat_it_with_notice(make):
     trace = make()
     best = best_fixed_goodput(trace.lives(0))
-    assert play(trace).goodput >= best - 0.02
-    assert 1 - play(trace, notice=120).goodput <= 0.4 * (1 - best)
+    assert play(trace, detection=0).goodput >= best - 0.02
+    assert 1 - play(trace, detection=0, notice=120).goodput <= 0.4 * (1 - best)
 
 
 def test_the_rules_know_nothing_of_the_future():
@@ -112,6 +115,14 @@ def test_every_second_is_kept_or_lost_to_one_cause():
         ("restoring", "b", 2120),
         ("kept", "b", 2500),
     ]
+
+
+@pytest.mark.parametrize("silence", ["ignore", "recover"])
+def test_a_replacement_is_idle_until_the_lost_node_is_found_dead(silence):
+    rules = parse_rules(f"rules: [{{name: a, on: node.silent, do: {silence}}}]")
+    tally = play([Life("a", 0, 1500, "lost"), Life("b", 1510, 2500, "survived")], rules)
+    assert tally.lost["idle"] == pytest.approx(DEAD_AFTER - 10)
+    assert list(tally.timeline) == ["job-1"]
 
 
 @pytest.mark.parametrize(("end", "kept"), [(1079, 0), (1080, 900)])
@@ -142,7 +153,9 @@ def test_work_that_a_rule_throws_away_is_not_kept():
         "proof: false\n"
         "rules: [{name: a, on: node.lost, do: restart}, {name: b, every: 900, do: checkpoint}]"
     )
-    tally = play([Life("a", 0, 1500, "lost"), Life("b", 1500, 2000, "survived")], rules)
+    tally = play(
+        [Life("a", 0, 1500, "lost"), Life("b", 1500, 2000, "survived")], rules, detection=0
+    )
     assert (tally.kept, tally.lost["discarded"]) == (380, 900)
 
 
