@@ -102,7 +102,7 @@ class JobFile(BaseModel):
     signal: Annotated[str, AfterValidator(parse_signal)] | None = None
     """Declares that it saves itself on this signal."""
     lease: Annotated[Duration, Field(ge=1)] | None = None
-    """It is frozen when its node has not heard the engine for this long."""
+    """It is frozen after this long without the engine, even if the store answers."""
     members: int = Field(default=1, ge=1, le=MAX_MEMBERS)
     """More than one make a gang, with a node each."""
     addresses: list[Annotated[str, AfterValidator(_interface)]] = []

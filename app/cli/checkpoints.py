@@ -123,7 +123,8 @@ def unpin(job: str, number: int | None, timeout: float, as_json: bool) -> None:
 def rescan(timeout: float, as_json: bool) -> None:
     """Look in the stores for jobs that the engine has no record of, after NATS has lost its data.
 
-    Running jobs are adopted without this. Those found here come back suspended.
+    Running jobs are adopted without this. Those found here come back suspended. One that may be
+    another fleet's has its checkpoints pinned, and its data is left alone until you resume it.
 
     \b
     Example:

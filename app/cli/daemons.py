@@ -96,7 +96,7 @@ async def engine(rules: Path | None, log_level: str, log_format: str, **given: A
 @option("--store-bandwidth", type=RATE, help="The speed that all the store's nodes share.")
 @option("--store-timeout", type=PERIOD, help="How long the store may be silent. By default, 30s.")
 @option("--key-file", type=_PATH, metavar="FILE", help="Encrypt images with the first key in it.")
-@option("--heartbeat", type=PERIOD, help="The time between heartbeats.")
+@option("--heartbeat", type=PERIOD, help="The time between heartbeats. A lease lasts for 16.")
 @option("--declare", "versions", type=LABEL, multiple=True, help="A version images must match.")
 @option("--private", type=_PATH, multiple=True, help="Credentials to hide from jobs.")
 @option("--watch", type=click.Choice(sources.NODE_SOURCES), multiple=True, help="For notices.")

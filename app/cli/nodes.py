@@ -67,9 +67,14 @@ def uncordon(name: str, timeout: float, as_json: bool) -> None:
 @timeout_option
 @json_option
 def fence(name: str, timeout: float, as_json: bool) -> None:
-    """Declare a node dead, so that its jobs are recovered elsewhere.
+    """Declare a node dead, so that its jobs are recovered sooner.
 
-    Make sure that it is: a job still running there would then have two copies.
+    Their leases are revoked, and they start elsewhere as soon as a copy that still runs would
+    have seen that in the store and ended itself. Without a fence, they wait for their leases to
+    run out.
+
+    Make sure that the node is dead: a copy that cannot reach the store runs on beside the new one
+    until its lease runs out.
 
     \b
     Example:

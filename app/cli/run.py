@@ -44,7 +44,9 @@ from decamp.jobfile import JobFile, unsendable_variables
 @method_option
 @option("--signal", type=SIGNAL, help="Declares that the job saves itself on this signal.")
 @option(
-    "--lease", type=DURATION, help="Freeze it when its node has not heard the engine this long."
+    "--lease",
+    type=DURATION,
+    help="Freeze it after this long without the engine, even if the store answers.",
 )
 @option("--members", type=int, metavar="N", help="Run it on N nodes, as a gang.  [default: 1]")
 @directory_option

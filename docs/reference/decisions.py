@@ -31,6 +31,7 @@ MEANINGS = {
     "running": "It runs, after a start or a restore",
     "remark": "Its node has news for its owner, such as a hook that failed",
     "ended": "It has succeeded or failed, or was cancelled",
+    "lease": "Its lease on a silent node is still being renewed, has run out, or is cut short",
     "fenced": "Its copy on a silent node is given up",
     "found": "A checkpoint, or a part of a gang, that the engine had no record of was found",
     "adopted": "The engine took charge of a running job that it had no record of",
