@@ -44,3 +44,12 @@ def test_a_crash_kills_every_process_of_one_host(hosts):
     assert spared.poll() is None
     spared.kill()
     spared.wait()
+
+
+def test_a_reboot_keeps_a_hosts_name_and_nothing_that_it_had_in_memory(hosts):
+    before = hosts["a"].run("sh", "-ec", f"touch /tmp/file; {_TRAITS}").split()
+    hosts.reboot("a")
+    name, boot_id, hours_up, *_ = hosts["a"].run("sh", "-ec", _TRAITS).split()
+    assert name == before[0] and boot_id != before[1]
+    assert hours_up == "0" or not hosts["a"].extra_uptime
+    assert not hosts["a"].path("/tmp/file").exists()

@@ -1,4 +1,4 @@
-"""Moves jobs about while engines, NATS servers and executors are killed, frozen and cut off.
+"""Moves jobs about while daemons are killed, frozen and cut off, and nodes lose power.
 
     python tests/soak [--seed N] [--moves N] [--pace SECONDS]
 

@@ -18,18 +18,25 @@ class Demands:
         self._client = client
         self.tickets = []
         """Of all that NATS has acknowledged."""
+        self.saved_at = {}
+        """By job, when the save of the newest checkpoint that the engine has shown was ordered."""
 
     async def keep_making(self, name, seed):
         chance = random.Random(f"{seed} {name}")
         while True:
             verb = chance.choice(("reclaim", "reclaim", "move", "move", "move", "checkpoint"))
-            while (job := await _again(self._client.find_job, name)).state != "running":  # noqa: ASYNC110
+            while (job := await self._look_at(name)).state != "running":  # noqa: ASYNC110
                 await anyio.sleep(0.25)
             await anyio.sleep(chance.uniform(0, 0.5))
             await (self._reclaim(job.node) if verb == "reclaim" else self._ask(name, verb))
 
     async def give_back(self, node):
         await self._notify(Notice(kind="node.ready", node=node))
+
+    async def _look_at(self, name):
+        job = await _again(self._client.find_job, name)
+        self.saved_at[name] = max(job.last_checkpoint.timestamp(), self.saved_at.get(name, 0.0))
+        return job
 
     async def _ask(self, job, verb):
         request = JobRequest(**stamp(60), verb=verb, job=job)

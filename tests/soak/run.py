@@ -9,7 +9,7 @@ from pathlib import Path
 
 from soak import faults
 from soak.demands import Demands
-from soak.faults import HOSTS, KINDS, NODES
+from soak.faults import HEARTBEAT, HOSTS, KINDS, NODES
 from soak.network import Network
 from soak.promises import Inspector
 from support.chain import Chain
@@ -38,12 +38,14 @@ def soak(folder, seed, moves, pace):
                 task = console.portal.start_task_soon(demands.keep_making, job, seed)
                 storm.callback(lambda task=task: task.cancel() or task.result())
             schedule = faults.schedule(random.Random(seed), pace)
-            dealt = _harass(fleet, network, inspector, schedule, moves)
+            dealt = _harass(fleet, network, inspector, demands, schedule, moves)
         healed = time.monotonic()
         _say("all is healed")
         for node in NODES:
             console.call(demands.give_back, node)
         inspector.check_settled(demands.tickets)
+        rewinds = sum(chain.rewinds() for chain in chains)
+        _say(f"power losses met {len(inspector.losses)} jobs, which went back {rewinds} times")
         _say(
             f"seed {seed} kept every promise: {inspector.moves} moves, {len(demands.tickets)} "
             f"notices and requests, {dealt.total()} faults {dict(dealt)}, and all was settled "
@@ -56,13 +58,17 @@ def _start(fleet):
     for name in ENGINES:
         fleet.start_engine(name=name, wait=False)
     for node in NODES:
-        fleet.start_executor(node, "--heartbeat", "1s", env=driver.env, wait=False)
+        fleet.start_executor(node, "--heartbeat", f"{HEARTBEAT}s", env=driver.env, wait=False)
     for node in NODES:
         fleet.wait_for_node(node, state="ready")
-    return [Chain(fleet, job).run("--gpus", cards) for job, cards in CARDS_OF_JOBS.items()]
+    chains = []
+    for node, (job, cards) in zip(NODES, CARDS_OF_JOBS.items(), strict=True):
+        chains.append(Chain(fleet, job).run("--gpus", cards, "--node", node))
+        fleet.decamp("checkpoint", job)  # From now on, no job has a reason to start from nothing.
+    return chains
 
 
-def _harass(fleet, network, inspector, schedule, moves):
+def _harass(fleet, network, inspector, demands, schedule, moves):
     """Until there have been enough moves and every kind of fault. It leaves none in force."""
     dealt, in_force, coming = Counter(), {}, next(schedule)
     began, moved, moved_at = time.monotonic(), 0, 0.0
@@ -74,10 +80,12 @@ def _harass(fleet, network, inspector, schedule, moves):
             _say(f"{inspector.moves} moves; {coming}")
             in_force[coming] = contextlib.ExitStack()
             in_force[coming].enter_context(faults.inflicted(coming, fleet, network))
+            if coming.cuts_power:
+                inspector.note_power_loss(coming.hosts[0], demands.saved_at)
             dealt[coming.verb] += 1
             enough = inspector.moves >= moves and dealt.total() >= len(KINDS)
             coming = None if enough else next(schedule)
-        inspector.check([each.hosts[0] for each in in_force if each.verb == "kill"])
+        inspector.check([each.hosts[0] for each in in_force if each.kills])
         if inspector.moves > moved:
             moved, moved_at = inspector.moves, now
         assert now - moved_at < _STALLED_AFTER, f"nothing has moved for {_STALLED_AFTER} s"

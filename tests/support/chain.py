@@ -1,11 +1,13 @@
 """A job whose log proves its own continuity.
 
 Each line holds a hash of the line before, seeded at random in memory. A start from nothing breaks
-the chain, a rewind repeats a step, and a second live copy writes every step twice.
+the chain, a rewind repeats a step, and a second live copy writes every step twice. A line
+ends with the time of day, which all hosts share.
 """
 
 import contextlib
 import hashlib
+import itertools
 import sys
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import hashlib, itertools, os, time
 ballast = os.urandom(int(os.environ.get("BALLAST", 0)))
 link = os.urandom(8).hex()
 for step in itertools.count():
-    os.write(1, f"{step} {link}\\n".encode())
+    os.write(1, f"{step} {link} {time.time():.3f}\\n".encode())
     link = hashlib.sha256(link.encode()).hexdigest()[:16]
     if os.path.exists("finish"):
         raise SystemExit(7)
@@ -39,9 +41,11 @@ class Chain:
         return self
 
     def lines(self):
-        return [
-            (int(line.split()[0]), line.split()[1]) for line in self.log.read_text().splitlines()
-        ]
+        return [(int(step), link) for step, link, _ in self._fields()]
+
+    def times(self):
+        """When each line was written."""
+        return [float(time) for _, _, time in self._fields()]
 
     def progresses(self):
         before = len(self.lines())
@@ -65,11 +69,20 @@ class Chain:
 
     def rewinds(self):
         """How often it went back to a step that it had done. Any other break fails the test."""
+        return len(self.breaks())
+
+    def breaks(self):
+        """The index of each line whose step is not the next. All must be of the one chain."""
         lines = self.lines()
-        links, count = dict(lines[:1]), 0
-        for (before, link), (step, next_link) in zip(lines, lines[1:], strict=False):  # noqa: RUF007
+        links, found = dict(lines[:1]), []
+        for at, ((before, link), (step, next_link)) in enumerate(itertools.pairwise(lines), 1):
             links[before + 1] = hashlib.sha256(link.encode()).hexdigest()[:16]
             assert links.get(step) == next_link, f"step {step} does not follow from those before"
-            count += step != before + 1
+            if step != before + 1:
+                found.append(at)
         assert lines[0][0] == 0
-        return count
+        return found
+
+    def _fields(self):
+        """A line that is still being written is left out."""
+        return map(str.split, self.log.read_text().split("\n")[:-1])

@@ -224,6 +224,11 @@ class Fleet(Terminal):
         self.hosts[node].crash()
         self.processes[node].wait()
 
+    def reboot(self, node):
+        """Bring back a node that has crashed. Only its state folder is as it was."""
+        self.hosts.reboot(node)
+        self.restart(node, wait=False)
+
     def close(self):
         try:
             # With the SIGTERM that follows, an executor under a reclaim does not stay to save.

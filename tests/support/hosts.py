@@ -18,6 +18,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +57,16 @@ class Hosts(dict):
     def __missing__(self, node):
         if not can_differ():
             return self.setdefault(node, ThisMachine(self._folder))
-        new = Host(node, len(self) + 1, self._folder)
+        number = len(self) + 1
+        return self._add(node, Host(node, number, self._folder, number * _DAY))
+
+    def reboot(self, node):
+        """It comes back with a new boot id, empty temporary folders and an uptime near zero."""
+        old = self.pop(node)
+        old.close()
+        self._add(node, Host(node, old.number, self._folder, -int(time.monotonic())))
+
+    def _add(self, node, new):
         for old in self.values():
             old.learn_name(new)
             new.learn_name(old)
@@ -114,11 +124,12 @@ class ThisMachine:
 class Host(ThisMachine):
     """Its namespaces last as long as an idle process, which ends with the test at the latest."""
 
-    def __init__(self, node, number, folder):
+    def __init__(self, node, number, folder, extra_uptime):
         self.folder = folder
+        self.number = number
         self.name = f"host{number}-{re.sub('[^a-z0-9]', '', node.lower())[:40] or 'x'}"
         self.address = f"127.0.1.{number}"
-        self.extra_uptime = number * _DAY if _HAS_TIME else 0
+        self.extra_uptime = extra_uptime if _HAS_TIME else 0
         with ThreadPoolExecutor(1) as thread:  # Only that thread moves, and then it ends.
             self._keeper = thread.submit(self._boot).result()
         self._proc = Path("/proc", str(self._keeper.pid))

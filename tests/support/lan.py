@@ -42,6 +42,16 @@ def lan_fleet(folder, nodes, rules="version: 1"):
         yield fleet
 
 
+@contextlib.contextmanager
+def unplugged(node):
+    """Its packets vanish, and no connection is reset."""
+    _ip(f"link set to-{node} nomaster")
+    try:
+        yield
+    finally:
+        _ip(f"link set to-{node} master br0")
+
+
 def _new_host(stack, number):
     """Move this thread to a new namespace, which lasts as long as the stack."""
     init.call("unshare", init.CLONE_NEWNET)
