@@ -52,10 +52,13 @@ class Inspector:
             Loss(job, lines[job], saved_at.get(job, 0.0)) for job in last if last[job] == node
         ]
 
-    def check(self, killed=()):
-        """What must hold at every moment."""
+    def check_logs(self):
+        """They keep all that has happened, so they need not be read often."""
         for chain in self._chains:
             check_log(chain, self.losses)
+
+    def check(self, killed=()):
+        """What must hold at every moment."""
         # A member lives in one stretch, so those alive at two looks were all alive in between.
         before = self._live_members().keys() - self._powerless
         holders = {}
@@ -81,6 +84,7 @@ class Inspector:
             outcome = console.outcome(request.ticket)
             assert outcome.ok, outcome.message
         self.check()
+        self.check_logs()
         for name in self._fleet.processes:
             assert "Traceback" not in self._fleet.output(name), f"{name} has logged a traceback"
 

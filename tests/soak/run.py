@@ -76,6 +76,8 @@ def _harass(fleet, network, inspector, demands, schedule, moves):
         now = time.monotonic() - began
         for fault in [each for each in in_force if each.ends <= now]:
             in_force.pop(fault).close()
+            if fault.cuts_power:
+                inspector.check_logs()
         if coming and coming.begins <= now:
             _say(f"{inspector.moves} moves; {coming}")
             in_force[coming] = contextlib.ExitStack()
