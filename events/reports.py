@@ -129,6 +129,12 @@ class ErrandReport(_Report):
     """For a `Recall`."""
 
 
+class Success(Model):
+    """A member has exited with 0. It leaves this beside its lease, in case its node is silent."""
+
+    catches_sigterm: bool
+
+
 class LeaseReport(_Report):
     """The answer to a `CheckLease`."""
 
@@ -139,6 +145,7 @@ class LeaseReport(_Report):
     """A token that changes with each renewal."""
     revoked: bool
     asked: Instant
+    success: Success | None = None
 
 
 class Holdings(_Report):

@@ -74,6 +74,7 @@ def run_lease_check(location: str, check: CheckLease, access: Access) -> LeaseRe
         if check.revoke:
             leases.revoke(store, check.job, check.lease)
         renewal = leases.last_renewal(store, check.job, check.lease)
+        success = leases.read_success(store, check.job, check.lease)
     except ImageError as error:
         log.warning("a lease of %s cannot be checked: %s", check.job, error)
         return None
@@ -85,6 +86,7 @@ def run_lease_check(location: str, check: CheckLease, access: Access) -> LeaseRe
         renewal=renewal,
         revoked=check.revoke,
         asked=check.asked,
+        success=success,
     )
 
 

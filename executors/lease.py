@@ -9,9 +9,12 @@ import logging
 import threading
 import time
 
+import anyio
+
 from decamp.events.commands import Prepare
 from decamp.events.model import Lease
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Blame, Failure, Phase, Success
+from decamp.events.sources.systemd import is_shutting_down
 from decamp.executors.ending import end
 from decamp.executors.folder import read_uptime, replace
 from decamp.executors.images import ImageError, leases
@@ -22,6 +25,7 @@ from decamp.executors.lease_term import RETRY, Term
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.1
+_STORE_PATIENCE = 5.0
 _REVOKED = Failure(
     code="lease_revoked",
     message="its lease was revoked while its node was out of touch, so it was ended",
@@ -76,6 +80,24 @@ class LeaseKeeper:
                 log.warning("the lease is renewed")
                 if thaw:
                     self._job.thaw()
+
+    def note_success(self) -> None:
+        """On a silent node the job would pass for dead, and be run again."""
+        if lease := self._job.record.store_lease:
+            writer = threading.Thread(target=self._write_success, args=[lease], daemon=True)
+            writer.start()
+            writer.join(_STORE_PATIENCE)
+
+    def _write_success(self, lease: Lease) -> None:
+        job = self._job
+        # The engine may never hear of the shutdown that made the job exit.
+        if job.catches_sigterm and (job.folder.last_resort.exists() or anyio.run(is_shutting_down)):
+            return
+        try:
+            success = Success(catches_sigterm=job.catches_sigterm)
+            leases.write_success(self._open_store(), lease, success)
+        except ImageError as error:
+            log.warning("the store does not take word of the job's success: %s", error)
 
     def _watch(self) -> None:
         while True:

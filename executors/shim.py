@@ -101,6 +101,8 @@ class Shim:
         job = self._job
         # What a held member's exit means depends on what becomes of its gang's save.
         if not self._held and (code := job.exit_code()) is not None:
+            if code == 0 and job.record.phase is Phase.RUNNING:
+                self._lease.note_success()
             exited(job, code)
         self._lease.honour_renewal(thaw=not self._held)
         for order in self._folder.read_orders():

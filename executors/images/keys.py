@@ -56,6 +56,10 @@ def renewal(job: str, name: str) -> str:
     return f"{lease(job, name)}.renewal"
 
 
+def success(job: str, name: str) -> str:
+    return f"{lease(job, name)}.success"
+
+
 def lease_of(key: str) -> str | None:
     """The name of the lease that this is. None for any other key."""
     found = _LEASE.fullmatch(key)

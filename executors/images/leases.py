@@ -5,6 +5,7 @@ beside it. Every party writes before it reads, so that of two who act at once, o
 No clocks are compared.
 """
 
+import contextlib
 import secrets
 from collections.abc import Collection
 from typing import Literal
@@ -12,6 +13,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from decamp.events.model import Lease
+from decamp.events.reports import Success
 from decamp.events.values import Model
 from decamp.executors.images import keys
 from decamp.executors.images.errors import ImageError, unavailable
@@ -60,13 +62,25 @@ def last_renewal(store: Store, job: str, name: str) -> str:
     return (_get(store, keys.renewal(job, name)) or b"").decode(errors="replace")[:64]
 
 
+def write_success(store: Store, lease: Lease, success: Success) -> None:
+    store.put(keys.success(lease.member.job, lease.name), success.model_dump_json().encode())
+
+
+def read_success(store: Store, job: str, name: str) -> Success | None:
+    """One that is damaged counts as none, so that the job is run again."""
+    with contextlib.suppress(ValidationError):
+        return Success.model_validate_json(_get(store, keys.success(job, name)) or b"")
+    return None
+
+
 def read_all(store: Store, job: str) -> list[Lease]:
     found = (_read(store, job, name) for name in _names(store, job))
     return [each.lease for each in found if each]
 
 
 def remove(store: Store, job: str, names: Collection[str]) -> None:
-    store.delete(*(key(job, name) for name in names for key in (keys.lease, keys.renewal)))
+    parts = (keys.lease, keys.renewal, keys.success)
+    store.delete(*(key(job, name) for name in names for key in parts))
 
 
 def _names(store: Store, job: str) -> list[str]:

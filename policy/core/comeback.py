@@ -163,7 +163,7 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
     if fleet.now < way.not_before:
         _wait(fleet, job, way, "pausing before it is started again", settled=False)
         return
-    if waits_for := leases.in_the_way(job):
+    if waits_for := leases.in_the_way(fleet, job):
         _wait(fleet, job, way, waits_for, settled=False)
         return
     if job.recalling and not (way.may_start_cold and fleet.now >= doubt_due):

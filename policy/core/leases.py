@@ -10,7 +10,7 @@ store too, which covers the copies that a damaged journal does not know.
 
 from decamp.events.commands import CheckLease, Probe
 from decamp.events.model import Lease, MemberId, NodeInfo
-from decamp.events.reports import LeaseReport, MemberReport
+from decamp.events.reports import LeaseReport, MemberReport, Phase
 from decamp.events.values import format_duration
 from decamp.policy.core import lease_records, owed, rebuild, silence
 from decamp.policy.core.fleet import Fleet, LeaseWatch
@@ -30,7 +30,7 @@ def outlasts(seconds: float) -> float:
     return seconds * _CLOCK_DRIFT + max(seconds / 8, _LEAST_MARGIN)
 
 
-def in_the_way(job: Job) -> str | None:
+def in_the_way(fleet: Fleet, job: Job) -> str | None:
     """Why a job that has no run may not begin one."""
     for each in (it for it in job.leases if it.is_open):
         node = each.lease.node
@@ -39,6 +39,12 @@ def in_the_way(job: Job) -> str | None:
                 f"the store shows a copy on {node} that the engine has no record of; it is adopted "
                 f"when {node} is heard, and ended by `decamp node fence {node}`, by `decamp resume "
                 "--checkpoint N` or when its lease runs out"
+            )
+        if not fleet.index.reaching[each.store]:
+            return (
+                f"its copy on {node} may still run, and no node in touch has the store that would "
+                "show it; start one or, if that store is gone for good, run "
+                f"`decamp notify node.lost --node {node}`"
             )
         wait = format_duration(round(_quiet_needed(each)))
         return f"its copy on {node} may still run; the store must show no sign of it for {wait}"
@@ -69,12 +75,22 @@ def review(fleet: Fleet, job: Job) -> None:
         fleet.lease_watches[job.uid] = watches
 
 
-def observe(fleet: Fleet, report: LeaseReport) -> None:
+def observe(fleet: Fleet, report: LeaseReport) -> MemberReport | None:
+    """Returns the report that the holder's node would have sent, if the holder has succeeded."""
     job = fleet.jobs.get(report.job)
     watch = fleet.lease_watches.get(report.job, {}).get(report.lease)
     record = next((it for it in job.leases if it.lease.name == report.lease), None) if job else None
     if job is None or watch is None or record is None:
-        return
+        return None
+    if report.success and is_current(job, record):
+        return MemberReport(
+            node=record.lease.node,
+            incarnation=record.lease.incarnation,
+            member=record.lease.member,
+            phase=Phase.EXITED,
+            exit_code=0,
+            catches_sigterm=report.success.catches_sigterm,
+        )
     node, was = record.lease.node, (watch.renewing, watch.expired)
     if report.renewal != watch.renewal:
         watch.renewing = watch.renewal is not None
@@ -91,6 +107,7 @@ def observe(fleet: Fleet, report: LeaseReport) -> None:
     if report.revoked and quiet >= _quiet_needed(record):
         _end(fleet, job, record, "ended")
     fleet.jobs_due[job.uid] = None
+    return None
 
 
 def observe_member(fleet: Fleet, job: Job, report: MemberReport) -> None:

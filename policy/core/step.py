@@ -124,7 +124,8 @@ def _take(fleet: Fleet, message: Input) -> None:
                 errands.observe(fleet, message)
         case LeaseReport():
             for _ in fleet.each("reports", [message.job]):
-                leases.observe(fleet, message)
+                if exited := leases.observe(fleet, message):
+                    lifecycle.observe(fleet, exited)
         case Claim():
             for _ in fleet.each("reports", [message.member.job]):
                 adoption.adopt(fleet, message)

@@ -141,6 +141,8 @@ class Copy:
     def exit(self, code: int) -> None:
         if self.phase is Phase.RUNNING and not self.frozen:
             self.exit_code = code
+            if code == 0:
+                self.keeper.note_success()
             self.end(Phase.EXITED, cause="exited" if code else "")
 
     def terminate(self) -> None:

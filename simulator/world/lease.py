@@ -51,6 +51,10 @@ class LeaseKeeper:
     def enforce(self) -> None:
         self._term.activated = True
 
+    def note_success(self) -> None:
+        if self.lease and self._store.answers(self.lease.incarnation):
+            self._store.leases.write_success(self.lease)
+
     def stop(self) -> None:
         for timer in filter(None, (self._end, self._renewal)):
             timer.cancel()

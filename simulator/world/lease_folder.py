@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from decamp.events.model import Lease
+from decamp.events.reports import Success
 from decamp.executors.lease_term import Status
 
 
@@ -13,6 +14,7 @@ from decamp.executors.lease_term import Status
 class _Stored:
     lease: Lease
     revoked: bool = False
+    success: Success | None = None
 
 
 class LeaseFolder:
@@ -45,6 +47,13 @@ class LeaseFolder:
 
     def last_renewal(self, job: str, name: str) -> str:
         return str(self._renewals.get((job, name), ""))
+
+    def write_success(self, lease: Lease) -> None:
+        if stored := self._held[lease.member.job].get(lease.name):
+            stored.success = Success(catches_sigterm=False)
+
+    def read_success(self, job: str, name: str) -> Success | None:
+        return stored.success if (stored := self._held[job].get(name)) else None
 
     def read_all(self, job: str) -> tuple[Lease, ...]:
         return tuple(each.lease for each in self._held[job].values())

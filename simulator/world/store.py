@@ -113,6 +113,7 @@ class Store:
             renewal=self.leases.last_renewal(check.job, check.lease),
             revoked=check.revoke,
             asked=check.asked,
+            success=self.leases.read_success(check.job, check.lease),
         )
 
     def run(self, errand: JobErrand) -> ErrandReport:

@@ -14,6 +14,7 @@ from decamp.executors import processes
 from support.chain import Chain
 from support.fleet import Fleet, wait_for
 from support.programs import need_criu
+from support.systemd import Systemd
 
 HEARTBEAT = ("--heartbeat", "1s")
 LEASE = 16
@@ -88,6 +89,28 @@ def test_no_job_stops_while_either_the_store_or_the_engine_answers(fleet, chain)
     wait_for(lambda: frozen(chain) == [True], "it to freeze without both")
     connect_store(fleet)
     assert chain.is_unbroken()
+
+
+def test_a_job_that_finishes_on_a_silent_node_has_succeeded_unless_a_shutdown_ended_it(
+    fleet, tmp_path
+):
+    systemd = Systemd(tmp_path / "systemd")
+    fleet.start("b", rules="proof: false")
+    fleet.start_executor("a", *HEARTBEAT, env=systemd.env)
+    for name in ("finished", "interrupted"):
+        script = f"trap 'exit 0' TERM; touch {name}.up; until [ -e {name} ]; do sleep 0.05; done"
+        fleet.decamp("run", "--name", name, "--node", "a", "--", "sh", "-c", script)
+        wait_for((fleet.folder / f"{name}.up").exists, "its handler")
+        fleet.decamp("checkpoint", name)
+    fleet.kill("a")
+    (fleet.folder / "finished").touch()
+    fleet.wait_for_job("finished", state="succeeded", epoch=1)
+
+    systemd.set("stopping")
+    for stat in fleet.state_dir("a").glob("members/*/init.stat"):
+        if init := fleet.hosts["a"].remembered(stat):
+            processes.send(processes.family(init)[1:2], signal.SIGTERM)
+    fleet.wait_for_job("interrupted", state="running", node="b")
 
 
 def test_a_job_does_not_outlive_both_its_shim_and_its_executor(fleet, chain):
