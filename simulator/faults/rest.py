@@ -14,6 +14,7 @@ from decamp.simulator.faults.promises import Promises
 from decamp.simulator.world import Machine, World
 
 _LONGEST_SAVE = 120.0
+_LONGEST_RESTORE_WAIT = 16 * 60.0
 
 
 def unrest(world: World, promises: Promises) -> Iterator[str | tuple[Exemption, str]]:
@@ -76,6 +77,16 @@ def _unfinished(world: World, job: Job) -> Iterator[str]:
         yield "neither runs nor says why it waits"
     if any(each.is_open and not is_current(job, each) for each in job.leases):
         yield "still waits for a lease to run out"
+    if _could_yet_start_cold(world, job):
+        yield "has yet to show what it does when its wait for a node is over"
+
+
+def _could_yet_start_cold(world: World, job: Job) -> bool:
+    way = job.comeback
+    if job.run or not (way and job.checkpoints):
+        return False
+    waits = world.clock.now < way.since + _LONGEST_RESTORE_WAIT
+    return waits and any(_could_take(world, it, job, way, None) for it in world.machines.values())
 
 
 def _placeable(world: World, job: Job) -> Iterator[str]:
