@@ -46,6 +46,7 @@ from decamp.events.values import format_duration
 from decamp.executors import lease
 from decamp.executors.departure import Departure
 from decamp.executors.failures import ExecutorError, state_full
+from decamp.executors.files import retention
 from decamp.executors.folder import Record, discard, member_folders, ring
 from decamp.executors.heartbeat import measure
 from decamp.executors.ledger import Verdict
@@ -156,6 +157,7 @@ class Agent:
                 tasks.start_soon(member.follow, self._shims)
             tasks.start_soon(self._beat)
             tasks.start_soon(self._do_chores)
+            tasks.start_soon(self._remove_expired_files)
             if seen is not None:
                 tasks.start_soon(self._standing.follow, seen)
                 tasks.start_soon(self._standing.stand_by)
@@ -357,6 +359,17 @@ class Agent:
                 await self._forget_the_long_gone()
             except OSError as error:
                 log.error("cannot keep the state folder in order: %s", error)
+
+    async def _remove_expired_files(self) -> None:
+        """Apart from the other chores, since a file server may hold it up for good."""
+        while True:
+            try:
+                await to_thread.run_sync(
+                    retention.sweep, self._state.path, time.time(), abandon_on_cancel=True
+                )
+            except OSError as error:
+                log.error("cannot remove the files that have been kept for a week: %s", error)
+            await anyio.sleep(_BEATS_BETWEEN_CHORES * self._info.heartbeat)
 
     async def _forget_the_long_gone(self) -> None:
         async with self._turn:

@@ -2,6 +2,7 @@
 
 A folder goes only if it holds exactly what the restore left there, all of which the job wrote.
 Each node that restores the job notes all its folders, since the node that made one may be gone.
+The agent sweeps, and so does each restore, since an allocation's agent does not last a week.
 """
 
 import contextlib
@@ -64,6 +65,8 @@ def sweep(state_dir: Path, now: float, only: Owner | None = None) -> None:
                 if now < noted.aside.since + KEPT_FOR or only not in (None, noted.owner):
                     continue
                 with rights.of(noted.owner):
+                    if look(noted.aside.path).kind == "unknown":  # Its server may come back.
+                        continue
                     _remove(noted.aside)
             path.unlink()
 

@@ -3,8 +3,10 @@
 import os
 import shutil
 import time
+from dataclasses import replace
 
 from decamp.executors.files import retention
+from support.bench import until
 from support.files import Obedient, contents
 from support.owners import NOBODY
 from support.programs import need_criu
@@ -136,6 +138,21 @@ def test_what_recoveries_set_aside_is_listed_and_then_removed_unless_it_was_touc
     assert left() == [folders[0], folders[-1]]
     assert contents(cwd / "out") == {"total": "0"}
     assert not list((b.state_dir / "set-aside").iterdir())
+
+
+def test_the_executor_removes_what_is_due_with_its_owners_rights(bench):
+    need_criu()
+    node = bench.start("a")
+    young, due, roots = folders = [bench.folder / name for name in ("young", "due", "roots")]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "rows").write_text("1")
+    for folder in (young, due):
+        os.chown(folder, NOBODY.uid, NOBODY.gid)
+    old = (replace(retention.seal(str(each)), since=0) for each in (due, roots))
+    retention.note(node.state_dir, [retention.seal(str(young)), *old], NOBODY)
+    until(lambda: len(list((node.state_dir / "set-aside").iterdir())) == 1)
+    assert not due.exists() and contents(young) == contents(roots) == {"rows": "1"}
 
 
 def test_a_restore_removes_what_is_due_where_no_executor_stays_to_do_it(bench):
