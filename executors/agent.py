@@ -46,7 +46,7 @@ from decamp.events.values import format_duration
 from decamp.executors import lease
 from decamp.executors.departure import Departure
 from decamp.executors.failures import ExecutorError, state_full
-from decamp.executors.files import retention
+from decamp.executors.files import kept_layers, retention
 from decamp.executors.folder import Record, discard, member_folders, ring
 from decamp.executors.heartbeat import measure
 from decamp.executors.ledger import Verdict
@@ -357,6 +357,9 @@ class Agent:
                 if await self._node.look_again():
                     self._hello()
                 await self._forget_the_long_gone()
+                await to_thread.run_sync(
+                    kept_layers.sweep, self._state.path, time.time(), abandon_on_cancel=True
+                )
             except OSError as error:
                 log.error("cannot keep the state folder in order: %s", error)
 
