@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from decamp.events.reports import Blame, Phase
 from decamp.executors import inventory, pledge
 from decamp.executors.failures import Failed
+from decamp.executors.files import kept_layers
 from decamp.executors.job import Job
 
 
@@ -22,6 +23,7 @@ def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoR
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+    kept_layers.keep(job.folder, job.record, phase)
     if shutil.disk_usage(job.folder.path).free < 1024**2:
         job.folder.discard_data()
     record = job.record if serial is None else job.record.answering(serial)
