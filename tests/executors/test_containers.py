@@ -15,7 +15,7 @@ from decamp.events.reports import Blame, Phase
 from decamp.executors import processes
 from decamp.executors.failures import Failed
 from decamp.executors.images import keys
-from decamp.executors.runtimes import runc, sandbox
+from decamp.executors.runtimes import rights, runc, sandbox
 from decamp.executors.runtimes.bundle import Bundle
 from decamp.executors.runtimes.rootfs import Rootfs
 from support.bench import ME, until
@@ -91,6 +91,48 @@ def test_a_users_container_has_only_that_users_rights_before_and_after_a_move(be
     assert moved.await_phase(Phase.EXITED).exit_code == 3
     assert [" ".join(line.split()) for line in bench.lines()[len(before) :]] == rights
     until(lambda: not any(each.exists() for each in (*cgroups, moved.folder.container)))
+
+
+_RESULTS = """
+mkdir /out; echo model > /out/model; ln -s model /out/best; rm /etc/deleted
+mv /etc/set-id /etc/secret /out
+echo ready; until [ -e /host/finish ]; do sleep 0.05; done
+"""
+
+
+def test_what_a_container_wrote_is_its_owners_for_a_week_after_its_last_run(bench):
+    node = bench.start("a")
+    bundle, layers = make_bundle(bench.folder / "bundle", _RESULTS, USER), node.state_dir / "layers"
+    for name, mode in (("deleted", 0o644), ("set-id", 0o4755), ("secret", 0o600)):
+        (bundle / "rootfs/etc" / name).write_text("root's")
+        (bundle / "rootfs/etc" / name).chmod(mode)
+    configure(bundle, mounts=[bind(bench.folder, "/host")])
+    spec = bench.spec(bundle=str(bundle), owner=USER)
+    idle = bench.member(node, spec.model_copy(update={"command": ("sleep", "0")}), job="j2")
+    idle.start().await_phase(Phase.EXITED)
+    member = bench.member(node, spec).start()
+    until(bench.lines)
+    image = member.save(final=True).image
+    assert not layers.exists(), "one wrote nothing, and the other has its layer in an image"
+
+    (stopped := bench.member(node, spec)).start(image).stop()
+    assert [each.name for each in layers.iterdir()] == [str(stopped.id)]
+    (bench.folder / "finish").touch()
+    (last := bench.member(node, spec)).start(image).await_phase(Phase.EXITED)
+    until(lambda: not last.folder.container.exists())
+    [kept] = layers.iterdir()
+    assert kept.name == str(last.id) and f" {kept} " in bench.lines()[-1]
+    files = {str(it.relative_to(kept)): it.stat() for it in kept.rglob("*") if not it.is_dir()}
+    assert sorted(files) == ["out/best", "out/model", "out/set-id"]
+    assert (files["out/set-id"].st_uid, files["out/set-id"].st_mode) == (USER.uid, 0o100755)
+    with rights.of(USER):
+        assert (kept / "out/best").read_text() == "model\n"
+    with rights.of(Owner(uid=4343, gid=USER.gid)), pytest.raises(PermissionError):
+        (kept / "out/model").read_text()
+
+    node.kill()
+    bench.start("a", env=bench.patched("files.retention", "it.KEPT_FOR = 0"))
+    until(lambda: not kept.exists())
 
 
 def test_a_bundle_that_is_changed_between_nodes_gains_its_owner_no_file(bench):

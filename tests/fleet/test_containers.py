@@ -51,7 +51,8 @@ def test_a_container_survives_two_moves_and_a_drill_with_its_layer(fleet):
     (shared / "finish").touch()
 
     assert "7" in fleet.wait_for_job("box", state="failed")["reason"]
-    steps = log.read_text().split()
+    *steps, last = log.read_text().splitlines()
+    assert "what the container wrote is kept" in last
     assert steps == list(map(str, range(len(steps)))) == (shared / "steps").read_text().split()
     seen = "runc /etc: kept replaced twin /etc/replaced: new 7:8,2"
     assert (shared / "seen").read_text().split() == seen.split()
