@@ -7,9 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import wait
 from dataclasses import dataclass
-from functools import partial
 
 from decamp.events.model import Owner
 from decamp.executors.files import fanotify, mounts
@@ -17,7 +15,6 @@ from decamp.executors.files.fanotify import FileEvents, NameEvents
 from decamp.executors.files.index import look
 from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
 from decamp.executors.files.scope import Scope
-from decamp.executors.images import threads
 from decamp.executors.runtimes import rights
 
 _MARK_PATIENCE = 2.0
@@ -119,8 +116,16 @@ class Watcher:
             and holds_files(table.on_host(each.point) or "/dev")
         )
         if files := self._files:
-            # A dead file server that the job never uses must not keep it from starting.
-            wait([threads.aside(partial(files.watch, each)) for each in others], _MARK_PATIENCE)
+            # A dead file server that the job never uses must not keep it from starting. The threads
+            # are new, since one that a restore has used is not in the sandbox's mount namespace.
+            marking = [
+                threading.Thread(target=files.watch, args=[it], daemon=True) for it in others
+            ]
+            give_up = time.monotonic() + _MARK_PATIENCE
+            for thread in marking:
+                thread.start()
+            for thread in marking:
+                thread.join(max(give_up - time.monotonic(), 0.0))
 
     def _queue_promptly(self, files: FileEvents) -> None:
         """An unread event keeps its file in use, and NFS cannot remove a folder that holds one."""
