@@ -4,5 +4,5 @@ While the job runs, `tracker` learns from `watcher` what it writes, and keeps th
 store. At a save, a `snapshot` of the files becomes the image's `index` and `contents`. At a
 restore, `history` says who wrote what, `planner` compares the `wanted` files with what the node
 has, and `restore` carries out its `plan`. `retention` later removes what that set aside.
-`job_files` is the way in to all this.
+`job_files` is the way in to all this. `kept_layers` has what a container wrote, after its end.
 """

@@ -92,6 +92,10 @@ class Baseline:
     def folders(self) -> list[str]:
         return list(itertools.islice(self._listings, _MOST_NAMES))
 
+    def without_copy(self) -> Iterator[Entry]:
+        entries = (it for listing in self._listings.values() for it in listing.entries.values())
+        return (each for each in entries if each.kind == "file" and not each.has_copy)
+
     def known(self, path: str) -> Entry | None:
         listing = self._listings.get(parent(path))
         entry = listing.entries.get(path) if listing else None

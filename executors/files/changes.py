@@ -44,6 +44,10 @@ class Change:
     moved_here: bool = False
     before: Entry | None = None
     """What lay there, if the job had not written it before."""
+    was_read: bool = False
+    """The job read the file as it was at the checkpoint, which has no copy of it."""
+    removed: bool = False
+    """Some process on the job's node deleted or renamed it, where fanotify does not say which."""
 
     def absorb(self, later: "Change") -> None:
         self.mtime_ns = max(self.mtime_ns, later.mtime_ns)
@@ -51,6 +55,8 @@ class Change:
         self.shortest = min(self.shortest, later.shortest)
         self.by_job |= later.by_job
         self.by_others |= later.by_others
+        self.was_read |= later.was_read
+        self.removed |= later.removed
         self.before = self.before or later.before
 
 
@@ -122,6 +128,7 @@ class Recorder:
         self._number = 0
         self._open: dict[str, Change] = {}
         self._recorded: dict[str, Change] = {}
+        self._read: set[str] = set()
         self._unsent: dict[tuple[int, int], dict[str, Change]] = {}
         self._newest_ns = 0
         """The time of the latest new file that no segment has yet."""
@@ -134,6 +141,7 @@ class Recorder:
         with self._changed:
             if serial != self._serial:  # A save that is made final captures the job twice.
                 self._serial, self._number, self._open, self._recorded = serial, first, {}, {}
+                self._read = set()
 
     def announce(self) -> None:
         """Store a segment although no file has changed."""
@@ -142,8 +150,16 @@ class Recorder:
                 self._unsent[self._serial, self._number] = self._open
                 self._changed.notify_all()
 
+    def note_read(self, path: str) -> None:
+        """It is stored only with a change to that file."""
+        with self._changed:
+            self._read.add(path)
+            if was := self._recorded.get(path):
+                self.note(replace(was, before=None))
+
     def note(self, change: Change) -> None:
         with self._changed:
+            change.was_read = change.path in self._read
             if self._serial is None or not _is_news(change, was := self._recorded.get(change.path)):
                 return
             if was:
@@ -223,4 +239,6 @@ def _is_news(change: Change, was: Change | None) -> bool:
         or change.shortest < was.shortest
         or change.by_job > was.by_job
         or change.by_others > was.by_others
+        or change.was_read > was.was_read
+        or change.removed > was.removed
     )

@@ -1,4 +1,4 @@
-"""The kernel's two ways of reporting writes, each as a stream of events on paths."""
+"""The kernel's ways of reporting writes and reads, each as a stream of events on paths."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from decamp.events.model import Owner
 from decamp.executors import processes
@@ -21,6 +21,7 @@ from decamp.executors.runtimes import init, rights
 from decamp.executors.runtimes.launch import INIT, INIT_ENV
 
 MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
+ACCESS, CLOSE_NOWRITE = 0x1, 0x10
 ON_FOLDER = 0x40000000
 MADE, REMOVED = CREATE | MOVED_TO, DELETE | MOVED_FROM
 
@@ -28,19 +29,28 @@ Writer = Literal["job", "other", "unknown"]
 
 _CLOEXEC_NONBLOCK_UNLIMITED = 0x1 | 0x2 | 0x10
 _REPORT_FOLDER_AND_NAME = 0x400 | 0x800
-_ADD, _MARK_MOUNT, _MARK_FILESYSTEM = 0x1, 0x10, 0x100
+_UNLIMITED_MARKS = 0x20
+_ADD, _REMOVE, _FLUSH = 0x1, 0x2, 0x80
+_DONT_FOLLOW, _MARK_MOUNT, _MARK_FILESYSTEM = 0x4, 0x10, 0x100
 _AT_FDCWD = -100
 _EVENT = struct.Struct("=I4xQii")
 _FSID, _HANDLE, _HANDLE_HEADER = 4, 12, 8
 """Offsets in the record that follows an event, and the size of an empty `file_handle`."""
 _READ_SIZE = 256 * 1024
 _LONGEST_EVENT = 1024
-_FILES_AT_ONCE = 64
 _RELAY = (*INIT[:-1], str(Path(__file__).absolute().with_name("relay.py")))
 _RELAY_PATIENCE = 10.0
 _RELAY_BUFFER = 1024**2
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class FileEvent(NamedTuple):
+    descriptor: int
+    name: str
+    """Through the mount that was used, so the job's lies in the sandbox."""
+    mask: int
+    status: os.stat_result
 
 
 class _Group:
@@ -149,15 +159,42 @@ class NameEvents(_Group):
         return None
 
 
-class FileEvents(_Group):
+class _OpenedEvents(_Group):
+    """Each of these events comes with a descriptor of its file."""
+
+    _AT_ONCE = 64
+
+    def __init__(self, owner: Owner, flags: int = 0) -> None:
+        super().__init__(flags)
+        self._owner = owner
+        self.dropped = False
+        """The kernel drops an event whose file cannot be opened, as after its deletion."""
+
+    def read(self) -> Iterator[FileEvent]:
+        """Each event so far. Its descriptor is open until the next is asked for."""
+        while select.select([self.fd], [], [], 0)[0]:
+            try:
+                with rights.of(self._owner):  # The read opens each file, which a server must allow.
+                    data = os.read(self.fd, self._AT_ONCE * _EVENT.size)
+            except OSError:
+                self.dropped = True
+                continue
+            for _, mask, file, _ in _EVENT.iter_unpack(data):
+                try:
+                    name, status = str(Path(f"/proc/self/fd/{file}").readlink()), os.fstat(file)
+                except OSError:
+                    self.dropped = True
+                else:
+                    yield FileEvent(file, name, mask, status)
+                with contextlib.suppress(OSError):
+                    os.close(file)
+
+
+class FileEvents(_OpenedEvents):
     """The files that are written through certain mounts, on any file system.
 
     It shows no folders, renames or deletions.
     """
-
-    def __init__(self, owner: Owner) -> None:
-        super().__init__(0)
-        self._owner = owner
 
     def watch(self, mount: Mount) -> bool:
         """It may block on a file server."""
@@ -168,23 +205,26 @@ class FileEvents(_Group):
                     return True
         return False
 
-    def read(self) -> Iterator[tuple[str, int, os.stat_result]]:
-        """Each event so far: the file's path in the sandbox, what happened, and its status."""
-        while select.select([self.fd], [], [], 0)[0]:
-            try:
-                with rights.of(self._owner):  # The read opens each file, which a server must allow.
-                    data = os.read(self.fd, _FILES_AT_ONCE * _EVENT.size)
-            except OSError:  # The kernel drops an event whose file cannot be opened.
-                continue
-            events = []
-            for _, mask, file, _ in _EVENT.iter_unpack(data):
-                with contextlib.suppress(OSError):
-                    events.append(
-                        (str(Path(f"/proc/self/fd/{file}").readlink()), mask, os.fstat(file))
-                    )
-                with contextlib.suppress(OSError):
-                    os.close(file)
-            yield from events
+
+class ReadEvents(_OpenedEvents):
+    """The reads and writes of certain files, by anybody on this machine."""
+
+    _AT_ONCE = 1
+    """The kernel reports a drop only if it is the first event of a read."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner, _UNLIMITED_MARKS)
+
+    def watch(self, path: str) -> bool:
+        with rights.on_files(self._owner):
+            return self._mark(_DONT_FOLLOW, ACCESS | CLOSE_NOWRITE | MODIFY, path)
+
+    def forget(self, descriptor: int, events: int) -> None:
+        with rights.on_files(self._owner):
+            _libc.fanotify_mark(self.fd, _REMOVE, ctypes.c_uint64(events), descriptor, None)
+
+    def forget_all(self) -> None:
+        _libc.fanotify_mark(self.fd, _FLUSH, ctypes.c_uint64(0), _AT_FDCWD, None)
 
 
 def _writer(pid: int, from_inside: bool) -> Writer:

@@ -24,8 +24,12 @@ class History:
         self.cut_short = [each for each in self.own if each.unrecorded]
         self.changes = defaultdict[str, list[tuple[Segment, Change]]](list)
         for segment in later:
-            for change in segment.changes:
+            for change in (each for each in segment.changes if each.by_job or each.by_others):
                 self.changes[change.path].append((segment, change))
+        own = [change for segment in self.own for change in segment.changes]
+        self.read = {each.path for each in own if each.was_read}
+        """The files that the job will read again, and expect as they were at the checkpoint."""
+        self.removed = {each.path for each in own if each.removed}
 
     def change_to(self, wanted: Entry, now: Entry) -> Change | None:
         """All that is recorded of this very file. Another member's writes are another's."""

@@ -19,6 +19,7 @@ from decamp.executors.files.wanted import JOURNALS, Wanted
 from decamp.executors.runtimes import rights
 
 _IN_DOUBT = "has changed since the job's writes were last recorded, perhaps by the job"
+_READ_FIRST = "was read and then {} by the job after its checkpoint, which has no copy"
 
 
 class Planner:
@@ -90,8 +91,10 @@ class Planner:
     def _missing(self, wanted: Entry, change: Change | None) -> None:
         path, plan, volume = wanted.path, self._plan, self._history.source.volume(wanted.path)
         in_place = self._history.is_in_place(path)
-        by_job = (change and change.by_job) or any(
-            map(self._history.touched_by_job, ancestors(path))
+        by_job = (
+            (change and change.by_job)
+            or any(map(self._history.touched_by_job, ancestors(path)))
+            or not self._history.removed.isdisjoint((path, *ancestors(path)))
         )
         if path in self._declared.entries and wanted.has_copy and self._comes_back(path):
             plan.make.append(wanted)
@@ -100,6 +103,9 @@ class Planner:
         elif in_place and not by_job and wanted.use == "closed":
             # Somebody else has deleted it, as they might have with the job running.
             self._deleted_folders += [wanted] * (wanted.kind == "folder")
+            own = wanted.kind == "file" and wanted.written_in and not self._scope.is_cache(path)
+            if own and self._history.ran_on:
+                plan.remarks["is gone, with no sign that the job deleted it"].append(path)
         elif wanted.kind == "folder" and volume.shared and not (in_place or wanted.written_in):
             self._obstructed.add(path)
             plan.problems["is not on this node; is its file system mounted?"].append(path)
@@ -145,6 +151,8 @@ class Planner:
             self._in_the_way.update([now.path] * (now.kind == "link"))
         elif has_only_grown(wanted, now) and now.size > wanted.size:
             plan.truncate.append(wanted)
+        elif wanted.path in self._history.read:
+            self._refuse(wanted, _READ_FIRST.format("changed"))
         elif wanted.use == "closed" and self._was_written_anew(wanted, now, change):
             self._leave(wanted, "has been written anew since the checkpoint, and stays so")
         else:
@@ -228,13 +236,22 @@ class Planner:
             elif wanted.use != "closed":
                 self._refuse_for_no_copy(wanted, "is missing")
             elif self._history.is_in_place(wanted.path):
-                self._leave(wanted, "was deleted by the job after its checkpoint, and stays so")
+                self._deleted_later(wanted)
             elif self._scope.is_cache(wanted.path):
                 self._leave(wanted, "was left behind, as too large for a cache that travels")
             elif wanted.written_in:
                 self._refuse(wanted, "was too large to travel; copy it to this node")
         needed = {folder for each in plan.make for folder in ancestors(each.path)}
         plan.make += (each for each in self._deleted_folders if each.path in needed)
+
+    def _deleted_later(self, wanted: Entry) -> None:
+        """The job may go on without an old model of its own, but not without a task or an input."""
+        if wanted.path in self._history.read:
+            self._refuse(wanted, _READ_FIRST.format("deleted"))
+        elif wanted.kind == "unknown" and not self._scope.hidden_top(wanted.path):
+            self._refuse(wanted, "was deleted by the job after its checkpoint, which has no copy")
+        else:
+            self._leave(wanted, "was deleted by the job after its checkpoint, and stays so")
 
     def _check_untracked(self) -> None:
         later = (folder for each in self._history.own for folder in each.untracked)

@@ -1,10 +1,12 @@
 """Follows what a job writes for as long as it runs, and puts its files into each image."""
 
+import heapq
 import itertools
+import stat
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from decamp.events.commands import Prepare
@@ -29,6 +31,7 @@ _FINISH_PATIENCE = 2.0
 _RUNS_REMEMBERED = 64
 _RECENT_FOLDERS = 50
 _RECENT_FILES = 1000
+_WATCHED_FOR_READS = 4000
 _PASSING_NS = 10**9 // 2
 """A new file that is younger than this may be one that the job makes and deletes all the time."""
 _SHORTEST_POLL = 1.0
@@ -90,6 +93,11 @@ class Tracker:
             if entry.written_in and paths.covers(entry.path):
                 self._account(self._add(entry.path, entry.written_in), entry)
         self._refresh_baseline()
+        if order.image:
+            self._watch_removals(earlier.entries)
+        # A job that starts anew on its own save reads its files in order to go on from them.
+        if order.image and order.image.method == "criu":
+            self._watch_reads(earlier.entries, {it.path for it in earlier.entries if it.has_copy})
 
     @property
     def mounts(self) -> Mounts:
@@ -130,6 +138,8 @@ class Tracker:
             index = Index([*self._runs, run], entries, self._untracked)
             carried = self._snapshot.choose(entries, self.mounts)
             contents.capture(upload, index, carried, self._owner, take)
+            self._watch_removals(entries)
+            self._watch_reads(entries, {each.path for each in carried})
             self._report()
 
     def finish(self) -> None:
@@ -204,8 +214,35 @@ class Tracker:
         self._shared_with_others |= self._baseline.changing.difference(self._written)
         self._baseline.changing.clear()
 
+    def _watch_removals(self, saved: Sequence[Entry]) -> None:
+        newest = sorted(saved, key=lambda each: -each.mtime_ns)
+        own = (parent(each.path) for each in newest if each.written_in)
+        self._watcher.watch_removals(dict.fromkeys((*self._baseline.folders, *own)))
+
+    def _watch_reads(self, saved: Sequence[Entry], copied: Container[str]) -> None:
+        """A file that the job holds needs no watching: no restore goes on without it."""
+        closed = (it for it in saved if it.kind == "file" and it.use == "closed" and it.size)
+        near = (
+            each
+            for each in self._baseline.without_copy()
+            if not self._snapshot.holds(each.path)
+            # A command names the folder of the node's programs, which everybody reads all the time.
+            and (self.mounts.at(each.path).shared or not each.mode & stat.S_IXUSR)
+        )
+        files = (
+            each
+            for each in itertools.chain(closed, near)
+            if not (each.path in copied or self.scope.declares(each.path))
+            and not self.scope.is_cache(each.path)
+        )
+        if reads := self._watcher.reads:
+            reads.watch(heapq.nlargest(_WATCHED_FOR_READS, files, key=lambda it: it.mtime_ns))
+
     def _catch_up(self, *, thorough: bool = False) -> None:
-        found = self._watcher.read(thorough=thorough)
+        found, removed = self._watcher.read(thorough=thorough), self._watcher.removed()
+        # After the writes, so that no change is stored without the read that came before it.
+        for path in self._watcher.reads.take({*found, *removed}) if self._watcher.reads else ():
+            self._recorder.note_read(path)
         self._moved_older_files = any(
             each.by_job & (fanotify.MOVED_FROM | fanotify.CREATE) == fanotify.MOVED_FROM
             for path, each in found.items()
@@ -217,6 +254,8 @@ class Tracker:
                     self._note_job(path, activity)
                 elif activity.by_others & _CHANGED:
                     self._note_others(path)
+            for path in sorted(removed):
+                self._note_removed(path)
 
     def _catch_up_with_mappings(self, uses: dict[str, Use]) -> None:
         """A write through a mapping gives no event until the file is closed."""
@@ -260,6 +299,16 @@ class Tracker:
         self._gone[path] = None
         if len(self._gone) > _RECENT_FILES:
             self._gone.popitem(last=False)
+
+    def _note_removed(self, path: str) -> None:
+        """It is put back if it is missing, but nothing that lies there later is taken away."""
+        before = None if path in self._written else self._baseline.known(path)
+        known = before or self._snapshot.holds(path)
+        if known and not self.scope.is_cache(path) and look(path).kind == "absent":
+            self._recorder.note(Change(path, before=before, removed=True))
+            for inner in self._baseline.listed(path):  # A folder's rename has one event.
+                self._note_removed(inner)
+            self._baseline.update(path)
 
     def _note_folder(self, folder: str) -> None:
         """No event shows a folder being made there, but it was if the baseline lacks it."""

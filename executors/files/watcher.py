@@ -6,14 +6,16 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from decamp.events.model import Owner
 from decamp.executors.files import fanotify, mounts
-from decamp.executors.files.fanotify import FileEvents, NameEvents
+from decamp.executors.files.fanotify import FileEvent, FileEvents, NameEvents
 from decamp.executors.files.index import look
 from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
+from decamp.executors.files.reads import Reads
+from decamp.executors.files.removals import Removals
 from decamp.executors.files.scope import Scope
 from decamp.executors.runtimes import rights
 
@@ -44,16 +46,20 @@ class Watcher:
         self._scope, self._owner = scope, owner
         self._files: FileEvents | None = None
         self._names: NameEvents | None = None
+        self._removals: Removals | None = None
+        self.reads: Reads | None = None
         self.failure: str | None = None
         """Why it sees no writes at all."""
         try:
-            self._files = FileEvents(owner)
+            self._files, self.reads = FileEvents(owner), Reads(owner)
         except OSError as error:
             self.failure = error.strerror
         with contextlib.suppress(OSError):
             self._names = NameEvents()
+        with contextlib.suppress(OSError):
+            self._removals = Removals(owner)
         self._job_folders = {scope.cwd}
-        self._queued = deque[tuple[str, int, os.stat_result]]()
+        self._queued = deque[FileEvent]()
         self._queuing = threading.Lock()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._followed: dict[str, tuple[int, float]] = {}
@@ -64,8 +70,9 @@ class Watcher:
         """Where else to look for such a file, if it is renamed."""
         self._table = mounts.TABLE.open("rb")
         self._watch_mounts()
-        if self._files:
-            threading.Thread(target=self._queue_promptly, args=[self._files], daemon=True).start()
+        if self._files and self.reads:
+            groups = [self._files, self.reads]
+            threading.Thread(target=self._queue_promptly, args=groups, daemon=True).start()
 
     def attach(self, init: int) -> None:
         if self._names:
@@ -74,6 +81,7 @@ class Watcher:
     def wait(self, longest: float) -> None:
         """Until there may be something to read."""
         groups = [self._wake, *([self._names.source] if self._names else [])]
+        groups += [self._removals.fd] if self._removals else []
         select.select(groups, [], [], min(_FOLLOW_EVERY, longest) if self._followed else longest)
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._wake)
@@ -100,6 +108,16 @@ class Watcher:
         self._followed.pop(path, None)
         self._followed[path] = inode, time.monotonic() + _FOLLOW_FOR
 
+    def watch_removals(self, folders: Iterable[str]) -> None:
+        """In those of these folders where `read` shows none."""
+        if self._removals:
+            unnamed = (it for it in folders if self.mounts.at(it).device not in self._named)
+            self._removals.watch(filter(self._scope.tracks, unnamed))
+
+    def removed(self) -> set[str]:
+        """What anybody on this node has deleted or renamed there since the last call."""
+        return set(self._removals.read() if self._removals else ())
+
     def _watch_mounts(self) -> None:
         self.mounts = table = Mounts()
         self._folders: dict[str, str | None] = {}
@@ -108,6 +126,7 @@ class Watcher:
             shown = [each for each in table.on_device(device) if holds_files(each.point)]
             if self._names and shown and self._names.watch(shown):
                 named.add(device)
+        self._named = named
         others = (
             each
             for each in table.of_sandbox
@@ -127,11 +146,12 @@ class Watcher:
             for thread in marking:
                 thread.join(max(give_up - time.monotonic(), 0.0))
 
-    def _queue_promptly(self, files: FileEvents) -> None:
+    def _queue_promptly(self, files: FileEvents, reads: Reads) -> None:
         """An unread event keeps its file in use, and NFS cannot remove a folder that holds one."""
         while True:
-            if select.select([files.fd], [], [self._table])[2]:
+            if select.select([files.fd, reads.fd], [], [self._table])[2]:
                 self._watch_mounts()
+            reads.drain()
             self._queue()
             os.eventfd_write(self._wake, 1)
 
@@ -174,7 +194,7 @@ class Watcher:
     def _read_files(self, found: dict[str, Activity]) -> None:
         self._queue()
         while self._queued:
-            name, mask, status = self._queued.popleft()
+            _, name, mask, status = self._queued.popleft()
             if (path := self.mounts.on_host(name)) and path not in self.just_written:
                 self.just_written.append(path)
             if path and status.st_nlink and self._scope.tracks(path):

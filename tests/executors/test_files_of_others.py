@@ -66,7 +66,7 @@ with sqlite3.connect("{database}") as db: db.execute("insert into runs values (2
         assert (work / ".venv/package/module.py").exists()
 
 
-def test_a_deletion_that_cannot_be_undone_is_named(bench, pair):
+def test_a_job_that_has_deleted_a_file_of_which_nothing_is_known_waits_for_it(bench, pair):
     a, b = pair
     (task := bench.folder / "queue/task").parent.mkdir()
     (cwd := bench.folder / "work").mkdir()
@@ -83,9 +83,8 @@ def test_a_deletion_that_cannot_be_undone_is_named(bench, pair):
         )
     )
     job.crash()
-    assert (
-        job.restore(b, image) == f"{task} was deleted by the job after its checkpoint, and stays so"
-    )
+    message = job.prepare(b, image).failure.message
+    assert message.startswith(f"{task} was deleted by the job after its checkpoint, which has no")
 
 
 def test_a_database_that_the_job_holds_keeps_what_others_added_after_its_node_died(bench, pair):

@@ -95,11 +95,13 @@ def test_a_node_that_dies_in_mid_stride_leaves_no_step_counted_twice(bench, work
         assert db.execute("select n from total").fetchall() == [(300,)], remarks
 
 
+NO_COPIES = "it.SHARED = it.Allowance(5, 100)"
+
+
 def test_a_file_too_large_to_copy_is_cut_back_renamed_back_left_or_waited_for(bench):
     need_criu()
     with network_folder(bench.folder) as work:
-        small = bench.patched("files.scope", "it.SHARED = it.Allowance(5, 100)")
-        a, b = bench.start("a", "b", env=small)
+        a, b = bench.start("a", "b", env=bench.patched("files.scope", NO_COPIES))
         job = Obedient(a, cwd=str(work))
         job.do("[Path(it).write_text('checkpoint') for it in ('log', 'last', 'table')]")
         image = job.save()
@@ -120,6 +122,87 @@ os.rename("last.new", "last"); open("table", "r+").write("CHECK")
             "table": "checkpoint",
         }
         assert set_aside(work) == {"log.from-byte-10": " and after"}
+
+
+def test_a_large_file_that_was_replaced_or_deleted_is_waited_for_if_the_job_read_it_first(bench):
+    need_criu()
+    with network_folder(bench.folder) as work:
+        a, b = bench.start("a", "b", env=bench.patched("files.scope", NO_COPIES))
+        os.chown(work, NOBODY.uid, NOBODY.gid)
+        owned(work / "task", "too large for a copy" * 100_000)
+        job = Obedient(a, cwd=str(work), owner=NOBODY)
+        job.do(
+            "def save(name, text): Path(name + '~').write_text(text); os.rename(name + '~', name)"
+        )
+        job.do("[save(it, 'at step 1') for it in ('last', 'best', 'old', 'total', 'sum')]")
+        job.do("Path('last').read_text()")
+        image = job.save()
+        (work / "last").read_text()  # As a colleague's evaluation would.
+        job.do("Path('rows').write_text('2')")
+        await_record(job, work / "rows")
+        job.do("save('last', 'at step 2'); Path('best').write_text('step 2'); os.unlink('old')")
+        await_record(job, work / "last", work / "best")
+        await_record(job, work / "old", flag="removed")
+        job.do("[Path(it).read_text() for it in ('last', 'best')]")
+        count = """
+save("total", Path("total").read_text().replace("1", "2"))
+with open("sum", "r+") as file: file.read(); file.seek(0); file.truncate(); file.write("2")
+"""
+        job.do(f"{count}\nPath('task').read_text(); os.unlink('task')")
+        await_record(job, work / "total", work / "sum")
+        await_record(job, work / "total", work / "sum", work / "task", flag="was_read")
+        job.crash()
+        before = contents(work)
+        assert job.prepare(b, image).failure.message.split("; ")[:-1] == [
+            f"{work}/sum, {work}/total was read and then changed by the job after its checkpoint, "
+            "which has no copy",
+            f"{work}/task was read and then deleted by the job after its checkpoint, "
+            "which has no copy",
+        ]
+        assert contents(work) == before
+
+        owned(work / "task", "too large for a copy" * 100_000)
+        owned(work / "total", "at step 1"), owned(work / "sum", "at step 1")
+        remark = job.restore(b, image)
+        assert f"{work}/best, {work}/last has been written anew" in remark
+        assert f"{work}/old was deleted by the job" in remark
+
+
+def test_a_restored_job_that_reads_a_large_file_and_replaces_it_waits_too(bench):
+    need_criu()
+    with network_folder(bench.folder) as work:
+        a, b = bench.start("a", "b", env=bench.patched("files.scope", NO_COPIES))
+        job = Obedient(a, cwd=str(work))
+        job.do("Path('total').write_text('at step 1')")
+        job.restore(b, image := job.save(final=True))
+        job.do("Path('total').read_text(); Path('total').write_text('2')")
+        await_record(job, work / "total")
+        job.member.stop()
+        assert f"{work}/total was read and then changed" in job.prepare(a, image).failure.message
+
+
+def test_what_the_job_deleted_on_a_network_comes_back_but_not_what_another_machine_did(bench):
+    need_criu()
+    with network_folder(bench.folder) as work:
+        a, b = bench.start("a", "b")
+        for name in ("task-1", "task-2"):
+            (work / name).write_text("given")
+        job = Obedient(a, cwd=str(work))
+        job.do("os.mkdir('old'); [Path(it).write_text('1') for it in ('old/model', 'lock')]")
+        job.do("Path('result').write_text('1')")
+        job.move(b)  # Or the job's newest files would be followed, whoever removes them.
+        image, expected = job.save(), contents(work)
+        job.do("shutil.rmtree('old'); os.unlink('lock'); os.unlink('task-1')")
+        await_record(job, work / "old", work / "lock", work / "task-1", flag="removed")
+        for name in ("result", "task-2"):
+            (bench.folder / "exported" / name).unlink()
+            del expected[name]
+        until(lambda: not (work / "result").exists() and not (work / "task-2").exists())
+        job.member.stop()
+        assert (
+            job.restore(a, image) == f"{work}/result is gone, with no sign that the job deleted it"
+        )
+        assert contents(work) == expected
 
 
 def test_what_the_job_deleted_or_renamed_comes_back_and_a_file_shared_with_others_stays(

@@ -7,12 +7,15 @@ from decamp.executors.images import keys
 from support.bench import until
 
 
-def await_record(job, *paths, by="job"):
-    """Until it has heard that an `Obedient` job, or `others`, changed these paths."""
+def await_record(job, *paths, by="job", flag=None):
+    """Until it has heard that an `Obedient` job, or `others`, changed these paths.
+
+    With `flag`, until their records have that field set.
+    """
 
     def recorded():
         for segment in (job.bench.store / keys.changes_folder(job.name)).glob("*[0-9]"):
             changes = json.loads(zlib.decompress(segment.read_bytes()[1:])).get("changes", ())
-            yield from (each["path"] for each in changes if each.get(f"by_{by}"))
+            yield from (each["path"] for each in changes if each.get(flag or f"by_{by}"))
 
     until(lambda: set(map(str, paths)) <= set(recorded()), f"a record of {paths}")

@@ -1,0 +1,52 @@
+"""What is deleted or renamed on this node, in folders where fanotify does not report that.
+
+inotify works on any file system, but does not say who did it.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import struct
+from collections.abc import Iterable, Iterator
+
+from decamp.events.model import Owner
+from decamp.executors.runtimes import rights
+
+_MOVED_FROM, _DELETE, _ONLY_FOLDER = 0x40, 0x200, 0x1000000
+_MASK = _MOVED_FROM | _DELETE | _ONLY_FOLDER
+_EVENT = struct.Struct("=i8xI")
+_READ_SIZE = 256 * 1024
+_MOST_FOLDERS = 2000
+"""All of a node's jobs share root's allowance, which can be as low as 8,192."""
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Removals:
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self.fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.fd < 0:
+            raise OSError(number := ctypes.get_errno(), f"inotify: {os.strerror(number)}")
+        self._folders: dict[int, str] = {}
+
+    def watch(self, folders: Iterable[str]) -> None:
+        """The first of these, in place of all earlier ones."""
+        earlier, self._folders = self._folders, {}
+        with rights.of(self._owner):
+            for folder in itertools.islice(folders, _MOST_FOLDERS):
+                if (number := _libc.inotify_add_watch(self.fd, os.fsencode(folder), _MASK)) >= 0:
+                    self._folders[number] = folder
+        for number in earlier.keys() - self._folders.keys():
+            _libc.inotify_rm_watch(self.fd, number)
+
+    def read(self) -> Iterator[str]:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                data, at = os.read(self.fd, _READ_SIZE), 0
+                while at < len(data):
+                    number, size = _EVENT.unpack_from(data, at)
+                    name = data[at + _EVENT.size : (at := at + _EVENT.size + size)].rstrip(b"\0")
+                    if name and (folder := self._folders.get(number)):
+                        yield f"{folder.rstrip('/')}/{os.fsdecode(name)}"
