@@ -16,14 +16,15 @@ _USES = get_args(Use)
 def find(pids: Iterable[int], mounts: Mounts, scope: Scope) -> dict[str, Use]:
     """By their paths on the host. CRIU itself carries those that have been deleted."""
     found: dict[str, Use] = {}
-    for name, use in {each for pid in pids for each in _uses(pid)}:
+    for name, use in {each for pid in pids for each in uses(pid)}:
         path = mounts.on_host(name) if name.startswith("/") else None
         if path and not name.endswith(_DELETED) and scope.covers(path):
             found[path] = max(use, found.get(path, use), key=_USES.index)
     return found
 
 
-def _uses(pid: int) -> Iterator[tuple[str, Use]]:
+def uses(pid: int) -> Iterator[tuple[str, Use]]:
+    """By their names in /proc."""
     yield processes.working_folder(pid), "read"
     for fd, path in processes.descriptors(pid).items():
         if path.startswith("/"):

@@ -15,6 +15,7 @@ from pathlib import Path
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed
+from decamp.executors.files.held import uses
 from decamp.executors.folder import replace
 from decamp.executors.runtimes import audit, handles, layer, nvidia, rootfs, runc, sandbox
 from decamp.executors.runtimes.bundle import Bundle
@@ -46,7 +47,8 @@ class Container(Runtime):
         return nvidia.devices() if self._spec.gpus else []
 
     def pack(self, into: Path) -> None:
-        layer.pack(self._layer, rootfs.LOWER, self._spec.owner, into)
+        held = {sandbox.outside(path) for pid in self._job.pids() for path, _ in uses(pid)}
+        layer.pack(self._layer, rootfs.LOWER, self._spec.owner, held, into)
 
     def unpack(self, folder: Path) -> None:
         self._rootfs_was = layer.unpack(folder, self._layer)

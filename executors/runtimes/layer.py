@@ -8,25 +8,36 @@ import json
 import os
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from decamp.events.model import Owner
 from decamp.executors import processes
 from decamp.executors.failures import Failed, state_full
+from decamp.executors.files.index import fingerprint, look
 from decamp.executors.runtimes import handles, rights
 
-_ARCHIVE, _LISTING = "layer.tar", "rootfs.json"
+_ARCHIVE, _LISTING, _HELD = "layer.tar", "rootfs.json", "held.json"
 # The overlay's other attributes hold one machine's inode numbers.
 _ATTRIBUTES = ("trusted.overlay.opaque", "user.*", "security.capability", "system.posix_acl_*")
 
-Listing = dict[str, str]
+
+@dataclass(frozen=True)
+class Listing:
+    """Both are by path in the rootfs."""
+
+    descriptions: dict[str, str]
+    fingerprints: dict[str, str]
+    """Of the files that the job holds, in which it would go on reading from the same place."""
 
 
-def pack(layer: Path, rootfs: Path, owner: Owner, into: Path) -> None:
+def pack(layer: Path, rootfs: Path, owner: Owner, held: Collection[str], into: Path) -> None:
     into.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _tar(layer, into, "--create", "--sparse", "--sort=name", ".") as tar:
-        (into / _LISTING).write_text(json.dumps(_list(rootfs, owner)))
+        listing = _list(rootfs, owner, held)
+        (into / _LISTING).write_text(json.dumps(listing.descriptions))
+        (into / _HELD).write_text(json.dumps(listing.fingerprints))
         _finish(tar, "packed")
 
 
@@ -35,20 +46,26 @@ def unpack(folder: Path, layer: Path) -> Listing:
     layer.mkdir(mode=0o700, parents=True)
     with _tar(layer, folder, "--extract", "--same-permissions", "--same-owner") as tar:
         _finish(tar, "unpacked")
-    listing: Listing = json.loads((folder / _LISTING).read_bytes())
-    return listing
+    held = (folder / _HELD).read_bytes() if (folder / _HELD).exists() else b"{}"  # An older image.
+    return Listing(json.loads((folder / _LISTING).read_bytes()), json.loads(held))
 
 
 def changes(was: Listing, rootfs: Path, owner: Owner) -> list[str]:
     """The paths that are gone or different. One that is new cannot have been relied on."""
-    now = _list(rootfs, owner)
-    return sorted(path for path, description in was.items() if now.get(path) != description)
+    now = _list(rootfs, owner, was.fingerprints)
+    edited = was.fingerprints.items() - now.fingerprints.items()
+    return sorted(dict(edited | (was.descriptions.items() - now.descriptions.items())))
 
 
-def _list(rootfs: Path, owner: Owner) -> Listing:
+def _list(rootfs: Path, owner: Owner, held: Collection[str]) -> Listing:
     """Only what the owner may see, since the owner is told of what has changed."""
     with handles.opened(rootfs) as top, rights.of(owner):
-        return dict(_describe(top.descriptor))
+        descriptions = dict(_describe(top.descriptor))
+        files = {path: look(f"{top.path}{path}") for path in sorted(descriptions.keys() & held)}
+        return Listing(
+            descriptions,
+            {path: fingerprint(it.path, it.size) for path, it in files.items() if it.size},
+        )
 
 
 def _describe(top: int) -> Iterator[tuple[str, str]]:

@@ -175,6 +175,20 @@ def test_a_bundle_that_is_changed_between_nodes_gains_its_owner_no_file(bench):
     bench.member(node, spec).start(image)
 
 
+def test_an_edit_that_keeps_the_size_of_a_file_that_the_job_holds_is_seen(bench):
+    node, script = bench.start("a"), "exec 3< /etc/steps; echo ready; exec sleep 600"
+    bundle = make_bundle(bench.folder / "bundle", script, USER)
+    (steps := bundle / "rootfs/etc/steps").write_text("1")
+    member = bench.member(node, spec := bench.spec(bundle=str(bundle), owner=USER)).start()
+    until(bench.lines)
+    image = member.save(final=True).image
+    steps.write_text("2")
+    failure = bench.member(node, spec).prepare(image).failure
+    assert failure.message == "its root file system has changed: /etc/steps"
+    steps.write_text("1")
+    bench.member(node, spec).start(image)
+
+
 def test_a_container_that_saves_itself_keeps_its_layer_and_directories_over_a_new_rootfs(bench):
     node = bench.start("a")
     bundle, out = make_bundle(bench.folder / "bundle"), bench.folder / "out"
