@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from decamp.events.model import JobSpec
-from decamp.executors.files import volumes
+from decamp.executors.files import attributes, volumes
 from decamp.executors.files.fanotify import CREATE, MADE, REMOVED
 from decamp.executors.files.index import Entry, fingerprint, look, reading
 from decamp.executors.files.mounts import Mounts, parent
@@ -200,6 +200,7 @@ class Baseline:
                 with contextlib.suppress(OSError), reading(entry.path) as file:
                     if len(data := os.read(file, entry.size)) == entry.size:
                         entry.content = base64.b64encode(data).decode()
+                        entry.attributes = attributes.read(entry.path)
                         self._room -= entry.size
         return entry
 

@@ -98,6 +98,17 @@ class History:
                 return not segment.ended and now.mtime_ns >= segment.stored_ns - SLACK_NS
         return not self.source.moved_on and self.is_here(self.source, now, 0)
 
+    def is_of_a_lost_run(self, now: Entry) -> bool:
+        """Whether it was written after the start of a run that never said that it had ended.
+
+        A write through a mapping is found only by a poll, so even later records may lack it.
+        """
+        here = [each for each in self.own if self.is_here(each.run, now, 0)]
+        if not here or here[-1].ended:
+            return self.is_after_the_record(now)
+        starts = (it.stored_ns for it in here if it.run.epoch == here[-1].run.epoch and not it.ran)
+        return now.mtime_ns > max(self.source.until_ns, next(starts, 0) - SLACK_NS)
+
     def may_be_the_jobs(self, wanted: Entry, now: Entry) -> bool:
         """It held the file for writing, and was alive then, but may have had no time to say so."""
         alone = self._target.purpose == "run" and not self._scope.is_cache(wanted.path)

@@ -60,6 +60,8 @@ class Entry:
     """These two say where in the image its content lies, if it does."""
     content: str | None = None
     """In base 64, for a small file that is in no image."""
+    attributes: dict[str, str] | None = None
+    """Its ACLs and extended attributes."""
 
     @property
     def stamp(self) -> tuple[Kind, int, int]:
@@ -140,7 +142,9 @@ def look(path: str) -> Entry:
     except OSError:
         return Entry(path, "unknown")
     size = status.st_size if kind == "file" else 0
-    mode, owner = status.st_mode & 0o1777, (status.st_uid, status.st_gid)
+    # A folder's set-gid bit only gives new files its group.
+    mode = status.st_mode & (0o3777 if kind == "folder" else 0o1777)
+    owner = (status.st_uid, status.st_gid)
     return Entry(path, kind, mode, *owner, size, status.st_mtime_ns, status.st_ino, target)
 
 

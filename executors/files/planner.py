@@ -208,7 +208,7 @@ class Planner:
 
     def _is_in_doubt(self, wanted: Entry, now: Entry, change: Change | None) -> bool:
         """It is a file that the job writes, and nothing shows that somebody else did this time."""
-        return bool(wanted.written_in) and not change and self._history.is_after_the_record(now)
+        return bool(wanted.written_in) and not change and self._history.is_of_a_lost_run(now)
 
     def _below_an_obstacle(self, wanted: Entry, now: Entry) -> None:
         """Something other than a folder lies on its path, or a file system is missing."""
@@ -260,8 +260,10 @@ class Planner:
             if folder in self._history.index.untracked and not stayed:
                 self._plan.problems["holds more of the job's files than can travel"].append(folder)
             elif self._history.ran_on:
-                why = "holds more of the job's files than can be tracked, so some stay as they are"
-                self._plan.remarks[why].append(folder)
+                why = (
+                    "holds more of the job's files than can be tracked, so they cannot all go back"
+                )
+                self._plan.problems[why].append(folder)
 
     def _give_privately(self, wanted: Entry) -> None:
         if wanted.has_copy:

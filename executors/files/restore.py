@@ -9,11 +9,11 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.manifest import Manifest
-from decamp.executors.files import contents
+from decamp.executors.files import attributes, contents
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import ancestors, parent, within
@@ -43,6 +43,7 @@ class Restore:
             files = {path: each for path, each in staged.items() if each.kind == "file"}
             contents.download(store, manifest, files, self._owner)
             with rights.of(self._owner), self._writable(plan):
+                self._link_twins(files)
                 self._clear(plan)
                 for folder in folders:
                     self._make_folder(folder)
@@ -81,6 +82,16 @@ class Restore:
                 Path(was.path).unlink()
             else:
                 self.set_aside(was.path)
+
+    def _link_twins(self, staged: Mapping[str, Entry]) -> None:
+        """Names of one file become so again, or a write under one would not show under another."""
+        firsts: dict[Hashable, str] = {}
+        for path, file in staged.items():
+            identity = self._target.mounts.at(file.path), file.inode, file.stamp, file.fingerprint
+            if file.inode and (first := firsts.setdefault(identity, path)) != path:
+                with contextlib.suppress(OSError):  # Not every file system has links.
+                    os.link(first, link := f"{path}.link")
+                    Path(link).replace(path)
 
     def _truncate(self, entry: Entry) -> None:
         tail = self._aside_for(f"{entry.path}.from-byte-{entry.size}")
@@ -134,7 +145,9 @@ class Restore:
             with contextlib.suppress(PermissionError):
                 os.lchown(path, -1 if self._owner.uid else entry.uid, entry.gid)
         if entry.kind != "link":
-            os.chmod(path, entry.mode)  # noqa: PTH101
+            # With an ACL, the group's bits are the most that anybody named there may do.
+            whole = attributes.write(path, entry.attributes or {})
+            os.chmod(path, entry.mode if whole else entry.mode & ~stat.S_IRWXG)  # noqa: PTH101
 
     def _staging_for(self, entry: Entry, number: int) -> str:
         folder = self._own_folder("incoming", entry.path)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from decamp.events.model import Owner
+from decamp.executors.files import attributes
 from decamp.executors.files import scope as limits
 from decamp.executors.files.index import Entry, Use, fingerprint, look
 from decamp.executors.files.mounts import Mounts, ancestors
@@ -68,6 +69,8 @@ class Snapshot:
         )
         for entry in entries:
             entry.written_in = written.get(entry.path, 0)
+        own = (each for each in entries if each.written_in and each.kind in ("file", "folder"))
+        _for_each(_add_attributes, own, lambda each: mounts.at(each.path).shared, self._owner)
         self._last = {entry.path: entry for entry in entries}
         return sorted(entries, key=lambda entry: entry.path)
 
@@ -122,6 +125,10 @@ class Snapshot:
 def _identify(file: Entry) -> None:
     file.fingerprint = fingerprint(file.path, file.size)
     file.version = secrets.token_hex(8) if file.fingerprint else ""
+
+
+def _add_attributes(entry: Entry) -> None:
+    entry.attributes = attributes.read(entry.path)
 
 
 def _for_each(

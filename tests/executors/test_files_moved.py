@@ -230,6 +230,27 @@ def test_a_job_past_a_limit_is_told_at_once_and_goes_only_where_its_files_are(be
     message = job.prepare(b, image).failure.message
     assert "/tmp/large was too large to travel" in message and "/tmp holds more" in message
     assert job.restore(a, image) == ""
+    job.member.stop()
+    assert "so they cannot all go back" in job.prepare(a, image).failure.message
+
+
+def test_hard_links_acls_and_attributes_travel(bench, pair):
+    job = Obedient(pair[0], owner=NOBODY)
+    job.do("""
+import struct
+rules = [(1, 4, -1), (2, 4, 4242), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *rule) for rule in rules)
+os.mkdir("/tmp/out"); os.chmod("/tmp/out", 0o2770); os.chdir("/tmp/out")
+Path("model").write_text("1"); os.link("model", "best"); shutil.copy2("model", "copy")
+attributes = {"user.step": b"1", "system.posix_acl_access": acl}
+for name, value in attributes.items(): os.setxattr("model", name, value)
+""")
+    job.move(pair[1])
+    job.do("""
+assert os.path.samefile("model", "best") and not os.path.samefile("model", "copy")
+assert {name: os.getxattr("model", name) for name in attributes} == attributes
+assert os.stat("model").st_mode & 0o777 == 0o440 and os.stat(".").st_mode & 0o7777 == 0o2770
+""")
 
 
 def test_a_node_without_fanotify_runs_jobs_and_says_what_will_not_travel(bench):

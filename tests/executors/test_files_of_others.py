@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sqlite3
 import subprocess
 import time
@@ -14,6 +15,8 @@ from decamp.executors.images import keys
 from support.bench import until
 from support.files import Obedient, contents, network_folder, set_aside
 from support.owners import NOBODY
+from support.programs import need_criu
+from support.records import await_record
 
 GIT = "git -c user.name=x -c user.email=x@localhost"
 OLD = 2.1
@@ -134,6 +137,22 @@ Path("tmp/draft").write_text("2"); time.sleep(0.1); os.rename("tmp/draft", "out/
     job.restore(b, image)
     assert contents(work) == at_checkpoint
     assert set_aside(work) == {"sum": "2", "out/state": "2"}
+
+
+def test_a_write_through_a_mapping_that_no_poll_has_found_makes_the_job_wait(bench):
+    need_criu()
+    a, b = bench.start("a", "b", env=bench.patched("files.tracker", "it._SHORTEST_POLL = 600"))
+    (work := bench.folder / "work").mkdir()
+    job = Obedient(a, cwd=str(work))
+    job.do("Path('sum').write_text('1')")
+    image = job.save()
+    job.do("file = open('sum', 'r+b'); view = mmap.mmap(file.fileno(), 0); view[0] = ord('2')")
+    time.sleep(OLD)
+    job.do("Path('later').write_text('2')")
+    await_record(job, work / "later")
+    os.kill(job.member.shim(), signal.SIGSTOP)  # Or it might see the dying job close the file.
+    a.crash()
+    assert f"{work}/sum has changed since the job's writes" in job.prepare(b, image).failure.message
 
 
 def test_a_series_varies_only_in_the_numbers_that_the_jobs_own_files_vary_in():

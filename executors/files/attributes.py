@@ -1,0 +1,30 @@
+"""A file's ACLs and its owner's extended attributes. Call these with the owner's rights."""
+
+import base64
+import contextlib
+import os
+from collections.abc import Mapping
+
+_ACLS = ("system.posix_acl_access", "system.posix_acl_default")
+
+
+def read(path: str) -> dict[str, str] | None:
+    """By name, in base 64."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for name in os.listxattr(path, follow_symlinks=False):
+            if name in _ACLS or name.startswith("user."):
+                value = os.getxattr(path, name, follow_symlinks=False)
+                found[name] = base64.b64encode(value).decode()
+    return found or None
+
+
+def write(path: str, attributes: Mapping[str, str]) -> bool:
+    """Say whether it has its access ACL, if any. That goes last, since it may forbid writes."""
+    complete = True
+    for name in sorted(attributes, key=_ACLS.__contains__):
+        try:
+            os.setxattr(path, name, base64.b64decode(attributes[name]), follow_symlinks=False)
+        except OSError:
+            complete &= name != _ACLS[0]
+    return complete
