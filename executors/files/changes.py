@@ -45,7 +45,7 @@ class Change:
     before: Entry | None = None
     """What lay there, if the job had not written it before."""
     was_read: bool = False
-    """The job read the file as it was at the checkpoint, which has no copy of it."""
+    """The job may have read the file as it was at the checkpoint, which has no copy of it."""
     removed: bool = False
     """Some process on the job's node deleted or renamed it, where fanotify does not say which."""
 

@@ -19,7 +19,7 @@ from decamp.executors.files.wanted import JOURNALS, Wanted
 from decamp.executors.runtimes import rights
 
 _IN_DOUBT = "has changed since the job's writes were last recorded, perhaps by the job"
-_READ_FIRST = "was read and then {} by the job after its checkpoint, which has no copy"
+_READ_FIRST = "was {} by the job, which may have read it first, and its checkpoint has no copy"
 
 
 class Planner:
@@ -246,10 +246,9 @@ class Planner:
 
     def _deleted_later(self, wanted: Entry) -> None:
         """The job may go on without an old model of its own, but not without a task or an input."""
-        if wanted.path in self._history.read:
+        unwatched = wanted.kind == "unknown" and not self._scope.hidden_top(wanted.path)
+        if unwatched or wanted.path in self._history.read:
             self._refuse(wanted, _READ_FIRST.format("deleted"))
-        elif wanted.kind == "unknown" and not self._scope.hidden_top(wanted.path):
-            self._refuse(wanted, "was deleted by the job after its checkpoint, which has no copy")
         else:
             self._leave(wanted, "was deleted by the job after its checkpoint, and stays so")
 

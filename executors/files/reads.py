@@ -25,6 +25,8 @@ class Reads:
         self._lock = threading.Lock()
         self._watched: dict[int, Entry] = {}
         """By inode, since a file may have been renamed by the time of its event."""
+        self._settled: set[int] = set()
+        """Those that the job has read or written anew."""
         self._found: list[str] = []
         self._in_place: dict[str, Entry] = {}
         """Those of them that are not known to have been deleted or replaced."""
@@ -36,7 +38,11 @@ class Reads:
             self._events.forget_all()
             self._watched = {it.inode: it for it in files if self._events.watch(it.path)}
             self._in_place = {each.path: each for each in self._watched.values()}
-            self._found, self._events.dropped = [], False
+            self._settled, self._found, self._events.dropped = set(), [], False
+
+    def covers(self, file: Entry) -> bool:
+        """Whether a read of it since the checkpoint would have been seen."""
+        return file.inode in self._watched
 
     def drain(self) -> None:
         """Call it promptly: the kernel merges the events that wait, and their order is lost."""
@@ -62,7 +68,7 @@ class Reads:
             return [path for path in paths if look(path).inode != self._in_place[path].inode]
 
     def _judge(self, event: fanotify.FileEvent) -> None:
-        if not (was := self._watched.get(event.status.st_ino)):
+        if not (was := self._watched.get(event.status.st_ino)) or was.inode in self._settled:
             return
         if not within(event.name, str(sandbox.ROOT)):  # Each of their reads would wake us.
             self._events.forget(event.descriptor, fanotify.ACCESS)
@@ -73,4 +79,4 @@ class Reads:
             return
         # Once the job has written it anew, what it reads there is its own later work.
         self._events.forget(event.descriptor, _READ | fanotify.MODIFY)
-        del self._watched[event.status.st_ino]
+        self._settled.add(was.inode)

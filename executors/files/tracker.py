@@ -282,6 +282,8 @@ class Tracker:
             if untold or not self._has_room(path):
                 return
             written = self._add(path, self._epoch)
+            if self._may_have_been_read(before):
+                self._recorder.note_read(path)
             if before.kind == "folder" and now.kind == "absent":  # Its files' events went with it.
                 for inner in self._baseline.listed(path):
                     self._note_job(inner, Activity(by_job=fanotify.DELETE))
@@ -294,6 +296,12 @@ class Tracker:
             self._forget(path)
             if before is None:
                 self._note_gone(path)
+
+    def _may_have_been_read(self, before: Entry) -> bool:
+        """It is another's file, perhaps an input, and was found too late to be watched."""
+        unwatched = not (self._watcher.reads and self._watcher.reads.covers(before))
+        lost = before.kind == "file" and not before.has_copy
+        return lost and unwatched and not self.scope.hidden_top(before.path)
 
     def _note_gone(self, path: str) -> None:
         self._gone[path] = None

@@ -69,11 +69,13 @@ with sqlite3.connect("{database}") as db: db.execute("insert into runs values (2
         assert (work / ".venv/package/module.py").exists()
 
 
-def test_a_job_that_has_deleted_a_file_of_which_nothing_is_known_waits_for_it(bench, pair):
+@pytest.mark.parametrize("age", [0, OLD])
+def test_a_job_that_has_deleted_a_large_file_from_a_distant_folder_waits_for_it(bench, pair, age):
     a, b = pair
     (task := bench.folder / "queue/task").parent.mkdir()
     (cwd := bench.folder / "work").mkdir()
     task.write_text("too large for a copy" * 100_000)
+    time.sleep(age)  # An old one is described when the job first writes beside it.
     job = Obedient(a, cwd=str(cwd))
     job.do("import tempfile")
     image = job.save()
@@ -87,7 +89,7 @@ def test_a_job_that_has_deleted_a_file_of_which_nothing_is_known_waits_for_it(be
     )
     job.crash()
     message = job.prepare(b, image).failure.message
-    assert message.startswith(f"{task} was deleted by the job after its checkpoint, which has no")
+    assert message.startswith(f"{task} was deleted by the job, which may have read it first")
 
 
 def test_a_database_that_the_job_holds_keeps_what_others_added_after_its_node_died(bench, pair):

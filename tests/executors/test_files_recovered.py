@@ -153,11 +153,10 @@ with open("sum", "r+") as file: file.read(); file.seek(0); file.truncate(); file
         await_record(job, work / "total", work / "sum", work / "task", flag="was_read")
         job.crash()
         before = contents(work)
+        why = "by the job, which may have read it first, and its checkpoint has no copy"
         assert job.prepare(b, image).failure.message.split("; ")[:-1] == [
-            f"{work}/sum, {work}/total was read and then changed by the job after its checkpoint, "
-            "which has no copy",
-            f"{work}/task was read and then deleted by the job after its checkpoint, "
-            "which has no copy",
+            f"{work}/sum, {work}/total was changed {why}",
+            f"{work}/task was deleted {why}",
         ]
         assert contents(work) == before
 
@@ -178,7 +177,8 @@ def test_a_restored_job_that_reads_a_large_file_and_replaces_it_waits_too(bench)
         job.do("Path('total').read_text(); Path('total').write_text('2')")
         await_record(job, work / "total")
         job.member.stop()
-        assert f"{work}/total was read and then changed" in job.prepare(a, image).failure.message
+        message = job.prepare(a, image).failure.message
+        assert message.startswith(f"{work}/total was changed by the job, which may have read it")
 
 
 def test_what_the_job_deleted_on_a_network_comes_back_but_not_what_another_machine_did(bench):
