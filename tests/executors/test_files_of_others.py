@@ -21,7 +21,6 @@ from support.records import await_record
 GIT = "git -c user.name=x -c user.email=x@localhost"
 OLD = 2.1
 """Seconds after which a file is certainly older than a checkpoint, whatever the server's clock."""
-POLLS = 3.5
 
 
 def sql(path, statement):
@@ -107,16 +106,20 @@ def test_a_database_that_the_job_holds_keeps_what_others_added_after_its_node_di
 
 def test_what_other_machines_wrote_before_the_job_did_stays(bench):
     with network_folder(bench.folder) as folder:
-        a, b = bench.start("a", "b")
+        # On a machine with many processes, a poll costs more and so comes less often.
+        a, b = bench.start("a", "b", env=bench.patched("files.tracker", "it._REST_PER_POLL = 0"))
         (folder / "sweep.csv").write_text("header\n")
         job = Obedient(a, cwd=str(folder))
         job.do("Path('own.csv').write_text('ours\\n')")
         image = job.save()
-        for name in ("sweep.csv", "new.csv", "own.csv"):
+        for name in ("sweep.csv", "new.csv"):
             with (folder / name).open("a") as file:
                 file.write("theirs\n")
         theirs = contents(folder)
-        time.sleep(POLLS)
+        time.sleep(1)  # A poll passes over a file that is only just made.
+        with (folder / "own.csv").open("a") as file:
+            file.write("theirs\n")
+        await_record(job, folder / "own.csv", by="others")
         job.do("[open(name, 'a').write('ours\\n') for name in os.listdir()]")
         job.crash()
         assert "own.csv has been added to by others" in job.restore(b, image)
@@ -134,7 +137,7 @@ with open("sum", "r+b") as file: view = mmap.mmap(file.fileno(), 0)
 view[0] = ord("2"); view.flush()
 Path("tmp/draft").write_text("2"); time.sleep(0.1); os.rename("tmp/draft", "out/state")
 """)
-    time.sleep(POLLS)
+    await_record(job, work / "sum", work / "out/state")
     job.crash()
     job.restore(b, image)
     assert contents(work) == at_checkpoint
