@@ -7,13 +7,27 @@ from click.testing import CliRunner
 
 from decamp.events.api import JobRequest
 from decamp.events.commands import Save
-from decamp.policy.core import endings, gangs, lifecycle, move_checks, rebuild, retention, silence
+from decamp.executors.lease_term import Term
+from decamp.policy.core import (
+    comeback,
+    endings,
+    gangs,
+    lease_records,
+    leases,
+    lifecycle,
+    move_checks,
+    rebuild,
+    retention,
+    silence,
+)
 from decamp.rules import load_rules, parse_rules
 from decamp.simulator.faults import run_trial
 from decamp.simulator.faults.__main__ import main
 from decamp.simulator.faults.chance import Chance
+from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.promises import Broken, Promises
 from decamp.simulator.world import Workload, World, job_spec, node_info
+from decamp.simulator.world.lease_folder import LeaseFolder
 
 FAULTS = {
     *("message lost", "message repeated", "message delayed", "engine crash", "bus down"),
@@ -22,6 +36,8 @@ FAULTS = {
     *("drill fails", "drill hangs", "times a check refused a move"),
     *("reclaim unheard", "fleet split", "rescan", "times adopted", "times found"),
     *("journal rewritten", "journal lost", "journal's end lost"),
+    *("cut off the store", "isolated", "name reused", "state folder lost", "shutdown's signal"),
+    "times a node was found dead",
 }
 A_SECOND_COPY = "several live copies|is running, and is stopped with no reason|computes in several"
 BY_AGE_ALONE = "{each.number for each in job.checkpoints if fleet.now < each.at + max_age}"
@@ -46,13 +62,15 @@ def first_failure(likely=0, *, impatient=False):
 
 
 def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
-    tally = Counter()
+    tally, exemptions = Counter(), Counter()
     for seed in range(100):
         trial = run_trial(seed)
         assert trial.broken is None, f"python -m decamp.simulator.faults --first {seed} --seeds 1"
         tally += trial.tally
+        exemptions += trial.exemptions
     assert tally.keys() >= FAULTS
     assert min(tally["times saved"], tally["times running"]) > 300
+    assert exemptions.total() < 60, exemptions
 
 
 def test_a_seed_tells_the_same_story_however_closely_it_is_watched():
@@ -64,32 +82,62 @@ def test_a_seed_tells_the_same_story_however_closely_it_is_watched():
 
 def test_a_core_with_no_epoch_check_is_caught(monkeypatch):
     plant(monkeypatch, lifecycle, "observe", " or run.epoch != report.member.epoch", "")
-    assert re.search(A_SECOND_COPY, first_failure())
+    assert re.search(A_SECOND_COPY, first_failure(14))
 
 
 def test_a_core_that_never_releases_a_reservation_is_caught(monkeypatch):
     plant(monkeypatch, lifecycle, "observe", "job.strays.remove(stray)", "pass")
-    assert "still has cards reserved" in first_failure()
+    assert "still has cards reserved" in first_failure(1)
 
 
 def test_retention_that_takes_the_last_good_image_is_caught(monkeypatch):
     plant(monkeypatch, retention, "apply", "_worth_keeping(fleet, job)", BY_AGE_ALONE)
-    assert re.search("(has lost (its newest good|the)|yet has no) checkpoint", first_failure(9))
+    assert re.search("(has lost (its newest good|the)|yet has no) checkpoint", first_failure(24))
 
 
 def test_a_sweep_that_takes_an_image_made_on_standing_orders_is_caught(monkeypatch):
     plant(monkeypatch, retention, "sweep", "for each in finds for", "for each in () for")
-    assert re.search("has been pruned|deleted from the store", first_failure(35))
+    assert re.search("has been pruned|deleted from the store", first_failure(27))
 
 
 def test_a_core_that_does_not_look_for_an_image_made_alone_is_caught(monkeypatch):
     plant(monkeypatch, endings, "cut_short", "runs.unanswered(run)", "()")
-    assert "is started without a look at checkpoint" in first_failure(23)
+    assert "is started without a look at checkpoint" in first_failure(39)
 
 
 def test_a_core_that_does_not_outwait_a_lease_is_caught(monkeypatch):
     plant(monkeypatch, silence, "lease_outlasted", "job.spec.lease * _CLOCK_DRIFT", "0")
-    assert "a leased job computes in several places" in first_failure(9, impatient=True)
+    assert "computes in several places" in first_failure(104)
+
+
+def test_a_core_that_takes_a_lease_for_expired_too_early_is_caught(monkeypatch):
+    plant(monkeypatch, leases, "outlasts", "seconds * _CLOCK_DRIFT", "0")
+    assert "computes in several places" in first_failure(44)
+
+
+def test_a_copy_that_does_not_freeze_without_its_lease_is_caught(monkeypatch):
+    monkeypatch.setattr(Term, "holds", lambda term, now: term.ends > 0)
+    assert "computes in several places" in first_failure(38)
+
+
+def test_a_start_that_ignores_another_copys_lease_is_caught(monkeypatch):
+    monkeypatch.setattr(LeaseFolder, "_of_rank", lambda folder, lease: [])
+    assert re.search(f"{A_SECOND_COPY}|from zero unasked", first_failure(108))
+
+
+def test_a_core_that_starts_cold_unasked_is_caught(monkeypatch):
+    plant(monkeypatch, comeback, "_last_rung", "elif way.may_start_cold:", "elif True:")
+    assert "from zero unasked" in first_failure(8)
+
+
+def test_a_core_that_takes_a_shutdowns_exit_for_a_success_is_caught(monkeypatch):
+    monkeypatch.setattr(endings, "as_interruption", lambda fleet, node, report: report)
+    assert "is said to have succeeded, but its work is not done" in first_failure(66)
+
+
+def test_a_core_that_leaves_a_dead_nodes_job_waiting_is_caught(monkeypatch):
+    monkeypatch.setattr(lease_records, "has_expired", lambda fleet, job, node: False)
+    assert "which is dead" in first_failure(2)
 
 
 def test_a_brake_that_lets_the_first_node_of_a_partition_through_is_caught(monkeypatch):
@@ -184,4 +232,5 @@ def test_a_failure_prints_its_story_and_a_command_that_replays_it(monkeypatch, p
 def test_the_command_says_how_many_seeds_passed():
     result = CliRunner().invoke(main, ["--seeds", "3", "--first", "500"])
     assert result.exit_code == 0
+    assert all(f"  {each}\n" in result.output for each in Exemption)
     assert result.output.endswith("3 of 3 seeds passed, from seed 500\n")
