@@ -142,24 +142,24 @@ def test_a_core_that_leaves_a_dead_nodes_job_waiting_is_caught(monkeypatch):
 
 def test_a_brake_that_lets_the_first_node_of_a_partition_through_is_caught(monkeypatch):
     plant(monkeypatch, silence, "holding", "_near_onsets(fleet)", "[]")
-    assert "fell silent at once" in first_failure(27, impatient=True)
+    assert "fell silent at once" in first_failure(399, impatient=True)
 
 
 def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
     resume = "runs.follow(fleet, job, None, runs.Intent('recover', 'manual'), fleet.now)"
     suspend = "fleet.set_state(job, JobState.SUSPENDED, reason)"
     plant(monkeypatch, rebuild, "_revive", suspend, f"vouch(fleet, job); {resume}")
-    assert re.search(A_SECOND_COPY, first_failure(192))
+    assert re.search(A_SECOND_COPY, first_failure(532))
 
 
 def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatch):
     plant(monkeypatch, retention, "_unsure", " or job.recalling", "")
-    assert re.search("has been pruned|deleted from the store", first_failure(204))
+    assert re.search("has been pruned|deleted from the store", first_failure(57))
 
 
 def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
     plant(monkeypatch, move_checks, "_failures", "failures[node] = failure", "pass")
-    assert "where its drill has just failed" in first_failure(0)
+    assert "where its drill has just failed" in first_failure(96)
 
 
 def watched_gang():
