@@ -2,16 +2,15 @@
 
 import os
 import signal
-import time
 
 import pytest
 
 from decamp.events.commands import Probe, Release, Renew, Save, Stop
 from decamp.events.reports import Phase
-from decamp.executors import lease
 from support.bench import until
 from support.jobs import AWAIT_GO, saver
 from support.programs import need_criu
+from support.uptime import Uptime
 
 LONG = 600
 
@@ -99,15 +98,15 @@ def test_a_member_that_exits_after_its_final_save_has_not_succeeded(bench, node)
         assert outcome(member.answer(member.send(kind))) == expected
 
 
-def test_a_lease_neither_thaws_a_held_member_nor_lets_a_released_one_run_without_it(bench, node):
+def test_a_lease_neither_thaws_a_held_member_nor_lets_a_released_one_run_without_it(bench):
     need_criu()
+    uptime = Uptime(bench.folder)
+    node = bench.start("a", env=bench.patched("lease", uptime.patch))
     member = bench.member(node, bench.spec(*saver(before=AWAIT_GO), lease=LONG))
-
-    def lapse():
-        member.folder.renewed.write_text(str(-LONG))
+    lapse = uptime.outlast_every_lease
 
     def renew():
-        now = lease.uptime() + node.host.extra_uptime
+        now = uptime.on(node)
         node.send(Renew, members=(member.id,), uptime=now)
         until(lambda: member.folder.renewed.read_text() == repr(now))
 
@@ -125,7 +124,7 @@ def test_a_lease_neither_thaws_a_held_member_nor_lets_a_released_one_run_without
 
     assert member.save(hold=LONG).phase is Phase.HELD
     lapse()
-    time.sleep(0.5)  # A member that is frozen already gives no sign of having noticed.
+    until(lambda: member.folder.log.read_text().count("has run out") == 2)
     renew()
     member.activate()  # It is answered after the renewal has been seen.
     assert member.is_frozen()

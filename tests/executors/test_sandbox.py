@@ -10,13 +10,14 @@ import subprocess
 import pytest
 
 from decamp.events.reports import Phase
-from decamp.executors import lease, processes
+from decamp.executors import processes
 from support.bench import until
 from support.bundles import install, make_bundle
 from support.fake_driver import FakeDriver
 from support.jobs import COUNTER, python
 from support.owners import NOBODY
 from support.programs import need_criu, program
+from support.uptime import Uptime
 
 SETTINGS = "echo $(umask) $(ulimit -Sn) $(ulimit -Hn) $(ulimit -Ss)"
 
@@ -93,13 +94,13 @@ def test_a_stopped_child_and_a_service_connection_outlast_all_that_lets_the_job_
     need_criu()
     failing = "it.Upload.add_ranges = lambda *a, real=it.Upload.add_ranges: "
     failing += f"1 / 0 if it.os.path.exists({str(bench.folder / 'fail')!r}) else real(*a)"
-    node = bench.start(
-        "a", env=bench.patched("images.transfer", f"import os; it.os = os; {failing}")
-    )
+    uptime = Uptime(bench.folder)
+    patches = f"{uptime.patch}; it.os = os; {failing}"
+    node = bench.start("a", env=bench.patched("images.transfer", patches))
     with socket.create_server(str(bench.folder / "service"), family=socket.AF_UNIX) as service:
         member = bench.member(node, bench.spec(*python(TIED), lease=3600))
         member.prepare()
-        member.folder.renewed.write_text(renewed := repr(lease.uptime() + node.host.extra_uptime))
+        member.folder.renewed.write_text(repr(uptime.on(node)))
         member.activate()
         with service.accept()[0] as connection:
             connection.send(b"unread")
@@ -110,9 +111,9 @@ def test_a_stopped_child_and_a_service_connection_outlast_all_that_lets_the_job_
             assert member.save(final=True).failure
             (bench.folder / "fail").unlink()
             bench.assert_counted()
-            member.folder.renewed.write_text("-3600")
+            uptime.outlast_every_lease()
             until(member.is_frozen)
-            member.folder.renewed.write_text(renewed)
+            member.folder.renewed.write_text(repr(uptime.on(node)))
             bench.assert_counted()
             connection.send(b" still")  # It would fail if the job had lost its end.
             image = member.save(final=True).image

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import threading
@@ -107,7 +108,8 @@ def test_a_move_survives_the_servers_restart_in_mid_upload(s3, fleet, tmp_path):
     store, uploader = s3.open(tmp_path.name), shim_of(chain)
 
     moving = fleet.spawn("move", "move", "chain", "--to", "b", "--force")
-    wait_for(lambda: any("/chunks/" in key for key in store.list("jobs")), "the first chunk")
+    of_an_image = re.compile(r"/chunks/[1-9]")  # Number 0 is the job's note.
+    wait_for(lambda: any(map(of_an_image.search, store.list("jobs"))), "the first chunk")
     os.kill(uploader, signal.SIGSTOP)
     try:
         disk = shutil.disk_usage(tmp_path)
