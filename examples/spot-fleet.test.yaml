@@ -76,21 +76,20 @@ tests:
       - {at: 8m30s, notice: {kind: gpu.fault, node: spot-1, xid: 79}}
       - {at: 10m, expect: {job: train, rule: bad-memory, node: far, saves: 1, lost: 3m}}
 
-  - name: a silent spot node is given up after 90 seconds
+  - name: the job of a node that dies without notice is recovered once its lease has run out
     steps:
       - {at: 5m, command: {verb: checkpoint, job: train}}
-      - {at: 10m, silence: spot-1}
-      - {at: 11m30s, expect: {job: train, rule: silent-spot-node, node: spot-1}}
-      - {at: 13m, expect: {job: train, state: running, node: far, cold_starts: 0}}
+      - {at: 10m, vanish: spot-1}
+      - {at: 12m, expect: {job: train, rule: default-silent-wait, node: spot-1}}
+      - {at: 13m30s, expect: {job: train, rule: default-dead-node, state: running, node: far}}
+      - expect: {job: train, cold_starts: 0, lost: 4m30s}
 
-  - name: a silent on-demand node is waited for
-    jobs:
-      train: {node: far}
+  - name: a job is left running on a node that has only lost NATS
     steps:
-      - {at: 10m, silence: far}
-      - {at: 1h, expect: {job: train, rule: default-silent-wait, node: far}}
-      - reconnect: far
-      - expect: {node: far, state: ready}
+      - {at: 10m, silence: spot-1}
+      - {at: 1h, expect: {job: train, rule: default-silent-wait, node: spot-1}}
+      - reconnect: spot-1
+      - expect: {node: spot-1, state: ready}
 
   - name: a job on spot is saved now and then, and three checkpoints are kept
     steps:

@@ -36,13 +36,6 @@ rules:
     when: event.xid in [48, 79, 95]
     do: recover
 
-  # A silent spot node has most likely been taken. If not, its copy is stopped when it returns.
-  - name: silent-spot-node
-    on: node.silent
-    for: 90s
-    when: node.capacity == 'spot'
-    do: recover
-
   - name: periodic
     every: auto
     do: checkpoint

@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from decamp.events.model import JobSpec, NodeInfo
+from decamp.events.model import JobSpec
 from decamp.policy.core import lease_records, leases, silence
 from decamp.simulator.scenario import Losses, Notices, Pool, Scenario
 from decamp.simulator.traces import Trace
 from decamp.simulator.traces.trace import Ending
 from decamp.simulator.world import Workload, job_spec
+from decamp.simulator.world.hardware import HEARTBEAT
 
 _TRACE_JOB_BYTES = 16 * 10**9
-_HEARTBEAT: float = NodeInfo.model_fields["heartbeat"].default
-SILENT_AFTER = silence.MISSED_HEARTBEATS * _HEARTBEAT
-DEAD_AFTER = SILENT_AFTER + leases.outlasts(lease_records.length(_HEARTBEAT))
+SILENT_AFTER = silence.MISSED_HEARTBEATS * HEARTBEAT
+DEAD_AFTER = SILENT_AFTER + leases.outlasts(lease_records.length(HEARTBEAT))
 """From a power loss until the node's jobs may start elsewhere, with default heartbeats."""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from decamp.events.api import Decision, JobRequest, NodeRequest, Pause, Reason
 from decamp.events.commands import MemberCommand, Prepare, Save
+from decamp.events.model import Lease
 from decamp.events.reports import Failure, Phase
 from decamp.events.values import format_duration
 from decamp.policy.core import Output
@@ -14,7 +15,6 @@ from decamp.rules.documents import Document, Where
 from decamp.simulator import world as sim
 from decamp.simulator.ruletests import expectations, schema
 
-_HEARTBEAT = 5.0
 _FAILURE = Failure(code="test", message="the test made it fail")
 
 
@@ -112,13 +112,14 @@ class Play:
         return []
 
     def _join(self, nodes: dict[str, schema.NodeSpec]) -> None:
-        # Heartbeats cost time, and tell nothing of a node that never misses one.
         fallible = set(map(_silenced_by, self._test.steps))
         for name, node in nodes.items():
             fields = node.model_dump(exclude={"gpu_type", "criu"})
             fields |= {"chip": node.gpu_type} | ({} if node.criu else {"criu": None})
-            heartbeat = _HEARTBEAT if name in fallible else sim.NO_HEARTBEAT
-            self._world.join(sim.node_info(name, heartbeat=heartbeat, **fields))
+            # Heartbeats cost time, and tell nothing of a node that never misses one.
+            fields |= {} if name in fallible else {"heartbeat": sim.NO_HEARTBEAT}
+            # Such a node must still know leases, since the engine reads a silent node's through it.
+            self._world.join(sim.node_info(name, features=frozenset({Lease.FEATURE}), **fields))
 
     def _run(self, jobs: dict[str, schema.JobSpec]) -> None:
         for name, job in jobs.items():

@@ -17,7 +17,7 @@ from pydantic import (
 from decamp.events.model import MAX_MEMBERS, Capacity, JobState, Method, MethodChoice, NodeState
 from decamp.events.notices import Notice, check_kind
 from decamp.events.values import Duration, Labels, Model, Name, Size, describe_invalid
-from decamp.simulator.world.hardware import CHIP, DRIVER
+from decamp.simulator.world.hardware import CHIP, DRIVER, HEARTBEAT
 
 VERSION = 1
 LONGEST = 60 * 86400.0
@@ -74,6 +74,7 @@ class NodeSpec(_Keys):
     driver: Name = DRIVER
     criu: bool = True
     notice: Duration | None = None
+    heartbeat: Duration = Field(default=HEARTBEAT, ge=1, le=3600)
     save_rate: Size = Field(default=400 * 10**6, gt=0)
     parallel_saves: int = Field(default=1, ge=1)
 

@@ -7,6 +7,8 @@ from decamp.events.model import Gpu, Host, JobSpec, Lease, NodeInfo, Owner
 
 NO_HEARTBEAT = 1e9
 """A node with this interval is never found silent, and is sent no command twice."""
+HEARTBEAT: float = NodeInfo.model_fields["heartbeat"].default
+"""The interval of a real executor, unless it is given another."""
 
 CHIP = "NVIDIA H100 80GB HBM3"
 DRIVER = "580.95.05"

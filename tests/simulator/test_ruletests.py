@@ -50,7 +50,7 @@ def test_every_rule_of_the_example_is_shown_working():
     shown = re.findall(r"rule: ([\w-]+)", (ROOT / "examples/spot-fleet.test.yaml").read_text())
     rules = load_rules(ROOT / "examples/spot-fleet.yaml").rules
     own = {rule.name for rule in rules if not rule.name.startswith("default-")}
-    assert len(own) == 7
+    assert len(own) == 6
     assert own <= set(shown)
 
 
@@ -138,6 +138,67 @@ def test_each_kind_of_step_has_its_effect(steps):
     assert complaints(*steps) == []
 
 
+SAVE = "{at: 1m, command: {verb: checkpoint, job: train}}"
+
+
+@pytest.mark.parametrize(
+    ("keys", "too_soon", "in_time"), [("", "147s", "156s"), (", heartbeat: 2s", "42s", "45s")]
+)
+def test_the_job_of_a_node_that_vanishes_is_recovered_when_its_lease_has_run_out(
+    keys, too_soon, in_time
+):
+    found = complaints(
+        SAVE,
+        "{at: 10m, vanish: a}",
+        f"{{at: 10m{too_soon}, expect: {{job: train, rule: default-silent-wait, node: a}}}}",
+        f"{{at: 10m{in_time}, expect: {{job: train, rule: default-dead-node, node: b}}}}",
+        "{at: 15m, expect: {job: train, state: running, cold_starts: 0, lost: 8m30s}}",
+        head=HEAD.replace("capacity: spot", f"capacity: spot{keys}"),
+    )
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [
+            "{at: 11m, vanish: a}",
+            "{at: 41m, expect: {job: train, node: a}}",
+            "{at: 42m, expect: {job: train, rule: default-dead-node-unsaved, node: b}}",
+        ],
+        [
+            SAVE,
+            "{at: 10m, silence: a}",
+            "{at: 1h, expect: {job: train, node: a, says: renews its lease, lost: 0s}}",
+        ],
+        [
+            "{at: 10m, vanish: a}",
+            "{notice: {kind: node.lost, node: a}}",
+            "{at: 10m3s, expect: {job: train, rule: default-node-lost, node: b}}",
+        ],
+        [
+            "{at: 10m, vanish: a}",
+            "{at: 11m, command: {verb: fence, node: a}}",
+            "{at: 11m20s, expect: {job: train, node: b}}",
+        ],
+        [
+            "{at: 10m, command: {verb: fence, node: a}}",
+            "{at: 10m20s, expect: {job: train, node: b}}",
+        ],
+        [
+            SAVE,
+            "{at: 10m, vanish: a}",
+            "{at: 11m, join: {a: {}}}",
+            "{at: 12m, expect: {job: train, state: waiting}}",
+            "{at: 15m, expect: {job: train, state: running, cold_starts: 0}}",
+        ],
+    ],
+    ids=["never saved", "only cut off", "reported", "fenced", "fenced alive", "name taken"],
+)
+def test_leases_hold_a_job_back_as_they_do_in_a_fleet(steps):
+    assert complaints(*steps) == []
+
+
 def test_rules_see_the_time_that_a_test_starts_at():
     Path("rules.yaml").write_text(
         "rules: [{name: noon, on: spot.reclaim, when: now.getHours() == 12, do: ignore}]"
@@ -164,6 +225,7 @@ def test_rules_see_the_time_that_a_test_starts_at():
         ("{command: {verb: drain, job: train}}", "drain needs a 'node'"),
         ("{command: {verb: cancel, job: train, to: a}}", "cancel takes no 'to'"),
         ("{join: {c: {driver: 580.10}}}", 'quote it: "580.10"'),
+        ("{join: {c: {heartbeat: 0s}}}", "'heartbeat' must be greater"),
         ("{expect: {job: trian, state: running}}", "did you mean 'train'?"),
         ("{expect: {job: train, state: runing}}", "did you mean 'running'?"),
         ("{expect: {job: train, rule: nevr}}", "did you mean 'never'?"),
