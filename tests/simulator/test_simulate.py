@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from decamp.simulator.scenario import parse_scenario
+from decamp.simulator.script import DEAD_AFTER
 from support.fleet import DECAMP, Terminal
 
 TRACE = "node,start,end\na,0,1500\nb,1500,3000\n"
@@ -20,7 +21,7 @@ HOSTILE = "<script>alert(1)</script>\"'&[red]"
 @pytest.fixture
 def terminal(tmp_path):
     (tmp_path / "trace.csv").write_text(TRACE)
-    for name, every in (("often.yaml", "10m"), ("seldom.yaml", "15m")):
+    for name, every in (("often.yaml", "9m"), ("seldom.yaml", "15m")):
         (tmp_path / name).write_text(
             f"proof: false\nrules: [{{name: p, every: {every}, do: checkpoint}}]"
         )
@@ -45,15 +46,22 @@ def test_json_leads_with_the_first_rules_goodput(terminal):
     assert (report["goodput"], report["ok"], ran.err) == (0.6, True, "")
     mine, default, *models = report["results"]
     assert (mine["name"], default["name"], mine["model"]) == ("seldom.yaml", "default rules", None)
-    assert mine["money_lost"]["unwarned"] == pytest.approx(8.4)
+    # Each node has 420 s left after its save, but the second first waits for the job.
+    assert mine["money_lost"]["unwarned"] == pytest.approx((420 + 420 - DEAD_AFTER) / 100)
     assert all(each["model"] for each in models)
+
+
+def test_every_contender_pays_for_the_time_to_find_a_node_dead(terminal):
+    results = simulate(terminal, "--trace trace.csv --baselines --json").json()["results"]
+    idle = [each["gpu_hours_lost"]["idle"] * 3600 for each in results]
+    assert idle == pytest.approx([DEAD_AFTER] * 4)
 
 
 def test_a_threshold_refuses_rules_that_lose_more(terminal):
     trace = "--trace trace.csv --no-baselines"
     simulate(terminal, f"{trace} --rules often.yaml --rules seldom.yaml --max-drop 0")
     ran = simulate(terminal, f"{trace} --rules seldom.yaml --rules often.yaml --max-drop 0.1", 1)
-    assert "seldom.yaml has a goodput of 0.6000, 0.2000 below often.yaml" in ran.err
+    assert "seldom.yaml has a goodput of 0.6000, 0.1200 below often.yaml" in ran.err
     ran = simulate(terminal, f"{trace} --rules seldom.yaml --min-goodput 0.7 --json", 1)
     assert ran.json()["ok"] is False
 

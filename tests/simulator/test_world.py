@@ -4,18 +4,20 @@ from pytest import approx
 from decamp.events.api import JobRequest
 from decamp.events.reports import Phase
 from decamp.rules import parse_rules
+from decamp.simulator.script import DEAD_AFTER
 from decamp.simulator.world import Workload, World, job_spec, node_info
 from decamp.simulator.world.clock import Clock
+from decamp.simulator.world.hardware import HEARTBEAT
 from decamp.simulator.world.link import Link
 from support.core import GB, rules
 
 FIXED = Workload(dump=60, restore=120, start=120)
 
 
-def two_nodes(*lines, workload=FIXED, heartbeat=1e9, proof="false", **spec):
+def two_nodes(*lines, workload=FIXED, node=None, proof="false", **spec):
     world = World(parse_rules(rules(*lines, rest=f"proof: {proof}")))
     for name in "ab":
-        world.join(node_info(name, gpus=1, capacity="spot", heartbeat=heartbeat))
+        world.join(node_info(name, gpus=1, capacity="spot", **(node or {})))
     return world, world.submit(job_spec("train", gpus=1, node="a", **spec), workload)
 
 
@@ -88,7 +90,8 @@ def test_only_a_job_that_saves_itself_answers_the_handshake(signal, saves):
 
 
 def test_what_a_second_copy_does_is_lost():
-    world, uid = two_nodes("name: r, on: node.silent, do: recover", heartbeat=5)
+    without_leases = {"heartbeat": 5, "features": frozenset()}
+    world, uid = two_nodes("name: r, on: node.silent, do: recover", node=without_leases)
     world.at(201, world.machines["a"].disconnect)
     world.run(500)
     assert where(world, uid) == [("a", Phase.RUNNING), ("b", Phase.RUNNING)]
@@ -96,6 +99,15 @@ def test_what_a_second_copy_does_is_lost():
     world.run(600)
     assert where(world, uid) == [("b", Phase.RUNNING)]
     assert world.accounts()[uid].lost == {"second copy": 380}
+
+
+def test_the_wait_that_a_replay_imposes_is_that_of_real_heartbeats_and_leases():
+    world, uid = two_nodes("name: p, every: 5m, do: checkpoint", node={"heartbeat": HEARTBEAT})
+    world.run(death := 100 * HEARTBEAT)
+    world.vanish("a")
+    world.run(death + 300)
+    assert where(world, uid) == [("b", Phase.RUNNING)]
+    assert world.accounts()[uid].seconds["waiting"] == approx(DEAD_AFTER, abs=0.1)
 
 
 def test_a_reboot_ends_the_jobs_and_the_core_learns_it_from_the_hello():
