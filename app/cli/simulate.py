@@ -21,7 +21,7 @@ from decamp.rules import DocumentError, RuleSet, load_rules
 from decamp.simulator import report
 from decamp.simulator.comparison import Comparison, Progress
 from decamp.simulator.scenario import read_scenario, shipped_scenarios
-from decamp.simulator.script import Costs, script_of_scenario, script_of_trace
+from decamp.simulator.script import DEAD_AFTER, Costs, script_of_scenario, script_of_trace
 from decamp.simulator.traces import read_trace
 
 _FIRST_SCENARIO = "spot"
@@ -150,7 +150,8 @@ def _of_trace(path: Path, costs: Costs, fleet_size: int | None, seeds: range) ->
     notice = f"{format_duration(costs.notice)} of notice" if costs.notice else "no notice"
     assumed = (
         f"Assumed: one job a node, {format_duration(costs.dump)} to save, "
-        f"{format_duration(costs.restore)} to start, {notice}, ${costs.price:g} a GPU-hour."
+        f"{format_duration(costs.restore)} to start, {notice}, "
+        f"{format_duration(round(DEAD_AFTER))} to find a node dead, ${costs.price:g} a GPU-hour."
     )
     fleet = report.describe_fleet(list(scripts.values()))
     return Comparison(path.name, [fleet, assumed, *trace.notes], scripts)
