@@ -2,8 +2,10 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -12,7 +14,8 @@ T = TypeVar("T")
 CORES = len(os.sched_getaffinity(0))
 
 _Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
-_idle: list[_Inbox] = []
+_idle = defaultdict[int, list[_Inbox]](list)
+"""By mount namespace, since a path must mean the same to a thread as to its caller."""
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -51,20 +54,21 @@ def share_out(tasks: Iterator[T], workers: list[Callable[[T], None]]) -> None:
 
 def aside(call: Callable[[], T]) -> Future[T]:
     """Run a call that may never return. Unlike a pool's, its thread holds up no call or exit."""
+    idle = _idle[Path("/proc/thread-self/ns/mnt").stat().st_ino]
     try:
-        inbox = _idle.pop()
+        inbox = idle.pop()
     except IndexError:
         inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="store", daemon=True).start()
+        threading.Thread(target=_serve, args=(inbox, idle), name="store", daemon=True).start()
     future: Future[T] = Future()
     inbox.put((call, future))
     return future
 
 
-def _serve(inbox: _Inbox) -> None:
+def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
     while True:
         _fulfil(*inbox.get())
-        _idle.append(inbox)
+        idle.append(inbox)
 
 
 def _fulfil(call: Callable[[], T], future: Future[T]) -> None:
