@@ -1,21 +1,26 @@
 """Running the `criu` program, and reading its log."""
 
 import contextlib
+import errno
 import os
 import re
-import select
+import signal
+import socket
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from decamp.events.reports import Blame
 from decamp.executors import processes
 from decamp.executors.failures import Failed, state_full
+from decamp.executors.folder import replace
 from decamp.executors.job import Job
-from decamp.executors.methods import listeners
+from decamp.executors.methods import criu_rpc, listeners
 from decamp.executors.methods.pages import PageServer
-from decamp.executors.runtimes import sandbox
+from decamp.executors.runtimes import sandbox, symlinks
 from decamp.executors.runtimes.launch import INIT_ENV
 
 IMAGES = "criu"
@@ -32,7 +37,7 @@ _BOTH_WAYS = (
 )
 _DUMP = ("--skip-in-flight", "--link-remap", "--ghost-limit=64G")
 # A log made anew on this node may have another mode than the one left behind.
-_RESTORE = ("--restore-detached", "--skip-file-rwx-check")
+_RESTORE = ("--skip-file-rwx-check",)
 
 _DUMPING_CAPS = (
     "+checkpoint_restore,+sys_ptrace,+sys_admin,+net_admin,+dac_override,+dac_read_search,"
@@ -70,8 +75,8 @@ def dump(
         return _finish(job, "dump", _start(job, "dump", command))
     server = PageServer(images)
     with server.far_end:
-        socket = server.far_end.fileno()
-        criu = _start(job, "dump", [*command, "--page-server", f"--ps-socket={socket}"], socket)
+        fd = server.far_end.fileno()
+        criu = _start(job, "dump", [*command, "--page-server", f"--ps-socket={fd}"], fd)
     processes.favour(criu.pid)
     try:
         # CRIU has then given up, or fails for want of our answer, and its log says why.
@@ -93,20 +98,44 @@ def restore(
     `meanwhile` runs when their memory is mapped, and before the kernel can put a signal in it.
     `instead` has open files, by the paths whose descriptors they are to replace.
     """
-    with contextlib.ExitStack() as stack:
-        for fifo in (sandbox.MAPPED, sandbox.FILLED):
-            os.mkfifo(fifo, 0o600)
-        mapped = stack.enter_context(sandbox.MAPPED.open("r+b", 0))
-        filled = stack.enter_context(sandbox.FILLED.open("r+b", 0))
-        hook, images = sandbox.restore_hook(job.folder.init), job.folder.data / IMAGES
-        command = [program, "restore", f"--action-script={hook}", f"--images-dir={images}"]
-        command += [f"--inherit-fd=fd[{fd}]:{path.lstrip('/')}" for path, fd in instead.items()]
-        criu = _start(job, "restore", [*command, *_RESTORE], *instead.values())
-        stack.callback(os.close, ended := os.pidfd_open(criu.pid))
-        if mapped.fileno() in select.select([mapped.fileno(), ended], [], [])[0]:
+    connection, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with connection:
+        with far_end:
+            command = [program, "swrk", str(far_end.fileno()), *_RESTORE]
+            command += [f"--inherit-fd=fd[{fd}]:{it.lstrip('/')}" for it, fd in instead.items()]
+            criu = _start(job, "restore", command, far_end.fileno(), *instead.values())
+        steps = criu_rpc.Restore(connection, criu.pid, job.folder.data / IMAGES)
+        with contextlib.closing(steps):
+            _take_steps(job, steps, meanwhile)
+    _finish(job, "restore", criu)
+
+
+def _take_steps(job: Job, steps: criu_rpc.Restore, meanwhile: Callable[[], None]) -> None:
+    """CRIU uses the job's paths from its first namespace to its last clean-up."""
+    if not (init := steps.run_until(criu_rpc.NAMESPACES_MADE)):
+        return
+    conclude: Callable[[], object] = steps.abandon
+    try:
+        replace(job.folder.init, processes.read(init, "stat"))
+        with job.gate:
+            sandbox.mount_proc(init)
+        with _without_links(job, steps):
+            mapped = steps.run_until(criu_rpc.MEMORY_MAPPED)
+        if mapped:
             meanwhile()
-            filled.write(b"\n")
-        _finish(job, "restore", criu)
+            conclude = partial(steps.run_until, None)
+    finally:
+        with _without_links(job, steps):
+            conclude()
+
+
+@contextlib.contextmanager
+def _without_links(job: Job, steps: criu_rpc.Restore) -> Iterator[None]:
+    with symlinks.not_followed():
+        yield
+        while steps.cut_short and (pids := job.pids()):  # They would go on opening files.
+            processes.send(pids, signal.SIGKILL)
+            time.sleep(0.005)
 
 
 def _dumper(program: str, job: Job) -> list[str]:
@@ -153,6 +182,9 @@ def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
     errors = dict.fromkeys(line for line in _ERROR.findall(text) if not _NOISE.search(line))
     cause = " / ".join(list(errors)[:2]) or f"exit status {status}"
     cause = re.sub(rf"/?{str(sandbox.ROOT)[1:]}", "", cause)
+    if verb == "restore" and os.strerror(errno.ELOOP) in cause:
+        message = f"on this node, a link lies on a path that the job uses: {cause}; remove it"
+        return Failed("paths_redirected", message)
     if _CHANGED.search(cause):
         message = f"a file that the job had open has changed: {cause}"
         return Failed("files_changed", message, Blame.CHANGED)
@@ -161,8 +193,8 @@ def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
         message = f"the job listens on port {port}, which another program uses here; end that one"
         return Failed("port_busy", message, Blame.PASSING)
     if waiting := _UNACCEPTED.search(cause):
-        socket = f"socket:[{int(waiting[1], 16)}]"
-        holders = (pid for pid in job.pids() if socket in processes.open_files(pid))
+        target = f"socket:[{int(waiting[1], 16)}]"
+        holders = (pid for pid in job.pids() if target in processes.open_files(pid))
         names = (f"{processes.status(pid).get('Name')} (pid {pid})" for pid in holders)
         message = (
             f"{next(names, 'a process')} has sent data on a Unix socket that its server has not "

@@ -10,8 +10,10 @@ import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from decamp.events.model import Owner
 from decamp.executors import processes
 from decamp.executors.methods import protobuf
+from decamp.executors.runtimes import rights
 
 _UNIX_SOCKET = 16
 _INODE, _TYPE, _FLAGS, _PEER, _NAME, _SHUTDOWN = 2, 3, 6, 8, 11, 12
@@ -53,20 +55,21 @@ def close_connections(images: Path) -> None:
     _write_without(images, entries, gone)
 
 
-def disconnect_absent(images: Path) -> None:
+def disconnect_absent(images: Path, owner: Owner) -> None:
     """Amend an image's datagram sockets whose service, such as syslog, this node does not have.
 
     Call it from a thread in the job's network. The job's next send fails, as after a restart of
-    the service.
+    the service. CRIU connects as root, so a service that is closed to the owner counts as absent.
     """
     entries = list(protobuf.read_all(images / "files.img"))
     records = [protobuf.part(entry, _UNIX_SOCKET) for entry in entries]
     facts = list(map(protobuf.numbers, records))
-    absent = {
-        each[_INODE]
-        for record, each in zip(records, facts, strict=True)
-        if each and each[_FLAGS] & _ANOTHERS and not _listens(protobuf.part(record, _NAME))
-    }
+    with rights.of(owner):
+        absent = {
+            each[_INODE]
+            for record, each in zip(records, facts, strict=True)
+            if each and each[_FLAGS] & _ANOTHERS and not _listens(protobuf.part(record, _NAME))
+        }
     for number, each in enumerate(facts):
         if each.get(_PEER) in absent:
             record = protobuf.replace(records[number], _PEER, 0)

@@ -1,8 +1,7 @@
 """What CRIU is about to open, make and remove by path, as root, looked over before it does.
 
-The owner may have put links on those paths since the dump. `preflight.before_activation` sees
-what was opened in the end, but not a deleted file that was made anew, or a file that was removed
-to make room for a socket.
+CRIU follows no link (see `symlinks`). So sockets are given their real paths, and a link on any
+other path is refused here, where the message can name it.
 """
 
 import contextlib
@@ -11,7 +10,7 @@ import fcntl
 import os
 import socket
 import stat
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import starmap
 from pathlib import Path
 
@@ -32,6 +31,10 @@ _SIOCUNIXFILE = 0x89E0
 _LONGEST_NAME = 107
 _ANOTHERS = 1
 """A socket that the job only sends to."""
+_SHORTCUTS = sandbox.HOME / "sockets"
+"""Our own links, to folders whose real paths are too long for a socket's name."""
+_DELETED_SOCKET = sandbox.HOME / "deleted-socket"
+"""For one whose folder is closed to the owner. Nothing can reach it by its name anyway."""
 
 
 def confine_sockets(images: Path, pids: Iterable[int]) -> None:
@@ -50,6 +53,9 @@ def confine_sockets(images: Path, pids: Iterable[int]) -> None:
             holder = holders.get(f"socket:[{protobuf.numbers(record)[_SOCKET_INODE]}]")
             if holder and (found := _bound_elsewhere(name, *holder)):
                 entries[number] = protobuf.replace(entry, _UNIX_SOCKET, _rename(record, *found))
+            elif (path := Path(os.fsdecode(name))).is_relative_to(_SHORTCUTS):
+                moved = _moved(record, _real(path))
+                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, moved)
     protobuf.write_all(images / "files.img", entries)
 
 
@@ -70,16 +76,52 @@ def refuse_links(images: Path, existing: Collection[str], replaced: Collection[s
 
 
 def admit_sockets(images: Path, owner: Owner) -> None:
-    """CRIU binds each again, in place of whatever it finds there."""
-    for record in _records(images, _UNIX_SOCKET):
-        facts = protobuf.numbers(record)
-        name = protobuf.part(record, _SOCKET_NAME).partition(b"\0")[0]
-        if name and not facts[_SOCKET_FLAGS] & _ANOTHERS:
-            folder = protobuf.part(record, _SOCKET_FOLDER)
-            path = Path(os.fsdecode(folder), os.fsdecode(name))
-            if not facts.get(_SOCKET_DELETED):
-                _provide_folder(path, owner)
-            _refuse_taken(path, owner)
+    """CRIU binds each again, in place of whatever it finds there, or connects to it."""
+    entries = list(protobuf.read_all(images / "files.img"))
+    for number, entry in enumerate(entries):
+        record = protobuf.part(entry, _UNIX_SOCKET)
+        if name := protobuf.part(record, _SOCKET_NAME).partition(b"\0")[0]:
+            path = Path(os.fsdecode(protobuf.part(record, _SOCKET_FOLDER)), os.fsdecode(name))
+            real = _admit(path, protobuf.numbers(record), owner)
+            if real != path or len(name) > _LONGEST_NAME:
+                moved = _moved(record, _shortened(real))
+                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, moved)
+    protobuf.write_all(images / "files.img", entries)
+
+
+def _admit(path: Path, facts: Mapping[int, int], owner: Owner) -> Path:
+    """Return a path without links, at which CRIU is to find or make the socket."""
+    if facts[_SOCKET_FLAGS] & _ANOTHERS:
+        return Path(os.path.realpath(path))
+    real = _real(path)
+    if facts.get(_SOCKET_DELETED):
+        if not _may_write(next(filter(os.path.exists, real.parents)), owner):
+            return _DELETED_SOCKET
+    else:
+        _provide_folder(real, owner)
+        if not _may_write(real.parent, owner):
+            known = sandbox.outside(str(path))
+            message = f"the job listens on {known}, which user {owner.uid} cannot make on this node"
+            raise Failed("paths_redirected", message)
+    _refuse_taken(real, owner)
+    return real
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _moved(record: bytes, path: Path) -> bytes:
+    record = protobuf.without(record, _SOCKET_FOLDER)
+    return protobuf.replace(record, _SOCKET_NAME, bytes(path) + b"\0")
+
+
+def _shortened(path: Path) -> Path:
+    if len(bytes(path)) <= _LONGEST_NAME:
+        return path
+    _SHORTCUTS.mkdir(exist_ok=True)
+    (shortcut := _SHORTCUTS / str(len(list(_SHORTCUTS.iterdir())))).symlink_to(path.parent)
+    return shortcut / path.name
 
 
 def _bound_elsewhere(name: bytes, pid: int, fd: int) -> tuple[bytes, os.stat_result] | None:
@@ -105,15 +147,21 @@ def _rename(record: bytes, name: bytes, status: os.stat_result) -> bytes:
 
 def _provide_folder(path: Path, owner: Owner) -> None:
     """Python's multiprocessing, for one, keeps its sockets in a new folder under /tmp."""
-    known = Path(sandbox.outside(str(path)))
+    with _as_owner(path.parent, owner) as folder, contextlib.suppress(OSError):
+        folder.mkdir(0o700, parents=True)
+
+
+def _may_write(folder: Path, owner: Owner) -> bool:
+    with _as_owner(folder, owner) as reached:
+        return os.access(reached, os.W_OK, effective_ids=True)
+
+
+@contextlib.contextmanager
+def _as_owner(path: Path, owner: Owner) -> Iterator[Path]:
+    """Take the owner's rights, and yield another name for the path: ROOT is closed to the owner."""
     start = sandbox.ROOT if path.is_relative_to(sandbox.ROOT) else Path("/")
     with opened(start, os.O_PATH) as root, rights.of(owner):
-        folder = Path(f"/proc/self/fd/{root}{known.parent}")
-        with contextlib.suppress(OSError):
-            folder.mkdir(0o700, parents=True)
-        if not os.access(folder, os.W_OK, effective_ids=True):
-            message = f"the job listens on {known}, which user {owner.uid} cannot make on this node"
-            raise Failed("paths_redirected", message)
+        yield Path(f"/proc/self/fd/{root}", path.relative_to(start))
 
 
 def _refuse_taken(path: Path, owner: Owner) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from decamp.events.manifest import Manifest
+from decamp.events.model import Owner
 from decamp.events.values import Model
 from decamp.executors import processes
 from decamp.executors.job import Job
@@ -59,12 +60,12 @@ class ProcessState:
         return layout.model_dump()
 
     @contextlib.contextmanager
-    def provided(self, manifest: Manifest) -> Iterator[dict[str, int]]:
+    def provided(self, manifest: Manifest, owner: Owner) -> Iterator[dict[str, int]]:
         """Prepare CRIU's restore, and yield the descriptors that it is to inherit."""
         images = self._job.folder.data / criu.IMAGES
         cores.cap_limits(images)
         with self._job.network.entered():
-            external.disconnect_absent(images)
+            external.disconnect_absent(images, owner)
         with external.stand_ins(_Layout.model_validate(manifest.layout).terminals) as terminals:
             yield terminals
 

@@ -148,7 +148,8 @@ class Transparent(Method):
             paths.refuse_links(job.folder.data / criu.IMAGES, set(layout.paths), logs)
             paths.admit_sockets(job.folder.data / criu.IMAGES, self._spec.owner)
             stack.enter_context(self._files.provided(manifest))
-            inherited = logs | stack.enter_context(self._processes.provided(manifest))
+            terminals = stack.enter_context(self._processes.provided(manifest, self._spec.owner))
+            inherited = logs | terminals
             criu.restore(job, self._site.criu, partial(self._fill, store, manifest), inherited)
             given = [processes.descriptors(os.getpid())[fd] for fd in inherited.values()]
         job.expect_frozen(restored=True)
@@ -162,6 +163,7 @@ class Transparent(Method):
         xsave.check_signal_stacks(pids.values(), job.folder.data / criu.IMAGES)
         shutil.rmtree(job.folder.data / criu.IMAGES)
         self._gpus.restored([pids[inner] for inner in layout.cuda])
+        self._place.watch()
         job.watch.lap("criu")
 
     def _lay_out(self, store: Store, manifest: Manifest, layout: _Layout) -> None:

@@ -47,7 +47,7 @@ class _Layout(Model):
 
 
 class Place:
-    """A start goes: `unpack` if there is an image, `build`, then `launch` or `keep`."""
+    """A start goes: `unpack` of any image, `build`, then `launch` or `watch` and `keep`."""
 
     def __init__(self, job: Job, order: Prepare, site: Site) -> None:
         self._job, self._order, self._spec, self._site = job, order, order.spec, site
@@ -126,12 +126,15 @@ class Place:
                     folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
                 self.runtime.show(path, folder)
                 os.close(folder)
-        if self._site.sandboxed and not self._site.drill:
-            own = [str(home) for home in job.homes.values() if home.name != self._replica]
-            self.files.watch(own, self._elsewhere(own))
         if self.address:
             with job.gate:
                 job.network.build(self.address, None if self._site.drill else self._site.bridge)
+
+    def watch(self) -> None:
+        """Begin to track what the job writes. CRIU must have ended, and the job not yet run."""
+        if self._site.sandboxed and not self._site.drill:
+            own = [str(home) for home in self._job.homes.values() if home.name != self._replica]
+            self.files.watch(own, self._elsewhere(own))
 
     def keep(self) -> None:
         """The job is about to run, so what `unpack` did is no longer undone when it ends."""
@@ -143,6 +146,7 @@ class Place:
     def launch(self, env: dict[str, str]) -> int:
         """Start the job anew, and return the pid that its main process knows itself by."""
         job = self._job
+        self.watch()
         if changed := self.runtime.changed_files():
             self.remark(f"its root file system has changed: {', '.join(changed[:5])}")
         with job.gate:

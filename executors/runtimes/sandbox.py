@@ -8,7 +8,6 @@ sandbox from its own mounts, which may be quite different, and automounts keep w
 import contextlib
 import errno
 import os
-import shlex
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,8 +24,6 @@ HOME = Path("/run/decamp-sandbox")
 ROOT = HOME / "root"
 HOST_SHM, SHM = Path("/dev/shm"), HOME / "shm"
 """The job's own is also bound under ROOT, where a container's owner could redirect the path."""
-MAPPED, FILLED = HOME / "mapped", HOME / "filled"
-"""FIFOs: the restore hook writes a line to the first, and fails without one from the second."""
 _TERMINALS, _TTY_GROUP = Path("/dev/pts"), 5
 
 
@@ -119,21 +116,13 @@ def outside(path: str) -> str:
     return "/" + path.removeprefix(f"{ROOT}/").lstrip("/")
 
 
-def restore_hook(stat_copy: Path) -> Path:
-    """A script by which CRIU tells us the new init, and lets us mount its /proc and fill memory."""
-    hook = HOME / "restore-hook"
-    hook.write_text(
-        "#!/bin/sh\n"
-        'case "$CRTOOLS_SCRIPT_ACTION" in\n'
-        "setup-namespaces)\n"
-        f'    cat "/proc/$CRTOOLS_INIT_PID/stat" > {shlex.quote(str(stat_copy))} &&\n'
-        f'    exec {shlex.join(INIT)} mount_proc {ROOT} "$CRTOOLS_INIT_PID";;\n'
-        "post-restore)\n"  # Opened both ways first, a FIFO does not wait for a shim that is dead.
-        f"    exec 3<>{FILLED} <{FILLED} 3>&- && echo 1<>{MAPPED} && read -r _;;\n"
-        "esac\n"
-    )
-    hook.chmod(0o700)
-    return hook
+def mount_proc(pid: int) -> None:
+    """Give the sandbox the /proc of an init that CRIU has made."""
+    command = [*INIT, "mount_proc", str(ROOT), str(pid)]
+    done = subprocess.run(command, capture_output=True, text=True, env=INIT_ENV)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("] ")[2]
+        raise Failed("sandbox_failed", f"cannot mount the job's /proc: {cause}")
 
 
 def open_log(spec: JobSpec, confined: bool = False) -> BinaryIO:

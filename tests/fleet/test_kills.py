@@ -58,7 +58,7 @@ class Move:
 
     @contextlib.contextmanager
     def preparing(self, victim):
-        with self._criu_held("restore"):
+        with self._criu_held("swrk"):
             yield
 
     @contextlib.contextmanager
@@ -66,7 +66,7 @@ class Move:
         """The order to activate is committed and sent, and the target has yet to read it."""
         with contextlib.ExitStack() as later:
             with contextlib.ExitStack() as sooner:
-                with self._criu_held("restore"):
+                with self._criu_held("swrk"):
                     sooner.enter_context(self._frozen("engine"))
                 self._see(self.reports, self.before.epoch + 1, phase="prepared")
                 later.enter_context(self._frozen(self.target))

@@ -7,7 +7,7 @@ from support.fleet import Fleet
 from support.programs import need_criu, program
 
 CRIU_THAT_CANNOT_RESTORE = """#!/bin/sh
-if [ "$1" = restore ] && [ -e "{folder}/broken" ]; then echo "Error: out of order" >&2; exit 1; fi
+if [ "$1" = swrk ] && [ -e "{folder}/broken" ]; then echo "Error: out of order" >&2; exit 1; fi
 exec "{criu}" "$@"
 """
 
