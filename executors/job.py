@@ -19,6 +19,7 @@ from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import MemberFolder, Record, replace, ring
 from decamp.executors.methods import nccl
 from decamp.executors.methods.cuda import Cuda
+from decamp.executors.runtimes.directory_lock import DirectoryLock
 from decamp.executors.runtimes.init import MAY_EXIT
 from decamp.executors.runtimes.network import Network
 from decamp.executors.stopwatch import Stopwatch
@@ -45,6 +46,10 @@ class Job:
         """What it writes elsewhere than in its directories, once its run has begun."""
         self.homes: dict[str, Path] = {}
         """Where each of its directories lies on this node, by the path that it knows."""
+        self.directory_locks: list[DirectoryLock] = []
+        self._relocking = threading.Lock()
+        """Held while those change. It is not the gate, since a file server may hang."""
+        self._kept_frozen_by = ""
         self.leaving = contextlib.ExitStack()
         """What is to be undone once its processes are gone."""
         self.tracer: subprocess.Popen[bytes] | None = None
@@ -206,8 +211,32 @@ class Job:
                 self.network.down()  # Its successor has the same address.
                 self.lapsed = True
             if not tracer:
-                return
+                break
             tracer.wait()  # CRIU holds the job still, but lets it go if the dump fails.
+        with self._relocking:
+            if self.lapsed:
+                self._loosen_locks()
+
+    def end_lapse(self) -> bool:
+        """The lease is renewed. Return whether the job has its directories again, and may thaw."""
+        if not self._relocking.acquire(blocking=False):
+            return False
+        try:
+            for lock in self.directory_locks:
+                lock.tighten()
+            self.lapsed = False
+        except (Failed, OSError) as error:
+            self._loosen_locks()
+            if self._kept_frozen_by != str(error):
+                log.warning("the lease is renewed, but the job stays frozen: %s", error)
+            self._kept_frozen_by = str(error)
+        finally:
+            self._relocking.release()
+        return not self.lapsed
+
+    def _loosen_locks(self) -> None:
+        for lock in self.directory_locks:
+            lock.loosen()
 
     def insist_on_lease(self) -> None:
         """A frozen job can neither answer the driver nor save itself."""

@@ -9,7 +9,6 @@ A note marks the directory for as long as it is half restored.
 
 import contextlib
 import errno
-import fcntl
 import logging
 import os
 import shutil
@@ -28,6 +27,7 @@ from decamp.executors.files.index import Entry, look
 from decamp.executors.images.directory import opened
 from decamp.executors.job import Job
 from decamp.executors.runtimes import annexes, rights
+from decamp.executors.runtimes.directory_lock import DirectoryLock
 from decamp.executors.runtimes.exempt import Exempt
 from decamp.executors.runtimes.trees import Tree
 
@@ -56,18 +56,18 @@ class Directory:
             if not os.access(self.path, os.W_OK, effective_ids=True):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
             self.annex = annexes.make(self.path)
-        self._lock_file = self.annex / annexes.LOCK
+        self._lock = DirectoryLock(self.path, self.annex, job.folder.member, spec.owner)
         self._incoming = self.annex / "incoming"
         self._note = self.annex / "unfinished"
-        self._signature = f"{job.folder.member.job} {job.folder.member.rank}\n{job.folder.member}\n"
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self._aside = self.annex / f"replaced-{now}-{job.folder.member}"
 
     def claim(self, blame: Blame) -> None:
         """Until the member is gone, no other may have it. `blame` is for when one has."""
-        with self._job.gate, rights.of(self._owner):
-            lock = self._lock(blame)
-            self._job.leaving.callback(self._leave, lock)
+        with self._job.gate:
+            self._lock.take(blame)
+            self._job.directory_locks.append(self._lock)
+            self._job.leaving.callback(self._leave)
 
     def insist_on_no_overlap(self, exempt: Exempt, blame: Blame) -> None:
         if other := annexes.overlapping(self.path, exempt, self._owner):
@@ -76,29 +76,6 @@ class Directory:
                 "give each a directory apart"
             )
             raise Failed("directory_busy", message, blame)
-
-    def _lock(self, blame: Blame) -> int:
-        ours = self._signature.encode()
-        while True:
-            self.annex.mkdir(0o700, exist_ok=True)
-            lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if os.read(lock, len(ours)).split(b"\n")[0] == ours.split(b"\n")[0]:
-                    message = f"another copy of the job is still at work in {self.path}"
-                    raise Failed("directory_busy", message, Blame.PASSING) from None
-                message = (
-                    f"{self.path} travels with another job or member; "
-                    "give each a directory of its own, with {rank} in its path for a gang"
-                )
-                raise Failed("directory_busy", message, blame) from None
-            except OSError as error:  # Some network file systems are mounted without locks.
-                log.warning("%s cannot be locked: %s", self.path, error.strerror)
-            if os.fstat(lock).st_nlink:  # Or its last holder removed it as we opened it.
-                os.ftruncate(lock, os.pwrite(lock, ours, 0))
-                return lock
-            os.close(lock)
 
     def insist_on_whole(self) -> None:
         """For a start that has no image to lay over what it finds."""
@@ -240,30 +217,20 @@ class Directory:
         with contextlib.suppress(RecursionError):
             shutil.rmtree(self._incoming, ignore_errors=True)
 
-    def _is_still_ours(self) -> bool:
-        """Where locks do not reach other nodes, a successor may have taken it meanwhile."""
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with contextlib.suppress(OSError), opened(self._lock_file, flags) as lock:
-            return os.read(lock, 4096) == self._signature.encode()
-        return False
-
     def _at(self, path: bytes) -> Path:
         return self.path / os.fsdecode(path)
 
-    def _leave(self, lock: int) -> None:
+    def _leave(self) -> None:
+        if not self._lock.may_clear_up():
+            return
         with rights.of(self._owner):
-            if not self._is_still_ours():
-                os.close(lock)
-                return
             try:
                 while self._undo:
                     self._undo.pop()()
             except OSError as error:
                 log.error("what %s held is left in %s: %s", self.path, self._aside, error)
             self._discard_incoming()
-            with contextlib.suppress(OSError):
-                self._lock_file.unlink()
-            os.close(lock)
+            self._lock.remove()
             with contextlib.suppress(OSError):  # Only empty folders go.
                 for folder, _, _ in os.walk(self._aside, topdown=False):
                     Path(folder).rmdir()
