@@ -75,8 +75,7 @@ class LeaseKeeper:
     def honour_renewal(self, *, thaw: bool = True) -> None:
         """For the thread that saves, between saves: a thaw in mid-save would spoil the image."""
         with self._job.gate:
-            if self._job.lapsed and self._holds():
-                self._job.lapsed = False
+            if self._job.lapsed and self._holds() and self._job.end_lapse():
                 log.warning("the lease is renewed")
                 if thaw:
                     self._job.thaw()
