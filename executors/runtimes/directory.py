@@ -15,6 +15,7 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,17 @@ def make_if_missing(path: Path, spec: JobSpec) -> None:
             if not folder.is_dir():
                 folder.mkdir(0o700, exist_ok=True)
                 folder.chmod(folder.stat().st_mode & stat.S_ISGID | 0o777 & ~spec.umask)
+
+
+@dataclass
+class OthersFiles:
+    """What belongs to other users in a directory, and so never makes way for the image's."""
+
+    paths: list[Path] = field(default_factory=list)
+    edited: list[str] = field(default_factory=list)
+    """Those that differ from the image's, and that the job cannot have written."""
+    in_doubt: list[str] = field(default_factory=list)
+    """Those that the job may have written, or in whose place it needs something of another kind."""
 
 
 class Directory:
@@ -116,16 +128,39 @@ class Directory:
         yield
         self.keep()
 
-    def swap(self, tree: Tree, exempt: Exempt, rested_ns: int | None) -> Path | None:
-        """Make it hold what the image does. Return where its other contents went, if it had any.
+    def find_others_files(self, tree: Tree, exempt: Exempt) -> OthersFiles:
+        """For a `swap`. Without a record, only its uid shows that a file is not the job's."""
+        streams = {str(self._at(it.path)): it for it in tree.streams if it.path not in exempt}
+        own, found = {self._owner.uid, self._lock.file_owner()}, OthersFiles()
+        kept: dict[str, Entry] = {}
+        with rights.of(self._owner):
+            for entry in self._contents(exempt):
+                stream = streams.get(entry.path)
+                in_both = stream and stream.kind == entry.kind == "folder"
+                if entry.uid in own or entry.kind == "absent" or in_both:
+                    continue
+                kept[entry.path] = entry
+                for folder in map(str, Path(entry.path).parents):
+                    if folder in streams and streams[folder].kind != "folder":
+                        kept[folder] = look(folder)  # It cannot make way with that in it.
+        found.paths = list(map(Path, kept))
+        expected = [streams[path] for path in kept.keys() & streams.keys()]
+        lacking = tree.lacking(self._owner, expected, self.path, modes=False)
+        with rights.of(self._owner):
+            for stream in lacking:
+                entry = kept[str(self._at(stream.path))]
+                writable = os.access(entry.path, os.W_OK, effective_ids=True)
+                doubtful = entry.kind != stream.kind or (entry.kind == "file" and writable)
+                (found.in_doubt if doubtful else found.edited).append(entry.path)
+        return found
 
-        If the job has not run since `rested_ns`, then what is newer is somebody else's, and stays.
-        """
-        if rested_ns is not None:
-            with rights.of(self._owner):
-                found = (each for each in self._contents(exempt) if each.kind != "folder")
-                newer = [Path(each.path) for each in found if each.mtime_ns > rested_ns]
-            exempt = Exempt(exempt.paths | Exempt.within(self.path, newer).paths)
+    def newer_than(self, time_ns: int, exempt: Exempt) -> list[Path]:
+        with rights.of(self._owner):
+            found = (each for each in self._contents(exempt) if each.kind != "folder")
+            return [Path(each.path) for each in found if each.mtime_ns > time_ns]
+
+    def swap(self, tree: Tree, exempt: Exempt) -> Path | None:
+        """Make it hold what the image does. Return where its other contents went, if it had any."""
         streams = {each.path: each for each in tree.streams if each.path not in exempt}
         leaves = [each for each in streams.values() if each.kind != "folder"]
         lacking = tree.lacking(self._owner, leaves, self.path)

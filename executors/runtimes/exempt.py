@@ -28,6 +28,9 @@ class Exempt:
         inner = (path.relative_to(folder) for path in paths if path.is_relative_to(folder))
         return cls(frozenset(map(bytes, inner)))
 
+    def plus(self, folder: Path, paths: Iterable[Path]) -> "Exempt":
+        return Exempt(self.paths | self.within(folder, paths).paths)
+
     def __contains__(self, path: object) -> bool:
         assert isinstance(path, bytes)
         names: list[bytes] = path.split(b"/")

@@ -16,7 +16,7 @@ from decamp.events.reports import Blame
 from decamp.events.values import Model
 from decamp.executors import processes
 from decamp.executors.failures import Failed, printable
-from decamp.executors.files import job_files
+from decamp.executors.files import job_files, retention
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import Site
@@ -53,6 +53,7 @@ class Place:
         self._job, self._order, self._spec, self._site = job, order, order.spec, site
         self._member, self._anew = order.member, order.image is None
         self._directories: list[Directory] = []
+        self._swapped_out: list[str] = []
         self.files = job.files = job.files or JobFiles(job.folder, order, site)
         self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
 
@@ -98,7 +99,9 @@ class Place:
                 self.runtime.unpack(self._job.folder.spool)
                 self._job.folder.discard_spool()
             elsewhere = self._elsewhere(declared.annexes)
-            for remark in self.files.restore(store, manifest, declared, elsewhere):
+            for remark in self.files.restore(
+                store, manifest, declared, elsewhere, self._swapped_out
+            ):
                 self.remark(remark)
         taken = {_RUNTIME, *job_files.STREAMS, *(each.tree for each in carried)}
         return trees.without(manifest, taken)
@@ -184,10 +187,32 @@ class Place:
                 filling.enter_context(directory.being_filled(exempt))
             return
         directory.insist_on_no_overlap(self._exempt(path), Blame.PASSING)
-        rested = not apart and self.files.has_rested(manifest)
-        rested_ns = int(manifest.created * 1e9) if rested else None
-        if aside := directory.swap(tree, self._exempt(path), rested_ns):
-            self.remark(f"what else {path} held has been moved to {aside}")
+        exempt = self._exempt(path)
+        if not apart and self.files.has_rested(manifest):  # What is newer is somebody else's.
+            newer = directory.newer_than(int(manifest.created * 1e9), exempt)
+            exempt = exempt.plus(directory.path, newer)
+        self._swap(directory, tree, exempt)
+
+    def _swap(self, directory: Directory, tree: Tree, exempt: Exempt) -> None:
+        """With no record of who wrote what, all of the owner's files go back."""
+        others, owner = directory.find_others_files(tree, exempt), self._spec.owner
+        if others.in_doubt and not self._order.accept_files:
+            message = (
+                f"other users' files differ from those that the job needs: {_some(others.in_doubt)}"
+                "; move them away, or go on regardless with `decamp resume --accept-files`"
+            )
+            raise Failed("files_changed", message, Blame.CHANGED)
+        if differing := others.in_doubt + others.edited:
+            self.remark(f"other users' files have changed, and stay so: {_some(differing)}")
+        if aside := directory.swap(tree, exempt.plus(directory.path, others.paths)):
+            self.remark(f"what else {directory.path} held has been moved to {aside} for a week")
+            self._swapped_out.append(str(aside))
+            state_dir = self._job.folder.path.parent.parent
+            with rights.of(owner):
+                sealed = retention.seal(str(aside))
+            if not self._site.drill:
+                retention.note(state_dir, [sealed], owner)
+                retention.sweep(state_dir, time.time(), owner)
 
     def _elsewhere(self, tracked: Collection[str]) -> list[Path | str]:
         """The annexes, and the directories that are not tracked, each under both its names."""
@@ -224,7 +249,7 @@ class Place:
         if not others_in:
             return exempt
         inner = annexes.at_work_within(others_in, exempt, self._spec.owner)
-        return Exempt(exempt.paths | Exempt.within(others_in, inner).paths)
+        return exempt.plus(others_in, inner)
 
     @contextlib.contextmanager
     def _using(self, path: str, blame: Blame) -> Iterator[None]:
@@ -236,6 +261,10 @@ class Place:
                 "that user must be able to create it and write to it on this node"
             )
             raise Failed("bad_directory", message, blame) from error
+
+
+def _some(paths: Collection[str]) -> str:
+    return ", ".join(sorted(paths)[:5])
 
 
 def _real(path: str) -> Path:

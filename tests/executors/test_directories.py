@@ -4,11 +4,13 @@ import fcntl
 import os
 import shutil
 import stat
+import time
 
 import pytest
 
 from decamp.events.model import Owner
 from decamp.events.reports import Blame, Phase
+from decamp.executors.files import retention
 from decamp.executors.images import keys
 from decamp.executors.runtimes import annexes
 from support import files
@@ -116,6 +118,7 @@ def test_with_no_record_an_older_checkpoint_brings_back_its_own_files_and_destro
     (private := bench.folder / "private").mkdir(0o755)
     (work / "deep").rename(work / "results")
     (work / "deep").symlink_to(private)
+    os.lchown(work / "deep", NOBODY.uid, NOBODY.gid)
     before = contents(work)
     abandoned = bench.member(b, rewriter.spec)
     assert abandoned.prepare(image).phase is Phase.PREPARED
@@ -132,6 +135,59 @@ def test_with_no_record_an_older_checkpoint_brings_back_its_own_files_and_destro
     assert contents(aside).items() <= before.items()
     assert {"journal", "held", "deep", "results/sealed/inside"} <= contents(aside).keys()
     assert not list(private.iterdir())
+
+
+def write_as_a_colleague(path, text, mode=0o644):
+    path.unlink(missing_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    os.chown(path, 65000, 65000)
+
+
+@pytest.mark.parametrize("pair", ["untracked"], indirect=True)
+def test_with_no_record_other_users_files_stay_and_the_owners_are_kept_for_a_week(
+    bench, pair, work
+):
+    a, b = pair
+    write_as_a_colleague(work / "notes", "first")
+    job = Obedient(a, cwd=str(work), directories=(str(work),), owner=NOBODY)
+    job.do("Path('total').write_text('1')")
+    image = job.save()
+    job.do("Path('total').write_text('2'); os.mkdir('later'); Path('later/own').write_text('2')")
+    job.member.stop()
+    theirs = dict.fromkeys(("notes", "review", "later/plot"), "a colleague's")
+    for name, text in theirs.items():
+        write_as_a_colleague(work / name, text)
+
+    remark = job.restore(b, image)
+    (aside,) = bench.folder.glob(".work.decamp/replaced-*")
+    assert files.contents(work) == theirs | {"total": "1"}
+    assert files.contents(aside) == {"total": "2", "later/own": "2"}
+    assert f"stay so: {work / 'notes'}" in remark and f"{aside} for a week" in remark
+
+    assert str(aside) in job.move(a)  # So the node that made it need not be the one to remove it.
+    a.host.call(retention.sweep, a.state_dir, time.time())
+    assert aside.exists()
+    a.host.call(retention.sweep, a.state_dir, time.time() + retention.KEPT_FOR)
+    assert not aside.exists() and files.contents(work) == theirs | {"total": "1"}
+
+
+@pytest.mark.parametrize("pair", ["untracked"], indirect=True)
+def test_with_no_record_a_job_waits_for_another_users_file_that_it_may_have_written(
+    bench, pair, work
+):
+    a, b = pair
+    write_as_a_colleague(work / "table", "1", 0o666)
+    job = Obedient(a, cwd=str(work), directories=(str(work),), owner=NOBODY)
+    image = job.save()
+    job.do("Path('table').write_text('2'); Path('later').touch()")
+    job.member.stop()
+    before = contents(work)
+    failure = job.prepare(b, image).failure
+    assert (failure.code, failure.blame) == ("files_changed", Blame.CHANGED)
+    assert str(work / "table") in failure.message and contents(work) == before
+    assert bench.member(b, job.spec).prepare(image, accept_files=True).phase is Phase.PREPARED
+    assert files.contents(work) == {"table": "2"}
 
 
 @pytest.mark.parametrize("pair", ["tracked"], indirect=True)
