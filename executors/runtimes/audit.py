@@ -1,12 +1,15 @@
-"""What CRIU has opened for a container, against what its owner could have opened.
+"""What CRIU has opened for a job, against what its owner could have opened.
 
 CRIU reopens files as root, by path. What a container's paths lead to is the owner's to choose anew
-on each node, by its rootfs and its mounts, so the same path proves nothing.
+on each node, by its rootfs and its mounts, so the same path proves nothing. On the host, that holds
+below any folder that the owner can write to, since another user's file may be renamed to there.
 """
 
+import contextlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 
 from decamp.events.model import Owner
@@ -17,8 +20,23 @@ _OURS = tuple(sandbox.ROOT / name for name in ("proc", "sys", "dev"))
 _DELETED = " (deleted)"
 
 
-def undue(pids: Iterable[int], owner: Owner) -> list[str]:
-    """The container's names for those files and folders that the owner has no right to."""
+def undue_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
+    """Elsewhere, a set-id program may rightly hold what the owner could not open."""
+
+    @cache
+    def is_exposed(folder: Path) -> bool:
+        if folder != folder.parent and is_exposed(folder.parent):
+            return True
+        with rights.of(owner), contextlib.suppress(OSError):
+            own = folder.stat().st_uid == owner.uid
+            return own or os.access(folder, os.W_OK, effective_ids=True)
+        return False
+
+    return undue(pids, owner, lambda name: is_exposed(Path(name).parent))
+
+
+def undue(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = bool) -> list[str]:
+    """The job's names for those files and folders that the owner has no right to."""
     if not owner.uid:
         return []
     found = set()
@@ -30,7 +48,8 @@ def undue(pids: Iterable[int], owner: Owner) -> list[str]:
             theirs = place.is_relative_to(sandbox.ROOT) and not any(
                 map(place.is_relative_to, _OURS)
             )
-            if theirs and not _is_due(link, name := sandbox.outside(str(place)), use, owner):
+            name = sandbox.outside(str(place))
+            if theirs and only(name) and not _is_due(link, name, use, owner):
                 found.add(name)
     return sorted(found)
 

@@ -8,7 +8,7 @@ from decamp.events.model import JobSpec
 from decamp.executors.failures import Failed
 from decamp.executors.folder import Site
 from decamp.executors.job import Job
-from decamp.executors.runtimes import launch, rights, sandbox
+from decamp.executors.runtimes import audit, launch, rights, sandbox
 
 
 class Runtime(ABC):
@@ -71,6 +71,12 @@ class OnHost(Runtime):
             sandbox.open_log(spec, confined=True).close()
             with sandbox.open_log(spec) as file:
                 sandbox.bind(file.fileno(), spec.log, spec.owner)
+
+    def restored(self) -> None:
+        # The init has mapped our own interpreter, which may be out of the owner's reach.
+        if undue := audit.undue_on_host(self._job.pids()[1:], owner := self._spec.owner):
+            message = f"on this node, user {owner.uid} may not open what the job had open"
+            raise Failed("paths_redirected", f"{message}: {', '.join(undue[:5])}")
 
     def launch(self, env: dict[str, str]) -> int:
         root = sandbox.ROOT if self._site.sandboxed else None

@@ -1,4 +1,4 @@
-"""Symbolic links on the paths that CRIU uses as root, with real CRIU."""
+"""Links and renames on the paths that CRIU uses as root, with real CRIU."""
 
 import os
 import socket
@@ -28,20 +28,25 @@ HOLDS = {
 }
 
 SWAPPING_CRIU = """#!/bin/sh
-cd {folder}
-if [ -e swap ]; then rm swap; mv own moved; ln -s private own; fi
+if [ -e {swap} ]; then (cd {folder}; . {swap}; rm {swap}); fi
 exec {criu} "$@"
 """
 
 
-@pytest.mark.parametrize("held", HOLDS)
-def test_a_folder_that_is_swapped_for_a_link_after_the_checks_leads_criu_nowhere(bench, held):
+@pytest.fixture
+def node(bench):
+    """Its CRIU first runs the script `swap`, once, when all checks are over."""
     need_criu()
-    folder = bench.folder
-    (criu := folder / "bin/criu").parent.mkdir()
-    criu.write_text(SWAPPING_CRIU.format(folder=folder, criu=program("criu")))
+    (criu := bench.folder / "bin/criu").parent.mkdir()
+    places = {"folder": bench.folder, "swap": bench.folder / "swap", "criu": program("criu")}
+    criu.write_text(SWAPPING_CRIU.format(**places))
     criu.chmod(0o755)
-    node = bench.start("a", env={"PATH": f"{criu.parent}:{os.environ['PATH']}"})
+    return bench.start("a", env={"PATH": f"{criu.parent}:{os.environ['PATH']}"})
+
+
+@pytest.mark.parametrize("held", HOLDS)
+def test_a_folder_that_is_swapped_for_a_link_leads_criu_nowhere(bench, node, held):
+    folder = bench.folder
     spec = bench.spec(python_for_all(), "-c", HOLDING.format(HOLDS[held]), owner=NOBODY)
     source = bench.member(node, spec).start()
     bench.await_progress()
@@ -49,7 +54,7 @@ def test_a_folder_that_is_swapped_for_a_link_after_the_checks_leads_criu_nowhere
     (private := folder / "private").mkdir(0o700)
     with socket.create_server(str(private / "name"), family=socket.AF_UNIX):
         os.utime(private, ns=(0, 0))
-        (folder / "swap").touch()
+        (folder / "swap").write_text("mv own moved; ln -s private own")
         report = bench.member(node, spec).prepare(image)
     assert (folder / "own").is_symlink()
     assert private.stat().st_mtime_ns == 0 and (private / "name").stat().st_uid == 0
@@ -59,6 +64,18 @@ def test_a_folder_that_is_swapped_for_a_link_after_the_checks_leads_criu_nowhere
     (folder / "moved").rename(folder / "own")
     bench.member(node, spec).start(image)
     bench.assert_counted()
+
+
+def test_a_job_is_not_given_anothers_file_that_is_renamed_to_its_path(bench, node):
+    holds = "held = open('own/notes', 'a'); " + HOLDS["deleted-file"].replace("held", "other")
+    spec = bench.spec(python_for_all(), "-c", HOLDING.format(holds), owner=NOBODY)
+    source = bench.member(node, spec).start()
+    bench.await_progress()
+    image = source.save(final=True).image
+    (bench.folder / "swap").write_text("umask 77; echo secret > theirs; mv theirs own/notes")
+    failure = bench.member(node, spec).prepare(image).failure
+    assert failure.code == "paths_redirected" and "own/notes" in failure.message
+    assert not list(bench.folder.glob("own/gone*"))  # CRIU has cleared up after itself.
 
 
 THROUGH_A_LINK = """
