@@ -10,7 +10,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from decamp.events.reports import Blame
@@ -112,21 +111,23 @@ def restore(
 
 def _take_steps(job: Job, steps: criu_rpc.Restore, meanwhile: Callable[[], None]) -> None:
     """CRIU uses the job's paths from its first namespace to its last clean-up."""
-    if not (init := steps.run_until(criu_rpc.NAMESPACES_MADE)):
+    if not steps.run_until(criu_rpc.NAMESPACES_MADE):
         return
-    conclude: Callable[[], object] = steps.abandon
     try:
-        replace(job.folder.init, processes.read(init, "stat"))
+        replace(job.folder.init, processes.read(steps.init, "stat"))
         with job.gate:
-            sandbox.mount_proc(init)
+            sandbox.mount_proc(steps.init)
         with _without_links(job, steps):
-            mapped = steps.run_until(criu_rpc.MEMORY_MAPPED)
-        if mapped:
-            meanwhile()
-            conclude = partial(steps.run_until, None)
-    finally:
+            if not steps.run_until(criu_rpc.MEMORY_MAPPED):
+                return
+        meanwhile()
+    except Exception:
         with _without_links(job, steps):
-            conclude()
+            steps.abandon()
+        raise
+    with _without_links(job, steps):
+        steps.run_until(criu_rpc.CLEANED_UP)
+    steps.run_until(None)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from decamp.executors.methods import protobuf
 
-NAMESPACES_MADE, MEMORY_MAPPED = b"setup-namespaces", b"post-restore"
+NAMESPACES_MADE, MEMORY_MAPPED, CLEANED_UP = b"setup-namespaces", b"post-restore", b"pre-resume"
 
 _TYPE, _RESTORE, _NOTIFY = 1, 2, 6
 _REQUEST_OPTIONS, _REQUEST_GO_ON = 2, 3
@@ -33,19 +33,22 @@ class Restore:
         options = protobuf.field(_OPTION_IMAGES, self._images) + protobuf.field(_OPTION_NOTIFY, 1)
         self._next = protobuf.field(_TYPE, _RESTORE) + protobuf.field(_REQUEST_OPTIONS, options)
         self._concluded = False
+        self.init = 0
+        """The pid of the new init, once it is there."""
         self.cut_short = False
         """CRIU has ended without a result, so the processes that it made may still be at work."""
 
-    def run_until(self, step: bytes | None) -> int | None:
-        """Return the new init's pid with CRIU waiting at that step, or None if CRIU has ended."""
+    def run_until(self, step: bytes | None) -> bool:
+        """Return True with CRIU waiting at that step, or False once it has ended."""
         while not self._concluded:
             response = self._exchange()
             self.cut_short = not response
             self._concluded = protobuf.numbers(response).get(_TYPE) != _NOTIFY
             announced = protobuf.part(response, _RESPONSE_STEP)
+            self.init = protobuf.numbers(announced).get(_STEP_INIT, self.init)
             if protobuf.part(announced, _STEP_NAME) == step:
-                return protobuf.numbers(announced)[_STEP_INIT]
-        return None
+                return True
+        return False
 
     def abandon(self) -> None:
         """Have CRIU remove what it has made, unless it has ended."""
