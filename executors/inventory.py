@@ -16,7 +16,6 @@ import pynvml
 
 from decamp.events.model import Gpu, Host
 from decamp.executors.mount_table import unescape
-from decamp.executors.runtimes import symlinks
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +100,6 @@ def probe_criu() -> tuple[str | None, str]:
     if status:
         fix = "it needs a kernel with checkpoint support and, in a container, full privileges"
         return None, f"`criu check` fails: {_complaint(status, said)}; {fix}"
-    if too_old := symlinks.obstacle():
-        return None, too_old
     return found[1], ""
 
 

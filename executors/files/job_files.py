@@ -72,17 +72,11 @@ class JobFiles:
         return manifest.final and manifest.v >= 3 and not self._runs_since()
 
     def restore(
-        self,
-        store: Store,
-        manifest: Manifest,
-        declared: Declared,
-        elsewhere: Iterable[Path | str],
-        swapped_out: Iterable[str],
+        self, store: Store, manifest: Manifest, declared: Declared, elsewhere: Iterable[Path | str]
     ) -> list[str]:
         """Put the image's files right on this node, and return what its owner should be told.
 
-        `elsewhere` has the paths that are put right in another way, and `swapped_out` the
-        folders in which that has set files aside.
+        `elsewhere` has the paths that are put right in another way.
         """
         if (index := self._index) is None:
             if self._spec.directories and self._purpose(manifest) == "run":
@@ -119,7 +113,7 @@ class JobFiles:
             )
         if target.purpose == "run":
             of_others.update(restore.folders_set_aside(plan.of_others))
-            if kept := self._retain((set(aside) - of_others).union(swapped_out)):
+            if kept := self._retain(set(aside) - of_others):
                 self._announce(store, self._this_run(target.mounts, written))
                 remarks.append(
                     f"its later files are kept for a week in {_some(kept, _FOLDERS_NAMED)}"

@@ -16,7 +16,7 @@ from decamp.events.reports import Blame
 from decamp.events.values import Model
 from decamp.executors import processes
 from decamp.executors.failures import Failed, printable
-from decamp.executors.files import job_files, retention
+from decamp.executors.files import job_files
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.folder import Site
@@ -53,7 +53,6 @@ class Place:
         self._job, self._order, self._spec, self._site = job, order, order.spec, site
         self._member, self._anew = order.member, order.image is None
         self._directories: list[Directory] = []
-        self._swapped_out: list[str] = []
         self.files = job.files = job.files or JobFiles(job.folder, order, site)
         self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
 
@@ -99,9 +98,7 @@ class Place:
                 self.runtime.unpack(self._job.folder.spool)
                 self._job.folder.discard_spool()
             elsewhere = self._elsewhere(declared.annexes)
-            for remark in self.files.restore(
-                store, manifest, declared, elsewhere, self._swapped_out
-            ):
+            for remark in self.files.restore(store, manifest, declared, elsewhere):
                 self.remark(remark)
         taken = {_RUNTIME, *job_files.STREAMS, *(each.tree for each in carried)}
         return trees.without(manifest, taken)
@@ -195,7 +192,7 @@ class Place:
 
     def _swap(self, directory: Directory, tree: Tree, exempt: Exempt) -> None:
         """With no record of who wrote what, all of the owner's files go back."""
-        others, owner = directory.find_others_files(tree, exempt), self._spec.owner
+        others = directory.find_others_files(tree, exempt)
         if others.in_doubt and not self._order.accept_files:
             message = (
                 f"other users' files differ from those that the job needs: {_some(others.in_doubt)}"
@@ -205,14 +202,10 @@ class Place:
         if differing := others.in_doubt + others.edited:
             self.remark(f"other users' files have changed, and stay so: {_some(differing)}")
         if aside := directory.swap(tree, exempt.plus(directory.path, others.paths)):
-            self.remark(f"what else {directory.path} held has been moved to {aside} for a week")
-            self._swapped_out.append(str(aside))
-            state_dir = self._job.folder.path.parent.parent
-            with rights.of(owner):
-                sealed = retention.seal(str(aside))
-            if not self._site.drill:
-                retention.note(state_dir, [sealed], owner)
-                retention.sweep(state_dir, time.time(), owner)
+            self.remark(
+                f"what else {directory.path} held has been moved to {aside}; it may hold your own "
+                "edits, so it stays until you remove it"
+            )
 
     def _elsewhere(self, tracked: Collection[str]) -> list[Path | str]:
         """The annexes, and the directories that are not tracked, each under both its names."""

@@ -145,9 +145,7 @@ def write_as_a_colleague(path, text, mode=0o644):
 
 
 @pytest.mark.parametrize("pair", ["untracked"], indirect=True)
-def test_with_no_record_other_users_files_stay_and_the_owners_are_kept_for_a_week(
-    bench, pair, work
-):
+def test_with_no_record_other_users_files_stay_and_the_owners_are_kept_aside(bench, pair, work):
     a, b = pair
     write_as_a_colleague(work / "notes", "first")
     job = Obedient(a, cwd=str(work), directories=(str(work),), owner=NOBODY)
@@ -163,13 +161,10 @@ def test_with_no_record_other_users_files_stay_and_the_owners_are_kept_for_a_wee
     (aside,) = bench.folder.glob(".work.decamp/replaced-*")
     assert files.contents(work) == theirs | {"total": "1"}
     assert files.contents(aside) == {"total": "2", "later/own": "2"}
-    assert f"stay so: {work / 'notes'}" in remark and f"{aside} for a week" in remark
+    assert f"stay so: {work / 'notes'}" in remark and str(aside) in remark
 
-    assert str(aside) in job.move(a)  # So the node that made it need not be the one to remove it.
-    a.host.call(retention.sweep, a.state_dir, time.time())
+    b.host.call(retention.sweep, b.state_dir, time.time() + retention.KEPT_FOR)
     assert aside.exists()
-    a.host.call(retention.sweep, a.state_dir, time.time() + retention.KEPT_FOR)
-    assert not aside.exists() and files.contents(work) == theirs | {"total": "1"}
 
 
 @pytest.mark.parametrize("pair", ["untracked"], indirect=True)
