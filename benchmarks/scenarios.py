@@ -181,12 +181,15 @@ def leave_untouched(job: Job) -> list[int]:
     def reclaim_is_ruled_on() -> bool:
         return any(each["rule"] == "default-spot-reclaim" for each in fleet.story("train"))
 
+    def put_in_force(rules: str) -> None:
+        (fleet.folder / "new-rules").write_text(rules)
+        (fleet.folder / "new-rules").replace(fleet.folder / "rules.yaml")
+
     fleet = job.fleet
     job.wait_for(job.steps)
     # A suspend would kill the ranks, so the engine has no rules until `status` shows the refusal.
     say(f"status says: {wait_for(refusal, 'status to show the refusal', TWO_HEARTBEATS)}")
-    (fleet.folder / "new-rules").write_text(WITH_TIMER)
-    (fleet.folder / "new-rules").replace(fleet.folder / "rules.yaml")
+    put_in_force(WITH_TIMER)
     job.wait_for(timer_is_due)
     job.trains()
     fleet.decamp("notify", "spot.reclaim", f"--node={job.status()['node']}", "--deadline=10m")
@@ -194,6 +197,10 @@ def leave_untouched(job: Job) -> list[int]:
     job.trains()
     say("it trains on after a timer and a reclaim")
     assert refusal(), "status no longer shows the refusal"
+    # Once its ranks have exited, the launcher alone could be saved.
+    fleet.decamp("node", "uncordon", job.status()["node"])
+    put_in_force(NO_RULES)
+    job.wait_for(lambda: "often" not in fleet.status()["rules"]["names"])
     status = job.finish()
     assert status["epoch"] == 1 and not status["last_checkpoint"], "the job has been saved"
     return list(range(STEPS))

@@ -164,7 +164,7 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
         _wait(fleet, job, way, "pausing before it is started again", settled=False)
         return
     if waits_for := leases.in_the_way(fleet, job):
-        _wait(fleet, job, way, waits_for, settled=False)
+        _wait(fleet, job, way, waits_for, settled=leases.shows_live_copy(fleet, job))
         return
     if job.recalling and not (way.may_start_cold and fleet.now >= doubt_due):
         _wait(fleet, job, way, "looking in the store for its checkpoints", settled=False)

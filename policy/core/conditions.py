@@ -40,11 +40,12 @@ def closes_at(fleet: Fleet, condition: Condition) -> Instant | None:
     if condition.runs is not None or condition.gpu or condition.kind == "node.silent":
         return None
     deadline = condition.deadline
+    at_once = min(condition.since, fleet.now)  # An earlier leader's clock may have been ahead.
     if deadline is None or condition.kind not in _SCHEDULED:
-        return condition.since
+        return at_once
     leads = [rule.before for rule in fleet.rules.on(condition.kind) if rule.do != "ignore"]
     if None in leads:
-        return condition.since
+        return at_once
     return deadline - max((lead for lead in leads if lead is not None), default=_DEFAULT_LEAD)
 
 

@@ -48,7 +48,7 @@ def observe(fleet: Fleet, report: ErrandReport) -> None:
     elif report.failure or (chore.kind == "find" and not _found(fleet, job, chore, report)):
         return  # It stays owed.
     elif chore.kind == "recall":
-        rebuild.recalled(fleet, job, report, chore.numbers)
+        rebuild.recalled(fleet, job, report, chore)
     job.leases = [each for each in job.leases if each.lease.name not in chore.leases]
     job.chores.pop(report.serial, None)
     if chore.kind == "prune" and job.live:  # Nothing waits on it, so it needs no second look.

@@ -51,6 +51,13 @@ def in_the_way(fleet: Fleet, job: Job) -> str | None:
     return None
 
 
+def shows_live_copy(fleet: Fleet, job: Job) -> bool:
+    """Whether a copy that only the store has told of keeps renewing, so the wait may be long."""
+    watches = fleet.lease_watches.get(job.uid, {})
+    found = (it.lease.name for it in job.leases if not _is_given_up(job, it))
+    return any(name in watches and watches[name].renewing for name in found)
+
+
 def review(fleet: Fleet, job: Job) -> None:
     """Watch the leases of silent members, and those of copies that are not the job's run."""
     before = fleet.lease_watches.pop(job.uid, {})

@@ -19,9 +19,10 @@ _SERIAL_GAP = 1000
 _OUTDATED = ("recall", "prune")
 
 
-def recalled(fleet: Fleet, job: Job, report: ErrandReport, expected: tuple[int, ...] = ()) -> None:
-    """Add the checkpoints that our records lack, and drop the `expected` that the store lacks."""
+def recalled(fleet: Fleet, job: Job, report: ErrandReport, asked: Chore | None = None) -> None:
+    """Add the checkpoints that our records lack, and drop those on record that the store lacks."""
     stored = _by_number(report)
+    expected, drafts = (asked.numbers, asked.drafts) if asked else ((), ())
     source = job.run and job.run.source
     drilled = (each.numbers[0] for each in job.chores.values() if each.kind == "drill")
     spared = {
@@ -38,7 +39,8 @@ def recalled(fleet: Fleet, job: Job, report: ErrandReport, expected: tuple[int, 
         or _digests(each.images) == _digests(stored.get(each.number, ()))
     ]
     known = {each.number for each in job.checkpoints}
-    unsettled = runs.unanswered(job.run) if job.run else ()
+    unsettled = {*(runs.unanswered(job.run) if job.run else ())}
+    unsettled.update(it for it in drafts if not runs.is_final(job, stored.get(it, ())))
     for number, images in stored.items():
         if number not in known and number not in unsettled and runs.is_whole(job.spec, images):
             store, at = images[0].origin.host.store, report.created.get(number, fleet.now)
@@ -173,9 +175,12 @@ def enrol(fleet: Fleet, uid: str, spec: JobSpec) -> Job:
 
 def recall(fleet: Fleet, job: Job, store: str, highest_seen: int) -> None:
     job.serial = max(job.serial, highest_seen) + _SERIAL_GAP
+    drafts = {number for each in job.chores.values() for number in each.drafts}
+    if job.is_gang:
+        drafts.update(it.number for it in (job.doubt, job.run and job.run.draft) if it)
     job.chores = {serial: each for serial, each in job.chores.items() if each.kind not in _OUTDATED}
     expected = tuple(each.number for each in job.checkpoints if each.store == store)
-    job.chores[job.next_serial()] = Chore("recall", store, expected)
+    job.chores[job.next_serial()] = Chore("recall", store, expected, drafts=tuple(sorted(drafts)))
     job.litter = store
     fleet.touch(job)
 

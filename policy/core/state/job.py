@@ -83,6 +83,8 @@ class Chore:
     timeout: float | None = None
     leases: tuple[str, ...] = ()
     """Those that a prune deletes."""
+    drafts: tuple[int, ...] = ()
+    """For a recall, the saves that were under way. A gang's may be whole and not of one instant."""
 
     @property
     def awaited(self) -> bool:
