@@ -77,6 +77,7 @@ class Handshake:
             writing.parent.rmdir()
             # To answer a later request with this save would leave the other members waiting.
             if _request(asked) == mine:
+                saved.with_name("waits").touch()  # So that an exit soon after is the job's own.
                 saved.touch()
         # In short turns, since an upload may take longer than one collective call is allowed to.
         while not everyone(not saved.exists()):

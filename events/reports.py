@@ -107,6 +107,8 @@ class MemberReport(_Report):
     """128 plus the signal's number, if one killed it."""
     catches_sigterm: bool = False
     """With an exit: one of its processes had a handler for that signal."""
+    ended: Instant | None = None
+    """By the node's clock. The engine may read the report much later."""
     usage: Usage | None = None
     rivals: tuple[Lease, ...] = ()
     """The leases that it found in the store, and for which it was not prepared."""
@@ -133,6 +135,7 @@ class Success(Model):
     """A member has exited with 0. It leaves this beside its lease, in case its node is silent."""
 
     catches_sigterm: bool
+    ended: Instant | None = None
 
 
 class LeaseReport(_Report):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from typing import Any, NoReturn
 
 from decamp.events.reports import Blame, Phase
@@ -17,7 +18,7 @@ def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoR
     job.gate.acquire()
     if phase is Phase.STOPPED and (job.record.phase is Phase.RUNNING or job.let_go):
         with contextlib.suppress(ChildProcessError):  # Another shim's.
-            if (code := job.exit_code()) is not None:
+            if (code := job.exit_code()) is not None and not job.signals.interruption(code):
                 phase, result = Phase.EXITED, {"exit_code": code}
     job.kill()
     with contextlib.suppress(ChildProcessError):
@@ -27,7 +28,8 @@ def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoR
     if shutil.disk_usage(job.folder.path).free < 1024**2:
         job.folder.discard_data()
     record = job.record if serial is None else job.record.answering(serial)
-    job.write(record.but(phase=phase, catches_sigterm=job.catches_sigterm, **result))
+    result |= {"catches_sigterm": job.catches_sigterm, "ended": time.time()}
+    job.write(record.but(phase=phase, **result))
     job.folder.discard_data()
     os._exit(0)
 

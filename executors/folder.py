@@ -60,6 +60,7 @@ class Record(Model):
     remark: str = ""
     exit_code: int | None = None
     catches_sigterm: bool = False
+    ended: float | None = None
     gpus: tuple[str, ...] = ()
     lease: float | None = None
     """The length that `--lease` gave."""

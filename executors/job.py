@@ -22,6 +22,7 @@ from decamp.executors.methods.cuda import Cuda
 from decamp.executors.runtimes.directory_lock import DirectoryLock
 from decamp.executors.runtimes.init import MAY_EXIT
 from decamp.executors.runtimes.network import Network
+from decamp.executors.signals import Signals
 from decamp.executors.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class Job:
         """Its image held processes that had started CUDA."""
         self.catches_sigterm = False
         """One of its processes has been seen to, so even an exit with 0 may be that signal's."""
+        self.signals = Signals()
         self._handlers_due = 0.0
         self._frozen = False
 

@@ -16,8 +16,8 @@ from decamp.events.model import Lease
 from decamp.events.reports import Blame, Failure, Phase, Success
 from decamp.events.sources.systemd import is_shutting_down
 from decamp.executors.ending import end
-from decamp.executors.folder import read_uptime, replace
-from decamp.executors.images import ImageError, leases
+from decamp.executors.folder import Site, read_uptime, replace
+from decamp.executors.images import leases
 from decamp.executors.images.store import Store, open_store
 from decamp.executors.job import Job
 from decamp.executors.lease_term import RETRY, Term
@@ -49,6 +49,7 @@ class LeaseKeeper:
         self._term = Term(job.record.store_lease, job.record.lease)
         self._lock = threading.Lock()
         self._look_now = threading.Event()
+        self._site: Site | None = None
 
     def acquire(self, order: Prepare) -> None:
         """Before any of the job's files is touched. It ends the member if another may be alive."""
@@ -74,11 +75,10 @@ class LeaseKeeper:
 
     def honour_renewal(self, *, thaw: bool = True) -> None:
         """For the thread that saves, between saves: a thaw in mid-save would spoil the image."""
-        with self._job.gate:
-            if self._job.lapsed and self._holds() and self._job.end_lapse():
-                log.warning("the lease is renewed")
-                if thaw:
-                    self._job.thaw()
+        if self._job.lapsed and self._holds() and self._job.end_lapse():
+            log.warning("the lease is renewed")
+            if thaw:
+                self._job.thaw()
 
     def note_success(self) -> None:
         """On a silent node the job would pass for dead, and be run again."""
@@ -93,9 +93,9 @@ class LeaseKeeper:
         if job.catches_sigterm and (job.folder.last_resort.exists() or anyio.run(is_shutting_down)):
             return
         try:
-            success = Success(catches_sigterm=job.catches_sigterm)
+            success = Success(catches_sigterm=job.catches_sigterm, ended=time.time())
             leases.write_success(self._open_store(), lease, success)
-        except ImageError as error:
+        except Exception as error:  # Its exit is reported all the same.
             log.warning("the store does not take word of the job's success: %s", error)
 
     def _watch(self) -> None:
@@ -124,7 +124,7 @@ class LeaseKeeper:
                 self._renew(lease)
                 self._look_now.clear()
                 pause = lease.interval
-            except ImageError as error:
+            except Exception as error:  # The end of this thread would be the end of the job.
                 if pause:
                     log.warning("the store does not renew the lease: %s", error)
                 pause = 0.0
@@ -147,5 +147,10 @@ class LeaseKeeper:
             replace(self._job.folder.lease_ends, repr(self._term.ends).encode())
 
     def _open_store(self) -> Store:
-        site = self._job.folder.read_site()
+        """The one that it took its lease in, with the executor's newest credentials for that."""
+        site = self._site or self._job.folder.read_site()
+        with contextlib.suppress(OSError, ValueError):
+            if (newest := self._job.folder.read_site()).host.store == site.host.store:
+                site = newest
+        self._site = site
         return open_store(site.store, site.access, expect=site.host.store)

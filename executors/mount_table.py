@@ -22,6 +22,13 @@ def unmounted_above(folder: Path) -> Path | None:
     return None if nearest in mounted else nearest
 
 
+def is_ours(descriptor: int) -> bool:
+    """Whether the file was opened through a mount of this thread's namespace."""
+    about = Path(f"/proc/self/fdinfo/{descriptor}").read_bytes()
+    mounts = Path("/proc/thread-self/mountinfo").read_bytes().splitlines()
+    return about.partition(b"mnt_id:")[2].split()[0] in (each.split()[0] for each in mounts)
+
+
 def _points(table: Path, column: int) -> Iterator[Path]:
     with contextlib.suppress(OSError):
         for fields in map(bytes.split, table.read_bytes().splitlines()):

@@ -157,7 +157,7 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
     except ImageError as error:
         if known is None or error.failure.code != "store_unavailable":
             raise
-        log.warning("%s; to use a new store there, remove %s and restart the executor", error, file)
+        log.warning("%s; to use a new store there, stop the executor and remove %s", error, file)
         return location, known
 
 

@@ -33,6 +33,7 @@ from decamp.executors.methods.application import clear_marker
 from decamp.executors.runtimes import cgroup, init, visible_gpus
 from decamp.executors.saving import Saving
 from decamp.executors.shims import start_standby
+from decamp.executors.signals import LEFT
 from decamp.executors.start import METHODS, Start
 from decamp.executors.stopwatch import Stopwatch
 
@@ -44,11 +45,6 @@ _DEATH_THROES = 1.0
 _TEARDOWN = 3.0
 """How long a job that exits after its marker may take over that."""
 _LOOK_EVERY = 1.0
-_LEFT = Failure(
-    code="job_exited",
-    message="the job exited after saving itself, and its work is not done",
-    blame=Blame.PASSING,
-)
 
 
 @dataclass(frozen=True)
@@ -101,6 +97,9 @@ class Shim:
         job = self._job
         # What a held member's exit means depends on what becomes of its gang's save.
         if not self._held and (code := job.exit_code()) is not None:
+            clear_marker(job)  # It may answer a save that has been given up.
+            if failure := job.signals.interruption(code):
+                end(job, Phase.BROKEN, failure=failure)
             if code == 0 and job.record.phase is Phase.RUNNING:
                 self._lease.note_success()
             exited(job, code)
@@ -114,7 +113,7 @@ class Shim:
             self._carry_on(self._held, None)
             job.write(job.record.but(phase=Phase.RUNNING))
         if job.record.phase is Phase.RUNNING:
-            clear_marker(self._folder)  # It may answer a save that has been given up.
+            clear_marker(job)  # It may answer a save that has been given up.
             self._start.hooks.post_ready()
             job.note_handlers()
             if self._folder.last_resort.exists():
@@ -234,7 +233,7 @@ class Shim:
                 # A job that exits without waiting for its marker to go has not done its work.
                 job.thaw()
                 if job.exit_code(_TEARDOWN) is not None:
-                    end(job, Phase.BROKEN, serial, image=image, failure=failure or _LEFT)
+                    end(job, Phase.BROKEN, serial, image=image, failure=failure or LEFT)
                 self._waits_for_marker = True
             pause.saving.release()
         except Exception as error:

@@ -6,12 +6,14 @@ It goes to `layers/JOB-EPOCH-RANK/` in the state folder, and is removed when it 
 import contextlib
 import logging
 import os
+import shutil
 import stat
 from concurrent.futures import wait
 from pathlib import Path
 
 from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import Phase
+from decamp.executors import reserve
 from decamp.executors.failures import Failed
 from decamp.executors.files import retention
 from decamp.executors.folder import MemberFolder, Record, discard
@@ -30,6 +32,9 @@ def keep(folder: MemberFolder, last: Record, ending: Phase) -> None:
     saved = ending is Phase.SAVED or (last.image and last.image.final)
     if not ran or saved or not (folder.container / "layer/upper").exists():
         return
+    if _is_nearly_full(folder.path):
+        log.error("the container's layer is not kept, since the disk is nearly full")
+        return
     try:
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
         if kept := _keep(folder, spec.owner):
@@ -41,10 +46,17 @@ def keep(folder: MemberFolder, last: Record, ending: Phase) -> None:
 
 
 def sweep(state_dir: Path, now: float) -> None:
-    for kept in (state_dir / _LAYERS).glob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            if now >= kept.lstat().st_ctime + retention.KEPT_FOR:
+    """The oldest also make room for the saves of the jobs that still run."""
+    with contextlib.suppress(FileNotFoundError):
+        ages = {kept: kept.lstat().st_ctime for kept in (state_dir / _LAYERS).iterdir()}
+        for kept in sorted(ages, key=ages.__getitem__):
+            if now >= ages[kept] + retention.KEPT_FOR or _is_nearly_full(state_dir):
+                log.info("removing the kept layer %s", kept)
                 discard(kept)
+
+
+def _is_nearly_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < reserve.FOR_A_SAVE
 
 
 def _keep(folder: MemberFolder, owner: Owner) -> Path | None:

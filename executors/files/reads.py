@@ -8,6 +8,7 @@ import threading
 from collections.abc import Collection, Iterable
 
 from decamp.events.model import Owner
+from decamp.executors import mount_table
 from decamp.executors.files import fanotify
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import within
@@ -70,7 +71,7 @@ class Reads:
     def _judge(self, event: fanotify.FileEvent) -> None:
         if not (was := self._watched.get(event.status.st_ino)) or was.inode in self._settled:
             return
-        if not within(event.name, str(sandbox.ROOT)):  # Each of their reads would wake us.
+        if not _is_the_jobs(event):  # Each of other people's reads would wake us.
             self._events.forget(event.descriptor, fanotify.ACCESS)
             return
         if event.mask & _READ:
@@ -80,3 +81,8 @@ class Reads:
         # Once the job has written it anew, what it reads there is its own later work.
         self._events.forget(event.descriptor, _READ | fanotify.MODIFY)
         self._settled.add(was.inode)
+
+
+def _is_the_jobs(event: fanotify.FileEvent) -> bool:
+    """Every job's sandbox lies at the same path, but in a mount namespace of its own."""
+    return within(event.name, str(sandbox.ROOT)) and mount_table.is_ours(event.descriptor)

@@ -8,12 +8,13 @@ import time
 from decamp.events.manifest import Manifest
 from decamp.events.reports import Blame
 from decamp.events.values import format_duration
-from decamp.executors import processes
+from decamp.executors import processes, signals
 from decamp.executors.environment import environment
 from decamp.executors.failures import Failed
 from decamp.executors.folder import MemberFolder
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
+from decamp.executors.job import Job
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.runtimes import sandbox
 
@@ -21,9 +22,6 @@ START_PATIENCE = 10.0
 """How long after its start a job may still be setting up its signal handler."""
 SAVE_PATIENCE = 600.0
 
-_ASK_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-_PROMPTLY = 60.0
-"""An exit with 0 that comes later than this after any other signal is the job's own end."""
 _POLL = 0.01
 _BLOCKED_FOR_GOOD = 10
 """Polls in a row, since a signal may also be blocked in passing."""
@@ -38,9 +36,10 @@ class Application(Method):
             raise Failed("bad_signal", f"there is no signal {name}; use one like USR1", Blame.JOB)
         self._place.files.prepare_save([])
         handlers = self._await_handlers(signal.Signals[name])
-        clear_marker(job.folder)
+        clear_marker(job)
         _ask(job.folder)
         processes.send(handlers, signal.Signals[name])
+        job.signals.sent(name)
         asked = time.monotonic()
         while True:
             code = job.exit_code()  # Read first: it may save, and exit at once.
@@ -62,13 +61,11 @@ class Application(Method):
     def _exited(self, name: str, code: int, after: float) -> Failed:
         """Many programs take a signal for an order to stop, and exit with 0 half way through."""
         declined = not os.path.lexists(self._job.folder.asked)
-        if code == 0 and name not in _ASK_TO_STOP and (declined or after > _PROMPTLY):
+        late = after > signals.PROMPTLY
+        if code == 0 and name not in signals.ASK_TO_STOP and (declined or late):
             return Failed("job_exited", f"the job finished before it answered {name}")
-        message = (
-            f"the job exited with code {code} on {name}, and created no $DECAMP_SAVED; "
-            "have it save itself on that signal, or use the criu method"
-        )
-        return Failed("exited_on_signal", message, Blame.PASSING)
+        failure = signals.exited_on(name, code)
+        return Failed(failure.code, failure.message, failure.blame)
 
     def _await_handlers(self, number: signal.Signals) -> list[int]:
         """The topmost processes that the signal would not kill, once there are any."""
@@ -102,7 +99,7 @@ class Application(Method):
 
     def release(self) -> None:
         self._job.thaw()
-        clear_marker(self._job.folder)
+        clear_marker(self._job)
 
     def load(self, store: Store, manifest: Manifest) -> None:
         folder = self._job.folder
@@ -125,8 +122,11 @@ def _ask(folder: MemberFolder) -> None:
         os.close(os.open(folder.asked, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
 
 
-def clear_marker(folder: MemberFolder) -> None:
+def clear_marker(job: Job) -> None:
     """Let a job that is waiting for its marker to go, go on, and not find itself asked again."""
+    folder = job.folder
+    if os.path.lexists(folder.saved):
+        job.signals.answered(waits=os.path.lexists(folder.saved.with_name("waits")))
     for path in (folder.asked, folder.saved):
         for remove in (os.unlink, os.rmdir):
             with contextlib.suppress(OSError):

@@ -62,11 +62,11 @@ def shutdown_expected(fleet: Fleet, node: Node) -> bool:
     )
 
 
-def shutdown_near(fleet: Fleet, node: Node) -> bool:
-    """Whether its processes may have been told to stop by now, unless that is long overdue."""
+def shutdown_near(node: Node, at: Instant) -> bool:
+    """Whether its processes may have been told to stop by then, unless that is long overdue."""
     return any(
         -_SHUTDOWN_LATE_BY
-        <= (each.deadline or each.since) - fleet.now
+        <= (each.deadline or each.since) - at
         <= (math.inf if each.labels.get("shutdown") == "begun" else _SHUTDOWN_EARLY_BY)
         for each in node.conditions.values()
         if each.kind in _ENDS_IN_SHUTDOWN

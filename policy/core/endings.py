@@ -20,7 +20,9 @@ def as_interruption(fleet: Fleet, node: Node, report: MemberReport) -> MemberRep
     """
     if report.phase is not Phase.EXITED or not conditions.shutdown_expected(fleet, node):
         return report
-    if not (report.exit_code or (report.catches_sigterm and conditions.shutdown_near(fleet, node))):
+    # The report may have waited for the engine, and the node's clock may be wrong.
+    near = any(conditions.shutdown_near(node, at) for at in (fleet.now, report.ended) if at)
+    if not (report.exit_code or (report.catches_sigterm and near)):
         return report
     message = f"exited with code {report.exit_code} on {node.name}, which is being shut down"
     failure = Failure(code="shut_down", message=message, blame=Blame.PASSING)

@@ -97,6 +97,7 @@ def observe(fleet: Fleet, report: LeaseReport) -> MemberReport | None:
             phase=Phase.EXITED,
             exit_code=0,
             catches_sigterm=report.success.catches_sigterm,
+            ended=report.success.ended,
         )
     node, was = record.lease.node, (watch.renewing, watch.expired)
     if report.renewal != watch.renewal:

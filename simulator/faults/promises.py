@@ -44,7 +44,6 @@ class Promises:
         self._written_off: set[MemberId] = set()
         """Given up by a rule on silence, or on someone's word. They may yet be running."""
         self._condemned: set[MemberId] = set()
-        self._told_to_stop: set[MemberId] = set()
         self._lost_a_node: set[MemberId] = set()
         """The members of runs whose story says so."""
         self._may_start_cold: set[str] = set()
@@ -189,8 +188,6 @@ class Promises:
         self.excused.update(save for save, by in self._saved_by.items() if by & members)
 
     def _judge(self, command: Command) -> Iterator[str]:
-        if isinstance(command, Stop):
-            self._told_to_stop.add(command.member)
         match command:
             case Prepare(member=member) | Stop(member=member) if member.job in self.amnesia.misled:
                 self._sent_to.setdefault(member, command.node)
@@ -274,12 +271,12 @@ class Promises:
         return unknown or copy.id in self._written_off or self._is_abandoned(copy)
 
     def _is_abandoned(self, copy: Copy) -> bool:
-        """It was never told to run, and has been told to stop by way of a node that is silent."""
-        node = self._world.core.fleet.nodes.get(copy.node.name)
-        unheard = node is not None and (
-            node.silent or node.info.incarnation != copy.node.incarnation
-        )
-        return unheard and copy.id in self._told_to_stop and not _begun(copy)
+        """It was never told to run, and its start was given up while its node was out of touch."""
+        fleet = self._world.core.fleet
+        job, node = fleet.jobs.get(copy.id.job), fleet.nodes.get(copy.node.name)
+        given_up = not (job and job.run and job.run.epoch == copy.id.epoch)
+        unheard = node and (node.silent or node.info.incarnation != copy.node.incarnation)
+        return bool(unheard) and given_up and not _begun(copy)
 
     def _checkpoints(self, job: Job) -> Iterator[str]:
         was = self._newest_good.get(job.uid, 0)

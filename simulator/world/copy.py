@@ -150,7 +150,7 @@ class Copy:
         if self.phase is Phase.RUNNING and not self.frozen:
             self.exit_code = 0
             self._account.shut_down_on.setdefault(self.id.epoch, []).append(self.node.name)
-            self.end(Phase.EXITED, cause="shutdown", catches_sigterm=True)
+            self.end(Phase.EXITED, cause="shutdown", catches_sigterm=True, ended=self._local_time())
 
     def power_off(self, cause: str) -> None:
         if not self.phase.gone:

@@ -278,3 +278,25 @@ def test_a_job_that_exits_after_a_mere_checkpoint_has_not_succeeded(bench, node)
 def test_the_helper_does_not_vouch_for_an_exit_after_a_signal_that_asks_to_stop(bench, node):
     member = bench.member(node, bench.spec(sys.executable, "-c", FINISHING, signal="TERM")).start()
     assert member.save("application").failure.code == "exited_on_signal"
+
+
+@pytest.mark.parametrize(
+    ("before", "phase"), [("", Phase.BROKEN), ('touch "${DECAMP_SAVED%/*}/waits"', Phase.EXITED)]
+)
+def test_a_slow_exit_after_the_marker_is_a_success_only_for_a_job_that_says_it_waits(
+    bench, before, phase
+):
+    node = bench.start("a", env=bench.patched("signals", "it.PROMPTLY = 600"))
+    member = bench.member(node, bench.spec(*saver(before=before, after=f"{AWAIT_GO}; exit 0")))
+    assert member.start().save("application").phase is Phase.RUNNING
+    (bench.folder / "go").touch()
+    assert member.await_report(lambda report: report.phase.gone).phase is phase
+
+
+def test_an_exit_on_a_signal_that_asks_to_stop_is_no_success_after_its_save_is_given_up(bench):
+    node = bench.start("a", env=bench.patched("methods.application", "it.SAVE_PATIENCE = 0.2"))
+    slow = saver("TERM", before=f"{AWAIT_GO}; exit 0")
+    member = bench.member(node, bench.spec(*slow, signal="TERM")).start()
+    assert member.save("application").failure.code == "handshake_timeout"
+    (bench.folder / "go").touch()
+    assert member.await_phase(Phase.BROKEN).failure.code == "exited_on_signal"

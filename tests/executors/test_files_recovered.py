@@ -138,6 +138,7 @@ def test_a_large_file_that_was_replaced_or_deleted_is_waited_for_if_the_job_read
         job.do("Path('last').read_text()")
         image = job.save()
         (work / "last").read_text()  # As a colleague's evaluation would.
+        Obedient(a, name="j2", cwd=str(bench.folder)).do(f"Path('{work}/best').read_text()")
         job.do("Path('rows').write_text('2')")
         await_record(job, work / "rows")
         job.do("save('last', 'at step 2'); Path('best').write_text('step 2'); os.unlink('old')")

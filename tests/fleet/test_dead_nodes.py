@@ -113,6 +113,24 @@ def test_a_job_that_finishes_on_a_silent_node_has_succeeded_unless_a_shutdown_en
     fleet.wait_for_job("interrupted", state="running", node="b")
 
 
+def test_a_lease_stays_in_its_store_whatever_the_executor_is_given_later(fleet, chain):
+    fleet.kill("a")
+    (fleet.state_dir("a") / "site.json").unlink()
+    (renewal,) = fleet.store.glob("jobs/*/leases/*[0-9]")
+    renewal = renewal.with_suffix(".renewal")
+
+    def await_renewals():
+        seen = set()
+        wait_for(renewal.exists, "a renewal")
+        wait_for(lambda: seen.add(renewal.read_text()) or len(seen) > 2, "two more renewals")
+
+    await_renewals()
+    fleet.start_executor("a", "--store", fleet.folder / "new-store", *HEARTBEAT)
+    await_renewals()
+    assert not list((fleet.folder / "new-store").glob("jobs/*/leases/*"))
+    assert chain.is_unbroken()
+
+
 def test_a_job_does_not_outlive_both_its_shim_and_its_executor(fleet, chain):
     fleet.kill("a")
     init = fleet.hosts["a"].remembered(next(fleet.state_dir("a").glob("members/*/init.stat")))

@@ -1,8 +1,10 @@
 """A job's files through the engine, as its owner meets them."""
 
+import subprocess
 import sys
 
 from support.fleet import wait_for
+from support.jobs import python
 from support.programs import need_criu
 
 TRAIN = """
@@ -74,3 +76,31 @@ def test_a_job_waits_for_a_file_that_cannot_be_put_right_until_its_owner_accepts
     fleet.wait_for_job("reader", state="succeeded")
     assert fleet.decamp("logs", "reader").out.strip() == "new"
     assert "cold_start" not in [each["event"] for each in fleet.story("reader")]
+
+
+def test_a_job_whose_library_has_changed_waits_until_a_person_chooses(fleet):
+    need_criu()
+    fleet.start("a", rules="proof: false")
+    library = fleet.folder / "libbig.so"
+
+    def build(number):
+        source = f"const char table[20 << 20] = {{{number}}};"
+        command = ("gcc", "-shared", "-fPIC", "-xc", "-o", f"{library}~", "-")
+        subprocess.run(command, input=source.encode(), check=True)
+        library.with_name("libbig.so~").replace(library)
+
+    build(1)
+    script = f"import ctypes, time; ctypes.CDLL({str(library)!r}); print('began'); time.sleep(1e6)"
+    fleet.decamp("run", "--name=train", "--", *python(script))
+    wait_for(lambda: "began" in fleet.decamp("logs", "train").out, "its start")
+    fleet.decamp("suspend", "train")
+    (kept,) = fleet.decamp("checkpoints", "list", "--json").json()["checkpoints"]
+    build(2)
+
+    assert "libbig.so" in fleet.decamp("resume", "train", code=1).text
+    chosen = ("resume", "train", "--checkpoint", kept["number"])
+    assert "libbig.so" in fleet.decamp(*chosen, code=1).text
+    assert fleet.decamp("logs", "train").out.split() == ["began"]
+    fleet.decamp("resume", "train", "--cold")
+    wait_for(lambda: fleet.decamp("logs", "train").out.split() == ["began"] * 2, "a new start")
+    fleet.decamp("checkpoints", "verify", "train")

@@ -6,6 +6,7 @@ import subprocess
 from support.fleet import wait_for
 from support.jobs import python
 from support.lan import address_of, lan_fleet
+from support.ports import free_port
 
 SERVER = """
 import ctypes, errno, http.server, os, time
@@ -106,3 +107,14 @@ def test_a_server_moves_under_load_and_its_replicas_start_warm(tmp_path):
         run("newer", "a", "--warm-from", "server", versions={"model": "2"})
         assert len(lives("newer") - {life}) == 1
         assert "model" in fleet.decamp("explain", "newer").out
+
+
+def test_a_server_that_is_not_ready_yet_is_started_elsewhere_at_a_reclaim(fleet):
+    fleet.start("a", "b", rules="proof: false")
+    script = "echo >> starts; exec sleep 1000"
+    ready = f"--ready=http://127.0.0.1:{free_port()}/"
+    fleet.spawn("run", "run", "--name=web", "--node=a", ready, "--", "sh", "-c", script)
+    wait_for((starts := fleet.folder / "starts").exists, "its start")
+    fleet.decamp("notify", "spot.reclaim", "--node=a", "--deadline=2m")
+    wait_for(lambda: starts.read_text().count("\n") == 2, "a second start")
+    assert fleet.job("web")["node"] == "b"

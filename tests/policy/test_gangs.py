@@ -3,7 +3,8 @@
 import pytest
 
 from decamp.events.api import Rescan
-from decamp.events.commands import Activate, Orders, Prefetch, Prepare, Release, Save, Stop
+from decamp.events.commands import Activate, Orders, Prefetch, Prepare, Recall, Release, Save, Stop
+from decamp.events.model import Lease
 from decamp.events.notices import Notice
 from decamp.events.reports import Blame, Claim, Failure, MemberReport, Phase, Presence, Usage
 from decamp.policy.core import Core
@@ -295,3 +296,17 @@ def test_what_a_node_remarks_is_told_once():
     report = MemberReport(phase=Phase.PREPARED, answered=last.serial, remark="news", **known)
     bench.give(report, report)
     assert [each.message for each in bench.story("g", "remark")] == [f"rank 1 on {last.node}: news"]
+
+
+def test_a_save_that_was_never_committed_is_not_recalled_although_it_has_every_rank():
+    bench = Bench(rules())
+    for name in "abc":
+        bench.node(name, 1, address=f"{name}.net", features={Lease.FEATURE})
+    bench.run("g", members=2, gpus=1, reconnects=True)
+    bench.slow = on("b", Save)
+    bench.ask("checkpoint", "g")
+    bench.write(bench.unanswered[-1])  # Perhaps long after the other member has gone on.
+    bench.restart()
+    bench.notify("node.lost", node="b")
+    assert bench.commands(Recall)
+    assert not bench.checkpoints("g")

@@ -339,3 +339,23 @@ def test_a_server_that_is_not_ready_yet_may_go_on_loading_while_a_deadline_is_fa
     assert not bench.commands(Stop)
     bench.wait(1)
     assert bench.commands(Stop)
+
+
+def test_an_exit_in_a_shutdown_is_no_success_however_late_the_engine_reads_of_it():
+    bench = training(saves=1)
+    bench.slow = is_save
+    bench.notify("spot.reclaim", 30, node="a")
+    ended = bench.now + 30
+    bench.wait(3000)
+    bench.report("train", Phase.EXITED, exit_code=0, catches_sigterm=True, ended=ended)
+    assert bench.where("train") == ("running", "b")
+
+
+def test_a_reclaim_still_holds_for_a_new_leader_whose_clock_is_behind():
+    bench = training(saves=1)
+    bench.slow = is_save
+    bench.notify("spot.reclaim", 30, node="a")
+    bench.now -= 5
+    bench.restart()
+    bench.report("train", Phase.EXITED, exit_code=0, catches_sigterm=True)
+    assert bench.where("train") == ("running", "b")

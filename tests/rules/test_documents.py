@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict
 
+from decamp.rules import parse_rules
 from decamp.rules.documents import DocumentError, parse_document, read_document
 from decamp.rules.source import MAX_BYTES
 from decamp.rules.tree import MAX_DEPTH
@@ -260,3 +261,9 @@ def test_any_text_gives_a_value_or_problems_of_one_line_each(text):
     except DocumentError as error:
         assert len(str(error).splitlines()) == len(error.problems) > 0
         assert all(1 <= each.line <= text.count("\n") + 1 for each in error.problems)
+
+
+def test_a_rules_name_may_hold_a_joined_emoji():
+    name = "\U0001f469\u200d\U0001f52c"
+    rules = parse_rules(f"rules: [{{name: {name}, on: job.failed, do: ignore}}]")
+    assert name in [each.name for each in rules.rules]
