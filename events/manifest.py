@@ -86,6 +86,8 @@ class Stream(Model):
     mtime_ns: int = 0
     target: str = ""
     """A link's text, escaped. It may point anywhere, since nothing here follows it."""
+    attributes: dict[str, str] | None = None
+    """Its ACLs and `user.` attributes, in base 64."""
     chunks: tuple[Chunk, ...] = ()
 
     @property

@@ -13,7 +13,8 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.manifest import Manifest
-from decamp.executors.files import attributes, contents
+from decamp.executors import attributes
+from decamp.executors.files import contents
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import ancestors, parent, within

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from decamp.events.model import Owner
-from decamp.executors.files import attributes
+from decamp.executors import attributes
 from decamp.executors.files import scope as limits
 from decamp.executors.files.index import Entry, Use, fingerprint, look
 from decamp.executors.files.mounts import Mounts, ancestors

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from decamp.events.manifest import MAX_PATH, Stream, escape
 from decamp.events.model import Owner
+from decamp.executors import attributes
 from decamp.executors.images.chunks import Piece
 from decamp.executors.images.directory import opened
 from decamp.executors.images.errors import ImageError
@@ -66,7 +67,7 @@ class _Reader:
     def _entries(self, parent: int, name: bytes, path: bytes, shown: Path) -> Iterator[Entry]:
         seen = os.stat(name, dir_fd=parent, follow_symlinks=False)
         if stat.S_ISLNK(seen.st_mode):
-            yield _describe(path, seen, os.readlink(name, dir_fd=parent)), iter(())
+            yield _describe(path, seen, target=os.readlink(name, dir_fd=parent)), iter(())
             return
         if not (stat.S_ISDIR(seen.st_mode) or stat.S_ISREG(seen.st_mode)):
             log.warning("%r is left out of the image: it is no file, folder or link", str(shown))
@@ -78,11 +79,12 @@ class _Reader:
             # A hard link or a rename can bring in a file that the folder's owner may not read.
             if self._owner not in (0, status.st_uid) and not status.st_mode & stat.S_IROTH:
                 raise _unreadable(shown, "it is another user's private file; remove it, or copy it")
+            stream = _describe(path, status, attributes.read(descriptor))
             if stat.S_ISDIR(status.st_mode):
-                yield _describe(path, status), iter(())
+                yield stream, iter(())
                 yield from self.below(descriptor, path + b"/")
             else:
-                yield _describe(path, status), self._pieces(descriptor, status, shown)
+                yield stream, self._pieces(descriptor, status, shown)
 
     def _pieces(self, descriptor: int, status: os.stat_result, shown: Path) -> Iterator[Piece]:
         with _reading(shown):
@@ -109,13 +111,16 @@ def _read_piece(
         raise _changed(shown)
 
 
-def _describe(path: bytes, status: os.stat_result, target: bytes = b"") -> Stream:
+def _describe(
+    path: bytes, status: os.stat_result, found: dict[str, str] | None = None, target: bytes = b""
+) -> Stream:
     return Stream(
         name=escape(path),
         kind="link" if target else "folder" if stat.S_ISDIR(status.st_mode) else "file",
         mode=status.st_mode & 0o777,
         mtime_ns=status.st_mtime_ns,
         target=escape(target),
+        attributes=found,
     )
 
 
@@ -201,6 +206,9 @@ def _create(root: int, stream: Stream) -> None:
 def _finish(root: int, stream: Stream, owner: Owner | None) -> None:
     os.utime(stream.path, ns=(stream.mtime_ns,) * 2, dir_fd=root, follow_symlinks=False)
     if stream.kind != "link":
-        os.chmod(stream.path, stream.mode, dir_fd=root)
+        with opened(stream.path, _READ, root) as descriptor:
+            # With an ACL, the group's bits are the most that anybody named there may do.
+            whole = attributes.write(descriptor, stream.attributes or {})
+            os.fchmod(descriptor, stream.mode if whole else stream.mode & ~stat.S_IRWXG)
     if owner:
         os.chown(stream.path, owner.uid, owner.gid, dir_fd=root, follow_symlinks=False)

@@ -4,6 +4,7 @@ import json
 import secrets
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,8 +13,9 @@ import pytest
 from decamp.events.commands import Activate, Save, Stop
 from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import Blame, Phase
-from decamp.executors import processes
+from decamp.executors import processes, reserve
 from decamp.executors.failures import Failed
+from decamp.executors.files import kept_layers
 from decamp.executors.images import keys
 from decamp.executors.runtimes import rights, runc, sandbox
 from decamp.executors.runtimes.bundle import Bundle
@@ -98,6 +100,15 @@ mkdir /out; echo model > /out/model; ln -s model /out/best; rm /etc/deleted
 mv /etc/set-id /etc/secret /out
 echo ready; until [ -e /host/finish ]; do sleep 0.05; done
 """
+
+
+def test_kept_layers_make_room_on_a_disk_that_is_nearly_full(tmp_path, monkeypatch):
+    (kept := tmp_path / "layers/j1-1-0").mkdir(parents=True)
+    kept_layers.sweep(tmp_path, time.time())
+    assert kept.exists()
+    monkeypatch.setattr(reserve, "FOR_A_SAVE", shutil.disk_usage(tmp_path).total)
+    kept_layers.sweep(tmp_path, time.time())
+    assert not kept.exists()
 
 
 def test_what_a_container_wrote_is_its_owners_for_a_week_after_its_last_run(bench):

@@ -393,3 +393,18 @@ def test_what_is_the_executors_own_is_not_overwritten_by_another_nodes_image(ben
     (own / "state").write_text("as b has it")
     bench.member(b, spec).start(image)
     assert (own / "state").read_text() == "as b has it"
+
+
+@pytest.mark.parametrize("pair", ["tracked", "untracked"], indirect=True)
+def test_a_fetched_file_keeps_the_acl_that_shuts_out_its_group(pair, work):
+    job = Obedient(pair[0], cwd=str(work), directories=(str(work),))
+    job.do("""
+import struct
+rules = [(1, 6, -1), (2, 4, 4242), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *rule) for rule in rules)
+Path("model").write_text("1"); os.setxattr("model", "system.posix_acl_access", acl)
+""")
+    image = job.save(final=True)
+    shutil.rmtree(work)
+    job.restore(pair[1], image)
+    job.do("assert os.getxattr('model', 'system.posix_acl_access') == acl")

@@ -359,3 +359,10 @@ def test_a_reclaim_still_holds_for_a_new_leader_whose_clock_is_behind():
     bench.restart()
     bench.report("train", Phase.EXITED, exit_code=0, catches_sigterm=True)
     assert bench.where("train") == ("running", "b")
+
+
+def test_a_drain_that_starts_a_job_from_zero_unasked_is_a_failure():
+    bench = training("name: r, on: node.drain, do: recover")
+    outcome = bench.outcomes[bench.ask_node("drain", "a")]
+    assert bench.where("train") == ("running", "b")
+    assert not outcome.ok and "1m of work was lost" in outcome.jobs[0].message

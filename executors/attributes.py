@@ -1,4 +1,7 @@
-"""A file's ACLs and its owner's extended attributes. Call these with the owner's rights."""
+"""A file's ACLs and its owner's extended attributes.
+
+A path is not followed if it is a link, and needs the owner's rights. A descriptor will do too.
+"""
 
 import base64
 import contextlib
@@ -8,23 +11,28 @@ from collections.abc import Mapping
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
-def read(path: str) -> dict[str, str] | None:
+def read(path: str | int) -> dict[str, str] | None:
     """By name, in base 64."""
     found = {}
     with contextlib.suppress(OSError):
-        for name in os.listxattr(path, follow_symlinks=False):
+        for name in os.listxattr(path, follow_symlinks=isinstance(path, int)):
             if name in _ACLS or name.startswith("user."):
-                value = os.getxattr(path, name, follow_symlinks=False)
+                value = os.getxattr(path, name, follow_symlinks=isinstance(path, int))
                 found[name] = base64.b64encode(value).decode()
     return found or None
 
 
-def write(path: str, attributes: Mapping[str, str]) -> bool:
+def write(path: str | int, attributes: Mapping[str, str]) -> bool:
     """Say whether it has its access ACL, if any. That goes last, since it may forbid writes."""
     complete = True
     for name in sorted(attributes, key=_ACLS.__contains__):
         try:
-            os.setxattr(path, name, base64.b64decode(attributes[name]), follow_symlinks=False)
+            os.setxattr(
+                path,
+                name,
+                base64.b64decode(attributes[name]),
+                follow_symlinks=isinstance(path, int),
+            )
         except OSError:
             complete &= name != _ACLS[0]
     return complete
