@@ -22,7 +22,9 @@ _SHUTDOWN_EARLY_BY, _SHUTDOWN_LATE_BY = 120.0, 600.0
 class Worst:
     def __init__(self, world: World, exemptions: Exemptions) -> None:
         self._world, self._exemptions = world, exemptions
+        self._declared_lost: set[MemberId] = set()
         self._lost: set[MemberId] = set()
+        """Those of them that could not learn of it in the store before their successor began."""
         self._committed: defaultdict[str, set[int]] = defaultdict(set)
         self._cold_by_hand: set[str] = set()
         self._cold_rules: set[str] = set()
@@ -56,6 +58,9 @@ class Worst:
 
     def check_world(self) -> Iterator[str]:
         for uid, copies in self._world.around.copies.items():
+            for copy in (each for each in copies if each.id in self._declared_lost):
+                if not self._world.store.answers(copy.node.incarnation):
+                    self._lost.add(copy.id)
             if len(copies) > 1 and rivals(computing := [it for it in copies if it.computing]):
                 counted = [it for it in computing if it.keeper.strict or it.id not in self._lost]
                 if names := rivals(counted):
@@ -65,8 +70,11 @@ class Worst:
     def _learn(self, decision: Decision) -> None:
         uid = decision.uid or ""
         if (decision.event, decision.cause) == ("lease", "node.lost"):
-            there = (it for it in self._world.copies(uid) if it.node.name == decision.node)
-            self._lost.update(copy.id for copy in there)
+            there = {it.id for it in self._world.copies(uid) if it.node.name == decision.node}
+            self._declared_lost |= there
+            records = self._world.core.fleet.jobs[uid].leases
+            awaited = {each.lease.member for each in records if each.is_open}
+            self._lost |= there - awaited  # A `node.lost` notice was believed at once.
         elif decision.event == "placed":
             by_hand = decision.cause == "manual" and decision.job in self._cold_by_hand
             asked = by_hand or decision.rule in self._cold_rules

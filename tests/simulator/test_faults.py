@@ -115,6 +115,11 @@ def test_a_core_that_takes_a_lease_for_expired_too_early_is_caught(monkeypatch):
     assert "computes in several places" in first_failure(44)
 
 
+def test_a_fence_that_does_not_wait_for_its_revocation_to_be_seen_is_caught(monkeypatch):
+    plant(monkeypatch, leases, "_quiet_needed", "lease.interval + max", "0 * max")
+    assert "computes in several places" in first_failure(51)
+
+
 def test_a_copy_that_does_not_freeze_without_its_lease_is_caught(monkeypatch):
     monkeypatch.setattr(Term, "holds", lambda term, now: term.ends > 0)
     assert "computes in several places" in first_failure(38)
