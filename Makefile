@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/decamp/tools/bin
 
-.PHONY: demo test lint docs programs
+.PHONY: demo test lint docs transcripts programs
 
 demo: programs
 	@$(BIN)/decamp demo
@@ -25,6 +25,10 @@ lint: .venv/.dev
 # The reference pages that are generated from the code.
 docs: .venv/.dev
 	$(BIN)/python docs/reference
+
+# Records what the core does and which names are public, for `git diff` to show what has changed.
+transcripts: .venv/.dev
+	RECORD_TRANSCRIPTS=1 $(BIN)/pytest --quiet tests/transcripts tests/upgrades/test_surface.py
 
 # Much works without CRIU, so a failure here only says what to install.
 programs: .venv/.installed

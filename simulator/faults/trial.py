@@ -2,8 +2,9 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from decamp.events.model import JobState
 from decamp.events.values import format_duration
@@ -33,9 +34,13 @@ class Trial:
     """How many jobs needed each."""
 
 
-def run_trial(seed: int, *, verbose: bool = False) -> Trial:
+def run_trial(
+    seed: int, *, verbose: bool = False, watch: Callable[[World, Output], None] | None = None
+) -> Trial:
     """The same seed tells the same story, on the same version of decamp."""
     run = _Run(seed, verbose)
+    if watch:
+        run.world.watchers.append(partial(watch, run.world))
     broken = None
     try:
         run.suffer()
@@ -52,7 +57,7 @@ class _Run:
     def __init__(self, seed: int, verbose: bool) -> None:
         chance = Chance(seed)
         text, rules = rulebooks.draw(chance)
-        world = self._world = World(rules, store_bandwidth=chance.choice((None, 6e8)))
+        world = self.world = World(rules, store_bandwidth=chance.choice((None, 6e8)))
         self.diary = Diary(world.clock, verbose=verbose)
         self.diary.write(f"seed {seed}", f"{chance.odds}\n{text}")
         self._promises = Promises(world)
@@ -65,11 +70,11 @@ class _Run:
 
     def suffer(self) -> None:
         self._havoc.plan(FAULTY_FOR)
-        self._world.run(FAULTY_FOR)
+        self.world.run(FAULTY_FOR)
         self._havoc.heal()
 
     def settle(self) -> None:
-        world = self._world
+        world = self.world
         give_up = world.elapsed + SETTLES_WITHIN
         while next(self._unrest(), None):
             if world.elapsed > give_up:
@@ -87,7 +92,7 @@ class _Run:
             raise Broken(f"a request about {min(twice)} was obeyed twice")
 
     def _unrest(self) -> Iterator[str]:
-        world = self._world
+        world = self.world
         if self._engine.back_at >= world.clock.now:
             yield "the engine is down"
         # Whoever waits on a first start, for which there is no room, waits for as long as it takes.

@@ -1,0 +1,58 @@
+"""Journals that a release wrote in every phase of a move open whole, and their work goes on."""
+
+import json
+import lzma
+from pathlib import Path
+
+import pytest
+
+from decamp.events.api import Query
+from decamp.events.commands import MemberCommand
+from decamp.policy.core import Core, invariants, queries, records
+from decamp.rules import parse_rules
+
+with lzma.open(Path(__file__).with_name("fixtures") / "phases-3.json.xz") as file:
+    SNAPSHOTS = json.load(file)
+
+
+def reopen(snapshot):
+    rows = {(table, key): row for table, key, row in snapshot["records"]}
+    return Core(parse_rules(snapshot["rules"]), records.rebuild(rows))
+
+
+@pytest.fixture(params=range(len(SNAPSHOTS)))
+def snapshot(request):
+    return SNAPSHOTS[request.param]
+
+
+def test_the_journals_have_every_phase_of_a_single_job_and_of_a_gang():
+    jobs = [row for it in SNAPSHOTS for table, _, row in it["records"] if table == "jobs"]
+    runs = [job["run"] for job in jobs if job["run"]]
+    phases = {"preparing", "activating", "running", "saving", "stopping"}
+    assert {run["step"] for run in runs if len(run["members"]) == 1} == phases
+    assert {run["step"] for run in runs if len(run["members"]) > 1} == {*phases, "releasing"}
+    for field in ("berth", "strays", "parked", "order", "doubt", "litter", "found", "seed"):
+        assert any(job[field] for job in jobs), field
+
+
+def test_every_job_and_checkpoint_is_as_the_release_had_it(snapshot):
+    core = reopen(snapshot)
+    jobs = {
+        uid: {"state": job.state, "reason": job.reason, "nodes": job.run.nodes if job.run else []}
+        for uid, job in core.fleet.jobs.items()
+    }
+    assert jobs == snapshot["jobs"]
+    listed = queries.answer(core, snapshot["now"], Query(about="checkpoints")).checkpoints
+    for now, then in zip(listed, snapshot["checkpoints"], strict=True):
+        assert then.items() <= now.model_dump(mode="json").items()
+
+
+def test_the_commands_that_were_under_way_are_sent_again(snapshot):
+    core = reopen(snapshot)
+    out = core.handle(snapshot["now"])
+    commands = (it for it in out.commands if isinstance(it, MemberCommand))
+    sent = [[it.type, it.node, str(it.member), it.serial] for it in commands]
+    serials = {key: row["serial"] for table, key, row in snapshot["records"] if table == "jobs"}
+    under_way = [it for it in snapshot["commands"] if it[3] <= serials[it[2].split("-")[0]]]
+    assert [each for each in under_way if each not in sent] == []
+    assert list(invariants.violations(core.fleet)) == []
