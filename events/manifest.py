@@ -13,6 +13,7 @@ from decamp.events.model import Image, Method, Origin
 from decamp.events.values import Instant, Model, Uid, describe_invalid
 
 VERSION = 3
+OLDEST_VERSION = 2
 MAX_CHUNK = 64 * 1024**2
 MAX_PATH = 4095
 
@@ -24,8 +25,8 @@ class DamagedManifest(ValueError):
     """These bytes are not a manifest as it was written."""
 
 
-class NewerManifest(ValueError):
-    """A later decamp wrote it. It may be perfectly good."""
+class UnknownVersion(ValueError):
+    """Another release of decamp wrote the manifest, which may be perfectly good."""
 
 
 def hash_of(data: bytes | memoryview) -> str:
@@ -65,7 +66,7 @@ class Chunk(Model):
     key_id: str | None = None
     """Names the key it is encrypted with."""
     stored: int | None = Field(default=None, gt=0)
-    """Its length in the store. Version 1 does not say."""
+    """Its length in the store. A chunk of zeros is not stored."""
     shared: bool = False
     """An earlier image stored it."""
 
@@ -120,7 +121,7 @@ class MappedFile(Model):
 
 
 class Manifest(Model):
-    v: Literal[1, 2, 3] = 3
+    v: Literal[2, 3] = 3
     job: Uid
     checkpoint: int = Field(ge=0)
     rank: int = Field(default=0, ge=0)
@@ -167,7 +168,7 @@ class Manifest(Model):
             method=self.method,
             digest=digest,
             size=sum(stream.size for stream in self.streams),
-            stored=added if self.v > 1 else None,
+            stored=added,
             final=self.final,
             origin=self.origin,
         )
@@ -187,9 +188,10 @@ class Manifest(Model):
         except (ValueError, RecursionError) as error:
             raise DamagedManifest(f"it is not JSON: {error}") from None
         version = fields.get("v") if isinstance(fields, dict) else None
-        if isinstance(version, int) and version > VERSION:
-            raise NewerManifest(
-                f"it is a version {version} manifest, and this decamp reads up to version {VERSION}"
+        if isinstance(version, int) and not OLDEST_VERSION <= version <= VERSION:
+            raise UnknownVersion(
+                f"it is a version {version} manifest, "
+                f"and this decamp reads versions {OLDEST_VERSION} to {VERSION}"
             )
         if data != _sealed(data.rpartition(b',"seal":')[0]):
             raise DamagedManifest("it does not match its seal")

@@ -267,7 +267,7 @@ class Image(Plentiful):
     """BLAKE3 of the manifest, in hex. A restore accepts no other."""
     size: int = Field(ge=0)
     """Bytes before compression."""
-    stored: int | None = Field(default=None, ge=0)
+    stored: int = Field(ge=0)
     """Bytes that it added to the store: compressed, and without zeros or what its base held."""
     final: bool
     """The source never ran again after it."""

@@ -13,8 +13,6 @@ _RANKS_PER_NODE = re.compile(r"--nproc[-_]per[-_]node[= ]+([0-9]{1,4})")
 Obstacle = Literal[
     "mig",
     "mps",
-    "managed_memory",
-    "shared_gpu_handles",
     "io_uring",
     "rdma",
     "amd_gpu",
@@ -25,8 +23,6 @@ Obstacle = Literal[
 _OBSTACLES = {
     "mig": ("a MIG instance", "give it a whole card"),
     "mps": ("the MPS server", "run it without MPS"),
-    "managed_memory": ("CUDA managed memory", "allocate with cudaMalloc"),
-    "shared_gpu_handles": ("GPU memory shared between processes", "release it in `pre_stop`"),
     "io_uring": ("io_uring", "submit it without --io-uring"),
     "rdma": ("an RDMA device", "submit it with `profile: dumpable`, close it in `pre_stop`"),
     "amd_gpu": ("an AMD GPU", "give it an NVIDIA card"),

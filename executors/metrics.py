@@ -75,7 +75,7 @@ class Metrics:
             result = "failed" if record.failure else "ok"
             self._durations.labels(verb, result).observe(record.seconds)
             if verb == "save" and (image := record.image):
-                self._stored.inc(image.size if image.stored is None else image.stored)
+                self._stored.inc(image.stored)
         self._live[member] = record.phase
         if record.phase.gone:
             del self._live[member]

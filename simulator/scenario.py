@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from decamp.events.model import MAX_MEMBERS, Capacity
 from decamp.events.values import Duration, Labels, Name, Size
-from decamp.rules.documents import Document, DocumentError
+from decamp.rules import DocumentError
+from decamp.rules.documents import Document
 from decamp.rules.problems import quote
 from decamp.rules.source import Source
 

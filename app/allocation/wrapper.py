@@ -29,9 +29,10 @@ from decamp.events.bus import Address, new_ticket
 from decamp.events.notices import Notice
 from decamp.events.values import format_duration
 from decamp.executors import lease
-from decamp.executors.agent import Settings, serve_over
+from decamp.executors.agent import serve_over
 from decamp.executors.images import ImageError
 from decamp.executors.images.store import Store
+from decamp.executors.node import Settings
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from decamp.cli.options import CREDENTIALS, Common, Option
 from decamp.cli.values import LABEL
 from decamp.errors import FileError
-from decamp.rules.documents import Document, DocumentError, Where
+from decamp.rules import DocumentError
+from decamp.rules.documents import Document, Where
 from decamp.rules.source import Source
 
 _NOT_IN_A_FILE = ("config",)

@@ -57,6 +57,7 @@ def image(job: str, number: int, host: Host, gpus: tuple[str, ...], *, final: bo
         method="criu",
         digest=secrets.token_hex(32),
         size=HOST_BYTES + GPU_BYTES,
+        stored=HOST_BYTES + GPU_BYTES,
         final=final,
         origin=Origin(host=host, gpus=gpus, gpu_bytes=GPU_BYTES),
     )

@@ -91,7 +91,7 @@ class Unpacker:
 
     def _open(self, chunk: Chunk, key: str, data: memoryview) -> memoryview:
         where = self._store.locate(key)
-        if chunk.stored not in (None, len(data)):
+        if chunk.stored != len(data):
             raise damaged(where, f"it is not {chunk.stored} bytes long")
         if secret := self._secrets[chunk.key_id] if chunk.key_id else None:
             if (decrypted := secret.decrypt(data, key, self._decrypted)) is None:

@@ -1,6 +1,6 @@
 """Manifests in a store: writing one makes an image, and only a checked one is believed."""
 
-from decamp.events.manifest import DamagedManifest, Manifest, NewerManifest, hash_of, signed_part
+from decamp.events.manifest import DamagedManifest, Manifest, UnknownVersion, hash_of, signed_part
 from decamp.events.model import Image
 from decamp.executors.images import keys
 from decamp.executors.images.errors import ImageError, damaged
@@ -58,8 +58,8 @@ def _authentic(store: Store, key: str, data: bytes) -> Manifest:
 def _decode(store: Store, key: str, data: bytes) -> Manifest:
     try:
         return Manifest.decode(data)
-    except NewerManifest as error:
-        message = f"cannot read {store.locate(key)}: {error}; upgrade decamp on this node"
+    except UnknownVersion as error:
+        message = f"cannot read {store.locate(key)}: {error}; use the release that wrote it"
         raise ImageError("image_format", message) from None
     except DamagedManifest as error:
         raise damaged(store.locate(key), str(error)) from None

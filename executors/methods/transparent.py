@@ -41,13 +41,13 @@ _SHM = ".decamp-shm"
 
 
 class _Layout(Model):
-    """Processes by the pids that they know themselves by. Older images lack the later fields."""
+    """Processes by the pids that they know themselves by."""
 
     main: int
     cuda: list[int]
     paths: list[str]
-    own_shm: bool = False
-    log: str | None = None
+    own_shm: bool
+    log: str
     """As CRIU knows it. Empty if no process had it open."""
 
 
@@ -144,7 +144,7 @@ class Transparent(Method):
         huge.advise(job.folder.data / criu.IMAGES, manifest)
         capabilities.limit(job.folder.data / criu.IMAGES)
         with contextlib.ExitStack() as stack:
-            logs = self._replace_log(manifest, layout, stack)
+            logs = self._replace_log(layout, stack)
             paths.refuse_links(job.folder.data / criu.IMAGES, set(layout.paths), logs)
             paths.admit_sockets(job.folder.data / criu.IMAGES, self._spec.owner)
             stack.enter_context(self._files.provided(manifest))
@@ -191,13 +191,8 @@ class Transparent(Method):
         self._place.remark(", ".join(moved[:5]))
         listeners.rename_cudas(job.folder.data / criu.IMAGES)
 
-    def _replace_log(
-        self, manifest: Manifest, layout: _Layout, stack: contextlib.ExitStack
-    ) -> dict[str, int]:
+    def _replace_log(self, layout: _Layout, stack: contextlib.ExitStack) -> dict[str, int]:
         """A replica's processes were writing to another job's."""
-        if layout.log is None and manifest.job != self._order.member.job:
-            message = "the checkpoint is too old to start a replica from; take and pin another"
-            raise Failed("restore_failed", message, Blame.JOB)
         if not layout.log or sandbox.outside(layout.log) == os.path.realpath(self._spec.log):
             return {}
         confined = not self._spec.bundle and Path(layout.log).is_relative_to(sandbox.ROOT)

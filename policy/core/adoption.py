@@ -168,7 +168,6 @@ def _begin(fleet: Fleet, job: Job) -> None:
     job.run = run = Run(
         epoch=job.epoch,
         members=members,
-        pool=members[0].pool,
         source=None,
         step=Step.RUNNING,
         serial=latest.serial,

@@ -190,7 +190,7 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
     first: Search | None = None
     for checkpoint in ladder.rungs(fleet, job, way):
         about = ladder.call(job, checkpoint.number)
-        if invalid := ladder.invalid(fleet, job, checkpoint):
+        if invalid := ladder.invalid(job, checkpoint):
             passed.append(Reason(about=about, code="invalid", message=invalid))
             continue
         wish = ladder.wish_for(fleet, job, way, checkpoint)

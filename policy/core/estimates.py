@@ -101,7 +101,6 @@ def learn_save(
     took = slowest.seconds - laps.get("copy", 0.0) - laps.get("resume", 0.0)
     rank = slowest.member.rank
     size, stored = images[rank].size, images[rank].stored
-    stored = size if stored is None else stored
     # One that was mostly shared or empty would promise the next job a speed that no store has.
     if method == "criu" and 0 < size <= 2 * stored and took > 0 and "overtaken" not in laps:
         node = fleet.nodes[slowest.node]
@@ -148,8 +147,7 @@ def interval(fleet: Fleet, job: Job, run: Run, method: Method) -> float:
 
 
 def _pools(run: Run) -> dict[str, str]:
-    """By node. Older records name one for the whole run."""
-    return {member.node: member.pool or run.pool for member in run.members}
+    return {member.node: member.pool for member in run.members}
 
 
 def _loss_rate(fleet: Fleet, node: str, pool: str) -> float:

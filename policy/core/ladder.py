@@ -68,10 +68,8 @@ def call(job: Job, number: int) -> str:
     return str(job.seed or f"checkpoint {number}")
 
 
-def invalid(fleet: Fleet, job: Job, checkpoint: Checkpoint) -> str | None:
-    """An executor that is older than `versions` leaves them out of its images."""
-    maker = fleet.jobs[job.seed.job] if job.seed else job
-    was, now = checkpoint.images[0].origin.versions or maker.spec.versions, job.spec.versions
+def invalid(job: Job, checkpoint: Checkpoint) -> str | None:
+    was, now = checkpoint.images[0].origin.versions, job.spec.versions
     for name in sorted(was.keys() | now.keys()):
         if was.get(name) != now.get(name):
             old, new = (each.get(name, "undeclared") for each in (was, now))

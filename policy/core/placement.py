@@ -27,6 +27,7 @@ def rehearsal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) 
             method=method,
             digest="",
             size=0,
+            stored=0,
             final=True,
             origin=Origin(
                 host=fleet.nodes[member.node].info.host,

@@ -198,6 +198,4 @@ def _digests(images: tuple[Image, ...]) -> list[str]:
 def _place_in_history(checkpoint: Checkpoint) -> tuple[int, bool, int]:
     """Clocks differ, and a standing order's number is set aside when its run begins."""
     image = checkpoint.images[0]
-    if not image.origin.epoch:  # An older executor wrote it.
-        return 0, False, round(checkpoint.at)
     return image.origin.epoch, all(each.final for each in checkpoint.images), checkpoint.number

@@ -13,8 +13,7 @@ from decamp.events.model import Image, JobSpec
 from decamp.policy.core.state import Brakes, Job, Node, Pool, Seen, State, Tally, Ticket
 
 FORMAT = 4
-"""In format 1, a job's own record held its images. Format 2 knew no gangs and no tally, and
-format 3 no proofs, umasks or excluded paths."""
+OLDEST_FORMAT = 3
 
 Table = Literal["specs", "images", "jobs", "nodes", "pools", "tickets", "seen", "brakes", "tally"]
 Key = tuple[Table, str]

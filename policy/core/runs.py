@@ -37,7 +37,6 @@ def begin(fleet: Fleet, job: Job, seats: list[Seat], source: Checkpoint | None) 
     job.run = run = Run(
         epoch=job.epoch,
         members=members,
-        pool=members[0].pool,
         source=None if warm else source,
         warm=warm,
         step=Step.PREPARING,

@@ -68,12 +68,9 @@ def commit(
     if runs.is_final(job, images):
         lease_records.close_run(fleet, job, images[0].origin.epoch)
     tally.end_race(fleet, job, won=slowest is None or tally.in_time(fleet, job))
-    size = sum(image.size for image in images)
-    message = f"checkpoint {draft.number} committed: {format_size(size)}"
-    figures: dict[str, float] = {"bytes": size}
-    if all(image.stored is not None for image in images):
-        figures["stored"] = stored = sum(image.stored or 0 for image in images)
-        message += f" ({format_size(stored)} stored)"
+    sizes = f"{format_size(draft.size)} ({format_size(draft.stored)} stored)"
+    message = f"checkpoint {draft.number} committed: {sizes}"
+    figures: dict[str, float] = {"bytes": draft.size, "stored": draft.stored}
     if run := job.run:
         if not run.checking:  # The move that is being checked must not begin its methods anew.
             run.failed_methods.clear()

@@ -6,7 +6,6 @@ last part is there. A snapshot is a batch of every record, and voids what came b
 batch of a sweep says `swept`, and `since` which sequence every record has been written again.
 """
 
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,15 +59,13 @@ async def encode(
 def decode(parts: list[bytes]) -> tuple[dict[str, Any], Iterator[Any]]:
     """A batch's head, and its records."""
     lines = _lines(parts)
-    first = next(lines)
-    head: dict[str, Any] = from_json(first + b"]}" if first.endswith(b"[") else first)
-    if head["format"] > records.FORMAT:
+    head: dict[str, Any] = from_json(next(lines) + b"]}")
+    if not records.OLDEST_FORMAT <= head["format"] <= records.FORMAT:
         raise BusError(
-            f"the journal is in format {head['format']}, and this decamp reads up to format "
-            f"{records.FORMAT}; run the newer engine that wrote it"
+            f"the journal is in format {head['format']}, and this decamp reads formats "
+            f"{records.OLDEST_FORMAT} to {records.FORMAT}; run the engine that wrote it"
         )
-    rest = (from_json(line.removesuffix(b",")) for line in lines if line != b"]}")
-    return head, itertools.chain(head["records"], rest)  # Format 1 is all on one line.
+    return head, (from_json(line.removesuffix(b",")) for line in lines if line != b"]}")
 
 
 def _lines(parts: list[bytes]) -> Iterator[bytes]:

@@ -360,6 +360,7 @@ class Copy:
             method=order.method,
             digest=f"{self.id}-{order.serial}",
             size=self._account.workload.size,
+            stored=self._account.workload.size,
             final=final,
             origin=Origin(
                 host=self.node.host,

@@ -4,14 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decamp.events.compatibility import (
-    Obstacle,
-    gpu_map,
-    refuse_dump,
-    refuse_job,
-    refuse_restore,
-)
+from decamp.events.compatibility import gpu_map, refuse_dump, refuse_job, refuse_restore
 from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin, Owner
+from decamp.events.obstacles import Obstacle
 from decamp.events.reports import Blame
 
 GIB = 1024**3
@@ -36,7 +31,9 @@ def host(name, chips=("H100",) * 4, mig=False, **changes):
 
 def image(made_on=None, gpus=("a0", "a1"), method="criu"):
     origin = Origin(host=made_on or host("a"), gpus=gpus, gpu_bytes=20 * GIB * len(gpus))
-    return Image(job="j", checkpoint=1, method=method, digest="", size=1, final=True, origin=origin)
+    return Image(
+        job="j", checkpoint=1, method=method, digest="", size=1, stored=1, final=True, origin=origin
+    )
 
 
 def code(failure):

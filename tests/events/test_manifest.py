@@ -8,8 +8,8 @@ from decamp.events.manifest import (
     DamagedManifest,
     Manifest,
     MappedFile,
-    NewerManifest,
     Stream,
+    UnknownVersion,
     escape,
     hash_of,
 )
@@ -28,23 +28,13 @@ def test_a_manifest_reads_back_the_same_even_with_host_paths_that_are_not_utf8()
     assert manifest.image("digest").size == 6
 
 
-def test_version_1_as_first_written_is_still_read():
-    stored = (
-        b'{"v":1,"job":"j1","checkpoint":1,"rank":0,"method":"criu","final":true,"created":1.5'
-        b',"origin":{"host":{"arch":"x86_64","cpu_features":[],"criu":null,"driver":null,"gpus'
-        b'":[],"store":"s","versions":{}},"gpus":[],"gpu_bytes":0},"streams":[{"name":"a%20%FF'
-        b'","kind":"file","mode":384,"mtime_ns":0,"target":"","chunks":[{"key":"jobs/j1/1/chun'
-        b'k","hash":"6437b3ac38465133ffb63b75273a8db548c558465d79db03fd359c6cd5bd9d85","size":'
-        b'3,"codec":"raw","key_id":null}]}],"files":[],"layout":{},"seal":"a465b21092a593e91ed'
-        b'843825534972f524399313810e7e114cbe7d913d31f80"}\n'
-    )
-    manifest = Manifest.decode(stored)
-    assert manifest.final and manifest.image("digest").stored is None
-    assert [(each.path, each.chunks) for each in manifest.streams] == [(b"a \xff", (CHUNK,))]
+def test_a_version_that_was_never_released_is_refused_by_name():
+    with pytest.raises(UnknownVersion, match="version 1 manifest"):
+        Manifest.decode(b'{"v":1}')
 
 
 def test_a_newer_version_is_refused_by_name_and_not_called_damaged():
-    with pytest.raises(NewerManifest, match=r"version 4 manifest.*up to version 3"):
+    with pytest.raises(UnknownVersion, match=r"version 4 manifest.*versions 2 to 3"):
         Manifest.decode(b'{"v": 4, "anything": "else"}')
 
 
@@ -54,7 +44,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed():
         with pytest.raises(DamagedManifest):
             Manifest.decode(data[:at])
         for bit in range(8):
-            with pytest.raises((DamagedManifest, NewerManifest)):
+            with pytest.raises((DamagedManifest, UnknownVersion)):
                 Manifest.decode(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
 
 

@@ -1,5 +1,4 @@
 import random
-import shutil
 from pathlib import Path
 
 import pytest
@@ -7,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decamp.events.reports import Blame
-from decamp.executors.images import chunks, keys, transfer
+from decamp.executors.images import chunks, keys
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
 from support.images import Memory, fails_with, flip_a_bit, recall, save
@@ -136,19 +135,6 @@ def test_no_chunk_is_deleted_while_a_surviving_manifest_cannot_be_read(job):
     assert job.chunks() == before
     job.prune(4)
     assert job.chunks() == []
-
-
-def test_a_decamp_that_deletes_whole_checkpoint_folders_harms_no_other_image(tmp_path):
-    shutil.copytree(Path(__file__).parent / "fixtures/store-v1", tmp_path / "store")
-    job = Job(tmp_path)
-    old = transfer.find(job.store, "j1", 1, 0)
-    data = recall(job.store, old, "deep/weights")[:1024]
-    image = old
-    for number in (2, 3):
-        image = save(job.store, job.empty, checkpoint=number, sources=[Memory(data)], base=image)
-        shutil.rmtree(job.manifest(number - 1).parent)
-        assert recall(job.store, image) == data
-    assert image.stored == 0
 
 
 @settings(max_examples=8)

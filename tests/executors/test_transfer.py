@@ -139,15 +139,6 @@ def test_what_a_source_or_a_sink_raises_comes_out_unchanged(store, source, targe
         transfer.download(store, manifest, target, sinks={"memory": Gone(NOISE)})
 
 
-def test_an_image_of_the_first_format_still_restores(target):
-    store = open_store(str(Path(__file__).parent / "fixtures/store-v1"))
-    image = transfer.find(store, "j1", 1, 0)
-    assert image.digest == "900835908dc81ae8a7ee3de23c803c981df8354219bf3c2cf7415a50a76a4076"
-    restore(store, image, target)
-    weights = random.Random(1).randbytes(1024) + bytes(1024) + b"step 7\n" * 10
-    assert ((target / "latest").read_bytes(), (target / "empty").read_bytes()) == (weights, b"")
-
-
 def test_links_are_never_followed_and_a_fifo_is_left_out(store, source, target, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()
@@ -311,7 +302,7 @@ def test_a_newer_manifest_blames_the_node_and_not_the_image(store, source):
     newer = b'{"v": 4}'
     image = save(store, source).model_copy(update={"digest": hash_of(newer)})
     store.put("jobs/j1/1/manifest-0.json", newer)
-    with fails_with("image_format", Blame.NODE, "version 4.*upgrade decamp"):
+    with fails_with("image_format", Blame.NODE, "version 4.*the release that wrote it"):
         transfer.read_manifest(store, image)
 
 

@@ -205,7 +205,7 @@ def test_the_largest_job_from_the_largest_node_fits_in_a_prepare():
     assert "--declare" in oversized_host(host.model_copy(update={"versions": {"k": "v" * 200}}))
     member, origin = MemberId(job="j" * 64, epoch=1), Origin(host=host, gpus=(card,))
     fields = {"checkpoint": 1, "method": "criu", "digest": "0" * 64, "size": 1, "final": True}
-    image = Image(job=member.job, origin=origin, **fields)
+    image = Image(job=member.job, stored=1, origin=origin, **fields)
     fields = {"node": name, "incarnation": "i" * 64, "expires": 0, "member": member, "serial": 1}
     prepare = Prepare(spec=spec, gpus=(card,), image=image, **fields)
     assert len(prepare.model_dump_json().encode()) <= PART

@@ -99,6 +99,7 @@ def test_status_warns_beforehand_and_learns_the_nodes_real_rate():
     assert "more than the 2m of notice" in bench.job("train").warnings[0]
     assert bench.story("train", "saved")[0].figures == {
         "bytes": 100 * GB,
+        "stored": 100 * GB,
         "seconds": 200,
         "estimate": 100,
     }

@@ -5,7 +5,7 @@ from decamp.events.reports import Phase
 from support.core import GB, Bench, is_save, rules
 
 
-def estimate_after(stored=None, **timing):
+def estimate_after(stored=100 * GB, **timing):
     """What the engine expects of a save of 100 GB, after one like this."""
     bench = Bench(rules())
     bench.node("a", save_rate=GB)

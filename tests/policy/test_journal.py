@@ -1,7 +1,5 @@
-import json
 import os
 import random
-import zlib
 
 import anyio
 import nats.errors
@@ -15,6 +13,7 @@ from decamp.policy.engine import story, streams
 from decamp.policy.engine.batches import Line
 from decamp.policy.engine.journal import Deposed, Journal
 from decamp.policy.engine.reader import Reader
+from support import releases
 from support.core import Bench
 
 pytestmark = pytest.mark.anyio
@@ -246,31 +245,16 @@ async def test_a_journal_that_is_purged_under_its_writer_is_written_again_once(b
     assert (await Journal(bus).replay())[0] == state
 
 
-async def test_a_journal_of_the_first_format_keeps_its_images(bus):
-    bench = Bench()
-    bench.node("a")
-    bench.run("job")
-    bench.ask("checkpoint", "job")
-    state = bench.core.fleet.state
-    rows = {key: json.loads(records.encode(state, key)) for key in records.keys(state)}
-    for uid in state.jobs:
-        for checkpoint, images in zip(
-            rows["jobs", uid]["checkpoints"], rows.pop(("images", uid)), strict=True
-        ):
-            checkpoint["images"] = images
-    old = {
-        "format": 1,
-        "snapshot": False,
-        "story": [],
-        "records": [[*k, v] for k, v in rows.items()],
-    }
-    batch = zlib.compress(json.dumps(old).encode())
-    await bus.store(bus.subjects.of("journal"), batch, {"Decamp-Part": "x 1/1"})
+async def test_a_journal_of_a_released_format_is_written_anew_in_todays(bus):
+    rows = max(releases.JOURNALS, key=lambda each: len(each["checkpoints"]))["records"]
+    await bus.store(bus.subjects.of("journal"), releases.batch(3, rows), {"Decamp-Part": "x 1/1"})
 
     journal = Journal(bus)
-    found, _ = await journal.replay()
-    await journal.append(found, [("jobs", uid) for uid in found.jobs], [])
+    state, _ = await journal.replay()
+    await journal.append(state, [], [])
+    assert (await Reader(bus).catch_up()).format == records.FORMAT
     assert (await Journal(bus).replay())[0] == state
+    assert any(job.checkpoints[0].images for job in state.jobs.values() if job.checkpoints)
 
 
 async def test_a_deposed_leader_cannot_commit(bus):
@@ -317,10 +301,10 @@ async def test_an_append_with_an_unknown_outcome_is_settled_by_reading(bus, monk
     assert len(await stored(bus)) == 1 and await journal.confirm()
 
 
-async def test_a_newer_format_is_refused_by_name(bus):
-    batch = zlib.compress(json.dumps({"format": records.FORMAT + 1}).encode())
-    await bus.store(bus.subjects.of("journal"), batch, {"Decamp-Part": "x 1/1"})
-    with pytest.raises(BusError, match=f"format {records.FORMAT + 1}"):
+@pytest.mark.parametrize("number", [records.OLDEST_FORMAT - 1, records.FORMAT + 1])
+async def test_a_format_that_is_newer_or_was_never_released_is_refused_by_name(bus, number):
+    await bus.store(bus.subjects.of("journal"), releases.batch(number), {"Decamp-Part": "x 1/1"})
+    with pytest.raises(BusError, match=f"format {number}"):
         await Journal(bus).replay()
 
 

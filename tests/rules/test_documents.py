@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict
 
-from decamp.rules import parse_rules
-from decamp.rules.documents import DocumentError, parse_document, read_document
+from decamp.rules import DocumentError, parse_rules
+from decamp.rules.documents import parse_document, read_document
 from decamp.rules.source import MAX_BYTES
 from decamp.rules.tree import MAX_DEPTH
 

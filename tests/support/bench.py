@@ -22,8 +22,10 @@ from decamp.events.connection import connect
 from decamp.events.model import JobSpec, MemberId, Owner
 from decamp.events.reports import REPORTS, Heartbeat, Hello, MemberReport, Phase
 from decamp.executors import processes
-from decamp.executors.agent import Settings, serve, stop_members
+from decamp.executors.agent import serve
 from decamp.executors.folder import MemberFolder
+from decamp.executors.node import Settings
+from decamp.executors.shims import stop_members
 
 PATIENCE = 60
 ME = Owner(uid=os.geteuid(), gid=os.getegid())

@@ -49,7 +49,7 @@ class Bench:
         self.now = 1_800_000_000.0
         self.wake_at = None
         self.journal = {}
-        self.infos, self.sizes, self.cards = {}, {}, {}
+        self.infos, self.sizes, self.cards, self.versions = {}, {}, {}, {}
         self.sent, self.decisions, self.outcomes = [], [], {}
         self.unanswered = []
         self.slow = lambda command: False
@@ -114,6 +114,7 @@ class Bench:
         fields = {"answered": command.serial, "failure": failure, "seconds": seconds}
         if isinstance(command, Prepare):
             self.cards[command.member] = command.gpus
+            self.versions[command.member] = command.spec.versions
             phase = Phase.BROKEN if failure else Phase.PREPARED
         elif isinstance(command, Activate):
             phase = Phase.BROKEN if failure else Phase.RUNNING
@@ -137,11 +138,13 @@ class Bench:
                 method=save.method,
                 digest="0" * 64,
                 size=self.sizes[save.member.job],
+                stored=self.sizes[save.member.job],
                 final=save.final,
                 origin=Origin(
                     host=self.infos[save.node].host,
                     gpus=self.cards[save.member],
                     epoch=save.member.epoch,
+                    versions=self.versions[save.member],
                 ),
             )
         )

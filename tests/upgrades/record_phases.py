@@ -12,9 +12,11 @@ from pathlib import Path
 
 from decamp.events.api import Query
 from decamp.events.commands import MemberCommand
+from decamp.events.model import Image
 from decamp.policy.core import Core, queries, records
 from decamp.simulator.faults import rulebooks, trial
 from decamp.simulator.faults.chance import Chance
+from decamp.simulator.world import copy
 
 SEEDS = 150
 _KEYED_BY_NAME = ("conditions", "sources", "runs", "rulings", "chores", "found", "crashes", "fired")
@@ -77,6 +79,8 @@ def record(seed, seen, snapshots):
 
 
 if __name__ == "__main__":
+    # The release's executors always said how much they had stored, and its simulator never did.
+    copy.Image = lambda **fields: Image(**fields, stored=fields["size"])
     seen, snapshots = set(), []
     for seed in range(SEEDS):
         record(seed, seen, snapshots)

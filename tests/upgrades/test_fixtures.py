@@ -20,11 +20,11 @@ from decamp.executors import folder, ledger
 from decamp.executors.images import marker
 from decamp.policy.core import records
 from decamp.policy.engine import streams
+from support import releases
 from support.fleet import Fleet, wait_for
 from support.programs import missing
 
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/*.tar.gz"))
-FIRST_STORE = Path(__file__).parents[1] / "executors/fixtures/store-v1"
 VERSIONS = {
     "journal.json": records.FORMAT,
     "identity.json": folder.VERSION,
@@ -34,6 +34,7 @@ VERSIONS = {
     "manifest-0.json": manifest.VERSION,
     marker.NAME: marker.VERSION,
 }
+OLDEST = {"journal.json": records.OLDEST_FORMAT, "manifest-0.json": manifest.OLDEST_VERSION}
 
 
 def documents(fixture):
@@ -56,7 +57,7 @@ def unpacked(fixture, place, *more_batches):
         subprocess.run(["tar", "-C", place, "-xf", fixture], check=True)
         journal = json.loads((place / "journal.json").read_text())
         messages = [(it["headers"], base64.b64decode(it["data"])) for it in journal]
-        messages += [({"Decamp-Part": "new.1 1/1"}, zlib.compress(it)) for it in more_batches]
+        messages += [({"Decamp-Part": "new.1 1/1"}, it) for it in more_batches]
         anyio.run(publish, fleet.nats.url, messages)
         yield fleet
 
@@ -76,11 +77,14 @@ async def journal_length(url):
 
 def test_every_version_of_every_format_has_a_fixture():
     found = [document for fixture in FIXTURES for document in documents(fixture)]
-    found += [(path.name, path.read_text()) for path in FIRST_STORE.rglob("*.json")]
     kept = {
         (name, it.get("v") or it.get("format")) for name, text in found if (it := json.loads(text))
     }
-    wanted = {(name, each + 1) for name, newest in VERSIONS.items() for each in range(newest)}
+    wanted = {
+        (name, version)
+        for name, newest in VERSIONS.items()
+        for version in range(OLDEST.get(name, 1), newest + 1)
+    }
     assert wanted - kept == set(), "add one with tests/upgrades/record.py"
 
 
@@ -109,7 +113,7 @@ def test_todays_engine_and_executor_bring_its_jobs_back_with_what_they_saved(fix
 
 def test_a_newer_journal_is_refused_by_name_and_left_as_it_is(tmp_path):
     newer = records.FORMAT + 1
-    with unpacked(FIXTURES[0], tmp_path, b'{"format": %d}' % newer) as fleet:
+    with unpacked(FIXTURES[0], tmp_path, releases.batch(newer)) as fleet:
         before = anyio.run(journal_length, fleet.nats.url)
         assert f"the journal is in format {newer}" in fleet.decamp("engine", code=1).err
         assert anyio.run(journal_length, fleet.nats.url) == before

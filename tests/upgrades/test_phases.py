@@ -1,18 +1,12 @@
 """Journals that a release wrote in every phase of a move open whole, and their work goes on."""
 
-import json
-import lzma
-from pathlib import Path
-
 import pytest
 
 from decamp.events.api import Query
 from decamp.events.commands import MemberCommand
 from decamp.policy.core import Core, invariants, queries, records
 from decamp.rules import parse_rules
-
-with lzma.open(Path(__file__).with_name("fixtures") / "phases-3.json.xz") as file:
-    SNAPSHOTS = json.load(file)
+from support.releases import JOURNALS
 
 
 def reopen(snapshot):
@@ -20,13 +14,13 @@ def reopen(snapshot):
     return Core(parse_rules(snapshot["rules"]), records.rebuild(rows))
 
 
-@pytest.fixture(params=range(len(SNAPSHOTS)))
+@pytest.fixture(params=range(len(JOURNALS)))
 def snapshot(request):
-    return SNAPSHOTS[request.param]
+    return JOURNALS[request.param]
 
 
 def test_the_journals_have_every_phase_of_a_single_job_and_of_a_gang():
-    jobs = [row for it in SNAPSHOTS for table, _, row in it["records"] if table == "jobs"]
+    jobs = [row for it in JOURNALS for table, _, row in it["records"] if table == "jobs"]
     runs = [job["run"] for job in jobs if job["run"]]
     phases = {"preparing", "activating", "running", "saving", "stopping"}
     assert {run["step"] for run in runs if len(run["members"]) == 1} == phases

@@ -12,7 +12,9 @@ HERE = Path(__file__).parent
 TODAY = surface.lines(ROOT / "docs")
 
 
-@pytest.mark.parametrize("file", HERE.glob("fixtures/releases/*.txt"), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", sorted(HERE.glob("fixtures/releases/*.txt")), ids=lambda file: file.stem
+)
 def test_no_name_of_a_release_is_gone(file):
     assert set(file.read_text().splitlines()) - set(TODAY) == set()
 

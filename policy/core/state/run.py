@@ -159,7 +159,7 @@ class Checkpoint:
     @property
     def stored(self) -> int:
         """The bytes that its save added to the store."""
-        return sum(it.size if it.stored is None else it.stored for it in self.images)
+        return sum(image.stored for image in self.images)
 
     @property
     def restore_failure(self) -> str | None:
@@ -221,7 +221,6 @@ class Run:
 
     epoch: int
     members: list[Member]
-    pool: str
     source: Checkpoint | None
     step: Step
     serial: int
