@@ -12,10 +12,11 @@ from decamp import client, programs
 from decamp.events.api import SourceStatus
 from decamp.events.bus import Address, BusError
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.herald import Watcher
+from decamp.events.sources.publisher import Watcher
 from decamp.events.values import format_size
-from decamp.executors import inventory
-from decamp.executors.runtimes import runc, sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import inventory
+from decamp.executors.runtimes import runc
 
 _CHECKPOINT_DRIVER = 570
 _REMAP_DRIVER = 580

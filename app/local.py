@@ -19,8 +19,8 @@ from decamp.client import Client
 from decamp.errors import DecampError
 from decamp.events.bus import Address, BusError
 from decamp.events.model import NodeState
-from decamp.executors.reserve import Reserve
-from decamp.executors.shims import stop_members
+from decamp.executors.agent.shim_pool import stop_members
+from decamp.executors.state.reserve import Reserve
 from decamp.folders import FleetFolder, write_secret
 
 _START_LIMIT = 60.0

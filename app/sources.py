@@ -15,10 +15,10 @@ from decamp.errors import DecampError
 from decamp.events.api import SourceName
 from decamp.events.bus import Bus
 from decamp.events.notices import Notice
-from decamp.events.sources import herald
+from decamp.events.sources import publisher
 from decamp.events.sources.decoding import Undecodable
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.herald import Post, Watcher
+from decamp.events.sources.publisher import Post, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def make_watcher(name: SourceName, settings: SourceSettings) -> Watcher:
             return SqsWatcher(settings.sqs_queue, settings.aws_endpoint, settings.hook_limit)
         case "kubernetes":
             with _from_extra("kubernetes", name):
-                from decamp.events.sources.cluster import ClusterWatcher
+                from decamp.events.sources.kubernetes_watcher import ClusterWatcher
             return ClusterWatcher(settings.kubeconfig, settings.namespace)
 
 
@@ -125,7 +125,7 @@ async def watching(bus: Bus, watchers: Sequence[Watcher], post: Post) -> AsyncIt
     try:
         async with anyio.create_task_group() as tasks:
             for watcher in watchers:
-                tasks.start_soon(herald.serve, bus, watcher, post)
+                tasks.start_soon(publisher.serve, bus, watcher, post)
             yield
             tasks.cancel_scope.cancel()
     except* SourceError as errors:

@@ -13,10 +13,10 @@ from decamp.events.bus import Bus
 from decamp.events.notices import Notice
 from decamp.events.sources import delivery, systemd
 from decamp.events.sources.decoding import withdrawal
-from decamp.events.sources.herald import Post, Watcher
-from decamp.executors import inventory
-from decamp.executors.departure import LONGEST, Departure
-from decamp.executors.node import Settings
+from decamp.events.sources.publisher import Post, Watcher
+from decamp.executors.agent.departure import LONGEST, Departure
+from decamp.executors.agent.node import Settings
+from decamp.executors.linux import inventory
 
 log = logging.getLogger(__name__)
 

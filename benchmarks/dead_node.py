@@ -20,7 +20,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.chain import Chain
 from support.fleet import Fleet, wait_for
 from support.lan import lan_fleet, unplugged

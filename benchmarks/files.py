@@ -21,7 +21,7 @@ from pathlib import Path
 
 from fleet import quiet_fleet
 
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.fleet import Fleet, wait_for
 from support.offline import enter_own_network
 

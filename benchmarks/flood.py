@@ -27,7 +27,7 @@ from pathlib import Path
 from nats.aio.msg import Msg
 
 from decamp import programs
-from decamp.access.roster import Folder, Server
+from decamp.access.credentials_dir import Folder, Server
 from decamp.client import Client, stamp
 from decamp.events.api import Submit
 from decamp.events.bus import Address, Bus, BusError

@@ -23,8 +23,8 @@ from pathlib import Path
 
 from fleet import decamp, fields, local_fleet, status, story, until
 
-from decamp.executors.methods.cuda import Cuda
-from decamp.executors.stopwatch import Stopwatch
+from decamp.executors.cuda.checkpoint import Cuda
+from decamp.executors.runtimes.stopwatch import Stopwatch
 
 Figures = dict[str, float]
 

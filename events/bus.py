@@ -26,7 +26,7 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from decamp.events.credentials import Credentials
-from decamp.events.elections import insist, outlast
+from decamp.events.retry import insist, outlast
 from decamp.events.subjects import Subjects
 from decamp.events.values import Model
 

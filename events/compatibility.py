@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from decamp.events.model import Host, Image, JobSpec, NodeInfo, Origin
-from decamp.events.obstacles import INSTEAD, Obstacle, obstructed
 from decamp.events.reports import Blame, Failure
+from decamp.events.unsupported import INSTEAD, Obstacle, obstructed
 from decamp.events.values import format_size
 
 CHECKPOINT_DRIVER = 570

@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from decamp.events.copies import Plentiful, common, common_texts, read_once
+from decamp.events.interning import Plentiful, common, common_texts, read_once
 from decamp.events.values import Labels, Model, Name, Uid
 
 Method = Literal["criu", "application"]

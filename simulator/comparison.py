@@ -8,7 +8,7 @@ from decamp.events.values import format_duration
 from decamp.rules import RuleSet, parse_rules
 from decamp.simulator.replay import replay
 from decamp.simulator.script import Script
-from decamp.simulator.tally import Cause, Tally
+from decamp.simulator.usage import Cause, Tally
 
 Progress = Callable[[str, float], None]
 """Told the contender that is running, and the share of its runs that is done."""

@@ -8,10 +8,11 @@ from itertools import groupby
 
 from decamp.events.model import JobSpec
 from decamp.events.reports import Phase
-from decamp.policy.core import silence, triage
+from decamp.policy.core.nodes import liveness
+from decamp.policy.core.runs import deadline_selection
 from decamp.rules import RuleSet
 from decamp.simulator.script import SILENT_AFTER, Script, Stint
-from decamp.simulator.tally import Bookkeeper, Tally
+from decamp.simulator.usage import Bookkeeper, Tally
 from decamp.simulator.world import START, Workload, World, job_spec, node_info
 
 _AMPLE_MEMORY = 2**60
@@ -87,7 +88,9 @@ def replay(
     return stage.books.close()
 
 
-def _first_come(candidates: Sequence[triage.Candidate]) -> list[triage.Candidate]:
+def _first_come(
+    candidates: Sequence[deadline_selection.Candidate],
+) -> list[deadline_selection.Candidate]:
     return sorted(candidates, key=lambda each: each.left)
 
 
@@ -174,7 +177,7 @@ class _Stage:
         for stint in stints:
             for job in fleet.jobs_at(fleet.nodes[stint.name]):
                 if job.run and stint.name in job.run.present:
-                    silence.hush(fleet, job, START + stint.end + self._script.detection)
+                    liveness.hush(fleet, job, START + stint.end + self._script.detection)
             self.world.notify("node.silent", node=stint.name)
 
     def find_dead(self, stints: list[Stint]) -> None:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from decamp.events.model import JobSpec
-from decamp.policy.core import lease_records, leases, silence
+from decamp.policy.core.nodes import leases, liveness
+from decamp.policy.core.state import lease_records
 from decamp.simulator.scenario import Losses, Notices, Pool, Scenario
 from decamp.simulator.traces import Trace
 from decamp.simulator.traces.trace import Ending
@@ -19,7 +20,7 @@ from decamp.simulator.world import Workload, job_spec
 from decamp.simulator.world.hardware import HEARTBEAT
 
 _TRACE_JOB_BYTES = 16 * 10**9
-SILENT_AFTER = silence.MISSED_HEARTBEATS * HEARTBEAT
+SILENT_AFTER = liveness.MISSED_HEARTBEATS * HEARTBEAT
 DEAD_AFTER = SILENT_AFTER + leases.outlasts(lease_records.length(HEARTBEAT))
 """From a power loss until the node's jobs may start elsewhere, with default heartbeats."""
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from decamp.events.api import Decision, JobStatus, Outcome, Request
 from decamp.events.notices import Notice
-from decamp.executors.link import Link
+from decamp.executors.agent.transport import Link
 
 Hear = Callable[[Decision], None]
 """Is given the job's story as it goes on."""

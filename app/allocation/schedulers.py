@@ -12,7 +12,7 @@ from typing import Literal
 import anyio
 
 from decamp.errors import DecampError
-from decamp.executors import processes
+from decamp.executors.linux import processes
 
 _PATIENCE = 10.0
 

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Hashable
 
 import anyio
 
-from decamp.allocation.lookout import Lookout
+from decamp.allocation.termination import Lookout
 from decamp.events.commands import Command, Prepare, Renew
 from decamp.events.model import JobSpec, NodeInfo
 from decamp.events.reports import Heartbeat, Hello, MemberReport, Phase, Report
-from decamp.executors.link import Link
+from decamp.executors.agent.transport import Link
 
 STOPPED = 143
 """The exit status after a SIGTERM."""

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from decamp.executors.shims import stop_members
+from decamp.executors.agent.shim_pool import stop_members
 
 _PIPES = Path("/run/decamp-exec")
 # Until it is needed the guard is only a shell. It shares the lock, which so outlasts the job.

@@ -12,27 +12,27 @@ from typing import TypeVar
 import anyio
 from anyio import to_thread
 
-from decamp.allocation import alone, receipts, remote
-from decamp.allocation.custody import Claim, Custody, custody_of
+from decamp.allocation import completion_marker, embedded_engine, nats_engine
+from decamp.allocation.completion_marker import Receipt
 from decamp.allocation.engine import Engine
-from decamp.allocation.lookout import Cause, Lookout
-from decamp.allocation.plan import Plan, digest
-from decamp.allocation.receipts import Receipt
+from decamp.allocation.exec_options import Plan, digest
+from decamp.allocation.job_lock import Claim, Custody, custody_of
 from decamp.allocation.schedulers import Scheduler
-from decamp.allocation.stay import AGAIN, PATIENCE, Ending, Stay
-from decamp.allocation.succession import farewell, take_over
+from decamp.allocation.supervisor import AGAIN, PATIENCE, Ending, Stay
+from decamp.allocation.takeover import farewell, take_over
 from decamp.allocation.tap import STOPPED, Tap
+from decamp.allocation.termination import Cause, Lookout
 from decamp.allocation.workspace import Workspace, own_output
 from decamp.errors import DecampError
 from decamp.events.api import Decision, JobRequest, Request
 from decamp.events.bus import Address, new_ticket
 from decamp.events.notices import Notice
 from decamp.events.values import format_duration
-from decamp.executors import lease
-from decamp.executors.agent import serve_over
+from decamp.executors.agent.agent import serve_over
+from decamp.executors.agent.node import Settings
 from decamp.executors.images import ImageError
 from decamp.executors.images.store import Store
-from decamp.executors.node import Settings
+from decamp.executors.shim import lease
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +73,11 @@ class _Wrapper:
         store = await to_thread.run_sync(partial(plan.open_store, create=True))
         custody = await to_thread.run_sync(custody_of, store, plan.folder)
         try:
-            earlier = await to_thread.run_sync(receipts.read, store, plan)
+            earlier = await to_thread.run_sync(completion_marker.read, store, plan)
             taken = await self._unless_summoned(partial(self._await_custody, custody))
             if isinstance(taken, Ending):
                 return taken
-            receipt = await to_thread.run_sync(receipts.read, store, plan)
+            receipt = await to_thread.run_sync(completion_marker.read, store, plan)
             if receipt and receipt != earlier:
                 return Ending(0, f"{plan.name} has finished meanwhile, and is not run again")
             if receipt and self._is_repeat(receipt):
@@ -113,8 +113,8 @@ class _Wrapper:
     def _engine(self, custody: Custody) -> contextlib.AbstractAsyncContextManager[Engine]:
         decider = self._plan.decider
         if isinstance(decider, Address):
-            return remote.start(self._plan, decider, _relate)
-        return alone.start(self._plan, decider, custody, _relate)
+            return nats_engine.start(self._plan, decider, _relate)
+        return embedded_engine.start(self._plan, decider, custody, _relate)
 
     async def _host(
         self, engine: Engine, store: Store, custody: Custody, receipt: Receipt | None
@@ -130,7 +130,7 @@ class _Wrapper:
             return taken
         uid, request = taken
         if receipt:
-            await to_thread.run_sync(receipts.withdraw, store, plan)
+            await to_thread.run_sync(completion_marker.withdraw, store, plan)
         try:
             async with self._workspace(digest(store.id, plan.name), custody) as workspace:
                 ending = await self._serve(engine, workspace, custody, uid, request)
@@ -220,7 +220,7 @@ class _Wrapper:
         plan = self._plan
         receipt = Receipt(job=uid, submission=plan.submission, attempt=self._scheduler.attempt)
         try:
-            receipts.write(plan.open_store(), plan, receipt)
+            completion_marker.write(plan.open_store(), plan, receipt)
         except ImageError as error:
             log.error("a requeue would run the job again, as its end is not on record: %s", error)
 

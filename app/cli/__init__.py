@@ -32,9 +32,9 @@ _SECTIONS = {
     ),
     "Seeing what happens": (
         ("status", "status", "Show the nodes and jobs."),
-        ("explain", "story", "Tell what happened to a job or a node, and why."),
+        ("explain", "explain", "Tell what happened to a job or a node, and why."),
         ("logs", "logs", "Print a job's output."),
-        ("watch", "story", "Print decisions as they are made."),
+        ("watch", "explain", "Print decisions as they are made."),
         ("export", "export", "Write the fleet's record to a file."),
     ),
     "Notices and rules": (

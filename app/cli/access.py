@@ -8,8 +8,8 @@ from typing import get_args
 
 import click
 
+from decamp.access.credentials_dir import ROUTE_PORT_OFFSET, Folder, Server
 from decamp.access.roles import Role
-from decamp.access.roster import ROUTE_PORT_OFFSET, Folder, Server
 from decamp.cli import output
 from decamp.cli.options import common, group, json_option, option
 from decamp.events.model import Owner

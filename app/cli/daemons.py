@@ -20,7 +20,7 @@ from decamp.events.bus import Address, Bus
 from decamp.events.connection import connect
 from decamp.events.credentials import Credentials
 from decamp.events.model import Capacity
-from decamp.events.sources.herald import Post
+from decamp.events.sources.publisher import Post
 from decamp.events.values import MAX_LABELS
 
 if TYPE_CHECKING:
@@ -116,8 +116,8 @@ async def executor(
     Example:
       decamp executor --node gpu-7 --store /mnt/checkpoints --state-dir /var/lib/decamp
     """
-    from decamp.executors.agent import ExecutorError, Settings, serve
-    from decamp.executors.metrics import Metrics
+    from decamp.executors.agent.agent import ExecutorError, Settings, serve
+    from decamp.executors.agent.metrics import Metrics
     from decamp.stopping import Stopping
 
     start_logging(log_level, log_format)

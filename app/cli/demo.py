@@ -8,18 +8,18 @@ import click
 
 from decamp import programs
 from decamp.cli import output, session
+from decamp.cli.explain import decision_lines
 from decamp.cli.options import command, json_option, option
 from decamp.cli.output import Toned
-from decamp.cli.story import decision_lines
 from decamp.cli.values import method_option
-from decamp.demo.drill import JOB, SOURCE, TARGET, WARNING, Audience, Result, drill
+from decamp.demo.check import Step
 from decamp.demo.job import DARTS, LANES
-from decamp.demo.proof import Step
+from decamp.demo.runner import JOB, SOURCE, TARGET, WARNING, Audience, Result, drill
 from decamp.errors import DecampError
 from decamp.events.api import Decision, NodeStatus
 from decamp.events.model import MethodChoice
 from decamp.events.values import format_duration
-from decamp.executors.inventory import probe_criu
+from decamp.executors.linux.inventory import probe_criu
 
 _SHOW_EVERY = 6
 

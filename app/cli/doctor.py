@@ -18,7 +18,7 @@ from decamp.cli.sources import (
     node_source_options,
     take_settings,
 )
-from decamp.demo.drill import Audience
+from decamp.demo.runner import Audience
 from decamp.doctor import (
     Finding,
     examine_criu,
@@ -30,7 +30,7 @@ from decamp.doctor import (
 )
 from decamp.errors import DecampError, sole
 from decamp.events.api import SourceName
-from decamp.executors.inventory import host_free
+from decamp.executors.linux.inventory import host_free
 
 _TONES: dict[str, Tone] = {"ok": "good", "limit": "warn", "fault": "bad"}
 

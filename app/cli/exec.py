@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from decamp import programs
-from decamp.allocation import cards, schedulers, wrapper
-from decamp.allocation.plan import Plan
+from decamp.allocation import gpus, schedulers, wrapper
+from decamp.allocation.exec_options import Plan
 from decamp.cli import output, session
 from decamp.cli.options import command, common, option
 from decamp.cli.values import (
@@ -32,9 +32,9 @@ from decamp.errors import DecampError, FileError, sole
 from decamp.events.bus import Address
 from decamp.events.limits import oversized_spec
 from decamp.events.model import JobSpec
-from decamp.executors import inventory
-from decamp.executors.failures import ExecutorError
 from decamp.executors.images import ImageError
+from decamp.executors.linux import inventory
+from decamp.executors.protocol.failures import ExecutorError
 from decamp.folders import default_store
 from decamp.jobfile import JobFile
 from decamp.rules import RulesError, RuleSet, load_rules, parse_rules
@@ -96,7 +96,7 @@ def _plan(words: tuple[str, ...], scheduler: schedulers.Scheduler, given: dict[s
         raise click.UsageError("a pod's own files go with it; give --store a volume or a bucket")
     store = given["store"] or str(default_store())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    uuids = cards.allotted(visible, inventory.read_gpus()[1])
+    uuids = gpus.allotted(visible, inventory.read_gpus()[1])
     spec = _spec(name, words, len(uuids or ()), given)
     return Plan(
         spec=spec,
@@ -152,4 +152,4 @@ def _log_plainly() -> None:
     """The executor's warnings are for those who run a node, and would only alarm a user."""
     logging.basicConfig(level=logging.ERROR, handlers=[_Remarks()])
     logging.getLogger("decamp.allocation").setLevel(logging.INFO)
-    logging.getLogger("decamp.executors.standing").setLevel(logging.WARNING)
+    logging.getLogger("decamp.executors.agent.offline_saver").setLevel(logging.WARNING)

@@ -28,7 +28,7 @@ from decamp.cli.values import (
 from decamp.errors import DecampError, FileError
 from decamp.events.api import Outcome
 from decamp.events.model import Profile
-from decamp.events.obstacles import foresee
+from decamp.events.unsupported import foresee
 from decamp.jobfile import JobFile, unsendable_variables
 
 

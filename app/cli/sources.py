@@ -17,7 +17,7 @@ from decamp.cli.options import F, command, option
 from decamp.cli.values import DURATION, NAME, PERIOD
 from decamp.events.api import SourceName
 from decamp.events.connection import connect
-from decamp.events.sources.herald import Post, Watcher
+from decamp.events.sources.publisher import Post, Watcher
 from decamp.sources import NODE_SOURCES, SourceSettings
 
 ALL_SOURCES = get_args(SourceName)

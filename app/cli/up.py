@@ -9,9 +9,9 @@ import click
 
 from decamp.cli import output, session
 from decamp.cli.daemons import http_options
+from decamp.cli.explain import decision_lines
 from decamp.cli.options import command, common, option, was_typed
 from decamp.cli.output import Toned
-from decamp.cli.story import decision_lines
 from decamp.cli.values import timeout_option
 from decamp.client import Client, stamp
 from decamp.errors import DecampError

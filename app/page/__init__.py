@@ -14,8 +14,8 @@ from starlette.routing import Route
 from decamp.events.bus import Bus, BusError
 from decamp.events.values import describe_invalid
 from decamp.http import Front
-from decamp.policy.engine.board import Asked
 from decamp.policy.engine.health import Health
+from decamp.policy.engine.serving.dashboard_view import Asked
 
 _FILES = {
     "index.html": "text/html",

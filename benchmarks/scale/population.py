@@ -7,10 +7,9 @@ import uuid
 
 from decamp.events.bus import Bus
 from decamp.events.model import Gpu, Host, Image, JobSpec, JobState, NodeInfo, Origin, Owner
-from decamp.policy.core import records
-from decamp.policy.core.state import Checkpoint, Job, Member, Node, Pool, Run, State, Step
+from decamp.policy.core.state import Checkpoint, Job, Member, Node, Pool, Run, State, Step, records
 from decamp.policy.engine import streams
-from decamp.policy.engine.journal import Journal
+from decamp.policy.engine.journal.writer import Journal
 
 JOBS_A_NODE = 5
 HOST_BYTES, GPU_BYTES = 4 * 10**9, 20 * 10**9

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from prometheus_client import Metric
 from tables import table
 
-from decamp.executors import metrics as executor
+from decamp.executors.agent import metrics as executor
 from decamp.policy.engine import metrics as engine
-from decamp.policy.engine.census import Census
+from decamp.policy.engine.serving.fleet_stats import Census
 
 _OF_A_HISTOGRAM = {"le"}
 

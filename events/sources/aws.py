@@ -26,8 +26,8 @@ from decamp.events.sources.decoding import (
     withdrawal,
 )
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.herald import Herald
 from decamp.events.sources.metadata import Reply, Service
+from decamp.events.sources.publisher import Herald
 
 METADATA_URL = "http://169.254.169.254"
 

@@ -26,8 +26,8 @@ from decamp.events.sources.decoding import (
 )
 from decamp.events.sources.delivery import pauses
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.herald import Herald
 from decamp.events.sources.metadata import Service
+from decamp.events.sources.publisher import Herald
 
 log = logging.getLogger(__name__)
 

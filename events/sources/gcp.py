@@ -21,8 +21,8 @@ from decamp.events.sources.decoding import (
     read,
     stamp,
 )
-from decamp.events.sources.herald import Herald
 from decamp.events.sources.metadata import Reply, Service
+from decamp.events.sources.publisher import Herald
 
 METADATA_URL = "http://metadata.google.internal"
 

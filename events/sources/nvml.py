@@ -14,7 +14,7 @@ from anyio import to_thread
 from decamp.events.notices import Notice
 from decamp.events.sources.decoding import Context, Undecodable, parse_text, stamp
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.herald import Herald
+from decamp.events.sources.publisher import Herald
 from decamp.events.xids import blame
 
 _OFF_THE_BUS = 79

@@ -25,7 +25,7 @@ from decamp.events.sources import eventbridge
 from decamp.events.sources.decoding import Context, Reading, read, time_if_any
 from decamp.events.sources.eventbridge import Event, Hook, UnknownReservation
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.herald import Herald
+from decamp.events.sources.publisher import Herald
 
 log = logging.getLogger(__name__)
 

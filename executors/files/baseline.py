@@ -15,12 +15,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from decamp.events.model import JobSpec
-from decamp.executors import attributes
 from decamp.executors.files import volumes
 from decamp.executors.files.fanotify import CREATE, MADE, REMOVED
 from decamp.executors.files.index import Entry, fingerprint, look, reading
 from decamp.executors.files.mounts import Mounts, parent
 from decamp.executors.files.scope import Scope
+from decamp.executors.linux import attributes
 
 _MOST_NAMES = 2000
 _PATIENCE = 0.25

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field, replace
 from decamp.events.manifest import Manifest
 from decamp.events.model import MemberId
 from decamp.executors.files.index import Entry, Json, Run
-from decamp.executors.folder import Site
-from decamp.executors.images import ImageError, chunks, keys
+from decamp.executors.images import ImageError, chunks, layout
 from decamp.executors.images.store import Store, open_store
+from decamp.executors.state.member_dir import Site
 
 log = logging.getLogger(__name__)
 
@@ -86,8 +86,8 @@ _JSON = Json(Segment)
 def read(store: Store, manifest: Manifest) -> list[Segment]:
     """All that any member has recorded since this image, oldest first."""
     own_epoch, found = manifest.origin.epoch, []
-    for key in store.list(keys.changes_folder(manifest.job)):
-        if numbers := keys.changes_numbers(key):
+    for key in store.list(layout.changes_folder(manifest.job)):
+        if numbers := layout.changes_numbers(key):
             epoch, serial, *_ = numbers
             ran_on = epoch == own_epoch and serial >= manifest.checkpoint and not manifest.final
             if ran_on or epoch > own_epoch:
@@ -96,7 +96,7 @@ def read(store: Store, manifest: Manifest) -> list[Segment]:
 
 
 def write(store: Store, member: MemberId, serial: int, number: int, segment: Segment) -> None:
-    key = keys.changes(member, serial, number)
+    key = layout.changes(member, serial, number)
     data = memoryview(zlib.compress(_JSON.encode(segment), 1))
     if secret := store.keyring.writer(member.job):
         data = secret.encrypt(data, key, chunks.new_buffer(len(data)))

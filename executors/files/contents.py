@@ -19,9 +19,9 @@ from decamp.events.manifest import Manifest, Stream
 from decamp.events.model import Owner
 from decamp.executors.files.index import Entry, Index, Json, reading
 from decamp.executors.images import chunks, transfer
-from decamp.executors.images.directory import opened
 from decamp.executors.images.store import Store
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user
+from decamp.executors.linux.descriptors import opened
 
 FOLDER = ".decamp-files"
 """In an image."""
@@ -64,7 +64,7 @@ def download(
     One whose content is in no image is left full of zeros.
     """
     packs = defaultdict[str, list[Entry]](list)
-    with rights.of(owner):
+    with as_user.of(owner):
         for path, file in files.items():
             with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as new:
                 os.ftruncate(new, file.size)
@@ -91,14 +91,14 @@ class _Pack:
         self.size = sum(file.size for file in self.files)
 
     def read(self, offset: int, into: memoryview) -> None:
-        with rights.of(self.owner):
+        with as_user.of(self.owner):
             for file, start, part in self._parts(offset, into):
                 if not _read(file, start, part):
                     part[:] = bytes(len(part))
                     file.pack = file.version = ""
 
     def write(self, offset: int, data: memoryview) -> None:
-        with rights.of(self.owner):
+        with as_user.of(self.owner):
             for file, start, part in self._parts(offset, data):
                 with opened(file.path, os.O_WRONLY | os.O_NOFOLLOW) as descriptor:
                     _write(descriptor, part, start)

@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 from decamp.events.model import Owner
-from decamp.executors import processes
 from decamp.executors.files.mounts import Mount
-from decamp.executors.images.directory import opened
-from decamp.executors.runtimes import init, rights
-from decamp.executors.runtimes.launch import INIT, INIT_ENV
+from decamp.executors.isolation.launch import INIT, INIT_ENV
+from decamp.executors.linux import as_user, init, processes
+from decamp.executors.linux.descriptors import opened
 
 MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
 ACCESS, CLOSE_NOWRITE = 0x1, 0x10
@@ -174,7 +173,9 @@ class _OpenedEvents(_Group):
         """Each event so far. Its descriptor is open until the next is asked for."""
         while select.select([self.fd], [], [], 0)[0]:
             try:
-                with rights.of(self._owner):  # The read opens each file, which a server must allow.
+                with as_user.of(
+                    self._owner
+                ):  # The read opens each file, which a server must allow.
                     data = os.read(self.fd, self._AT_ONCE * _EVENT.size)
             except OSError:
                 self.dropped = True
@@ -200,7 +201,7 @@ class FileEvents(_OpenedEvents):
         """It may block on a file server."""
         # A server may let only the owner read the top folder, which a mark requires.
         for reader in (None, self._owner):
-            with rights.on_files(reader):
+            with as_user.on_files(reader):
                 if self._mark(_MARK_MOUNT, MODIFY | CLOSE_WRITE, mount.point):
                     return True
         return False
@@ -216,11 +217,11 @@ class ReadEvents(_OpenedEvents):
         super().__init__(owner, _UNLIMITED_MARKS)
 
     def watch(self, path: str) -> bool:
-        with rights.on_files(self._owner):
+        with as_user.on_files(self._owner):
             return self._mark(_DONT_FOLLOW, ACCESS | CLOSE_NOWRITE | MODIFY, path)
 
     def forget(self, descriptor: int, events: int) -> None:
-        with rights.on_files(self._owner):
+        with as_user.on_files(self._owner):
             _libc.fanotify_mark(self.fd, _REMOVE, ctypes.c_uint64(events), descriptor, None)
 
     def forget_all(self) -> None:

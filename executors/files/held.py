@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import get_args
 
-from decamp.executors import processes
 from decamp.executors.files.index import Use
 from decamp.executors.files.mounts import Mounts
 from decamp.executors.files.scope import Scope
+from decamp.executors.linux import processes
 
 _DELETED = " (deleted)"
 _USES = get_args(Use)

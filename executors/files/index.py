@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from decamp.executors.files.mounts import covering
 from decamp.executors.files.volumes import Volume
-from decamp.executors.images.directory import opened
+from decamp.executors.linux.descriptors import opened
 
 T = TypeVar("T")
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
 from decamp.events.reports import Blame
-from decamp.executors.failures import Failed
 from decamp.executors.files import changes, contents, log, retention
 from decamp.executors.files.changes import Change, Segment
 from decamp.executors.files.declared import Declared
@@ -24,11 +23,12 @@ from decamp.executors.files.planner import Planner
 from decamp.executors.files.restore import Restore
 from decamp.executors.files.scope import Scope
 from decamp.executors.files.tracker import Tracker
-from decamp.executors.folder import MemberFolder, Site
 from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.state.member_dir import MemberFolder, Site
 
 STREAMS = (contents.FOLDER, log.STREAM)
 """Their names in an image."""
@@ -215,7 +215,7 @@ class JobFiles:
         """Of the folders that earlier tries have left, those that may hold other people's files."""
         runs = (history.source, *(each.run for each in history.own))
         known = {each.path: each for run in runs for each in run.asides}
-        with rights.of(self._spec.owner):
+        with as_user.of(self._spec.owner):
             strange = {
                 it for it in folders if it not in known or not retention.is_untouched(known[it])
             }
@@ -225,13 +225,13 @@ class JobFiles:
     def _retain(self, folders: Collection[str]) -> list[str]:
         """Have these and the job's earlier ones removed in time. Return those that are left."""
         owner, state_dir, now = self._spec.owner, self._folder.path.parent.parent, time.time()
-        with rights.of(owner):
+        with as_user.of(owner):
             asides = [*map(retention.seal, sorted(folders))]
         asides += (each for each in self._asides if each.path not in folders)
         retention.note(state_dir, asides, owner)
         retention.sweep(state_dir, now, owner)
         self._asides = [each for each in asides if now < each.since + retention.KEPT_FOR]
-        with rights.of(owner):
+        with as_user.of(owner):
             return [each.path for each in self._asides if os.path.lexists(each.path)]
 
     def _complete_log(
@@ -239,7 +239,7 @@ class JobFiles:
     ) -> None:
         path, owner, runs = target.scope.log, target.owner, self._inherited.runs
         size = next((each.size for each in manifest.streams if each.name == log.STREAM), 0)
-        with rights.of(owner):
+        with as_user.of(owner):
             found = look(path)
         source = next(run for run in runs if run.epoch == manifest.origin.epoch)
         shared = target.mounts.at(path).shared or target.mounts.shows(source.volume(path), path)
@@ -253,7 +253,7 @@ class JobFiles:
             return any(run.node == target.node and found.mtime_ns <= run.until_ns for run in runs)
 
         while not log.complete(store, manifest, self._spec, self._folder.path, is_ours):
-            with rights.of(owner):
+            with as_user.of(owner):
                 restore.set_aside(path)
 
     def _refusal(self, causes: list[str]) -> Failed:

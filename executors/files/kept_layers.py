@@ -13,12 +13,12 @@ from pathlib import Path
 
 from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import Phase
-from decamp.executors import reserve
-from decamp.executors.failures import Failed
 from decamp.executors.files import retention
-from decamp.executors.folder import MemberFolder, Record, discard
 from decamp.executors.images import threads
-from decamp.executors.runtimes import sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.state import reserve
+from decamp.executors.state.member_dir import MemberFolder, Record, discard
 
 log = logging.getLogger(__name__)
 

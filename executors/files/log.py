@@ -15,7 +15,8 @@ from decamp.executors.files.contents import TakeFiles
 from decamp.executors.files.index import look, reading
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
-from decamp.executors.runtimes import rights, sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import as_user
 
 STREAM = ".decamp-log"
 
@@ -24,7 +25,7 @@ _BLOCK = 1024**2
 
 def capture(path: str, owner: Owner, take: TakeFiles) -> None:
     with contextlib.ExitStack() as stack:
-        with rights.of(owner):
+        with as_user.of(owner):
             try:
                 file = stack.enter_context(reading(path)) if look(path).kind == "file" else None
             except OSError:  # A job is not left unsaved for want of its log.
@@ -43,12 +44,12 @@ def complete(
     with tempfile.TemporaryFile(dir=scratch) as whole, sandbox.open_log(spec) as log:
         transfer.fill(store, manifest, {STREAM: _Sink(whole.fileno())})
         whole.truncate(size := next(it.size for it in manifest.streams if it.name == STREAM))
-        with rights.of(spec.owner), Path(f"/proc/self/fd/{log.fileno()}").open("rb") as found:
+        with as_user.of(spec.owner), Path(f"/proc/self/fd/{log.fileno()}").open("rb") as found:
             same = _common_prefix(whole, found)
         if same < min(size, os.fstat(log.fileno()).st_size) and is_ours():
             return False
         whole.seek(same)
-        with rights.of(spec.owner):
+        with as_user.of(spec.owner):
             shutil.copyfileobj(whole, log)
     return True
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from decamp.executors import inventory
 from decamp.executors.files import volumes
 from decamp.executors.files.volumes import Volume
-from decamp.executors.mount_table import unescape
-from decamp.executors.runtimes import sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import inventory
+from decamp.executors.linux.mount_table import unescape
 
 T = TypeVar("T")
 

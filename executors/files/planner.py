@@ -16,7 +16,7 @@ from decamp.executors.files.mounts import ancestors
 from decamp.executors.files.plan import Plan, Target
 from decamp.executors.files.snapshot import look_at_all
 from decamp.executors.files.wanted import JOURNALS, Wanted
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user
 
 _IN_DOUBT = "has changed since the job's writes were last recorded, perhaps by the job"
 _READ_FIRST = "was {} by the job, which may have read it first, and its checkpoint has no copy"
@@ -39,13 +39,13 @@ class Planner:
 
     def plan(self) -> Plan:
         owner = self._target.owner
-        with rights.of(owner):
+        with as_user.of(owner):
             wanted = Wanted(self._history, self._declared, self._scope, self._plan).by_path()
         paths = sorted(filter(self._scope.covers, wanted))
         self._inodes = {each.inode for each in wanted.values()}
         found = look_at_all(paths, self._target.mounts, owner)
         same = {path for path in paths if is_same_program(wanted[path], found[path])}
-        with rights.of(owner):
+        with as_user.of(owner):
             for path in paths:
                 if path not in same:
                     self._decide(wanted[path], found[path])

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Collection, Iterable
 
 from decamp.events.model import Owner
-from decamp.executors import mount_table
 from decamp.executors.files import fanotify
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import within
-from decamp.executors.runtimes import rights, sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import as_user, mount_table
 
 _READ = fanotify.ACCESS | fanotify.CLOSE_NOWRITE
 """A read through a mapping shows only as the second."""
@@ -65,7 +65,7 @@ class Reads:
         return found
 
     def _gone(self, paths: Collection[str]) -> list[str]:
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             return [path for path in paths if look(path).inode != self._in_place[path].inode]
 
     def _judge(self, event: fanotify.FileEvent) -> None:

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from decamp.events.model import Owner
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user
 
 _MOVED_FROM, _DELETE, _ONLY_FOLDER = 0x40, 0x200, 0x1000000
 _MASK = _MOVED_FROM | _DELETE | _ONLY_FOLDER
@@ -34,7 +34,7 @@ class Removals:
     def watch(self, folders: Iterable[str]) -> None:
         """The first of these, in place of all earlier ones."""
         earlier, self._folders = self._folders, {}
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for folder in itertools.islice(folders, _MOST_FOLDERS):
                 if (number := _libc.inotify_add_watch(self.fd, os.fsencode(folder), _MASK)) >= 0:
                     self._folders[number] = folder

@@ -13,14 +13,13 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.manifest import Manifest
-from decamp.executors import attributes
 from decamp.executors.files import contents
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import ancestors, parent, within
 from decamp.executors.files.plan import Plan, Target
 from decamp.executors.images.store import Store
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user, attributes
 
 
 class Restore:
@@ -36,14 +35,14 @@ class Restore:
     def carry_out(self, plan: Plan, store: Store, manifest: Manifest) -> None:
         folders = sorted((e for e in plan.make if e.kind == "folder"), key=lambda each: each.path)
         others = [each for each in plan.make if each.kind != "folder"]
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for folder in folders:
                 self._make_folder(folder, tentative=True)
             staged = {self._staging_for(each, number): each for number, each in enumerate(others)}
         try:
             files = {path: each for path, each in staged.items() if each.kind == "file"}
             contents.download(store, manifest, files, self._owner)
-            with rights.of(self._owner), self._writable(plan):
+            with as_user.of(self._owner), self._writable(plan):
                 self._link_twins(files)
                 self._clear(plan)
                 for folder in folders:
@@ -54,17 +53,17 @@ class Restore:
                     Path(path).rename(entry.path)
                 for entry in plan.truncate:
                     self._truncate(entry)
-            with rights.of(self._owner):
+            with as_user.of(self._owner):
                 for folder in reversed(folders):
                     self._set_owner_and_mode(folder.path, folder)
         finally:
-            with rights.of(self._owner):
+            with as_user.of(self._owner):
                 for staging in self._staging:
                     shutil.rmtree(staging, ignore_errors=True)
 
     def folders_set_aside(self, paths: Collection[str]) -> list[str]:
         """Those that hold later versions of these paths, perhaps from an earlier try."""
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             places = {self._own_folder("replaced", path) for path in paths}
             return sorted(filter(os.path.lexists, places))
 

@@ -18,8 +18,9 @@ from blake3 import blake3
 
 from decamp.events.model import Owner
 from decamp.executors.files.index import Aside, Json, look
-from decamp.executors.folder import replace
-from decamp.executors.runtimes import annexes, rights
+from decamp.executors.isolation import side_folders
+from decamp.executors.linux import as_user
+from decamp.executors.state.member_dir import replace
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def sweep(state_dir: Path, now: float, only: Owner | None = None) -> None:
                 noted = _JSON.decode(path.read_bytes())
                 if now < noted.aside.since + KEPT_FOR or only not in (None, noted.owner):
                     continue
-                with rights.of(noted.owner):
+                with as_user.of(noted.owner):
                     if look(noted.aside.path).kind == "unknown":  # Its server may come back.
                         continue
                     _remove(noted.aside)
@@ -78,7 +79,7 @@ def _remove(aside: Aside) -> None:
         shutil.rmtree(aside.path)
     except (OSError, RecursionError) as error:
         log.warning("%s cannot be removed: %s", aside.path, error)
-    if (above := Path(aside.path).parent).name.endswith(annexes.NAME):
+    if (above := Path(aside.path).parent).name.endswith(side_folders.NAME):
         with contextlib.suppress(OSError):  # Only an empty one goes.
             above.rmdir()
 

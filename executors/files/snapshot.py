@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from decamp.events.model import Owner
-from decamp.executors import attributes
 from decamp.executors.files import scope as limits
 from decamp.executors.files.index import Entry, Use, fingerprint, look
 from decamp.executors.files.mounts import Mounts, ancestors
 from decamp.executors.files.scope import Allowance, Scope
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user, attributes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -137,7 +136,7 @@ def _for_each(
     """With the owner's rights. Those that wait for a server or a cold disk go side by side."""
 
     def do(some: list[T]) -> list[R]:
-        with rights.of(owner):
+        with as_user.of(owner):
             return list(map(work, some))
 
     quick, slow = list[T](), list[T]()

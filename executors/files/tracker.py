@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 
 from decamp.events.commands import Prepare
 from decamp.events.values import format_size
-from decamp.executors import processes
-from decamp.executors.failures import printable
 from decamp.executors.files import contents, fanotify, held, scope
 from decamp.executors.files.baseline import Baseline
 from decamp.executors.files.changes import Change, Recorder
@@ -21,9 +19,10 @@ from decamp.executors.files.mounts import Mounts, parent, within
 from decamp.executors.files.scope import Allowance, Scope
 from decamp.executors.files.snapshot import Snapshot, allowance_for
 from decamp.executors.files.watcher import Activity, Watcher
-from decamp.executors.folder import FileUsage, MemberFolder, Site
 from decamp.executors.images.transfer import Upload
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user, processes
+from decamp.executors.protocol.failures import printable
+from decamp.executors.state.member_dir import FileUsage, MemberFolder, Site
 
 _BATCH_FOR = 0.05
 """Events that wait this long are merged, and reading them does not wake us for each."""
@@ -125,7 +124,7 @@ class Tracker:
             self._catch_up(thorough=True)
             uses = self._held_by(pids)
             self._catch_up_with_mappings(uses)
-            with rights.of(self._owner):
+            with as_user.of(self._owner):
                 self._baseline.settle()
             epochs = {path: each.epoch for path, each in self._written.items()}
             entries = self._snapshot.take(epochs, uses, self._unsaved, self.mounts)
@@ -177,7 +176,7 @@ class Tracker:
         earlier, self._unexplained = self._unexplained, {}
         recent = itertools.islice(reversed(self._written), _RECENT_FILES)
         paths = {path for path in recent if self.mounts.at(path).shared}
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for now in map(look, paths.union(self._baseline.on_network(self.mounts))):
                 written, known = self._written.get(now.path), self._baseline.known(now.path)
                 expected = written.mtime_ns if written else known.mtime_ns if known else 0
@@ -208,7 +207,7 @@ class Tracker:
 
     def _refresh_baseline(self) -> None:
         recent = list(dict.fromkeys(map(parent, reversed(self._written))))[:_RECENT_FOLDERS]
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             self._baseline.refresh(self.mounts, recent)
         self._watcher.likely_folders = self._baseline.folders
         self._shared_with_others |= self._baseline.changing.difference(self._written)
@@ -248,7 +247,7 @@ class Tracker:
             for path, each in found.items()
             if each.names_seen and path not in self._written
         )
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for path, activity in sorted(found.items()):  # Each folder before what it holds.
                 if activity.by_job:
                     self._note_job(path, activity)
@@ -259,7 +258,7 @@ class Tracker:
 
     def _catch_up_with_mappings(self, uses: dict[str, Use]) -> None:
         """A write through a mapping gives no event until the file is closed."""
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for path, use in uses.items():
                 if use == "map" and self.scope.tracks(path):
                     self._note_job(path, Activity(by_job=fanotify.CLOSE_WRITE))

@@ -17,7 +17,7 @@ from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent
 from decamp.executors.files.reads import Reads
 from decamp.executors.files.removals import Removals
 from decamp.executors.files.scope import Scope
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user
 
 _MARK_PATIENCE = 2.0
 _FOLLOWED = 256
@@ -96,7 +96,7 @@ class Watcher:
             self._follow_renames(found)
         renamed = fanotify.MOVED_TO | fanotify.ON_FOLDER
         for folder, seen in [each for each in found.items() if each[1].by_job & renamed == renamed]:
-            with rights.of(self._owner):
+            with as_user.of(self._owner):
                 below = [f"{at}/{it}" for at, dirs, files in os.walk(folder) for it in dirs + files]
             for path in filter(self._scope.tracks, below):
                 activity = found.setdefault(path, Activity(names_seen=seen.names_seen))
@@ -208,7 +208,7 @@ class Watcher:
     def _follow_renames(self, found: dict[str, Activity]) -> None:
         """A file or a folder is mostly renamed just after it is written, and within its folder."""
         now = time.monotonic()
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             gone = {
                 path: it for path, (it, _) in self._followed.items() if not os.path.lexists(path)
             }

@@ -19,9 +19,9 @@ from obstore.exceptions import (
 from obstore.store import from_url
 
 from decamp.events.manifest import check_key, is_key
-from decamp.executors.images import marker
+from decamp.executors.images import store_id
 from decamp.executors.images.errors import missing, unavailable
-from decamp.executors.images.keys import JOBS
+from decamp.executors.images.layout import JOBS
 from decamp.executors.images.threads import CORES
 
 _QUERY = re.compile(r"(?<=\w)\?\S+")
@@ -133,16 +133,16 @@ class BucketStore:
             if next(iter(self._client.list(JOBS, chunk_size=1)), None):
                 return
         with contextlib.suppress(AlreadyExistsError):  # Of executors that start together, one wins.
-            self._client.put(marker.NAME, marker.create(), mode="create", use_multipart=False)
+            self._client.put(store_id.NAME, store_id.create(), mode="create", use_multipart=False)
 
     def _marker(self) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
-            return bytes(self._client.get(marker.NAME).bytes())
+            return bytes(self._client.get(store_id.NAME).bytes())
         return None
 
     def _identify(self, expect: str | None) -> str:
         fix = "correct the executor's endpoint, or check --store"
-        return marker.identify(self._marker(), self._url, expect, fix)
+        return store_id.identify(self._marker(), self._url, expect, fix)
 
 
 def _cause(error: Exception) -> str:

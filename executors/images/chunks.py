@@ -13,7 +13,7 @@ from decamp.executors.images import encryption
 from decamp.executors.images.compression import Compressor, Pace
 from decamp.executors.images.encryption import Key
 from decamp.executors.images.errors import ImageError, damaged
-from decamp.executors.images.shelf import Shelf
+from decamp.executors.images.prefetch_cache import Shelf
 from decamp.executors.images.store import Store
 
 SIZE = 4 * 1024**2

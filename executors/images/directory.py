@@ -14,11 +14,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from decamp.events.manifest import check_key, is_key
-from decamp.executors import mount_table
-from decamp.executors.images import marker
+from decamp.executors.images import store_id
 from decamp.executors.images.errors import missing, unavailable
-from decamp.executors.images.keys import JOBS
+from decamp.executors.images.layout import JOBS
 from decamp.executors.images.threads import CORES
+from decamp.executors.linux import mount_table
+from decamp.executors.linux.descriptors import opened
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -45,7 +46,7 @@ class DirectoryStore:
     def __init__(self, root: Path, *, create: bool, expect: str | None) -> None:
         self._root = root
         with self._explained("open it"):
-            if create and not (root / marker.NAME).exists():
+            if create and not (root / store_id.NAME).exists():
                 if point := mount_table.unmounted_above(root):
                     raise unavailable(root, f"/etc/fstab has a file system at {point}; mount it")
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -141,13 +142,13 @@ class DirectoryStore:
 
     def _mark(self, root: int) -> None:
         """Make this folder a store, unless it is one or shows signs of having been one."""
-        if {marker.NAME, JOBS} & set(os.listdir(root)):
+        if {store_id.NAME, JOBS} & set(os.listdir(root)):
             return
-        draft = _write_draft(root, marker.NAME, marker.create())
+        draft = _write_draft(root, store_id.NAME, store_id.create())
         try:
             # Unlike a rename, a link never replaces: of executors that start together, one wins.
             with contextlib.suppress(FileExistsError):
-                os.link(draft, marker.NAME, src_dir_fd=root, dst_dir_fd=root)
+                os.link(draft, store_id.NAME, src_dir_fd=root, dst_dir_fd=root)
         finally:
             os.unlink(draft, dir_fd=root)
         _sync_folder(root)
@@ -156,20 +157,10 @@ class DirectoryStore:
 
     def _identify(self, root: int, expect: str | None) -> str:
         try:
-            data = _read(root, marker.NAME, marker.LONGEST)
+            data = _read(root, store_id.NAME, store_id.LONGEST)
         except FileNotFoundError:
             data = None
-        return marker.identify(data, self._root, expect, _MOUNT_IT)
-
-
-@contextlib.contextmanager
-def opened(path: Path | str | bytes, flags: int, within: int | None = None) -> Iterator[int]:
-    """A descriptor for the length of a block. A file that this creates is private."""
-    descriptor = os.open(path, flags, 0o600, dir_fd=within)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+        return store_id.identify(data, self._root, expect, _MOUNT_IT)
 
 
 @contextlib.contextmanager

@@ -15,10 +15,10 @@ from pydantic import ValidationError
 from decamp.events.model import Lease
 from decamp.events.reports import Success
 from decamp.events.values import Model
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from decamp.executors.images.errors import ImageError, unavailable
 from decamp.executors.images.store import Store
-from decamp.executors.lease_term import Status
+from decamp.executors.protocol.lease_term import Status
 
 
 class _Stored(Model):
@@ -39,7 +39,7 @@ def acquire(store: Store, lease: Lease, ended: Collection[str]) -> list[Lease]:
 
 
 def renew(store: Store, lease: Lease) -> Status:
-    store.put(keys.renewal(lease.member.job, lease.name), secrets.token_hex(16).encode())
+    store.put(layout.renewal(lease.member.job, lease.name), secrets.token_hex(16).encode())
     return status(store, lease)
 
 
@@ -59,17 +59,17 @@ def revoke(store: Store, job: str, name: str) -> None:
 
 def last_renewal(store: Store, job: str, name: str) -> str:
     """A token that changes with each. It is empty before the first."""
-    return (_get(store, keys.renewal(job, name)) or b"").decode(errors="replace")[:64]
+    return (_get(store, layout.renewal(job, name)) or b"").decode(errors="replace")[:64]
 
 
 def write_success(store: Store, lease: Lease, success: Success) -> None:
-    store.put(keys.success(lease.member.job, lease.name), success.model_dump_json().encode())
+    store.put(layout.success(lease.member.job, lease.name), success.model_dump_json().encode())
 
 
 def read_success(store: Store, job: str, name: str) -> Success | None:
     """One that is damaged counts as none, so that the job is run again."""
     with contextlib.suppress(ValidationError):
-        return Success.model_validate_json(_get(store, keys.success(job, name)) or b"")
+        return Success.model_validate_json(_get(store, layout.success(job, name)) or b"")
     return None
 
 
@@ -79,12 +79,12 @@ def read_all(store: Store, job: str) -> list[Lease]:
 
 
 def remove(store: Store, job: str, names: Collection[str]) -> None:
-    parts = (keys.lease, keys.renewal, keys.success)
+    parts = (layout.lease, layout.renewal, layout.success)
     store.delete(*(key(job, name) for name in names for key in parts))
 
 
 def _names(store: Store, job: str) -> list[str]:
-    return list(filter(None, map(keys.lease_of, store.list(keys.lease_folder(job)))))
+    return list(filter(None, map(layout.lease_of, store.list(layout.lease_folder(job)))))
 
 
 def _of_rank(store: Store, lease: Lease) -> list[str]:
@@ -94,12 +94,12 @@ def _of_rank(store: Store, lease: Lease) -> list[str]:
 
 def _write(store: Store, stored: _Stored) -> None:
     job = stored.lease.member.job
-    store.put(keys.lease(job, stored.lease.name), stored.model_dump_json().encode())
-    store.sync(keys.lease_folder(job))
+    store.put(layout.lease(job, stored.lease.name), stored.model_dump_json().encode())
+    store.sync(layout.lease_folder(job))
 
 
 def _read(store: Store, job: str, name: str) -> _Stored | None:
-    data = _get(store, key := keys.lease(job, name))
+    data = _get(store, key := layout.lease(job, name))
     try:
         return None if data is None else _Stored.model_validate_json(data)
     except ValidationError:

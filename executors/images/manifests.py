@@ -2,7 +2,7 @@
 
 from decamp.events.manifest import DamagedManifest, Manifest, UnknownVersion, hash_of, signed_part
 from decamp.events.model import Image
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from decamp.executors.images.errors import ImageError, damaged
 from decamp.executors.images.store import Store
 
@@ -15,14 +15,14 @@ def commit(store: Store, manifest: Manifest) -> Image:
         data = manifest.model_copy(update={"key_id": signer.id}).encode(signer.sign)
     else:
         data = manifest.encode()
-    store.put(keys.manifest(manifest.job, manifest.checkpoint, manifest.rank), data)
-    store.sync(keys.checkpoint_folder(manifest.job, manifest.checkpoint))
+    store.put(layout.manifest(manifest.job, manifest.checkpoint, manifest.rank), data)
+    store.sync(layout.checkpoint_folder(manifest.job, manifest.checkpoint))
     return manifest.image(hash_of(data))
 
 
 def read_manifest(store: Store, image: Image) -> Manifest:
     """The very manifest that the image pins."""
-    key = keys.manifest(image.job, image.checkpoint, image.rank)
+    key = layout.manifest(image.job, image.checkpoint, image.rank)
     data = store.get(key)
     if hash_of(data) != image.digest:
         raise damaged(store.locate(key), "it is not the manifest that was committed")
@@ -31,7 +31,7 @@ def read_manifest(store: Store, image: Image) -> Manifest:
 
 def find(store: Store, job: str, checkpoint: int, rank: int) -> Image:
     """The image whose manifest lies in this place, which nothing pins yet."""
-    key = keys.manifest(job, checkpoint, rank)
+    key = layout.manifest(job, checkpoint, rank)
     data = store.get(key)
     manifest = _authentic(store, key, data)
     if (manifest.job, manifest.checkpoint, manifest.rank) != (job, checkpoint, rank):

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Collection
 
 from decamp.events.commands import NOTE
-from decamp.executors.images import keys, manifests
+from decamp.executors.images import layout, manifests
 from decamp.executors.images.errors import ImageError, unavailable
 from decamp.executors.images.store import Store
 
@@ -18,12 +18,12 @@ _LOOKS = 4
 
 
 def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
-    folder = keys.job_folder(job)
+    folder = layout.job_folder(job)
     listed = store.list(folder)
     doomed = {
         key: checkpoint
         for key in listed
-        if (checkpoint := keys.checkpoint_of(key)) is not None
+        if (checkpoint := layout.checkpoint_of(key)) is not None
         and checkpoint <= through
         and checkpoint not in keep
     }
@@ -31,7 +31,7 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
     promises = _manifests(doomed)
     store.delete(*promises)
     for checkpoint in {doomed[key] for key in promises}:
-        store.sync(keys.checkpoint_folder(job, checkpoint))
+        store.sync(layout.checkpoint_folder(job, checkpoint))
     store.sync(folder)
     store.delete(*_outdated_changes(listed, min({*keep, through + 1} - {NOTE})))
     if not (rest := doomed.keys() - promises):
@@ -49,7 +49,7 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
 
 def _outdated_changes(listed: list[str], oldest: int) -> list[str]:
     """A restore needs only what was written after its checkpoint."""
-    return [key for key in listed if (named := keys.changes_numbers(key)) and named[1] < oldest]
+    return [key for key in listed if (named := layout.changes_numbers(key)) and named[1] < oldest]
 
 
 def _needed(store: Store, folder: str) -> set[str]:
@@ -70,4 +70,4 @@ def _needed(store: Store, folder: str) -> set[str]:
 
 
 def _manifests(candidates: Collection[str]) -> set[str]:
-    return {key for key in candidates if keys.rank_of(key) is not None}
+    return {key for key in candidates if layout.rank_of(key) is not None}

@@ -13,11 +13,11 @@ from urllib.parse import unquote
 from pydantic import Field
 
 from decamp.events.values import Model, format_duration
-from decamp.executors.images import clouds, threads
+from decamp.executors.images import bucket_config, threads
 from decamp.executors.images.directory import DirectoryStore
 from decamp.executors.images.encryption import Keyring
 from decamp.executors.images.errors import ImageError, unavailable
-from decamp.executors.images.shelf import Shelf
+from decamp.executors.images.prefetch_cache import Shelf
 
 T = TypeVar("T")
 
@@ -154,8 +154,8 @@ def open_store(
     Given the id to `expect`, it accepts no other store, and so creates none.
     """
     access, create = access or Access(), create and expect is None
-    if clouds.is_bucket(location):
-        connect = partial(clouds.connect, location, access.timeout, access.variables)
+    if bucket_config.is_bucket(location):
+        connect = partial(bucket_config.connect, location, access.timeout, access.variables)
         return Store(location, partial(connect, create=create, expect=expect), access)
     path = _path_of(location).absolute()
     return Store(str(path), partial(DirectoryStore, path, create=create, expect=expect), access)
@@ -163,7 +163,9 @@ def open_store(
 
 def locate(location: str) -> str:
     """The one way in which a store's path or URL is written down."""
-    plain = location.rstrip("/") if clouds.is_bucket(location) else _path_of(location).absolute()
+    plain = (
+        location.rstrip("/") if bucket_config.is_bucket(location) else _path_of(location).absolute()
+    )
     return f"{plain}/"
 
 

@@ -20,12 +20,12 @@ from typing import Literal, Protocol, Self
 
 from decamp.events.manifest import Chunk, Manifest, Stream
 from decamp.events.model import Image, Owner
-from decamp.executors.images import chunks, keys, threads, tree
+from decamp.executors.images import chunks, layout, threads, tree
 from decamp.executors.images.chunks import Packer, Piece, Unpacker
 from decamp.executors.images.compression import Pace
 from decamp.executors.images.errors import ImageError
 from decamp.executors.images.manifests import commit, find, read_manifest
-from decamp.executors.images.shelf import Shelf
+from decamp.executors.images.prefetch_cache import Shelf
 from decamp.executors.images.store import Store
 
 __all__ = [
@@ -93,7 +93,7 @@ class Upload:
         self, store: Store, job: str, checkpoint: int, rank: int, base: Image | None = None
     ) -> None:
         self._store, self._job, self.checkpoint = store, job, checkpoint
-        self._key = partial(keys.chunk, job, checkpoint, rank, secrets.token_hex(8))
+        self._key = partial(layout.chunk, job, checkpoint, rank, secrets.token_hex(8))
         self._begun: list[str] = []
         self._listed: list[tuple[Stream, slice | None]] = []
         """With the part of `_begun` that is its own, unless it has its chunks already."""
@@ -268,7 +268,7 @@ def _held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], di
 
     Nothing is shared across a change of key.
     """
-    present = set(store.list(keys.chunk_folder(job)))
+    present = set(store.list(layout.chunk_folder(job)))
     try:
         manifest = read_manifest(store, base)
     except ImageError as error:
@@ -289,7 +289,7 @@ def _held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], di
 
 def _settle(store: Store, job: str, used: Iterable[Chunk]) -> None:
     """Make chunks durable. This is the last chance to miss one while the job can still resume."""
-    folder = keys.chunk_folder(job)
+    folder = layout.chunk_folder(job)
     store.sync(folder)
     if lost := {chunk.key for chunk in used if chunk.key}.difference(store.list(folder)):
         raise ImageError(

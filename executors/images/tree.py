@@ -16,10 +16,10 @@ from pathlib import Path
 
 from decamp.events.manifest import MAX_PATH, Stream, escape
 from decamp.events.model import Owner
-from decamp.executors import attributes
 from decamp.executors.images.chunks import Piece
-from decamp.executors.images.directory import opened
 from decamp.executors.images.errors import ImageError
+from decamp.executors.linux import attributes
+from decamp.executors.linux.descriptors import opened
 
 log = logging.getLogger(__name__)
 

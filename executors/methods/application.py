@@ -8,15 +8,16 @@ import time
 from decamp.events.manifest import Manifest
 from decamp.events.reports import Blame
 from decamp.events.values import format_duration
-from decamp.executors import processes, signals
-from decamp.executors.environment import environment
-from decamp.executors.failures import Failed
-from decamp.executors.folder import MemberFolder
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
-from decamp.executors.job import Job
+from decamp.executors.isolation import sandbox
+from decamp.executors.isolation.env_vars import environment
+from decamp.executors.linux import processes
 from decamp.executors.methods.method import Capture, Method, Take
-from decamp.executors.runtimes import sandbox
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes import signals
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import MemberFolder
 
 START_PATIENCE = 10.0
 """How long after its start a job may still be setting up its signal handler."""

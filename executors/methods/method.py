@@ -10,11 +10,11 @@ from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
-from decamp.executors.folder import Site
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
-from decamp.executors.job import Job
-from decamp.executors.runtimes.place import Place
+from decamp.executors.runtimes.environment import Place
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import Site
 
 Take = Callable[[Sequence[Source], Callable[[], None]], None]
 """Reads memory that is there only for the call, and a check that raises once that is in vain."""

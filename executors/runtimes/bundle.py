@@ -26,8 +26,9 @@ from pydantic.alias_generators import to_camel
 from decamp.events.model import JobSpec
 from decamp.events.reports import Blame
 from decamp.events.values import describe_invalid
-from decamp.executors.failures import Failed
-from decamp.executors.runtimes import handles, limits
+from decamp.executors.isolation import limits
+from decamp.executors.linux import safe_open
+from decamp.executors.protocol.failures import Failed
 
 _LARGEST = 1024**2
 _RLIMITS = {"RLIMIT_LOCKS": 10} | {  # Python has no name for that one.
@@ -192,12 +193,12 @@ class Bundle:
         return Failed("bad_bundle", f"the bundle {self.path} cannot be run: {cause}", Blame.JOB)
 
     @contextlib.contextmanager
-    def opened(self, name: str, flags: int = os.O_PATH) -> Iterator[handles.Handle]:
+    def opened(self, name: str, flags: int = os.O_PATH) -> Iterator[safe_open.Handle]:
         """What the owner finds at a path, which may be relative to the bundle."""
         path, owner = self.path / name, self.owner
         with contextlib.ExitStack() as stack:
             try:
-                found = stack.enter_context(handles.opened(path, flags, by=owner))
+                found = stack.enter_context(safe_open.opened(path, flags, by=owner))
             except OSError as error:
                 cause = f"user {owner.uid} cannot open {path} on this node: {error.strerror}"
                 raise self.refusal(cause) from None

@@ -13,14 +13,15 @@ from functools import cached_property
 from pathlib import Path
 
 from decamp.events.reports import Blame
-from decamp.executors import processes
-from decamp.executors.failures import Failed
 from decamp.executors.files.held import uses
-from decamp.executors.folder import replace
-from decamp.executors.runtimes import audit, handles, layer, nvidia, rootfs, runc, sandbox
+from decamp.executors.isolation import nvidia, sandbox
+from decamp.executors.linux import processes, safe_open
+from decamp.executors.linux.safe_open import Handle
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes import access_check, layer, rootfs, runc
 from decamp.executors.runtimes.bundle import Bundle
-from decamp.executors.runtimes.handles import Handle
 from decamp.executors.runtimes.runtime import Runtime
+from decamp.executors.state.member_dir import replace
 
 
 class Container(Runtime):
@@ -86,7 +87,7 @@ class Container(Runtime):
         return 1
 
     def restored(self) -> None:
-        if undue := audit.undue(self._job.pids(), owner := self._spec.owner):
+        if undue := access_check.undue(self._job.pids(), owner := self._spec.owner):
             message = f"on this node, user {owner.uid} may not open what the container had open"
             raise Failed("paths_redirected", f"{message}: {', '.join(undue[:5])}")
         self._seal()
@@ -128,7 +129,7 @@ class Container(Runtime):
         cwd, owner = self._bundle.config.process.cwd, self._spec.owner
         for step in (*reversed(Path(cwd).parents), cwd):
             try:
-                with handles.opened(f"{step}/.", root=sandbox.ROOT, by=owner) as found:
+                with safe_open.opened(f"{step}/.", root=sandbox.ROOT, by=owner) as found:
                     exposed = self._root.lies_below_a_bind(found.real)
             except OSError as error:
                 message = f"user {owner.uid} cannot enter {cwd!r} in the container"

@@ -22,14 +22,15 @@ from pathlib import Path
 from decamp.events.manifest import Stream
 from decamp.events.model import JobSpec
 from decamp.events.reports import Blame
-from decamp.executors.failures import Failed
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.index import Entry, look
-from decamp.executors.images.directory import opened
-from decamp.executors.job import Job
-from decamp.executors.runtimes import annexes, rights
-from decamp.executors.runtimes.directory_lock import DirectoryLock
+from decamp.executors.isolation import side_folders
+from decamp.executors.isolation.directory_lock import DirectoryLock
+from decamp.executors.linux import as_user
+from decamp.executors.linux.descriptors import opened
+from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.exempt import Exempt
+from decamp.executors.runtimes.process_tree import Job
 from decamp.executors.runtimes.trees import Tree
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def make_if_missing(path: Path, spec: JobSpec) -> None:
     """As the job itself would, whatever the shim's umask."""
-    with rights.of(spec.owner):
+    with as_user.of(spec.owner):
         for folder in (*reversed(path.parents), path):
             if not folder.is_dir():
                 folder.mkdir(0o700, exist_ok=True)
@@ -61,13 +62,13 @@ class Directory:
         self._job, self._owner = job, spec.owner
         self._undo: list[Callable[[], object]] = []
         make_if_missing(path, spec)
-        with rights.of(spec.owner):
+        with as_user.of(spec.owner):
             self.path = path.resolve()
             if self.path == self.path.parent:
                 raise OSError(errno.EINVAL, "it is the root of the file system")
             if not os.access(self.path, os.W_OK, effective_ids=True):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-            self.annex = annexes.make(self.path)
+            self.annex = side_folders.make(self.path)
         self._lock = DirectoryLock(self.path, self.annex, job.folder.member, spec.owner)
         self._incoming = self.annex / "incoming"
         self._note = self.annex / "unfinished"
@@ -82,7 +83,7 @@ class Directory:
             self._job.leaving.callback(self._leave)
 
     def insist_on_no_overlap(self, exempt: Exempt, blame: Blame) -> None:
-        if other := annexes.overlapping(self.path, exempt, self._owner):
+        if other := side_folders.overlapping(self.path, exempt, self._owner):
             message = (
                 f"{self.path} overlaps {other}, which travels with another job or member; "
                 "give each a directory apart"
@@ -91,7 +92,7 @@ class Directory:
 
     def insist_on_whole(self) -> None:
         """For a start that has no image to lay over what it finds."""
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             if self._note.exists():
                 message = (
                     f"a restore into {self.path} was cut short, and some of its files may be in "
@@ -113,7 +114,7 @@ class Directory:
             entry.fingerprint = os.fsdecode(each.target_path)
             entry.pack = f"{tree.name}/{each.name}" if each.kind == "file" else ""
             into.entries[entry.path] = entry
-        with rights.of(owner):
+        with as_user.of(owner):
             found = list(self._contents(exempt))
             if self._note.exists() or all(each.kind == "folder" for each in found):
                 into.bare.append(str(self.path))
@@ -122,7 +123,7 @@ class Directory:
     @contextlib.contextmanager
     def being_filled(self, exempt: Exempt) -> Iterator[None]:
         """If this is cut short, what is still missing must not pass for deleted."""
-        with self._job.gate, rights.of(self._owner):
+        with self._job.gate, as_user.of(self._owner):
             self._note.touch(0o600)
             self._undo.append(partial(self._unmark_if_bare, exempt))
         yield
@@ -133,7 +134,7 @@ class Directory:
         streams = {str(self._at(it.path)): it for it in tree.streams if it.path not in exempt}
         own, found = {self._owner.uid, self._lock.file_owner()}, OthersFiles()
         kept: dict[str, Entry] = {}
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for entry in self._contents(exempt):
                 stream = streams.get(entry.path)
                 in_both = stream and stream.kind == entry.kind == "folder"
@@ -146,7 +147,7 @@ class Directory:
         found.paths = list(map(Path, kept))
         expected = [streams[path] for path in kept.keys() & streams.keys()]
         lacking = tree.lacking(self._owner, expected, self.path, modes=False)
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             for stream in lacking:
                 entry = kept[str(self._at(stream.path))]
                 writable = os.access(entry.path, os.W_OK, effective_ids=True)
@@ -155,7 +156,7 @@ class Directory:
         return found
 
     def newer_than(self, time_ns: int, exempt: Exempt) -> list[Path]:
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             found = (each for each in self._contents(exempt) if each.kind != "folder")
             return [Path(each.path) for each in found if each.mtime_ns > time_ns]
 
@@ -166,10 +167,10 @@ class Directory:
         lacking = tree.lacking(self._owner, leaves, self.path)
         fetched = {each.path: str(number) for number, each in enumerate(lacking)}
         flat = [each.model_copy(update={"name": fetched[each.path]}) for each in lacking]
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             self._discard_incoming()  # A killed shim's.
         tree.download_as(self._owner, flat, self._incoming)
-        with self._job.gate, rights.of(self._owner):
+        with self._job.gate, as_user.of(self._owner):
             in_the_way = list(self._in_the_way(b"", streams, fetched, exempt))
             if (in_the_way or fetched) and not self._note.exists():
                 with opened(self._note, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as note:
@@ -193,7 +194,7 @@ class Directory:
     def keep(self) -> None:
         """The job is about to run on what was restored."""
         self._undo.clear()
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             self._note.unlink(missing_ok=True)
             self._discard_incoming()
 
@@ -258,7 +259,7 @@ class Directory:
     def _leave(self) -> None:
         if not self._lock.may_clear_up():
             return
-        with rights.of(self._owner):
+        with as_user.of(self._owner):
             try:
                 while self._undo:
                     self._undo.pop()()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from decamp.executors.runtimes import annexes
+from decamp.executors.isolation import side_folders
 
 _OTHER_LOGS = b"decamp-*.log"
 """At the directory's top: the logs of other jobs that were started in it."""
@@ -36,7 +36,7 @@ class Exempt:
         names: list[bytes] = path.split(b"/")
         return (
             fnmatch.fnmatchcase(names[0], _OTHER_LOGS)
-            or any(annexes.is_annex(name) or name.startswith(_OF_RESTORES) for name in names)
+            or any(side_folders.is_annex(name) or name.startswith(_OF_RESTORES) for name in names)
             or any(b"/".join(names[: depth + 1]) in self.paths for depth in range(len(names)))
         )
 

@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from decamp.events.model import Owner
-from decamp.executors import processes
-from decamp.executors.failures import Failed, state_full
 from decamp.executors.files.index import fingerprint, look
-from decamp.executors.runtimes import handles, rights
+from decamp.executors.linux import as_user, processes, safe_open
+from decamp.executors.protocol.failures import Failed, state_full
 
 _ARCHIVE, _LISTING, _HELD = "layer.tar", "rootfs.json", "held.json"
 # The overlay's other attributes hold one machine's inode numbers.
@@ -59,7 +58,7 @@ def changes(was: Listing, rootfs: Path, owner: Owner) -> list[str]:
 
 def _list(rootfs: Path, owner: Owner, held: Collection[str]) -> Listing:
     """Only what the owner may see, since the owner is told of what has changed."""
-    with handles.opened(rootfs) as top, rights.of(owner):
+    with safe_open.opened(rootfs) as top, as_user.of(owner):
         descriptions = dict(_describe(top.descriptor))
         files = {path: look(f"{top.path}{path}") for path in sorted(descriptions.keys() & held)}
         return Listing(

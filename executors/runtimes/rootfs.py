@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from decamp.events.manifest import escape
-from decamp.executors.mount_table import unescape
-from decamp.executors.runtimes import handles, init, sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import init, safe_open
+from decamp.executors.linux.mount_table import unescape
+from decamp.executors.linux.safe_open import Handle
 from decamp.executors.runtimes.bundle import Bundle, Mount
-from decamp.executors.runtimes.handles import Handle
 
 LOWER = sandbox.HOME / "rootfs"
 """The bundle's own, as the owner found it."""
@@ -65,19 +66,19 @@ class Rootfs:
 
     def provide(self, source: Path, path: str, *, writable: bool = True) -> None:
         """Show something of our own choosing."""
-        with handles.opened(source) as ours, self._point(path, folder=source.is_dir()) as point:
+        with safe_open.opened(source) as ours, self._point(path, folder=source.is_dir()) as point:
             self._bind(ours, point, writable)
 
     def cover(self, path: str) -> None:
-        with _if_there(), handles.opened(path, root=sandbox.ROOT) as point:
+        with _if_there(), safe_open.opened(path, root=sandbox.ROOT) as point:
             sandbox.cover(point.path)
 
     def protect(self, path: str) -> None:
         """Make it read-only."""
-        with _if_there(), handles.opened(path, root=sandbox.ROOT) as point:
+        with _if_there(), safe_open.opened(path, root=sandbox.ROOT) as point:
             if point.real != sandbox.ROOT:
                 sandbox.mount(str(point.path), point.path, None, init.MS_BIND | init.MS_REC)
-            with handles.opened(path, root=sandbox.ROOT) as top:
+            with safe_open.opened(path, root=sandbox.ROOT) as top:
                 _remount_read_only(top.path)
 
     def lies_below_a_bind(self, place: Path) -> bool:
@@ -105,7 +106,7 @@ class Rootfs:
         if not folder.exists():
             folder.mkdir()
             folder.chmod(0o1777)
-        with handles.opened(folder) as source, self._point(mount.destination) as point:
+        with safe_open.opened(folder) as source, self._point(mount.destination) as point:
             self._refuse_reserved(point)
             self._bind(source, point, writable=True)
 
@@ -121,7 +122,7 @@ class Rootfs:
         for secret in hidden:
             if secret.is_relative_to(source.real):
                 inner = secret.relative_to(source.real)
-                with _if_there(), handles.opened(inner, root=stage) as found:
+                with _if_there(), safe_open.opened(inner, root=stage) as found:
                     sandbox.cover(found.path)
         if not writable:
             _remount_read_only(stage)
@@ -137,7 +138,7 @@ class Rootfs:
         """What is missing is made, though never among the host's files."""
         whole = Path(path)
         for each in (*reversed(whole.parents), whole)[1:]:
-            with handles.opened(each.parent, root=sandbox.ROOT) as parent:
+            with safe_open.opened(each.parent, root=sandbox.ROOT) as parent:
                 if os.path.lexists(new := parent.path / each.name):
                     continue
                 if self.lies_below_a_bind(parent.real / each.name):
@@ -148,7 +149,7 @@ class Rootfs:
                     new.chmod(0o755)
                 else:
                     new.touch(0o644, exist_ok=False)
-        with handles.opened(whole, root=sandbox.ROOT) as point:
+        with safe_open.opened(whole, root=sandbox.ROOT) as point:
             yield point
 
 
@@ -157,7 +158,7 @@ def overlay(lower: Path, upper: Path, work: Path, at: Path) -> None:
     with contextlib.ExitStack() as stack:
         folders = {"lowerdir": lower, "upperdir": upper, "workdir": work}
         named = (
-            f"{key}={stack.enter_context(handles.opened(it)).path}" for key, it in folders.items()
+            f"{key}={stack.enter_context(safe_open.opened(it)).path}" for key, it in folders.items()
         )
         sandbox.mount("overlay", at, "overlay", init.MS_NOSUID_NODEV, ",".join((*named, _PORTABLE)))
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from decamp.events.reports import Blame
-from decamp.executors import processes
-from decamp.executors.failures import Failed
-from decamp.executors.runtimes import sandbox
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import processes
+from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.bundle import Bundle
 
 _WORK = sandbox.HOME / "runc"

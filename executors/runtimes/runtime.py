@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from decamp.events.model import JobSpec
-from decamp.executors.failures import Failed
-from decamp.executors.folder import Site
-from decamp.executors.job import Job
-from decamp.executors.runtimes import audit, launch, rights, sandbox
+from decamp.executors.isolation import launch, sandbox
+from decamp.executors.linux import as_user
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes import access_check
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import Site
 
 
 class Runtime(ABC):
@@ -59,7 +61,7 @@ class OnHost(Runtime):
                 path.chmod(0o711)
 
     def show(self, path: str, folder: int) -> None:
-        with rights.of(self._spec.owner):  # A file server may let root see less.
+        with as_user.of(self._spec.owner):  # A file server may let root see less.
             if os.path.samestat(os.fstat(folder), Path(path).stat()):
                 return
         if not self._site.sandboxed:
@@ -74,7 +76,7 @@ class OnHost(Runtime):
 
     def restored(self) -> None:
         # The init has mapped our own interpreter, which may be out of the owner's reach.
-        if undue := audit.undue_on_host(self._job.pids()[1:], owner := self._spec.owner):
+        if undue := access_check.undue_on_host(self._job.pids()[1:], owner := self._spec.owner):
             message = f"on this node, user {owner.uid} may not open what the job had open"
             raise Failed("paths_redirected", f"{message}: {', '.join(undue[:5])}")
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from decamp.events.manifest import Manifest, Stream, hash_of
 from decamp.events.model import Owner
 from decamp.executors.images import chunks, threads, transfer, tree
-from decamp.executors.images.directory import opened
 from decamp.executors.images.store import Store
-from decamp.executors.runtimes import rights
+from decamp.executors.linux import as_user
+from decamp.executors.linux.descriptors import opened
 
 
 def add(
@@ -26,7 +26,7 @@ def add(
     def entries() -> Iterator[tree.Entry]:
         yield Stream(name=name, kind="folder", mode=0o700), iter(())
         while True:
-            with rights.of(owner):  # Any thread may draw the next, and then writes to the store.
+            with as_user.of(owner):  # Any thread may draw the next, and then writes to the store.
                 entry = next(reader, None)
             if entry is None:
                 return
@@ -66,11 +66,11 @@ class Tree:
     def download_as(self, owner: Owner, streams: Sequence[Stream], folder: Path) -> None:
         """Into an empty folder that the owner can reach too, and so with the owner's rights."""
         with contextlib.ExitStack() as stack:
-            with rights.of(owner):
+            with as_user.of(owner):
                 root = stack.enter_context(tree.write_tree(folder, streams, None))
             sinks = {each.name: _File(tree.File(folder, root, each), owner) for each in streams}
             transfer.fill(self.store, self._with(streams), sinks)
-            with rights.of(owner):
+            with as_user.of(owner):
                 stack.close()
 
     def lacking(
@@ -92,7 +92,7 @@ class Tree:
 
         def lacks(stream: Stream) -> bool:
             path = folder / os.fsdecode(stream.path)
-            with rights.of(owner), contextlib.suppress(OSError):
+            with as_user.of(owner), contextlib.suppress(OSError):
                 if path.parent.resolve() != path.parent:
                     return True
                 if stream.kind == "link":
@@ -119,7 +119,7 @@ class _File:
     owner: Owner
 
     def write(self, offset: int, data: memoryview) -> None:
-        with rights.of(self.owner):
+        with as_user.of(self.owner):
             self.file.write(offset, data)
 
     def zero(self, offset: int, size: int) -> None:

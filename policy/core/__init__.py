@@ -5,8 +5,8 @@ Notices become *conditions* on nodes. For each job, the rules turn conditions an
 finds the next node. Commands are never queued: `owed` derives them from the state.
 """
 
-from decamp.policy.core.fleet import Output
-from decamp.policy.core.inputs import (
+from decamp.policy.core.core import Core
+from decamp.policy.core.inputs.messages import (
     Bound,
     Input,
     Listening,
@@ -15,7 +15,7 @@ from decamp.policy.core.inputs import (
     ReloadFailed,
     Unreadable,
 )
-from decamp.policy.core.step import Core
+from decamp.policy.core.state.fleet import Output
 
 __all__ = [
     "Bound",

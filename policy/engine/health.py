@@ -3,7 +3,7 @@
 import time
 from typing import Literal
 
-from decamp.policy.engine.faults import Faults
+from decamp.policy.engine.quarantine import Faults
 
 _STALLED_AFTER = 10.0
 _STEADY_AFTER = 10.0

@@ -14,21 +14,23 @@ from nats.aio.msg import Msg
 
 from decamp.events.api import Decision
 from decamp.events.bus import Bus, BusError, Unanswered
-from decamp.events.elections import in_words
-from decamp.policy.core import Core, Input, Listening, Output, Reloaded, junk
+from decamp.events.retry import in_words
+from decamp.policy.core import Core, Input, Listening, Output, Reloaded
+from decamp.policy.core.inputs import rejects
 from decamp.policy.core.state import State
-from decamp.policy.engine import collector, leader, logs, story, streams
-from decamp.policy.engine.answers import Answers
-from decamp.policy.engine.batches import Line, Unencodable
-from decamp.policy.engine.faults import SUSPECT_FOR, Subject, class_of, record_subject
-from decamp.policy.engine.intake import Intake, ticket_of
-from decamp.policy.engine.journal import Deposed, Journal
-from decamp.policy.engine.lookout import Lookout
+from decamp.policy.engine import decision_log, election, gc_tuning, streams
+from decamp.policy.engine.inbox import Intake, ticket_of
+from decamp.policy.engine.journal.codec import Line, Unencodable
+from decamp.policy.engine.journal.replay import Reader
+from decamp.policy.engine.journal.writer import Deposed, Journal
 from decamp.policy.engine.metrics import Metrics
-from decamp.policy.engine.reader import Reader
-from decamp.policy.engine.rulebook import Rulebook
-from decamp.policy.engine.sources import Sources
-from decamp.policy.engine.spare import Spare
+from decamp.policy.engine.quarantine import SUSPECT_FOR, Subject, class_of, record_subject
+from decamp.policy.engine.rule_reloader import Rulebook
+from decamp.policy.engine.serving import log_routes
+from decamp.policy.engine.serving.background import Spare
+from decamp.policy.engine.serving.dashboard import Lookout
+from decamp.policy.engine.serving.query_server import Answers
+from decamp.policy.engine.source_health import Sources
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ async def serve(bus: Bus, rules: Path | None, *, metrics: Metrics | None = None)
         async with engine.sources.listening(bus), anyio.create_task_group() as tasks:
             tasks.start_soon(engine.rulebook.watch_signal)
             tasks.start_soon(engine.rulebook.watch_files)
-            with collector.restrained():
+            with gc_tuning.restrained():
                 await engine.run()
     except* BusError as errors:
         raise errors.exceptions[0] from None
@@ -76,7 +78,7 @@ class _Engine:
         bus.on_reconnect.append(lambda: setattr(self, "_reconnected", True))
 
     async def run(self) -> None:
-        vacancy = leader.Vacancy(self.bus)
+        vacancy = election.Vacancy(self.bus)
         while True:
             began = time.monotonic()
             async with anyio.create_task_group() as tasks:
@@ -85,7 +87,7 @@ class _Engine:
                 tasks.cancel_scope.cancel()
             self._age_memory(began)
             try:
-                async with leader.leading(self.bus):
+                async with election.leading(self.bus):
                     await self._lead()
             except Deposed as cause:
                 log.warning("no longer leading: %s", cause)
@@ -125,7 +127,7 @@ class _Engine:
             log.error("NATS has lost the journal, or part of it; writing it again from memory")
             state, untold = self._memory[1], []
             await journal.rewrite(state)
-        untold = list(await story.unpublished(self.bus, untold))
+        untold = list(await decision_log.unpublished(self.bus, untold))
         await journal.append(state, (), untold)  # From here on, no earlier leader can commit.
         await self._tell(journal, untold)
         core = Core(self.rulebook.rules, state)
@@ -144,7 +146,7 @@ class _Engine:
         answers, spare = Answers(self.bus, core, self.sources), Spare(intake.wake)
         lookout = Lookout(self.bus, core, self.sources, spare, self._scraped)
         async with (
-            logs.routing(self.bus, core.fleet),
+            log_routes.routing(self.bus, core.fleet),
             intake.listening(),
             contextlib.aclosing(answers),
             lookout.looking(),
@@ -219,7 +221,7 @@ class _Engine:
 
         lines = self._lines(out)
         with self.faults.surviving("limits"):
-            intake.slow_down(junk.flooders(core.fleet))
+            intake.slow_down(rejects.flooders(core.fleet))
         if out.records or out.commands or lines:
             try:
                 await journal.append(core.fleet.state, self.faults.to_journal(out.records), lines)
@@ -268,11 +270,11 @@ class _Engine:
     def _lines(self, out: Output) -> list[Line]:
         """A line that cannot be written is left out, since what it tells of is sound."""
         with self.faults.surviving("history"):
-            return story.lines(self.bus.subjects, out)
+            return decision_log.lines(self.bus.subjects, out)
         lines: list[Line] = []
-        for one in story.one_by_one(out):
+        for one in decision_log.one_by_one(out):
             with contextlib.suppress(Exception):
-                lines += story.lines(self.bus.subjects, one)
+                lines += decision_log.lines(self.bus.subjects, one)
         return lines
 
     def _encoded(self, out: Output) -> Iterator[tuple[str, bytes]]:
@@ -289,7 +291,7 @@ class _Engine:
         complaint = ""
         while lines:
             try:
-                await story.publish(self.bus, lines)
+                await decision_log.publish(self.bus, lines)
                 return
             except _OUTAGE as cause:
                 if complaint != (complaint := in_words(cause)):

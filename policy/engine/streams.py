@@ -7,7 +7,7 @@ import nats.js.errors
 from nats.js.api import DiscardPolicy, RetentionPolicy, StreamConfig
 
 from decamp.events.bus import MAX_MESSAGE, Bus, BusError, Unanswered
-from decamp.events.elections import insist
+from decamp.events.retry import insist
 
 log = logging.getLogger(__name__)
 

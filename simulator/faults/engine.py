@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from decamp.events.reports import Heartbeat
 from decamp.events.values import Instant
-from decamp.policy.core import Core, Input, Listening, Output, Reloaded, records
+from decamp.policy.core import Core, Input, Listening, Output, Reloaded
+from decamp.policy.core.state import records
 from decamp.rules import RuleSet
-from decamp.simulator.faults.chance import Chance, Diary
+from decamp.simulator.faults.rng import Chance, Diary
 from decamp.simulator.world import Engine
 
 _STAGES = ("before the journal", "while sending", "before acknowledging")

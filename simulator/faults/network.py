@@ -6,7 +6,7 @@ from decamp.events.commands import Command, Errand, MemberCommand, Prepare, Prun
 from decamp.events.reports import Claim, ErrandReport, Heartbeat, Hello, MemberReport, Report
 from decamp.events.values import Instant
 from decamp.policy.core import Input
-from decamp.simulator.faults.chance import Chance, Diary
+from decamp.simulator.faults.rng import Chance, Diary
 from decamp.simulator.world import Network
 from decamp.simulator.world.clock import Clock
 

@@ -14,7 +14,7 @@ from decamp.policy.core.state import Job
 from decamp.rules import RuleSet
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
 from decamp.simulator.world import World
-from decamp.simulator.world.copy import Copy
+from decamp.simulator.world.member import Copy
 
 _SHUTDOWN_EARLY_BY, _SHUTDOWN_LATE_BY = 120.0, 600.0
 

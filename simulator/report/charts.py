@@ -7,7 +7,7 @@ from decamp.events.values import format_duration
 from decamp.simulator.comparison import Comparison, Contender
 from decamp.simulator.report.markup import Markup, tag
 from decamp.simulator.report.words import MEANINGS, amount, causes_in, money
-from decamp.simulator.tally import Bar, Tally
+from decamp.simulator.usage import Bar, Tally
 
 Scale = Callable[[float], float]
 

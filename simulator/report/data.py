@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from decamp.simulator.comparison import Comparison, Contender
-from decamp.simulator.tally import CAUSES
+from decamp.simulator.usage import CAUSES
 
 
 def as_json(comparison: Comparison) -> dict[str, object]:

@@ -7,7 +7,7 @@ from decamp.events.values import format_duration
 from decamp.simulator.comparison import Comparison
 from decamp.simulator.report import charts, words
 from decamp.simulator.report.markup import Content, Markup, tag
-from decamp.simulator.tally import TIMELINE_JOBS
+from decamp.simulator.usage import TIMELINE_JOBS
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _DOINGS = {

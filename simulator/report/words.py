@@ -7,7 +7,7 @@ from typing import NamedTuple
 from decamp.events.values import format_duration
 from decamp.simulator.comparison import Comparison, Contender
 from decamp.simulator.script import Script
-from decamp.simulator.tally import CAUSES, Cause
+from decamp.simulator.usage import CAUSES, Cause
 
 MEANINGS: dict[Cause, str] = {
     "unwarned": "work lost with a node that gave no notice",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from decamp.events.api import Decision, JobStatus, Query
 from decamp.events.values import format_duration
-from decamp.policy.core import queries, views
+from decamp.policy.core.queries import answers, status
 from decamp.rules.documents import Where
 from decamp.rules.problems import quote
 from decamp.simulator.ruletests.schema import Count, Expect, Time
@@ -18,7 +18,7 @@ _Difference = tuple[str, str] | None
 def unmet(expect: Expect, world: World, told: Sequence[Decision]) -> Iterator[tuple[Where, str]]:
     """A message for each key that does not hold."""
     lead, name = f"at {format_duration(world.elapsed)}", expect.job or expect.node
-    answer = queries.answer(world.core, world.clock.now, Query(about="status", job=expect.job))
+    answer = answers.answer(world.core, world.clock.now, Query(about="status", job=expect.job))
     if answer.error or not (expect.job or name in world.core.fleet.nodes):
         yield (), f"{lead}, the engine does not know of {name}"
         return
@@ -32,7 +32,7 @@ def unmet(expect: Expect, world: World, told: Sequence[Decision]) -> Iterator[tu
         elif expect.job:
             difference = _of_job(key, expect, world, answer.jobs[0], story)
         else:
-            state, why = views.node_state(world.core.fleet, world.core.fleet.nodes[str(name)])
+            state, why = status.node_state(world.core.fleet, world.core.fleet.nodes[str(name)])
             difference = _state(expect, state, why)
         if difference:
             yield (key,), f"{lead}, expected {name} {difference[0]}, but {difference[1]}"

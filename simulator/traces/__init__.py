@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from decamp.simulator.traces.csv_reader import Sheet, read_text
 from decamp.simulator.traces.faults import read_faults
-from decamp.simulator.traces.sheet import Sheet, read_text
 from decamp.simulator.traces.tables import read_table
 from decamp.simulator.traces.trace import Life, Trace
 

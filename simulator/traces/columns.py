@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from decamp.simulator.traces.sheet import Row, Sheet, mistake
-from decamp.simulator.traces.spelling import (
+from decamp.simulator.traces.csv_reader import Row, Sheet, mistake
+from decamp.simulator.traces.parsing import (
     DAY_NUMBER,
     Cell,
     is_clock,

@@ -11,7 +11,7 @@ from pydantic import Field, JsonValue, ValidationError
 
 from decamp.events.values import Model, Name, describe_invalid
 from decamp.rules.problems import quote
-from decamp.simulator.traces.sheet import mistake
+from decamp.simulator.traces.csv_reader import mistake
 from decamp.simulator.traces.trace import LONGEST, Life, Trace
 
 PUBLISHED_FLEET = 400

@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 
 from decamp.events.values import format_duration
 from decamp.rules.problems import quote
-from decamp.simulator.traces import spelling
+from decamp.simulator.traces import parsing
 from decamp.simulator.traces.columns import ENDINGS, JOINS, Table, find_table
-from decamp.simulator.traces.sheet import Row, Sheet
+from decamp.simulator.traces.csv_reader import Row, Sheet
 from decamp.simulator.traces.trace import LONGEST, MOST_LIVES, Ending, Life, Trace
 
 _CLOCK_JITTER = 600.0
@@ -27,7 +27,7 @@ def read_table(sheet: Sheet) -> Trace:
 
 def _events(table: Table) -> Trace:
     sheet, cells, unit = table.sheet, table.column("time"), table.time_unit("time")
-    times = spelling.instants(sheet, cells, unit or 0.001)
+    times = parsing.instants(sheet, cells, unit or 0.001)
     by_node: defaultdict[str, list[tuple[float, bool, Row]]] = defaultdict(list)
     for at, (row, event), (_, node) in zip(
         times, table.column("event"), table.column("node"), strict=True
@@ -50,14 +50,14 @@ def _events(table: Table) -> Trace:
             gone = at + 1 < len(events)
             until = events[at + 1][0] if gone else end
             lives.append(Life(node, events[at][0], until, "lost" if gone else "survived"))
-    assumed = unit is None and spelling.is_number(cells[0][1])
+    assumed = unit is None and parsing.is_number(cells[0][1])
     return Trace("events", end, lives, notes=["Times are read as milliseconds."] * assumed)
 
 
 def _counts(table: Table) -> Trace:
     sheet = table.sheet
-    stated = spelling.instants(sheet, table.column("time"), 1.0)
-    sizes = spelling.numbers(sheet, table.column("count"))
+    stated = parsing.instants(sheet, table.column("time"), 1.0)
+    sizes = parsing.numbers(sheet, table.column("count"))
     # Sorting by time would shuffle the counts, and invent losses.
     times = list(accumulate(stated, max))
     joined = accumulate(max(after - before, 0) for before, after in pairwise([0.0, *sizes]))
@@ -93,13 +93,13 @@ def _lives(table: Table) -> Trace:
 def _starts_and_ends(table: Table) -> tuple[list[float], list[float | None]]:
     sheet, begun, unit = table.sheet, table.column("start"), table.time_unit("start") or 1.0
     if "end" not in table.roles:
-        starts = spelling.instants(sheet, begun, unit)
-        lengths = spelling.spans(sheet, table.column("length"), table.unit("length") or 1.0)
+        starts = parsing.instants(sheet, begun, unit)
+        lengths = parsing.spans(sheet, table.column("length"), table.unit("length") or 1.0)
         return starts, [round(sum(pair), 3) for pair in zip(starts, lengths, strict=True)]
     ended = table.column("end")
     if (table.unit("end") or unit) != unit:
         raise sheet.mistake(table.header or table.rows[0], "give start and end the same unit")
-    times = spelling.instants(sheet, begun + [cell for cell in ended if cell[1]], unit)
+    times = parsing.instants(sheet, begun + [cell for cell in ended if cell[1]], unit)
     ends = iter(times[len(begun) :])
     return times[: len(begun)], [next(ends) if text else None for _, text in ended]
 

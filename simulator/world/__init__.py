@@ -16,11 +16,11 @@ Times given to `at` and `run` count from the world's start. The core learns only
 would: a node that vanishes tells nobody. Nothing here decides anything.
 """
 
+from decamp.simulator.world.accounting import Account, Activity, Span, Workload
 from decamp.simulator.world.clock import START
+from decamp.simulator.world.doubles import Engine, Mishap, Network
 from decamp.simulator.world.hardware import NO_HEARTBEAT, job_spec, node_info
 from decamp.simulator.world.machine import Machine
-from decamp.simulator.world.seams import Engine, Mishap, Network
-from decamp.simulator.world.truth import Account, Activity, Span, Workload
 from decamp.simulator.world.world import Livelock, World
 
 __all__ = [

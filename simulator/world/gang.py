@@ -6,8 +6,8 @@ from functools import partial
 from decamp.events.commands import MemberCommand, Release, Save
 from decamp.events.model import Image, MemberId, NodeInfo
 from decamp.events.reports import Blame, Failure, Phase
-from decamp.simulator.world.copy import Copy, Crew, Surroundings
-from decamp.simulator.world.truth import Activity
+from decamp.simulator.world.accounting import Activity
+from decamp.simulator.world.member import Copy, Crew, Surroundings
 
 _EXPIRED = Failure(code="hold_expired", message="it was not held", blame=Blame.PASSING)
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from decamp.events.model import Lease
 from decamp.events.values import Instant
-from decamp.executors.lease_term import RETRY, Term
+from decamp.executors.protocol.lease_term import RETRY, Term
 from decamp.simulator.world.clock import Action, Clock, Timer
 from decamp.simulator.world.store import Store
 

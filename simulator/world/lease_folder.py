@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from decamp.events.model import Lease
 from decamp.events.reports import Success
-from decamp.executors.lease_term import Status
+from decamp.executors.protocol.lease_term import Status
 
 
 @dataclass(slots=True)

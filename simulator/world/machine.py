@@ -32,13 +32,13 @@ from decamp.events.reports import (
     Report,
 )
 from decamp.events.values import Instant
-from decamp.executors.ledger import Ledger, Verdict
-from decamp.executors.vigil import Vigil
+from decamp.executors.protocol.command_log import Ledger, Verdict
+from decamp.executors.protocol.offline_schedule import Vigil
+from decamp.simulator.world.bandwidth import Transfer
 from decamp.simulator.world.clock import Timer
-from decamp.simulator.world.copy import Copy, Surroundings
 from decamp.simulator.world.gang import Rank
 from decamp.simulator.world.hardware import NO_HEARTBEAT
-from decamp.simulator.world.link import Transfer
+from decamp.simulator.world.member import Copy, Surroundings
 
 _KEEP_GONE = 24 * 3600.0
 _LOOK_EVERY = 1.0

@@ -18,9 +18,9 @@ from decamp.events.commands import (
 from decamp.events.model import Image, JobSpec, Lease, MemberId
 from decamp.events.reports import Blame, ErrandReport, Failure, Holdings, LeaseReport
 from decamp.events.values import Instant
+from decamp.simulator.world.bandwidth import Link
 from decamp.simulator.world.clock import Clock
 from decamp.simulator.world.lease_folder import LeaseFolder
-from decamp.simulator.world.link import Link
 
 UNAVAILABLE = Failure(
     code="store_unavailable", message="the store does not answer", blame=Blame.PASSING

@@ -12,12 +12,12 @@ from decamp.events.notices import Notice
 from decamp.events.values import Instant, as_datetime
 from decamp.policy.core import Core, Input, Noticed, Output
 from decamp.rules import RuleSet
+from decamp.simulator.world.accounting import Account, Span, Workload
 from decamp.simulator.world.clock import START, Action, Clock, Timer
-from decamp.simulator.world.copy import Copy, Surroundings
+from decamp.simulator.world.doubles import Engine, Network
 from decamp.simulator.world.machine import Machine
-from decamp.simulator.world.seams import Engine, Network
+from decamp.simulator.world.member import Copy, Surroundings
 from decamp.simulator.world.store import Store
-from decamp.simulator.world.truth import Account, Span, Workload
 
 _TURNS_AN_INSTANT = 1000
 """And a few more for each job. Beyond that, time is not going to pass."""

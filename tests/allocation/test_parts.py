@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from decamp.allocation import alone
-from decamp.allocation.cards import allotted
-from decamp.allocation.custody import Claim
-from decamp.allocation.plan import Plan
+from decamp.allocation import embedded_engine
+from decamp.allocation.exec_options import Plan
+from decamp.allocation.gpus import allotted
+from decamp.allocation.job_lock import Claim
 from decamp.allocation.schedulers import Term, read_term
 from decamp.errors import DecampError
 from decamp.events.model import Gpu
@@ -54,7 +54,7 @@ def test_what_scontrol_shows_is_read_for_this_task_alone(fields, expected):
 
 def test_a_claim_is_taken_over_only_when_it_has_lapsed_and_then_for_good(tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("decamp.allocation.custody.monotonic", lambda: now[0])
+    monkeypatch.setattr("decamp.allocation.job_lock.monotonic", lambda: now[0])
     store = open_store(str(tmp_path), create=True)
     holder, rival, third = (Claim(store, "job") for _ in range(3))
     assert holder.take()
@@ -81,12 +81,12 @@ async def test_old_journals_open_and_others_are_refused_by_name(tmp_path, journa
     custody = Claim(store, plan.folder)
     assert custody.take()
     store.put(key, journal.read_bytes())
-    async with alone.start(plan, rules, custody, print) as engine:
+    async with embedded_engine.start(plan, rules, custody, print) as engine:
         job = await engine.job()
     assert (job.state, job.gpus, bool(job.last_checkpoint)) == ("waiting", 2, True)
 
     for text, complaint in [(b'{"format": 99}', "has format 99"), (b"{", "is damaged")]:
         store.put(key, text)
         with pytest.raises(DecampError, match=complaint):
-            async with alone.start(plan, rules, custody, print):
+            async with embedded_engine.start(plan, rules, custody, print):
                 pass

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.fake_driver import FakeDriver
 from support.fleet import PATIENCE, Fleet, Terminal, wait_for
 from support.jobs import python, saver

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from decamp.demo import job
-from decamp.demo.proof import Step, Transcript, prove
+from decamp.demo.check import Step, Transcript, prove
 from support.fleet import Terminal, wait_for
 from support.programs import need_criu, program
 from support.servers import free_address, request

@@ -3,8 +3,8 @@
 from datetime import UTC, datetime, timedelta
 
 from decamp.cli import output, progress, status
+from decamp.cli.explain import story_lines
 from decamp.cli.output import Toned
-from decamp.cli.story import story_lines
 from decamp.events.api import Answer, Decision, JobStatus, Need, Reason, RulesStatus
 
 NOON = datetime(2027, 1, 5, 12, tzinfo=UTC)

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from decamp.cli import cli
-from decamp.events.sources.cluster import ClusterWatcher
+from decamp.events.sources.kubernetes_watcher import ClusterWatcher
 from support.fleet import wait_for
 from support.manual import ROOT
 from support.servers import Cluster

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from decamp.events.compatibility import gpu_map, refuse_dump, refuse_job, refuse_restore
 from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin, Owner
-from decamp.events.obstacles import Obstacle
 from decamp.events.reports import Blame
+from decamp.events.unsupported import Obstacle
 
 GIB = 1024**3
 MIXED = ["H100", "H100", "A100", "A100"]

@@ -10,7 +10,7 @@ import pytest
 from decamp.events.commands import Activate, Find, Introduce, Prepare, Probe, Save, Stop
 from decamp.events.model import Owner
 from decamp.events.reports import ErrandReport, Hello, Phase
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.bench import until
 from support.jobs import AWAIT_GO, COUNTER, saver
 from support.programs import need_criu

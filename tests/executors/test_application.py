@@ -9,7 +9,7 @@ import pytest
 from decamp.events.commands import Save
 from decamp.events.model import Owner
 from decamp.events.reports import Blame, Phase
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.bench import until
 from support.jobs import AWAIT_GO, COUNTER, python, saver
 from support.programs import missing, program

@@ -1,6 +1,6 @@
 """A move to a node whose root has fewer capabilities, as a container's often has."""
 
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.jobs import python
 from support.programs import need_criu
 

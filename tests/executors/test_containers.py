@@ -13,13 +13,15 @@ import pytest
 from decamp.events.commands import Activate, Save, Stop
 from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import Blame, Phase
-from decamp.executors import processes, reserve
-from decamp.executors.failures import Failed
 from decamp.executors.files import kept_layers
-from decamp.executors.images import keys
-from decamp.executors.runtimes import rights, runc, sandbox
+from decamp.executors.images import layout
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import as_user, processes
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes import runc
 from decamp.executors.runtimes.bundle import Bundle
 from decamp.executors.runtimes.rootfs import Rootfs
+from decamp.executors.state import reserve
 from support.bench import ME, until
 from support.bundles import bind, configure, install, make_bundle
 from support.drills import drill
@@ -136,9 +138,9 @@ def test_what_a_container_wrote_is_its_owners_for_a_week_after_its_last_run(benc
     files = {str(it.relative_to(kept)): it.stat() for it in kept.rglob("*") if not it.is_dir()}
     assert sorted(files) == ["out/best", "out/model", "out/set-id"]
     assert (files["out/set-id"].st_uid, files["out/set-id"].st_mode) == (USER.uid, 0o100755)
-    with rights.of(USER):
+    with as_user.of(USER):
         assert (kept / "out/best").read_text() == "model\n"
-    with rights.of(Owner(uid=4343, gid=USER.gid)), pytest.raises(PermissionError):
+    with as_user.of(Owner(uid=4343, gid=USER.gid)), pytest.raises(PermissionError):
         (kept / "out/model").read_text()
 
     node.kill()
@@ -167,7 +169,7 @@ def test_a_bundle_that_is_changed_between_nodes_gains_its_owner_no_file(bench):
     (bench.folder / "closed/shm").mkdir(0o700)
     (bench.folder / "closed/shm/secret").touch()
     image = member.save().image
-    manifest = bench.store / keys.manifest(image.job, image.checkpoint, 0)
+    manifest = bench.store / layout.manifest(image.job, image.checkpoint, 0)
     assert ".decamp-shm" in manifest.read_text() and "secret" not in manifest.read_text()
     (inside / "dev").unlink()
     (inside / "was-dev").rename(inside / "dev")

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from decamp.events.manifest import MappedFile, escape
-from decamp.executors.failures import Failed
-from decamp.executors.methods import described_files
+from decamp.executors.methods.criu import described_files
+from decamp.executors.protocol.failures import Failed
 from support.bench import ME
 from support.images import manifest_of
 

@@ -11,8 +11,8 @@ import pytest
 from decamp.events.model import Owner
 from decamp.events.reports import Blame, Phase
 from decamp.executors.files import retention
-from decamp.executors.images import keys
-from decamp.executors.runtimes import annexes
+from decamp.executors.images import layout
+from decamp.executors.isolation import side_folders
 from support import files
 from support.bench import ME
 from support.files import Obedient
@@ -286,7 +286,7 @@ def test_directories_travel_with_a_job_that_saves_itself_and_with_its_owners_rig
     report = member.save("application", final=True)
     assert f"{mine}/secret" in report.remark
     image = report.image
-    manifest = bench.store / keys.manifest(image.job, image.checkpoint, 0)
+    manifest = bench.store / layout.manifest(image.job, image.checkpoint, 0)
     assert "0/step" in manifest.read_text() and "secret" not in manifest.read_text()
     (mine / "secret").unlink()
     (mine / "step").unlink()
@@ -370,18 +370,18 @@ def test_only_a_lock_that_is_held_shows_a_member_at_work(tmp_path, annex):
         folder.mkdir(parents=True, exist_ok=True)
     with (tmp_path / annex / "lock").open("w") as lock:
         assert (
-            annexes.overlapping(tmp_path, (), ME)
-            is annexes.overlapping(inner / "c", (), ME)
+            side_folders.overlapping(tmp_path, (), ME)
+            is side_folders.overlapping(inner / "c", (), ME)
             is None
         )
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert (
-            annexes.overlapping(tmp_path, (), ME)
-            == annexes.overlapping(inner / "c", (), ME)
+            side_folders.overlapping(tmp_path, (), ME)
+            == side_folders.overlapping(inner / "c", (), ME)
             == inner
         )
-        assert annexes.overlapping(tmp_path, {b"a"}, ME) is None
-        assert annexes.overlapping(tmp_path / annex / "replica", (), ME) is None
+        assert side_folders.overlapping(tmp_path, {b"a"}, ME) is None
+        assert side_folders.overlapping(tmp_path / annex / "replica", (), ME) is None
 
 
 def test_what_is_the_executors_own_is_not_overwritten_by_another_nodes_image(bench):

@@ -6,9 +6,9 @@ import pytest
 
 from decamp.events.commands import Activate
 from decamp.events.reports import Phase
-from decamp.executors import lease
-from decamp.executors.folder import replace
-from decamp.executors.runtimes import annexes
+from decamp.executors.isolation import side_folders
+from decamp.executors.shim import lease
+from decamp.executors.state.member_dir import replace
 from support.bench import ME, until
 from support.jobs import saver
 
@@ -31,7 +31,7 @@ def frozen(bench, work, pair):
     member.send(Activate)
     until(lambda: renew(member) or member.reports()[-1].phase is Phase.RUNNING)
     time.sleep(SHORT)  # Until the last renewal has run out.
-    until(lambda: not annexes.overlapping(work / "inner", (), ME), "the lock to be loosened")
+    until(lambda: not side_folders.overlapping(work / "inner", (), ME), "the lock to be loosened")
     until(member.is_frozen)
     return member, spec, image
 

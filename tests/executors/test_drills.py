@@ -8,8 +8,8 @@ import socket
 from pathlib import Path
 
 from decamp.events.reports import Blame
-from decamp.executors.images import keys
-from decamp.executors.runtimes.network import Network
+from decamp.executors.images import layout
+from decamp.executors.isolation.network import Network
 from support.bench import until
 from support.bundles import stamps
 from support.drills import ask_for_drill, drill, report_of
@@ -104,7 +104,7 @@ def test_a_drill_finds_damage_by_either_method_and_dies_with_its_executor(bench)
     stay.unlink()
     node.restart()
     # A drill empties its copy of the log, which here stands for any flaw in its view of the store.
-    manifest = bench.store / keys.manifest(images[1].job, images[1].checkpoint, 0)
+    manifest = bench.store / layout.manifest(images[1].job, images[1].checkpoint, 0)
     report = report_of(node, spec.model_copy(update={"log": str(manifest)}), *images)
     assert (report.damaged, report.failure.blame) == ({}, Blame.PASSING)
     assert "the image is whole" in report.failure.message

@@ -8,7 +8,7 @@ import pytest
 from decamp.events.commands import Verify
 from decamp.events.manifest import Manifest, hash_of
 from decamp.events.reports import Blame
-from decamp.executors.errands import run_errand
+from decamp.executors.agent.store_tasks import run_errand
 from decamp.executors.images import chunks, transfer
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import Access, open_store

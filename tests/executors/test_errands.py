@@ -4,8 +4,8 @@ import pytest
 
 from decamp.events.commands import Find, Prune, Verify
 from decamp.events.reports import Blame
-from decamp.executors.errands import run_errand
-from decamp.executors.images import ImageError, keys, transfer
+from decamp.executors.agent.store_tasks import run_errand
+from decamp.executors.images import ImageError, layout, transfer
 from decamp.executors.images.directory import DirectoryStore
 from decamp.executors.images.store import open_store
 from support.images import flip_a_bit, save
@@ -96,7 +96,7 @@ def test_prune_removes_old_and_unfinished_checkpoints_but_no_others(run, store, 
     other = save(store, source, job="j10")
     for _ in range(2):
         assert run(Prune, through=5, keep=[2]).failure is None
-        assert {keys.checkpoint_of(key) for key in store.list("jobs/j1")} == {2, 10}
+        assert {layout.checkpoint_of(key) for key in store.list("jobs/j1")} == {2, 10}
     assert run(Verify, images=[images[2], images[10], other]).damaged == {}
     run(Prune, through=10, keep=[])
     assert not (root / "jobs/j1").exists()

@@ -11,7 +11,7 @@ import zlib
 import pytest
 
 from decamp.executors.files.series import Series
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from support.bench import until
 from support.files import Obedient, contents, network_folder, set_aside
 from support.owners import NOBODY
@@ -80,7 +80,7 @@ def test_a_job_that_has_deleted_a_large_file_from_a_distant_folder_waits_for_it(
     image = job.save()
     job.do(f"[tempfile.TemporaryDirectory(dir='{task.parent}') for _ in range(2000)]")
     job.do(f"os.unlink('{task}')")
-    segments = bench.store / keys.changes_folder("j1")
+    segments = bench.store / layout.changes_folder("j1")
     until(
         lambda: any(
             b"/task" in zlib.decompress(it.read_bytes()[1:]) for it in segments.glob("*[0-9]")

@@ -6,7 +6,7 @@ import sqlite3
 import time
 
 from decamp.events.reports import Phase
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
 from support.bench import until
@@ -82,7 +82,7 @@ def test_a_node_that_dies_in_mid_stride_leaves_no_step_counted_twice(bench, work
     source = bench.member(a, bench.spec(*python(TOTAL), cwd=str(work))).start()
     bench.await_progress(5)
     image = source.save().image
-    until(lambda: list((bench.store / keys.changes_folder("j1")).glob("*[0-9]")))
+    until(lambda: list((bench.store / layout.changes_folder("j1")).glob("*[0-9]")))
     bench.await_progress(30)
     a.crash()
     (work.parent / "go").touch()
@@ -231,7 +231,7 @@ Path("/tmp/local").write_text("2")
     a.restart()  # Its disk still has what the lost run left there.
     newer = job.save()
     prune(open_store(str(bench.store)), "j1", newer.checkpoint, [newer.checkpoint])
-    assert not list((bench.store / keys.changes_folder("j1")).glob("*"))
+    assert not list((bench.store / layout.changes_folder("j1")).glob("*"))
     job.move(a)
     job.do("assert Path('/tmp/local').read_text() == '1' and not os.path.exists('/tmp/later')")
     assert set_aside(a.path("/tmp")) == {"later": "2", "local": "2"}

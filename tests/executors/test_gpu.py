@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from decamp.events.reports import Blame, Hello, Phase
-from decamp.executors import processes
-from decamp.executors.methods import listeners, protobuf
+from decamp.executors.linux import processes
+from decamp.executors.methods.criu import protobuf, sockets
 from support.bench import until
 from support.fake_driver import NOT_READY, OS_CALL_FAILED, OUT_OF_MEMORY, FakeDriver
 from support.jobs import python
@@ -107,7 +107,7 @@ def test_cuda_sockets_of_one_pid_in_two_namespaces_stay_two(tmp_path):
     names = [b"\0cuda-uvmfd-%d-2\0" % (FIRST_NAMESPACE_INODE + each) for each in (0, 1, 0)]
     (files := tmp_path / "files.img").write_bytes(bytes(8))
     protobuf.write_all(files, [protobuf.field(16, protobuf.field(11, name)) for name in names])
-    listeners.rename_cudas(tmp_path)
+    sockets.rename_cudas(tmp_path)
     first, second, third = protobuf.read_all(files)
     assert first == third != second and names[0] not in first
 

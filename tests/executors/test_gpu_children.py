@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from decamp.events.reports import Phase
-from decamp.executors import processes
-from decamp.executors.methods import tracee
+from decamp.executors.cuda import tracee
+from decamp.executors.linux import processes
 from support.bench import until
 from support.fake_driver import FakeDriver
 from support.jobs import python

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from decamp.executors import processes
-from decamp.executors.methods import huge
+from decamp.executors.linux import processes
+from decamp.executors.methods.criu import hugepages
 from support.bench import until
 from support.jobs import python
 
@@ -36,7 +36,7 @@ def advice(pid, address):
     return None
 
 
-@pytest.mark.skipif(not huge.available(), reason="this kernel has no huge pages")
+@pytest.mark.skipif(not hugepages.available(), reason="this kernel has no huge pages")
 def test_only_a_full_mapping_that_has_not_refused_them_is_advised(bench, pair):
     a, b = pair
     source = bench.member(a, bench.spec(*python(JOB))).start()
@@ -54,6 +54,6 @@ def test_only_a_full_mapping_that_has_not_refused_them_is_advised(bench, pair):
 
 def test_a_kernel_without_them_is_given_no_advice(monkeypatch):
     monkeypatch.setattr(mmap, "MADV_HUGEPAGE", 9999)  # It is refused in the same way.
-    monkeypatch.setattr(huge, "_filled", pytest.fail)
-    huge.advise(Path("images"), "a manifest")
-    assert not huge.available()
+    monkeypatch.setattr(hugepages, "_filled", pytest.fail)
+    hugepages.advise(Path("images"), "a manifest")
+    assert not hugepages.available()

@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from decamp.events.model import Gpu
-from decamp.executors import inventory
+from decamp.executors.linux import inventory
 from support.programs import need_criu
 
 GIB = 1024**3

@@ -4,9 +4,9 @@ import pytest
 
 from decamp.events.model import Lease, MemberId
 from decamp.events.reports import Blame, Success
-from decamp.executors.images import keys, leases
+from decamp.executors.images import layout, leases
 from decamp.executors.images.store import open_store
-from decamp.executors.lease_term import Term
+from decamp.executors.protocol.lease_term import Term
 from support.images import fails_with
 
 
@@ -56,8 +56,8 @@ def test_each_renewal_can_be_told_from_the_last(store):
 
 
 def test_a_damaged_lease_blocks_a_start_and_a_damaged_success_counts_as_none(store):
-    store.put(keys.lease("j1", lease(1).name), b"{")
-    store.put(keys.success("j1", lease(1).name), b"{")
+    store.put(layout.lease("j1", lease(1).name), b"{")
+    store.put(layout.success("j1", lease(1).name), b"{")
     with fails_with("store_unavailable", Blame.PASSING, "this lease is damaged"):
         leases.acquire(store, lease(2), ())
     assert leases.read_success(store, "j1", lease(1).name) is None
@@ -69,7 +69,7 @@ def test_nothing_of_a_lease_outlives_its_removal(store):
     leases.write_success(store, lease(1), Success(catches_sigterm=True))
     assert leases.read_success(store, "j1", lease(1).name).catches_sigterm
     leases.remove(store, "j1", [lease(1).name])
-    assert list(store.list(keys.lease_folder("j1"))) == []
+    assert list(store.list(layout.lease_folder("j1"))) == []
 
 
 def test_a_term_counts_from_when_its_renewal_began():

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from decamp.events.commands import Activate, Prepare, Save, Stop
 from decamp.events.model import JobSpec, MemberId, Owner
-from decamp.executors.ledger import GRACE, Ledger, Verdict
+from decamp.executors.protocol.command_log import GRACE, Ledger, Verdict
 
 HERE = "boot/state"
 FIELDS = {

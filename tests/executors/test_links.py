@@ -122,7 +122,7 @@ def test_a_restored_job_sees_the_mounts_of_a_new_one(bench):
 ASIDE = """
 import os
 from decamp.executors.images import threads
-from decamp.executors.runtimes import init
+from decamp.executors.linux import init
 def namespace():
     return os.readlink("/proc/thread-self/ns/mnt")
 for _ in range(20):

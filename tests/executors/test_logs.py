@@ -13,10 +13,10 @@ from decamp.events.bus import Address, join
 from decamp.events.connection import connect
 from decamp.events.logs import PIECE, LogPiece, ReadLog
 from decamp.events.model import Host, NodeInfo, Origin, Owner
-from decamp.executors import log_server
-from decamp.executors.folder import Site
+from decamp.executors.agent import log_server
+from decamp.executors.agent.log_reader import STREAM, LogReader
 from decamp.executors.images.store import open_store
-from decamp.executors.log_reader import STREAM, LogReader
+from decamp.executors.state.member_dir import Site
 from support import images
 from support.owners import NOBODY
 

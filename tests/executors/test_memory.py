@@ -14,10 +14,11 @@ import pytest
 
 from decamp.events.commands import Save
 from decamp.events.reports import Phase
-from decamp.executors import processes
+from decamp.executors.cuda import hugepage_tracer
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
-from decamp.executors.methods import memory, staging
+from decamp.executors.linux import processes
+from decamp.executors.methods.criu import memory
 from support.bench import until
 from support.jobs import python
 from support.programs import need_criu, program
@@ -274,7 +275,7 @@ def test_a_traced_thread_gets_a_populated_mapping_of_huge_pages_and_runs_on():
         pytest.skip("this kernel has no huge pages")
     source = f"""
 input()
-made = mapping({staging.LEAST} + 4096, False, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+made = mapping({hugepage_tracer.LEAST} + 4096, False, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 print(at(made).value)
 input()
 print(made[:] == bytes(len(made)))
@@ -282,7 +283,7 @@ print(made[:] == bytes(len(made)))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(python(PRELUDE + source), **pipes) as target:
         with subprocess.Popen(
-            [sys.executable, staging.__file__, str(target.pid)], **pipes
+            [sys.executable, hugepage_tracer.__file__, str(target.pid)], **pipes
         ) as tracer:
             tracer.stdout.read()
             target.stdin.write(b"\n")
@@ -290,5 +291,5 @@ print(made[:] == bytes(len(made)))
             tracer.terminate()
         described = processes.read(target.pid, "smaps").partition(b"\n%x-" % start)[2]
         assert b" hg" in described.partition(b"VmFlags:")[2].partition(b"\n")[0]
-        assert all(pages(target.pid, start, staging.LEAST + 4096))
+        assert all(pages(target.pid, start, hugepage_tracer.LEAST + 4096))
         assert target.communicate(b"\n")[0] == b"True\n"

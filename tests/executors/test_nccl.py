@@ -3,8 +3,8 @@
 import pytest
 
 from decamp.events.model import JobSpec, Owner
-from decamp.events.obstacles import foresee
 from decamp.events.reports import Phase
+from decamp.events.unsupported import foresee
 from support.bench import until
 from support.fake_driver import FakeDriver
 from support.jobs import python

@@ -10,10 +10,10 @@ import pytest
 from decamp.events.commands import Prefetch
 from decamp.events.model import Host
 from decamp.events.reports import Blame
-from decamp.executors import prefetch
-from decamp.executors.folder import Site
-from decamp.executors.images import chunks, directory, shelf, transfer
+from decamp.executors.agent import prefetch
+from decamp.executors.images import chunks, directory, prefetch_cache, transfer
 from decamp.executors.images.store import Access, open_store
+from decamp.executors.state.member_dir import Site
 from support.fleet import wait_for
 from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save
 
@@ -25,7 +25,7 @@ NOISE = random.Random(0).randbytes(6 * CHUNK)
 def node(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "SIZE", CHUNK)
     monkeypatch.setattr(directory, "_file_system", lambda _: "nfs4")
-    monkeypatch.setattr(shelf, "_LEFT_FREE", 0)
+    monkeypatch.setattr(prefetch_cache, "_LEFT_FREE", 0)
     where, access = str(tmp_path / "store"), Access(shelf=tmp_path / "shelf")
     store = open_store(where, access, create=True)
     host = Host(store=store.id)
@@ -118,7 +118,7 @@ def test_no_failure_to_fetch_reaches_the_executor(node, monkeypatch, caplog):
 
 
 def test_a_nearly_full_disk_is_left_alone(node, monkeypatch):
-    monkeypatch.setattr(shelf, "_LEFT_FREE", 1)
+    monkeypatch.setattr(prefetch_cache, "_LEFT_FREE", 1)
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE[:CHUNK])])
     fetcher = prefetch.Fetcher(hint())
     fetcher.run(node.site)

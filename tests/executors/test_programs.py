@@ -21,7 +21,7 @@ from pathlib import Path
 import pytest
 
 from decamp.events.reports import Phase
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.bench import ME, Bench, until
 from support.drills import drill
 from support.nats import NatsServer

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from decamp.events.reports import Phase
-from decamp.executors import inventory
+from decamp.executors.linux import inventory
 from support.bench import until
 from support.drills import drill
 from support.jobs import python

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from decamp.events.reports import Phase
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.bench import until
 from support.bundles import install, make_bundle
 from support.fake_driver import FakeDriver

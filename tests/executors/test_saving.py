@@ -12,14 +12,14 @@ import pytest
 from decamp.events.commands import Release, Save
 from decamp.events.model import Host, MemberId, Origin
 from decamp.events.reports import Phase
-from decamp.executors import inventory, processes
-from decamp.executors.failures import Failed
-from decamp.executors.folder import MemberFolder, Record, replace
 from decamp.executors.images import chunks
 from decamp.executors.images.store import open_store
-from decamp.executors.job import Job
+from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.method import Capture
-from decamp.executors.saving import Saving
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.shim.saving import Saving
+from decamp.executors.state.member_dir import MemberFolder, Record, replace
 from support.bench import until
 from support.jobs import python
 from support.programs import need_criu

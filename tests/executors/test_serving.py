@@ -5,9 +5,9 @@ import pytest
 from decamp.events.commands import Activate, Save
 from decamp.events.model import JobSpec, Owner, Server
 from decamp.events.reports import Blame, Phase
-from decamp.executors import processes
-from decamp.executors.failures import Failed
-from decamp.executors.readiness import Check
+from decamp.executors.linux import processes
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.shim.readiness import Check
 from support.bench import ME, until
 from support.jobs import python, saver
 from support.programs import need_criu

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decamp.events.reports import Blame
-from decamp.executors.images import chunks, keys
+from decamp.executors.images import chunks, layout
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
 from support.images import Memory, fails_with, flip_a_bit, recall, save
@@ -46,7 +46,7 @@ class Job:
         return [Path(self.store.locate(key)) for key in self.store.list("jobs/j1/chunks")]
 
     def manifest(self, number):
-        return Path(self.store.locate(keys.manifest("j1", number, 0)))
+        return Path(self.store.locate(layout.manifest("j1", number, 0)))
 
 
 @pytest.fixture

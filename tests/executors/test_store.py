@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from decamp.events.reports import Blame
-from decamp.executors.images.marker import NAME as MARKER
 from decamp.executors.images.store import Access, open_store
+from decamp.executors.images.store_id import NAME as MARKER
 from support.images import fails_with
 
 OPERATIONS = {

@@ -2,9 +2,9 @@
 
 import pytest
 
-from decamp.executors import mount_table
 from decamp.executors.images import ImageError
 from decamp.executors.images.store import open_store
+from decamp.executors.linux import mount_table
 from support.jobs import saver
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from decamp.events.reports import Blame, Phase
-from decamp.executors import processes
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
+from decamp.executors.linux import processes
 from support.bench import until
 from support.jobs import COUNTER, python, saver
 from support.owners import NOBODY, OWNERS

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from decamp.events.reports import Blame, Phase
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.bench import until
 from support.files import Obedient
 from support.jobs import COUNTER

@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from decamp.events.reports import Phase
-from decamp.executors import processes
-from decamp.executors.failures import Failed
-from decamp.executors.methods import xsave
+from decamp.executors.linux import processes
+from decamp.executors.methods.criu import xsave
+from decamp.executors.protocol.failures import Failed
 from support import wide
 from support.bench import until
 from support.jobs import python

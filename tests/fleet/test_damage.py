@@ -5,7 +5,7 @@ import pytest
 from decamp.client import stamp
 from decamp.events.api import JobRequest
 from decamp.events.manifest import Manifest
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from support.chain import Chain
 from support.console import open_console
 from support.fleet import Fleet
@@ -46,12 +46,14 @@ class Scene:
         assert self.console.outcome(request.ticket).ok
         if verb == "checkpoint":
             self.chain.progresses()
-        manifests = self.fleet.store.glob(keys.manifest(self.uid, "*", 0))
+        manifests = self.fleet.store.glob(layout.manifest(self.uid, "*", 0))
         return max(int(path.parent.name) for path in manifests), self.chain.lines()[-1][0]
 
     def spoil(self, damage, number, sparing):
         """Damage a checkpoint in a part that an earlier one does not share."""
-        paths = [self.fleet.store / keys.manifest(self.uid, each, 0) for each in (number, sparing)]
+        paths = [
+            self.fleet.store / layout.manifest(self.uid, each, 0) for each in (number, sparing)
+        ]
         chunks, spared = (list(Manifest.decode(path.read_bytes()).chunks) for path in paths)
         shared = {None, *(chunk.key for chunk in spared)}
         own = max((each for each in chunks if each.key not in shared), key=lambda each: each.size)

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support.chain import Chain
 from support.fleet import Fleet, wait_for
 from support.programs import need_criu

@@ -16,10 +16,12 @@ from decamp.events.limits import MAX_HOST_BYTES, MAX_SPEC_BYTES, oversized_host,
 from decamp.events.model import Gpu, Host, Image, JobSpec, MemberId, Origin, Owner
 from decamp.events.notices import Notice
 from decamp.events.senders import Sender
-from decamp.policy.core import Noticed, Unreadable, junk, limits, tickets
+from decamp.policy.core import Noticed, Unreadable
+from decamp.policy.core.inputs import limits, rejects
+from decamp.policy.core.outputs import outcomes
 from decamp.policy.engine import streams
 from decamp.policy.engine.fairness import ASIDE_AT_ONCE, RATE, SLOWED_RATE, FairQueue
-from decamp.policy.engine.intake import Intake
+from decamp.policy.engine.inbox import Intake
 from support.core import Bench
 from support.fleet import Terminal
 from support.secured import Servers
@@ -61,16 +63,16 @@ def test_a_sender_past_its_rate_waits_aside_in_order_and_everyone_else_keeps_the
 
 
 def test_a_flood_of_junk_is_slowed_for_the_rest_of_its_hour(bench):
-    bench.give(*(Unreadable("notice", "not JSON", "t", "flood") for _ in range(junk.FLOOD + 1)))
+    bench.give(*(Unreadable("notice", "not JSON", "t", "flood") for _ in range(rejects.FLOOD + 1)))
     bench.give(Unreadable("notice", "not JSON", "t", "hook"))
     queue = FairQueue()
-    queue.slowed = set(junk.flooders(bench.core.fleet))
+    queue.slowed = set(rejects.flooders(bench.core.fleet))
     for sender in ["flood", "hook"] * RATE:
         queue.put(0, sender, sender, 1)
     assert Counter(queue.take(0, 10 * RATE)) == {"flood": SLOWED_RATE, "hook": RATE}
     bench.wait(3600)
     bench.give()
-    assert not junk.flooders(bench.core.fleet)
+    assert not rejects.flooders(bench.core.fleet)
 
 
 def test_senders_that_wait_aside_take_turns():
@@ -117,7 +119,7 @@ async def test_a_full_backlog_refuses_its_sender_alone_and_a_reclaim_overtakes_i
 
 async def test_what_waits_aside_is_bounded_in_bytes(nats_server, monkeypatch):
     monkeypatch.setattr("decamp.policy.engine.fairness.RATE", 2)
-    monkeypatch.setattr("decamp.policy.engine.intake._BYTES_ASIDE", 1000)
+    monkeypatch.setattr("decamp.policy.engine.inbox._BYTES_ASIDE", 1000)
     async with connect(Address(nats_server.url), "test") as bus:
         await streams.create(bus)
         notice = Notice(kind="custom.big", node="a", reason="x" * 2000)
@@ -144,7 +146,7 @@ def test_junk_is_told_then_only_answered_then_only_counted(bench):
     flood = [Unreadable("notice", "not JSON", f"j{n}", "flood") for n in range(600)]
     flood += [Noticed(Notice(kind="spot.reclaim", node="z"), f"k{n}", "flood") for n in range(400)]
     out = bench.give(*flood)
-    assert (len(out.decisions), len(out.outcomes)) == (junk.TOLD, junk.ANSWERED)
+    assert (len(out.decisions), len(out.outcomes)) == (rejects.TOLD, rejects.ANSWERED)
     out = bench.give(*flood)
     assert not (out.records or out.decisions or out.outcomes)
 
@@ -161,13 +163,13 @@ def test_junk_is_told_then_only_answered_then_only_counted(bench):
 
 def test_a_new_name_for_each_piece_of_junk_earns_no_more_room(bench):
     out = bench.give(*(Unreadable("notice", "not JSON", f"j{n}", f"s{n}") for n in range(5000)))
-    assert len(out.decisions) == 100 + junk.TOLD
+    assert len(out.decisions) == 100 + rejects.TOLD
 
 
 def test_too_many_waiters_lose_only_their_wait(bench):
     bench.slow = lambda command: isinstance(command, Save)
     bench.ask("checkpoint", "train")
-    for _ in range(tickets.MAX_WAITERS):
+    for _ in range(outcomes.MAX_WAITERS):
         last = bench.ask("checkpoint", "train")
     assert "already wait on train" in bench.outcomes[last].message
     reclaim = bench.notify("spot.reclaim", 120, node="a")

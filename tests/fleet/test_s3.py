@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from decamp.events.reports import Blame
-from decamp.executors import processes
-from decamp.executors.images import chunks, marker
+from decamp.executors.images import chunks, store_id
 from decamp.executors.images.pruning import prune
+from decamp.executors.linux import processes
 from support.chain import Chain
 from support.fleet import Fleet, wait_for
 from support.images import Memory, fails_with, recall, save
@@ -72,7 +72,7 @@ def test_a_bucket_that_is_not_the_store_is_unavailable_and_condemns_nothing(s3):
     with fails_with("store_unavailable", Blame.PASSING, "^(?!.*guess).*give the executor cred"):
         s3.open("lost", changed={"AWS_SECRET_ACCESS_KEY": "guess"})
     with fails_with("store_unavailable", Blame.PASSING, "is not there"):
-        store.delete(marker.NAME)
+        store.delete(store_id.NAME)
     with fails_with("store_unavailable", Blame.PASSING, "is not there"):
         store.get_into("jobs/a/1/absent", memoryview(bytearray(1)))
     with fails_with("store_unavailable", Blame.PASSING, "put that file back"):
@@ -92,7 +92,7 @@ def shim_of(chain):
     """The parent of its sandbox's first process."""
     (job,) = chain.copies()
     shim = processes.look(processes.look(job).parent).parent
-    assert b"decamp.executors.shim" in processes.read(shim, "cmdline")
+    assert b"decamp.executors.shim.main" in processes.read(shim, "cmdline")
     return shim
 
 

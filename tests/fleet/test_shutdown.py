@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from decamp.executors import processes
+from decamp.executors.linux import processes
 from support import clouds, jobs
 from support.chain import Chain
 from support.fleet import PATIENCE, wait_for

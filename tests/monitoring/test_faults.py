@@ -12,20 +12,14 @@ from decamp.events.bus import Address, BusError
 from decamp.events.connection import connect
 from decamp.events.model import MemberId
 from decamp.events.reports import Heartbeat, MemberReport, Phase
-from decamp.policy.core import (
-    admission,
-    brakes,
-    comeback,
-    lifecycle,
-    nodes,
-    notices,
-    records,
-    standing,
-    step,
-    timers,
-)
-from decamp.policy.engine import Metrics, board, loop, serve, story, streams
-from decamp.policy.engine.journal import Journal
+from decamp.policy.core import core
+from decamp.policy.core.inputs import membership, notices
+from decamp.policy.core.intents import budgets, offline_saves
+from decamp.policy.core.runs import lifecycle, save_scheduler, starts
+from decamp.policy.core.state import records, timers
+from decamp.policy.engine import Metrics, decision_log, loop, serve, streams
+from decamp.policy.engine.journal.writer import Journal
+from decamp.policy.engine.serving import dashboard_view
 from support.core import Bench
 
 pytestmark = pytest.mark.anyio
@@ -34,11 +28,11 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize(
     ("module", "function", "is_cursed", "aside"),
     [
-        (step, "review", lambda job: job.name == "cursed", "job cursed"),
-        (nodes, "review", lambda node: node.name == "c", "node c"),
-        (nodes, "heartbeat", lambda beat: beat.node == "c", "heartbeat c"),
+        (core, "review", lambda job: job.name == "cursed", "job cursed"),
+        (membership, "review", lambda node: node.name == "c", "node c"),
+        (membership, "heartbeat", lambda beat: beat.node == "c", "heartbeat c"),
         (lifecycle, "observe", lambda report: report.node == "c", "reports talker"),
-        (comeback, "_seek", lambda job: job.name == "queued", "job queued"),
+        (starts, "_seek", lambda job: job.name == "queued", "job queued"),
     ],
 )
 async def test_what_trips_a_fault_is_set_aside(
@@ -51,8 +45,8 @@ async def test_what_trips_a_fault_is_set_aside(
     innocent = bench.run("innocent", node="a")
     talker = MemberId(job=bench.run("talker", node="c"), epoch=1)
     bench.run("queued", gpus=1)
-    monkeypatch.setattr(comeback, "_has_room", lambda *_: True)  # As if a card had come free.
-    monkeypatch.setattr(comeback, "_might_fit", lambda *_: True)
+    monkeypatch.setattr(starts, "_has_room", lambda *_: True)  # As if a card had come free.
+    monkeypatch.setattr(starts, "_might_fit", lambda *_: True)
 
     def faulty(fleet, subject, *more):
         if is_cursed(subject):
@@ -154,12 +148,12 @@ def is_cursed_record(state, key):
 @pytest.mark.parametrize(
     ("owner", "function", "trips", "aside"),
     [
-        (admission, "admit", None, "admission"),
-        (standing, "send", None, "orders a"),
-        (brakes, "release", None, "brakes"),
+        (save_scheduler, "admit", None, "admission"),
+        (offline_saves, "send", None, "orders a"),
+        (budgets, "release", None, "brakes"),
         (timers.Timers, "earliest", None, "timers"),
-        (comeback, "serve", None, "placement offers"),
-        (story, "_subject", lambda _, decision: decision.job == "cursed", "history"),
+        (starts, "serve", None, "placement offers"),
+        (decision_log, "_subject", lambda _, decision: decision.job == "cursed", "history"),
         (records, "encode", is_cursed_record, "job record cursed"),
         (loop, "_log", None, "log"),
     ],
@@ -178,7 +172,7 @@ async def test_a_fault_in_the_routine_work_on_every_job_is_set_aside_for_all(
     for number in range(40):
         bench.run(f"calm-{number}", node="c")
     async with engine_of(bench, nats_server) as (_, faults):
-        plant(monkeypatch, step, "review", lambda _, job: job.name.startswith("calm"))
+        plant(monkeypatch, core, "review", lambda _, job: job.name.startswith("calm"))
     assert "routine" in bench.shown and faults.count <= 12
 
 
@@ -201,7 +195,7 @@ async def test_a_change_of_rules_that_trips_the_work_on_every_job_is_taken_back(
 
     bench.run("third", node="c")
     (rules := tmp_path / "rules.yaml").write_text("rules: []")
-    plant(monkeypatch, step, "review", has_new_rule)
+    plant(monkeypatch, core, "review", has_new_rule)
     async with engine_of(bench, nats_server, rules) as (bus, faults):
         await asked_until_answered(bus)
         rules.write_text("rules: [{name: new, on: custom.new, do: ignore}]")
@@ -212,6 +206,6 @@ async def test_a_change_of_rules_that_trips_the_work_on_every_job_is_taken_back(
 async def asked_until_answered(bus):
     while True:
         with contextlib.suppress(BusError):
-            answer = await bus.ask(bus.subjects.of("board"), board.Asked(), 1)
-            return board.Board.model_validate_json(answer)
+            answer = await bus.ask(bus.subjects.of("board"), dashboard_view.Asked(), 1)
+            return dashboard_view.Board.model_validate_json(answer)
         await anyio.sleep(0.05)

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from decamp.events.bus import Address
 from decamp.events.connection import connect
 from decamp.policy.engine import streams
-from decamp.policy.engine.journal import Journal
+from decamp.policy.engine.journal.writer import Journal
 from support.browser import chromium
 from support.core import Bench, rules
 from support.fleet import Fleet, wait_for

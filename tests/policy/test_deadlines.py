@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decamp.events.commands import Save
-from decamp.policy.core.triage import Candidate, choose
+from decamp.policy.core.runs.deadline_selection import Candidate, choose
 from support.core import GB, Bench, is_save, rules
 
 SIX = {"A": (90, 8), "B": (110, 11), "C": (70, 10), "D": (60, 7), "E": (60, 7), "F": (55, 1)}

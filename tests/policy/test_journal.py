@@ -7,12 +7,12 @@ import pytest
 
 from decamp.events.bus import MAX_MESSAGE, Address, BusError, Unanswered
 from decamp.events.connection import connect
-from decamp.policy.core import records
-from decamp.policy.engine import journal as journal_module
-from decamp.policy.engine import story, streams
-from decamp.policy.engine.batches import Line
-from decamp.policy.engine.journal import Deposed, Journal
-from decamp.policy.engine.reader import Reader
+from decamp.policy.core.state import records
+from decamp.policy.engine import decision_log, streams
+from decamp.policy.engine.journal import writer as journal_module
+from decamp.policy.engine.journal.codec import Line
+from decamp.policy.engine.journal.replay import Reader
+from decamp.policy.engine.journal.writer import Deposed, Journal
 from support import releases
 from support.core import Bench
 
@@ -311,6 +311,6 @@ async def test_a_format_that_is_newer_or_was_never_released_is_refused_by_name(b
 async def test_a_successor_tells_what_was_journalled_and_not_yet_told(bus):
     lines = [Line(f"x.{n}", bus.subjects.of("decision", "job", f"j{n}"), "{}") for n in range(3)]
     await (await opened(bus)).append(busy_state(), (), lines)
-    await story.publish(bus, lines[:2])
+    await decision_log.publish(bus, lines[:2])
     _, last_batch = await Journal(bus).replay()
-    assert await story.unpublished(bus, last_batch) == lines[2:]
+    assert await decision_log.unpublished(bus, last_batch) == lines[2:]

@@ -6,7 +6,7 @@ from decamp.events.commands import Prepare
 from decamp.events.logs import FEATURE, LogQuery
 from decamp.events.model import Owner
 from decamp.events.reports import Blame, Failure, Phase
-from decamp.policy.engine.logs import route
+from decamp.policy.engine.serving.log_routes import route
 from support.core import Bench, rules
 
 OWNER, OTHER = Owner(uid=1000, gid=1000), Owner(uid=2000, gid=2000)

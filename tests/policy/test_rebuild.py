@@ -144,7 +144,7 @@ def test_recalled_checkpoints_are_ordered_by_run_and_not_by_number_or_clock(benc
     history = [(1, 20, False), (1, 5, True), (2, 40, False), (2, 30, True)]
     for epoch, number, final in history:
         member = save.member.model_copy(update={"epoch": epoch})
-        bench.cards[member] = ()
+        bench.cards[member], bench.versions[member] = (), {}
         bench.write(save.model_copy(update={"member": member, "serial": number, "final": final}))
     forget(bench)
     bench.request(Rescan)

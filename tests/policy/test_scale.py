@@ -5,9 +5,12 @@ from decamp.events.bus import Address
 from decamp.events.commands import Save
 from decamp.events.connection import connect
 from decamp.events.notices import Notice
-from decamp.policy.core import Core, records, step, views
-from decamp.policy.engine.answers import Answers
-from decamp.policy.engine.sources import Sources
+from decamp.policy.core import Core
+from decamp.policy.core import core as step
+from decamp.policy.core.queries import status
+from decamp.policy.core.state import records
+from decamp.policy.engine.serving.query_server import Answers
+from decamp.policy.engine.source_health import Sources
 from support.core import Bench, rules
 
 
@@ -63,11 +66,11 @@ def test_a_preference_finds_its_one_node_in_a_large_fleet_without_delaying_the_d
     ],
 )
 async def test_an_answer_made_over_many_turns_is_the_whole_answer(nats_server, monkeypatch, fields):
-    monkeypatch.setattr(views, "_ROWS_A_PIECE", 2)
+    monkeypatch.setattr(status, "_ROWS_A_PIECE", 2)
     bench = fleet_of(7, 5)
     for number in (0, 4):
         bench.ask("checkpoint", f"job{number}")
-    monkeypatch.setattr("decamp.policy.engine.answers.time", Clock(bench.now))
+    monkeypatch.setattr("decamp.policy.engine.serving.query_server.time", Clock(bench.now))
 
     async with connect(Address(nats_server.url), "test") as bus:
         answers = Answers(bus, bench.core, Sources())

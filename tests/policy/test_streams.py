@@ -10,8 +10,8 @@ from decamp.events.bus import TICKET, Address, Unanswered
 from decamp.events.connection import connect
 from decamp.policy.core.state import State
 from decamp.policy.engine import serve, streams
-from decamp.policy.engine.intake import Intake
-from decamp.policy.engine.journal import Journal
+from decamp.policy.engine.inbox import Intake
+from decamp.policy.engine.journal.writer import Journal
 from support.cluster import Cluster
 
 pytestmark = pytest.mark.anyio

@@ -7,25 +7,19 @@ from click.testing import CliRunner
 
 from decamp.events.api import JobRequest
 from decamp.events.commands import Save
-from decamp.executors.lease_term import Term
-from decamp.policy.core import (
-    comeback,
-    endings,
-    gangs,
-    lease_records,
-    leases,
-    lifecycle,
-    move_checks,
-    rebuild,
-    retention,
-    silence,
-)
+from decamp.executors.protocol.lease_term import Term
+from decamp.policy.core.checkpoints import retention
+from decamp.policy.core.intents import move_checks
+from decamp.policy.core.nodes import leases, liveness
+from decamp.policy.core.recovery import rescan
+from decamp.policy.core.runs import endings, gangs, lifecycle, starts
+from decamp.policy.core.state import lease_records
 from decamp.rules import load_rules, parse_rules
 from decamp.simulator.faults import run_trial
 from decamp.simulator.faults.__main__ import main
-from decamp.simulator.faults.chance import Chance
 from decamp.simulator.faults.exemptions import Exemption
-from decamp.simulator.faults.promises import Broken, Promises
+from decamp.simulator.faults.rng import Chance
+from decamp.simulator.faults.safety import Broken, Promises
 from decamp.simulator.world import Workload, World, job_spec, node_info
 from decamp.simulator.world.lease_folder import LeaseFolder
 
@@ -106,7 +100,7 @@ def test_a_core_that_does_not_look_for_an_image_made_alone_is_caught(monkeypatch
 
 
 def test_a_core_that_does_not_outwait_a_lease_is_caught(monkeypatch):
-    plant(monkeypatch, silence, "lease_outlasted", "job.spec.lease * _CLOCK_DRIFT", "0")
+    plant(monkeypatch, liveness, "lease_outlasted", "job.spec.lease * _CLOCK_DRIFT", "0")
     assert "computes in several places" in first_failure(104)
 
 
@@ -131,7 +125,7 @@ def test_a_start_that_ignores_another_copys_lease_is_caught(monkeypatch):
 
 
 def test_a_core_that_starts_cold_unasked_is_caught(monkeypatch):
-    plant(monkeypatch, comeback, "_last_rung", "elif way.may_start_cold:", "elif True:")
+    plant(monkeypatch, starts, "_last_rung", "elif way.may_start_cold:", "elif True:")
     assert "from zero unasked" in first_failure(8)
 
 
@@ -146,14 +140,14 @@ def test_a_core_that_leaves_a_dead_nodes_job_waiting_is_caught(monkeypatch):
 
 
 def test_a_brake_that_lets_the_first_node_of_a_partition_through_is_caught(monkeypatch):
-    plant(monkeypatch, silence, "holding", "_near_onsets(fleet)", "[]")
+    plant(monkeypatch, liveness, "holding", "_near_onsets(fleet)", "[]")
     assert "fell silent at once" in first_failure(399, impatient=True)
 
 
 def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
     resume = "runs.follow(fleet, job, None, runs.Intent('recover', 'manual'), fleet.now)"
     suspend = "fleet.set_state(job, JobState.SUSPENDED, reason)"
-    plant(monkeypatch, rebuild, "_revive", suspend, f"vouch(fleet, job); {resume}")
+    plant(monkeypatch, rescan, "_revive", suspend, f"vouch(fleet, job); {resume}")
     assert re.search(A_SECOND_COPY, first_failure(532))
 
 

@@ -6,9 +6,9 @@ from decamp.events.reports import Phase
 from decamp.rules import parse_rules
 from decamp.simulator.script import DEAD_AFTER
 from decamp.simulator.world import Workload, World, job_spec, node_info
+from decamp.simulator.world.bandwidth import Link
 from decamp.simulator.world.clock import Clock
 from decamp.simulator.world.hardware import HEARTBEAT
-from decamp.simulator.world.link import Link
 from support.core import GB, rules
 
 FIXED = Workload(dump=60, restore=120, start=120)

@@ -17,8 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from decamp.executors.folder import MemberFolder
-from decamp.executors.runtimes import cgroup
+from decamp.executors.linux import cgroup
+from decamp.executors.state.member_dir import MemberFolder
 
 _APART = (
     *("setpriv", "--pdeathsig=KILL"),

@@ -5,7 +5,7 @@ import itertools
 import signal
 from dataclasses import dataclass
 
-from decamp.policy.core import lease_records
+from decamp.policy.core.state import lease_records
 from support.cluster import SERVERS
 from support.redundant import ENGINES
 

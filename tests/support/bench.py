@@ -21,11 +21,11 @@ from decamp.events.commands import Activate, Prepare, Release, Save, Stop
 from decamp.events.connection import connect
 from decamp.events.model import JobSpec, MemberId, Owner
 from decamp.events.reports import REPORTS, Heartbeat, Hello, MemberReport, Phase
-from decamp.executors import processes
-from decamp.executors.agent import serve
-from decamp.executors.folder import MemberFolder
-from decamp.executors.node import Settings
-from decamp.executors.shims import stop_members
+from decamp.executors.agent.agent import serve
+from decamp.executors.agent.node import Settings
+from decamp.executors.agent.shim_pool import stop_members
+from decamp.executors.linux import processes
+from decamp.executors.state.member_dir import MemberFolder
 
 PATIENCE = 60
 ME = Owner(uid=os.geteuid(), gid=os.getegid())

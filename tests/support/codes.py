@@ -4,7 +4,7 @@ import ast
 import re
 from typing import get_args
 
-from decamp.events.obstacles import Obstacle
+from decamp.events.unsupported import Obstacle
 from support.manual import ROOT
 
 _PARTS = ("app", "events", "executors", "policy")

@@ -35,7 +35,9 @@ from decamp.events.reports import (
     Usage,
 )
 from decamp.events.values import as_datetime
-from decamp.policy.core import Core, Noticed, invariants, queries, records
+from decamp.policy.core import Core, Noticed
+from decamp.policy.core.queries import answers
+from decamp.policy.core.state import invariants, records
 from decamp.rules import load_rules, parse_rules
 
 GB = 10**9
@@ -233,7 +235,7 @@ class Bench:
         self.give(MemberReport(member=last.member, phase=phase, **_sender(last), **fields))
 
     def query(self, about="status", **fields):
-        return queries.answer(self.core, self.now, Query(about=about, **fields))
+        return answers.answer(self.core, self.now, Query(about=about, **fields))
 
     def job(self, name):
         return self.query(job=name).jobs[0]

@@ -5,7 +5,7 @@ import subprocess
 import time
 
 from decamp.events.reports import Phase
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from support.bench import until
 from support.owners import python_for_all
 from support.programs import program
@@ -67,7 +67,7 @@ class Obedient:
 
     def crash(self):
         """Lose its node, once the store has heard of all that it did."""
-        folder, seen = self.bench.store / keys.changes_folder(self.name), None
+        folder, seen = self.bench.store / layout.changes_folder(self.name), None
         while seen != (seen := {each: each.stat().st_mtime_ns for each in folder.glob("*[0-9]")}):
             time.sleep(0.7)
         self.member.node.crash()

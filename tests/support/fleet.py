@@ -212,7 +212,7 @@ class Fleet(Terminal):
 
     def stop_jobs(self, node):
         """End in good order what a killed executor left running."""
-        from decamp.executors.agent import stop_members
+        from decamp.executors.agent.agent import stop_members
 
         if node in self.hosts:
             self.hosts[node].call(stop_members, self.state_dir(node))

@@ -25,8 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from decamp import programs
-from decamp.executors import processes
-from decamp.executors.runtimes import init
+from decamp.executors.linux import init, processes
 from support.programs import missing
 
 SHARED = [Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix)]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 
-from decamp.executors.runtimes import init
+from decamp.executors.linux import init
 from support.fleet import Fleet, wait_for
 from support.nats import NatsServer
 from support.programs import need_criu, program

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from decamp.executors.runtimes import init, network
+from decamp.executors.isolation import network
+from decamp.executors.linux import init
 
 _SET_ADDRESS = 0x8916
 

@@ -3,7 +3,7 @@
 import json
 import zlib
 
-from decamp.executors.images import keys
+from decamp.executors.images import layout
 from support.bench import until
 
 
@@ -14,7 +14,7 @@ def await_record(job, *paths, by="job", flag=None):
     """
 
     def recorded():
-        for segment in (job.bench.store / keys.changes_folder(job.name)).glob("*[0-9]"):
+        for segment in (job.bench.store / layout.changes_folder(job.name)).glob("*[0-9]"):
             changes = json.loads(zlib.decompress(segment.read_bytes()[1:])).get("changes", ())
             yield from (each["path"] for each in changes if each.get(flag or f"by_{by}"))
 

@@ -1,6 +1,6 @@
 """A clock for leases that a test can set forward, so that it need not wait for one to run out."""
 
-from decamp.executors import lease
+from decamp.executors.shim import lease
 
 _LEAP = 100_000
 
@@ -12,7 +12,8 @@ class Uptime:
         self._leaps = folder / "leaps"
         self._leaps.touch()
         self.patch = (
-            "import os, decamp.executors.lease as lease; lease.uptime = lambda real=lease.uptime: "
+            "import os, decamp.executors.shim.lease as lease; "
+            "lease.uptime = lambda real=lease.uptime: "
             f"real() + {_LEAP} * os.path.getsize({str(self._leaps)!r})"
         )
 

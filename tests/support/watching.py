@@ -9,7 +9,7 @@ from decamp.events import bus
 from decamp.events.api import SourceReport
 from decamp.events.connection import connect
 from decamp.events.notices import read_notice
-from decamp.events.sources import herald
+from decamp.events.sources import publisher
 from decamp.policy.engine import streams
 from support.fleet import wait_for
 
@@ -18,7 +18,7 @@ class Listener:
     def __init__(self, nats, folder):
         self.overheard = []
         self.trouble = ""
-        self._post = herald.Post("here", folder, overhear=self.overheard.append)
+        self._post = publisher.Post("here", folder, overhear=self.overheard.append)
         self._address = bus.Address(nats.url, f"fleet-{bus.new_ticket()}")
         self._taken = 0
         self._watching = None
@@ -73,7 +73,7 @@ class Listener:
     async def _watch(self, watcher, *, task_status):
         with anyio.CancelScope() as scope:
             task_status.started(scope)
-            await herald.serve(self._bus, watcher, self._post)
+            await publisher.serve(self._bus, watcher, self._post)
 
     async def _read(self):
         try:

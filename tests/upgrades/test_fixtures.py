@@ -16,9 +16,10 @@ import pytest
 from decamp.events import manifest
 from decamp.events.bus import Address
 from decamp.events.connection import connect
-from decamp.executors import folder, ledger
-from decamp.executors.images import marker
-from decamp.policy.core import records
+from decamp.executors.images import store_id
+from decamp.executors.protocol import command_log
+from decamp.executors.state import member_dir
+from decamp.policy.core.state import records
 from decamp.policy.engine import streams
 from support import releases
 from support.fleet import Fleet, wait_for
@@ -27,12 +28,12 @@ from support.programs import missing
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/*.tar.gz"))
 VERSIONS = {
     "journal.json": records.FORMAT,
-    "identity.json": folder.VERSION,
-    "site.json": folder.VERSION,
-    "record.json": folder.VERSION,
-    "ledger.json": ledger.VERSION,
+    "identity.json": member_dir.VERSION,
+    "site.json": member_dir.VERSION,
+    "record.json": member_dir.VERSION,
+    "ledger.json": command_log.VERSION,
     "manifest-0.json": manifest.VERSION,
-    marker.NAME: marker.VERSION,
+    store_id.NAME: store_id.VERSION,
 }
 OLDEST = {"journal.json": records.OLDEST_FORMAT, "manifest-0.json": manifest.OLDEST_VERSION}
 
@@ -119,7 +120,7 @@ def test_a_newer_journal_is_refused_by_name_and_left_as_it_is(tmp_path):
         assert anyio.run(journal_length, fleet.nats.url) == before
 
 
-@pytest.mark.parametrize("name", ["record.json", marker.NAME])
+@pytest.mark.parametrize("name", ["record.json", store_id.NAME])
 def test_an_executor_refuses_a_newer_file_by_name_and_harms_none(name, tmp_path):
     with unpacked(FIXTURES[0], tmp_path) as fleet:
         path, newer = next(tmp_path.rglob(name)), VERSIONS[name] + 1

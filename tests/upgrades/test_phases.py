@@ -4,7 +4,9 @@ import pytest
 
 from decamp.events.api import Query
 from decamp.events.commands import MemberCommand
-from decamp.policy.core import Core, invariants, queries, records
+from decamp.policy.core import Core
+from decamp.policy.core.queries import answers
+from decamp.policy.core.state import invariants, records
 from decamp.rules import parse_rules
 from support.releases import JOURNALS
 
@@ -36,7 +38,7 @@ def test_every_job_and_checkpoint_is_as_the_release_had_it(snapshot):
         for uid, job in core.fleet.jobs.items()
     }
     assert jobs == snapshot["jobs"]
-    listed = queries.answer(core, snapshot["now"], Query(about="checkpoints")).checkpoints
+    listed = answers.answer(core, snapshot["now"], Query(about="checkpoints")).checkpoints
     for now, then in zip(listed, snapshot["checkpoints"], strict=True):
         assert then.items() <= now.model_dump(mode="json").items()
 

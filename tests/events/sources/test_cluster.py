@@ -5,8 +5,8 @@ import time
 import anyio
 import pytest
 
-from decamp.events.sources.cluster import ClusterWatcher
 from decamp.events.sources.health import SourceError
+from decamp.events.sources.kubernetes_watcher import ClusterWatcher
 from support.clouds import from_now
 from support.fleet import wait_for
 from support.servers import Cluster

@@ -10,7 +10,7 @@ from decamp.errors import DecampError
 from decamp.events.api import SourceReport
 from decamp.policy.core import Core
 from decamp.policy.engine import Metrics
-from decamp.policy.engine.sources import Sources
+from decamp.policy.engine.source_health import Sources
 from decamp.rules import load_rules
 from support.servers import free_address, request
 

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from decamp.events.sources.nvml import NvmlWatcher, Registration
-from decamp.executors import inventory
+from decamp.executors.linux import inventory
 
 
 def test_every_card_is_registered_for_xid_events_and_nvml_works_afterwards():

@@ -1,6 +1,6 @@
 from decamp.events.notices import Notice
+from decamp.events.sources.active_notices import Standing
 from decamp.events.sources.decoding import withdrawal
-from decamp.events.sources.standing import Standing
 from decamp.events.values import as_datetime
 
 DAY = 86400

@@ -9,7 +9,7 @@ import anyio
 import pynvml
 import pytest
 
-from decamp.events.sources import herald
+from decamp.events.sources import publisher
 from decamp.events.sources.aws import AwsWatcher
 from decamp.events.sources.azure import AzureWatcher
 from decamp.events.sources.gcp import GcpWatcher
@@ -183,7 +183,7 @@ def test_a_hooks_limit_does_not_start_again_when_its_message_comes_back(sqs, lis
 
 
 def test_a_notice_that_gets_no_outcome_is_repeated_while_it_stands(listener, monkeypatch):
-    monkeypatch.setattr(herald, "_TO_BE_ANSWERED", 0.1)
+    monkeypatch.setattr(publisher, "_TO_BE_ANSWERED", 0.1)
     with clouds.Gcp("vm") as gcp:
         gcp.set("preempted", "TRUE")
         listener.start(GcpWatcher(gcp.url))

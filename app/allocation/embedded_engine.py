@@ -1,0 +1,196 @@
+"""An engine for one job, inside its wrapper. Its journal is one file in the store."""
+
+import contextlib
+import json
+import logging
+import math
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Hashable
+
+import anyio
+from anyio import to_thread
+
+from decamp.allocation.engine import Hear
+from decamp.allocation.exec_options import Plan
+from decamp.allocation.job_lock import Custody, fetch
+from decamp.errors import DecampError
+from decamp.events.api import JobStatus, Outcome, Query, Request
+from decamp.events.bus import new_ticket
+from decamp.events.commands import Command
+from decamp.events.model import JobState
+from decamp.events.notices import Notice
+from decamp.events.reports import Heartbeat, Report
+from decamp.executors.agent.transport import Link
+from decamp.executors.images import ImageError
+from decamp.executors.images.pruning import prune
+from decamp.policy.core import Core, Input, Listening, Noticed
+from decamp.policy.core.queries import answers
+from decamp.policy.core.state import State, records
+from decamp.rules import RuleSet
+
+log = logging.getLogger(__name__)
+
+_DEAF_AFTER = 2.0
+_RETRY = 1.0
+_FOLLOWS_THE_ALLOCATION = ("gpus", "method", "signal", "priority", "owner")
+
+
+class Alone:
+    """It is its executor's `Link` too."""
+
+    def __init__(self, plan: Plan, core: Core, custody: Custody, hear: Hear) -> None:
+        self._plan = plan
+        self._core = core
+        self._custody = custody
+        self._hear = hear
+        self._inputs: list[Input] = []
+        self._undelivered: list[Hashable] = []
+        self._outcomes: dict[str, Outcome] = {}
+        self._stirred = anyio.Event()
+        self._turned = anyio.Event()
+        self._turn = anyio.Lock()
+        self._send, self._commands = anyio.create_memory_object_stream[Command](math.inf)
+
+    @property
+    def link(self) -> Link:
+        return self
+
+    @contextlib.asynccontextmanager
+    async def open(self, introduce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
+        yield self._commands
+
+    def post(self, topic: Hashable, report: Report) -> None:
+        self._undelivered.append(topic)
+        self._give(report)
+
+    def __contains__(self, topic: Hashable) -> bool:
+        return topic in self._undelivered
+
+    async def heard(self) -> None:
+        """Inputs are taken in order, so no heartbeat can overtake the hello."""
+
+    async def beat(self, beat: Heartbeat) -> None:
+        self._give(beat)
+
+    async def job(self) -> JobStatus | None:
+        async with self._turn:
+            query = Query(about="status", job=self._plan.name)
+            jobs = answers.answer(self._core, time.time(), query).jobs
+        return max(jobs, key=lambda job: (not job.state.ended, job.since), default=None)
+
+    async def ask(self, request: Request) -> Outcome:
+        self._give(request)
+        return await self.outcome(request.ticket)
+
+    async def tell(self, notice: Notice) -> str:
+        self._give(Noticed(notice, ticket := new_ticket()))
+        while self._inputs or self._turn.locked():
+            await self._turned.wait()
+        return ticket
+
+    async def outcome(self, ticket: str) -> Outcome:
+        while ticket not in self._outcomes:
+            await self._turned.wait()
+        return self._outcomes[ticket]
+
+    async def finish(self) -> None:
+        """No engine stays behind to delete a finished job's checkpoints when they are old."""
+        job = await self.job()
+        if job and job.state in (JobState.SUCCEEDED, JobState.CANCELLED):
+            await self._turn.acquire()  # For good: another turn would write the journal again.
+            with contextlib.suppress(ImageError):
+                await to_thread.run_sync(self._erase, abandon_on_cancel=True)
+
+    async def decide(self) -> None:
+        with self._send, self._commands:
+            while True:
+                self._stirred = anyio.Event()
+                async with self._turn:
+                    wake_at = await self._take_turn()
+                self._turned.set()
+                self._turned = anyio.Event()
+                with anyio.move_on_after(min(wake_at - time.time(), _DEAF_AFTER / 2)):
+                    await self._stirred.wait()
+
+    def _give(self, message: Input) -> None:
+        self._inputs.append(message)
+        self._stirred.set()
+
+    async def _take_turn(self) -> float:
+        inputs, self._inputs, taken = self._inputs, [], len(self._undelivered)
+        if time.time() > self._core.fleet.now + _DEAF_AFTER:  # A scheduler may suspend us.
+            inputs.insert(0, Listening())
+        out = self._core.handle(time.time(), *inputs)
+        if out.records:
+            await self._keep(_encode(self._core.fleet.state))
+        del self._undelivered[:taken]
+        for command in out.commands:
+            self._send.send_nowait(command)
+        for decision in out.decisions:
+            self._hear(decision)
+        self._outcomes |= {outcome.ticket: outcome for outcome in out.outcomes}
+        return out.wake_at or math.inf
+
+    async def _keep(self, journal: bytes) -> None:
+        def write() -> None:
+            store = self._plan.open_store()
+            store.put(_key(self._plan), journal)
+            store.sync(self._plan.folder)
+
+        trouble = None
+        while True:
+            try:
+                if self._custody.holds():  # Or the journal may be a successor's by now.
+                    return await to_thread.run_sync(write, abandon_on_cancel=True)
+            except ImageError as error:
+                if trouble != (trouble := str(error)):
+                    log.error("nothing is saved until the store takes writes: %s", error)
+            await anyio.sleep(_RETRY)
+
+    def _erase(self) -> None:
+        store = self._plan.open_store()
+        for uid in self._core.fleet.jobs:
+            prune(store, uid, sys.maxsize, keep=())
+        store.delete(_key(self._plan))
+
+
+@contextlib.asynccontextmanager
+async def start(plan: Plan, rules: RuleSet, custody: Custody, hear: Hear) -> AsyncIterator[Alone]:
+    engine = Alone(plan, Core(rules, await to_thread.run_sync(_recall, plan)), custody, hear)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(engine.decide)
+        yield engine
+        tasks.cancel_scope.cancel()
+
+
+def _key(plan: Plan) -> str:
+    return f"{plan.folder}/journal.json"
+
+
+def _encode(state: State) -> bytes:
+    rows = [[*key, json.loads(records.encode(state, key))] for key in records.keys(state)]
+    return json.dumps({"format": records.FORMAT, "records": rows}).encode()
+
+
+def _recall(plan: Plan) -> State:
+    store = plan.open_store()
+    try:
+        data = fetch(store, _key(plan))
+    except KeyError:
+        return State()
+    where = store.locate(_key(plan))
+    try:
+        journal = json.loads(data)
+        if journal["format"] > records.FORMAT:
+            raise DecampError(f"{where} has format {journal['format']}; upgrade decamp")
+        state = records.rebuild({(table, name): it for table, name, it in journal["records"]})
+    except (ValueError, LookupError, TypeError):
+        raise DecampError(
+            f"{where} is damaged; put it back from a backup, or delete it to start {plan.name} "
+            "from the beginning"
+        ) from None
+    changes = {name: getattr(plan.spec, name) for name in _FOLLOWS_THE_ALLOCATION}
+    for job in state.jobs.values():
+        job.spec = job.spec.model_copy(update=changes)
+    return state

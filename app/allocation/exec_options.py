@@ -1,0 +1,98 @@
+"""What `decamp exec` was asked to do, and the names that follow from it."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from decamp.errors import DecampError
+from decamp.events.api import JobStatus
+from decamp.events.bus import Address
+from decamp.events.model import JobSpec
+from decamp.executors.images import bucket_config
+from decamp.executors.images.store import Access, Store, open_store
+from decamp.rules import RuleSet
+
+# Labels by which a wrapper knows its job again, whichever engine has kept it.
+COMMAND = "decamp/command"
+VERSIONS = "decamp/versions"
+STORE = "decamp/store"
+SUBMISSION = "decamp/submission"
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: JobSpec
+    named: bool
+    """By its user, who may then mean to go on with it under another submission."""
+    node: str
+    cards: tuple[str, ...] | None
+    """None where decamp cannot tell, as with MIG. The job then sees what the wrapper does."""
+    store: str
+    key_file: Path | None
+    grace: float
+    submission: str
+    fresh: bool
+    decider: Address | RuleSet
+    """A fleet's engine, or the rules for doing without one."""
+    accept_files: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def managed(self) -> bool:
+        return isinstance(self.decider, Address)
+
+    @property
+    def folder(self) -> str:
+        """In the store. It holds all that is kept of the job, other than its images."""
+        safe = re.sub(r"[^A-Za-z0-9_-]+", "_", self.name)[:64]
+        return f"allocations/{safe}-{digest(self.name)[:8]}"
+
+    def open_store(self, *, create: bool = False) -> Store:
+        access = Access(key_file=self.key_file, variables=bucket_config.variables(self.store))
+        return open_store(self.store, access, create=create)
+
+    def here(self, log: Path, lease: float | None) -> JobSpec:
+        """The job as it is started in this allocation."""
+        command = self.spec.command
+        if self.cards is None:  # The executor would hide them all.
+            visible = self.spec.env.get(_VISIBLE)
+            setting = ("-u", _VISIBLE) if visible is None else (f"{_VISIBLE}={visible}",)
+            command = ("/usr/bin/env", *setting, *command)
+        return self.spec.model_copy(update={"command": command, "log": str(log), "lease": lease})
+
+    def marks(self) -> dict[str, str]:
+        versions = ", ".join(f"{key}={it}" for key, it in sorted(self.spec.versions.items()))
+        return {
+            COMMAND: digest(self.spec.command, self.spec.cwd),
+            VERSIONS: versions if len(versions) < 1000 else digest(versions),
+            SUBMISSION: self.submission,
+        }
+
+    def objection(self, job: JobStatus) -> str | None:
+        """Why an unfinished job of this name is to be given up. Raises if nobody asked for that."""
+        was, now = job.labels, self.marks()
+        if was.get(VERSIONS) != now[VERSIONS]:
+            old, new = (each.get(VERSIONS) or "nothing" for each in (was, now))
+            return f"it declared {old}, and now declares {new}"
+        if self.fresh and was.get(SUBMISSION) != self.submission:
+            return "--fresh says so"
+        if was.get(COMMAND) == now[COMMAND]:
+            return None
+        if job.last_checkpoint is None:
+            return "its command or its folder has changed"
+        raise DecampError(
+            f"{self.name} has checkpoints of another command, or of another working folder; "
+            "put that back to go on with it, choose another --name, or submit it anew with "
+            "--fresh to give them up"
+        )
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

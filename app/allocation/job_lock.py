@@ -1,0 +1,128 @@
+"""The right to be a job's only wrapper. It lies in the store, which its allocations share."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+from pathlib import Path
+from time import monotonic
+
+from decamp.errors import DecampError
+from decamp.executors.images import ImageError, bucket_config
+from decamp.executors.images.store import Store
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class FileLock:
+    """The kernel ends it with the last process that holds it, so it needs no lease."""
+
+    lease = None
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.descriptors = (os.open(path, os.O_RDWR | os.O_CREAT, 0o600),)
+
+    def take(self) -> bool:
+        try:
+            fcntl.flock(self.descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def holds(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        os.close(self.descriptors[0])
+
+
+class Claim:
+    """For a store without locks: a key that its holder keeps rewriting. No clocks are compared.
+
+    Each writes its own key before it looks for others, so of two at least one sees the other.
+    """
+
+    descriptors = ()
+    lease = 60.0
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store = store
+        self._folder = f"{folder}/claims"
+        self._key = f"{self._folder}/{secrets.token_hex(8)}"
+        self._first_seen: dict[bytes, float] = {}
+        self._renewed = 0.0
+
+    def take(self) -> bool:
+        if self._any_live(self._rivals()):  # A look that costs the holder no renewal.
+            return False
+        began = self._write()
+        rivals = self._rivals()
+        if self._any_live(rivals):
+            self.release()
+            return False
+        self._store.delete(*rivals)
+        self._renewed = began
+        return True
+
+    def renew(self, store: Store) -> bool:
+        """Whether it holds for another lease from before the call. Raises if it never will."""
+        self._store = store
+        if self._key in store.list(self._folder):
+            began = self._write()
+            if not self._rivals():
+                self._renewed = began
+                return True
+            if self.holds():
+                return False
+        raise DecampError("another `decamp exec` has taken the job over, so this copy is ended")
+
+    def holds(self) -> bool:
+        return monotonic() < self._renewed + self.lease
+
+    def release(self) -> None:
+        self._store.discard([self._key])
+
+    def _write(self) -> float:
+        began = monotonic()
+        self._store.put(self._key, secrets.token_bytes(16))
+        return began
+
+    def _rivals(self) -> list[str]:
+        return [key for key in self._store.list(self._folder) if key != self._key]
+
+    def _any_live(self, rivals: list[str]) -> bool:
+        """A claim that has stayed the same for well over a lease has a frozen job, or none."""
+        seen = []
+        for key in rivals:
+            with contextlib.suppress(KeyError):
+                seen.append(self._first_seen.setdefault(fetch(self._store, key), monotonic()))
+        return any(monotonic() < first + 1.2 * self.lease for first in seen)
+
+
+Custody = FileLock | Claim
+
+
+def custody_of(store: Store, folder: str) -> Custody:
+    """Not yet taken."""
+    if not bucket_config.is_bucket(location := store.locate(f"{folder}/lock")):
+        lock = FileLock(Path(location))
+        try:
+            lock.take()
+            return lock
+        except OSError as error:
+            lock.release()
+            if error.errno not in _NO_LOCKS:
+                raise
+    return Claim(store, folder)
+
+
+def fetch(store: Store, key: str) -> bytes:
+    """Raises KeyError if the store is there and the key is not."""
+    try:
+        return store.get(key)
+    except ImageError as error:
+        if error.failure.code == "image_missing":
+            raise KeyError(key) from None
+        raise

@@ -1,0 +1,98 @@
+"""A fleet's engine, over NATS."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+import anyio
+import nats.errors
+
+from decamp.allocation.engine import Hear
+from decamp.allocation.exec_options import Plan
+from decamp.client import Client
+from decamp.events.api import Decision, JobStatus, Outcome, Request
+from decamp.events.bus import Address, Bus, BusError, Forbidden
+from decamp.events.connection import connect
+from decamp.events.notices import Notice
+from decamp.events.sources import delivery
+from decamp.executors.agent.transport import NatsLink
+
+T = TypeVar("T")
+
+_RETRY = 0.5
+_STORY_EVERY = 2.0
+_TO_CONNECT = 30.0
+
+
+class Remote:
+    def __init__(self, bus: Bus, plan: Plan, hear: Hear) -> None:
+        self.link = NatsLink(bus, plan.node)
+        self._bus = bus
+        self._client = Client(bus, lambda _: None)
+        self._plan = plan
+        self._hear = hear
+        self._unread: int | None = None
+        self._reading = anyio.Lock()
+
+    async def job(self) -> JobStatus | None:
+        job = await _insist(partial(self._client.find_job, self._plan.name))
+        await self._catch_up()
+        return job
+
+    async def ask(self, request: Request) -> Outcome:
+        await _insist(partial(self._client.send, request))
+        return await self._client.outcome(request.ticket)
+
+    async def tell(self, notice: Notice) -> str:
+        # A node may speak only of itself, and a wrapper also speaks of the one before it.
+        sender = self._bus.address.credentials.user or "decamp-exec"
+        return await delivery.deliver(self._bus, sender, notice)
+
+    async def outcome(self, ticket: str) -> Outcome:
+        return await delivery.outcome(self._bus, ticket)
+
+    async def finish(self) -> None:
+        await self._catch_up()
+
+    async def follow_story(self) -> None:
+        while True:
+            await anyio.sleep(_STORY_EVERY)
+            await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        bus = self._bus
+        async with self._reading:
+            with contextlib.suppress(BusError, nats.errors.Error, TimeoutError):
+                if self._unread is None:
+                    stream = await bus.jetstream.stream_info(bus.subjects.stream("story"))
+                    self._unread = stream.state.last_seq + 1
+                subject = bus.subjects.of("decision", "job", self._plan.name)
+                async for message in bus.read("story", subject, start=self._unread):
+                    self._unread = (message.seq or self._unread) + 1
+                    self._hear(Decision.model_validate_json(message.data or b""))
+
+
+@contextlib.asynccontextmanager
+async def start(plan: Plan, address: Address, hear: Hear) -> AsyncIterator[Remote]:
+    async with contextlib.AsyncExitStack() as stack:
+        bus = await _insist(
+            lambda: stack.enter_async_context(connect(address, f"decamp exec {plan.name}")),
+            patience=_TO_CONNECT,
+        )
+        engine = Remote(bus, plan, hear)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(engine.follow_story)
+            yield engine
+            tasks.cancel_scope.cancel()
+
+
+async def _insist(attempt: Callable[[], Awaitable[T]], patience: float = float("inf")) -> T:
+    give_up = anyio.current_time() + patience
+    while True:
+        try:
+            return await attempt()
+        except BusError as error:
+            if isinstance(error, Forbidden) or anyio.current_time() > give_up:
+                raise
+        await anyio.sleep(_RETRY)

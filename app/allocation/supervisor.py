@@ -1,0 +1,185 @@
+"""A job's stay in one allocation: from its start to knowing how the wrapper is to end."""
+
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.streams.memory import MemoryObjectSendStream
+
+from decamp.allocation.engine import Engine
+from decamp.allocation.exec_options import Plan
+from decamp.allocation.schedulers import Scheduler
+from decamp.allocation.tap import STOPPED, Tap
+from decamp.allocation.termination import Cause, Lookout, Summons
+from decamp.errors import DecampError
+from decamp.events.api import JobStatus, Request
+from decamp.events.bus import new_ticket
+from decamp.events.model import JobState
+from decamp.events.notices import Notice
+from decamp.events.reports import MemberReport, Phase
+from decamp.events.values import as_datetime, format_duration
+
+log = logging.getLogger(__name__)
+
+AGAIN = 75
+"""The exit status that asks to be run again: EX_TEMPFAIL."""
+PATIENCE = 45.0
+"""How long an allocation is kept while nothing runs in it."""
+
+_LOOK_EVERY = 0.1
+_TO_TRY = 15.0
+"""By then a save has begun, on a standing order if need be."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    code: int
+    words: str
+    suspend: bool = False
+    """No allocation is to follow, so the engine should not wait for one."""
+
+
+class Stay:
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        tap: Tap,
+        scheduler: Scheduler,
+        seen: MemoryObjectSendStream[Notice],
+        tasks: TaskGroup,
+    ) -> None:
+        self._plan = plan
+        self._engine = engine
+        self._tap = tap
+        self._scheduler = scheduler
+        self._seen = seen
+        self._tasks = tasks
+        self._starting = False
+        self._refusal: str | None = None
+        self._announced: Summons | None = None
+        self._tried_by = 0.0
+        self._overtime = False
+
+    async def attend(self, request: Request | None, lookout: Lookout) -> Ending:
+        """`request` is what `take_over` has left to be asked once the executor is there."""
+        if request:
+            self._starting = True
+            self._tasks.start_soon(self._start, request)
+        active = anyio.current_time()
+        while True:
+            summons, member = await lookout.summons(), self._tap.member
+            if member and not member.phase.gone:
+                active = anyio.current_time()
+                ending = summons and self._depart(member, summons)
+            else:
+                ending = await self._idle(member, summons, anyio.current_time() > active + PATIENCE)
+            if ending:
+                return ending
+            await anyio.sleep(_LOOK_EVERY)
+
+    async def _start(self, request: Request) -> None:
+        await self._tap.delivered()
+        outcome = await self._engine.ask(request)
+        self._starting = False
+        if not outcome.ok:
+            self._refusal = outcome.jobs[0].message if outcome.jobs else outcome.message
+
+    def _depart(self, member: MemberReport, summons: Summons) -> Ending | None:
+        """The job is alive, and must go. A save is waited for as long as the scheduler allows."""
+        if summons.cause is Cause.ABORTED or member.phase not in (Phase.RUNNING, Phase.SAVING):
+            return self._leave(summons)
+        if summons != self._announced:
+            self._tasks.start_soon(self._announce, summons, self._announced is None)
+            self._announced, self._tried_by = summons, time.time() + _TO_TRY
+        # However late the summons, one save is tried. Only a job that will return waits for more.
+        retried_by = summons.deadline if summons.cause < Cause.DISMISSED else 0.0
+        if time.time() < max(self._tried_by, retried_by):
+            return None
+        if summons.cause is Cause.LIMIT and not self._tap.banked:
+            return None  # To requeue it would only repeat this allocation, for ever.
+        if member.phase is Phase.RUNNING:
+            return self._leave(summons)
+        if summons.cause is Cause.LIMIT and not self._overtime:
+            self._overtime = True
+            self._tasks.start_soon(self._requeue_now)
+        return None
+
+    async def _announce(self, summons: Summons, first: bool) -> None:
+        left = format_duration(summons.deadline - time.time())
+        if first:
+            log.info("%s: %s to save %s", summons.why, left, self._plan.name)
+        notice = Notice(
+            kind="job.preempt",
+            node=self._plan.node,
+            job=self._plan.name,
+            deadline=as_datetime(summons.deadline),
+            id=new_ticket(),
+            reason=summons.why,
+        )
+        self._seen.send_nowait(notice)
+        await self._engine.outcome(await self._engine.tell(notice))
+        self._tried_by = 0.0
+
+    async def _requeue_now(self) -> None:
+        """Past its limit it would not be requeued. This way the save gets Slurm's KillWait."""
+        with contextlib.suppress(DecampError):
+            await self._scheduler.requeue()
+
+    def _leave(self, summons: Summons) -> Ending:
+        member, name = self._tap.member, self._plan.name
+        saved = member is not None and member.phase is Phase.SAVED
+        words = f"{name} is saved and stopped" if saved else f"{name} is stopped without a save"
+        if summons.cause >= Cause.DISMISSED:
+            how = "the same command" + ("" if self._plan.named else f", with --name {name},")
+            return Ending(STOPPED, f"{words}; {how} goes on with it", suspend=True)
+        if summons.cause < Cause.PREEMPTED and not self._tap.banked:
+            return Ending(1, f"{words}, and is not requeued, since it has made no checkpoint here")
+        return Ending(AGAIN, words)
+
+    async def _idle(
+        self, member: MemberReport | None, summons: Summons | None, overdue: bool
+    ) -> Ending | None:
+        """Nothing runs here: not yet, not just now, or no longer."""
+        name, code = self._plan.name, member.exit_code if member else None
+        if code == 0:
+            return Ending(0, f"{name} has finished")
+        # Some schedulers signal the job too. If that has killed it, it has not failed.
+        if summons and (code is None or code > 128):
+            return self._leave(summons)
+        job = None
+        with anyio.move_on_after(2):
+            job = await self._engine.job()
+        if member is not self._tap.member:
+            return None
+        if self._refusal and code is None:
+            raise DecampError(_with_remedy(name, f"cannot start: {self._refusal}"))
+        if job and job.uid == self._tap.uid and not self._starting:
+            if job.state is JobState.FAILED:
+                return Ending(code or 1, f"{name} has failed: {job.reason}")
+            if job.state in (JobState.CANCELLED, JobState.SUSPENDED):
+                return Ending(STOPPED, f"{name} is {job.state}: {job.reason}")
+            if job.state is JobState.WAITING and member and member.phase is Phase.SAVED:
+                return Ending(AGAIN, f"{name} is saved and stopped, to be moved")
+        return self._give_up(job, member) if overdue else None
+
+    def _give_up(self, job: JobStatus | None, member: MemberReport | None) -> Ending:
+        name = self._plan.name
+        why = f"it is {job.state}: {job.reason}" if job else "the engine does not answer"
+        if member and member.exit_code:
+            return Ending(member.exit_code, f"{name} exited with code {member.exit_code}; {why}")
+        if self._tap.banked:
+            return Ending(AGAIN, f"{name} cannot go on here; {why}")
+        raise DecampError(_with_remedy(name, f"cannot run here; {why}"))
+
+
+def _with_remedy(name: str, words: str) -> str:
+    """The core's own remedies are commands that need an engine."""
+    words = words.replace("`decamp resume --accept-files`", "--accept-files")
+    words = words.replace("`decamp resume --cold`", "--fresh")
+    if "no node can take" in words and "--fresh" not in words:
+        words += f"; submit it with --name {name} to a node that suits it, or --fresh to start over"
+    return f"{name} {words}"

@@ -1,0 +1,70 @@
+"""What a new allocation makes of the job that the one before it left."""
+
+import logging
+
+from decamp.allocation.engine import Engine
+from decamp.allocation.exec_options import STORE, SUBMISSION, Plan
+from decamp.allocation.supervisor import Ending
+from decamp.allocation.tap import STOPPED
+from decamp.errors import DecampError
+from decamp.events.api import JobRequest, JobStatus, Request, Submit
+from decamp.events.bus import new_ticket
+from decamp.events.model import JobState
+from decamp.events.notices import Notice
+
+log = logging.getLogger(__name__)
+
+
+async def take_over(
+    plan: Plan, engine: Engine, store: str, finished: str | None, submitted: float | None
+) -> tuple[str, Request | None] | Ending:
+    """The UID of the job to run, and what to ask so that it does. Only custody makes this safe.
+
+    `finished` is the UID on the job's last receipt, of whose end the engine may not have heard.
+    """
+    job = await engine.job()
+    older = job is not None and submitted is not None and job.since.timestamp() < submitted
+    if job and job.state not in (JobState.SUCCEEDED, JobState.CANCELLED) and not job.dismissed:
+        if job.labels.get(STORE) != store:
+            raise DecampError(
+                f"a job named {plan.name!r} is {job.state}, and `decamp exec` does not keep it "
+                "in this store; choose another --name, or use `decamp cancel`"
+            )
+        if older and (not plan.named or job.labels.get(SUBMISSION) == plan.submission):
+            raise DecampError(
+                f"an earlier job with the same Slurm id has left {plan.name} unfinished; submit "
+                f"this one again, with --name {plan.name} if it is to go on with that"
+            )
+        if job.node and not job.state.ended:
+            await engine.tell(farewell(job.node))
+        objection = "its last run has finished" if job.uid == finished else plan.objection(job)
+        if objection is None:
+            return job.uid, _resumption(job, plan.accept_files)
+        log.info("%s starts from the beginning: %s", plan.name, objection)
+        await engine.ask(JobRequest(ticket=new_ticket(), verb="cancel", job=job.uid))
+    elif job and not older and job.uid != finished and plan.marks().items() <= job.labels.items():
+        # It ended while its scheduler had it queued, or before its receipt could be written.
+        code = 0 if job.state is JobState.SUCCEEDED else STOPPED
+        return Ending(code, f"{plan.name} has ended ({job.state}); a new submission runs it again")
+    else:
+        why = f"its last run has {'finished' if finished else 'ended'}"
+        known = finished or job
+        log.info("%s starts from the beginning: %s", plan.name, why if known else "it is new")
+    labels = plan.spec.labels | plan.marks() | {STORE: store}
+    spec = plan.spec.model_copy(update={"env": {}, "node": plan.node, "labels": labels})
+    submission = Submit(ticket=new_ticket(), spec=spec)
+    return submission.ticket, submission
+
+
+def farewell(node: str) -> Notice:
+    return Notice(kind="node.lost", node=node, reason="its allocation is over")
+
+
+def _resumption(job: JobStatus, accept_files: bool) -> Request | None:
+    """One that is waiting needs none, and would lose what its rule says of its restore."""
+    if job.state not in (JobState.SUSPENDED, JobState.FAILED) and not accept_files:
+        return None
+    cold = job.last_checkpoint is None and job.state is JobState.FAILED
+    return JobRequest(
+        ticket=new_ticket(), verb="resume", job=job.uid, cold=cold, accept_files=accept_files
+    )

@@ -1,0 +1,186 @@
+"""Watches a Kubernetes cluster. It needs the `kubernetes` extra, which its decoder does not."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Final
+
+import anyio
+import httpx2
+from lightkube import ALL_NS, ApiError, AsyncClient, ConfigError, KubeConfig, operators
+from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+from pydantic import ValidationError
+
+from decamp.events.sources.decoding import Context, Reading
+from decamp.events.sources.health import SourceError
+from decamp.events.sources.kubernetes import JOB_LABEL, Object, decode_object, is_carried_out
+from decamp.events.sources.publisher import Herald
+from decamp.events.values import describe_invalid
+
+log = logging.getLogger(__name__)
+
+_STRETCH = 60.0
+"""A watch on a dead connection looks like a quiet one, so each is renewed after this long."""
+
+
+@dataclass(frozen=True)
+class _Kind:
+    name: str
+    versions: tuple[Any, ...]
+    """Its resources, the preferred first. They are generic, and so come as plain dictionaries."""
+    labels: dict[str, Any] | None = None
+
+
+_NODES = _Kind("Node", (create_global_resource("", "v1", "Node", "nodes"),))
+_PODS = _Kind(
+    "Pod", (create_namespaced_resource("", "v1", "Pod", "pods"),), {JOB_LABEL: operators.exists()}
+)
+_WORKLOADS = _Kind(
+    "Workload",
+    tuple(
+        create_namespaced_resource("kueue.x-k8s.io", version, "Workload", "workloads")
+        for version in ("v1beta2", "v1beta1")
+    ),
+)
+
+
+class ClusterWatcher:
+    name: Final = "kubernetes"
+
+    def __init__(self, kubeconfig: Path | None = None, namespace: str | None = None) -> None:
+        self._kubeconfig = kubeconfig
+        self._namespace = namespace or ALL_NS
+        self._instances: dict[str, str | None] = {}
+
+    async def check(self) -> str:
+        async with self._connect() as client:
+            kinds = (_NODES, _PODS, _WORKLOADS)
+            served = [f"{kind.name}s" for kind in kinds if await self._served(client, kind)]
+            return f"{client.config.cluster.server} lists {', '.join(served)}"
+
+    async def watch(self, herald: Herald) -> None:
+        for kind in (_NODES, _PODS, _WORKLOADS):
+            follow = functools.partial(self._follow, herald, kind)
+            herald.tasks.start_soon(herald.health.keep, f"{kind.name}s", follow, 0.25)
+
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[AsyncClient]:
+        """Afresh after every failure, which picks up credentials that were renewed."""
+        try:
+            path = self._kubeconfig
+            client = AsyncClient(KubeConfig.from_file(path) if path else KubeConfig.from_env())
+        except (ConfigError, OSError) as error:
+            raise SourceError(f"{error}; check --kubeconfig") from None
+        except Exception as error:  # Its text may quote the file, which holds credentials.
+            cause = type(error).__name__
+            raise SourceError(
+                f"the kubeconfig is malformed ({cause}); check --kubeconfig"
+            ) from None
+        with _in_words():
+            try:
+                yield client
+            finally:
+                with anyio.move_on_after(1, shield=True):
+                    await client.close()
+
+    async def _served(self, client: AsyncClient, kind: _Kind) -> Any:
+        """The resource to use, or None where there is no Kueue."""
+        for resource in kind.versions:
+            try:
+                async for _ in client.list(resource, chunk_size=1, **self._scope(kind)):
+                    break
+                return resource
+            except ApiError as error:
+                if error.status.code != 404 or kind is not _WORKLOADS:
+                    raise
+        return None
+
+    async def _follow(self, herald: Herald, kind: _Kind) -> None:
+        """List, then watch from there. It returns when it is time to list again."""
+        async with self._connect() as client:
+            if (resource := await self._served(client, kind)) is None:
+                herald.health.heard(f"{kind.name}s")
+                await anyio.sleep(_STRETCH)
+                return
+            try:
+                version = await self._list(herald, client, kind, resource)
+                while await self._served(client, kind) is resource:
+                    events = client.watch(resource, resource_version=version, **self._scope(kind))
+                    version = await self._take_changes(herald, kind, events) or version
+            except ApiError as error:
+                if error.status.code != 410:
+                    raise
+
+    async def _list(self, herald: Herald, client: AsyncClient, kind: _Kind, resource: Any) -> str:
+        listing = client.list(resource, chunk_size=500, **self._scope(kind))
+        present = {self._take(herald, kind, item) async for item in listing}
+        for topic in herald.standing.topics.keys() - present:
+            if topic.startswith(f"{kind.name}/"):
+                _drop(herald, topic)
+        return listing.resourceVersion
+
+    async def _take_changes(
+        self, herald: Herald, kind: _Kind, events: AsyncIterable[tuple[str, Any]]
+    ) -> str | None:
+        """Watch for one stretch, and return the version to go on from."""
+
+        async def vouch() -> None:
+            await anyio.sleep(1)  # An account that may list but not watch is refused before this.
+            herald.health.heard(f"{kind.name}s")
+
+        version = None
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.cancel_scope.deadline = anyio.current_time() + _STRETCH
+                tasks.start_soon(vouch)
+                async for change, item in events:
+                    version = item["metadata"]["resourceVersion"]
+                    topic = self._take(herald, kind, item)
+                    if change == "DELETED":
+                        _drop(herald, topic)
+                        if kind is _NODES:
+                            self._instances.pop(item["metadata"]["name"], None)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return version
+
+    def _take(self, herald: Herald, kind: _Kind, item: dict[str, Any]) -> str:
+        topic = f"{kind.name}/{item['metadata']['uid']}"
+        try:
+            it = Object.model_validate({**item, "kind": kind.name})
+            notices = list(decode_object(it, Context(datetime.now(UTC))))
+        except ValidationError as error:
+            log.warning("cannot read %s: %s", topic, describe_invalid(error))
+            return topic
+        if kind is _NODES:
+            self._instances[it.metadata.name] = it.instance
+            herald.hold(topic, Reading(notices))
+        elif it.job_label is not None:
+            instance = {"instance": self._instances.get(it.spec.node)}
+            herald.hold(topic, Reading([each.model_copy(update=instance) for each in notices]))
+        return topic
+
+    def _scope(self, kind: _Kind) -> dict[str, Any]:
+        return {} if kind is _NODES else {"namespace": self._namespace, "labels": kind.labels}
+
+
+def _drop(herald: Herald, topic: str) -> None:
+    herald.standing.forget(topic, is_carried_out)
+    herald.hold(topic, Reading([]))
+
+
+@contextlib.contextmanager
+def _in_words() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        status = error.status
+        raise SourceError(f"the API server answers {status.code}: {status.message}") from None
+    except (ConfigError, OSError) as error:
+        raise SourceError(f"{error}; check --kubeconfig") from None
+    except httpx2.HTTPError as error:
+        raise SourceError(f"no answer from the API server: {str(error) or 'timed out'}") from None

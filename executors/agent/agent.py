@@ -1,0 +1,396 @@
+"""The executor's agent: it judges the engine's commands, hands them to shims, and always reports.
+
+It touches no job itself, so it may be stopped, killed or upgraded at any moment.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+import time
+
+import aiofiles.os
+import anyio
+from anyio import to_thread
+from anyio.abc import ObjectReceiveStream, TaskGroup
+
+from decamp.events.bus import Bus
+from decamp.events.commands import (
+    CheckLease,
+    Command,
+    Introduce,
+    MemberCommand,
+    Orders,
+    Prefetch,
+    Prepare,
+    Probe,
+    Renew,
+    Save,
+    Stop,
+    Survey,
+)
+from decamp.events.compatibility import refuse_job
+from decamp.events.logs import FEATURE as LOGS
+from decamp.events.model import MemberId, NodeInfo
+from decamp.events.notices import Notice
+from decamp.events.reports import (
+    Blame,
+    Claim,
+    Failure,
+    Heartbeat,
+    Hello,
+    MemberReport,
+    Phase,
+)
+from decamp.events.values import format_duration
+from decamp.executors.agent.departure import Departure
+from decamp.executors.agent.heartbeat import measure
+from decamp.executors.agent.log_reader import LogReader
+from decamp.executors.agent.log_server import LogServer
+from decamp.executors.agent.metrics import Metrics
+from decamp.executors.agent.node import Node, Settings, survey
+from decamp.executors.agent.offline_saver import Standing
+from decamp.executors.agent.shim_handle import Member
+from decamp.executors.agent.shim_pool import Shims, stop_members
+from decamp.executors.agent.store_worker import Porter
+from decamp.executors.agent.transport import Link, NatsLink
+from decamp.executors.files import kept_layers, retention
+from decamp.executors.protocol.command_log import Verdict
+from decamp.executors.protocol.failures import ExecutorError, state_full
+from decamp.executors.shim import lease
+from decamp.executors.state.member_dir import Record, discard, member_folders, ring
+from decamp.executors.state.reserve import FOR_A_RECORD, FOR_A_SAVE, is_lack_of_room
+from decamp.executors.state.state_dir import State, open_state, read, write
+
+__all__ = ["ExecutorError", "Settings", "serve", "serve_over", "stop_members"]
+
+log = logging.getLogger(__name__)
+
+KEEP_GONE = 24 * 3600.0
+"""How long a gone member's record and logs are kept."""
+
+_BEATS_BETWEEN_CHORES = 6
+
+
+async def serve(
+    bus: Bus,
+    settings: Settings,
+    seen: ObjectReceiveStream[Notice] | None = None,
+    metrics: Metrics | None = None,
+    departure: Departure | None = None,
+) -> None:
+    """Run until cancelled. Jobs outlive it. Raises `ExecutorError` if it cannot start.
+
+    `seen` brings the notices that this node sees for itself, to act on if no engine does.
+    """
+    logs = LogServer(bus)
+    link = NatsLink(bus, settings.node, logs.take)
+    await serve_over(link, settings, seen, metrics, logs, departure)
+
+
+async def serve_over(
+    link: Link,
+    settings: Settings,
+    seen: ObjectReceiveStream[Notice] | None = None,
+    metrics: Metrics | None = None,
+    logs: LogServer | None = None,
+    departure: Departure | None = None,
+) -> None:
+    async with open_state(settings.state_dir.absolute(), settings.node) as state:
+        with contextlib.closing(Shims()) as shims:
+            await to_thread.run_sync(shims.replenish)
+            info, site = await to_thread.run_sync(survey, settings, state.id, seen is not None)
+            if logs:
+                info = info.model_copy(update={"features": info.features | {LOGS}})
+            node = Node(state.path, info, site)
+            await node.open()
+            agent = Agent(link, state, node, shims, metrics or Metrics())
+            await agent.adopt()
+            if departure:
+                agent.serve_during(departure)
+            async with anyio.create_task_group() as tasks:
+                if logs:
+                    tasks.start_soon(logs.run, LogReader(info, site))
+                await agent.run(seen)
+                tasks.cancel_scope.cancel()
+
+
+class Agent:
+    _tasks: TaskGroup
+
+    def __init__(
+        self, link: Link, state: State, node: Node, shims: Shims, metrics: Metrics
+    ) -> None:
+        self._link = link
+        self._state = state
+        self._node = node
+        self._shims = shims
+        self._metrics = metrics
+        self._porter = Porter(node, link)
+        self._members: dict[MemberId, Member] = {}
+        self._standing = Standing(state, self._members, node.info.heartbeat)
+        self._beat_now = anyio.Event()
+        self._turn = anyio.Lock()
+
+    @property
+    def _info(self) -> NodeInfo:
+        return self._node.info
+
+    async def adopt(self) -> None:
+        await self._standing.recall()
+        for folder in member_folders(self._state.path):
+            if (data := await read(folder.record)) is None:  # Its command was never admitted.
+                await to_thread.run_sync(discard, folder.path)
+            else:
+                member = Member(folder, folder.parse_record(data), self._changed)
+                self._members[member.id] = member
+                self._metrics.changed(member.id, member.record)
+
+    def serve_during(self, departure: Departure) -> None:
+        departure.attach(self._members, self._standing, self._link)
+
+    async def run(self, seen: ObjectReceiveStream[Notice] | None) -> None:
+        async with self._link.open(self._introduce) as commands, anyio.create_task_group() as tasks:
+            self._tasks = tasks
+            self._introduce()
+            for member in self._members.values():
+                tasks.start_soon(member.follow, self._shims)
+            tasks.start_soon(self._beat)
+            tasks.start_soon(self._do_chores)
+            tasks.start_soon(self._remove_expired_files)
+            if seen is not None:
+                tasks.start_soon(self._standing.follow, seen)
+                tasks.start_soon(self._standing.stand_by)
+            async for command in commands:
+                try:
+                    async with self._turn:
+                        await self._handle(command)
+                except OSError as error:
+                    log.error("cannot record a command, so it waits to be sent again: %s", error)
+
+    async def _handle(self, command: Command) -> None:
+        if command.node != self._info.name:
+            return
+        if isinstance(command, Introduce):
+            self._introduce()
+        elif command.incarnation != self._info.incarnation:
+            self._hello()
+        elif isinstance(command, Probe) and command.claim:
+            await self._claim(command.member)
+        elif isinstance(command, Probe):
+            self._report(command.member)
+        elif isinstance(command, Orders):
+            await self._standing.take(command)
+        elif isinstance(command, Renew):
+            await self._renew(command)
+        elif isinstance(command, Survey):
+            self._tasks.start_soon(self._porter.survey, command)
+        elif isinstance(command, CheckLease):
+            self._tasks.start_soon(self._porter.check_lease, command)
+        elif isinstance(command, Prefetch):
+            self._tasks.start_soon(self._porter.prefetch, command)
+        elif isinstance(command, MemberCommand):
+            await self._judge(command)
+        elif time.time() > command.expires:
+            _log_expired(command.type, command.job, command.expires)
+        else:
+            self._tasks.start_soon(self._porter.run, command)
+
+    async def _judge(self, command: MemberCommand) -> None:
+        member, now = self._members.get(command.member), time.time()
+        verdict = self._state.ledger.judge(command, self._info.incarnation, now)
+        self._metrics.judged(command, verdict)
+        if verdict is Verdict.EXPIRED:
+            _log_expired(type(command).__name__.lower(), command.member, command.expires)
+        elif verdict is Verdict.NEW and (member or isinstance(command, Prepare | Stop)):
+            # The ledger comes last: what a kill cuts short is then new again when it is resent.
+            try:
+                await (self._order(member, command) if member else self._take_on(command))
+            except OSError as error:
+                if not (is_lack_of_room(error) and await self._refuse(member, command)):
+                    raise
+            self._state.ledger.admit(command)
+            await self._state.save_ledger()
+            if member and command.serial <= member.record.answered:
+                self._report(member.id)
+        elif verdict is Verdict.REPEAT and member and member.reported.answered < command.serial:
+            if isinstance(command, Save) and command.final and now <= command.expires:
+                await self._order(member, command)
+            self._report(member.id)
+        else:
+            self._report(command.member)
+
+    async def _order(self, member: Member, command: MemberCommand) -> None:
+        saves = isinstance(command, Save)
+        room = await self._state.reserve.give_up(FOR_A_SAVE if saves else FOR_A_RECORD)
+        if saves and room < FOR_A_RECORD:  # Its shim could not even record the failure.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        await member.order(command)
+
+    async def _refuse(self, member: Member | None, command: MemberCommand) -> bool:
+        """Fail a save or a start from memory, since nothing can be written. Others must wait."""
+        failure = state_full().failure
+        if member and isinstance(command, Save) and member.record.phase is Phase.RUNNING:
+            member.refuse(command.serial, failure)
+            self._report(member.id)
+        elif not member and isinstance(command, Prepare):
+            await to_thread.run_sync(discard, self._state.folder(command.member).path)
+            broken = Record(phase=Phase.BROKEN, answered=command.serial, failure=failure)
+            self._post(command.member, broken)
+        else:
+            return False
+        about = {"uid": command.member.job, "code": failure.code}
+        log.error("member %s: %s", command.member, failure.message, extra=about)
+        return True
+
+    async def _take_on(self, command: MemberCommand) -> None:
+        if not isinstance(command, Prepare):
+            record = Record(phase=Phase.STOPPED, answered=command.serial)
+        elif refusal := refuse_job(command.spec, self._info) or self._refuse_cards(command):
+            record = Record(phase=Phase.BROKEN, answered=command.serial, failure=refusal)
+        else:
+            record = Record(phase=Phase.PREPARING, gpus=command.gpus)
+            record = record.but(lease=command.spec.lease, store_lease=command.lease)
+        folder = self._state.folder(command.member)
+        await to_thread.run_sync(folder.create)
+        if isinstance(command, Prepare):
+            await write(folder.spec, command.spec.model_dump_json())
+        member = Member(folder, record, self._changed)
+        await member.order(command)
+        await write(folder.record, record.model_dump_json())
+        self._members[member.id] = member
+        self._tasks.start_soon(member.follow, self._shims)
+        if record.phase.gone:
+            self._changed(member)
+
+    def _refuse_cards(self, command: Prepare) -> Failure | None:
+        present = {gpu.uuid for gpu in self._info.host.gpus}
+        held = {uuid: member.id for member in self._live() for uuid in member.record.gpus}
+        for uuid in command.gpus:
+            if uuid not in present:
+                return Failure(code="gpu_missing", message=f"this node has no card {uuid}")
+            if uuid in held:
+                message = f"{uuid} is still held by member {held[uuid]}"
+                return Failure(code="gpu_busy", message=message, blame=Blame.PASSING)
+        return None
+
+    async def _claim(self, who: MemberId) -> None:
+        if member := self._members.get(who):
+            last_resort = await self._standing.number_for(member)
+            if claim := await member.claim(self._info, last_resort):
+                self._link.post((Claim, who), claim)
+
+    async def _renew(self, renewal: Renew) -> None:
+        for member in filter(None, map(self._members.get, renewal.members)):
+            if float(await read(member.folder.renewed) or 0) < renewal.uptime <= lease.uptime():
+                await self._state.reserve.give_up(FOR_A_RECORD)
+                await write(member.folder.renewed, repr(renewal.uptime))
+                ring(member.folder.bell)
+
+    def _live(self) -> list[Member]:
+        return [member for member in self._members.values() if not member.record.phase.gone]
+
+    def _changed(self, member: Member) -> None:
+        record = member.record
+        failure = record.failure if record.phase is not Phase.SAVING else None
+        why = f": {failure.message}" if failure else ""
+        fields = {"uid": member.id.job, "event": record.phase, "code": failure and failure.code}
+        log.info("member %s is %s%s", member.id, record.phase, why, extra=fields)
+        self._metrics.changed(member.id, record)
+        self._report(member.id)
+        if record.lease and record.phase is Phase.PREPARED:
+            self._beat_now.set()  # It cannot start before its lease is granted.
+        if not self._live():
+            self._tasks.start_soon(to_thread.run_sync, self._state.reserve.drop)
+        if all(each.record.phase is not Phase.PREPARING for each in self._members.values()):
+            self._tasks.start_soon(self._replenish)
+
+    async def _replenish(self) -> None:
+        await anyio.sleep(0.1)  # An activation is about to need the processor.
+        try:
+            await to_thread.run_sync(self._shims.replenish)
+        except OSError as error:
+            log.warning("cannot start a spare shim: %s", error)
+
+    def _hello(self) -> None:
+        self._link.post(Hello, Hello(info=self._info, at=time.time()))
+
+    def _introduce(self) -> None:
+        self._hello()
+        for member in self._members:
+            self._report(member)
+
+    def _report(self, member: MemberId) -> None:
+        known = self._members.get(member)
+        self._post(member, known.reported if known else Record(phase=Phase.STOPPED))
+
+    def _post(self, member: MemberId, record: Record) -> None:
+        sender = {"node": self._info.name, "incarnation": self._info.incarnation, "member": member}
+        self._link.post(member, MemberReport.model_validate(dict(record) | sender))
+
+    async def _beat(self) -> None:
+        await self._link.heard()
+        while True:
+            self._beat_now = anyio.Event()
+            beat = await to_thread.run_sync(
+                measure, self._info, self._live(), self._state.reserve, abandon_on_cancel=True
+            )
+            await self._link.beat(beat)
+            await self._tend_reserve(beat)
+            self._metrics.beat(beat, self._info.heartbeat)
+            leases = [each.record.lease / 4 for each in self._live() if each.record.lease]
+            with anyio.move_on_after(min([self._info.heartbeat, *leases])):
+                await self._beat_now.wait()
+
+    async def _tend_reserve(self, beat: Heartbeat) -> None:
+        live, reserve = self._live(), self._state.reserve
+        exiting = any(not each.usage.host_bytes for each in beat.members)
+        if exiting or any(each.record.phase is not Phase.RUNNING for each in live):
+            await reserve.give_up(FOR_A_RECORD)  # A shim waits for as long as it cannot write.
+        elif live and not self._info.allocation:  # Its folder may count as the job's memory.
+            await reserve.refill()
+
+    async def _do_chores(self) -> None:
+        while True:
+            await anyio.sleep(_BEATS_BETWEEN_CHORES * self._info.heartbeat)
+            try:
+                if await self._node.look_again():
+                    self._hello()
+                await self._forget_the_long_gone()
+                await to_thread.run_sync(
+                    kept_layers.sweep, self._state.path, time.time(), abandon_on_cancel=True
+                )
+            except OSError as error:
+                log.error("cannot keep the state folder in order: %s", error)
+
+    async def _remove_expired_files(self) -> None:
+        """Apart from the other chores, since a file server may hold it up for good."""
+        while True:
+            try:
+                await to_thread.run_sync(
+                    retention.sweep, self._state.path, time.time(), abandon_on_cancel=True
+                )
+            except OSError as error:
+                log.error("cannot remove the files that have been kept for a week: %s", error)
+            await anyio.sleep(_BEATS_BETWEEN_CHORES * self._info.heartbeat)
+
+    async def _forget_the_long_gone(self) -> None:
+        async with self._turn:
+            for member in list(self._members.values()):
+                if member.settled and member.id not in self._link:
+                    age = time.time() - await aiofiles.os.path.getmtime(member.folder.record)
+                    if age > KEEP_GONE:
+                        del self._members[member.id]
+                        await to_thread.run_sync(discard, member.folder.path)
+            if self._state.ledger.forget(time.time(), self._members):
+                await self._state.save_ledger()
+
+
+def _log_expired(verb: str, subject: object, expires: float) -> None:
+    log.warning(
+        "ignored a %s for %s that expired %s ago; if this goes on, this node's clock or the "
+        "engine's is wrong",
+        verb,
+        subject,
+        format_duration(time.time() - expires),
+    )

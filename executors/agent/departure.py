@@ -1,0 +1,92 @@
+"""How long an executor that is told to stop stays, if its machine is going too."""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping
+
+import anyio
+from anyio import to_thread
+
+from decamp.events.model import MemberId
+from decamp.events.notices import Notice
+from decamp.events.reports import Blame, Phase
+from decamp.executors.agent.offline_saver import Standing
+from decamp.executors.agent.shim_handle import Member
+from decamp.executors.agent.transport import Link
+
+log = logging.getLogger(__name__)
+
+LONGEST = 25 * 60.0
+"""systemd forces a shutdown after 30 minutes, and other units need some of those."""
+
+_LOOK_EVERY = 0.05
+_QUIET = 5.0
+"""How long a save that nothing here foretells has to begin."""
+_TO_REPORT = 3.0
+
+
+class Departure:
+    """The agent goes on obeying and reporting meanwhile. This only waits."""
+
+    _standing: Standing
+    _link: Link
+
+    def __init__(self) -> None:
+        self._members: Mapping[MemberId, Member] | None = None
+
+    def attach(self, members: Mapping[MemberId, Member], standing: Standing, link: Link) -> None:
+        self._members, self._standing, self._link = members, standing, link
+
+    async def wait(self, last_notices: Iterable[Notice]) -> None:
+        """Return when no job can be helped by staying, which without a reclaim is at once."""
+        if (members := self._members) is None:
+            return
+        vigil = self._standing.vigil
+        for notice in last_notices:
+            self._standing.see(notice)
+        if not vigil.threatened(time.time()):
+            if not vigil.is_attended(time.time()):
+                return
+            self._standing.take_engines_word()  # The engine may be lost before the saves end.
+        if live := _live(members):
+            log.warning(
+                "the machine is going, so the executor stays until %s saved; "
+                "another SIGTERM or SIGINT stops it at once",
+                "its job is" if len(live) == 1 else f"its {len(live)} jobs are",
+            )
+        with anyio.move_on_after(LONGEST):
+            await self._await_saves(members)
+        for member in _live(members):
+            log.warning("leaving with %s not saved", member.id, extra={"uid": member.id.job})
+        # If the reports cannot be delivered, the engine finds the final images in the store.
+        with anyio.move_on_after(_TO_REPORT):
+            while any(each in self._link for each in members):  # noqa: ASYNC110
+                await anyio.sleep(_LOOK_EVERY)
+
+    async def _await_saves(self, members: Mapping[MemberId, Member]) -> None:
+        vigil, last_hope = self._standing.vigil, anyio.current_time()
+        answered = {who: each.record.answered for who, each in members.items()}
+        while (live := _live(members)) and anyio.current_time() < last_hope + _QUIET:
+            if not (vigil.threatened(now := time.time()) or vigil.is_attended(now)):
+                return  # The reclaim was withdrawn.
+            if any([await self._expects_save(each, answered.get(each.id)) for each in live]):
+                last_hope = anyio.current_time()
+            await anyio.sleep(_LOOK_EVERY)
+
+    async def _expects_save(self, member: Member, answered_before: int | None) -> bool:
+        record, vigil = member.record, self._standing.vigil
+        # The periodic saves of a job that the rules leave here would never end.
+        checkpointed = record.image is not None and record.answered != answered_before
+        if record.phase is Phase.SAVING and not checkpointed:
+            return True
+        if record.failure and record.failure.blame is not Blame.PASSING:
+            return False
+        if vigil.number_for(member.id) is not None:
+            return True
+        # A gang has no standing order, and only an engine can save it.
+        spec = await to_thread.run_sync(lambda: member.spec)
+        return spec is not None and spec.members > 1 and vigil.is_attended(time.time())
+
+
+def _live(members: Mapping[MemberId, Member]) -> list[Member]:
+    return [each for each in members.values() if not each.record.phase.gone]

@@ -1,0 +1,193 @@
+"""Drills: an image is restored, cut off from the world, and ended without having run.
+
+Each is the first process of a PID namespace and dies with the executor. Its processes, mounts,
+network and files all belong to its namespaces, so there is never anything to clear up.
+"""
+
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+
+import anyio
+from anyio import to_thread
+
+from decamp.events.commands import Drill, Prepare, Verify
+from decamp.events.compatibility import refuse_restore
+from decamp.events.model import Image, JobSpec, MemberId
+from decamp.events.reports import Blame, ErrandReport, Failure, Phase
+from decamp.events.values import Model, format_duration, format_size
+from decamp.executors.agent.store_tasks import run_errand
+from decamp.executors.files.job_files import JobFiles
+from decamp.executors.files.mounts import Mounts
+from decamp.executors.images import transfer
+from decamp.executors.images.store import open_store
+from decamp.executors.linux import inventory, processes
+from decamp.executors.methods.criu.method import Transparent
+from decamp.executors.protocol.failures import Failed, heed
+from decamp.executors.runtimes import drill_overlay
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.shim.errors import explain
+from decamp.executors.state.member_dir import MemberFolder, Record, Site, member_folders
+
+log = logging.getLogger(__name__)
+
+_APART = (
+    *("setpriv", "--pdeathsig=KILL"),
+    *("unshare", "--pid", "--kill-child", "--mount-proc", "--propagation=slave", "--ipc"),
+    *(sys.executable, "-P", "-m", __name__),
+)
+_PATIENCE = 3600.0
+_ROOM_TO_WORK = 256 * 1024**2
+_LOG_KEPT = 4000
+_POINTER = re.compile(r" \(see /.*\)$|; see shim\.log.*")
+"""To a file that ends with the drill."""
+_turn = anyio.Lock()
+
+
+class _Task(Model):
+    scratch: Path
+    site: Site
+    spec: JobSpec
+    image: Image
+    reserved: int
+    """The host memory that the node's live jobs would need if they had to leave their GPUs now."""
+
+
+async def run_drill(state_dir: Path, site: Site, errand: Drill) -> ErrandReport:
+    """`damaged` says why a checkpoint did not restore here, and `failure` why it was not tried."""
+    report = await _verify(site, errand, [each for each in errand.images if each.method != "criu"])
+    for image in errand.images:
+        if image.method != "criu" or report.failure or image.checkpoint in report.damaged:
+            continue
+        failure = await _try(state_dir, site, errand, image)
+        if failure and len(errand.images) > 1:
+            failure = failure.model_copy(
+                update={"message": f"rank {image.rank}: {failure.message}"}
+            )
+        if failure and failure.blame is Blame.PASSING:
+            report = report.model_copy(update={"failure": failure, "damaged": {}})
+        elif failure:
+            damaged = report.damaged | {image.checkpoint: failure}
+            report = report.model_copy(update={"damaged": damaged})
+    return report
+
+
+async def _verify(site: Site, errand: Drill, images: list[Image]) -> ErrandReport:
+    verify = Verify.model_validate(dict(errand) | {"type": "verify", "images": images})
+    return await to_thread.run_sync(
+        run_errand, site.store, verify, site.access, abandon_on_cancel=True
+    )
+
+
+async def _try(state_dir: Path, site: Site, errand: Drill, image: Image) -> Failure | None:
+    async with _turn:
+        reserved = await to_thread.run_sync(_on_gpus, state_dir, abandon_on_cancel=True)
+        scratch = state_dir / "drill"
+        task = _Task(scratch=scratch, site=site, spec=errand.spec, image=image, reserved=reserved)
+        failure = await _run(task)
+    if not failure or failure.blame is not Blame.IMAGE:
+        return failure
+    # The engine will never use that checkpoint again, and the drill saw only a shadow of the store.
+    seen = await _verify(site, errand, [image])
+    cause = f"the image is whole, but could not be read in isolation: {failure.message}"
+    return seen.failure or seen.damaged.get(image.checkpoint) or _not_made(cause)
+
+
+def _on_gpus(state_dir: Path) -> int:
+    by_pid = inventory.gpu_bytes_by_pid()
+    inits = (processes.remembered(folder.init) for folder in member_folders(state_dir))
+    return sum(by_pid.get(pid, 0) for init in inits for pid in processes.family(init))
+
+
+async def _run(task: _Task) -> Failure | None:
+    cause = f"it did not end within {format_duration(_PATIENCE)}"
+    try:
+        with anyio.move_on_after(_PATIENCE):
+            done = await anyio.run_process(
+                _APART, input=task.model_dump_json().encode(), check=False
+            )
+            if said := done.stderr.decode(errors="replace").strip():
+                log.warning("the drill of job %s said:\n%s", task.image.job, said)
+            if not done.returncode:
+                return Failure.model_validate_json(done.stdout) if done.stdout else None
+            cause = said.rpartition("\n")[2] or "it was killed, perhaps for want of memory"
+    except (OSError, anyio.BrokenResourceError) as error:
+        cause = str(error)
+    return _not_made(cause)
+
+
+def _not_made(cause: str) -> Failure:
+    return Failed("drill_failed", f"the drill could not be made: {cause}", Blame.PASSING).failure
+
+
+def _restore(task: _Task) -> None:
+    spec, image = task.spec, task.image
+    site = task.site.model_copy(update={"drill": True})
+    mounts = _isolate(task)
+    member = MemberId(job=image.job, epoch=image.origin.epoch, rank=image.rank)
+    folder = MemberFolder(task.scratch / str(member))
+    folder.create()
+    record = Record(phase=Phase.PREPARING, boot_id=inventory.boot_id())
+    folder.record.write_text(record.model_dump_json())
+    job = Job(folder)
+    job.network.isolate()
+    store = open_store(site.store, site.access, expect=site.host.store)
+    manifest = transfer.read_manifest(store, image)
+    # Its GPU memory stays in its host memory, so the node's cards do not matter.
+    cardless = image.model_copy(update={"origin": image.origin.model_copy(update={"gpus": ()})})
+    heed(refuse_restore(cardless, site.host, ()))
+    order = Prepare(
+        node="-", incarnation="", expires=0, member=member, serial=0, spec=spec, image=image
+    )
+    job.files = JobFiles(folder, order, site, mounts)
+    try:
+        Transparent(job, order, site).load(store, manifest)
+    finally:
+        job.network.remove()  # The kernel would too, but perhaps not before the next drill.
+
+
+def _isolate(task: _Task) -> Mounts:
+    """Return the node's own mounts, which afterwards lie behind overlays."""
+    spec = task.spec
+    # The image's files and its processes are both held in memory, and live jobs come first.
+    needed = 2 * task.image.size + _ROOM_TO_WORK
+    spare = max(0, inventory.host_free(os.getpid()) - task.reserved)
+    if needed > spare:
+        message = (
+            f"a drill needs {format_size(needed)} of memory, and {format_size(spare)} is spare"
+        )
+        raise Failed("host_memory", message, Blame.PASSING)
+    Path("/proc/self/oom_score_adj").write_text("1000")
+    for path in filter(None, (spec.cwd, spec.log, spec.bundle, *spec.directories)):
+        os.path.exists(path)  # noqa: PTH110  # An automount must happen before we look at mounts.
+    mounts = Mounts()
+    mounts.pin()
+    try:
+        drill_overlay.enter(task.scratch.resolve(), room=spare // 2)
+    except OSError as error:
+        message = f"this node cannot isolate a drill: {error}; it needs the overlay file system"
+        raise Failed("drill_failed", message, Blame.PASSING) from error
+    drill_overlay.empty(Path(spec.log))
+    return mounts
+
+
+def main() -> None:
+    task = _Task.model_validate_json(sys.stdin.buffer.read())
+    # What CRIU and its hooks print must not pass for the answer.
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)
+        try:
+            _restore(task)
+        except Exception as error:
+            failure = explain(error)
+            for kept in task.scratch.glob("*/*.log"):
+                print(kept.read_text()[-_LOG_KEPT:], file=sys.stderr, flush=True)
+            message = _POINTER.sub(" (see the executor's log)", failure.message)
+            answer.write(failure.model_copy(update={"message": message}).model_dump_json())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

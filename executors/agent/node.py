@@ -1,0 +1,193 @@
+"""What an operator says of a node, and what the node finds out about itself."""
+
+import contextlib
+import logging
+import os
+import shutil
+import socket
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from anyio import to_thread
+from pydantic import ValidationError
+
+from decamp.events.limits import oversized_host
+from decamp.events.model import Capacity, Host, Lease, NodeInfo
+from decamp.events.values import describe_invalid
+from decamp.executors.agent import selftest
+from decamp.executors.cuda import checkpoint
+from decamp.executors.images import ImageError, bucket_config
+from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.store import TIMEOUT, Access, locate, open_store
+from decamp.executors.isolation import network, sandbox
+from decamp.executors.linux import inventory
+from decamp.executors.protocol.failures import ExecutorError
+from decamp.executors.runtimes import runc
+from decamp.executors.state.member_dir import Site, parse, site_file
+from decamp.executors.state.state_dir import write
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {name: each.default for name, each in NodeInfo.model_fields.items()}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Most are as in `NodeInfo` and `Host`."""
+
+    node: str
+    store: str
+    state_dir: Path
+    labels: dict[str, str] = field(default_factory=dict)
+    capacity: Capacity = _DEFAULTS["capacity"]
+    allow_root: bool = False
+    instance_id: str | None = None
+    pool: str | None = None
+    notice: float | None = None
+    save_rate: float = _DEFAULTS["save_rate"]
+    parallel_saves: int = _DEFAULTS["parallel_saves"]
+    store_bandwidth: float | None = None
+    heartbeat: float = _DEFAULTS["heartbeat"]
+    versions: dict[str, str] = field(default_factory=dict)
+    key_file: Path | None = None
+    store_timeout: float = TIMEOUT
+    private: tuple[Path, ...] = ()
+    """Files or folders of credentials, to hide from jobs."""
+    spared: tuple[Path, ...] = ()
+    address: str = field(default_factory=socket.gethostname)
+    bridge: str | None = None
+    """A Linux bridge that leads to the other nodes' bridges."""
+    allocation: str | None = None
+    cards: tuple[str, ...] | None = None
+
+
+class Node:
+    def __init__(self, state_dir: Path, info: NodeInfo, site: Site) -> None:
+        self.state_dir = state_dir
+        self.info = info
+        """What the engine is told."""
+        self.site = site
+        """What the shims are told."""
+        self._host, self._no_criu = info.host, info.no_criu
+
+    async def open(self) -> None:
+        if shelf := self.site.access.shelf:
+            await to_thread.run_sync(Shelf(shelf).clear)
+        await self._offer(self._host)
+
+    async def look_again(self) -> bool:
+        """Whether its cards or their driver have changed."""
+        driver, gpus = await to_thread.run_sync(inventory.read_gpus, abandon_on_cancel=True)
+        host = self._host.model_copy(update={"driver": driver, "gpus": gpus})
+        if changed := host != self._host:
+            await self._offer(host)
+        return changed
+
+    async def _offer(self, found: Host) -> None:
+        """CRIU is on offer only if it passes its trial."""
+        if found.gpus:
+            await to_thread.run_sync(checkpoint.make_devices, abandon_on_cancel=True)
+        unproven = await selftest.prove(
+            self.state_dir, self.site.model_copy(update={"host": found})
+        )
+        host = found.model_copy(update={"criu": None}) if unproven else found
+        self.site = self.site.model_copy(update={"host": host})
+        await write(site_file(self.state_dir), self.site.model_dump_json())
+        self.info = self.info.model_copy(
+            update={"host": host, "no_criu": unproven or self._no_criu}
+        )
+        self._host = found
+
+
+def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, Site]:
+    """The node as the engine is told of it, and as its shims are. It blocks."""
+    criu, no_criu = inventory.probe_criu()
+    if no_sandbox := sandbox.obstacle():
+        log.warning("jobs will run without a sandbox, and can only save themselves: %s", no_sandbox)
+        criu, no_criu = None, no_criu or no_sandbox
+    elif no_criu:
+        log.warning("jobs can only save themselves: %s", no_criu)
+    access = _access(settings)
+    try:
+        location, store_id = _find_store(settings, access)
+        host = inventory.read_host(store_id, criu, settings.versions)
+        declared = {name: getattr(settings, name) for name in _DEFAULTS if hasattr(settings, name)}
+        info = NodeInfo(
+            name=settings.node,
+            boot_id=inventory.boot_id(),
+            state_id=state_id,
+            host=host,
+            uid=os.geteuid(),
+            no_criu=no_criu,
+            watches=watches,
+            features=_features(settings, no_sandbox),
+            **declared,
+        )
+    except ImageError as error:
+        raise ExecutorError(str(error)) from None
+    except ValidationError as error:
+        raise ExecutorError(f"bad setting: {describe_invalid(error)}") from None
+    if cause := oversized_host(host):
+        raise ExecutorError(cause)
+    of_store = (
+        bucket_config.credential_files(location)
+        if bucket_config.is_bucket(location)
+        else [Path(location)]
+    )
+    hidden = (*of_store, settings.state_dir, *settings.private, *filter(None, [access.key_file]))
+    program = shutil.which("criu") if criu else None
+    return info, Site(
+        store=location,
+        access=access,
+        host=host,
+        criu=program and str(Path(program).absolute()),
+        sandboxed=not no_sandbox,
+        bridge=settings.bridge,
+        address=settings.address,
+        allocated=settings.allocation is not None,
+        hidden=tuple(path.resolve() for path in hidden),
+        spared=settings.spared,
+    )
+
+
+def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
+    """Its location and id. One that this node has used is never made anew, nor taken for another.
+
+    If that one is away, the executor starts all the same, since it may have jobs to attend.
+    """
+    location, file, known = locate(settings.store), site_file(settings.state_dir), None
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if (last := parse(Site, file.read_bytes(), file)).store == location:
+            known = last.host.store
+    try:
+        return location, open_store(location, access, create=True, expect=known).id
+    except ImageError as error:
+        if known is None or error.failure.code != "store_unavailable":
+            raise
+        log.warning("%s; to use a new store there, stop the executor and remove %s", error, file)
+        return location, known
+
+
+def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
+    # An allocation's scheduler ends its processes, and its wrapper keeps out a second one.
+    features = set() if settings.allocation else {Lease.FEATURE}
+    if not (no_sandbox or runc.obstacle()):
+        features.add("runc")
+    if settings.bridge:
+        if why := no_sandbox or network.obstacle(settings.bridge):
+            raise ExecutorError(f"cannot use --bridge: {why}")
+        features.add("bridge")
+    return frozenset(features)
+
+
+def _access(settings: Settings) -> Access:
+    key_file = settings.key_file and settings.key_file.absolute()
+    # Hiding it from a job does not last once the file is replaced.
+    if key_file and key_file.is_file() and key_file.stat().st_mode & stat.S_IROTH:
+        raise ExecutorError(f"every user can read the key file; run: chmod 600 {key_file}")
+    variables = bucket_config.variables(settings.store)
+    shelf = settings.state_dir.absolute() / "shelf"
+    return Access(
+        key_file=key_file, timeout=settings.store_timeout, variables=variables, shelf=shelf
+    )

@@ -1,0 +1,95 @@
+"""Saves jobs on standing orders, when this node sees a reclaim and no engine attends to it."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterable, Mapping
+
+import anyio
+from pydantic import ValidationError
+
+from decamp.events.commands import Orders, Save
+from decamp.events.model import MemberId
+from decamp.events.notices import Notice
+from decamp.events.reports import Phase
+from decamp.executors.agent.shim_handle import Member
+from decamp.executors.protocol.offline_schedule import Vigil
+from decamp.executors.state import state_dir
+from decamp.executors.state.member_dir import ring
+from decamp.executors.state.reserve import FOR_A_SAVE
+from decamp.executors.state.state_dir import State
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY = 0.1
+
+
+class Standing:
+    def __init__(self, folder: State, members: Mapping[MemberId, Member], heartbeat: float) -> None:
+        self._file = folder.path / "standing.json"
+        self._reserve = folder.reserve
+        self._members = members
+        self.vigil = Vigil(heartbeat)
+        self._seen = anyio.Event()
+
+    async def take(self, orders: Orders) -> None:
+        was = self.vigil.orders
+        self.vigil.take(orders, time.time())
+        if self.vigil.orders is orders and (was is None or was.orders != orders.orders):
+            await state_dir.write(self._file, orders.model_dump_json())
+
+    async def number_for(self, member: Member) -> int | None:
+        """Under which it is being saved unasked, or would be."""
+        if begun := await state_dir.read(member.folder.last_resort):
+            return Save.model_validate_json(begun).serial
+        return self.vigil.number_for(member.id)
+
+    async def recall(self) -> None:
+        """Take up the orders that were given before a restart."""
+        with contextlib.suppress(ValidationError):
+            self.vigil.orders = Orders.model_validate_json(await state_dir.read(self._file) or b"")
+
+    def see(self, notice: Notice) -> None:
+        self.vigil.see(notice, time.time(), self._members)
+        self._seen.set()
+
+    def take_engines_word(self) -> None:
+        self.vigil.take_engines_word(self._members)
+        self._seen.set()
+
+    async def follow(self, seen: AsyncIterable[Notice]) -> None:
+        async for notice in seen:
+            self.see(notice)
+
+    async def stand_by(self) -> None:
+        while True:
+            await self._seen.wait()
+            self._seen = anyio.Event()
+            await self._save_what_is_due()
+
+    async def _save_what_is_due(self) -> None:
+        while self.vigil.threatened(now := time.time()):
+            running = {
+                who: member
+                for who, member in self._members.items()
+                if member.record.phase in (Phase.RUNNING, Phase.SAVING)
+            }
+            busy = any(
+                member.record.phase is Phase.SAVING and member.folder.last_resort.exists()
+                for member in running.values()
+            )
+            if not busy and (save := self.vigil.next_save(now, running)):
+                await self._order(running[save.member], save)
+            await anyio.sleep(_LOOK_EVERY)
+
+    async def _order(self, member: Member, save: Save) -> None:
+        about = {"uid": member.id.job}
+        log.warning(
+            "no engine is attending to the reclaim: saving %s unasked", member.id, extra=about
+        )
+        await self._reserve.give_up(FOR_A_SAVE)
+        try:
+            await state_dir.write(member.folder.last_resort, save.model_dump_json())
+        except OSError as error:
+            log.error("cannot order %s saved: %s", member.id, error, extra=about)
+        ring(member.folder.bell)

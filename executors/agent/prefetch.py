@@ -1,0 +1,107 @@
+"""Fetching an image's chunks while its source still writes them, which shortens the pause."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import anyio
+from anyio import to_thread
+
+from decamp.events.commands import Prefetch
+from decamp.events.reports import Blame
+from decamp.executors.images import ImageError, chunks, layout, threads, transfer
+from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.store import Store, open_store
+from decamp.executors.state.member_dir import Site
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 120.0
+"""How long to wait for the source's next chunk, and then for the restore to take them all."""
+
+AT_ONCE = 8
+"""Further hints are dropped. Each holds many threads, one of which the executor also draws on."""
+
+_LOOK_EVERY = 0.2
+_turns = threading.Semaphore(AT_ONCE)
+
+
+async def prefetch(site: Site, hint: Prefetch) -> None:
+    """It never fails, and leaves nothing behind."""
+    if not _turns.acquire(blocking=False):
+        return
+    fetcher = Fetcher(hint)
+    try:
+        try:
+            await to_thread.run_sync(fetcher.run, site, abandon_on_cancel=True)
+        finally:
+            _turns.release()
+        await anyio.sleep(PATIENCE if fetcher.fetched else 0)
+    finally:
+        fetcher.over.set()
+        if site.access.shelf and fetcher.fetched:
+            threads.aside(partial(Shelf(site.access.shelf).drop, fetcher.fetched))
+
+
+class Fetcher:
+    def __init__(self, hint: Prefetch) -> None:
+        self._hint = hint
+        self.fetched: list[str] = []
+        self.over = threading.Event()
+
+    def run(self, site: Site) -> None:
+        """Return when the image is whole, since its restore then needs the network to itself."""
+        try:
+            store = open_store(site.store, site.access, expect=site.host.store)
+            if shelf := store.shelf:
+                buffers = (chunks.new_buffer(chunks.SIZE) for _ in range(store.threads))
+                workers = [partial(self._fetch, store, shelf, buffer) for buffer in buffers]
+                threads.share_out(self._wanted(store), list(workers))
+        except Exception as error:  # The restore fetches whatever is missing.
+            log.info("fetching ahead for job %s has stopped: %s", self._hint.job, error)
+
+    def _fetch(self, store: Store, shelf: Shelf, buffer: memoryview, key: str) -> None:
+        try:
+            data = store.get_into(key, buffer)
+            if not self.over.is_set():
+                self.fetched.append(key)
+                shelf.put(key, data)
+        except Exception as error:
+            if isinstance(error, ImageError) and error.failure.blame is Blame.IMAGE:
+                return  # It is gone since it was listed.
+            self.over.set()  # The other threads would wait on for the source's next chunk.
+            raise
+
+    def _wanted(self, store: Store) -> Iterator[str]:
+        """New chunks as they appear. While there are none, those that the base may lend."""
+        hint = self._hint
+        ours = layout.chunks_of(hint.job, hint.checkpoint, hint.rank)
+        manifest = layout.manifest(hint.job, hint.checkpoint, hint.rank)
+        lent, seen, progress = self._lent(store), set[str](), time.monotonic()
+        ready: list[str] = []
+        fresh: list[str] = []
+        while time.monotonic() < progress + PATIENCE:
+            if manifest in (listed := store.list(layout.job_folder(hint.job))):
+                break
+            # In a folder, a chunk is listed before it is whole. So each waits for the next look.
+            ready += fresh
+            if fresh := [key for key in listed if ours.fullmatch(key) and key not in seen]:
+                seen.update(fresh)
+                progress = time.monotonic()
+            look_again = time.monotonic() + _LOOK_EVERY
+            while (ready or lent) and time.monotonic() < look_again:
+                yield (ready or lent).pop()
+            if self.over.wait(look_again - time.monotonic()):
+                break
+
+    def _lent(self, store: Store) -> list[str]:
+        """Those that have lasted through two checkpoints come last, and so are fetched first."""
+        if self._hint.base:
+            with contextlib.suppress(ImageError):
+                held = transfer.read_manifest(store, self._hint.base).chunks
+                by_promise = sorted(held, key=lambda chunk: chunk.shared)
+                return list(dict.fromkeys(chunk.key for chunk in by_promise if chunk.key))
+        return []

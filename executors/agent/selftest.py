@@ -1,0 +1,173 @@
+"""A node's trial: a small job makes a round trip whenever the driver, kernel or CRIU is new.
+
+It goes through real shims, in a state folder and a store of its own.
+"""
+
+import contextlib
+import logging
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+from anyio import to_thread
+
+from decamp.events.commands import Activate, MemberCommand, Prepare, Save
+from decamp.events.compatibility import refuse_dump
+from decamp.events.model import Image, JobSpec, MemberId, Owner
+from decamp.events.reports import Phase
+from decamp.events.values import Model, format_duration
+from decamp.executors.agent.shim_pool import Shims, stop_members
+from decamp.executors.images.store import Access, open_store
+from decamp.executors.isolation.launch import INIT_ENV
+from decamp.executors.linux import inventory
+from decamp.executors.protocol.failures import Failed, heed
+from decamp.executors.shim.errors import explain
+from decamp.executors.state.member_dir import (
+    MemberFolder,
+    Record,
+    Site,
+    member_folders,
+    parse,
+    replace,
+    ring,
+    site_file,
+)
+
+log = logging.getLogger(__name__)
+
+_JOB = (
+    os.path.realpath(sys.executable),
+    "-I",
+    "-S",
+    str(Path(__file__).with_name("selftest_job.py")),
+)
+_PATIENCE = 120.0
+_ROOM_ON_A_CARD = 2 * 1024**3
+
+
+class _Proven(Model):
+    v: Literal[1] = 1
+    driver: str | None
+    kernel: str
+    criu: str | None
+
+    def since(self, was: "_Proven") -> str:
+        changed = (name for name, value in self if value != getattr(was, name))
+        return " and ".join(f"{name} {getattr(self, name) or 'none'}" for name in changed)
+
+
+async def prove(state_dir: Path, site: Site) -> str | None:
+    """Why the node must not offer `criu`. Unless something has changed, it returns at once."""
+    with anyio.move_on_after(2 * _PATIENCE):
+        return await to_thread.run_sync(_prove, state_dir, site, abandon_on_cancel=True)
+    return "a trial move hangs, and its job cannot be ended; the driver may need a reboot"
+
+
+def _prove(state_dir: Path, site: Site) -> str | None:
+    file, scratch = state_dir / "proven.json", state_dir / "trial"
+    _clear(scratch)  # The last may have failed, or lost its executor.
+    if not site.host.criu:
+        return None
+    now = _Proven(driver=site.host.driver, kernel=platform.release(), criu=site.host.criu)
+    was = None
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        was = parse(_Proven, file.read_bytes(), file)
+    if was == now:
+        return None
+    if was:
+        cards = [gpu.uuid for gpu in site.host.gpus if not refuse_dump(site.host, [gpu.uuid])]
+        free = _free_card(state_dir, cards)
+        try:
+            _Trial(scratch, site, free).run()
+        except Exception as error:
+            stop_members(scratch)  # Its logs stay, for whoever looks into it.
+            why = f"with {now.since(was)}, a trial move failed: {explain(error).message}"
+            log.error("jobs can only save themselves: %s", why)
+            return f"{why}; mend that, and restart the executor"
+        _clear(scratch)
+        log.info("with %s, a trial move on the %s worked", now.since(was), "GPU" if free else "CPU")
+        if cards and not free:
+            return None  # The next start tries again, and may find a card.
+    replace(file, now.model_dump_json().encode())
+    return None
+
+
+def _free_card(state_dir: Path, cards: list[str]) -> tuple[str, ...]:
+    records = (each.read_record() for each in member_folders(state_dir) if each.record.exists())
+    held = {card for record in records if not record.phase.gone for card in record.gpus}
+    room = inventory.gpu_free() if cards else {}
+    free = (card for card in cards if card not in held and room.get(card, 0) >= _ROOM_ON_A_CARD)
+    return tuple(sorted(free, key=room.__getitem__)[-1:])
+
+
+def _clear(scratch: Path) -> None:
+    if scratch.exists():
+        stop_members(scratch)
+        shutil.rmtree(scratch)
+
+
+class _Trial:
+    def __init__(self, scratch: Path, site: Site, gpus: tuple[str, ...]) -> None:
+        self._scratch, self._gpus = scratch, gpus
+        self._give_up = time.monotonic() + _PATIENCE
+        self._serial = 0
+        (scratch / "members").mkdir(parents=True)
+        store = open_store(str(scratch / "store"), create=True)
+        host = site.host.model_copy(update={"store": store.id})
+        own = {"store": store.locate(""), "access": Access(), "host": host, "hidden": ()}
+        replace(site_file(scratch), site.model_copy(update=own).model_dump_json().encode())
+        self._log = scratch / "job.log"
+        owner = Owner(uid=os.geteuid(), gid=os.getegid())
+        self._spec = JobSpec(
+            name="trial",
+            command=_JOB,
+            env=INIT_ENV,
+            owner=owner,
+            log=str(self._log),
+            gpus=len(gpus),
+        )
+
+    def run(self) -> None:
+        source = self._start(1, None)
+        self._await(source, lambda _: (source.save_dir / "ready").exists())
+        saved = self._obey(source, Save, method="criu", final=True)
+        target = self._start(2, saved.image)
+        (target.save_dir / "moved").touch()
+        self._await(target, lambda record: record.exit_code == 0)
+
+    def _start(self, epoch: int, image: Image | None) -> MemberFolder:
+        folder = MemberFolder(self._scratch / "members" / str(MemberId(job="trial", epoch=epoch)))
+        folder.create()
+        record = Record(phase=Phase.PREPARING, gpus=self._gpus)
+        replace(folder.record, record.model_dump_json().encode())
+        Shims().attend(folder)
+        self._obey(folder, Prepare, spec=self._spec, gpus=self._gpus, image=image)
+        self._obey(folder, Activate)
+        return folder
+
+    def _obey(self, folder: MemberFolder, kind: type[MemberCommand], **fields: Any) -> Record:
+        self._serial = serial = self._serial + 1
+        order = kind(
+            node="-", incarnation="", expires=0, member=folder.member, serial=serial, **fields
+        )
+        replace(folder.order_file(serial), order.model_dump_json().encode())
+        ring(folder.bell)
+        return self._await(folder, lambda record: record.answered == serial)
+
+    def _await(self, folder: MemberFolder, reached: Callable[[Record], bool]) -> Record:
+        while True:
+            heed((record := folder.read_record()).failure)
+            if reached(record):
+                return record
+            if record.phase.gone:
+                said = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise Failed("job_exited", f"its job exited with {record.exit_code}: {said}")
+            if time.monotonic() > self._give_up:
+                raise Failed("timeout", f"it did not end within {format_duration(_PATIENCE)}")
+            time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""Suspends and resumes CUDA processes through NVIDIA's checkpoint API."""

@@ -1,0 +1,227 @@
+"""Moving a job's GPU memory into its host memory, and back."""
+
+import contextlib
+import json
+import os
+import platform
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from decamp.events.reports import Blame
+from decamp.executors.cuda import cuda_threads, gpu_devices
+from decamp.executors.isolation import visible_gpus
+from decamp.executors.linux import processes
+from decamp.executors.protocol.failures import Failed
+
+LOCK_TIMEOUT = 10.0
+
+_SCRIPT = (sys.executable, "-I", "-S")
+_HELPER = (*_SCRIPT, str(Path(__file__).absolute().with_name("helper.py")))
+_STAGING = (*_SCRIPT, str(Path(__file__).absolute().with_name("hugepage_tracer.py")))
+_PATIENCE = {"Checkpoint": 600.0, "Restore": 600.0}
+_USUAL_PATIENCE = 60.0
+_LOOK_EVERY = 0.5
+_OUT_OF_MEMORY = 2
+_NOT_READY = 600
+_OF_A_SAVE = ("lock_failed", "suspend_failed")
+_EXIT_PATIENCE = 0.5
+
+
+class State(IntEnum):
+    RUNNING = 0
+    LOCKED = 1
+    CHECKPOINTED = 2
+
+
+class _Result(NamedTuple):
+    code: int
+    text: str
+    value: int
+
+
+def make_devices() -> None:
+    """Many hosts lack this one until CUDA first starts, and a confined job cannot have it made."""
+    if not Path("/dev/nvidia-uvm").exists():
+        helper = subprocess.Popen(_HELPER, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            helper.wait(_USUAL_PATIENCE)
+        helper.kill()  # Not awaited: inside a hung driver it may never die.
+
+
+class Cuda:
+    """One job's CUDA processes. They must not be stopped, or the driver's calls hang."""
+
+    def __init__(self) -> None:
+        self.held: list[int] = []
+        """The processes that may be locked or suspended, and that `resume` will see to."""
+        self.hidden_devices: Sequence[Path] = ()
+        """What the helper must not open. It sees the job's cards when it maps them to new ones."""
+        self.ranks_on_one_card: list[int] = []
+        """Remembered, since a suspend harms them even after their communicators are destroyed."""
+        self._helper: subprocess.Popen[bytes] | None = None
+        self._locked: list[int] = []
+        self._threads: dict[int, int] = {}
+        """By pid, the thread that answers the driver's calls."""
+        self._others: cuda_threads.StoppedThreads | None = None
+
+    def warm(self) -> subprocess.Popen[bytes]:
+        """Start the helper, which takes the driver a while, ahead of the first call."""
+        if self._helper is None or self._helper.poll() is not None:
+            self._helper = subprocess.Popen(
+                _HELPER,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"},
+                bufsize=0,
+                preexec_fn=self._settle_helper,
+            )
+        return self._helper
+
+    def _settle_helper(self) -> None:
+        processes.die_with_parent()
+        visible_gpus.hide_from_self(self.hidden_devices)
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.kill()  # Not awaited: inside a hung driver it may never die.
+            self._helper = None
+
+    def find(self, pids: Iterable[int]) -> list[int]:
+        """Those that have started CUDA. Unlike its state, a restore thread never misleads."""
+        linked = [pid for pid in pids if b"/libcuda.so" in processes.read(pid, "maps")]
+        # A stopped process cannot answer, and a stopped worker need not be asked.
+        asked = [
+            pid for pid in linked if cuda_threads.of_driver(pid) or not processes.is_still(pid)
+        ]
+        self._threads = self._restore_threads(asked)
+        return list(self._threads)
+
+    def _restore_threads(self, pids: Sequence[int]) -> dict[int, int]:
+        threads = self._call("GetRestoreThreadId", pids).items()
+        return {pid: _outer_tid(pid, thread.value) for pid, thread in threads if not thread.code}
+
+    @contextlib.contextmanager
+    def only_driver_running(self) -> Iterator[None]:
+        """Meanwhile the held processes run none of their own code, which a suspend may kill."""
+        threads = self._restore_threads(self.held)
+        with contextlib.closing(cuda_threads.StoppedThreads(threads)) as self._others:
+            yield
+
+    @contextlib.contextmanager
+    def hastened(self) -> Iterator[None]:
+        """Meanwhile, the processes last found get their staging buffers quickly."""
+        tracers = [
+            subprocess.Popen(
+                [*_STAGING, str(thread)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                preexec_fn=processes.die_with_parent,
+            )
+            for thread in self._threads.values()
+            if platform.machine() == "x86_64"
+        ]
+        try:
+            for tracer in tracers:
+                assert tracer.stdout
+                with tracer.stdout:
+                    tracer.stdout.read()
+            yield
+        finally:
+            for tracer in tracers:
+                tracer.terminate()
+            for tracer in tracers:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    tracer.wait(LOCK_TIMEOUT)
+                tracer.kill()
+
+    def lock(self, pids: Sequence[int]) -> list[int]:
+        """Wait for their GPU work to end, and return those that have not exited meanwhile.
+
+        After a failure, `resume` undoes what was done.
+        """
+        states = self._states(pids)
+        pids = [pid for pid in pids if states[pid] is not None or not _is_exiting(pid)]
+        self.held = list(pids)
+        locks = self._call("Lock", _among(states, State.RUNNING), timeout=LOCK_TIMEOUT)
+        self.held = [pid for pid in pids if pid not in locks or not locks[pid].code]
+        if any(lock.code == _NOT_READY for lock in locks.values()):
+            message = f"the job's GPU work did not come to rest within {LOCK_TIMEOUT:g}s"
+            raise Failed("lock_timeout", message, Blame.PASSING)
+        _require(locks, "lock_failed", "lock")
+        gpu_devices.holders(pids)  # Marked now, since their children's copies outlast the suspend.
+        self._locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
+        return pids
+
+    def suspend(self) -> None:
+        """Take the processes last locked off their cards."""
+        _require(self._call("Checkpoint", self._locked), "suspend_failed", "suspend")
+
+    def resume(self, remap: Mapping[str, str] | None = None) -> None:
+        """Bring the held processes back to running, from whatever state they are really in."""
+        pids, self.held = self.held, []
+        states = self._states(pids)
+        restores = self._call("Restore", _among(states, State.CHECKPOINTED), map=remap)
+        _require(restores, "gpu_restore_failed", "restore the GPU memory of")
+        unlocks = self._call("Unlock", _among(states, State.CHECKPOINTED, State.LOCKED))
+        _require(unlocks, "gpu_restore_failed", "unlock")
+        for pid, state in self._states(pids).items():
+            if state != State.RUNNING and processes.alive(pid):
+                message = f"the driver left process {pid} in state {state}, not running"
+                raise Failed("gpu_restore_failed", message)
+
+    def _states(self, pids: Sequence[int]) -> dict[int, int | None]:
+        states = self._call("GetState", pids)
+        return {pid: None if state.code else state.value for pid, state in states.items()}
+
+    def _call(self, call: str, pids: Sequence[int], **options: object) -> dict[int, _Result]:
+        if not pids:
+            return {}
+        helper = self.warm()
+        assert helper.stdin and helper.stdout
+        patience = _PATIENCE.get(call, _USUAL_PATIENCE)
+        try:
+            helper.stdin.write(json.dumps({"call": call, "pids": pids} | options).encode() + b"\n")
+            give_up = time.monotonic() + patience
+            while time.monotonic() < give_up:
+                if select.select([helper.stdout], [], [], _LOOK_EVERY)[0]:
+                    results = json.loads(helper.stdout.readline())
+                    return {pid: _Result(*it) for pid, it in zip(pids, results, strict=True)}
+                if self._others:
+                    self._others.end_deadlocks()
+            why = f"gave no answer to {call} in {patience:g}s"
+        except (OSError, ValueError):
+            why = f"could not be loaded, or crashed in {call}; see the member's shim.log"
+        self.close()
+        raise Failed("driver_failed", f"the CUDA driver {why}")
+
+
+def _outer_tid(pid: int, thread: int) -> int:
+    """The driver may name a thread as the job's namespace does. Never another process's thread."""
+    tids = (int(entry.name) for entry in processes.entries(pid, "task"))
+    return next((tid for tid in tids if thread in (tid, processes.inner_pid(tid))), pid)
+
+
+def _is_exiting(pid: int) -> bool:
+    """The driver's threads end well before a process has let go of its card."""
+    give_up = time.monotonic() + _EXIT_PATIENCE
+    while (threads := cuda_threads.of_driver(pid)) and time.monotonic() < give_up:
+        time.sleep(0.01)
+    return not threads
+
+
+def _among(states: Mapping[int, int | None], *wanted: State) -> list[int]:
+    return [pid for pid, state in states.items() if state in wanted]
+
+
+def _require(results: Mapping[int, _Result], code: str, verb: str) -> None:
+    for pid, result in results.items():
+        if result.code:
+            message = f"the driver could not {verb} process {pid}: {result.text} ({result.code})"
+            passing = result.code == _OUT_OF_MEMORY or (code in _OF_A_SAVE and _is_exiting(pid))
+            raise Failed(code, message, Blame.PASSING if passing else Blame.NODE)

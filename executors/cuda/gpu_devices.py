@@ -1,0 +1,115 @@
+"""Which of a job's processes hold the GPU's devices, and releasing those that were inherited.
+
+The driver closes the devices only in a process that has started CUDA, and CRIU cannot dump them.
+Children inherit them, but CUDA never uses an inherited descriptor or mapping.
+
+To tell what was inherited, each open device is marked with the oldest process that holds it, by
+`F_SETOWN`. All copies of a descriptor share that mark, it outlasts the opener's own copy, and it
+has no effect, because the driver sends no SIGIO.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from decamp.executors.cuda import tracee
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import processes
+
+_PREFIX = "/dev/nvidia"
+_SYS_CLOSE, _SYS_MMAP, _SYS_FCNTL, _SYS_EVENTFD2, _SYS_DUP3 = 3, 9, 72, 290, 292
+_SYS_PIDFD_GETFD = 438
+_PROT_NONE, _MAP_FIXED, _MAP_NORESERVE = 0, 0x10, 0x4000
+_RESERVATION = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass
+class Holder:
+    pid: int
+    opened: bool = False
+    """It has opened or mapped a device itself, or at least it cannot be shown that it has not."""
+    descriptors: list[int] = field(default_factory=list)
+    """The inherited ones."""
+    mappings: list[range] = field(default_factory=list)
+
+
+def holders(pids: Iterable[int]) -> list[Holder]:
+    """Those that hold a device. This marks the devices that have no mark yet."""
+    oldest_first = sorted(filter(None, map(processes.look, pids)), key=lambda it: it.started)
+    looked = map(_look, oldest_first)
+    return [each for each in looked if each.opened or each.descriptors or each.mappings]
+
+
+def release(pid: int) -> None:
+    """Replace what a process has inherited, keeping the descriptors' numbers and the addresses."""
+
+    def replace(call: tracee.SystemCall) -> None:
+        for holder in holders([pid]):  # Only now that it is stopped can this not change.
+            if not holder.opened:
+                _replace(holder, call)
+
+    tracee.run_in(pid, replace)
+
+
+def _replace(holder: Holder, call: tracee.SystemCall) -> None:
+    # Unlike /dev/null, an eventfd needs no path in the process's memory, and never polls readable.
+    placeholder = call(_SYS_EVENTFD2, 0, os.EFD_NONBLOCK)
+    try:
+        for number in holder.descriptors:
+            closes_on_exec = call(_SYS_FCNTL, number, fcntl.F_GETFD) & fcntl.FD_CLOEXEC
+            call(_SYS_DUP3, placeholder, number, os.O_CLOEXEC if closes_on_exec else 0)
+    finally:
+        call(_SYS_CLOSE, placeholder)
+    for addresses in holder.mappings:  # A read would fault, and so never gives a wrong value.
+        call(_SYS_MMAP, addresses.start, len(addresses), _PROT_NONE, _RESERVATION, -1, 0)
+
+
+def _look(process: processes.Process) -> Holder:
+    holder = Holder(process.pid, mappings=list(_mappings(process.pid)))
+    holder.opened = bool(holder.mappings) and not process.forked
+    for number, path in processes.descriptors(process.pid).items():
+        if _is_device(path):
+            try:
+                opener = _find_opener(process.pid, number)
+            except PermissionError:
+                opener = process.pid
+            except OSError:  # It has just closed the descriptor, or exited.
+                continue
+            if opener == process.pid:
+                holder.opened = True
+            elif opener is not None:
+                holder.descriptors.append(number)
+    return holder
+
+
+def _find_opener(pid: int, number: int) -> int | None:
+    """Mark a device if it has no mark, and return its opener: 0 if that has exited."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, process := os.pidfd_open(pid))
+        if (copy := _libc.syscall(_SYS_PIDFD_GETFD, process, number, 0)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        stack.callback(os.close, copy)
+        if not _is_device(os.readlink(f"/proc/self/fd/{copy}")):  # noqa: PTH115
+            return None  # The number has been reused, and a socket's owner does matter.
+        if not fcntl.fcntl(copy, fcntl.F_GETSIG):  # Unlike the owner, this outlasts its exit.
+            fcntl.fcntl(copy, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(copy, fcntl.F_SETSIG, signal.SIGIO)
+        return fcntl.fcntl(copy, fcntl.F_GETOWN)
+
+
+def _mappings(pid: int) -> Iterator[range]:
+    for line in processes.read(pid, "maps").splitlines():
+        if _PREFIX.encode() in line and _is_device(os.fsdecode(line.split(None, 5)[5])):
+            start, end = line.split()[0].split(b"-")
+            yield range(int(start, 16), int(end, 16))
+
+
+def _is_device(path: str) -> bool:
+    return sandbox.outside(path).startswith(_PREFIX)

@@ -1,0 +1,1 @@
+"""What a job can see of its node: its files, network, GPUs, limits and variables."""

@@ -1,0 +1,59 @@
+"""Starting a job under its init, in the sandbox or as a plain process group."""
+
+import marshal
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from decamp.events.model import JobSpec
+from decamp.events.reports import Blame
+from decamp.executors.isolation import limits
+from decamp.executors.linux import init, processes
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.state.member_dir import replace
+
+INIT = (os.path.realpath(sys.executable), "-I", "-S", str(Path(init.__file__).absolute()))
+INIT_ENV = {"LC_ALL": "C"}  # Or Python maps a locale's files, which the next node may lack.
+if "LD_LIBRARY_PATH" in os.environ:  # Some builds of Python cannot start without it.
+    INIT_ENV["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+
+
+def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Path) -> int:
+    """Start the job, and return the pid that its main process knows itself by.
+
+    The caller is a subreaper, and so becomes the init's parent. The init's /proc/PID/stat is in
+    `stat_copy` before the job can run, so that a caller killed here leaves nothing unseen.
+    """
+    owner = spec.owner
+    program = (spec.command, env, spec.cwd, spec.log, limits.granted(spec))
+    user = (owner.uid, owner.gid, owner.groups)
+    orders = (program, user, spec.umask, limits.hides_io_uring(spec))
+    with subprocess.Popen(
+        [*INIT, "start", str(root or "")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=INIT_ENV,
+    ) as starter:
+        assert starter.stdin and starter.stdout
+        if starter.wait() == 0:
+            replace(stat_copy, processes.read(int(starter.stdout.readline()), "stat"))
+            starter.stdin.write(marshal.dumps(orders))
+        starter.stdin.close()
+        said = starter.stdout.read().decode(errors="replace").splitlines()
+    match said:
+        case [pid] if pid.isdigit():
+            return int(pid)
+        case [pid, complaint] if pid.isdigit():
+            raise _unstartable(spec, *complaint.split(" ", 1))
+    raise Failed("init_failed", f"the job's init could not start: {''.join(said[-1:])}")
+
+
+def _unstartable(spec: JobSpec, step: str, cause: str) -> Failed:
+    what, fix = {
+        "cwd": (f"enter the folder {spec.cwd!r}", "it must exist on this node"),
+        "log": (f"append to the log {spec.log!r}", "its folder must exist on this node"),
+        "program": (f"run {spec.command[0]!r}", "check its name, and the job's PATH"),
+    }[step]
+    return Failed(f"bad_{step}", f"user {spec.owner.uid} cannot {what}: {cause}; {fix}", Blame.JOB)

@@ -1,0 +1,157 @@
+"""The sandbox: the host's files, with a /proc of the job's own and the node's secrets covered.
+
+The shim takes a mount namespace, binds the whole host under ROOT and confines the job there. CRIU
+runs in that same namespace, so it records no mounts, only paths under ROOT. The target builds its
+sandbox from its own mounts, which may be quite different, and automounts keep working.
+"""
+
+import contextlib
+import errno
+import os
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from decamp.events.model import JobSpec, Owner
+from decamp.executors.isolation.launch import INIT, INIT_ENV
+from decamp.executors.linux import as_user, init
+from decamp.executors.linux.descriptors import opened
+from decamp.executors.protocol.failures import Failed
+
+HOME = Path("/run/decamp-sandbox")
+"""Empty on the host. The job finds its handshake folder there. Images hold this path."""
+ROOT = HOME / "root"
+HOST_SHM, SHM = Path("/dev/shm"), HOME / "shm"
+"""The job's own is also bound under ROOT, where a container's owner could redirect the path."""
+_TERMINALS, _TTY_GROUP = Path("/dev/pts"), 5
+
+
+def obstacle() -> str | None:
+    """Why jobs cannot be sandboxed on this machine."""
+    if os.geteuid() != 0:
+        return "namespaces need root; run the executor as root"
+    try:
+        HOME.mkdir(exist_ok=True)
+    except OSError as error:
+        return f"cannot create {HOME}: {error.strerror}; make {HOME.parent} writable"
+    trial = subprocess.run([*INIT, "probe"], capture_output=True, text=True, env=INIT_ENV)
+    if trial.returncode:
+        cause = trial.stderr.strip().rpartition("] ")[2]
+        return f"cannot create namespaces ({cause}); in a container, give it full privileges"
+    return None
+
+
+def enter() -> None:
+    """Move the calling thread to a mount namespace in which ROOT is an empty folder."""
+    HOME.mkdir(exist_ok=True)
+    init.call("unshare", init.CLONE_NEWNS)
+    mount(None, Path("/"), None, init.MS_REC | init.MS_SLAVE)
+    mount("tmpfs", HOME, "tmpfs", 0, "mode=700")
+    mount(None, HOME, None, init.MS_UNBINDABLE)
+    ROOT.mkdir()
+
+
+def build(handshake: Path, hidden: Iterable[Path], log: Path) -> None:
+    """Move the calling thread to a mount namespace that has the sandbox under ROOT."""
+    try:
+        enter()
+        mount("/", ROOT, None, init.MS_BIND | init.MS_REC)
+        for path in hidden:
+            cover(inside(path))
+        mount(str(handshake), inside(HOME), None, init.MS_BIND)
+        if HOST_SHM.is_dir() and not HOST_SHM.is_symlink():
+            give_shm()
+        if _TERMINALS.is_dir() and not log.is_relative_to(_TERMINALS):
+            _give_terminals()
+    except OSError as error:
+        raise Failed("sandbox_failed", f"cannot build the job's sandbox: {error}") from error
+
+
+def give_shm() -> None:
+    SHM.mkdir()
+    mount("tmpfs", SHM, "tmpfs", init.MS_NOSUID_NODEV, "mode=1777")
+    mount(str(SHM), ROOT / "dev/shm", None, init.MS_BIND)
+
+
+def _give_terminals() -> None:
+    """CRIU restores a terminal under its old number, which a login on the next node may have."""
+    options = f"newinstance,ptmxmode=666,mode=620,gid={_TTY_GROUP}"
+    mount("devpts", inside(_TERMINALS), "devpts", 0, options)
+    # A plain /dev/ptmx serves the `pts` beside it, but a bound one serves the host's.
+    if (ptmx := inside(Path("/dev/ptmx"))).stat().st_dev == _TERMINALS.stat().st_dev:
+        mount(str(inside(_TERMINALS) / "ptmx"), ptmx, None, init.MS_BIND)
+
+
+def share_shm() -> None:
+    """Give the job the host's /dev/shm after all."""
+    if has_own_shm():
+        for point in (ROOT / "dev/shm", SHM):
+            init.call("umount", str(point))
+        SHM.rmdir()
+
+
+def has_own_shm() -> bool:
+    return SHM.exists()
+
+
+def bind(source: int, path: str, owner: Owner) -> None:
+    """Lay an open file or folder over one of the sandbox's, which the owner could write to."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, place := os.open(inside(Path(path)), os.O_PATH))
+        point = Path(f"/proc/self/fd/{place}")
+        with as_user.of(owner):  # Over /etc, say, it would fool set-id programs.
+            if not os.access(point, os.W_OK, effective_ids=True):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        mount(f"/proc/self/fd/{source}", point, None, init.MS_BIND)
+
+
+def inside(path: Path) -> Path:
+    # Resolved out here, since an absolute link under ROOT would lead back out of it.
+    return ROOT / path.resolve().relative_to("/")
+
+
+def outside(path: str) -> str:
+    """The host's name for a path that /proc shows for a sandboxed process."""
+    return "/" + path.removeprefix(f"{ROOT}/").lstrip("/")
+
+
+def mount_proc(pid: int) -> None:
+    """Give the sandbox the /proc of an init that CRIU has made."""
+    command = [*INIT, "mount_proc", str(ROOT), str(pid)]
+    done = subprocess.run(command, capture_output=True, text=True, env=INIT_ENV)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("] ")[2]
+        raise Failed("sandbox_failed", f"cannot mount the job's /proc: {cause}")
+
+
+def open_log(spec: JobSpec, confined: bool = False) -> BinaryIO:
+    """As its owner would, by the host's path or the sandbox's. CRIU never creates it."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
+    mode = 0o666 & ~spec.umask
+    try:
+        with opened(ROOT if confined else "/", os.O_PATH) as root, as_user.of(spec.owner):
+            path = os.path.realpath(spec.log).lstrip("/")
+            try:
+                log = os.open(path, flags | os.O_CREAT | os.O_EXCL, mode, dir_fd=root)
+            except FileExistsError:
+                log = os.open(path, flags | os.O_CREAT, mode, dir_fd=root)
+            else:
+                with contextlib.suppress(OSError):  # Not every file system has modes.
+                    os.fchmod(log, mode)  # The shim's own umask must not count.
+    except OSError as error:
+        message = f"user {spec.owner.uid} cannot append to the log {spec.log!r} on this node"
+        raise Failed("bad_log", f"{message}: {error.strerror}") from None
+    os.set_blocking(log, True)
+    return os.fdopen(log, "ab", buffering=0)
+
+
+def cover(path: Path) -> None:
+    if path.is_dir():
+        mount("tmpfs", path, "tmpfs", init.MS_RDONLY, "mode=0")
+    elif path.exists():
+        mount(os.devnull, path, None, init.MS_BIND)
+
+
+def mount(source: str | None, at: Path, kind: str | None, flags: int, data: str = "") -> None:
+    init.call("mount", source, str(at), kind, flags, data)

@@ -1,0 +1,68 @@
+"""Having the kernel follow no symbolic link in the shim's mount namespace, while CRIU works there.
+
+CRIU opens, makes and removes files as root and by path. No check beforehand can make that safe,
+since the job's owner may put a link on a path at any moment.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux.mount_table import unescape
+
+_MOUNT_SETATTR = 442
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_NOSYMFOLLOW = 0x200000
+_FOLLOWED = ("/proc", str(sandbox.HOME))
+"""The kernel's links and our own. The job's /proc and its root are other mounts."""
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@contextlib.contextmanager
+def not_followed() -> Iterator[None]:
+    """Meanwhile no other thread may be at work in the namespace, and no program can be started."""
+    if not sandbox.ROOT.exists():
+        raise RuntimeError("this would change the host's own mounts")
+    if not _kernel_can():  # Its jobs' checkpoints must still restore.
+        yield
+        return
+    as_mounted = _mounted_without_links()
+    _change("/", follow=False, flags=_AT_RECURSIVE)
+    try:
+        for point in _FOLLOWED:
+            _change(point, follow=True)
+        yield
+    finally:
+        _change("/", follow=True, flags=_AT_RECURSIVE)
+        for point in as_mounted:
+            with contextlib.suppress(OSError):  # It may have been unmounted or covered.
+                _change(point, follow=False)
+
+
+def _kernel_can() -> bool:
+    """From Linux 5.14 it gets as far as the path, which is empty."""
+    try:
+        _change("", follow=False)
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.EINVAL)
+    return True
+
+
+def _mounted_without_links() -> list[str]:
+    lines = Path("/proc/thread-self/mountinfo").read_bytes().rstrip(b"\n").split(b"\n")
+    mounts = (line.split(b" ") for line in lines)
+    return [unescape(each[4]) for each in mounts if b"nosymfollow" in each[5].split(b",")]
+
+
+def _change(point: str, *, follow: bool, flags: int = 0) -> None:
+    to_set, to_clear = (0, _NOSYMFOLLOW) if follow else (_NOSYMFOLLOW, 0)
+    change = (ctypes.c_uint64 * 4)(to_set, to_clear)
+    size = ctypes.c_size_t(ctypes.sizeof(change))
+    if _libc.syscall(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(point), flags, change, size):
+        number = ctypes.get_errno()
+        raise OSError(number, f"mount_setattr: {os.strerror(number)}", point)

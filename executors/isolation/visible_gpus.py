@@ -1,0 +1,86 @@
+"""Which of the node's cards a job can see.
+
+A moved process keeps its environment, so the environment cannot name cards. The job can open only
+its own cards' devices instead, and CUDA and NVML then number those from 0, on every node.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from decamp.events.commands import Prepare
+from decamp.events.model import Host, JobSpec
+from decamp.executors.isolation import nvidia, sandbox
+from decamp.executors.linux import init
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.state.member_dir import Site
+
+_MARKER = sandbox.HOME / "own-gpus-only"
+"""It exists only in the mount namespace of a shim that has hidden the other cards."""
+_MS_NODEV, _MS_REMOUNT = 0x4, 0x20
+
+
+def restrict(order: Prepare, site: Site) -> None:
+    """Hide the other cards from a job that starts anew. A CRIU image's manifest decides for it."""
+    if (order.image and order.image.method == "criu") or not site.sandboxed:
+        return
+    if site.allocated and not order.gpus:  # Its scheduler may have given it a MIG instance.
+        return
+    if site.host.can_isolate(order.gpus) and not _may_use_mps(order.spec):
+        hide_others(order.gpus, site.host)
+
+
+def is_restricted(order: Prepare, site: Site) -> bool:
+    """Whether the run that this order began sees only its own cards."""
+    return site.sandboxed and _MARKER.exists()
+
+
+def variables(order: Prepare, site: Site) -> dict[str, str]:
+    """What tells a job its cards. Programs such as vLLM accept only integers."""
+    if is_restricted(order, site):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(order.gpus))))}
+    if site.sandboxed or not order.gpus or _may_use_mps(order.spec):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(order.gpus)}
+    # Without a sandbox the job's processes never move, so the node's own numbers stay right.
+    cards = [gpu.uuid for gpu in site.host.gpus]
+    numbers = ",".join(str(cards.index(uuid)) for uuid in order.gpus)
+    return {"CUDA_VISIBLE_DEVICES": numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def hide_others(gpus: Sequence[str], host: Host) -> None:
+    """Make all other cards' devices fail to open under the job's root."""
+    try:
+        _bar(sandbox.ROOT / device.relative_to("/") for device in other_devices(gpus, host))
+        _MARKER.touch()
+    except OSError as error:
+        raise Failed("sandbox_failed", f"cannot hide the node's other GPUs: {error}") from error
+
+
+def other_devices(gpus: Sequence[str], host: Host) -> list[Path]:
+    """A job without cards gets none of the driver's devices, and so can never come to hold one."""
+    if not gpus:
+        return nvidia.devices()
+    own = {f"nvidia{gpu.minor}" for gpu in host.gpus if gpu.uuid in gpus}
+    cards = (each for each in nvidia.devices() if each.name.removeprefix("nvidia").isdigit())
+    return [card for card in cards if card.name not in own]
+
+
+def hide_from_self(devices: Sequence[Path]) -> None:
+    """Give the calling process, which is about to exec, the job's view of the cards."""
+    if devices:
+        init.call("unshare", init.CLONE_NEWNS)
+        sandbox.mount(None, Path("/"), None, init.MS_REC | init.MS_SLAVE)
+        _bar(devices)
+
+
+def _bar(devices: Iterable[Path]) -> None:
+    """The files stay as they are, since the driver tries to make a missing or wrong one anew."""
+    for device in filter(Path.exists, devices):
+        sandbox.mount(str(device), device, None, init.MS_BIND)
+        sandbox.mount(None, device, None, _MS_REMOUNT | init.MS_BIND | _MS_NODEV)
+
+
+def _may_use_mps(spec: JobSpec) -> bool:
+    """A client of MPS finds its server's cards under the server's numbers, so it needs UUIDs."""
+    pipes = Path(spec.env.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+    return bool(spec.gpus) and os.path.lexists(pipes / "control")

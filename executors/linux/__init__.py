@@ -1,0 +1,1 @@
+"""Linux's interfaces: /proc, mounts, cgroups, sockets and other users' rights."""

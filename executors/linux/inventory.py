@@ -1,0 +1,249 @@
+"""What this machine has, from NVML, /proc and cgroups. It all blocks, so call it from a thread."""
+
+import contextlib
+import logging
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pynvml
+
+from decamp.events.model import Gpu, Host
+from decamp.executors.linux.mount_table import unescape
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+OLDEST_CRIU = (4, 2)
+
+_PROC = Path("/proc")
+_CRIU_PATIENCE = 20.0
+
+# x86 lists instructions among hundreds of flags for bugs, power, virtualisation and the kernel,
+# which differ between cloud machines that would run each other's processes perfectly well.
+_X86_INSTRUCTIONS = re.compile(
+    r"""
+    (sse|avx|amx|apx).* | ssse3 | pni | mmx | fxsr | cmov | cx8 | cx16 | lahf_lm
+    | popcnt | abm | bmi[12] | adx | tbm | movbe | f16c | fma4? | xop
+    | v?aes | v?pclmulqdq | sha_ni | sha512 | sm[34] | gfni | rdrand | rdseed
+    | xsave | xsavec | xsaveopt | xgetbv1 | fsgsbase | ospke | rdtscp | rdpid
+    | rtm | clflushopt | clwb | movdiri | movdir64b | serialize | waitpkg | cmpccxadd
+    """,
+    re.VERBOSE,
+)
+# Arm lists only what processes may use, but these few are timers and mitigations.
+_ARM_NOT_INSTRUCTIONS = frozenset({"evtstrm", "cpuid", "ssbs"})
+
+# By file system: the files with the limit and the use, and the prefix of memory.stat's totals.
+_MEMORY_FILES = {
+    "cgroup2": ("memory.max", "memory.current", ""),
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def boot_id() -> str:
+    return (_PROC / "sys/kernel/random/boot_id").read_text().strip()
+
+
+def read_host(store_id: str, criu: str | None, versions: dict[str, str]) -> Host:
+    driver, gpus = read_gpus()
+    return Host(
+        arch=platform.machine(),
+        cpu_features=_cpu_features(),
+        criu=criu,
+        driver=driver,
+        gpus=gpus,
+        store=store_id,
+        versions=versions,
+    )
+
+
+def _cpu_features() -> frozenset[str]:
+    """Those that every core has, since a process may run on any."""
+    cores = []
+    for line in set((_PROC / "cpuinfo").read_text().splitlines()):
+        name, _, flags = line.partition(":")
+        if name.strip() == "flags":
+            cores.append(frozenset(filter(_X86_INSTRUCTIONS.fullmatch, flags.split())))
+        elif name.strip() == "Features":
+            cores.append(frozenset(flags.split()) - _ARM_NOT_INSTRUCTIONS)
+    return frozenset.intersection(*cores) if cores else frozenset()
+
+
+def probe_criu() -> tuple[str | None, str]:
+    """CRIU's version if it works here, or else None with the cause and the fix."""
+    if os.geteuid() != 0:
+        return None, "CRIU needs root; run the executor as root"
+    get_it = "run `decamp setup`, or install CRIU {}.{} or later".format(*OLDEST_CRIU)
+    if not (criu := shutil.which("criu")):
+        return None, f"criu is not on PATH; {get_it}"
+    try:
+        status, said = _run(criu, "--version")
+        found = re.search(r"Version: ((\d+)\.(\d+)\S*)", said)
+        if status or not found:
+            return None, f"{criu} does not give its version: {_complaint(status, said)}; {get_it}"
+        if (int(found[2]), int(found[3])) < OLDEST_CRIU:
+            return None, f"{criu} is version {found[1]}, which is too old; {get_it}"
+        # CRIU logs errors that it then gets past, so only the exit status counts.
+        status, said = _run(criu, "check", "--no-default-config")
+    except OSError as error:
+        return None, f"{criu} cannot be run: {error.strerror}; {get_it}"
+    except subprocess.TimeoutExpired:
+        return None, f"{criu} gave no answer in {_CRIU_PATIENCE:g}s; see where `criu check` hangs"
+    if status:
+        fix = "it needs a kernel with checkpoint support and, in a container, full privileges"
+        return None, f"`criu check` fails: {_complaint(status, said)}; {fix}"
+    return found[1], ""
+
+
+def _run(*command: str) -> tuple[int, str]:
+    done = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=_CRIU_PATIENCE,
+    )
+    return done.returncode, done.stdout.decode(errors="replace")
+
+
+def _complaint(status: int, said: str) -> str:
+    lines = said.strip().splitlines()
+    errors = [line for line in lines if "Error" in line]
+    return " / ".join(errors[-2:] or lines[-1:])[:300] or f"exit status {status}"
+
+
+def read_gpus() -> tuple[str | None, tuple[Gpu, ...]]:
+    """The driver's version and its cards, in its order."""
+    with _nvml():
+        driver = _or_else(None, pynvml.nvmlSystemGetDriverVersion)
+        return driver, tuple(_from_each_card(_describe))
+
+
+def gpu_free() -> dict[str, int]:
+    """Free bytes by UUID."""
+
+    def free(card: Any) -> tuple[str, int]:
+        return pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetMemoryInfo(card).free
+
+    with _nvml():
+        return dict(_from_each_card(free))
+
+
+def gpu_bytes_by_pid() -> dict[int, int]:
+    """Each process's memory on all cards together, by the id that the driver knows it by."""
+    used: Counter[int] = Counter()
+    with _nvml():
+        for processes in _from_each_card(pynvml.nvmlDeviceGetComputeRunningProcesses):
+            for process in processes:
+                used[process.pid] += process.usedGpuMemory or 0
+    return dict(used)
+
+
+def cards_by_pid() -> dict[int, set[str]]:
+    """The UUIDs of the cards on which each process has a context."""
+
+    def users(card: Any) -> tuple[str, Any]:
+        return pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+
+    cards: dict[int, set[str]] = {}
+    with _nvml():
+        for uuid, processes in _from_each_card(users):
+            for process in processes:
+                cards.setdefault(process.pid, set()).add(uuid)
+    return cards
+
+
+def mps_clients() -> set[int]:
+    """The processes that reach a card through the MPS server."""
+    with _nvml():
+        cards = _from_each_card(pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
+        return {process.pid for processes in cards for process in processes}
+
+
+def _describe(card: Any) -> Gpu:
+    memory = _or_else(None, pynvml.nvmlDeviceGetMemoryInfo, card)
+    mig = _or_else(None, pynvml.nvmlDeviceGetMigMode, card)
+    minor = _or_else(None, pynvml.nvmlDeviceGetMinorNumber, card)
+    return Gpu(
+        uuid=pynvml.nvmlDeviceGetUUID(card),
+        chip=pynvml.nvmlDeviceGetName(card),
+        memory=memory.total if memory else 0,
+        mig=bool(mig) and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
+        minor=minor if Path(f"/dev/nvidia{minor}").is_char_device() else None,
+    )
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[None]:
+    """NVML for one question. Held open, it would keep the driver from being upgraded.
+
+    Where it cannot start, every call inside fails, which reads as a machine without cards.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            pynvml.nvmlInit()
+            stack.callback(_or_else, None, pynvml.nvmlShutdown)
+        except pynvml.NVMLError as error:
+            log.debug("no NVML: %s", error)
+        yield
+
+
+def _from_each_card(read: Callable[[Any], T]) -> Iterator[T]:
+    """A card that has fallen off the bus is left out, and hides none of the others."""
+    for index in range(_or_else(0, pynvml.nvmlDeviceGetCount)):
+        try:
+            yield read(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            log.debug("GPU %d does not answer: %s", index, error)
+
+
+def _or_else(default: object, ask: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return ask(*arguments)
+    except pynvml.NVMLError:
+        return default
+
+
+def host_free(pid: int) -> int:
+    """The bytes that this process could still take, from the machine and within its cgroups."""
+    free = _figures(_PROC / "meminfo")["MemAvailable:"] * 1024
+    for kind, folder in _memory_cgroups(pid):
+        limit_file, use_file, total = _MEMORY_FILES[kind]
+        with contextlib.suppress(OSError, ValueError):  # No controller here, or a limit of `max`.
+            limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
+            # The page cache counts as used, but gives way.
+            stat = _figures(folder / "memory.stat")
+            cache = stat.get(f"{total}active_file", 0) + stat.get(f"{total}inactive_file", 0)
+            free = min(free, max(0, limit - use + cache))
+    return free
+
+
+def _memory_cgroups(pid: int) -> Iterator[tuple[str, Path]]:
+    """The process's cgroup and all above it that can be seen: any of them may set the limit."""
+    try:
+        memberships = os.fsdecode((_PROC / str(pid) / "cgroup").read_bytes()).splitlines()
+    except OSError:
+        return
+    groups = {}
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if not controllers or "memory" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in os.fsdecode((_PROC / "self/mountinfo").read_bytes()).rstrip("\n").split("\n"):
+        mount, _, filesystem = line.partition(" - ")
+        root, mount_point = (Path(unescape(it)) for it in os.fsencode(mount).split(b" ")[3:5])
+        kind = filesystem.partition(" ")[0]
+        if kind in groups and groups[kind].is_relative_to(root):
+            group = groups[kind].relative_to(root)
+            yield from ((kind, mount_point / each) for each in (group, *group.parents))
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

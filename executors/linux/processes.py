@@ -1,0 +1,235 @@
+"""Processes as /proc shows them. Any may vanish between two looks."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from decamp.executors.linux.init import PR_SET_PDEATHSIG, call
+
+_PROC = Path("/proc")
+_FORKED = 0x40
+_CAP_SYS_RESOURCE = 24
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    parent: int
+    started: int
+    """With the pid and the boot, it names a process for good."""
+    dead: bool
+    forked: bool
+    """It has run no program of its own since its fork."""
+
+    @classmethod
+    def parse(cls, stat: bytes) -> "Process":
+        fields = stat.rpartition(b")")[2].split()
+        # A zombie's other threads may still run, and hold its memory, ports and cards.
+        dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+        forked = bool(int(fields[6]) & _FORKED)
+        return cls(int(stat.partition(b" ")[0]), int(fields[1]), int(fields[19]), dead, forked)
+
+
+def read(pid: int, name: str) -> bytes:
+    """A file under /proc/PID, or nothing if it cannot be had."""
+    try:
+        return (_PROC / str(pid) / name).read_bytes()
+    except OSError:
+        return b""
+
+
+def look(pid: int) -> Process | None:
+    stat = read(pid, "stat")
+    return Process.parse(stat) if stat else None
+
+
+def alive(pid: int) -> bool:
+    process = look(pid)
+    return process is not None and not process.dead
+
+
+def remembered(stat_copy: Path) -> int | None:
+    """The pid in a copy of /proc/PID/stat from this boot, while it still means that process."""
+    try:
+        was = Process.parse(stat_copy.read_bytes())
+    except (OSError, ValueError, IndexError):
+        return None
+    now = look(was.pid)
+    return was.pid if now and now.started == was.started else None
+
+
+def census() -> list[Process]:
+    seen = (look(int(entry.name)) for entry in os.scandir(_PROC) if entry.name.isdigit())
+    return [process for process in seen if process]
+
+
+def family(root: int | None, among: Sequence[Process] | None = None) -> list[int]:
+    """A process and its descendants, parents first, without the dead."""
+    if root is None:
+        return []
+    everyone = census() if among is None else among
+    children = defaultdict(list)
+    for process in everyone:
+        children[process.parent].append(process)
+    found = [process for process in everyone if process.pid == root]
+    for process in found:
+        found += children.pop(process.pid, [])
+    return [process.pid for process in found if not process.dead]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_descendants(subreaper: int) -> None:
+    """Return only when all are gone. None escapes, since orphans fall to the subreaper."""
+    while pids := [pid for pid in family(subreaper) if pid != subreaper]:
+        send(pids, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def die_with_parent() -> None:
+    """For `preexec_fn`: a helper must not go on working on a job that has passed to other hands."""
+    call("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def favour(pid: int) -> None:
+    """For a helper on one thread that a job waits for, while our other threads fill every core."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, -10)
+
+
+def status(pid: int, thread: int | None = None) -> dict[str, str]:
+    text = read(pid, f"task/{thread}/status" if thread else "status").decode(errors="replace")
+    pairs = (line.partition(":") for line in text.split("\n"))
+    return {name: value.strip() for name, _, value in pairs if name}
+
+
+def threads(pid: int) -> list[int]:
+    return [int(entry.name) for entry in entries(pid, "task")]
+
+
+def threads_named(pid: int, prefix: bytes) -> list[int]:
+    """The first thread is never one, since it is named after the program."""
+    others = (thread for thread in threads(pid) if thread != pid)
+    return [it for it in others if read(pid, f"task/{it}/comm").startswith(prefix)]
+
+
+def is_still(pid: int, only: Iterable[int] | None = None) -> bool:
+    """Whether no thread of it, or none of these, can run: a stop takes a moment to arrive."""
+    return all(_state(pid, thread) in "TtZX" for thread in only or threads(pid))
+
+
+def cpu_ticks(pid: int) -> int:
+    return sum(map(int, read(pid, "stat").rpartition(b")")[2].split()[11:13]))
+
+
+def await_still(pid: int, deadline: float) -> None:
+    while time.monotonic() < deadline and not is_still(pid):
+        time.sleep(0.001)
+
+
+def await_exit(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid)) as process:
+        select.select([process], [], [])
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has stopped it. A thread that is being traced does not show that."""
+    states = (_state(pid, thread) for thread in threads(pid))
+    return next((state for state in states if state != "t"), "") == "T"
+
+
+def _state(pid: int, thread: int) -> str:
+    return status(pid, thread).get("State", "X")[0]
+
+
+def may_read_all_limits() -> bool:
+    """Without this capability, as in many containers, only its user reads a process's limits."""
+    return bool(int(status(os.getpid())["CapEff"], 16) >> _CAP_SYS_RESOURCE & 1)
+
+
+def inner_pid(pid: int) -> int:
+    """The pid that a process knows itself by, which a move does not change."""
+    return int(status(pid).get("NSpid", str(pid)).split()[-1])
+
+
+def resident_bytes(pid: int) -> int:
+    """The memory that an image of it would hold."""
+    fields = status(pid)
+    return sum(int(fields.get(name, "0").split()[0]) for name in ("RssAnon", "RssShmem")) * 1024
+
+
+def entries(pid: int, folder: str) -> list[Path]:
+    try:
+        return list((_PROC / str(pid) / folder).iterdir())
+    except OSError:
+        return []
+
+
+def descriptors(pid: int) -> dict[int, str]:
+    targets = {}
+    for link in entries(pid, "fd"):
+        with contextlib.suppress(OSError):
+            targets[int(link.name)] = str(link.readlink())
+    return targets
+
+
+def open_files(pid: int) -> set[str]:
+    return set(descriptors(pid).values())
+
+
+def working_folder(pid: int) -> str:
+    try:
+        return str((_PROC / str(pid) / "cwd").readlink())
+    except OSError:
+        return ""
+
+
+def mappings(pid: int) -> set[tuple[str, str]]:
+    """The permissions and path of each mapping that has a name."""
+    lines = (os.fsdecode(line).split(None, 5) for line in read(pid, "maps").split(b"\n"))
+    return {(fields[1], fields[5]) for fields in lines if len(fields) == 6}
+
+
+def catches(pid: int, number: int) -> bool:
+    return bool(int(status(pid).get("SigCgt", "0"), 16) & _bit(number))
+
+
+def blocks(pid: int, number: int) -> bool:
+    """Whether all its threads hold this signal back, and that seems to be meant.
+
+    Shells and libraries block every signal at once around a fork, which promises nothing.
+    """
+    tids = threads(pid)
+    blocked = [int(status(pid, thread).get("SigBlk", "0"), 16) for thread in tids]
+    awaited = [_awaited(pid, thread) for thread in tids]
+    if not all((one | other) & _bit(number) for one, other in zip(blocked, awaited, strict=True)):
+        return False
+    blanket = _bit(signal.SIGSEGV) | _bit(signal.SIGCHLD) | _bit(signal.SIGWINCH)
+    selective = any(mask & blanket != blanket for mask in blocked)
+    return selective or any(awaited) or "anon_inode:[signalfd]" in open_files(pid)
+
+
+def _bit(number: int) -> int:
+    return 1 << (number - 1)
+
+
+def _awaited(pid: int, thread: int) -> int:
+    """The set that a thread is in `sigwait` for. The kernel shows it as unblocked meanwhile."""
+    if b"sigtimedwait" not in read(pid, f"task/{thread}/wchan"):
+        return 0
+    try:
+        address = int(read(pid, f"task/{thread}/syscall").split()[1], 16)
+        with (_PROC / str(pid) / "mem").open("rb", buffering=0) as memory:
+            return int.from_bytes(os.pread(memory.fileno(), 8, address), "little")
+    except (OSError, IndexError, OverflowError):
+        return 0

@@ -1,0 +1,54 @@
+"""Descriptors for paths that a user controls, which no later link or rename can redirect."""
+
+import contextlib
+import ctypes
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from decamp.events.model import Owner
+from decamp.executors.linux import as_user
+
+_OPENAT2 = 437
+_AT_FDCWD = -100
+_NO_MAGICLINKS, _IN_ROOT = 0x02, 0x10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Handle:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.path = Path(f"/proc/self/fd/{descriptor}")
+        """A name for it that system calls take."""
+
+    @property
+    def real(self) -> Path:
+        return self.path.readlink()
+
+
+@contextlib.contextmanager
+def opened(
+    path: Path | str, flags: int = os.O_PATH, *, root: Path | None = None, by: Owner | None = None
+) -> Iterator[Handle]:
+    """Open a path as if `root` were `/`, with the rights of `by`."""
+    with contextlib.ExitStack() as stack:
+        start = _AT_FDCWD
+        if root:
+            stack.callback(os.close, start := os.open(root, os.O_PATH))
+        with as_user.of(by):
+            stack.callback(os.close, descriptor := _open(os.fsencode(path), flags, start))
+        yield Handle(descriptor)
+
+
+def _open(path: bytes, flags: int, start: int) -> int:
+    resolve = _NO_MAGICLINKS | (0 if start == _AT_FDCWD else _IN_ROOT)
+    how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, resolve)
+    for _ in range(100):  # A rename anywhere on the machine makes the kernel unsure of a `..`.
+        result: int = _libc.syscall(_OPENAT2, start, path, how, ctypes.c_size_t(ctypes.sizeof(how)))
+        if result >= 0:
+            return result
+        if (number := ctypes.get_errno()) != errno.EAGAIN:
+            break
+    raise OSError(number, os.strerror(number), os.fsdecode(path))

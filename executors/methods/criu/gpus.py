@@ -1,0 +1,184 @@
+"""The GPU's part in a save and a restore by CRIU."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from decamp.events.commands import Prepare
+from decamp.events.compatibility import gpu_map, refuse_dump, refuse_restore
+from decamp.events.manifest import Manifest
+from decamp.events.model import JobSpec
+from decamp.events.reports import Blame, Failure
+from decamp.events.unsupported import INSTEAD, Obstacle, obstructed
+from decamp.executors.cuda import cuda_threads, gpu_devices, nccl
+from decamp.executors.isolation import visible_gpus
+from decamp.executors.linux import inventory, processes
+from decamp.executors.methods.criu import memory
+from decamp.executors.protocol.failures import Failed, heed
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import Site
+
+_OPENER_PATIENCE = 2.0
+"""How long to wait for a process that is starting CUDA, or for one run of `nvidia-smi`."""
+_RELEASE_PATIENCE = 5.0
+_MOST_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Suspended:
+    pids: list[int]
+    """The CUDA processes, none of which is on its card any more."""
+    staging: Mapping[int, set[int]]
+    """By pid, where the mappings that hold its GPU memory begin."""
+
+
+class Gpus:
+    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
+        self._job, self._order, self._site = job, order, site
+        self._remap: dict[str, str] = {}
+        self._own_gpus_only = False
+        if order.spec.pre_stop and job.record.gpus:  # The hook will destroy what shows the ranks.
+            self._note_shared_card(nccl.find_ranks(job.pids()))
+
+    def check(self) -> int:
+        """Raise if the job must not be suspended. Return the GPU memory that it holds."""
+        self._check_nccl()
+        gpus, pids = self._job.record.gpus, self._job.pids()
+        by_pid = inventory.gpu_bytes_by_pid() if gpus else {}
+        gpu_bytes = sum(by_pid.get(pid, 0) for pid in pids)
+        found: list[Obstacle] = ["mps"] if gpus and inventory.mps_clients() & set(pids) else []
+        free = min(map(inventory.host_free, (os.getpid(), *pids[:1])))
+        host = self._site.host
+        heed(refuse_dump(host, gpus, obstacles=found, gpu_bytes=gpu_bytes, host_free=free))
+        return gpu_bytes
+
+    def suspend(self) -> Suspended:
+        job = self._job
+        with job.gate:
+            job.insist_on_lease()
+            self._await_openers()
+        self._check_nccl()  # A job that is starting may have come that far meanwhile.
+        mapped = {pid: memory.starts(pid) for pid in job.pids()} if job.record.gpus else {}
+        pids = job.suspend_gpu(self._await_closing)
+        # What the driver has just mapped is its staging buffer.
+        staging = {pid: memory.starts(pid) - mapped.get(pid, set()) for pid in pids}
+        self._release_children()
+        return Suspended(pids, staging)
+
+    def _note_shared_card(self, ranks: Sequence[nccl.Rank]) -> None:
+        if nccl.share_a_card(self._order.spec, ranks):
+            self._job.cuda.ranks_on_one_card = [rank.pid for rank in ranks]
+
+    def _check_nccl(self) -> None:
+        job = self._job
+        pids = job.pids() if job.record.gpus else []
+        self._note_shared_card(ranks := nccl.find_ranks(pids))
+        if sharing := [pid for pid in job.cuda.ranks_on_one_card if pid in pids]:
+            heed(obstructed("nccl_shared_card", _named(sharing)))
+        if obstacle := nccl.obstacle(self._order.spec, ranks, after_hook=True):
+            heed(obstructed(obstacle, _named(rank.pid for rank in ranks)))
+
+    def _await_openers(self) -> None:
+        """Raise unless the driver can suspend every process that has opened a device itself."""
+        job, give_up = self._job, time.monotonic() + _OPENER_PATIENCE
+        while openers := _openers(job.pids()):
+            known = job.cuda.find(openers) if job.record.gpus else []
+            if not (unknown := [pid for pid in openers if pid not in known]):
+                return
+            if time.monotonic() > give_up:
+                raise _in_use(unknown)
+            time.sleep(0.05)
+
+    def _await_closing(self) -> None:
+        """Another process may have opened a device during the suspend, as `nvidia-smi` does."""
+        give_up = time.monotonic() + _OPENER_PATIENCE
+        while openers := _openers(self._job.pids()):
+            if time.monotonic() > give_up:
+                raise _in_use(openers)
+            time.sleep(0.05)
+
+    def _release_children(self) -> None:
+        """It follows the suspend, when a CUDA process has no device left to pass to a new child."""
+        give_up = time.monotonic() + _RELEASE_PATIENCE
+        while holders := gpu_devices.holders(self._job.pids()):
+            if openers := [holder.pid for holder in holders if holder.opened]:
+                raise _in_use(openers, just_now=True)
+            for holder in holders:
+                _release(holder.pid, last_try=time.monotonic() > give_up)
+
+    def before_restore(self, manifest: Manifest, *, on_gpu: bool) -> None:
+        """Raise if the cards have no room. It comes before the sandbox is built."""
+        job, image, host = self._job, self._order.image, self._site.host
+        if image and job.record.gpus:
+            heed(refuse_restore(image, host, job.record.gpus, gpu_free=inventory.gpu_free()))
+        self._own_gpus_only = manifest.origin.own_gpus_only and not self._site.drill
+        if self._own_gpus_only:  # An engine of the first release drops this field from `image`.
+            heed(refuse_restore(manifest.image(""), host, job.record.gpus))
+            job.cuda.hidden_devices = visible_gpus.other_devices(job.record.gpus, host)
+        if on_gpu and not self._site.drill:
+            self._remap = gpu_map(manifest.origin, host, job.record.gpus)
+            with job.gate:
+                job.cuda.warm()
+
+    def restored(self, pids: list[int]) -> None:
+        """These are the CUDA processes that CRIU has brought back, still stopped."""
+        if self._own_gpus_only:
+            visible_gpus.hide_others(self._job.record.gpus, self._site.host)
+        self._job.cuda.held = [] if self._site.drill else pids
+        self._job.restored_cuda = bool(self._job.cuda.held)
+
+    def resume(self) -> None:
+        """Let the restored job run, on its present cards."""
+        self._job.thaw(self._remap)
+
+
+def obstacles(spec: JobSpec, pids: Sequence[int], gpu_bytes: Mapping[int, int]) -> list[Failure]:
+    """For each heartbeat, so without calling CUDA. `gpu_bytes` is by pid."""
+    found = []
+    ranks = nccl.find_ranks(pids) if spec.gpus else []
+    if obstacle := nccl.obstacle(spec, ranks, after_hook=False):
+        found.append(obstructed(obstacle, _named(rank.pid for rank in ranks)))
+    openers = _openers(pids)
+    if spec.gpus:
+        openers = [pid for pid in openers if not (pid in gpu_bytes or cuda_threads.of_driver(pid))]
+    if lasting := [pid for pid in openers if _age(pid) > _OPENER_PATIENCE]:
+        found.append(obstructed("forked_gpu", _named(lasting)))
+    return found
+
+
+def _release(pid: int, *, last_try: bool) -> None:
+    try:
+        gpu_devices.release(pid)
+    except OSError as error:  # It may have exited, or been about to exec.
+        if last_try and processes.alive(pid):
+            message = (
+                f"{_named([pid])} has inherited the GPU's devices, which cannot be closed: "
+                f"{error.strerror}; detach any debugger, start it with `spawn`, or {INSTEAD}"
+            )
+            raise Failed("forked_gpu", message) from None
+        time.sleep(0.01)
+
+
+def _in_use(pids: Sequence[int], *, just_now: bool = False) -> Failed:
+    """A process that has loaded CUDA may only be slow to start it."""
+    failure = obstructed("forked_gpu", _named(pids))
+    starting = just_now or all(b"/libcuda.so" in processes.read(pid, "maps") for pid in pids)
+    return Failed(failure.code, failure.message, Blame.PASSING if starting else Blame.NODE)
+
+
+def _openers(pids: Iterable[int]) -> list[int]:
+    return [holder.pid for holder in gpu_devices.holders(pids) if holder.opened]
+
+
+def _age(pid: int) -> float:
+    process, now = processes.look(pid), time.clock_gettime(time.CLOCK_BOOTTIME)
+    return now - process.started / os.sysconf("SC_CLK_TCK") if process else 0.0
+
+
+def _named(pids: Iterable[int]) -> str:
+    """Name processes by the pids that the job itself sees."""
+    names = [
+        f"{processes.status(pid).get('Name')} (pid {processes.inner_pid(pid)})" for pid in pids
+    ]
+    return ", ".join(names[:_MOST_NAMED]) + (" and others" if names[_MOST_NAMED:] else "")

@@ -1,0 +1,64 @@
+"""Huge pages for the mappings that a restore is about to fill.
+
+Half of a restore's time would go on faulting in small pages. Only a process can advise the kernel
+of its own mappings, so the advice is added to CRIU's record of them, and CRIU gives it.
+"""
+
+import bisect
+import itertools
+import mmap
+from collections import defaultdict
+from pathlib import Path
+
+from decamp.events.manifest import Manifest
+from decamp.executors.methods.criu import memory, protobuf
+
+_LEAST = 8 * 1024**2
+_FULL = 0.95
+"""A mapping that is any emptier might take much more memory than it did."""
+
+_MAPPING = 14
+_START, _END, _ADVICE = 1, 2, 9
+_HUGE, _NOT_HUGE = 1 << 14, 1 << 15
+
+
+def advise(images: Path, manifest: Manifest) -> None:
+    if not available():  # CRIU gives up a restore whose advice the kernel refuses.
+        return
+    for inner_pid, chunks in _filled(manifest).items():
+        path = images / f"mm-{inner_pid}.img"
+        starts = [start for start, _ in chunks]
+        below = [0, *itertools.accumulate(size for _, size in chunks)]
+        parts = []
+        for number, value, encoded in protobuf.fields(protobuf.read(path)):
+            if number == _MAPPING and isinstance(value, bytes):
+                mapping = protobuf.numbers(value)
+                start, end, advice = mapping[_START], mapping[_END], mapping.get(_ADVICE, 0)
+                first, last = (below[bisect.bisect_left(starts, at)] for at in (start, end))
+                if last - first >= max(_LEAST, _FULL * (end - start)) and not advice & _NOT_HUGE:
+                    advised = value + protobuf.field(_ADVICE, advice | _HUGE)
+                    encoded = protobuf.field(_MAPPING, advised)
+            parts.append(encoded)
+        protobuf.write(path, b"".join(parts))
+
+
+def available() -> bool:
+    try:
+        with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as probe:
+            probe.madvise(mmap.MADV_HUGEPAGE)
+    except OSError:
+        return False
+    return True
+
+
+def _filled(manifest: Manifest) -> dict[int, list[tuple[int, int]]]:
+    """By process, the address and size of each chunk that will be written, in order."""
+    filled = defaultdict(list)
+    for stream in manifest.streams:
+        if stream.kind == "range":
+            inner_pid, at = memory.parse_name(stream.name)
+            for chunk in stream.chunks:
+                if chunk.key:
+                    filled[inner_pid].append((at, chunk.size))
+                at += chunk.size
+    return {inner_pid: sorted(chunks) for inner_pid, chunks in filled.items()}

@@ -1,0 +1,225 @@
+"""The `criu` method: the job's processes, with their GPU memory, exactly as they were."""
+
+import contextlib
+import ipaddress
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from decamp.events.commands import Prepare
+from decamp.events.manifest import Manifest
+from decamp.events.reports import Blame
+from decamp.events.values import Model, format_size
+from decamp.executors.images import transfer
+from decamp.executors.images.store import Store
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import processes
+from decamp.executors.methods.criu import (
+    capabilities,
+    hugepages,
+    memory,
+    page_server,
+    path_checks,
+    preflight,
+    program,
+    rseq,
+    sockets,
+    xsave,
+)
+from decamp.executors.methods.criu.connections import Connections
+from decamp.executors.methods.criu.gpus import Gpus
+from decamp.executors.methods.criu.open_files import OpenFiles
+from decamp.executors.methods.criu.process_state import ProcessState
+from decamp.executors.methods.method import Capture, Method, Take
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes import trees
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import Site
+
+_WORTH_A_REMARK = 256 * 1024**2
+_SHM = ".decamp-shm"
+
+
+class _Layout(Model):
+    """Processes by the pids that they know themselves by."""
+
+    main: int
+    cuda: list[int]
+    paths: list[str]
+    own_shm: bool
+    log: str
+    """As CRIU knows it. Empty if no process had it open."""
+
+
+class Transparent(Method):
+    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
+        super().__init__(job, order, site)
+        self._gpus = Gpus(job, order, site)
+        self._files = OpenFiles(job, order, site, self._place)
+        self._processes = ProcessState(job, self._place)
+        self._connections = Connections()
+
+    def capture(self, take: Take) -> Capture:
+        job = self._job
+        gpu_bytes = self._gpus.check()
+        preflight.before_dump(job.pids())
+        if not (self._site.criu and sandbox.ROOT.exists()):
+            message = "the job was started without a sandbox; use the application method"
+            raise Failed("no_criu", message)
+        self._files.before_dump()
+        with job.gpu_processes_running():
+            suspended = self._gpus.suspend()
+        with job.gate:  # Not sooner: GPU work may need the network to come to rest.
+            job.network.down()
+        job.before_dump()
+        try:
+            self._dump(self._site.criu, take, suspended.staging)
+        finally:
+            self._files.after_dump()
+        job.watch.lap("criu")
+        of_processes = self._processes.describe()
+        preflight.after_dump(job.pids())
+        path_checks.confine_sockets(job.folder.spool / program.IMAGES, job.pids())
+        connections = Connections.read(job.pids(), self._address(self._order.member.rank))
+        connections.write_to(job.folder.spool)
+        layout = self._describe(suspended.pids)
+        of_files = self._files.describe()
+        additions, surroundings = self._place.pack()
+        if layout.own_shm:
+            additions.append(partial(trees.add, _SHM, sandbox.SHM, None, ()))
+        job.watch.lap("describe")
+        fields = layout.model_dump() | of_processes | of_files | surroundings
+        return Capture(job.folder.data, job.folder.spool, gpu_bytes, fields, additions, job.pids())
+
+    def _describe(self, on_gpu: Sequence[int]) -> _Layout:
+        pids, log = self._job.pids(), Path(self._spec.log).resolve()
+        names = {path for pid in pids for path in processes.open_files(pid)}
+        return _Layout(
+            main=self._job.main,
+            cuda=list(map(processes.inner_pid, on_gpu)),
+            paths=preflight.held_paths(pids),
+            own_shm=sandbox.has_own_shm(),
+            log=next((path for path in names if sandbox.outside(path) == str(log)), ""),
+        )
+
+    def _address(self, rank: int) -> str | None:
+        addresses = self._spec.addresses
+        return str(ipaddress.ip_interface(addresses[rank]).ip) if addresses else None
+
+    def _dump(self, binary: str, take: Take, staging: Mapping[int, set[int]]) -> None:
+        job, version = self._job, self._site.host.criu or ""
+        options = self._processes.dump_options()
+
+        def divert(server: page_server.PageServer) -> None:
+            ranges = [each for pid in job.pids() for each in memory.find(pid, staging.get(pid, ()))]
+            server.serve(ranges)
+            job.watch.lap("freeze")
+            take(ranges, server.check)
+
+        if not page_server.speaks(version):
+            known = " or ".join(page_server.VERSIONS)
+            job.watch.remark = f"the parallel path needs CRIU {known}, not {version}"
+            program.dump(job, binary, options)
+            return
+        program.dump(job, binary, options, divert)
+        slow = sum(path.stat().st_size for path in job.folder.spool.glob("*/pages-*.img"))
+        if slow >= _WORTH_A_REMARK:
+            job.watch.remark = (
+                f"{format_size(slow)} of memory moved on one thread: "
+                "it is shared between processes, read-only, swapped out or scattered"
+            )
+
+    def release(self) -> None:
+        self._job.thaw()
+
+    def load(self, store: Store, manifest: Manifest) -> None:
+        job, layout = self._job, _Layout.model_validate(manifest.layout)
+        assert self._site.criu
+        self._gpus.before_restore(manifest, on_gpu=bool(layout.cuda))
+        self._files.check(manifest)
+        job.watch.lap("check")
+        self._lay_out(store, manifest, layout)
+        job.watch.lap("files")
+        self._files.amend(manifest)
+        hugepages.advise(job.folder.data / program.IMAGES, manifest)
+        capabilities.limit(job.folder.data / program.IMAGES)
+        with contextlib.ExitStack() as stack:
+            logs = self._replace_log(layout, stack)
+            path_checks.refuse_links(job.folder.data / program.IMAGES, set(layout.paths), logs)
+            path_checks.admit_sockets(job.folder.data / program.IMAGES, self._spec.owner)
+            stack.enter_context(self._files.provided(manifest))
+            terminals = stack.enter_context(self._processes.provided(manifest, self._spec.owner))
+            inherited = logs | terminals
+            program.restore(job, self._site.criu, partial(self._fill, store, manifest), inherited)
+            given = [processes.descriptors(os.getpid())[fd] for fd in inherited.values()]
+        job.expect_frozen(restored=True)
+        pids = job.by_inner_pid()
+        if not pids.keys() >= {1, *layout.cuda}:
+            raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
+        preflight.before_activation(pids.values(), layout.paths, given)
+        job.main = layout.main
+        self._processes.restored(manifest)
+        xsave.adapt(pids.values())
+        xsave.check_signal_stacks(pids.values(), job.folder.data / program.IMAGES)
+        shutil.rmtree(job.folder.data / program.IMAGES)
+        self._gpus.restored([pids[inner] for inner in layout.cuda])
+        self._place.watch()
+        job.watch.lap("criu")
+
+    def _lay_out(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
+        """Put in place all that CRIU will look for."""
+        job, owner = self._job, self._spec.owner
+        rest = trees.without(self._place.unpack(store, manifest), {_SHM})
+        transfer.download(store, rest, job.folder.data, owner)
+        self._connections = Connections.take_from(job.folder.data)
+        if manifest.job != self._order.member.job:
+            self._connections.keep_only(())
+        elif not manifest.final:  # Any peer outside the gang has seen the job go further.
+            self._connections.keep_only(set(map(self._address, range(self._spec.members))))
+        sandbox.open_log(self._spec).close()  # Its folder may be one that has only now arrived.
+        self._make_handshake_folders()
+        self._place.build(layout.own_shm)
+        if changed := self._place.runtime.changed_files():
+            message = f"its root file system has changed: {', '.join(changed[:5])}"
+            raise Failed("files_changed", message, Blame.CHANGED)
+        if layout.own_shm:
+            trees.Tree(store, manifest, _SHM).download(sandbox.SHM, owner)
+        here = self._address(self._order.member.rank) or self._site.address
+        with job.network.entered():
+            moved = sockets.readdress(job.folder.data / program.IMAGES, here)
+            sockets.free_ports(job.folder.data / program.IMAGES)
+        self._place.remark(", ".join(moved[:5]))
+        sockets.rename_cudas(job.folder.data / program.IMAGES)
+
+    def _replace_log(self, layout: _Layout, stack: contextlib.ExitStack) -> dict[str, int]:
+        """A replica's processes were writing to another job's."""
+        if not layout.log or sandbox.outside(layout.log) == os.path.realpath(self._spec.log):
+            return {}
+        confined = not self._spec.bundle and Path(layout.log).is_relative_to(sandbox.ROOT)
+        return {layout.log: stack.enter_context(sandbox.open_log(self._spec, confined)).fileno()}
+
+    def _fill(self, store: Store, manifest: Manifest) -> None:
+        job = self._job
+        job.watch.lap("criu")
+        self._place.runtime.restored()
+        pids, sinks = job.by_inner_pid(), {}
+        rseq_areas = cache(partial(rseq.areas, job.folder.data / program.IMAGES))
+        for stream in manifest.streams:
+            if stream.kind == "range":
+                inner_pid, start = memory.parse_name(stream.name)
+                pid = pids[inner_pid]
+                sinks[stream.name] = memory.Range(
+                    pid, inner_pid, start, stream.size, spared=rseq_areas(pid)
+                )
+        transfer.fill(store, manifest, sinks)
+        job.watch.lap("memory")
+
+    def activate(self) -> None:
+        job = self._job
+        with job.gate:
+            self._connections.revive(job.by_inner_pid(), job.network)
+            self._place.keep()
+            self._gpus.resume()
+        job.watch.lap("resume")

@@ -1,0 +1,117 @@
+"""The files that a job's processes hold open or mapped, which CRIU opens again by their paths.
+
+Where a path no longer leads to the file that was open, CRIU is given the image's copy in its place.
+The copy is then deleted, so the processes hold it like any file that has been replaced.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from decamp.events.commands import Prepare
+from decamp.events.manifest import Manifest
+from decamp.events.values import Model
+from decamp.executors.files import contents
+from decamp.executors.files.mounts import Mounts
+from decamp.executors.images.store import open_store
+from decamp.executors.isolation import sandbox
+from decamp.executors.methods.criu import (
+    deleted_files,
+    described_files,
+    link_remap,
+    program,
+    protobuf,
+)
+from decamp.executors.runtimes.environment import Place
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import Site
+
+_FILE = 3
+_NAME, _SIZE = 6, 8
+
+
+class _Layout(Model):
+    links: dict[str, str]
+
+
+class OpenFiles:
+    def __init__(self, job: Job, order: Prepare, site: Site, place: Place) -> None:
+        self._job, self._owner, self._site, self._place = job, order.spec.owner, site, place
+        self._links: dict[str, str] = {}
+        self._copies: dict[str, Path] = {}
+        """By the host's path that each stands in for, relative to the handshake folder."""
+
+    def before_dump(self) -> None:
+        """While the job still runs."""
+        self._place.files.prepare_save(self._job.pids())
+
+    def after_dump(self) -> None:
+        """Also after one that failed."""
+        images, made = self._job.folder.spool / program.IMAGES, link_remap.collect(self._job.pids())
+        try:
+            if (images / "inventory.img").exists():  # CRIU writes it last.
+                nameless = [link for link, name in made.items() if not name]
+                deleted_files.carry(images, nameless, self._owner)
+        finally:
+            for link in made:
+                Path(link).unlink(missing_ok=True)
+        self._links = {sandbox.outside(k): sandbox.outside(v) for k, v in made.items() if v}
+
+    def describe(self) -> dict[str, JsonValue]:
+        """What to add to the manifest's layout."""
+        return _Layout(links=self._links).model_dump()
+
+    def check(self, manifest: Manifest) -> None:
+        self._place.remark(described_files.check(manifest, self._owner))
+
+    def amend(self, manifest: Manifest) -> None:
+        """Change CRIU's record of the files, once the sandbox is built."""
+        plan = self._place.files.plan
+        if plan.private:
+            self._fetch_copies(manifest)
+        if plan.private or plan.as_found:
+            mounts, path = Mounts(), self._job.folder.data / program.IMAGES / "files.img"
+            records = [self._amended(each, mounts) for each in protobuf.read_all(path)]
+            protobuf.write_all(path, records)
+
+    @contextlib.contextmanager
+    def provided(self, manifest: Manifest) -> Iterator[None]:
+        """Around CRIU's restore."""
+        folder = self._job.folder
+        copies = deleted_files.provide(folder.data / program.IMAGES, folder.handshake)
+        with link_remap.provided(_Layout.model_validate(manifest.layout).links, self._owner):
+            yield
+        for copy in (*copies, *(folder.handshake / each for each in self._copies.values())):
+            copy.unlink(missing_ok=True)
+
+    def _fetch_copies(self, manifest: Manifest) -> None:
+        """Each keeps its name, by which programs find a library among their mappings."""
+        site, folder, private = (
+            self._site,
+            self._job.folder.handshake,
+            self._place.files.plan.private,
+        )
+        for entry in private:
+            self._copies[entry.path] = Path(deleted_files.new_folder(), Path(entry.path).name)
+            (folder / self._copies[entry.path].parent).mkdir()
+        files = {str(folder / self._copies[each.path]): each for each in private}
+        contents.download(open_store(site.store, site.access), manifest, files, None)
+        for path, entry in files.items():
+            Path(path).chmod(entry.mode & 0o777)
+            os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
+            for each in (path, Path(path).parent):
+                os.chown(each, self._owner.uid, self._owner.gid)
+
+    def _amended(self, entry: bytes, mounts: Mounts) -> bytes:
+        record = protobuf.part(entry, _FILE)
+        name = os.fsdecode(protobuf.part(record, _NAME))
+        path = mounts.on_host(name) if name else None
+        if copy := self._copies.get(path or ""):
+            inside = deleted_files.HANDSHAKE / copy
+            return protobuf.replace(entry, _FILE, protobuf.replace(record, _NAME, bytes(inside)))
+        if path in self._place.files.plan.as_found:
+            return protobuf.replace(entry, _FILE, protobuf.without(record, _SIZE))
+        return entry

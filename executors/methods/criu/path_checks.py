@@ -1,0 +1,185 @@
+"""What CRIU is about to open, make and remove by path, as root, looked over before it does.
+
+CRIU follows no link (see `symlinks`). So sockets are given their real paths, and a link on any
+other path is refused here, where the message can name it.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import starmap
+from pathlib import Path
+
+from decamp.events.manifest import escape
+from decamp.events.model import Owner
+from decamp.events.reports import Blame
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import as_user, processes, tcp
+from decamp.executors.linux.descriptors import opened
+from decamp.executors.methods.criu import protobuf
+from decamp.executors.protocol.failures import Failed
+
+_FILE, _UNIX_SOCKET = 3, 16
+_FILE_FLAGS, _FILE_NAME = 2, 6
+_SOCKET_INODE, _SOCKET_FLAGS, _SOCKET_NAME = 2, 6, 11
+_SOCKET_RIGHTS, _SOCKET_FOLDER, _SOCKET_DELETED = 13, 14, 15
+_SIOCUNIXFILE = 0x89E0
+_LONGEST_NAME = 107
+_ANOTHERS = 1
+"""A socket that the job only sends to."""
+_SHORTCUTS = sandbox.HOME / "sockets"
+"""Our own links, to folders whose real paths are too long for a socket's name."""
+_DELETED_SOCKET = sandbox.HOME / "deleted-socket"
+"""For one whose folder is closed to the owner. Nothing can reach it by its name anyway."""
+
+
+def confine_sockets(images: Path, pids: Iterable[int]) -> None:
+    """After a dump. CRIU binds a socket by the host's paths, among which a container's are not.
+
+    Such a one would come back where no client finds it, so it is given its name under ROOT.
+    """
+    holders = {
+        target: (pid, fd) for pid in pids for fd, target in processes.descriptors(pid).items()
+    }
+    entries = list(protobuf.read_all(images / "files.img"))
+    for number, entry in enumerate(entries):
+        record = protobuf.part(entry, _UNIX_SOCKET)
+        name = protobuf.part(record, _SOCKET_NAME).partition(b"\0")[0]
+        if name.startswith(b"/"):
+            holder = holders.get(f"socket:[{protobuf.numbers(record)[_SOCKET_INODE]}]")
+            if holder and (found := _bound_elsewhere(name, *holder)):
+                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, _rename(record, *found))
+            elif (path := Path(os.fsdecode(name))).is_relative_to(_SHORTCUTS):
+                moved = _moved(record, _real(path))
+                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, moved)
+    protobuf.write_all(images / "files.img", entries)
+
+
+def refuse_links(images: Path, existing: Collection[str], replaced: Collection[str]) -> None:
+    """`existing` has the paths, escaped, of those files that the job had not deleted."""
+    paths = set()
+    for record in _records(images, _FILE):
+        name = protobuf.part(record, _FILE_NAME)
+        path = Path(os.fsdecode(name))
+        if str(path) not in replaced and not path.is_relative_to(sandbox.ROOT / "proc"):
+            may_be_a_link = protobuf.numbers(record)[_FILE_FLAGS] & os.O_PATH
+            paths |= {*path.parents}
+            paths |= {path} if escape(name) in existing and not may_be_a_link else set()
+    if links := sorted(filter(os.path.islink, map(str, paths))):
+        names = ", ".join(map(sandbox.outside, links[:5]))
+        message = f"on this node, links lie on paths that the job had open: {names}; remove them"
+        raise Failed("paths_redirected", message)
+
+
+def admit_sockets(images: Path, owner: Owner) -> None:
+    """CRIU binds each again, in place of whatever it finds there, or connects to it."""
+    entries = list(protobuf.read_all(images / "files.img"))
+    for number, entry in enumerate(entries):
+        record = protobuf.part(entry, _UNIX_SOCKET)
+        if name := protobuf.part(record, _SOCKET_NAME).partition(b"\0")[0]:
+            path = Path(os.fsdecode(protobuf.part(record, _SOCKET_FOLDER)), os.fsdecode(name))
+            real = _admit(path, protobuf.numbers(record), owner)
+            if real != path or len(name) > _LONGEST_NAME:
+                moved = _moved(record, _shortened(real))
+                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, moved)
+    protobuf.write_all(images / "files.img", entries)
+
+
+def _admit(path: Path, facts: Mapping[int, int], owner: Owner) -> Path:
+    """Return a path without links, at which CRIU is to find or make the socket."""
+    if facts[_SOCKET_FLAGS] & _ANOTHERS:
+        return Path(os.path.realpath(path))
+    real = _real(path)
+    if facts.get(_SOCKET_DELETED):
+        if not _may_write(next(filter(os.path.exists, real.parents)), owner):
+            return _DELETED_SOCKET
+    else:
+        _provide_folder(real, owner)
+        if not _may_write(real.parent, owner):
+            known = sandbox.outside(str(path))
+            message = f"the job listens on {known}, which user {owner.uid} cannot make on this node"
+            raise Failed("paths_redirected", message)
+    _refuse_taken(real, owner)
+    return real
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _moved(record: bytes, path: Path) -> bytes:
+    record = protobuf.without(record, _SOCKET_FOLDER)
+    return protobuf.replace(record, _SOCKET_NAME, bytes(path) + b"\0")
+
+
+def _shortened(path: Path) -> Path:
+    if len(bytes(path)) <= _LONGEST_NAME:
+        return path
+    _SHORTCUTS.mkdir(exist_ok=True)
+    (shortcut := _SHORTCUTS / str(len(list(_SHORTCUTS.iterdir())))).symlink_to(path.parent)
+    return shortcut / path.name
+
+
+def _bound_elsewhere(name: bytes, pid: int, fd: int) -> tuple[bytes, os.stat_result] | None:
+    """Its file, if that exists and the name does not lead the host to it."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        sock = stack.enter_context(tcp.borrow(pid, fd))
+        stack.callback(os.close, file := fcntl.ioctl(sock, _SIOCUNIXFILE))
+        real, status = Path(f"/proc/self/fd/{file}").readlink(), os.fstat(file)
+        with contextlib.suppress(OSError):
+            if os.path.samestat(Path(os.fsdecode(name)).stat(), status):
+                return None
+        if os.path.samestat(real.lstat(), status) and len(bytes(real)) <= _LONGEST_NAME:
+            return bytes(real), status
+    return None
+
+
+def _rename(record: bytes, name: bytes, status: os.stat_result) -> bytes:
+    facts = enumerate((status.st_mode, status.st_uid, status.st_gid), 1)
+    record = protobuf.replace(record, _SOCKET_RIGHTS, b"".join(starmap(protobuf.field, facts)))
+    record = protobuf.replace(record, _SOCKET_NAME, name + b"\0")
+    return protobuf.without(record, _SOCKET_DELETED)
+
+
+def _provide_folder(path: Path, owner: Owner) -> None:
+    """Python's multiprocessing, for one, keeps its sockets in a new folder under /tmp."""
+    with _as_owner(path.parent, owner) as folder, contextlib.suppress(OSError):
+        folder.mkdir(0o700, parents=True)
+
+
+def _may_write(folder: Path, owner: Owner) -> bool:
+    with _as_owner(folder, owner) as reached:
+        return os.access(reached, os.W_OK, effective_ids=True)
+
+
+@contextlib.contextmanager
+def _as_owner(path: Path, owner: Owner) -> Iterator[Path]:
+    """Take the owner's rights, and yield another name for the path: ROOT is closed to the owner."""
+    start = sandbox.ROOT if path.is_relative_to(sandbox.ROOT) else Path("/")
+    with opened(start, os.O_PATH) as root, as_user.of(owner):
+        yield Path(f"/proc/self/fd/{root}", path.relative_to(start))
+
+
+def _refuse_taken(path: Path, owner: Owner) -> None:
+    listens = f"the job listens on {sandbox.outside(str(path))}, and on this node"
+    with (
+        contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+        opened(path, os.O_PATH | os.O_NOFOLLOW) as found,
+    ):
+        status = os.fstat(found)
+        if not stat.S_ISSOCK(status.st_mode) or status.st_uid != owner.uid:
+            message = f"{listens} something else lies there; move it away"
+            raise Failed("paths_redirected", message)
+        # Of this kind, it sends nothing and is never accepted.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            if probe.connect_ex(f"/proc/self/fd/{found}") != errno.ECONNREFUSED:
+                raise Failed("restore_failed", f"{listens} another process does", Blame.PASSING)
+
+
+def _records(images: Path, kind: int) -> Iterator[bytes]:
+    entries = protobuf.read_all(images / "files.img")
+    return filter(None, (protobuf.part(entry, kind) for entry in entries))

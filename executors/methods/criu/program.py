@@ -1,0 +1,206 @@
+"""Running the `criu` program, and reading its log."""
+
+import contextlib
+import errno
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from decamp.events.reports import Blame
+from decamp.executors.isolation import sandbox, symlinks
+from decamp.executors.isolation.launch import INIT_ENV
+from decamp.executors.linux import processes
+from decamp.executors.methods.criu import rpc, sockets
+from decamp.executors.methods.criu.page_server import PageServer
+from decamp.executors.protocol.failures import Failed, state_full
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import replace
+
+IMAGES = "criu"
+"""The folder of its files, in an image."""
+
+_BOTH_WAYS = (
+    "--no-default-config",
+    "--leave-stopped",
+    "--manage-cgroups=ignore",
+    "--file-locks",
+    "--ext-unix-sk",
+    "--tcp-close",  # Those that can be kept are put back afterwards; see `connections`.
+    "-v2",
+)
+_DUMP = ("--skip-in-flight", "--link-remap", "--ghost-limit=64G")
+# A log made anew on this node may have another mode than the one left behind.
+_RESTORE = ("--skip-file-rwx-check",)
+
+_DUMPING_CAPS = (
+    "+checkpoint_restore,+sys_ptrace,+sys_admin,+net_admin,+dac_override,+dac_read_search,"
+    "+fowner,+ipc_owner"
+)
+
+_ERROR = re.compile(r"Error \([^)]*\): (.*)")
+_NOISE = re.compile(r"RLIMIT_NOFILE|FAILED|Unable to restore capabilities|exited, status=")
+_CHANGED = re.compile(r"has bad (size|build-ID)")
+_PORT_BUSY = re.compile(r"bind inet socket \(id (\d+)\): Address already in use")
+_UNACCEPTED = re.compile(r"Non-empty write queue on an in-flight socket (0x\w+)")
+_NEW_CONNECTION = "half of stream unix connection"
+
+
+@dataclass(frozen=True)
+class Options:
+    external: Sequence[str]
+    """CRIU's names for what may lead out of the job."""
+    env: Mapping[str, str]
+
+
+def dump(
+    job: Job, program: str, options: Options, meanwhile: Callable[[PageServer], None] | None = None
+) -> None:
+    """Write the job's image, and leave it stopped.
+
+    `meanwhile` runs while CRIU holds the job still, and must tell the server what to leave out.
+    """
+    images = job.folder.spool / IMAGES
+    images.mkdir(mode=0o700, parents=True)
+    command = ["env", *map("=".join, options.env.items())] if options.env else []
+    command += [*_dumper(program, job), f"--tree={job.init}", f"--images-dir={images}", *_DUMP]
+    command += [f"--external={name}" for name in options.external]
+    if meanwhile is None:
+        return _finish(job, "dump", _start(job, "dump", command))
+    server = PageServer(images)
+    with server.far_end:
+        fd = server.far_end.fileno()
+        criu = _start(job, "dump", [*command, "--page-server", f"--ps-socket={fd}"], fd)
+    processes.favour(criu.pid)
+    try:
+        # CRIU has then given up, or fails for want of our answer, and its log says why.
+        with contextlib.suppress(EOFError, ConnectionError):
+            server.await_freeze()
+            meanwhile(server)
+            server.finish()
+    finally:
+        server.close()
+        criu.wait()
+    return _finish(job, "dump", criu)
+
+
+def restore(
+    job: Job, program: str, meanwhile: Callable[[], None], instead: Mapping[str, int]
+) -> None:
+    """Bring the processes back, stopped. The caller, a subreaper, becomes their init's parent.
+
+    `meanwhile` runs when their memory is mapped, and before the kernel can put a signal in it.
+    `instead` has open files, by the paths whose descriptors they are to replace.
+    """
+    connection, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with connection:
+        with far_end:
+            command = [program, "swrk", str(far_end.fileno()), *_RESTORE]
+            command += [f"--inherit-fd=fd[{fd}]:{it.lstrip('/')}" for it, fd in instead.items()]
+            criu = _start(job, "restore", command, far_end.fileno(), *instead.values())
+        steps = rpc.Restore(connection, criu.pid, job.folder.data / IMAGES)
+        with contextlib.closing(steps):
+            _take_steps(job, steps, meanwhile)
+    _finish(job, "restore", criu)
+
+
+def _take_steps(job: Job, steps: rpc.Restore, meanwhile: Callable[[], None]) -> None:
+    """CRIU uses the job's paths from its first namespace to its last clean-up."""
+    if not steps.run_until(rpc.NAMESPACES_MADE):
+        return
+    try:
+        replace(job.folder.init, processes.read(steps.init, "stat"))
+        with job.gate:
+            sandbox.mount_proc(steps.init)
+        with _without_links(job, steps):
+            if not steps.run_until(rpc.MEMORY_MAPPED):
+                return
+        meanwhile()
+    except Exception:
+        with _without_links(job, steps):
+            steps.abandon()
+        raise
+    with _without_links(job, steps):
+        steps.run_until(rpc.CLEANED_UP)
+    steps.run_until(None)
+
+
+@contextlib.contextmanager
+def _without_links(job: Job, steps: rpc.Restore) -> Iterator[None]:
+    with symlinks.not_followed():
+        yield
+        while steps.cut_short and (pids := job.pids()):  # They would go on opening files.
+            processes.send(pids, signal.SIGKILL)
+            time.sleep(0.005)
+
+
+def _dumper(program: str, job: Job) -> list[str]:
+    command, status = [program, "dump"], processes.status(job.init or 0)
+    user, group = (int(status.get(name, "0").split()[0]) for name in ("Uid", "Gid"))
+    if user and not processes.may_read_all_limits():
+        command = [
+            *("setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"),
+            *(f"--inh-caps={_DUMPING_CAPS}", f"--ambient-caps={_DUMPING_CAPS}", "--pdeathsig=KILL"),
+            *(*command, "--unprivileged"),
+        ]
+    return command
+
+
+def _start(job: Job, verb: str, command: Sequence[str], *inherited: int) -> subprocess.Popen[bytes]:
+    # CRIU's CUDA plugin hides failed restores and cannot remap cards, so it is shown no plugins.
+    no_plugins = sandbox.HOME / "no-plugins"
+    no_plugins.mkdir(exist_ok=True)
+    places = (f"--work-dir={sandbox.HOME}", f"--libdir={no_plugins}", f"--log-file={verb}.log")
+    with job.gate, job.network.entered():
+        job.tracer = subprocess.Popen(
+            [*command, *places, *_BOTH_WAYS],
+            stdin=subprocess.DEVNULL,
+            env=INIT_ENV | {"PATH": os.environ.get("PATH", os.defpath)},
+            pass_fds=inherited,
+            preexec_fn=processes.die_with_parent,
+        )
+        return job.tracer
+
+
+def _finish(job: Job, verb: str, criu: subprocess.Popen[bytes]) -> None:
+    if criu.wait():  # It logs errors that it then gets past, so only its status counts.
+        raise _failure(verb, criu.returncode, sandbox.HOME / f"{verb}.log", job)
+
+
+def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
+    folder = job.folder
+    text = log.read_text(errors="replace") if log.exists() else ""
+    if "No space left on device" in text:
+        return state_full()
+    kept = folder.path / log.name
+    kept.write_text(text)
+    # The first errors name the cause. Later ones are its callers giving up.
+    errors = dict.fromkeys(line for line in _ERROR.findall(text) if not _NOISE.search(line))
+    cause = " / ".join(list(errors)[:2]) or f"exit status {status}"
+    cause = re.sub(rf"/?{str(sandbox.ROOT)[1:]}", "", cause)
+    if verb == "restore" and os.strerror(errno.ELOOP) in cause:
+        message = f"on this node, a link lies on a path that the job uses: {cause}; remove it"
+        return Failed("paths_redirected", message)
+    if _CHANGED.search(cause):
+        message = f"a file that the job had open has changed: {cause}"
+        return Failed("files_changed", message, Blame.CHANGED)
+    if busy := _PORT_BUSY.search(cause):
+        port = sockets.ports(folder.data / IMAGES).get(int(busy[1]))
+        message = f"the job listens on port {port}, which another program uses here; end that one"
+        return Failed("port_busy", message, Blame.PASSING)
+    if waiting := _UNACCEPTED.search(cause):
+        target = f"socket:[{int(waiting[1], 16)}]"
+        holders = (pid for pid in job.pids() if target in processes.open_files(pid))
+        names = (f"{processes.status(pid).get('Name')} (pid {pid})" for pid in holders)
+        message = (
+            f"{next(names, 'a process')} has sent data on a Unix socket that its server has not "
+            "yet accepted, which CRIU cannot save; a save succeeds once the server has"
+        )
+        return Failed("dump_failed", message, Blame.PASSING)
+    blame = Blame.PASSING if _NEW_CONNECTION in cause else Blame.NODE
+    return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", blame)

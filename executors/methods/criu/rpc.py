@@ -1,0 +1,71 @@
+"""A restore through CRIU's RPC protocol, in which CRIU announces each step and waits for an answer.
+
+An action script would do the same, but cannot be started while links are not followed.
+"""
+
+import contextlib
+import os
+import select
+import socket
+from pathlib import Path
+
+from decamp.executors.methods.criu import protobuf
+
+NAMESPACES_MADE, MEMORY_MAPPED, CLEANED_UP = b"setup-namespaces", b"post-restore", b"pre-resume"
+
+_TYPE, _RESTORE, _NOTIFY = 1, 2, 6
+_REQUEST_OPTIONS, _REQUEST_GO_ON = 2, 3
+_OPTION_IMAGES, _OPTION_NOTIFY = 1, 12
+_RESPONSE_STEP = 5
+_STEP_NAME, _STEP_INIT = 1, 2
+_GO_ON = protobuf.field(_TYPE, _NOTIFY) + protobuf.field(_REQUEST_GO_ON, 1)
+_LONGEST_RESPONSE = 64 * 1024
+
+
+class Restore:
+    """It reports no failures. CRIU's exit status and its log do."""
+
+    def __init__(self, connection: socket.socket, criu: int, images: Path) -> None:
+        """`criu` is the pid of a `criu swrk` that has the connection's other end."""
+        self._connection = connection
+        self._ended = os.pidfd_open(criu)
+        self._images = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
+        options = protobuf.field(_OPTION_IMAGES, self._images) + protobuf.field(_OPTION_NOTIFY, 1)
+        self._next = protobuf.field(_TYPE, _RESTORE) + protobuf.field(_REQUEST_OPTIONS, options)
+        self._concluded = False
+        self.init = 0
+        """The pid of the new init, once it is there."""
+        self.cut_short = False
+        """CRIU has ended without a result, so the processes that it made may still be at work."""
+
+    def run_until(self, step: bytes | None) -> bool:
+        """Return True with CRIU waiting at that step, or False once it has ended."""
+        while not self._concluded:
+            response = self._exchange()
+            self.cut_short = not response
+            self._concluded = protobuf.numbers(response).get(_TYPE) != _NOTIFY
+            announced = protobuf.part(response, _RESPONSE_STEP)
+            self.init = protobuf.numbers(announced).get(_STEP_INIT, self.init)
+            if protobuf.part(announced, _STEP_NAME) == step:
+                return True
+        return False
+
+    def abandon(self) -> None:
+        """Have CRIU remove what it has made, unless it has ended."""
+        self._next = protobuf.field(_TYPE, _NOTIFY)
+        self.run_until(None)
+
+    def close(self) -> None:
+        os.close(self._ended)
+        os.close(self._images)
+
+    def _exchange(self) -> bytes:
+        connection = self._connection
+        with contextlib.suppress(ConnectionError):
+            connection.send(self._next)
+            self._next = _GO_ON
+            # Its children may keep the connection open after it has been killed.
+            ready = select.select([connection.fileno(), self._ended], [], [])[0]
+            if connection.fileno() in ready:
+                return connection.recv(_LONGEST_RESPONSE)
+        return b""

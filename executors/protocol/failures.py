@@ -1,0 +1,42 @@
+"""How an executor's work fails."""
+
+from decamp.events.reports import Blame, Failure
+
+CALLED_OFF = Failure(
+    code="called_off", message="another member could not be saved", blame=Blame.PASSING
+)
+HOLD_EXPIRED = Failure(
+    code="hold_expired",
+    message="a member had already gone on, so the gang's images would not show one instant",
+    blame=Blame.PASSING,
+)
+
+_LONGEST = 2000
+
+
+class ExecutorError(Exception):
+    """The executor cannot start. The message names the cause and the fix."""
+
+
+def printable(message: str) -> str:
+    """A path need not be UTF-8, but the report that carries it must be."""
+    return message.encode(errors="backslashreplace").decode()
+
+
+class Failed(Exception):
+    """A command cannot be carried out, for a reason that was foreseen."""
+
+    def __init__(self, code: str, message: str, blame: Blame = Blame.NODE) -> None:
+        message = printable(message)[:_LONGEST]
+        super().__init__(message)
+        self.failure = Failure(code=code, message=message, blame=blame)
+
+
+def heed(refusal: Failure | None) -> None:
+    if refusal:
+        raise Failed(refusal.code, refusal.message, refusal.blame)
+
+
+def state_full() -> Failed:
+    message = "the disk of the executor's --state-dir is full; it needs room for CRIU's files"
+    return Failed("state_full", message, Blame.PASSING)

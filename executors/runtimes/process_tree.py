@@ -1,0 +1,317 @@
+"""A member's processes, as its shim holds them."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from decamp.events.commands import Release
+from decamp.events.reports import Blame
+from decamp.executors.cuda import nccl
+from decamp.executors.cuda.checkpoint import Cuda
+from decamp.executors.files.job_files import JobFiles
+from decamp.executors.isolation.directory_lock import DirectoryLock
+from decamp.executors.isolation.network import Network
+from decamp.executors.linux import inventory, processes
+from decamp.executors.linux.affinity import Affinity
+from decamp.executors.linux.init import MAY_EXIT
+from decamp.executors.protocol.failures import CALLED_OFF, Failed, heed
+from decamp.executors.runtimes.signals import Signals
+from decamp.executors.runtimes.stopwatch import Stopwatch
+from decamp.executors.state.member_dir import MemberFolder, Record, replace, ring
+
+log = logging.getLogger(__name__)
+
+_STOP_PATIENCE = 0.2
+_SLOWEST_LOOK = 30.0
+_EXIT_PATIENCE = 0.01
+
+
+class Job:
+    def __init__(self, folder: MemberFolder) -> None:
+        self.folder = folder
+        self.record = folder.read_record()
+        self.gate = threading.RLock()
+        """Held to start a process, call the driver or write the record.
+
+        Whoever ends the member takes it for good, so work that is under way can do no more.
+        """
+        self.cuda = Cuda()
+        self.network = Network(folder.path)
+        self.files: JobFiles | None = None
+        """What it writes elsewhere than in its directories, once its run has begun."""
+        self.homes: dict[str, Path] = {}
+        """Where each of its directories lies on this node, by the path that it knows."""
+        self.directory_locks: list[DirectoryLock] = []
+        self._relocking = threading.Lock()
+        """Held while those change. It is not the gate, since a file server may hang."""
+        self._kept_frozen_by = ""
+        self.leaving = contextlib.ExitStack()
+        """What is to be undone once its processes are gone."""
+        self.tracer: subprocess.Popen[bytes] | None = None
+        """CRIU, which may be holding the processes."""
+        self.watch = Stopwatch()
+        """Of the command at hand."""
+        self.main = 0
+        """The pid that the job's first process knows itself by."""
+        self.since = time.monotonic()
+        self.lapsed = False
+        """Its lease has run out, and nothing thaws it."""
+        self.let_go = False
+        """A save has only its upload left to do, so an exit is the job's own doing."""
+        self.affinity = Affinity()
+        self.stopped: set[int] = set()
+        """While it is frozen, the processes that the job itself had stopped."""
+        self.was_restored = False
+        self.restored_cuda = False
+        """Its image held processes that had started CUDA."""
+        self.catches_sigterm = False
+        """One of its processes has been seen to, so even an exit with 0 may be that signal's."""
+        self.signals = Signals()
+        self._handlers_due = 0.0
+        self._frozen = False
+
+    def write(self, record: Record) -> None:
+        """A full disk delays this, since to give up would be to lose the job."""
+        with self.gate:
+            while True:
+                with contextlib.suppress(OSError):
+                    replace(self.folder.record, record.model_dump_json().encode())
+                    break
+                if not self.folder.path.exists():
+                    break
+                time.sleep(0.5)
+            self.record = record
+        ring(self.folder.news)
+
+    @property
+    def init(self) -> int | None:
+        same_boot = self.record.boot_id == inventory.boot_id()
+        return processes.remembered(self.folder.init) if same_boot else None
+
+    @property
+    def called_off(self) -> bool:
+        """A `Release` is waiting: another member of the gang has no image to go with ours."""
+        releases = (each for each in self.folder.read_orders() if isinstance(each, Release))
+        return any(each.serial > self.record.answered for each in releases)
+
+    def insist_on_gang(self) -> None:
+        heed(CALLED_OFF if self.called_off else None)
+
+    def pids(self) -> list[int]:
+        return processes.family(self.init)
+
+    def by_inner_pid(self) -> dict[int, int]:
+        return {processes.inner_pid(pid): pid for pid in self.pids()}
+
+    def note_handlers(self, *, now: bool = False) -> None:
+        """Call it often. Programs set their handlers early, so it looks less often as they age."""
+        if not self.catches_sigterm and (now or time.monotonic() >= self._handlers_due):
+            pids = self.pids()[1:]
+            self.catches_sigterm = any(processes.catches(pid, signal.SIGTERM) for pid in pids)
+            age = time.monotonic() - self.since
+            self._handlers_due = time.monotonic() + min(age / 10, _SLOWEST_LOOK)
+
+    def exit_code(self, patience: float = 0.0) -> int | None:
+        """How the job ended, if it has. Its init is left unreaped, so that the pid stays ours."""
+        give_up = time.monotonic() + patience
+        while init := self.init:
+            if ended := os.waitid(os.P_PID, init, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return ended.si_status + (0 if ended.si_code == os.CLD_EXITED else 128)
+            if time.monotonic() >= give_up:
+                break
+            time.sleep(0.01)
+        return None
+
+    def await_exit(self) -> None:
+        """An init in the sandbox outlives its job until we have read the job's last writes."""
+        init = self.init
+        if main := next((pid for pid in self.pids() if processes.inner_pid(pid) == self.main), 0):
+            processes.await_exit(main)
+        if self.files:
+            self.files.finish()
+        with contextlib.suppress(ChildProcessError):
+            while init and self.exit_code(_EXIT_PATIENCE) is None and self.init:
+                processes.send([init], MAY_EXIT)
+
+    def suspend_gpu(self, before_freezing: Callable[[], None] = lambda: None) -> list[int]:
+        """Return the CUDA processes, none of which is on its card any more.
+
+        If there are any, the job is left frozen, since they must not run until they are resumed.
+        """
+        with self.gate, contextlib.ExitStack() as afterwards:
+            self.insist_on_lease()
+            pids = self.cuda.find(self.pids()) if self.record.gpus else []
+            with self.cuda.hastened():
+                self.watch.lap("check")
+                pids = self.cuda.lock(pids)
+                if pids:
+                    afterwards.enter_context(self.cuda.only_driver_running())
+                    afterwards.callback(self._stop)
+                self.cuda.suspend()
+            self._note_on_gpu(False)
+            if pids:
+                self.watch.lap("suspend")
+            before_freezing()
+        return pids
+
+    def freeze(self) -> None:
+        """Stop every process, in a state in which it is safe to kill.
+
+        A suspend may break NCCL's ranks, so they leave their GPUs only if they are in fact killed.
+        """
+        with self.gate:
+            on_gpu = self.record.restored_on_gpu and not self._frozen
+            if on_gpu and not nccl.have_peers(nccl.find_ranks(self.pids())):
+                self._leave_gpu()
+            self._stop()
+
+    def _stop(self) -> None:
+        with self.gate:
+            if anew := not self._frozen:
+                self.stopped = set(filter(processes.is_stopped, self.pids()))
+            self._frozen = True
+            signalled: set[int] = set()
+            give_up = time.monotonic() + _STOP_PATIENCE
+            while running := [pid for pid in self.pids() if pid not in signalled | self.stopped]:
+                for pid in running:
+                    processes.send([pid], signal.SIGSTOP)
+                    # A parent that is in `vfork` can stop only while its child still runs.
+                    processes.await_still(pid, give_up)
+                signalled.update(running)
+                if anew:  # The job may have continued one at the last moment.
+                    self.stopped = set(filter(processes.is_stopped, self.stopped))
+
+    @contextlib.contextmanager
+    def gpu_processes_running(self) -> Iterator[None]:
+        """Continue for a while the CUDA processes that the job has stopped, or the driver hangs."""
+        with self.gate:
+            candidates = self.pids() if self.record.gpus and not self._frozen else []
+            stopped = filter(processes.is_stopped, candidates)
+            pids = [pid for pid in stopped if b"/libcuda.so" in processes.read(pid, "maps")]
+            processes.send(pids, signal.SIGCONT)
+        try:
+            yield
+        finally:
+            with self.gate:
+                processes.send(pids, signal.SIGSTOP)
+                for pid in pids:
+                    processes.await_still(pid, time.monotonic() + _STOP_PATIENCE)
+                self.stopped.update(pids)
+
+    def lapse(self) -> None:
+        while True:
+            with self.gate:
+                tracer = self.tracer if self.tracer and self.tracer.poll() is None else None
+                if not tracer:
+                    self.freeze()
+                self.network.down()  # Its successor has the same address.
+                self.lapsed = True
+            if not tracer:
+                break
+            tracer.wait()  # CRIU holds the job still, but lets it go if the dump fails.
+        with self._relocking:
+            if self.lapsed:
+                self._loosen_locks()
+
+    def end_lapse(self) -> bool:
+        """The lease is renewed. Return whether the job has its directories again, and may thaw."""
+        if not self._relocking.acquire(blocking=False):
+            return False
+        try:
+            for lock in self.directory_locks:
+                lock.tighten()
+            self.lapsed = False
+        except (Failed, OSError) as error:
+            self._loosen_locks()
+            if self._kept_frozen_by != str(error):
+                log.warning("the lease is renewed, but the job stays frozen: %s", error)
+            self._kept_frozen_by = str(error)
+        finally:
+            self._relocking.release()
+        return not self.lapsed
+
+    def _loosen_locks(self) -> None:
+        for lock in self.directory_locks:
+            lock.loosen()
+
+    def insist_on_lease(self) -> None:
+        """A frozen job can neither answer the driver nor save itself."""
+        if self.lapsed:
+            raise Failed("lease_lapsed", "it is frozen until its lease is renewed", Blame.PASSING)
+
+    def expect_frozen(self, *, restored: bool = False) -> None:
+        """CRIU is about to stop the processes, or has made them stopped."""
+        self._frozen = True
+        self.was_restored |= restored
+
+    def before_dump(self) -> None:
+        """Leave it to CRIU to stop the job, unless the job must not change before CRIU has it.
+
+        A stopped process must not be continued unseen, nor a new connection fail another dump.
+        """
+        with self.gate:
+            failed_before = self.tracer and self.tracer.returncode
+            if failed_before or any(map(processes.is_stopped, self.pids())):
+                self.freeze()
+            self.expect_frozen()
+
+    def thaw(self, remap: Mapping[str, str] | None = None) -> None:
+        """Undo whatever `freeze`, CRIU and `suspend_gpu` did. If this fails, the job is lost."""
+        with self.gate, contextlib.ExitStack() as until_resumed:
+            if self.lapsed:
+                self.freeze()
+                return
+            self.network.up()
+            if self._frozen:
+                until_resumed.enter_context(self.cuda.only_driver_running())
+                # Children first, so that no parent wakes to find its child stopped.
+                frozen = [pid for pid in self.pids() if pid not in self.stopped]
+                processes.send(reversed(frozen), signal.SIGCONT)
+                self._frozen = False
+            self._note_on_gpu(self.restored_cuda)
+            with self.gpu_processes_running() if self.cuda.held else contextlib.nullcontext():
+                self.cuda.resume(remap)
+            self.stopped = set()
+
+    def kill(self) -> None:
+        """Return only when every process is certainly gone, helpers included."""
+        with self.gate:
+            if self.pids():  # A killed copy must not reset the connections of the next.
+                with contextlib.suppress(Failed):
+                    self.network.down()
+            if self.record.restored_on_gpu:
+                processes.send(self.pids(), signal.SIGCONT)
+            self._leave_gpu()
+            if init := self.init:  # It is not our descendant if another shim started it.
+                processes.send([init], signal.SIGSTOP)
+                if self.tracer:  # No thread that it holds can end before it lets go.
+                    processes.send(self.pids()[1:], signal.SIGKILL)
+                    self.tracer.kill()
+                processes.kill_descendants(init)
+                if self.files:
+                    self.files.finish()
+                processes.send([init], signal.SIGKILL)
+                while self.pids():
+                    time.sleep(0.005)
+            processes.kill_descendants(os.getpid())
+            self.network.remove()
+            self.leaving.close()
+
+    def _leave_gpu(self) -> None:
+        """Killing a restored process that holds GPU memory has been seen to hang its host."""
+        if self.record.restored_on_gpu:
+            try:
+                with self.gpu_processes_running():
+                    self.suspend_gpu()
+            except Failed as error:
+                log.warning("the job could not be taken off its GPU: %s", error)
+
+    def _note_on_gpu(self, on_gpu: bool) -> None:
+        if on_gpu != self.record.restored_on_gpu:
+            self.write(self.record.but(restored_on_gpu=on_gpu))

@@ -1,0 +1,3 @@
+from decamp.executors.shim.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""A final manifest, and the promise that goes with it: this run is over.
+
+Whoever finds such a manifest in the store may start the job elsewhere. So from before the first try
+to write it the job stays frozen, and a shim that inherits the pledge writes it too.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from typing import Literal
+
+from decamp.events.manifest import Manifest
+from decamp.events.model import Image
+from decamp.events.values import Model
+from decamp.executors.images import ImageError, transfer
+from decamp.executors.images.store import open_store
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.state.member_dir import parse, replace
+
+log = logging.getLogger(__name__)
+
+_RETRY = 1.0
+
+
+class Pledge(Model):
+    v: Literal[1] = 1
+    store: str
+    encoded: str
+
+
+def make(job: Job, store: str, manifest: Manifest) -> None:
+    pledge = Pledge(store=store, encoded=manifest.encode().decode())
+    replace(job.folder.pledge, pledge.model_dump_json().encode())
+
+
+def keep(job: Job) -> Image | None:
+    """A write that failed may yet land, so only an order ends the tries. None after a `Release`."""
+    folder = job.folder
+    pledge = parse(Pledge, folder.pledge.read_bytes(), folder.pledge)
+    manifest = Manifest.decode(pledge.encoded.encode())
+    while not job.called_off:
+        try:
+            access = folder.read_site().access
+            store = open_store(pledge.store, access, expect=manifest.origin.host.store)
+            image = transfer.commit(store, manifest)
+        except ImageError as error:
+            log.warning("the job stays frozen until its final manifest is written: %s", error)
+            time.sleep(_RETRY)
+        else:
+            job.watch.lap("commit")
+            return image
+    return None
+
+
+def withdraw(job: Job) -> None:
+    """Before a released member goes on. Not even a power failure may bring the pledge back."""
+    with contextlib.suppress(FileNotFoundError):
+        job.folder.pledge.unlink()
+        folder = os.open(job.folder.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,21 @@
+"""Turns whatever a command raises into a failure to report."""
+
+import errno
+import logging
+
+from decamp.events.reports import Failure
+from decamp.executors.images.errors import ImageError
+from decamp.executors.protocol.failures import Failed, state_full
+
+log = logging.getLogger(__name__)
+
+
+def explain(error: Exception) -> Failure:
+    """Any error as a failure to report: even a bug must not leave a job frozen in silence."""
+    if isinstance(error, Failed | ImageError):
+        return error.failure
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return state_full().failure
+    log.error("unexpected error", exc_info=error)
+    message = f"{type(error).__name__}: {error}; see shim.log in the member's state folder"
+    return Failed("internal_error", message).failure

@@ -1,0 +1,156 @@
+"""A member's lease, without which it does not run. Its shim renews it, and enforces it.
+
+So a job outlives its executor, NATS and the engine for as long as the store answers. If the store
+does not, the agent writes down the uptime of the last heartbeat that the engine has answered.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+
+import anyio
+
+from decamp.events.commands import Prepare
+from decamp.events.model import Lease
+from decamp.events.reports import Blame, Failure, Phase, Success
+from decamp.events.sources.systemd import is_shutting_down
+from decamp.executors.images import leases
+from decamp.executors.images.store import Store, open_store
+from decamp.executors.protocol.lease_term import RETRY, Term
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.shim.teardown import end
+from decamp.executors.state.member_dir import Site, read_uptime, replace
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY = 0.1
+_STORE_PATIENCE = 5.0
+_REVOKED = Failure(
+    code="lease_revoked",
+    message="its lease was revoked while its node was out of touch, so it was ended",
+    blame=Blame.PASSING,
+)
+_OTHER_COPY = Failure(
+    code="other_copy",
+    message="the store holds the lease of another copy, which may be running",
+    blame=Blame.PASSING,
+)
+
+
+def uptime() -> float:
+    """Unlike the monotonic clock, this one goes on while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class LeaseKeeper:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._term = Term(job.record.store_lease, job.record.lease)
+        self._lock = threading.Lock()
+        self._look_now = threading.Event()
+        self._site: Site | None = None
+
+    def acquire(self, order: Prepare) -> None:
+        """Before any of the job's files is touched. It ends the member if another may be alive."""
+        if lease := order.lease:
+            began = uptime()
+            if rivals := leases.acquire(self._open_store(), lease, order.ended_leases):
+                end(
+                    self._job, Phase.BROKEN, order.serial, failure=_OTHER_COPY, rivals=tuple(rivals)
+                )
+            self._term.acquired(began)
+            self._publish()
+            threading.Thread(target=self._keep, args=[lease], daemon=True).start()
+
+    def await_first(self) -> None:
+        """An activation may have been delayed until after the engine gave up on it."""
+        while not self._holds():
+            time.sleep(_LOOK_EVERY / 5)
+
+    def enforce(self) -> None:
+        self._term.activated = True
+        if self._job.record.store_lease or self._job.record.lease:
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def honour_renewal(self, *, thaw: bool = True) -> None:
+        """For the thread that saves, between saves: a thaw in mid-save would spoil the image."""
+        if self._job.lapsed and self._holds() and self._job.end_lapse():
+            log.warning("the lease is renewed")
+            if thaw:
+                self._job.thaw()
+
+    def note_success(self) -> None:
+        """On a silent node the job would pass for dead, and be run again."""
+        if lease := self._job.record.store_lease:
+            writer = threading.Thread(target=self._write_success, args=[lease], daemon=True)
+            writer.start()
+            writer.join(_STORE_PATIENCE)
+
+    def _write_success(self, lease: Lease) -> None:
+        job = self._job
+        # The engine may never hear of the shutdown that made the job exit.
+        if job.catches_sigterm and (job.folder.last_resort.exists() or anyio.run(is_shutting_down)):
+            return
+        try:
+            success = Success(catches_sigterm=job.catches_sigterm, ended=time.time())
+            leases.write_success(self._open_store(), lease, success)
+        except Exception as error:  # Its exit is reported all the same.
+            log.warning("the store does not take word of the job's success: %s", error)
+
+    def _watch(self) -> None:
+        while True:
+            if not (self._holds() or self._job.lapsed):
+                log.warning("the lease has run out, so the job is frozen")
+                self._job.lapse()
+            time.sleep(_LOOK_EVERY * (1 if self._term.wants_engine(uptime()) else 10))
+
+    def _holds(self) -> bool:
+        renewed = read_uptime(self._job.folder.renewed)
+        with self._lock:
+            now = uptime()
+            if renewed:
+                self._term.engine_renewed(renewed, now)
+            holds = self._term.holds(now)
+            if not holds and self._term.is_vouched_for(now):
+                self._look_now.set()
+            return holds
+
+    def _keep(self, lease: Lease) -> None:
+        pause = lease.interval
+        while True:
+            self._look_now.wait(pause)
+            try:
+                self._renew(lease)
+                self._look_now.clear()
+                pause = lease.interval
+            except Exception as error:  # The end of this thread would be the end of the job.
+                if pause:
+                    log.warning("the store does not renew the lease: %s", error)
+                pause = 0.0
+                time.sleep(RETRY)
+
+    def _renew(self, lease: Lease) -> None:
+        self._holds()  # To take in the engine's last word.
+        began, store, term = uptime(), self._open_store(), self._term
+        status = (leases.renew if term.shows_life(began) else leases.status)(store, lease)
+        if status == "revoked" or term.is_abandoned(began, status):
+            end(self._job, Phase.BROKEN, failure=_REVOKED)
+        if status == "missing" and term.is_vouched_for(uptime()):
+            leases.acquire(store, lease, ())  # A bucket's lifecycle rule may have deleted it.
+        with self._lock:
+            term.not_revoked(began, status)
+        self._publish()
+
+    def _publish(self) -> None:
+        with contextlib.suppress(OSError):  # The agent then asks the engine, which does no harm.
+            replace(self._job.folder.lease_ends, repr(self._term.ends).encode())
+
+    def _open_store(self) -> Store:
+        """The one that it took its lease in, with the executor's newest credentials for that."""
+        site = self._site or self._job.folder.read_site()
+        with contextlib.suppress(OSError, ValueError):
+            if (newest := self._job.folder.read_site()).host.store == site.host.store:
+                site = newest
+        self._site = site
+        return open_store(site.store, site.access, expect=site.host.store)

@@ -1,0 +1,209 @@
+"""One save, as far as a manifest whose chunks are all durable."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from decamp.events.commands import Save
+from decamp.events.manifest import Manifest
+from decamp.events.model import Origin
+from decamp.events.reports import Blame
+from decamp.executors.images import chunks, threads
+from decamp.executors.images.store import Store
+from decamp.executors.images.transfer import Source, Upload
+from decamp.executors.linux import inventory
+from decamp.executors.methods.method import Capture, Method
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.shim.hooks import Hooks
+
+_LOOK_EVERY = 0.05
+
+
+class _Overtaken(Exception):
+    """The save has been made final, and the job has run on since it was captured."""
+
+
+class Saving:
+    """A checkpoint lets the job go on as early as it can, and is uploaded behind it.
+
+    A final save and a gang's keep the job still throughout.
+    """
+
+    def __init__(self, job: Job, order: Save, method: Method, hooks: Hooks, origin: Origin) -> None:
+        self._job = job
+        self._order = order
+        self._method = method
+        self._hooks = hooks
+        self._origin = origin
+        self._ranges: list[_Copy] = []
+        self._files: list[_Copy] = []
+        self._released = False
+        self._lost: Exception | None = None
+        self._looked = 0.0
+
+    def run(self, store: Store) -> Manifest:
+        """If the manifest is final, the job is frozen. If not, and after an error, `release` it."""
+        order, member = self._order, self._order.member
+        with Upload(store, member.job, order.serial, member.rank, order.base) as upload:
+            try:
+                capture = self._attempt(upload)
+            except _Overtaken:
+                self._job.watch.lap("overtaken")
+                self._job.folder.discard_spool()
+                upload.start_over()
+                capture = self._attempt(upload)
+            streams = upload.finish()
+        self._job.insist_on_gang()
+        with self._job.gate:  # A stop keeps it, and deletes files that we may not have listed.
+            if final := not self._released and self._wants_final():
+                self._job.freeze()
+        return Manifest(
+            job=member.job,
+            checkpoint=order.serial,
+            rank=member.rank,
+            method=order.method,
+            final=final,
+            created=time.time(),
+            origin=self._origin.model_copy(update={"gpu_bytes": capture.gpu_bytes}),
+            streams=streams,
+            layout=capture.layout,
+        )
+
+    def release(self) -> None:
+        """Let the job go on, if it does not already. If this fails, the job is lost."""
+        self._job.folder.discard_spool()
+        self._let_go()
+        if self._lost:
+            raise self._lost
+
+    def _attempt(self, upload: Upload) -> Capture:
+        job = self._job
+
+        def take(memory: Sequence[Source], dumping: Callable[[], None]) -> None:
+            def check() -> None:
+                dumping()
+                self._give_way()
+
+            if self._may_copy(memory):
+                self._ranges += _allot(memory)
+                _make(self._ranges)
+                job.watch.lap("copy")
+            else:
+                upload.add_ranges(memory, check)
+                job.watch.lap("memory")
+
+        def take_files(files: Sequence[Source]) -> None:
+            if capture.spool and self._may_copy(files):
+                self._files += (copies := _allot(files))
+                _make(copies)
+            else:
+                upload.add_files(files, self._give_way)
+
+        job.insist_on_lease()
+        job.insist_on_gang()
+        self._released = job.let_go = False
+        self._hooks.pre_stop(final=self._wants_final())
+        try:
+            capture = self._method.capture(take)
+            if self._wants_final():
+                job.freeze()
+            upload.add_folder(capture.folder, self._give_way)
+            for add in capture.trees:
+                add(upload)
+            if job.files:
+                job.files.capture(capture.pids, upload, take_files)
+            if capture.spool:
+                if not self._keeps_still():
+                    self._let_go()
+                    job.let_go = not self._lost
+                upload.add_ranges(self._ranges, self._give_way)
+                upload.add_files(self._files, self._give_way)
+                upload.add_folder(capture.spool, self._give_way)
+            job.watch.lap("behind" if self._released else "files")
+        finally:
+            for copies in (self._ranges, self._files):
+                while copies:
+                    copies.pop().discard()
+        return capture
+
+    def _may_copy(self, sources: Sequence[Source]) -> bool:
+        """Beside the copy, the store may be in memory too, and the job may grow meanwhile."""
+        needed = 3 * sum(source.size for source in sources)
+        return not self._keeps_still() and needed <= inventory.host_free(os.getpid())
+
+    def _let_go(self) -> None:
+        if not self._released:
+            self._released = True
+            try:
+                self._method.release()
+            except Exception as error:
+                self._lost = error  # The image matters all the more.
+            self._job.watch.lap("resume")
+            if not self._lost:
+                self._hooks.post_ready()
+
+    def _give_way(self) -> None:
+        """Between chunks: raise if the rest of the upload would be in vain."""
+        if time.monotonic() < self._looked + _LOOK_EVERY:
+            return
+        self._looked = time.monotonic()
+        self._job.insist_on_gang()
+        if self._released and not self._lost:
+            # Were the node to go before this is reported, the job would be run a second time.
+            if (code := self._job.exit_code()) == 0:
+                raise Failed("job_exited", "the job finished during the upload", Blame.PASSING)
+            # A job that has crashed, or is frozen for want of a lease, cannot be captured again.
+            if code is None and not self._job.lapsed and self._wants_final():
+                raise _Overtaken
+
+    def _keeps_still(self) -> bool:
+        return self._order.hold is not None or self._wants_final()
+
+    def _wants_final(self) -> bool:
+        return self._job.folder.wants_final(self._order)
+
+
+class _Copy:
+    """A `Source` that no longer depends on the job."""
+
+    def __init__(self, original: Source, block: mmap.mmap, start: int) -> None:
+        self.name, self.size = original.name, original.size
+        self._original = original
+        self._block, self._start = block, start
+        self._memory = memoryview(block)[start : start + self.size]
+
+    def make(self, offset: int) -> None:
+        self._original.read(offset, self._memory[offset : offset + chunks.SIZE])
+
+    def read(self, offset: int, into: memoryview) -> None:
+        # Unlike an assignment, this lets other threads run.
+        to, start = (ctypes.c_char.from_buffer(each) for each in (into, self._memory[offset:]))
+        ctypes.memmove(ctypes.byref(to), ctypes.byref(start), len(into))
+
+    def discard(self) -> None:
+        """Give its pages back now. After an error, the traceback keeps this object alive."""
+        self._block.madvise(mmap.MADV_DONTNEED, self._start, self.size)
+
+
+def _allot(sources: Sequence[Source]) -> list[_Copy]:
+    if not sources:
+        return []
+    pages = [source.size // mmap.PAGESIZE + 1 for source in sources]
+    memory = mmap.mmap(-1, sum(pages) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_DONTFORK)
+    with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    copies, start = [], 0
+    for source, count in zip(sources, pages, strict=True):
+        copies.append(_Copy(source, memory, start))
+        start += count * mmap.PAGESIZE
+    return copies
+
+
+def _make(copies: Sequence[_Copy]) -> None:
+    pieces = ((copy, offset) for copy in copies for offset in range(0, copy.size, chunks.SIZE))
+    threads.share_out(pieces, [lambda piece: _Copy.make(*piece)] * threads.CORES)

@@ -1,0 +1,55 @@
+"""The end of a member, and with it of its shim. Its processes are gone before that is recorded."""
+
+import contextlib
+import os
+import shutil
+import time
+from typing import Any, NoReturn
+
+from decamp.events.reports import Blame, Phase
+from decamp.executors.files import kept_layers
+from decamp.executors.linux import inventory
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.shim import commit_intent
+
+
+def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
+    """Any thread may call it. With a serial, the result is the answer to that command."""
+    job.gate.acquire()
+    if phase is Phase.STOPPED and (job.record.phase is Phase.RUNNING or job.let_go):
+        with contextlib.suppress(ChildProcessError):  # Another shim's.
+            if (code := job.exit_code()) is not None and not job.signals.interruption(code):
+                phase, result = Phase.EXITED, {"exit_code": code}
+    job.kill()
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    kept_layers.keep(job.folder, job.record, phase)
+    if shutil.disk_usage(job.folder.path).free < 1024**2:
+        job.folder.discard_data()
+    record = job.record if serial is None else job.record.answering(serial)
+    result |= {"catches_sigterm": job.catches_sigterm, "ended": time.time()}
+    job.write(record.but(phase=phase, **result))
+    job.folder.discard_data()
+    os._exit(0)
+
+
+def exited(job: Job, code: int) -> NoReturn:
+    if job.record.phase is Phase.RUNNING:
+        end(job, Phase.EXITED, exit_code=code)
+    message = "its processes were killed before they were activated"
+    end(job, Phase.BROKEN, failure=Failed("killed", message, Blame.PASSING).failure)
+
+
+def clear_up(job: Job) -> NoReturn:
+    """The exit status and any half-done work were lost with the last shim."""
+    job.kill()
+    if job.record.boot_id != inventory.boot_id():
+        lost = Failed("rebooted", "its machine was restarted", Blame.PASSING)
+    else:
+        lost = Failed("shim_killed", "its shim was killed, so it was ended", Blame.PASSING)
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if image := commit_intent.keep(job):
+            end(job, Phase.SAVED, image.checkpoint, image=image, **job.watch.read())
+    end(job, Phase.BROKEN, failure=lost.failure)

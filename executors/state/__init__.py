@@ -1,0 +1,1 @@
+"""The executor's state folder, through which the agent and the shims talk."""

@@ -1,0 +1,253 @@
+"""A member's folder, through which the agent and the shim talk.
+
+Either may be killed at any instant, so all that they say is a file, replaced whole. The agent
+writes orders and the shim writes the record. Two FIFOs carry no meaning but "look again".
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import Field, ValidationError
+
+from decamp.events.commands import COMMANDS, MemberCommand, Save
+from decamp.events.model import Host, Image, Lease, MemberId
+from decamp.events.reports import Failure, Phase
+from decamp.events.values import Model
+from decamp.executors.images.store import Access
+from decamp.executors.protocol.failures import ExecutorError
+
+VERSION = 1
+
+M = TypeVar("M", bound=Model)
+
+
+class Site(Model):
+    """What shims need to know of their node. They read it anew for each command."""
+
+    v: Literal[1] = 1
+    store: str
+    access: Access = Access()
+    host: Host
+    criu: str | None
+    """The program's path."""
+    sandboxed: bool
+    hidden: tuple[Path, ...]
+    spared: tuple[Path, ...] = ()
+    """Files that a job may see, but that never travel with its directories, nor make way."""
+    bridge: str | None = None
+    address: str = ""
+    allocated: bool = False
+    """An outside scheduler gave the node to its job, and keeps track of the job's processes."""
+    drill: bool = False
+    """A restore here is a trial, which is never activated and touches no GPU or bridge."""
+
+
+class Record(Model):
+    """A member's whole state. While a shim attends the member, nobody else writes it."""
+
+    v: Literal[1] = 1
+    phase: Phase
+    answered: int = 0
+    failure: Failure | None = None
+    image: Image | None = None
+    seconds: float = 0.0
+    laps: dict[str, float] = Field(default_factory=dict)
+    remark: str = ""
+    exit_code: int | None = None
+    catches_sigterm: bool = False
+    ended: float | None = None
+    gpus: tuple[str, ...] = ()
+    lease: float | None = None
+    """The length that `--lease` gave."""
+    store_lease: Lease | None = None
+    rivals: tuple[Lease, ...] = ()
+    boot_id: str | None = None
+    """Set by the first shim. Any later one can only clear up after it."""
+    cgroups: tuple[Path, ...] = ()
+    restored_on_gpu: bool = False
+    """CRIU restored it and it may hold GPU memory now, so it is suspended before it is killed."""
+
+    def but(self, **changes: Any) -> "Record":
+        return self.model_copy(update=changes)
+
+    def answering(self, serial: int, **changes: Any) -> "Record":
+        """With a new command's result in place of the last one's."""
+        blank: dict[str, Any] = {
+            "failure": None,
+            "image": None,
+            "seconds": 0.0,
+            "laps": {},
+            "remark": "",
+        }
+        return self.but(answered=max(serial, self.answered), **(blank | changes))
+
+
+class FileUsage(Model):
+    """What a shim knows of its job's files, for heartbeats."""
+
+    v: Literal[1] = 1
+    unsaved_bytes: int = 0
+    warnings: tuple[str, ...] = ()
+
+
+class MemberFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "record.json"
+        self.pledge = path / "pledge.json"
+        self.orders = path / "orders"
+        self.spec = path / "spec.json"
+        """Kept while the member lives, for an engine that has lost its records."""
+        self.last_resort = path / "last-resort.json"
+        """A save on standing orders. It stands outside the engine's order of commands."""
+        self.renewed = path / "renewed"
+        """The uptime from which the engine's last renewal of the lease counts."""
+        self.lease_ends = path / "lease-ends"
+        """The uptime at which the lease runs out, as of the store's last answer."""
+        self.file_usage = path / "file-usage.json"
+        self.lock = path / "lock"
+        self.log = path / "shim.log"
+        self.bell = path / "bell"
+        """Rung for the shim after each order."""
+        self.news = path / "news"
+        """Rung for the agent after each record. A shim holds it open for as long as it lives."""
+        self.init = path / "init.stat"
+        """A copy of /proc/PID/stat, made before the job can run."""
+        self.data = path / "data"
+        """An image's files: the handshake folder, and for a restore CRIU's too."""
+        self.spool = path / "spool"
+        """CRIU's files on their way to the store."""
+        self.container = path / "container"
+        """A container's writable layer."""
+        self.handshake = self.data / "handshake"
+        self.save_dir = self.handshake / "save"
+        self.saved = self.handshake / "saved"
+        self.asked = self.handshake / "asked"
+        self.peers = self.handshake / "peers"
+
+    @property
+    def member(self) -> MemberId:
+        job, epoch, rank = self.path.name.split("-")
+        return MemberId(job=job, epoch=int(epoch), rank=int(rank))
+
+    def create(self) -> None:
+        for folder in (self.path, self.orders):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        for fifo in (self.bell, self.news):
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(fifo, 0o600)
+
+    def read_site(self) -> Site:
+        path = site_file(self.path.parent.parent)
+        return parse(Site, path.read_bytes(), path)
+
+    def read_record(self) -> Record:
+        return self.parse_record(self.record.read_bytes())
+
+    def parse_record(self, data: bytes) -> Record:
+        try:
+            return parse(Record, data, self.record)
+        except ValueError:  # Cut short by a power failure, which the processes did not outlive.
+            return Record(phase=Phase.RUNNING, boot_id="unknown")
+
+    def read_file_usage(self) -> FileUsage:
+        with contextlib.suppress(OSError, ValueError):
+            return FileUsage.model_validate_json(self.file_usage.read_bytes())
+        return FileUsage()
+
+    def write_file_usage(self, usage: FileUsage) -> None:
+        with contextlib.suppress(OSError):  # The state folder may be full.
+            replace(self.file_usage, usage.model_dump_json().encode())
+
+    def order_file(self, serial: int) -> Path:
+        return self.orders / f"{serial}.json"
+
+    def read_orders(self) -> list[MemberCommand]:
+        """Oldest first."""
+        orders = []
+        for path in self.orders.glob("*.json"):
+            with contextlib.suppress(FileNotFoundError, ValidationError):
+                if isinstance(order := COMMANDS.validate_json(path.read_bytes()), MemberCommand):
+                    orders.append(order)
+        return sorted(orders, key=lambda order: order.serial)
+
+    def wants_final(self, save: Save) -> bool:
+        """A save is upgraded by replacing its order, or by a standing order."""
+        return (
+            save.final
+            or self.last_resort.exists()
+            or any(
+                isinstance(order, Save) and order.serial == save.serial and order.final
+                for order in self.read_orders()
+            )
+        )
+
+    def discard_spool(self) -> None:
+        discard(self.spool)
+
+    def discard_data(self) -> None:
+        for path in (self.spool, self.data, self.container):
+            discard(path)
+
+
+def site_file(state_dir: Path) -> Path:
+    return state_dir / "site.json"
+
+
+def member_folders(state_dir: Path) -> list[MemberFolder]:
+    return [MemberFolder(path) for path in sorted(state_dir.glob("members/*-*-*"))]
+
+
+def parse(model: type[M], data: bytes, path: Path) -> M:
+    """Raises ValueError if it is damaged, and ExecutorError if a later decamp wrote it."""
+    fields = json.loads(data)
+    version = fields.get("v") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise ExecutorError(
+            f"{path} has version {version}, and this decamp reads up to version {VERSION}; "
+            "upgrade decamp on this node"
+        )
+    return model.model_validate(fields)
+
+
+def read_uptime(path: Path) -> float:
+    try:
+        return float(path.read_text())
+    except (OSError, ValueError):
+        return 0.0
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for files that only we may read."""
+    return os.open(path, flags, 0o600)
+
+
+def replace(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    with open(draft, "wb", opener=private) as file:
+        file.write(data)
+    draft.replace(path)
+
+
+def discard(folder: Path) -> None:
+    """As much of it as can be removed. A job may nest folders deeper than Python can recurse."""
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        if folder.is_dir():
+            subprocess.run(["/bin/rm", "-rf", "--", folder], stderr=subprocess.DEVNULL)
+
+
+def ring(fifo: Path) -> None:
+    """A bell that nobody listens to, or that is already ringing, needs nothing more."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b"!")
+        finally:
+            os.close(descriptor)

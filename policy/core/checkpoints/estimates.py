@@ -1,0 +1,169 @@
+"""How long a save will take, and how often one is worth taking. Both are learnt from the fleet."""
+
+import math
+
+from decamp.events.model import Image, Method
+from decamp.events.reports import MemberReport
+from decamp.policy.core.state import Condition, Job, Node, Pool, Rate, Run
+from decamp.policy.core.state.fleet import Fleet
+
+SPOT_NOTICE = 120.0
+SHORTEST_INTERVAL = 60.0
+LONGEST_INTERVAL = 6 * 3600.0
+
+# Until a pool has a record of its own, it is taken to have lost one run in this long.
+_ASSUMED_LIFE = {"spot": 4 * 3600.0, "on-demand": 14 * 86400.0}
+_LOSS_MEMORY = 7 * 86400.0
+# An assumed rate weighs as much as one save of this size. Tiny saves are nearly all overhead,
+# and so hardly move it.
+_ASSUMED_BYTES = 1e9
+_RATE_KEPT = 0.7
+_QUICKEST_SAVE = 0.25
+
+
+def size(job: Job, run: Run) -> int:
+    measured = sum(member.size for member in run.members)
+    last = job.checkpoints[-1].size if job.checkpoints else 0
+    # Heartbeats count what the job wrote. All else in a directory or a layer shows in an image.
+    return max(measured, last) if job.spec.directories or job.spec.bundle else measured or last
+
+
+def work_at_risk(fleet: Fleet, job: Job) -> float:
+    return job.progress_at(fleet.now) - job.safe if job.live else 0.0
+
+
+def worth(fleet: Fleet, job: Job) -> float:
+    """What saving a job keeps. With nothing yet to lose, it is still worth a place that is free."""
+    return (
+        (work_at_risk(fleet, job) + 1)
+        * max(job.cards, job.spec.members)
+        * max(job.spec.priority, 1)
+    )
+
+
+def notice_window(node: Node) -> float | None:
+    if node.info.notice is None and node.info.capacity == "spot":
+        return SPOT_NOTICE
+    return node.info.notice
+
+
+def taken_at(node: Node, condition: Condition) -> float:
+    """The deadline of a reclaim or a preemption. Some, such as a taint, come without one."""
+    return condition.deadline or condition.since + (notice_window(node) or SPOT_NOTICE)
+
+
+def save_rate(fleet: Fleet, node: Node) -> float:
+    """Bytes a second: the node's own record, leaning on its pool's, leaning on what it declares."""
+    rate = node.info.save_rate
+    pool = fleet.state.pools.get(node.pool)
+    for seen in (pool and pool.rates.get(node.info.host.store), node.rate):
+        if seen and seen.seconds:
+            rate = (seen.size + _ASSUMED_BYTES) / (seen.seconds + _ASSUMED_BYTES / rate)
+    return min(rate, node.info.store_bandwidth or rate)
+
+
+def save_seconds(fleet: Fleet, job: Job, run: Run, method: Method | None) -> float:
+    # What a job writes of its own accord has little to do with its size in memory.
+    if method == "application" and method in job.save_seconds:
+        return job.save_seconds[method]
+    total = size(job, run)
+    if method != "application" and (rate := _incremental_rate(job, run)):
+        return max(total / rate, _QUICKEST_SAVE)
+    bandwidth = fleet.nodes[run.node].info.store_bandwidth or math.inf
+    seconds = max(total / bandwidth, _QUICKEST_SAVE)
+    for member in run.members:  # They save side by side.
+        own = max(member.size, total / len(run.members))
+        seconds = max(seconds, own / save_rate(fleet, fleet.nodes[member.node]))
+    return seconds
+
+
+def _incremental_rate(job: Job, run: Run) -> float | None:
+    """If this run's last two saves each shared most of their bytes, the slower one's rate."""
+    rates = [
+        each.size / each.seconds
+        for each in job.checkpoints[-2:]
+        if each.seconds
+        and each.method == "criu"
+        and each.base is not None
+        and each.images[0].origin.epoch == run.epoch
+        and not each.fault
+        and each.size > 2 * each.stored
+    ]
+    return min(rates) if len(rates) == 2 else None
+
+
+def learn_save(
+    fleet: Fleet, job: Job, run: Run, images: tuple[Image, ...], slowest: MemberReport
+) -> None:
+    """A job's cost is how long it stood still. A node's rate is that of a whole, final save."""
+    method, laps = images[0].method, slowest.laps
+    job.save_seconds[method] = slowest.seconds - laps.get("behind", 0.0)
+    took = slowest.seconds - laps.get("copy", 0.0) - laps.get("resume", 0.0)
+    rank = slowest.member.rank
+    size, stored = images[rank].size, images[rank].stored
+    # One that was mostly shared or empty would promise the next job a speed that no store has.
+    if method == "criu" and 0 < size <= 2 * stored and took > 0 and "overtaken" not in laps:
+        node = fleet.nodes[slowest.node]
+        shared = _pool(fleet, _pools(run)[slowest.node]).rates.setdefault(
+            node.info.host.store, Rate()
+        )
+        for rate in (node.rate, shared):
+            rate.size = rate.size * _RATE_KEPT + size
+            rate.seconds = rate.seconds * _RATE_KEPT + took
+        fleet.out.records["nodes", node.name] = None
+
+
+def run_began(fleet: Fleet, run: Run) -> None:
+    for name in _pools(run).values():
+        _pool(fleet, name).running += 1
+
+
+def run_ended(fleet: Fleet, run: Run, struck: str | None) -> None:
+    for node, name in _pools(run).items():
+        pool = _pool(fleet, name)
+        pool.running -= 1
+        pool.losses += node == struck
+        # Timers that were set in calmer times would now fire too late.
+        lowest = fleet.lowest_loss_rate.get(name, math.inf)
+        if node == struck and _loss_rate(fleet, node, name) > 1.5 * lowest:
+            del fleet.lowest_loss_rate[name]
+            jobs = fleet.jobs.values()
+            fleet.look_at(job for job in jobs if job.run and name in _pools(job.run).values())
+
+
+def interval(fleet: Fleet, job: Job, run: Run, method: Method) -> float:
+    """The running time between checkpoints that wastes least, by Daly's formula (2006)."""
+    rate = 0.0
+    for node, name in _pools(run).items():  # A gang is lost with any of its members.
+        own = _loss_rate(fleet, node, name)
+        fleet.lowest_loss_rate[name] = min(own, fleet.lowest_loss_rate.get(name, own))
+        rate += own
+    # Until a new job has been measured, its size says little: it may still be loading.
+    cost = job.save_seconds.get(method, max(save_seconds(fleet, job, run, method), 5.0))
+    best = 1 / rate
+    if (share := cost * rate / 2) < 1:
+        best = math.sqrt(2 * cost / rate) * (1 + math.sqrt(share) / 3 + share / 9) - cost
+    return min(max(best, SHORTEST_INTERVAL), LONGEST_INTERVAL)
+
+
+def _pools(run: Run) -> dict[str, str]:
+    return {member.node: member.pool for member in run.members}
+
+
+def _loss_rate(fleet: Fleet, node: str, pool: str) -> float:
+    exposure, losses = _experience(fleet, fleet.state.pools[pool])
+    return (losses + 1) / (exposure + _ASSUMED_LIFE[fleet.nodes[node].info.capacity])
+
+
+def _experience(fleet: Fleet, pool: Pool) -> tuple[float, float]:
+    kept = math.exp(-max(fleet.now - pool.at, 0.0) / _LOSS_MEMORY)
+    return pool.exposure * kept + pool.running * _LOSS_MEMORY * (1 - kept), pool.losses * kept
+
+
+def _pool(fleet: Fleet, name: str) -> Pool:
+    """The pool, brought up to now and about to be changed."""
+    pool = fleet.state.pools.setdefault(name, Pool(fleet.now))
+    pool.exposure, pool.losses = _experience(fleet, pool)
+    pool.at = fleet.now
+    fleet.out.records["pools", name] = None
+    return pool

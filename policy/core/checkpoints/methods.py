@@ -1,0 +1,115 @@
+"""Which method saves a job, and why."""
+
+from typing import NamedTuple
+
+from decamp.events.compatibility import refuse_dump
+from decamp.events.model import JobSpec, Method
+from decamp.events.reports import Blame, Failure
+from decamp.policy.core.state import Intent, Job, Run
+from decamp.policy.core.state.fleet import Fleet
+
+_TORN = Failure(
+    code="gang_connections",
+    message="criu would break the connections between its members; give them `addresses` of their "
+    "own, declare `reconnects`, or use the application method",
+)
+_RESCUE = Intent("migrate", "spot.reclaim")
+_REFUSALS_SHOWN = 3
+
+
+class Choice(NamedTuple):
+    method: Method
+    why: str
+
+
+def choose(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Choice | Failure:
+    """The first method that may be used and has not just failed, or the last one's failure."""
+    for rank, member in enumerate(run.members):
+        if member.gone:
+            message = f"rank {rank} has ended, so no checkpoint could hold the whole gang"
+            return Failure(code="member_gone", message=message, blame=Blame.PASSING)
+    return _first_usable(fleet, job, run, intent, run.failed_methods)
+
+
+def for_rescue(fleet: Fleet, job: Job, run: Run) -> Choice | Failure:
+    """The method that a rescue would succeed with, as far as is known."""
+    choice = choose(fleet, job, run, _RESCUE)
+    if isinstance(choice, Failure) or not run.lasting_failures:
+        return choice
+    return _first_usable(fleet, job, run, _RESCUE, run.lasting_failures)
+
+
+def why_unsavable(fleet: Fleet, job: Job, run: Run) -> Failure | None:
+    choice = for_rescue(fleet, job, run)
+    return choice if isinstance(choice, Failure) and choice.code != "member_gone" else None
+
+
+def reported_refusal(fleet: Fleet, job: Job, run: Run) -> Failure | None:
+    """What the last heartbeats say would refuse a dump. Of a gang, the first member's."""
+    for rank, member in enumerate(run.members):
+        pulse = fleet.pulses.get(member.node)
+        if refusals := pulse and pulse.refusals.get((job.uid, run.epoch)):
+            where = f"rank {rank} on {member.node}: " if job.is_gang else ""
+            messages = list(dict.fromkeys(each.message for each in refusals))
+            message = where + "; ".join(messages[:_REFUSALS_SHOWN])
+            return refusals[0].model_copy(update={"message": message})
+    return None
+
+
+def _first_usable(
+    fleet: Fleet, job: Job, run: Run, intent: Intent, failed: dict[Method, Failure]
+) -> Choice | Failure:
+    failures: list[Failure] = []
+    for method, why in _candidates(fleet, job, run, intent):
+        failure = _refusal(fleet, job, run, method) or failed.get(method)
+        if failure is None:
+            return Choice(method, failures[0].message if failures else why)
+        failures.append(failure)
+    last = failures[-1]
+    return last.model_copy(update={"message": "; ".join(each.message for each in failures)})
+
+
+def refuse_spec(spec: JobSpec) -> Failure | None:
+    """Why no method could ever save such a job."""
+    hopeless = _tears(spec) and (spec.method == "criu" or not spec.saves_itself)
+    return _TORN if hopeless else None
+
+
+def usual(spec: JobSpec) -> Method:
+    return "application" if spec.method == "application" or _tears(spec) else "criu"
+
+
+def _tears(spec: JobSpec) -> bool:
+    return spec.members > 1 and not (spec.addresses or spec.reconnects)
+
+
+def _candidates(fleet: Fleet, job: Job, run: Run, intent: Intent) -> list[Choice]:
+    spec = job.spec
+    if spec.method == "application" or (spec.method == "criu" and not spec.saves_itself):
+        return [Choice(spec.method, "the job asks for it")]
+    asked = "the rule asks for it" if intent.rule else "the command asks for it"
+    if intent.method == "application":
+        return [Choice("application", asked), *([Choice("criu", "")] if intent.rule else [])]
+    if intent.method == "criu":
+        return [Choice("criu", asked)]
+    if _tears(spec):
+        return [Choice("application", "criu would break the connections between its members")]
+    # A job that never said it listens is signalled only when nothing else could rescue it.
+    last_hope = intent.cause != "periodic" and any(
+        fleet.nodes[name].info.host.criu is None for name in run.nodes
+    )
+    fallback = [Choice("application", "")] if spec.saves_itself or last_hope else []
+    return [Choice("criu", "it needs nothing of the job"), *fallback]
+
+
+def _refusal(fleet: Fleet, job: Job, run: Run, method: Method) -> Failure | None:
+    if method == "criu" and _tears(job.spec):
+        return _TORN
+    for member in run.members if method == "criu" else ():
+        info = fleet.nodes[member.node].info
+        if failure := refuse_dump(info.host, member.gpus):
+            if failure.code == "no_criu" and info.no_criu:
+                return Failure(code="no_criu", message=info.no_criu)
+            return failure
+    # A job's `pre_stop` may well release what it holds now, so its node decides at the save.
+    return reported_refusal(fleet, job, run) if method == "criu" and not job.spec.pre_stop else None

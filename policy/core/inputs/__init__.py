@@ -1,0 +1,1 @@
+"""Handles each kind of message that the core is given."""

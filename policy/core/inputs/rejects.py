@@ -1,0 +1,65 @@
+"""Messages that are malformed or have no effect: a few are told in full, and the rest counted.
+
+The counts are not journalled, so junk past its allowance costs no write at all.
+"""
+
+from collections import Counter
+
+from decamp.policy.core.outputs import outcomes
+from decamp.policy.core.state.fleet import Fleet, Refused
+
+TOLD = 20
+"""How many of one sender's get a line of the story, in an hour."""
+ANSWERED = 500
+"""How many get an outcome, which someone may be waiting for."""
+FLOOD = 5000
+"""How many make it a flood, which the engine then slows down."""
+_HOUR = 3600.0
+_SUMMARY_EVERY = 60.0
+_SENDERS = 100
+"""More than these share one allowance: on an open server, anyone can take any number of names."""
+
+
+def malformed(fleet: Fleet, what: str, cause: str, ticket: str, sender: str) -> None:
+    text = f"malformed {what} from {sender or 'a sender'}: {cause}"
+    count = _count(fleet, sender)
+    if count <= TOLD:
+        fleet.say(None, "malformed", text)
+    if count <= ANSWERED:
+        outcomes.close(fleet, ticket, False, text)
+
+
+def refused(fleet: Fleet, kind: str, refusal: Refused, ticket: str, sender: str) -> None:
+    count = _count(fleet, sender)
+    if count <= TOLD:
+        text = f"{kind} from {sender or 'a sender'} has no effect: {refusal}"
+        fleet.say(None, "refused", text, cause=kind)
+        outcomes.close(fleet, ticket, False, str(refusal))
+    elif count <= ANSWERED:
+        outcomes.close(fleet, ticket, False, refusal.args[0])
+
+
+def summarise(fleet: Fleet) -> None:
+    for sender, count in fleet.junk.untold.items():
+        message = f"{count} more from {sender or 'a sender'} were malformed or had no effect"
+        fleet.say(None, "junk", message, figures={"count": count})
+    fleet.junk.untold.clear()
+
+
+def flooders(fleet: Fleet) -> list[str]:
+    counts = fleet.junk.counts if fleet.now < fleet.junk.until else Counter()
+    return [sender for sender, count in counts.items() if count > FLOOD]
+
+
+def _count(fleet: Fleet, sender: str) -> int:
+    tally = fleet.junk
+    if fleet.now >= tally.until:
+        tally.until = fleet.now + _HOUR
+        tally.counts.clear()
+    if sender not in tally.counts and len(tally.counts) >= _SENDERS:
+        sender = "other senders"
+    tally.counts[sender] += 1
+    if tally.counts[sender] > TOLD:
+        tally.untold[sender] += 1
+        fleet.timers.set(("junk", ""), fleet.now + _SUMMARY_EVERY)
+    return tally.counts[sender]

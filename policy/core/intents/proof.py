@@ -1,0 +1,136 @@
+"""Finds out early whether a job can be saved and restored, while little is at stake.
+
+A new job is saved once, soon after its start, and that checkpoint is drilled on another node.
+"""
+
+import itertools
+
+from decamp.events.api import ProofState
+from decamp.events.model import Method
+from decamp.events.reports import Blame
+from decamp.policy.core.checkpoints import drills, estimates, methods
+from decamp.policy.core.scheduler.request import Search
+from decamp.policy.core.state import Checkpoint, Job, Run, Step
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.index import lane
+
+FIRST_SAVE_AFTER = 20.0
+WAIT_FOR_CUDA = 180.0
+"""A save from before the job started CUDA would say nothing of the hardest part."""
+
+_AT_ONCE = 16
+"""About this many first saves and drills use one store at a time."""
+_NODES_ASKED = 64
+_LOOK_SOON = 10.0
+_LOOK_LATER = 300.0
+
+
+def verdict(fleet: Fleet, job: Job) -> tuple[ProofState, str]:
+    """What is known of a job's checkpoints, and why."""
+    proof, run = job.proof, job.live
+    if run and (failure := methods.why_unsavable(fleet, job, run)):
+        return "unsavable", failure.message
+    if proof.state == "restored":
+        return "proven", proof.reason
+    if proof.state == "failed":
+        # An image that lacks only a file is still of use, once the file is there.
+        mendable = any(each.blame is Blame.CHANGED for each in proof.failed_on.values())
+        return "unproven" if mendable else "unsavable", proof.reason
+    return "unproven", proof.reason or _why_untested(job)
+
+
+def wants_save(fleet: Fleet, job: Job, run: Run, method: Method) -> bool:
+    """Whether a job that gets periodic checkpoints should have one now, ahead of its timer."""
+    if not _applies(fleet, job) or run.started is None:
+        return False
+    if method in run.lasting_failures and methods.why_unsavable(fleet, job, run):
+        return True  # Only a save can show that the cause has gone. Failed saves back off.
+    if job.good_checkpoints or job.proof.state == "restored":
+        return False
+    if not _is_time(fleet, job, run.started):
+        return False
+    loading = job.spec.gpus and not all(member.gpu_bytes for member in run.members)
+    if loading and fleet.now < run.started + WAIT_FOR_CUDA:
+        fleet.wake(job, min(fleet.now + _LOOK_SOON, run.started + WAIT_FOR_CUDA))
+        return False
+    return _has_its_turn(fleet, job, run)
+
+
+def drill_if_due(fleet: Fleet, job: Job) -> None:
+    """Drill a running job's newest checkpoint, until one has restored on another node."""
+    proof, run = job.proof, job.live
+    if proof.elsewhere or not _applies(fleet, job) or run is None or run.started is None:
+        return
+    busy = (
+        run.step is not Step.RUNNING or run.checking or fleet.wanted(job) or drills.under_way(job)
+    )
+    if busy or not job.good_checkpoints or not _is_time(fleet, job, run.started):
+        return
+    checkpoint = job.good_checkpoints[0]
+    if (node := _choose_node(fleet, job, run, checkpoint)) is None:
+        if proof.state != "restored":
+            fleet.wake(job, fleet.now + _LOOK_LATER)
+    elif _is_busy(fleet, node):
+        fleet.wake(job, fleet.now + _LOOK_SOON)
+    elif _has_its_turn(fleet, job, run):
+        proof.turn = None
+        drills.start(fleet, job, checkpoint, node, "periodic")
+
+
+def _applies(fleet: Fleet, job: Job) -> bool:
+    """An allocation has no other node, and its memory limit was chosen for the job alone."""
+    return fleet.rules.proof and not job.allocated
+
+
+def _why_untested(job: Job) -> str:
+    if chores := drills.under_way(job):
+        return f"checkpoint {chores[0].numbers[0]} is being drilled on {chores[0].node}"
+    if job.failed_saves and job.reason:
+        return job.reason
+    if not job.good_checkpoints:
+        return "it has no checkpoint yet; `decamp checkpoint` takes one"
+    return "no checkpoint of it has been restored yet; `decamp checkpoints drill` tries one"
+
+
+def _is_time(fleet: Fleet, job: Job, started: float) -> bool:
+    at = max(started + FIRST_SAVE_AFTER, job.proof.retry_at)
+    fleet.wake(job, at)
+    return at <= fleet.now
+
+
+def _has_its_turn(fleet: Fleet, job: Job, run: Run) -> bool:
+    """Jobs that start together take turns, spaced by how long each will use the store."""
+    proof, store = job.proof, fleet.nodes[run.node].info.host.store
+    if proof.turn is None:
+        proof.turn = max(fleet.now, fleet.next_proof_turn.get(store, 0.0))
+        seconds = estimates.save_seconds(fleet, job, run, None)
+        fleet.next_proof_turn[store] = proof.turn + seconds / _AT_ONCE
+        fleet.out.records["jobs", job.uid] = None
+    fleet.wake(job, proof.turn)
+    return proof.turn <= fleet.now
+
+
+def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> str | None:
+    """Another node, the least tried first. The job's own only if no other could take it."""
+
+    def rank(name: str) -> tuple[bool, float, bool, bool]:
+        tried = checkpoint.drills[name].at if name in checkpoint.drills else 0.0
+        return name in own, tried, name in job.proof.failed_on, _is_busy(fleet, name)
+
+    own, reaching = set(run.nodes), fleet.index.reaching[checkpoint.store]
+    names = dict.fromkeys((*itertools.islice(reaching, _NODES_ASKED), *run.nodes))
+    at_home = checkpoint.drills.get(checkpoint.node)
+    if job.proof.state == "restored" or (at_home and at_home.failure is None):
+        names.pop(checkpoint.node, None)
+    for name in sorted(names, key=rank):
+        if name in reaching and drills.can_drill(fleet, job, checkpoint, name, Search()):
+            if len(reaching) > _NODES_ASKED:
+                reaching.move_to_end(name)
+            return name
+    return None
+
+
+def _is_busy(fleet: Fleet, name: str) -> bool:
+    """The node has a drill already, or a rescue needs its link to the store."""
+    saves = fleet.lanes.get(lane(fleet.nodes[name].info), {})
+    return name in fleet.index.drilling or any(intent.deadline for intent in saves.values())

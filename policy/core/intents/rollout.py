@@ -1,0 +1,77 @@
+"""Driver rollouts. A `criu` image with GPU state opens only on the driver that made it."""
+
+from collections.abc import Collection
+
+from decamp.events.api import Stranded
+from decamp.events.reports import Failure
+from decamp.policy.core.checkpoints import methods
+from decamp.policy.core.nodes import conditions
+from decamp.policy.core.scheduler import placement
+from decamp.policy.core.state import Intent, Job, Node, Run
+from decamp.policy.core.state.fleet import Fleet
+
+_ONE_ROLLOUT = 24 * 3600.0
+_LOOK_AGAIN = 60.0
+
+
+def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
+    """Why a job that is bound to its driver is better left running where it is."""
+    if not (intent.cause == "driver.upgrade" and intent.voluntary and intent.action == "migrate"):
+        return None
+    choice = methods.choose(fleet, job, run, intent)
+    if not job.spec.gpus or isinstance(choice, Failure) or choice.method != "criu":
+        return None
+    driver = fleet.nodes[run.node_for(intent)].info.host.driver
+    if job.fled_upgrade is not None and fleet.now < job.fled_upgrade + _ONE_ROLLOUT:
+        fleet.wake(job, job.fled_upgrade + _ONE_ROLLOUT)
+        return (
+            f"it needs driver {driver} and has moved once for this rollout; "
+            "upgrade this node last, or use `decamp move`"
+        )
+    if not placement.search(fleet, placement.rehearsal(fleet, job, run, intent, "criu")).seats:
+        fleet.wake(job, fleet.now + _LOOK_AGAIN)
+        return f"it needs driver {driver}, and no other node that has it can take the job"
+    return None
+
+
+def stranded(fleet: Fleet, upgraded: Collection[str], version: str | None) -> list[Stranded]:
+    """What could no longer be restored if these nodes, and those already told, were upgraded."""
+    survivors = {
+        node.info.host.driver
+        for node in fleet.nodes.values()
+        if node.name not in upgraded and not _leaving_its_driver(fleet, node)
+    } | {version}
+    found = []
+    for job in fleet.jobs.values():
+        drivers = {
+            fleet.nodes[name].info.host.driver: name
+            for name in (job.live.present if job.live and job.spec.gpus else ())
+        }
+        for driver, name in drivers.items():
+            if driver and driver not in survivors and not job.spec.saves_itself:
+                message = f"runs on {name}, cannot save itself, and needs driver {driver}"
+                found.append(
+                    Stranded(job=job.name, checkpoint=None, driver=driver, message=message)
+                )
+        for checkpoint in job.good_checkpoints:
+            if checkpoint.method == "criu" and (checkpoint.pinned or not job.state.ended):
+                origins = [image.origin for image in checkpoint.images if image.origin.gpus]
+                found += [
+                    Stranded(
+                        job=job.name,
+                        checkpoint=checkpoint.number,
+                        driver=driver,
+                        message=f"checkpoint {checkpoint.number} opens only on driver {driver}",
+                    )
+                    for driver in dict.fromkeys(origin.host.driver for origin in origins)
+                    if driver and driver not in survivors
+                ]
+    return found
+
+
+def _leaving_its_driver(fleet: Fleet, node: Node) -> bool:
+    return node.lost_at is not None or any(
+        each.kind == "driver.upgrade"
+        or (each.kind == "spot.reclaim" and conditions.in_force(fleet, each))
+        for each in node.conditions.values()
+    )

@@ -1,0 +1,112 @@
+"""Answers questions about the fleet, and changes nothing in it."""
+
+import copy
+import pickle
+from collections.abc import Iterator
+
+from decamp.events.api import Answer, Decision, Query
+from decamp.events.notices import Notice
+from decamp.events.reports import Failure
+from decamp.events.values import Instant, as_datetime
+from decamp.policy.core.checkpoints import methods
+from decamp.policy.core.core import Core
+from decamp.policy.core.inputs import notices
+from decamp.policy.core.inputs.messages import Noticed
+from decamp.policy.core.intents import rollout
+from decamp.policy.core.queries import status
+from decamp.policy.core.scheduler import placement
+from decamp.policy.core.state import name_seats
+from decamp.policy.core.state.fleet import Fleet, Refused
+
+LISTS = ("nodes", "jobs", "checkpoints")
+"""The fields of an answer that go on from piece to piece."""
+
+
+def answer(core: Core, now: Instant, query: Query) -> Answer:
+    if query.about in ("plan", "rollout"):
+        return spend(_twin(core), now, query)
+    pieces = list(in_pieces(core, now, query))
+    lists = {name: tuple(row for each in pieces for row in getattr(each, name)) for name in LISTS}
+    return pieces[0].model_copy(update=lists)
+
+
+def in_pieces(core: Core, now: Instant, query: Query) -> Iterator[Answer]:
+    """A `status` or `checkpoints`. The core may take turns between the pieces."""
+    fleet = core.fleet
+    fleet.now = max(fleet.now, now)
+    view = status.status if query.about == "status" else status.checkpoints
+    try:
+        yield from view(fleet, query.job)
+    except Refused as refusal:
+        yield Answer(error=str(refusal))
+
+
+def spend(twin: Core, now: Instant, query: Query) -> Answer:
+    """A `plan` or `rollout`, from a copy of the core that is of no use afterwards."""
+    twin.handle(now)
+    fleet = twin.fleet
+    try:
+        if query.about == "rollout":
+            return Answer(stranded=tuple(rollout.stranded(fleet, fleet.nodes, query.driver)))
+        if query.notice is None:
+            raise Refused("a plan needs a notice")
+        return _plan(twin, query.notice)
+    except Refused as refusal:
+        return Answer(error=str(refusal))
+
+
+def _twin(core: Core) -> Core:
+    fleet = core.fleet
+    twin = Core(fleet.rules, pickle.loads(pickle.dumps(fleet.state)))  # Much faster than deepcopy.
+    twin.fleet.pulses = copy.deepcopy(fleet.pulses)
+    twin.handle(fleet.now)
+    twin.fleet.listening_since = fleet.listening_since
+    return twin
+
+
+def _plan(twin: Core, notice: Notice) -> Answer:
+    """Give the notice to the core, so that the plan is the real decision."""
+    fleet = twin.fleet
+    _, node = notices.target(fleet, notice)
+    stranded = []
+    if notice.kind == "driver.upgrade" and notice.node and node:
+        stranded = rollout.stranded(fleet, [node.name], notice.driver)
+    fleet.unhurried.clear()  # What they are due has nothing to do with the notice.
+    out = twin.handle(fleet.now, Noticed(notice, "plan"))
+    decisions = list(out.decisions)
+    for uid in dict.fromkeys(each.uid for each in out.decisions if each.uid):
+        decisions += _destination(fleet, uid)
+    return Answer(decisions=tuple(decisions), stranded=tuple(stranded))
+
+
+def _destination(fleet: Fleet, uid: str) -> list[Decision]:
+    """Where a job that is leaving would go, reserving the place against the next one's plan."""
+    job = fleet.jobs[uid]
+    run = job.live
+    intent = run and (run.checking or run.intent or fleet.wanted(job))
+    if not (run and intent and intent.action in ("migrate", "recover", "restart")):
+        return []
+    choice = run.draft or methods.choose(fleet, job, run, intent)
+    method = "criu" if isinstance(choice, Failure) else choice.method
+    wish = placement.rehearsal(fleet, job, run, intent, method)
+    if not intent.saves:
+        kept = job.good_checkpoints if intent.action == "recover" else []
+        wish.images, wish.shun = kept[0].images if kept else (), ()
+    found = placement.search(fleet, wish)
+    job.berth = job.berth or found.seats
+    fleet.touch(job)
+    message = (
+        f"would go to {name_seats(job.berth)}" if job.berth else "would wait: no node can take it"
+    )
+    return [
+        Decision(
+            at=as_datetime(fleet.now),
+            event="placed" if job.berth else "waiting",
+            message=message,
+            job=job.name,
+            uid=uid,
+            cause=intent.cause,
+            rule=intent.rule,
+            reasons=tuple(found.reasons),
+        )
+    ]

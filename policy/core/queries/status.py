@@ -1,0 +1,243 @@
+"""The state, as people and autoscalers read it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from decamp.events.api import (
+    Answer,
+    CheckpointStatus,
+    JobStatus,
+    Need,
+    NodeStatus,
+    NoticeStatus,
+    RulesStatus,
+)
+from decamp.events.model import NodeState
+from decamp.events.reports import Failure
+from decamp.events.values import as_datetime, format_duration
+from decamp.policy.core.checkpoints import estimates, methods
+from decamp.policy.core.inputs import membership
+from decamp.policy.core.intents import budgets, proof
+from decamp.policy.core.nodes import conditions
+from decamp.policy.core.scheduler import allocations, fallback, placement, ports
+from decamp.policy.core.state import Checkpoint, Job, Node, Run
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.index import offered
+
+_ROWS_A_PIECE = 64
+_STATES = {"node_lost": NodeState.LOST, "node_silent": NodeState.SILENT}
+
+
+def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
+    """In pieces, between which the fleet may change."""
+    if name is not None:
+        yield Answer(jobs=(job_status(fleet, fleet.find_job(name)),))
+        return
+    named = fleet.index.named
+    names = sorted(
+        name for name, node in fleet.nodes.items() if not allocations.is_over(fleet, node)
+    )
+    shown = [
+        job for job in fleet.jobs.values() if not job.state.ended or named.get(job.name) == job.uid
+    ]
+    shown.sort(key=lambda job: job.spec.name)
+    whole = Answer(
+        needs=tuple(_needs(fleet)),
+        brake=budgets.standing(fleet),
+        rules=RulesStatus(
+            names=tuple(rule.name for rule in fleet.rules.rules),
+            errors=dict(fleet.rule_errors),
+            reload_error=fleet.reload_error,
+        ),
+    )
+    for rows in _pieces(max(len(names), len(shown))):
+        some_nodes = tuple(
+            node_status(fleet, each) for each in map(fleet.nodes.get, names[rows]) if each
+        )
+        some_jobs = tuple(job_status(fleet, job) for job in shown[rows])
+        yield whole.model_copy(update={"nodes": some_nodes, "jobs": some_jobs})
+
+
+def checkpoints(fleet: Fleet, name: str | None) -> Iterator[Answer]:
+    jobs = list(fleet.jobs.values()) if name is None else [fleet.find_job(name)]
+    for rows in _pieces(len(jobs)):
+        yield Answer(
+            checkpoints=tuple(
+                _checkpoint(job, each) for job in jobs[rows] for each in job.checkpoints
+            )
+        )
+
+
+def node_state(fleet: Fleet, node: Node) -> tuple[NodeState, str]:
+    if closed := conditions.closed(fleet, node):
+        return _STATES.get(closed[0], NodeState.DRAINING), closed[1]
+    faulty = fleet.faulty_cards.get(node.name)
+    return NodeState.READY, f"a fault keeps jobs off {', '.join(faulty)}" if faulty else ""
+
+
+def _pieces(rows: int) -> Iterator[slice]:
+    return (slice(at, at + _ROWS_A_PIECE) for at in range(0, rows or 1, _ROWS_A_PIECE))
+
+
+def _checkpoint(job: Job, checkpoint: Checkpoint) -> CheckpointStatus:
+    return CheckpointStatus(
+        job=job.name,
+        uid=job.uid,
+        number=checkpoint.number,
+        at=as_datetime(checkpoint.at),
+        method=checkpoint.method,
+        size=checkpoint.size,
+        node=checkpoint.node,
+        pinned=checkpoint.pinned,
+        passed_over=checkpoint.passed_over,
+        fault=checkpoint.fault,
+        restore_failure=checkpoint.restore_failure,
+    )
+
+
+def node_status(fleet: Fleet, node: Node) -> NodeStatus:
+    info, gpus = node.info, offered(node.info)
+    state, reason = node_state(fleet, node)
+    rival = membership.RIVAL if fleet.pulses[node.name].rival else ""
+    return NodeStatus(
+        name=node.name,
+        state=state,
+        reason="; ".join(filter(None, (reason, rival))),
+        capacity=info.capacity,
+        pool=node.pool,
+        labels=info.labels,
+        gpus=len(gpus),
+        gpus_free=fleet.index.free_cards[node.name],
+        chip=gpus[0].chip if gpus else None,
+        driver=info.host.driver,
+        criu=info.host.criu,
+        jobs=tuple(
+            job.name for job in fleet.jobs_at(node) if job.run and node.name in job.run.present
+        ),
+        notices=tuple(
+            NoticeStatus(
+                kind=each.kind,
+                since=as_datetime(each.since),
+                deadline=None if each.deadline is None else as_datetime(each.deadline),
+            )
+            for each in node.conditions.values()
+        ),
+    )
+
+
+def job_status(fleet: Fleet, job: Job) -> JobStatus:
+    estimate, fits, warnings = _outlook(fleet, job)
+    state, why = proof.verdict(fleet, job)
+    kept = [each for each in job.good_checkpoints if not each.restore_failure]
+    at_risk = estimates.work_at_risk(fleet, job)
+    if job.live and kept[:1] != job.good_checkpoints[:1]:
+        at_risk = max(at_risk, job.progress_at(fleet.now) - (kept[0].progress if kept else 0.0))
+    if job.proof.state == "failed" and job.live:
+        warnings += (job.proof.reason,)
+    return JobStatus(
+        name=job.name,
+        uid=job.uid,
+        state=job.state,
+        node=job.run.node if job.run else job.last_node if job.state.ended else None,
+        reason=job.reason,
+        since=as_datetime(job.since),
+        epoch=job.epoch,
+        priority=job.spec.priority,
+        labels=job.spec.labels,
+        gpus=job.spec.gpus,
+        log=job.spec.log,
+        exit_code=job.exit_code,
+        dismissed=job.dismissed,
+        last_checkpoint=as_datetime(kept[0].at) if kept else None,
+        work_at_risk=round(at_risk, 3),
+        save_estimate=estimate,
+        warnings=warnings,
+        save_fits=fits and state != "unsavable",
+        nodes=tuple(job.run.nodes) if job.run else (),
+        endpoint=ports.endpoint(fleet, job),
+        proof=state,
+        proof_reason=why,
+        file_bytes=sum(member.file_bytes for member in job.run.members) if job.run else 0,
+    )
+
+
+def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[str, ...]]:
+    """How long a rescue's save would take, whether that is in time, and what would go wrong."""
+    if (run := job.live) is None:
+        return None, None, ()
+    places = [fleet.nodes[name] for name in run.present]
+    warnings = [
+        f"{each.name} is silent, so this may be out of date" for each in places if each.silent
+    ]
+    warnings += _reported_warnings(fleet, job, run)
+    windows = [
+        (each, window) for each in places if (window := estimates.notice_window(each)) is not None
+    ]
+    choice = methods.for_rescue(fleet, job, run)
+    if isinstance(choice, Failure):
+        return (
+            None,
+            False if windows else None,
+            (*warnings, f"it cannot be saved: {choice.message}"),
+        )
+    if choice.method == "application" and not job.spec.saves_itself:
+        warnings.append(f"only a handshake that it has not declared could save it: {choice.why}")
+    if methods.usual(job.spec) == "criu" and (refusal := methods.reported_refusal(fleet, job, run)):
+        effect = (
+            "a save would be refused unless its `pre_stop` mends this"
+            if choice.method == "criu"
+            else "only its own handshake can save it"
+        )
+        warnings.append(f"{effect}: {refusal.message}")
+    seconds = estimates.save_seconds(fleet, job, run, choice.method)
+    late = next(filter(None, (_too_slow(fleet, seconds, *each) for each in windows)), None)
+    return round(seconds, 3), not late if windows else None, (*warnings, *filter(None, [late]))
+
+
+def _reported_warnings(fleet: Fleet, job: Job, run: Run) -> list[str]:
+    told = (fleet.pulses[name].warnings.get((job.uid, run.epoch), ()) for name in run.present)
+    return list(dict.fromkeys(warning for warnings in told for warning in warnings))
+
+
+def _too_slow(fleet: Fleet, seconds: float, node: Node, window: float) -> str | None:
+    notice = f"the {format_duration(window)} of notice that {node.name} gets"
+    if seconds > window:
+        return f"its save needs {format_duration(seconds)}: more than {notice}"
+    if (together := _time_to_save_all(fleet, node)) > window:
+        return f"its node's saves need {format_duration(together)} in all: more than {notice}"
+    return None
+
+
+def _time_to_save_all(fleet: Fleet, node: Node) -> float:
+    seconds = 0.0
+    for job in fleet.jobs_at(node):
+        if (run := job.live) and node.name in run.present:
+            method = job.checkpoints[-1].method if job.checkpoints else "criu"
+            seconds += estimates.save_seconds(fleet, job, run, method)
+    return seconds / node.info.parallel_saves
+
+
+def _needs(fleet: Fleet) -> list[Need]:
+    groups: defaultdict[Need, list[str]] = defaultdict(list)
+    for *_, uid in sorted(fleet.queued.values()):
+        job = fleet.jobs[uid]
+        if (way := job.comeback) is None or job.allocated:
+            continue
+        policy = placement.restore_policy(fleet, way.intent)
+        size = job.spec.model_dump(include={"gpus", "members"})
+        need = Need(jobs=(), count=0, require=policy and policy.require_text, **size)
+        for checkpoint in fallback.rungs(fleet, job, way)[:1]:
+            origin = checkpoint.images[0].origin
+            host = origin.host
+            bound: dict[str, object] = {"store": checkpoint.store}
+            if checkpoint.method == "criu":
+                bound["arch"] = host.arch
+            if checkpoint.method == "criu" and origin.gpus:
+                chip = next(gpu.chip for gpu in host.gpus if gpu.uuid in origin.gpus)
+                bound |= {"node_gpus": len(host.gpus), "chip": chip, "driver": host.driver}
+            need = need.model_copy(update=bound)
+        groups[need].append(job.name)
+    return [
+        need.model_copy(update={"jobs": tuple(names[:20]), "count": len(names)})
+        for need, names in groups.items()
+    ]

@@ -1,0 +1,1 @@
+"""Recovers the jobs that a lost or damaged journal no longer has."""

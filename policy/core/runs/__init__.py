@@ -1,0 +1,1 @@
+"""Starts, saves and stops jobs. `transitions` is the state machine, and the rest drives it."""

@@ -1,0 +1,93 @@
+"""Publishes decisions and outcomes, each exactly once, after the journal has them."""
+
+import contextlib
+import secrets
+from collections.abc import Sequence
+
+import anyio
+import nats.errors
+import nats.js.errors
+from nats.aio.msg import Msg
+from nats.js.api import Header
+
+from decamp.events.api import Decision, Outcome
+from decamp.events.bus import PART, Bus, Unanswered
+from decamp.events.retry import insist
+from decamp.events.subjects import Subjects
+from decamp.policy.core import Output
+from decamp.policy.engine.journal.codec import Line
+
+_ID = Header.MSG_ID.value
+_AT_ONCE = 512
+_JUNK = ("malformed", "refused", "junk")
+
+
+def lines(subjects: Subjects, out: Output) -> list[Line]:
+    """Decisions come first, so that whoever has seen an outcome can already ask why."""
+    told = [(_subject(subjects, each), each.model_dump_json()) for each in out.decisions]
+    told += [(subjects.outcome(each.ticket), _fitted(each)) for each in out.outcomes]
+    batch = secrets.token_hex(8)
+    return [Line(f"{batch}.{at}", subject, body) for at, (subject, body) in enumerate(told)]
+
+
+def one_by_one(out: Output) -> list[Output]:
+    singles = [Output(decisions=[each]) for each in out.decisions]
+    return singles + [Output(outcomes=[each]) for each in out.outcomes]
+
+
+async def publish(bus: Bus, story: Sequence[Line]) -> None:
+    for start in range(0, len(story), _AT_ONCE):
+        await _publish(bus, story[start : start + _AT_ONCE])
+
+
+async def _publish(bus: Bus, story: Sequence[Line]) -> None:
+    """Counting the receipts costs a third of what the client's future for each would."""
+    inbox, receipts, complete = bus.client.new_inbox(), [], anyio.Event()
+
+    async def on_receipt(receipt: Msg) -> None:
+        receipts.append(receipt.data)
+        if len(receipts) == len(story):
+            complete.set()
+
+    subscription = await bus.client.subscribe(inbox, cb=on_receipt)
+    try:
+        for line in story:
+            await bus.client.publish(line.subject, line.body.encode(), inbox, {_ID: line.id})
+        with anyio.fail_after(5):
+            await complete.wait()
+    finally:
+        with contextlib.suppress(nats.errors.Error):
+            await subscription.unsubscribe()
+    for receipt in receipts:
+        if not receipt or b'"error":' in receipt:
+            raise Unanswered(receipt.decode(errors="replace") or "its stream does not answer")
+
+
+async def unpublished(bus: Bus, story: Sequence[Line]) -> Sequence[Line]:
+    """What a predecessor left of its last batch. The server forgets ids too soon to rely on."""
+    stream = bus.subjects.stream("story")
+    try:
+        last = await insist(lambda: bus.jetstream.get_last_msg(stream, ">"))
+    except nats.js.errors.NotFoundError:
+        return story
+    ids = [line.id for line in story]
+    newest = (last.headers or {}).get(_ID)
+    return story[ids.index(newest) + 1 :] if newest in ids else story
+
+
+def _subject(subjects: Subjects, decision: Decision) -> str:
+    if decision.job is not None:
+        return subjects.of("decision", "job", decision.job)
+    if decision.node is not None:
+        return subjects.of("decision", "node", decision.node)
+    # Each subject keeps only its latest lines, so junk has one of its own.
+    return subjects.of("decision", "junk" if decision.event in _JUNK else "fleet")
+
+
+def _fitted(outcome: Outcome) -> str:
+    """With more jobs than a message holds, the ones that need attention are kept."""
+    jobs = sorted(outcome.jobs, key=lambda job: (job.ok, not job.left_behind))
+    while len((body := outcome.model_dump_json()).encode()) > PART and jobs:
+        jobs = jobs[: len(jobs) // 2]
+        outcome = outcome.model_copy(update={"jobs": tuple(jobs)})
+    return body

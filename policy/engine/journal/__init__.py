@@ -1,0 +1,1 @@
+"""The journal, which keeps the core's state in a JetStream stream."""

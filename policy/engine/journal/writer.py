@@ -1,0 +1,177 @@
+"""The engine's memory: batches of changed records, appended to a JetStream stream.
+
+To stay short without ever stopping for a snapshot, the journal is swept: every record is written
+again, a few between turns, and then all that came before the sweep is purged.
+"""
+
+import contextlib
+import itertools
+import logging
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import anyio
+import nats.errors
+import nats.js.errors
+from nats.js.api import Header
+
+from decamp.events.bus import NO_SUCH_STREAM, Bus, split
+from decamp.events.retry import in_words, insist
+from decamp.policy.core.state import State, records
+from decamp.policy.engine.journal import codec
+from decamp.policy.engine.journal.codec import PART, Line
+from decamp.policy.engine.journal.replay import Reader, describe
+
+log = logging.getLogger(__name__)
+
+_WRONG_SEQUENCE = 10071
+_SWEEP_AFTER = 2**20
+"""At least this many bytes, and at least as many as the last sweep wrote."""
+_SWEPT_AT_ONCE = 64
+
+
+class Deposed(Exception):
+    """The journal is not as this engine left it. Its state is no longer the truth."""
+
+
+@dataclass(slots=True)
+class _Sweep:
+    first: int
+    """The sequence at which it began."""
+    keys: Iterator[records.Key]
+    size: int = 0
+
+
+class Journal:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._stream = bus.subjects.stream("journal")
+        self._subject = bus.subjects.of("journal")
+        self._first, self._last = 1, 0
+        self._writer = secrets.token_hex(8)
+        self._authors: set[str] = set()
+        """The writers whose records were read."""
+        self._sweep: _Sweep | None = None
+        self._growth = self._swept_size = self._last_rows = 0
+        self._outdated = False
+        """What is stored is in an older format, or has lost its beginning."""
+
+    async def replay(self, reader: Reader | None = None) -> tuple[State, list[Line]]:
+        """The state, and the last batch's story, which may never have been published."""
+        reading, extent = await (reader or Reader(self._bus)).finish()
+        # Without its beginning: NATS kept a purge, and lost the end of the sweep that allowed it.
+        rows = reading.rows if reading.whole else {}
+        self._first, self._last = max(extent.first_seq, 1), reading.next - 1
+        self._authors = reading.authors
+        self._outdated = reading.format < records.FORMAT or self._first > reading.sealed
+        self._swept_size = reading.size * len(rows) // (reading.entries or 1)
+        self._growth = extent.bytes - self._swept_size
+        return records.assemble(rows), reading.story
+
+    async def append(
+        self, state: State, changed: Iterable[records.Key], story: Sequence[Line]
+    ) -> None:
+        """Commit a batch, however long NATS is away. Only `Deposed` says that it did not."""
+        if self._outdated:
+            await self.rewrite(state, story)
+            return
+        keys = list(changed)
+        self._growth += await self._write(state, keys, story)
+        self._last_rows = len(keys)
+
+    async def sweep(self, state: State) -> None:
+        """Go on with a sweep, if one is due. The last batch's story must have been published."""
+        if self._outdated:
+            await self.rewrite(state)
+        if self._sweep is None and self._growth > max(_SWEEP_AFTER, self._swept_size):
+            self._sweep, self._growth = _Sweep(self._last + 1, iter(list(records.keys(state)))), 0
+        if (sweep := self._sweep) is None:
+            return
+        # However busy the engine is, the sweep keeps up with it.
+        most, self._last_rows = max(_SWEPT_AT_ONCE, self._last_rows), 0
+        keys = list(itertools.islice(sweep.keys, most))
+        swept = len(keys) < most
+        sweep.size += await self._write(state, keys, (), swept=swept, since=sweep.first)
+        if swept:
+            await self._purge(sweep.first, sweep.size)
+
+    async def rewrite(self, state: State, story: Sequence[Line] = ()) -> None:
+        """Replace all that the journal holds, in one step."""
+        first = self._last + 1
+        size = await self._write(state, records.keys(state), story, snapshot=True)
+        self._growth, self._outdated = 0, False
+        await self._purge(first, size)
+
+    def is_remnant_of(self, earlier: "Journal") -> bool:
+        """Whether NATS has lost batches that it had acknowledged, and holds nothing newer.
+
+        To be shorter is not enough: another engine may have begun again after the loss.
+        """
+        return self._last < earlier._last and self._authors <= {*earlier._authors, earlier._writer}
+
+    async def confirm(self) -> bool:
+        """Whether NATS says that the journal is still ours. Raises `Deposed` if it says not."""
+        try:
+            info = await describe(self._bus)
+        except nats.js.errors.NotFoundError:
+            raise Deposed("the journal is gone") from None
+        except (nats.errors.Error, TimeoutError):
+            return False
+        if info.cluster and not info.cluster.leader:
+            return False  # A follower's answer, which may be out of date.
+        if info.state.last_seq < self._last:
+            raise Deposed("the journal has been cut short or replaced")
+        if info.state.last_seq > self._last:
+            raise Deposed("another engine has written to the journal")
+        if info.state.first_seq > self._first and not self._outdated:
+            log.warning("something else has purged the journal; writing it again from memory")
+            self._outdated = True
+        return True
+
+    async def _write(
+        self, state: State, keys: Iterable[records.Key], story: Sequence[Line], **marks: int
+    ) -> int:
+        payload = await codec.encode(state, keys, story, **marks)
+        batch, parts = f"{self._writer}.{self._last + 1}", split(payload)
+        for index, part in enumerate(parts, start=1):
+            await self._put(part, f"{batch} {index}/{len(parts)}")
+        return len(payload)
+
+    async def _purge(self, first: int, size: int) -> None:
+        self._first, self._sweep, self._swept_size = first, None, size
+        with contextlib.suppress(nats.errors.Error, TimeoutError):  # The next will purge it.
+            await self._bus.jetstream.purge_stream(self._stream, seq=first)
+
+    async def _put(self, part: bytes, label: str) -> None:
+        headers = {PART: label, Header.EXPECTED_LAST_SEQUENCE.value: str(self._last)}
+        complaint = ""
+        while True:
+            try:
+                await self._bus.jetstream.publish(self._subject, part, headers=headers, timeout=2)
+                break
+            except (nats.errors.Error, TimeoutError) as error:
+                # It may have been stored even so, now or by an earlier try. The journal knows.
+                refused = getattr(error, "err_code", None) == _WRONG_SEQUENCE
+                if await self._is_next(label, refused):
+                    break
+                if complaint != (complaint := in_words(error)):
+                    log.warning("nothing is decided until the journal takes writes: %s", complaint)
+                await anyio.sleep(0.1)
+        self._last += 1
+
+    async def _is_next(self, label: str, refused: bool) -> bool:
+        try:
+            message = await insist(
+                lambda: self._bus.jetstream.get_msg(self._stream, self._last + 1)
+            )
+        except nats.js.errors.NotFoundError as error:
+            # A cluster also refuses a second try while it is still storing the first.
+            if refused or error.err_code == NO_SUCH_STREAM:
+                await self.confirm()
+            return False
+        except (nats.errors.Error, TimeoutError):
+            return False
+        if (message.headers or {}).get(PART) != label:
+            raise Deposed("another engine has written to the journal")
+        return True

@@ -1,0 +1,151 @@
+"""What the engine does about a bug of its own: it finds what trips it, and sets that aside.
+
+After a turn raises, the state is in doubt and the engine starts again from the journal. So that one
+piece of work cannot then block every rescue, it remembers what was at hand. A fault that returns
+under ever new names has all work of that kind set aside, as far as rescues can do without it.
+"""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from nats.aio.msg import Msg
+
+from decamp.events.api import Request
+from decamp.events.reports import Heartbeat
+from decamp.policy.core import Input, Noticed
+from decamp.policy.core.inputs.messages import Bound
+from decamp.policy.core.intents import evaluation
+from decamp.policy.core.state import records
+from decamp.policy.engine.inbox import Intake, ticket_of
+
+log = logging.getLogger(__name__)
+
+SUSPECT_FOR = 600.0
+
+Subject = tuple[str, str]
+"""A kind of work, and the name of what it is done for. The empty name stands for all of it."""
+
+_MANY = 3
+"""So many of one kind share a fault. The next is set aside the first time that it trips."""
+_TOO_MANY = 8
+_WHOLE = {"job": "routine", "heartbeat": "heartbeat", "admission": "admission", "orders": "orders"}
+"""What is set aside when too many of a kind trip. No rescue can do without the other kinds."""
+_OWNERS = {"specs": "job", "jobs": "job", "images": "job", "nodes": "node"}
+_NEVER_AS_A_CLASS = (*evaluation.RESCUES, "node.lost", "node.drain", "node.maintenance")
+
+
+def class_of(message: Msg, read: Input) -> Subject | None:
+    """What the same sender's messages of this sort share, unless a rescue may depend on one."""
+    asked = read.request if isinstance(read, Bound) else read
+    if isinstance(asked, Noticed) and asked.notice.kind not in _NEVER_AS_A_CLASS:
+        return "messages", f"{asked.notice.kind} on {message.subject}"
+    if isinstance(asked, Request):
+        return "messages", f"{type(asked).__name__} on {message.subject}"
+    return None
+
+
+def record_subject(key: records.Key) -> Subject:
+    table, name = key
+    return (f"{_OWNERS[table]} record", name) if table in _OWNERS else ("record", table)
+
+
+class Faults:
+    def __init__(self) -> None:
+        self.count = 0
+        self.last = -math.inf
+        self.aside: set[Subject] = set()
+        """The work that is passed over, or done in a plainer way."""
+        self.poison: set[str] = set()
+        """The tickets of messages that are recorded as malformed."""
+        self._suspects: dict[Subject, float] = {}
+        self._to_hunt = 0
+        self._alone = False
+
+    @property
+    def withholds_records(self) -> bool:
+        return any(kind.endswith("record") for kind, _ in self.aside)
+
+    def forgive(self) -> None:
+        self.aside.clear()
+        self._suspects.clear()
+
+    def take(self, intake: Intake, batch: int) -> tuple[list[Msg], list[Heartbeat]]:
+        """A turn's stored messages and heartbeats.
+
+        After a fault, each message that was in the batch has a turn alone. Timers and heartbeats
+        have the turns between, so that no message takes the blame for those.
+        """
+        self._alone = self._to_hunt > 0 and not self._alone
+        if self._alone:
+            stored = intake.take_stored(1)
+            self._to_hunt -= len(stored)
+            return stored, []
+        stored = [] if self._to_hunt else intake.take_stored(batch)
+        return stored, intake.take_heartbeats(busy=bool(stored))
+
+    def blame(self, at_hand: Subject | None, stored: Sequence[Msg], alike: Subject | None) -> bool:
+        """A turn raised. Returns whether many things of one kind have lately done so.
+
+        One fault convicts nothing, since starting again may cure it. `alike` is the class of the
+        turn's first message.
+        """
+        self._count()
+        self._suspects = {
+            each: at for each, at in self._suspects.items() if self.last < at + SUSPECT_FOR
+        }
+        widespread = False
+        # A job is set aside rather than a notice, which may have other jobs to rescue.
+        if at_hand and (at_hand[0] != "node" or not stored):
+            again, of_its_kind = at_hand in self._suspects, self._suspect(at_hand)
+            if (widespread := of_its_kind >= _MANY) or again:
+                self._set_aside(at_hand)
+            if of_its_kind >= _TOO_MANY and (whole := _WHOLE.get(at_hand[0])):
+                self._set_aside((whole, ""))
+        elif self._alone and stored:
+            self.poison.add(ticket := ticket_of(stored[0]))
+            if alike and self._suspect((alike[1], ticket)) >= _MANY:
+                self._set_aside(alike)
+        else:
+            self._to_hunt = max(self._to_hunt, len(stored))
+        self._alone = True  # So the first turn after the replay is the timers'.
+        return widespread
+
+    @contextlib.contextmanager
+    def surviving(self, kind: str) -> Iterator[None]:
+        """For work that changes no state, whose fault needs no new start. It is told of once."""
+        try:
+            yield
+        except Exception:
+            if (kind, "") not in self.aside:
+                self._count()
+                self.aside.add((kind, ""))
+                log.exception("a fault in the engine's %s; what trips it is left out", kind)
+
+    def to_journal(self, changed: Iterable[records.Key]) -> Iterable[records.Key]:
+        """Of a record that cannot be encoded, the journal keeps the last version that could."""
+        if not self.withholds_records:
+            return changed
+        return [key for key in changed if record_subject(key) not in self.aside]
+
+    def _count(self) -> None:
+        self.count, self.last = self.count + 1, time.monotonic()
+
+    def _suspect(self, subject: Subject) -> int:
+        """Returns how many of its kind are suspects."""
+        self._suspects[subject] = self.last
+        return sum(kind == subject[0] for kind, _ in self._suspects)
+
+    def _set_aside(self, subject: Subject) -> None:
+        if subject not in self.aside:
+            log.error(
+                "%s trips a fault, so it is set aside until a SIGHUP", " ".join(subject).strip()
+            )
+            self.aside.add(subject)
+        kind, name = subject
+        if kind.endswith(" record"):  # Nothing may be done that the journal would not know of.
+            self.aside.add((kind.removesuffix(" record"), name))
+        if kind == "job record":
+            self.aside.add(("reports", name))

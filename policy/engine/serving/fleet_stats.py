@@ -1,0 +1,87 @@
+"""The fleet in numbers, for the metrics and the head of the page."""
+
+from collections import Counter
+
+from pydantic import Field
+
+from decamp.events.api import ProofState
+from decamp.events.model import JobState, NodeState
+from decamp.events.values import Model
+from decamp.policy.core.checkpoints import estimates
+from decamp.policy.core.intents import budgets, proof
+from decamp.policy.core.queries import status
+from decamp.policy.core.scheduler import allocations
+from decamp.policy.core.state import Job, Tally
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.engine.serving.background import Walk, steps
+
+
+class Census(Model):
+    nodes: dict[NodeState, int] = Field(default_factory=dict)
+    jobs: dict[JobState, int] = Field(default_factory=dict)
+    proofs: dict[ProofState, int] = Field(default_factory=dict)
+    """Of the jobs that are running."""
+    gpus_in_use: int = 0
+    gpus_wanted: int = 0
+    at_risk: float = 0.0
+    gpu_at_risk: float = 0.0
+    unfit: int = 0
+    brake: str | None = None
+    reload_error: str | None = None
+    tally: Tally = Field(default_factory=Tally)
+
+
+def is_listed(fleet: Fleet, job: Job) -> bool:
+    """As `decamp status` has it: a job that has ended gives way to a newer one of its name."""
+    return fleet.index.named.get(job.spec.name) == job.uid or not job.state.ended
+
+
+def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
+    nodes: Counter[NodeState] = Counter()
+    jobs: Counter[JobState] = Counter()
+    proofs: Counter[ProofState] = Counter()
+    at_risk = gpu_at_risk = 0.0
+    in_use = wanted = 0
+    for some_nodes in steps(fleet.nodes.values()):
+        present = (node for node in some_nodes if not allocations.is_over(fleet, node))
+        nodes.update(status.node_state(fleet, node)[0] for node in present)
+        yield
+    for some_jobs in steps(fleet.jobs.values()):
+        for job in some_jobs:
+            if is_listed(fleet, job):
+                jobs[job.state] += 1
+            if job.live:
+                proofs[proof.verdict(fleet, job)[0]] += 1
+            gpus = job.cards
+            if job.run:
+                seconds = estimates.work_at_risk(fleet, job)
+                at_risk += seconds
+                gpu_at_risk += seconds * gpus
+                in_use += gpus
+            elif job.uid in fleet.queued:
+                wanted += gpus
+        yield
+    return Census(
+        nodes=nodes,
+        jobs=jobs,
+        proofs=proofs,
+        gpus_in_use=in_use,
+        gpus_wanted=wanted,
+        at_risk=at_risk,
+        gpu_at_risk=gpu_at_risk,
+        unfit=len(unfit),
+        brake=budgets.standing(fleet),
+        reload_error=fleet.reload_error,
+        tally=fleet.state.tally,
+    )
+
+
+def find_unfit(fleet: Fleet, uids: list[str], unfit: set[str]) -> Walk[None]:
+    """Which of these jobs could not be saved within their notice. It costs far more than `take`."""
+    for uid in uids:
+        job = fleet.jobs.get(uid)
+        fits = (
+            job is None or job.live is None or status.job_status(fleet, job).save_fits is not False
+        )
+        (unfit.discard if fits else unfit.add)(uid)
+        yield

@@ -1,0 +1,144 @@
+"""Answers queries. One about the whole fleet is answered a little each turn, so rescues go on."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import time
+import zlib
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+
+import anyio
+import anyio.to_thread
+from nats.aio.msg import Msg
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from decamp.events.api import Answer, Query
+from decamp.events.bus import Bus, pack
+from decamp.events.values import describe_invalid
+from decamp.policy.core import Core
+from decamp.policy.core.queries import answers
+from decamp.policy.engine.source_health import Sources
+
+log = logging.getLogger(__name__)
+
+_WAITING = 256
+_LONGEST_PLAN = 60
+_FAULT = Answer(error="the query trips a fault in the engine, whose log has more")
+
+Work = AsyncGenerator[None, None]
+"""It yields wherever the engine may take a turn."""
+
+
+class Answers:
+    def __init__(self, bus: Bus, core: Core, sources: Sources) -> None:
+        self._bus = bus
+        self._core = core
+        self._sources = sources
+        self.pending: deque[Work] = deque()
+
+    async def take(self, question: Msg) -> None:
+        try:
+            query = Query.model_validate_json(question.data)
+        except ValidationError as error:
+            await self._bus.answer(
+                question, Answer(error=f"malformed query: {describe_invalid(error)}")
+            )
+            return
+        work = self._answer(question, query)
+        if query.about in ("status", "checkpoints") and query.job is not None:
+            async for _ in work:
+                pass
+        elif len(self.pending) < _WAITING:
+            self.pending.append(work)
+        else:
+            await self._bus.answer(
+                question, Answer(error="too many queries are waiting; try again")
+            )
+
+    async def advance(self) -> None:
+        if self.pending:
+            try:
+                await anext(self.pending[0])
+            except StopAsyncIteration:
+                self.pending.popleft()
+
+    async def aclose(self) -> None:
+        for work in self.pending:
+            await work.aclose()
+
+    async def _answer(self, question: Msg, query: Query) -> Work:
+        packed = bytearray()
+        steps = self._suppose if query.about in ("plan", "rollout") else self._list
+        try:
+            async with contextlib.aclosing(steps(query, packed)) as work:
+                async for _ in work:
+                    yield
+        except Exception:
+            log.exception("a query could not be answered")
+            await self._bus.answer(question, _FAULT)
+        else:
+            await self._bus.answer(question, bytes(packed))
+
+    async def _list(self, query: Query, packed: bytearray) -> Work:
+        now = time.time()
+        pieces = answers.in_pieces(self._core, now, query)
+        first = next(pieces)
+        if query.about == "status" and query.job is None:
+            first = first.model_copy(update={"sources": self._sources.status(self._core, now)})
+        lists = {name: [to_json(getattr(first, name))[1:-1]] for name in answers.LISTS}
+        for piece in pieces:
+            for name, texts in lists.items():
+                texts.append(to_json(getattr(piece, name))[1:-1])
+            yield
+        packer = zlib.compressobj(1)
+        packed += packer.compress(first.model_dump_json(exclude=set(lists)).encode()[:-1])
+        for name, texts in lists.items():
+            packed += packer.compress(b',"%s":[' % name.encode())
+            for at, text in enumerate(filter(None, texts)):
+                packed += packer.compress(b"," + text if at else text)
+                if at:
+                    yield
+            packed += packer.compress(b"]")
+        packed += packer.compress(b"}") + packer.flush()
+
+    async def _suppose(self, query: Query, packed: bytearray) -> Work:
+        """Ask a forked copy of the core, which is made in milliseconds whatever its size."""
+        pid, pipe = _fork(lambda: pack(answers.spend(self._core, time.time(), query)))
+        try:
+            while True:
+                with anyio.move_on_after(0.002):
+                    await anyio.wait_readable(pipe)
+                    if not (more := os.read(pipe, 2**20)):
+                        break
+                    packed += more
+                yield
+        finally:
+            os.close(pipe)
+            os.kill(pid, signal.SIGKILL)
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(os.waitpid, pid, 0)
+        zlib.decompress(packed)  # Raises if the copy did not finish.
+
+
+def _fork(work: Callable[[], bytes]) -> tuple[int, int]:
+    """A child's id, and a pipe with its result."""
+    pipe, mouth = os.pipe()
+    if pid := os.fork():
+        os.close(mouth)
+        return pid, pipe
+    try:
+        gc.disable()
+        signal.alarm(_LONGEST_PLAN)
+        # It must not keep the connection to NATS open if the engine dies.
+        os.closerange(3, mouth)
+        os.closerange(mouth + 1, os.sysconf("SC_OPEN_MAX"))
+        with os.fdopen(mouth, "wb") as result:
+            result.write(work())
+    except Exception:
+        log.exception("a plan could not be made")
+    finally:
+        os._exit(0)

@@ -1,0 +1,63 @@
+"""Durable images that the engine has no record of, and must neither lose nor pass over."""
+
+from collections.abc import Iterator
+
+from decamp.events.api import Decision
+from decamp.policy.core.state import Job
+from decamp.simulator.faults.data_loss import Amnesia
+from decamp.simulator.world import World
+
+_SHORTEST_SEARCH = 60.0
+
+
+class Keepsakes:
+    """Each job has at most one: its last final image, or its newest when the journal was lost."""
+
+    def __init__(self, world: World, amnesia: Amnesia) -> None:
+        self.numbers: dict[str, int] = {}
+        self.ages: dict[tuple[str, int], tuple[int, float]] = {}
+        """Each image's epoch and time. Numbers do not order them: a standing order's is early."""
+        self._world, self._amnesia = world, amnesia
+
+    def age(self, uid: str, number: int) -> tuple[int, float]:
+        return self.ages.get((uid, number), (0, float(number > 0)))
+
+    def check_decision(self, decision: Decision) -> Iterator[str]:
+        uid = decision.uid or ""
+        if uid not in self.numbers or self._excused(uid):
+            return
+        number = self.numbers[uid]
+        job = self._world.core.fleet.jobs.get(uid)
+        if decision.event in ("saved", "ended"):
+            del self.numbers[uid]
+        elif decision.event == "placed" and job:
+            del self.numbers[uid]
+            if not (self._on_record(job, number) or self._gave_up_looking(job)):
+                yield f"{job.name} is started without a look at checkpoint {number}"
+
+    def check_store(self) -> Iterator[str]:
+        jobs, images = self._world.core.fleet.jobs, self._world.store.images
+        for uid, number in list(self.numbers.items()):
+            if self._excused(uid) or (uid in jobs and self._on_record(jobs[uid], number)):
+                del self.numbers[uid]
+            elif number not in images[uid]:
+                yield f"checkpoint {number} of {uid} was durable in time, and has been pruned"
+
+    def unclaimed(self) -> Iterator[str]:
+        for uid, number in self.numbers.items():
+            if uid not in self._amnesia.forgotten:
+                yield f"checkpoint {number} of {uid} was durable in time, and was never taken up"
+
+    def _excused(self, uid: str) -> bool:
+        return uid in self._amnesia.misled or self._amnesia.doomed(uid, self.numbers[uid])
+
+    def _gave_up_looking(self, job: Job) -> bool:
+        """The store was out of reach for as long as its rule lets it wait."""
+        way, now = job.comeback, self._world.core.fleet.now
+        looking = job.doubt or any(chore.kind == "recall" for chore in job.chores.values())
+        return bool(looking and way and now >= way.since + _SHORTEST_SEARCH)
+
+    def _on_record(self, job: Job, number: int) -> bool:
+        """It, or a later one."""
+        age = self.age(job.uid, number)
+        return any(self.age(job.uid, each.number) >= age for each in job.checkpoints)

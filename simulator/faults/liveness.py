@@ -1,0 +1,134 @@
+"""What a fleet must come to once the faults are over."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from decamp.events.compatibility import refuse_restore
+from decamp.events.model import Image, JobState
+from decamp.events.reports import Phase
+from decamp.policy.core.scheduler import placement
+from decamp.policy.core.state import Checkpoint, Comeback, Job, Step
+from decamp.policy.core.state.lease_records import is_current
+from decamp.simulator.faults.exemptions import Exemption
+from decamp.simulator.faults.safety import Promises
+from decamp.simulator.world import Machine, World
+
+_LONGEST_SAVE = 120.0
+_LONGEST_RESTORE_WAIT = 16 * 60.0
+
+
+def unrest(world: World, promises: Promises) -> Iterator[str | tuple[Exemption, str]]:
+    """Every way in which the fleet has not settled, and the exemptions that it would need."""
+    fleet = world.core.fleet
+    for name, machine in world.machines.items():
+        node = fleet.nodes.get(name)
+        if node is None or node.silent or node.info.incarnation != machine.info.incarnation:
+            yield f"{name} is up, but the engine does not hear it"
+    for uid in world.around.accounts:
+        job = fleet.jobs.get(uid)
+        draft = _routine_save(world, job)
+        copies = world.copies(uid)
+        if copies and not (job and job.run) and all(map(promises.is_unknown, copies)):
+            yield Exemption.UNKNOWN_COPY, uid
+            continue
+        truly = sorted((copy.node.name, copy.id.epoch) for copy in copies)
+        believed = sorted((name, job.epoch) for name in job.run.present) if job and job.run else []
+        if dead := [name for name, _ in believed if name not in world.machines]:
+            yield f"{uid} still waits for {dead[0]}, which is dead"
+        elif truly != believed:
+            yield f"{uid} should have the copies {believed}, and has {truly}"
+        for copy in copies:
+            if copy.phase not in ((Phase.SAVING, Phase.HELD) if draft else (Phase.RUNNING,)):
+                yield f"{copy.id} is still {copy.phase}"
+        if any(copy.frozen for copy in copies):
+            yield f"{uid} is frozen for want of a lease"
+        kept = {each.number for each in (*job.checkpoints, draft) if each} if job else set()
+        for number in sorted(world.store.images.get(uid, {}).keys() - kept):
+            if uid in promises.amnesia.forgotten or (uid, number) in promises.excused:
+                yield Exemption.LEFT_IN_STORE, uid
+            else:
+                yield f"the store has an image of {uid} that nobody knows of: {number}"
+        if job:
+            yield from (f"{job.name} {fault}" for fault in _unfinished(world, job))
+            for fault in _placeable(world, job):
+                behind = "has waited longer" in job.reason
+                yield (Exemption.GANG_AHEAD, uid) if behind else f"{job.name} {fault}"
+
+
+def _routine_save(world: World, job: Job | None) -> Checkpoint | None:
+    """A periodic save that is not stuck. A busy fleet is never without one."""
+    run = job.run if job else None
+    routine = run and run.intent and run.intent.cause == "periodic"
+    return run.draft if run and routine and world.clock.now < run.since + _LONGEST_SAVE else None
+
+
+def _unfinished(world: World, job: Job) -> Iterator[str]:
+    fleet = world.core.fleet
+    wanted = fleet.wanted(job)
+    if job.berth or job.strays:
+        yield "still has cards reserved that it does not use"
+    if job.chores or job.doubt:
+        yield "still has business in the store"
+    if job.order or (wanted and wanted.cause != "periodic"):
+        yield "still waits to be saved or stopped"
+    if job.run and job.run.step is not Step.RUNNING and not _routine_save(world, job):
+        yield f"is still {job.run.step}"
+    if job.run is None and job.comeback and (job.state is JobState.RESTORING or not job.reason):
+        yield "neither runs nor says why it waits"
+    if any(each.is_open and not is_current(job, each) for each in job.leases):
+        yield "still waits for a lease to run out"
+    if _could_yet_start_cold(world, job):
+        yield "has yet to show what it does when its wait for a node is over"
+
+
+def _could_yet_start_cold(world: World, job: Job) -> bool:
+    way = job.comeback
+    if job.run or not (way and job.checkpoints):
+        return False
+    waits = world.clock.now < way.since + _LONGEST_RESTORE_WAIT
+    return waits and any(_could_take(world, it, job, way, None) for it in world.machines.values())
+
+
+def _placeable(world: World, job: Job) -> Iterator[str]:
+    if job.run is None and job.comeback:
+        way, machines = job.comeback, world.machines.values()
+        for checkpoint in _starts(job, way):
+            images = checkpoint.images if checkpoint else [None] * job.spec.members
+            takers = [
+                [each.info for each in machines if _could_take(world, each, job, way, image)]
+                for image in images
+            ]
+            for infos in itertools.product(*takers):
+                if len({info.host.gpus or info.name for info in infos}) == len(infos):
+                    names = ", ".join(info.name for info in infos)
+                    yield f"is {job.state} although {names} could take it: {job.reason}"
+
+
+def _starts(job: Job, way: Comeback) -> Sequence[Checkpoint | None]:
+    cold = not job.checkpoints or way.intent.action == "restart" or way.may_start_cold
+    current = [each for each in job.checkpoints if not each.passed_over] or job.checkpoints
+    return [None] if cold else [each for each in current if not each.fault]
+
+
+def _could_take(
+    world: World, machine: Machine, job: Job, way: Comeback, image: Image | None
+) -> bool:
+    """By the cards that are truly free, and erring towards no."""
+    fleet, info = world.core.fleet, machine.info
+    node, policy = fleet.nodes.get(info.name), placement.restore_policy(fleet, way.intent)
+    if node is None or node.conditions or node.cordoned or node.lost_at is not None:
+        return False
+    elsewhere = way.origin and info.labels["zone"] != way.origin.labels["zone"]
+    if elsewhere and policy and policy.require_text:  # The rulebooks require nothing else.
+        return False
+    if way.intent.shun and way.leaves(info.name):
+        return False
+    if job.state is JobState.PENDING and way.intent.to not in (None, info.name):
+        return False
+    taken = {card for each in world.around.copies.values() for copy in each for card in copy.gpus}
+    taken.update(*fleet.faulty_cards.values())
+    free = [gpu.uuid for gpu in info.host.gpus if gpu.uuid not in taken]
+    return any(
+        image is None or refuse_restore(image, info.host, cards) is None
+        for cards in itertools.permutations(free, job.spec.gpus)
+    )

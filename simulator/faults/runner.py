@@ -1,0 +1,124 @@
+"""One seed, from a healthy fleet through its faults to rest."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from decamp.events.model import JobState
+from decamp.events.values import format_duration
+from decamp.policy.core import Output
+from decamp.simulator.faults import liveness, random_rules
+from decamp.simulator.faults.engine import FaultyEngine
+from decamp.simulator.faults.exemptions import Exemption
+from decamp.simulator.faults.nemesis import Havoc
+from decamp.simulator.faults.network import FaultyNetwork
+from decamp.simulator.faults.rng import Chance, Diary
+from decamp.simulator.faults.safety import Broken, Promises
+from decamp.simulator.world import Livelock, World
+
+FAULTY_FOR = 480.0
+SETTLES_WITHIN = 3600.0
+_LOOK_EVERY = 7.0
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    broken: str | None
+    """The promise that was not kept."""
+    story: list[str]
+    tally: Counter[str]
+    """How often each kind of fault and event came about."""
+    exemptions: Counter[Exemption]
+    """How many jobs needed each."""
+
+
+def run_trial(
+    seed: int, *, verbose: bool = False, watch: Callable[[World, Output], None] | None = None
+) -> Trial:
+    """The same seed tells the same story, on the same version of decamp."""
+    run = _Run(seed, verbose)
+    if watch:
+        run.world.watchers.append(partial(watch, run.world))
+    broken = None
+    try:
+        run.suffer()
+        run.settle()
+    except (Broken, Livelock) as error:
+        broken = str(error)
+    except Exception as error:  # A crash needs its seed and its story as much as any other failure.
+        broken = f"{type(error).__name__}: {error}"
+        run.diary.write("exception", traceback.format_exc())
+    return Trial(broken, run.diary.lines, run.diary.tally, run.exemptions.count())
+
+
+class _Run:
+    def __init__(self, seed: int, verbose: bool) -> None:
+        chance = Chance(seed)
+        text, rules = random_rules.draw(chance)
+        world = self.world = World(rules, store_bandwidth=chance.choice((None, 6e8)))
+        self.diary = Diary(world.clock, verbose=verbose)
+        self.diary.write(f"seed {seed}", f"{chance.odds}\n{text}")
+        self._promises = Promises(world)
+        self.exemptions = self._promises.exemptions
+        network = FaultyNetwork(world.clock, chance, self.diary, self._promises.check_world)
+        self._engine = FaultyEngine(rules, chance, self.diary)
+        world.network, world.engine = network, self._engine
+        world.watchers += [self._tell, self._promises.check_turn]
+        self._havoc = Havoc(world, self._engine, network, chance, self.diary, self._promises)
+
+    def suffer(self) -> None:
+        self._havoc.plan(FAULTY_FOR)
+        self.world.run(FAULTY_FOR)
+        self._havoc.heal()
+
+    def settle(self) -> None:
+        world = self.world
+        give_up = world.elapsed + SETTLES_WITHIN
+        while next(self._unrest(), None):
+            if world.elapsed > give_up:
+                late = format_duration(SETTLES_WITHIN)
+                raise Broken(f"{late} after the faults ended: {'; '.join(self._unrest())}")
+            self._havoc.attend()
+            world.run(world.elapsed + _LOOK_EVERY)
+        for each in liveness.unrest(world, self._promises):
+            if not isinstance(each, str):
+                self.exemptions.grant(*each)
+        if difference := next(self._engine.unjournalled(), None):
+            raise Broken(difference)
+        twice = self._promises.obeyed - self._havoc.orders
+        if twice and not self._promises.amnesia.rolled_back:
+            raise Broken(f"a request about {min(twice)} was obeyed twice")
+
+    def _unrest(self) -> Iterator[str]:
+        world = self.world
+        if self._engine.back_at >= world.clock.now:
+            yield "the engine is down"
+        # Whoever waits on a first start, for which there is no room, waits for as long as it takes.
+        patient = {
+            waiter.ticket
+            for job in world.core.fleet.jobs.values()
+            if job.state is JobState.PENDING
+            for waiter in job.waiters
+            if waiter.condition is None
+        }
+        for ticket, text in self._havoc.tickets.items():
+            if ticket not in self._promises.answered and ticket not in patient:
+                yield f"{ticket} ({text}) has no outcome"
+        yield from (it for it in liveness.unrest(world, self._promises) if isinstance(it, str))
+        yield from self._promises.keepsakes.unclaimed()
+
+    def _tell(self, output: Output) -> None:
+        for decision in output.decisions:
+            about = f"{decision.job} ({decision.uid})" if decision.job else decision.node
+            self.diary.write(f"> {decision.event}", f"{about or 'fleet'}: {decision.message}")
+            if decision.event in ("saved", "running", "cold_start", "fenced", "found", "adopted"):
+                self.diary.tally[f"times {decision.event}"] += 1
+            elif (decision.event, decision.rule) == ("ruled", "default-dead-node"):
+                self.diary.tally["times a node was found dead"] += 1
+            elif decision.event == "refused" and decision.message.startswith("stays on"):
+                self.diary.tally["times a check refused a move"] += 1
+        for outcome in output.outcomes:
+            verdict = "done" if outcome.ok else "failed"
+            self.diary.write("> outcome", f"{outcome.ticket} {verdict}: {outcome.message}")

@@ -1,0 +1,341 @@
+"""What must hold after every step, judged by what truly happened."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from decamp.events.api import Decision
+from decamp.events.commands import Activate, Command, Orders, Prepare, Save, Stop
+from decamp.events.model import Image, MemberId
+from decamp.events.reports import Failure, Phase
+from decamp.policy.core import Output
+from decamp.policy.core.state import Checkpoint, Job, invariants
+from decamp.simulator.faults.data_loss import Amnesia
+from decamp.simulator.faults.durability import Keepsakes
+from decamp.simulator.faults.exemptions import Exemption, Exemptions
+from decamp.simulator.faults.worst import Worst, rivals
+from decamp.simulator.world import World
+from decamp.simulator.world.member import Copy
+
+NO_RESTORE = "the image does not open here"
+"""The words of a drill that fails through its node's fault."""
+
+
+class Broken(Exception):
+    """A promise was not kept."""
+
+
+class Promises:
+    """It sees only the output that reached the journal."""
+
+    def __init__(self, world: World) -> None:
+        self.answered: set[str] = set()
+        self.obeyed: Counter[str] = Counter()
+        """How many verbs the engine has taken for each job's name."""
+        self.excused: set[tuple[str, int]] = set()
+        """Saves of copies that outlived the word that their node was lost. Nobody awaits those."""
+        self.exemptions = Exemptions()
+        self.worst = Worst(world, self.exemptions)
+        self.amnesia = Amnesia(world, self.exemptions)
+        self.keepsakes = Keepsakes(world, self.amnesia)
+        self._world = world
+        self._sent_to: dict[MemberId, str] = {}
+        self._written_off: set[MemberId] = set()
+        """Given up by a rule on silence, or on someone's word. They may yet be running."""
+        self._condemned: set[MemberId] = set()
+        self._lost_a_node: set[MemberId] = set()
+        """The members of runs whose story says so."""
+        self._may_start_cold: set[str] = set()
+        self._has_run: set[str] = set()
+        self._saved_by: dict[tuple[str, int], set[MemberId]] = {}
+        self._newest_good: dict[str, int] = {}
+        self._last_restored: dict[str, int] = {}
+        self._unordered: set[tuple[str, int]] = set()
+        """Images that were written on a standing order alone."""
+        self._found: set[str] = set()
+        """By a rescan, and not yet adopted."""
+        self._failed_drills: set[tuple[str, str]] = set()
+        """The jobs and nodes whose last drill since the job's last save began did not restore."""
+        world.around.committed = self._committed
+
+    def lose_records(self, before: dict[str, Job], jobs: set[str], *, rolled_back: bool) -> None:
+        self.amnesia.forget(jobs, rolled_back=rolled_back)
+        for uid in sorted(jobs):
+            self._last_restored.pop(uid, None)
+            newest, job = self._newest_good.pop(uid, None), before.get(uid)
+            if newest and job and not (job.state.ended or job.is_gang):
+                self.keepsakes.numbers.setdefault(uid, newest)
+            running = [copy.id for copy in self._world.copies(uid) if _begun(copy)]
+            self._condemned.update(each for each in self._members(uid) if each not in running)
+
+    def check_turn(self, output: Output) -> None:
+        self.answered.update(outcome.ticket for outcome in output.outcomes)
+        _demand(self.worst.check_turn(output))
+        for decision in output.decisions:
+            self._learn(decision)
+            _demand(self._checked_move(decision))
+            _demand(self.keepsakes.check_decision(decision))
+            _demand(self._blame(decision))
+        for command in output.commands:
+            self.amnesia.note(command)
+            _demand(self._judge(command))
+        for member in self.amnesia.set_right(output):
+            self._start_afresh(member)
+        if output.records:
+            fleet = self._world.core.fleet
+            for job in fleet.jobs.values():
+                if job.uid not in self.amnesia.misled:
+                    _demand(self._checkpoints(job))
+            _demand(self.keepsakes.check_store())
+            if fleet.now:  # A new leader has no queues until its first turn.
+                _demand(invariants.violations(fleet))
+
+    def check_world(self) -> None:
+        _demand(self.worst.check_world())
+        _demand(self._one_copy())
+        _demand(self.keepsakes.check_store())
+        for job in self._world.core.fleet.jobs.values():
+            if job.uid not in self.amnesia.misled:
+                _demand(self._images(job))
+
+    def is_unknown(self, copy: Copy) -> bool:
+        """Neither the journal nor any executor has a record of it."""
+        unattended = any(copy in it.live for it in self._world.displaced)
+        return unattended and copy.id.job in self.amnesia.forgotten
+
+    def _committed(self, copy: Copy, image: Image) -> None:
+        uid, number, fleet = image.job, image.checkpoint, self._world.core.fleet
+        self.keepsakes.ages[uid, number] = (copy.id.epoch, self._world.clock.now)
+        self._saved_by.setdefault((uid, number), set()).add(copy.id)
+        members, crew = self._world.around.accounts[uid].spec.members, self._crew(copy.id)
+        if not self._written_off.isdisjoint(crew):
+            self.excused.update([(uid, number)] if copy.last_resort else ())
+        elif self._condemned.isdisjoint(crew):
+            unheard_of = uid not in fleet.jobs or fleet.jobs[uid].unvouched
+            final = sum(it.image.final for it in self._world.store.durable(uid, number) if it.image)
+            if final == members or (unheard_of and members == 1):
+                self.keepsakes.numbers[uid] = number
+        if copy.last_resort and copy.last_resort.serial == number:
+            self._unordered.add((uid, number))
+
+    def _members(self, uid: str | None) -> list[MemberId]:
+        return [member for member in self._sent_to if member.job == uid]
+
+    def _crew(self, member: MemberId) -> list[MemberId]:
+        """The members of its run."""
+        count = self._world.around.accounts[member.job].spec.members
+        return [member.model_copy(update={"rank": rank}) for rank in range(count)]
+
+    def _take_for_the_one(self, member: MemberId) -> None:
+        """Whatever other copies there are, the engine did not start them beside this one."""
+        self._written_off.update(self._members(member.job))
+        for each in self._crew(member):
+            self._written_off.discard(each)
+            if each in self._sent_to:
+                self._sent_to[each] = self._sent_to.pop(each)
+
+    def _start_afresh(self, member: MemberId) -> None:
+        self._take_for_the_one(member)
+        self._newest_good.pop(member.job, None)
+        self._last_restored.pop(member.job, None)
+        ages = self.keepsakes.ages.items()
+        self.keepsakes.ages = {key: age for key, age in ages if key[0] != member.job}
+        self._saved_by = {key: by for key, by in self._saved_by.items() if key[0] != member.job}
+
+    def _adopted(self, uid: str) -> None:
+        member = MemberId(job=uid, epoch=self._world.core.fleet.jobs[uid].epoch)
+        if member.epoch != self._members(uid)[-1].epoch or self._written_off & set(
+            self._crew(member)
+        ):
+            self.amnesia.mislead(uid)  # It was given up once, and nothing says so any more.
+        self._found.discard(uid)
+        self._take_for_the_one(member)
+
+    def _learn(self, decision: Decision) -> None:
+        event, uid = decision.event, decision.uid
+        if event == "lost":
+            sent = self._sent_to.items()
+            self._written_off.update(member for member, node in sent if node == decision.node)
+            copies = (copy for each in self._world.around.copies.values() for copy in each)
+            self._excuse({copy.id for copy in copies if copy.node.name == decision.node})
+        elif event in ("fenced", "stop"):
+            for member in self._crew(self._members(uid)[-1]):
+                fenced = event == "fenced" and self._sent_to.get(member) == decision.node
+                (self._written_off if fenced else self._condemned).add(member)
+                self._excuse({member} if fenced else set())
+            save = (uid or "", self.keepsakes.numbers.get(uid or "", 0))
+            if event == "stop" and save not in self._unordered:  # The save is called off.
+                self.keepsakes.numbers.pop(save[0], None)
+        elif event == "notice" and decision.cause == "node.lost":
+            for latest in self._members(uid)[-1:]:
+                self._lost_a_node.update(self._crew(latest))
+        elif event == "adopted" and uid:
+            self._adopted(uid)
+        elif event == "found" and decision.cause == "manual" and uid:
+            self._found.add(uid)
+        elif event == "cold_start" and uid:
+            self._may_start_cold.add(uid)
+        elif event == "running" and uid:
+            self._has_run.add(uid)
+            self._may_start_cold.discard(uid)
+        elif event == "asked" and decision.job:
+            self.obeyed[decision.job] += 1
+            self._written_off.update(self._members(uid) if uid in self._found else ())
+            self._found.discard(uid or "")
+
+    def _excuse(self, members: set[MemberId]) -> None:
+        self.excused.update(save for save, by in self._saved_by.items() if by & members)
+
+    def _judge(self, command: Command) -> Iterator[str]:
+        match command:
+            case Prepare(member=member) | Stop(member=member) if member.job in self.amnesia.misled:
+                self._sent_to.setdefault(member, command.node)
+            case Prepare(member=member):
+                self._sent_to.pop(member, None)
+                self._sent_to[member] = command.node
+                cold = command.image is None and member.job in self._has_run
+                if cold and member.job not in self._may_start_cold:
+                    yield f"{command.spec.name} starts from the beginning, and nobody is told"
+            case Activate(member=member):
+                self._sent_to[member] = command.node
+            case Save(member=member):
+                self._saved_by.setdefault((member.job, command.serial), set()).add(member)
+            case Orders(orders=orders):
+                for order in orders:
+                    self._saved_by[order.member.job, order.checkpoint] = {order.member}
+            case Stop(member=member) if member not in self._written_off | self._condemned:
+                for copy in self._world.copies(member.job):
+                    if copy.id == member and _begun(copy) and not self._cannot_go_on(copy):
+                        yield f"{member} is running, and is stopped with no reason on record"
+
+    def _checked_move(self, decision: Decision) -> Iterator[str]:
+        uid = decision.uid or ""
+        if decision.event == "drilled" and decision.cause == "node.drain":
+            if failed := re.search(rf"did not restore on (\S+): {NO_RESTORE}", decision.message):
+                self._failed_drills.add((uid, failed[1]))
+        elif decision.event == "drilled":  # Another drill may have shown otherwise.
+            self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
+        elif decision.event == "save":
+            job = self._world.core.fleet.jobs[uid]
+            intent = job.run and job.run.intent
+            if intent and intent.leaves and intent.cause == "node.drain" and not intent.deadline:
+                for seat in job.berth:
+                    if (uid, seat.node) in self._failed_drills:
+                        yield f"{job.name} leaves for {seat.node}, where its drill has just failed"
+            self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
+
+    def _cannot_go_on(self, copy: Copy) -> bool:
+        """Its gang is saved for good, or has lost a member."""
+        crew = self._world.around.crews.get((copy.id.job, copy.id.epoch))
+        return crew is not None and (
+            bool(crew.cause or self._written_off.intersection(self._crew(copy.id)))
+            or all(each.left_saved for each in crew.ranks.values())
+            or (copy.id in self._lost_a_node and any(map(self._outlived, crew.ranks.values())))
+        )
+
+    def _outlived(self, copy: Copy) -> bool:
+        """The boot that it ran in is over. If it had finished, word of that may have been lost."""
+        machine = self._world.machines.get(copy.node.name)
+        return machine is None or machine.info.incarnation != copy.node.incarnation
+
+    def _blame(self, decision: Decision) -> Iterator[str]:
+        job = self._world.core.fleet.jobs.get(decision.uid or "")
+        own_fault = decision.event == "ended" and re.search(
+            r"with code [1-9]\d*$", decision.message
+        )
+        if own_fault and job and job.uid not in self.amnesia.forgotten:
+            crew = self._world.around.crews.get((job.uid, job.epoch))
+            if crew and crew.cause != "exited":
+                yield f"{job.name} is blamed for an exit that followed from this: {crew.cause}"
+
+    def _one_copy(self) -> Iterator[str]:
+        holders: dict[str, Copy] = {}
+        for uid, copies in self._world.around.copies.items():
+            counted = [copy for copy in copies if copy.id not in self._written_off]
+            begun = [each for each in counted if _begun(each) and not each.left_saved]
+            if uid not in self.amnesia.misled and (live := rivals(begun)):
+                yield f"one job has several live copies: {live}"
+            for copy in copies:
+                for card in copy.gpus:
+                    if (other := holders.setdefault(card, copy)).id.job == uid:
+                        continue
+                    if self._is_given_up(other) or self._is_given_up(copy):
+                        self.exemptions.grant(Exemption.SHARED_CARD, uid)
+                        holders[card] = copy if self._is_given_up(other) else other
+                    else:
+                        yield f"{card} is used by both {other.id} and {copy.id}"
+
+    def _is_given_up(self, copy: Copy) -> bool:
+        unknown = copy.id.job in self.amnesia.misled or self.is_unknown(copy)
+        return unknown or copy.id in self._written_off or self._is_abandoned(copy)
+
+    def _is_abandoned(self, copy: Copy) -> bool:
+        """It was never told to run, and its start was given up while its node was out of touch."""
+        fleet = self._world.core.fleet
+        job, node = fleet.jobs.get(copy.id.job), fleet.nodes.get(copy.node.name)
+        given_up = not (job and job.run and job.run.epoch == copy.id.epoch)
+        unheard = node and (node.silent or node.info.incarnation != copy.node.incarnation)
+        return bool(unheard) and given_up and not _begun(copy)
+
+    def _checkpoints(self, job: Job) -> Iterator[str]:
+        was = self._newest_good.get(job.uid, 0)
+        good = [each.number for each in job.checkpoints if not each.fault]
+        newest = good[-1] if good else 0
+        self._newest_good[job.uid] = newest
+        kept = {each.number: each for each in job.checkpoints}
+        age = partial(self.keepsakes.age, job.uid)
+        if age(newest) < age(was) and was not in kept and not job.state.ended:
+            yield f"{job.name} has lost its newest good checkpoint, number {was}"
+        if any(age(number) > age(newest) for number in good):
+            yield f"checkpoint {newest} of {job.name} is taken for its newest, and is not"
+        if (run := job.run) and run.source and run.started is not None:
+            self._last_restored[job.uid] = run.source.number
+        elif job.restored and job.restored == self._world.around.accounts[job.uid].revived:
+            self._last_restored[job.uid] = job.restored  # That run began and ended in one turn.
+        if (restored := self._last_restored.get(job.uid)) and restored not in kept:
+            stored = self._world.store.durable(job.uid, restored)
+            if stored and not (any(each.damaged for each in stored) or job.state.ended):
+                yield f"{job.name} has lost the checkpoint that last restored, number {restored}"
+        recalled = any(each.node == "" for each in job.checkpoints if each.number == newest)
+        fresh = age(newest) > age(was) and not recalled
+        if fresh and (writers := self._saved_by.get((job.uid, newest))):
+            source = max(writers, key=lambda each: (each.epoch, each.rank))
+            for copy in self._world.copies(job.uid):
+                if (
+                    copy.id.epoch > source.epoch
+                    and _begun(copy)
+                    and copy.id not in self._written_off
+                ):
+                    yield f"{source} has committed a checkpoint, although {copy.id} replaced it"
+        yield from self._images(job)
+
+    def _images(self, job: Job) -> Iterator[str]:
+        store = self._world.store
+        held = store.images.get(job.uid, {})
+        for checkpoint in job.checkpoints:
+            what = f"checkpoint {checkpoint.number} of {job.name}"
+            if checkpoint.number not in held:
+                if not self.amnesia.doomed(job.uid, checkpoint.number):
+                    yield f"{what} is on record, but was deleted from the store"
+            elif checkpoint.fault:
+                if not any(isinstance(store.read(each), Failure) for each in checkpoint.images):
+                    yield f"{what} is whole, but is taken for damaged"
+            elif self._is_torn(job, checkpoint):
+                yield f"{what} does not show all its members at one instant"
+
+    def _is_torn(self, job: Job, checkpoint: Checkpoint) -> bool:
+        """One that was recalled from the store has no node, and is taken on trust."""
+        if not (job.is_gang and checkpoint.node) or self.amnesia.doomed(job.uid, checkpoint.number):
+            return False
+        return not self._world.store.is_one_instant(job.uid, checkpoint.number, job.spec.members)
+
+
+def _begun(copy: Copy) -> bool:
+    """It runs, or would but for a save or its lease."""
+    return copy.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
+
+
+def _demand(faults: Iterator[str]) -> None:
+    for fault in faults:
+        raise Broken(fault)

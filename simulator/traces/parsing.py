@@ -1,0 +1,179 @@
+"""Numbers and dates as people and spreadsheets spell them.
+
+A column is read whole, under each convention. `13/02/2024` further down settles what `01/02/2024`
+means; where nothing does and it matters, the file is refused.
+"""
+
+import calendar
+import math
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta, timezone
+from functools import partial
+
+from decamp.events.values import parse_duration
+from decamp.rules.problems import quote
+from decamp.simulator.traces.csv_reader import Row, Sheet
+
+Reading = Callable[[str], float | None]
+Cell = tuple[Row, str]
+
+DAY_NUMBER = "looks like a spreadsheet's number for a date; format the column as dates"
+
+_MONTHS = {
+    name[:length].lower(): number
+    for number, name in enumerate(calendar.month_name)
+    for length in (3, 4, 9)
+    if number
+}
+_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ")
+_CLOCK = re.compile(
+    r"(?:^|,? (?:at )?|t)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
+    r" ?(?:z|utc|gmt)? ?(?:([+-])(\d\d):?(\d\d)?)?$",
+    re.ASCII,
+)
+_DATE = re.compile(r"(\w+)[-/., ]+(\w+)[-/., ]+(\d+)\.?", re.ASCII)
+_NUMBERS = {
+    point: re.compile(
+        rf"\+?(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+)(?:[{point}]\d*)?(?:e[+-]?\d+)?",
+        re.ASCII | re.IGNORECASE,
+    )
+    for point, group in (".,", ",.")
+}
+
+
+def is_number(text: str) -> bool:
+    return any(_number(text, point) is not None for point in ".,")
+
+
+def is_span(text: str) -> bool:
+    return is_number(text) or _span(text, ".", 1.0) is not None
+
+
+def is_date(text: str) -> bool:
+    return any(_date(text, day_first) is not None for day_first in (False, True))
+
+
+def is_day_number(text: str) -> bool:
+    """Whether it could be a date of this century, as a spreadsheet stores one."""
+    return any(36526 <= (_number(text, point) or 0) < 73051 for point in ".,")
+
+
+def is_clock(text: str) -> bool:
+    return _CLOCK.fullmatch(text.lower()) is not None
+
+
+def numbers(sheet: Sheet, cells: Sequence[Cell]) -> list[float]:
+    readings = [partial(_number, point=point) for point in ".,"]
+    return _amounts(sheet, cells, readings, "a number of zero or more")
+
+
+def spans(sheet: Sheet, cells: Sequence[Cell], unit: float) -> list[float]:
+    """Seconds, from durations or from plain numbers of `unit` seconds."""
+    readings = [partial(_span, point=point, unit=unit) for point in ".,"]
+    return _amounts(sheet, cells, readings, "a number of zero or more, or a duration such as 90s")
+
+
+def instants(sheet: Sheet, cells: Sequence[Cell], unit: float) -> list[float]:
+    """Seconds after the earliest of these dates, or of these times from any origin."""
+    if not is_date(cells[0][1]):
+        times = spans(sheet, cells, unit)
+        first = min(times)
+        return [round(each - first, 3) for each in times]
+    readings = [partial(_date, day_first=day_first) for day_first in (False, True)]
+    found = _read(sheet, cells, readings, "a date and time such as 2027-01-05 10:02:00")
+    found = [
+        [round(each - first, 3) for each in times] for times in found for first in [min(times)]
+    ]
+    return _agreed(sheet, cells, found, "may have the day or the month first; write 2027-01-05")
+
+
+def _amounts(
+    sheet: Sheet, cells: Sequence[Cell], readings: Sequence[Reading], wanted: str
+) -> list[float]:
+    found = _read(sheet, cells, readings, wanted)
+    # Where commas part the cells and no number has one, a point is a decimal point.
+    if sheet.separator == "," and not any("," in text for _, text in cells):
+        return found[0]
+    return _agreed(sheet, cells, found, "may have decimals or thousands; save it without grouping")
+
+
+def _read(
+    sheet: Sheet, cells: Sequence[Cell], readings: Sequence[Reading], wanted: str
+) -> list[list[float]]:
+    """The column under each convention that reads all of it."""
+    attempts: list[list[float]] = []
+    for reading in readings:
+        attempts.append([])
+        for _, text in cells:
+            if (value := reading(text)) is None:
+                break
+            attempts[-1].append(value)
+    if whole := [values for values in attempts if len(values) == len(cells)]:
+        return whole
+    row, text = cells[max(map(len, attempts))]
+    if any(reading(text) is not None for reading in readings):
+        raise sheet.mistake(row, f"{quote(text)} is not spelt like the rows above; use one form")
+    raise sheet.mistake(row, f"expected {wanted}, not {quote(text) if text else 'an empty cell'}")
+
+
+def _agreed(sheet: Sheet, cells: Sequence[Cell], found: list[list[float]], why: str) -> list[float]:
+    for (row, text), *values in zip(cells, *found, strict=True):
+        if min(values) != max(values):
+            raise sheet.mistake(row, f"{quote(text)} {why}")
+    return found[0]
+
+
+def _number(text: str, point: str) -> float | None:
+    if not _NUMBERS[point].fullmatch(text):
+        return None
+    value = float(re.sub(rf"[^\de+\-{point}]", "", text.lower()).replace(",", "."))
+    return value if math.isfinite(value) else None
+
+
+def _span(text: str, point: str, unit: float) -> float | None:
+    if (number := _number(text, point)) is not None:
+        return number * unit
+    if clock := re.fullmatch(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)", text, re.ASCII):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
+    try:
+        return parse_duration(text) if text[-1:].isalpha() else None
+    except ValueError:
+        return None
+
+
+def _date(text: str, day_first: bool) -> float | None:
+    text = _WEEKDAY.sub("", text.lower())
+    clock = _CLOCK.search(text)
+    day = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", text[: clock.start()] if clock else text)
+    if not (parts := _DATE.fullmatch(day)):
+        return None
+    day_first |= day.count(".") >= 2  # Nobody who writes dots puts the month first.
+    try:
+        midnight = datetime(*_year_month_day(parts, day_first), tzinfo=UTC)
+        return (_at(midnight, clock) if clock else midnight).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _year_month_day(parts: re.Match[str], day_first: bool) -> tuple[int, int, int]:
+    first, second, third = parts.groups()
+    if len(first) == 4 and first.isdigit():
+        year, month, day = first, second, third
+    elif second in _MONTHS or (day_first and first not in _MONTHS):
+        day, month, year = first, second, third
+    else:
+        month, day, year = first, second, third
+    if len(year) not in (2, 4):
+        raise ValueError(year)
+    return int(year) + 2000 * (len(year) == 2), _MONTHS.get(month) or int(month), int(day)
+
+
+def _at(midnight: datetime, clock: re.Match[str]) -> datetime:
+    hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups("")
+    hour = int(hours) % 12 + 12 * (half == "p") if half and int(hours) <= 12 else int(hours)
+    offset = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
+    zone = timezone(-offset if sign == "-" else offset)
+    second, fraction = divmod(float(seconds.replace(",", ".") or 0), 1)
+    whole = midnight.replace(hour=hour, minute=int(minutes), second=int(second), tzinfo=zone)
+    return whole + timedelta(seconds=fraction)
