@@ -238,12 +238,12 @@ class Client:
 
     async def _store(self, topic: str, payload: bytes, ticket: str) -> None:
         try:
-            await self._bus.hand_in(topic, self._sender, payload, ticket)
+            await self._bus.enqueue(topic, self._sender, payload, ticket)
         except Forbidden:
             raise
         except BusError:
             await anyio.sleep(1)
-            await self._bus.hand_in(topic, self._sender, payload, ticket)
+            await self._bus.enqueue(topic, self._sender, payload, ticket)
 
     async def _follow(self, subject: str, start: int) -> AsyncIterator[RawStreamMsg]:
         while True:

@@ -18,7 +18,7 @@ from decamp.events.notices import Notice
 from decamp.events.sources import publisher
 from decamp.events.sources.decoding import Undecodable
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.publisher import Post, Watcher
+from decamp.events.sources.publisher import SourceConfig, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -113,15 +113,17 @@ def earshot() -> tuple[Callable[[Notice], None], ObjectReceiveStream[Notice]]:
     """Both ends of the way from watchers to their executor, which needs no NATS."""
     send, receive = anyio.create_memory_object_stream[Notice](_UNREAD_AT_MOST)
 
-    def overhear(notice: Notice) -> None:
+    def on_notice(notice: Notice) -> None:
         with contextlib.suppress(anyio.WouldBlock, anyio.BrokenResourceError):
             send.send_nowait(notice)
 
-    return overhear, receive
+    return on_notice, receive
 
 
 @contextlib.asynccontextmanager
-async def watching(bus: Bus, watchers: Sequence[Watcher], post: Post) -> AsyncIterator[None]:
+async def watching(
+    bus: Bus, watchers: Sequence[Watcher], post: SourceConfig
+) -> AsyncIterator[None]:
     try:
         async with anyio.create_task_group() as tasks:
             for watcher in watchers:

@@ -13,7 +13,7 @@ from decamp.events.bus import Bus
 from decamp.events.notices import Notice
 from decamp.events.sources import delivery, systemd
 from decamp.events.sources.decoding import withdrawal
-from decamp.events.sources.publisher import Post, Watcher
+from decamp.events.sources.publisher import SourceConfig, Watcher
 from decamp.executors.agent.departure import LONGEST, Departure
 from decamp.executors.agent.node import Settings
 from decamp.executors.linux import inventory
@@ -25,7 +25,7 @@ _TO_TELL = 2.0
 
 
 class Stopping:
-    def __init__(self, settings: Settings, watchers: Sequence[Watcher], post: Post) -> None:
+    def __init__(self, settings: Settings, watchers: Sequence[Watcher], post: SourceConfig) -> None:
         self.departure = Departure()
         self._watchers = watchers
         self._post = post
@@ -51,7 +51,7 @@ class Stopping:
         def tell(notice: Notice, telling: TaskGroup) -> None:
             log.info("%s for %s: %s", notice.kind, self._post.node, notice.reason)
             heard.append(notice := self._post.address(notice))
-            self._post.overhear(notice)
+            self._post.on_notice(notice)
             telling.start_soon(delivery.deliver, bus, self._post.sender, notice)
 
         async def ask_the_cloud(telling: TaskGroup) -> None:

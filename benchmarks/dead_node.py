@@ -66,7 +66,7 @@ def cut_off(fleet: Fleet, chain: Chain) -> Result:
     )
 
 
-def outlast(outage: Outage, seconds: float, fleet: Fleet, chain: Chain) -> Result:
+def retry_publish(outage: Outage, seconds: float, fleet: Fleet, chain: Chain) -> Result:
     copies, began = chain.copies(), time.time()
     with outage(fleet):
         time.sleep(seconds)
@@ -150,9 +150,9 @@ def main() -> int:
     scenarios = {
         "power loss": lose_power,
         "node cut off": cut_off,
-        "NATS down": partial(outlast, nats_down, seconds),
-        "engine down": partial(outlast, engine_down, seconds),
-        "store down": partial(outlast, store_down, seconds),
+        "NATS down": partial(retry_publish, nats_down, seconds),
+        "engine down": partial(retry_publish, engine_down, seconds),
+        "store down": partial(retry_publish, store_down, seconds),
     }
     all_met = True
     with ProcessPoolExecutor(len(scenarios), multiprocessing.get_context("spawn")) as pool:

@@ -36,7 +36,7 @@ from decamp.events.connection import connect
 from decamp.events.credentials import Credentials
 from decamp.events.model import Host, JobSpec, NodeInfo, Owner
 from decamp.events.notices import Notice
-from decamp.events.reports import Hello, MemberReport, Phase
+from decamp.events.reports import MemberReport, Phase, Register
 
 _LONGEST = 300
 """Seconds after which any one part gives up."""
@@ -102,7 +102,7 @@ async def populate(bus: Bus, nodes: list[str]) -> dict[str, asyncio.Event]:
         await asyncio.sleep(0.1)
     for node in nodes:
         info = NodeInfo(name=node, boot_id="b", state_id=node, host=host, heartbeat=3600)
-        await bus.store(bus.subjects.of("report", node), Hello(info=info, at=time.time()))
+        await bus.store(bus.subjects.of("report", node), Register(info=info, at=time.time()))
         submit = Submit(
             spec=JobSpec(name=node, command=("x",), owner=owner, node=node), **stamp(60)
         )

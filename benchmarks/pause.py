@@ -196,8 +196,8 @@ def main() -> None:
     print(f"speed of save plus load, to stock CRIU's: {speed:.2f}")
     if driver := medians.get("driver"):
         print(f"pause, to the driver's alone: {ours['pause'] / driver['pause']:.2f}")
-        hastened = ours["suspend"] + ours["resume"]
-        print(f"pause, to the driver's with huge pages: {ours['pause'] / hastened:.2f}")
+        with_huge_pages = ours["suspend"] + ours["resume"]
+        print(f"pause, to the driver's with huge pages: {ours['pause'] / with_huge_pages:.2f}")
 
 
 if __name__ == "__main__":

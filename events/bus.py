@@ -26,7 +26,7 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from decamp.events.credentials import Credentials
-from decamp.events.retry import insist, outlast
+from decamp.events.retry import hedged, retry_publish
 from decamp.events.subjects import Subjects
 from decamp.events.values import Model
 
@@ -156,7 +156,7 @@ class Bus:
         publish = partial(self.jetstream.publish, subject, _encode(message), headers=headers)
         try:
             with self.permitted(subject):
-                ack = await (outlast(publish) if self.clustered else publish())
+                ack = await (retry_publish(publish) if self.clustered else publish())
         except nats.js.errors.NoStreamResponseError:
             raise self._no_stream() from None
         except (nats.errors.Error, TimeoutError) as error:
@@ -167,7 +167,7 @@ class Bus:
         await anyio.lowlevel.checkpoint()
         return ack.seq
 
-    async def hand_in(self, topic: str, sender: str, payload: bytes, ticket: str) -> None:
+    async def enqueue(self, topic: str, sender: str, payload: bytes, ticket: str) -> None:
         """Store a notice or a request. The server drops a second copy under one ticket."""
         headers = {TICKET: ticket, "Nats-Msg-Id": ticket}
         await self.store(self.subjects.of(topic, sender), payload, headers)
@@ -193,7 +193,7 @@ class Bus:
         while True:
             try:
                 with self.permitted(f"$JS.API.STREAM.MSG.GET.{name}"):
-                    message = await insist(
+                    message = await hedged(
                         partial(self.jetstream.get_msg, name, start, subject, next=True)
                     )
             except nats.js.errors.NotFoundError as error:
@@ -219,7 +219,7 @@ class Bus:
         while True:
             try:
                 with self.permitted(f"$JS.API.DIRECT.GET.{name}.{subject}"):
-                    message = await insist(
+                    message = await hedged(
                         partial(self.jetstream.get_msg, name, subject=subject, direct=True)
                     )
                 return message.data or b""

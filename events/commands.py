@@ -94,11 +94,11 @@ class Probe(_Command):
 
     type: Literal["probe"] = "probe"
     member: MemberId
-    claim: bool = False
-    """Answer with a `Claim`: the engine's records of this member are lost."""
+    details: bool = Field(default=False, alias="claim")
+    """Answer with a `MemberDetails`: the engine's records of this member are lost."""
 
 
-class StandingOrder(Model):
+class OfflineSave(Model):
     """A final save, to be made without being told if the node is reclaimed."""
 
     member: MemberId
@@ -110,12 +110,12 @@ class StandingOrder(Model):
     """These two are the rule's `for` and `before`."""
 
 
-class Orders(_Command):
+class OfflineSaves(_Command):
     """All of a node's standing orders, the most valuable first. Those that expire last count."""
 
     type: Literal["orders"] = "orders"
-    orders: tuple[StandingOrder, ...]
-    attending: bool
+    saves: tuple[OfflineSave, ...] = Field(alias="orders")
+    handling: bool = Field(alias="attending")
     """The engine knows of a reclaim and is dealing with it. It says so at every heartbeat."""
 
 
@@ -128,15 +128,15 @@ class Renew(_Command):
     """That heartbeat's. So a renewal that is delayed grants no more than one that is not."""
 
 
-class Introduce(Model):
-    """Send a `Hello`: the engine hears heartbeats from an executor that it does not know."""
+class Reregister(Model):
+    """Send a `Register`: the engine hears heartbeats from an executor that it does not know."""
 
     v: Literal[1] = 1
     type: Literal["introduce"] = "introduce"
     node: Name
 
 
-class Errand(_Command):
+class StoreCommand(_Command):
     """Work on a job's images, which any node that reaches their store can do."""
 
     job: Uid
@@ -144,7 +144,7 @@ class Errand(_Command):
     store: str
 
 
-class Find(Errand):
+class Find(StoreCommand):
     """Say which images of a checkpoint are durable. Its source went away before it could tell."""
 
     type: Literal["find"] = "find"
@@ -153,14 +153,14 @@ class Find(Errand):
     """A second number to look under: that of a standing order."""
 
 
-class Verify(Errand):
+class Verify(StoreCommand):
     """Read these images whole, and check every hash."""
 
     type: Literal["verify"] = "verify"
     images: tuple[Image, ...]
 
 
-class Drill(Errand):
+class Drill(StoreCommand):
     """Restore these images, each cut off from the world, and end them without letting them run."""
 
     type: Literal["drill"] = "drill"
@@ -168,7 +168,7 @@ class Drill(Errand):
     images: tuple[Image, ...]
 
 
-class Prune(Errand):
+class Prune(StoreCommand):
     """Delete every checkpoint numbered up to `through`, finished or not, except those in `keep`.
 
     Chunks that a surviving checkpoint shares stay.
@@ -181,18 +181,18 @@ class Prune(Errand):
     """These have ended, and are deleted too."""
 
 
-NOTE = 0
+SPEC_NUMBER = 0
 """The checkpoint number under which a job's spec is stored. No save ever has it."""
 
 
-class Note(Errand):
+class PutSpec(StoreCommand):
     """Store a job's spec beside its images, so that they are of use even if the journal is lost."""
 
     type: Literal["note"] = "note"
     spec: JobSpec
 
 
-class Recall(Errand):
+class ListImages(StoreCommand):
     """Say all that the store holds of a job: its note, and every durable image."""
 
     type: Literal["recall"] = "recall"
@@ -208,7 +208,7 @@ class Prefetch(_Command):
     base: Image | None = None
 
 
-class Survey(_Command):
+class ListJobs(_Command):
     """Say which jobs a store holds anything of."""
 
     type: Literal["survey"] = "survey"
@@ -229,8 +229,8 @@ class CheckLease(_Command):
     """By the engine's clock. It comes back in the answer."""
 
 
-JobErrand = Find | Verify | Drill | Prune | Note | Recall
+JobStoreCommand = Find | Verify | Drill | Prune | PutSpec | ListImages
 _ToMember = Prepare | Activate | Save | Release | Stop
-_ToStore = JobErrand | Survey | CheckLease
-Command = _ToMember | _ToStore | Probe | Orders | Renew | Introduce | Prefetch
+_ToStore = JobStoreCommand | ListJobs | CheckLease
+Command = _ToMember | _ToStore | Probe | OfflineSaves | Renew | Reregister | Prefetch
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from decamp.events.model import Host, Image, JobSpec, NodeInfo, Origin
-from decamp.events.reports import Blame, Failure
-from decamp.events.unsupported import INSTEAD, Obstacle, obstructed
+from decamp.events.reports import Failure, FailureKind
+from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
 from decamp.events.values import format_size
 
 CHECKPOINT_DRIVER = 570
@@ -45,7 +45,7 @@ def refuse_dump(
     host: Host,
     gpus: Sequence[str],
     *,
-    obstacles: Iterable[Obstacle] = (),
+    obstacles: Iterable[UnsupportedFeature] = (),
     gpu_bytes: int = 0,
     host_free: int | None = None,
 ) -> Failure | None:
@@ -55,15 +55,15 @@ def refuse_dump(
     if gpus and _version(host.driver)[:1] < (CHECKPOINT_DRIVER,):
         message = f"driver {host.driver} cannot checkpoint, {CHECKPOINT_DRIVER} can; {INSTEAD}"
         return Failure(code="driver_too_old", message=message)
-    mig: list[Obstacle] = ["mig" for gpu in host.gpus if gpu.mig and gpu.uuid in gpus]
+    mig: list[UnsupportedFeature] = ["mig" for gpu in host.gpus if gpu.mig and gpu.uuid in gpus]
     for obstacle in (*mig, *obstacles):
-        return obstructed(obstacle)
+        return refusal_for(obstacle)
     if host_free is not None and host_free < gpu_bytes * HOST_MEMORY_MARGIN:
         message = (
             f"the job's {format_size(gpu_bytes)} of GPU memory must pass through host memory, "
             f"and only {format_size(host_free)} is spare"
         )
-        return Failure(code="host_memory", message=message, blame=Blame.PASSING)
+        return Failure(code="host_memory", message=message, kind=FailureKind.TRANSIENT)
     return None
 
 
@@ -83,7 +83,7 @@ def refuse_restore(
         return None
     return (
         _refuse_processor(origin.host, host)
-        or _refuse_cards(origin, host, gpus)
+        or _refuse_gpus(origin, host, gpus)
         or _refuse_software(origin.host, host, changed_files)
         or _refuse_memory(origin, gpus, gpu_free or {})
     )
@@ -118,7 +118,7 @@ def _refuse_processor(was: Host, host: Host) -> Failure | None:
     return None
 
 
-def _refuse_cards(origin: Origin, host: Host, gpus: Sequence[str]) -> Failure | None:
+def _refuse_gpus(origin: Origin, host: Host, gpus: Sequence[str]) -> Failure | None:
     was = origin.host
     if not origin.gpus:
         return None
@@ -155,10 +155,10 @@ def _refuse_software(was: Host, host: Host, changed_files: Sequence[str]) -> Fai
     for name, version in was.versions.items():
         if (declared := host.versions.get(name)) != version:
             message = f"it declares {name} {declared or 'nowhere'}; the image ran with {version}"
-            return Failure(code="version_changed", message=message, blame=Blame.CHANGED)
+            return Failure(code="version_changed", message=message, kind=FailureKind.CHANGED)
     if changed_files:
         message = f"files that the job had mapped have changed: {', '.join(changed_files[:5])}"
-        return Failure(code="files_changed", message=message, blame=Blame.CHANGED)
+        return Failure(code="files_changed", message=message, kind=FailureKind.CHANGED)
     return None
 
 
@@ -170,7 +170,7 @@ def _refuse_memory(origin: Origin, gpus: Sequence[str], free: Mapping[str, int])
             f"{format_size(spare)} of GPU memory is free; "
             f"the image needs {format_size(origin.gpu_bytes)}"
         )
-        return Failure(code="gpu_memory", message=message, blame=Blame.PASSING)
+        return Failure(code="gpu_memory", message=message, kind=FailureKind.TRANSIENT)
     return None
 
 

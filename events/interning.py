@@ -17,7 +17,7 @@ _first_copy = lru_cache(maxsize=4096, typed=True)(lambda value: value)
 _set_of: Callable[[frozenset[str]], set[str]] = lru_cache(maxsize=256)(set)
 
 
-class Plentiful(Model):
+class Interned(Model):
     """Of these the engine holds hundreds of thousands."""
 
     @model_validator(mode="after")
@@ -33,7 +33,7 @@ def common(value: T) -> T:
     return cast(T, _first_copy(value))
 
 
-def common_texts(texts: dict[str, str]) -> dict[str, str]:
+def intern_texts(texts: dict[str, str]) -> dict[str, str]:
     return dict(zip(map(_first_copy, texts), map(_first_copy, texts.values()), strict=True))
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from decamp.events.interning import Plentiful, common, common_texts, read_once
+from decamp.events.interning import Interned, common, intern_texts, read_once
 from decamp.events.values import Labels, Model, Name, Uid
 
 Method = Literal["criu", "application"]
@@ -60,14 +60,14 @@ class Server(Model):
     """How long that may take."""
 
 
-class JobSpec(Plentiful):
+class JobSpec(Interned):
     """What to run. It never changes once submitted."""
 
     name: Name
     command: tuple[str, ...]
     """Empty for a bundle's own."""
     cwd: str = "/"
-    env: Annotated[dict[str, str], AfterValidator(common_texts)] = Field(
+    env: Annotated[dict[str, str], AfterValidator(intern_texts)] = Field(
         default_factory=dict, repr=False
     )
     owner: Annotated[Owner, AfterValidator(common)]
@@ -163,7 +163,7 @@ class Lease(Model):
         return f"{self.member.epoch}-{self.member.rank}-{self.granted}"
 
 
-class Gpu(Plentiful):
+class Gpu(Interned):
     uuid: str
     chip: str
     """NVML's product name, such as `NVIDIA H100 80GB HBM3`."""
@@ -231,7 +231,7 @@ class NodeInfo(Model):
     """What it offers of `JobSpec.needs`. A field that an older executor would ignore adds one."""
     allocation: Name | None = None
     """Set on a temporary node that an outside scheduler gave to one job: that job's name."""
-    cards: tuple[str, ...] | None = None
+    offered_gpus: tuple[str, ...] | None = Field(default=None, alias="cards")
     """The UUIDs that jobs may be given, where that is not all of `host.gpus`."""
 
     @property
@@ -239,7 +239,7 @@ class NodeInfo(Model):
         return f"{self.boot_id}/{self.state_id}"
 
 
-class Origin(Plentiful):
+class Origin(Interned):
     """Where an image was made: what a target is compared with."""
 
     host: SharedHost
@@ -255,7 +255,7 @@ class Origin(Plentiful):
     """What the job itself declared."""
 
 
-class Image(Plentiful):
+class Image(Interned):
     """A durable image of one member. Its manifest stays in the store; this is what travels."""
 
     job: Uid

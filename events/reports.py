@@ -32,10 +32,10 @@ class Phase(StrEnum):
         return self in (Phase.SAVED, Phase.EXITED, Phase.STOPPED, Phase.BROKEN)
 
 
-class Blame(StrEnum):
+class FailureKind(StrEnum):
     """What a failure says about trying again."""
 
-    PASSING = "passing"
+    TRANSIENT = "passing"
     """The same may work later: a store out of reach, a busy card, a lock that timed out."""
     NODE = "node"
     """It will not work on this node, or with this method."""
@@ -52,7 +52,7 @@ class Failure(Model):
     """Stable, for programs: `store_unavailable`, `lock_timeout`."""
     message: str
     """For people: the cause, and the fix where there is one."""
-    blame: Blame = Blame.NODE
+    kind: FailureKind = Field(default=FailureKind.NODE, alias="blame")
 
 
 class Usage(Model):
@@ -60,7 +60,7 @@ class Usage(Model):
     gpu_bytes: int = Field(default=0, ge=0)
     file_bytes: int = Field(default=0, ge=0)
     """Of the files that the job has written, as far as a save would store them."""
-    obstacles: tuple[str, ...] = ()
+    refusal_codes: tuple[str, ...] = Field(default=(), alias="obstacles")
     """The codes of `refusals`. An executor of the first release sends only these."""
     refusals: tuple[Failure, ...] = ()
     """What would refuse a dump now, each with its process and its remedy."""
@@ -74,7 +74,7 @@ class _Report(Model):
     incarnation: str
 
 
-class Hello(Model):
+class Register(Model):
     """Sent on starting, on a change of inventory, and when asked."""
 
     v: Literal[1] = 1
@@ -110,11 +110,11 @@ class MemberReport(_Report):
     ended: Instant | None = None
     """By the node's clock. The engine may read the report much later."""
     usage: Usage | None = None
-    rivals: tuple[Lease, ...] = ()
+    other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
     """The leases that it found in the store, and for which it was not prepared."""
 
 
-class ErrandReport(_Report):
+class StoreReport(_Report):
     type: Literal["errand"] = "errand"
     job: Uid
     serial: int
@@ -124,11 +124,11 @@ class ErrandReport(_Report):
     damaged: dict[int, Failure] = Field(default_factory=dict)
     """By checkpoint number."""
     spec: JobSpec | None = None
-    """From the job's note, for a `Recall`."""
+    """From the job's note, for a `ListImages`."""
     created: dict[int, Instant] = Field(default_factory=dict)
-    """When each checkpoint that a `Recall` found was written."""
+    """When each checkpoint that a `ListImages` found was written."""
     leases: tuple[Lease, ...] = ()
-    """For a `Recall`."""
+    """For a `ListImages`."""
 
 
 class Success(Model):
@@ -151,8 +151,8 @@ class LeaseReport(_Report):
     success: Success | None = None
 
 
-class Holdings(_Report):
-    """The answer to a `Survey`."""
+class JobList(_Report):
+    """The answer to a `ListJobs`."""
 
     type: Literal["holdings"] = "holdings"
     ticket: Uid
@@ -161,7 +161,7 @@ class Holdings(_Report):
     failure: Failure | None = None
 
 
-class Claim(_Report):
+class MemberDetails(_Report):
     """All that the engine needs to take charge of a live member that it has no record of."""
 
     type: Literal["claim"] = "claim"
@@ -173,12 +173,12 @@ class Claim(_Report):
     gpus: tuple[str, ...]
     saving: Method | None = None
     """Set if `serial` is a save that has yet to finish."""
-    last_resort: int | None = None
+    offline_checkpoint: int | None = Field(default=None, alias="last_resort")
     """The checkpoint number of its standing order."""
     lease: Lease | None = None
 
 
-class Presence(Model):
+class MemberHeartbeat(Model):
     member: MemberId
     usage: Usage = Usage()
     renew: bool = False
@@ -191,11 +191,11 @@ class Heartbeat(_Report):
     at: Instant
     uptime: float = 0.0
     """A clock that is never set, on which leases run."""
-    members: tuple[Presence, ...] = ()
+    members: tuple[MemberHeartbeat, ...] = ()
     """Every member that is not gone."""
     gpu_free: dict[str, int] = Field(default_factory=dict)
     """Free bytes by UUID, which shows what programs other than ours have taken."""
 
 
-Report = Hello | MemberReport | ErrandReport | LeaseReport | Holdings | Claim
+Report = Register | MemberReport | StoreReport | LeaseReport | JobList | MemberDetails
 REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])

@@ -18,7 +18,7 @@ _TWO_ELECTIONS = 20.0
 _TEMPORARILY_UNAVAILABLE = 10008
 
 
-async def insist(ask: Callable[[], Awaitable[T]]) -> T:
+async def hedged(ask: Callable[[], Awaitable[T]]) -> T:
     """The first answer or error, of a request that is repeated until there is one.
 
     Earlier tries stay open, so a server that is merely slow is heard too.
@@ -35,7 +35,7 @@ async def insist(ask: Callable[[], Awaitable[T]]) -> T:
             each.add_done_callback(lambda over: over.cancelled() or over.exception())
 
 
-async def outlast(publish: Callable[[], Awaitable[T]]) -> T:
+async def retry_publish(publish: Callable[[], Awaitable[T]]) -> T:
     """Publish again for as long as an election could explain the failure."""
     give_up = anyio.current_time() + _TWO_ELECTIONS
     while True:

@@ -10,7 +10,7 @@ INSTEAD = "use the application method"
 
 _RANKS_PER_NODE = re.compile(r"--nproc[-_]per[-_]node[= ]+([0-9]{1,4})")
 
-Obstacle = Literal[
+UnsupportedFeature = Literal[
     "mig",
     "mps",
     "io_uring",
@@ -20,7 +20,7 @@ Obstacle = Literal[
     "nccl_shared_card",
     "forked_gpu",
 ]
-_OBSTACLES = {
+_FEATURES = {
     "mig": ("a MIG instance", "give it a whole card"),
     "mps": ("the MPS server", "run it without MPS"),
     "io_uring": ("io_uring", "submit it without --io-uring"),
@@ -35,15 +35,15 @@ _OBSTACLES = {
 }
 
 
-def obstructed(obstacle: str, culprits: str = "") -> Failure:
+def refusal_for(obstacle: str, culprits: str = "") -> Failure:
     """A later executor may name one that we do not know. `culprits` names the processes."""
-    what, remedy = _OBSTACLES.get(obstacle, (obstacle, "do without it"))
+    what, remedy = _FEATURES.get(obstacle, (obstacle, "do without it"))
     what += f" in {culprits}" if culprits else ""
     message = f"the job uses {what}, which cannot be checkpointed; {remedy}, or {INSTEAD}"
     return Failure(code=obstacle, message=message)
 
 
-def foresee(spec: JobSpec) -> list[str]:
+def warnings_for(spec: JobSpec) -> list[str]:
     """Warnings of what a job's description suggests will stand in the way of a dump."""
     if spec.method == "application" or not spec.gpus:
         return []
@@ -57,5 +57,5 @@ def foresee(spec: JobSpec) -> list[str]:
     }
     return [
         f"if the job uses {what}, it cannot be checkpointed; {remedy}, or {INSTEAD}"
-        for what, remedy in (_OBSTACLES[name] for name, seen in signs.items() if seen)
+        for what, remedy in (_FEATURES[name] for name, seen in signs.items() if seen)
     ]

@@ -25,9 +25,18 @@ _BYTES_PER = {"": 1} | {
 
 
 class Model(BaseModel):
-    """An immutable value. Unknown fields are dropped, so that a newer peer can add some."""
+    """An immutable value. Unknown fields are dropped, so that a newer peer can add some.
 
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+    A field's name in JSON never changes. A field that is renamed here keeps that name as its alias.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="ignore",
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
 
 def parse_duration(value: object) -> float:

@@ -106,7 +106,7 @@ class _Stage:
         self._empty: list[str] = []
 
     def submit(self, spec: JobSpec, workload: Workload) -> None:
-        self.books.open(self.world.around.accounts[self.world.submit(spec, workload)])
+        self.books.open(self.world.context.accounts[self.world.submit(spec, workload)])
 
     def join(self, stints: list[Stint]) -> None:
         for stint in stints:

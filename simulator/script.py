@@ -112,10 +112,10 @@ def script_of_scenario(scenario: Scenario, seed: int) -> Script:
     return Script(scenario.duration, stints, jobs, store_bandwidth=scenario.store_bandwidth)
 
 
-def _stints(pool: Pool, seconds: float, chance: random.Random) -> Iterator[Stint]:
+def _stints(pool: Pool, seconds: float, rng: random.Random) -> Iterator[Stint]:
     """Each of the pool's places holds one machine after another."""
     blows: list[list[tuple[float, bool]]] = [[] for _ in range(pool.nodes)]
-    for at, places in _bursts(pool.losses, pool.nodes, seconds, chance) if pool.losses else ():
+    for at, places in _bursts(pool.losses, pool.nodes, seconds, rng) if pool.losses else ():
         for place in places:
             blows[place].append((at, False))
     rollout = pool.rollout
@@ -130,7 +130,7 @@ def _stints(pool: Pool, seconds: float, chance: random.Random) -> Iterator[Stint
                     yield Stint(pool, name, driver, start, at, "upgraded", warned)
                 driver, start = rollout.driver, max(start, at + rollout.downtime)
             elif at > start and pool.losses:
-                warned = _warning(pool.notice, start, at, chance)
+                warned = _warning(pool.notice, start, at, rng)
                 yield Stint(pool, name, driver, start, at, "lost", warned)
                 losses += 1
                 name = f"{pool.name}-{place + 1}#{losses + 1}"
@@ -140,19 +140,19 @@ def _stints(pool: Pool, seconds: float, chance: random.Random) -> Iterator[Stint
 
 
 def _bursts(
-    losses: Losses, nodes: int, seconds: float, chance: random.Random
+    losses: Losses, nodes: int, seconds: float, rng: random.Random
 ) -> Iterator[tuple[float, list[int]]]:
     """A Poisson process, with geometric sizes. It runs faster for those cut to the pool's size."""
     more = 1 - 1 / losses.burst
     rate = nodes / (losses.every * losses.burst * (1 - more**nodes))
     at = 0.0
-    while (at := at + chance.expovariate(rate)) < seconds:
-        size = 1 + int(math.log(1 - chance.random(), more)) if more else 1
-        yield at, chance.sample(range(nodes), min(size, nodes))
+    while (at := at + rng.expovariate(rate)) < seconds:
+        size = 1 + int(math.log(1 - rng.random(), more)) if more else 1
+        yield at, rng.sample(range(nodes), min(size, nodes))
 
 
-def _warning(notice: Notices, start: float, end: float, chance: random.Random) -> float | None:
-    missing, late, left = (chance.random() for _ in range(3))
+def _warning(notice: Notices, start: float, end: float, rng: random.Random) -> float | None:
+    missing, late, left = (rng.random() for _ in range(3))
     if not notice.ahead or missing < notice.missing:
         return None
     return max(end - notice.ahead * (left if late < notice.late else 1), start)

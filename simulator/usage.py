@@ -58,7 +58,7 @@ class _Job:
     written_off: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
-    def cards(self) -> int:
+    def gpu_count(self) -> int:
         return self.account.spec.gpus * self.account.spec.members
 
 
@@ -95,7 +95,7 @@ class Bookkeeper:
         tally, earned = self.tally, 0.0
         for job in self._jobs.values():
             self._write_off(job)
-            tally.kept += job.account.kept * job.cards
+            tally.kept += job.account.kept * job.gpu_count
             tally.saves += job.account.saves
             earned += sum(self._cost(job, bar) for bar in job.work)
         bill = sum(
@@ -120,11 +120,11 @@ class Bookkeeper:
                 self._charge(job, bar, _WORK_LOST_TO.get(why, "discarded"))
 
     def _charge(self, job: _Job, bar: Bar, cause: Cause) -> None:
-        self.tally.lost[cause] += (bar.end - bar.start) * job.cards
+        self.tally.lost[cause] += (bar.end - bar.start) * job.gpu_count
         self.tally.money[cause] += self._cost(job, bar)
 
     def _cost(self, job: _Job, bar: Bar) -> float:
-        return (bar.end - bar.start) * job.cards * self._price[bar.node or ""]
+        return (bar.end - bar.start) * job.gpu_count * self._price[bar.node or ""]
 
     def _draw(self, job: _Job, bar: Bar) -> None:
         bars = self.tally.timeline.get(job.account.spec.name)

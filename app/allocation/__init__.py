@@ -2,6 +2,6 @@
 
 The `wrapper` runs an ordinary executor as a temporary node, and leaves every decision about saves
 and restores to the core: a fleet's (`remote`), or one in this process (`alone`). Its own part is
-to hear the scheduler (`lookout`), to be the only wrapper of its job (`custody`), and to leave
+to hear the scheduler (`watcher`), to be the only wrapper of its job (`lock`), and to leave
 nothing behind (`workspace`).
 """

@@ -12,8 +12,8 @@ import anyio
 from anyio import to_thread
 
 from decamp.allocation.engine import Hear
-from decamp.allocation.exec_options import Plan
-from decamp.allocation.job_lock import Custody, fetch
+from decamp.allocation.exec_options import ExecOptions
+from decamp.allocation.job_lock import JobLock, fetch
 from decamp.errors import DecampError
 from decamp.events.api import JobStatus, Outcome, Query, Request
 from decamp.events.bus import new_ticket
@@ -21,7 +21,7 @@ from decamp.events.commands import Command
 from decamp.events.model import JobState
 from decamp.events.notices import Notice
 from decamp.events.reports import Heartbeat, Report
-from decamp.executors.agent.transport import Link
+from decamp.executors.agent.transport import Transport
 from decamp.executors.images import ImageError
 from decamp.executors.images.pruning import prune
 from decamp.policy.core import Core, Input, Listening, Noticed
@@ -31,18 +31,18 @@ from decamp.rules import RuleSet
 
 log = logging.getLogger(__name__)
 
-_DEAF_AFTER = 2.0
+_STALLED_AFTER = 2.0
 _RETRY = 1.0
 _FOLLOWS_THE_ALLOCATION = ("gpus", "method", "signal", "priority", "owner")
 
 
-class Alone:
-    """It is its executor's `Link` too."""
+class EmbeddedEngine:
+    """It is its executor's `Transport` too."""
 
-    def __init__(self, plan: Plan, core: Core, custody: Custody, hear: Hear) -> None:
-        self._plan = plan
+    def __init__(self, options: ExecOptions, core: Core, lock: JobLock, hear: Hear) -> None:
+        self._options = options
         self._core = core
-        self._custody = custody
+        self._lock = lock
         self._hear = hear
         self._inputs: list[Input] = []
         self._undelivered: list[Hashable] = []
@@ -53,11 +53,11 @@ class Alone:
         self._send, self._commands = anyio.create_memory_object_stream[Command](math.inf)
 
     @property
-    def link(self) -> Link:
+    def transport(self) -> Transport:
         return self
 
     @contextlib.asynccontextmanager
-    async def open(self, introduce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
+    async def open(self, announce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
         yield self._commands
 
     def post(self, topic: Hashable, report: Report) -> None:
@@ -75,7 +75,7 @@ class Alone:
 
     async def job(self) -> JobStatus | None:
         async with self._turn:
-            query = Query(about="status", job=self._plan.name)
+            query = Query(about="status", job=self._options.name)
             jobs = answers.answer(self._core, time.time(), query).jobs
         return max(jobs, key=lambda job: (not job.state.ended, job.since), default=None)
 
@@ -110,7 +110,7 @@ class Alone:
                     wake_at = await self._take_turn()
                 self._turned.set()
                 self._turned = anyio.Event()
-                with anyio.move_on_after(min(wake_at - time.time(), _DEAF_AFTER / 2)):
+                with anyio.move_on_after(min(wake_at - time.time(), _STALLED_AFTER / 2)):
                     await self._stirred.wait()
 
     def _give(self, message: Input) -> None:
@@ -119,7 +119,7 @@ class Alone:
 
     async def _take_turn(self) -> float:
         inputs, self._inputs, taken = self._inputs, [], len(self._undelivered)
-        if time.time() > self._core.fleet.now + _DEAF_AFTER:  # A scheduler may suspend us.
+        if time.time() > self._core.fleet.now + _STALLED_AFTER:  # A scheduler may suspend us.
             inputs.insert(0, Listening())
         out = self._core.handle(time.time(), *inputs)
         if out.records:
@@ -134,14 +134,14 @@ class Alone:
 
     async def _keep(self, journal: bytes) -> None:
         def write() -> None:
-            store = self._plan.open_store()
-            store.put(_key(self._plan), journal)
-            store.sync(self._plan.folder)
+            store = self._options.open_store()
+            store.put(_key(self._options), journal)
+            store.sync(self._options.folder)
 
         trouble = None
         while True:
             try:
-                if self._custody.holds():  # Or the journal may be a successor's by now.
+                if self._lock.holds():  # Or the journal may be a successor's by now.
                     return await to_thread.run_sync(write, abandon_on_cancel=True)
             except ImageError as error:
                 if trouble != (trouble := str(error)):
@@ -149,23 +149,27 @@ class Alone:
             await anyio.sleep(_RETRY)
 
     def _erase(self) -> None:
-        store = self._plan.open_store()
+        store = self._options.open_store()
         for uid in self._core.fleet.jobs:
             prune(store, uid, sys.maxsize, keep=())
-        store.delete(_key(self._plan))
+        store.delete(_key(self._options))
 
 
 @contextlib.asynccontextmanager
-async def start(plan: Plan, rules: RuleSet, custody: Custody, hear: Hear) -> AsyncIterator[Alone]:
-    engine = Alone(plan, Core(rules, await to_thread.run_sync(_recall, plan)), custody, hear)
+async def start(
+    options: ExecOptions, rules: RuleSet, lock: JobLock, hear: Hear
+) -> AsyncIterator[EmbeddedEngine]:
+    engine = EmbeddedEngine(
+        options, Core(rules, await to_thread.run_sync(_recall, options)), lock, hear
+    )
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.decide)
         yield engine
         tasks.cancel_scope.cancel()
 
 
-def _key(plan: Plan) -> str:
-    return f"{plan.folder}/journal.json"
+def _key(options: ExecOptions) -> str:
+    return f"{options.folder}/journal.json"
 
 
 def _encode(state: State) -> bytes:
@@ -173,24 +177,25 @@ def _encode(state: State) -> bytes:
     return json.dumps({"format": records.FORMAT, "records": rows}).encode()
 
 
-def _recall(plan: Plan) -> State:
-    store = plan.open_store()
+def _recall(options: ExecOptions) -> State:
+    store = options.open_store()
     try:
-        data = fetch(store, _key(plan))
+        data = fetch(store, _key(options))
     except KeyError:
         return State()
-    where = store.locate(_key(plan))
+    where = store.locate(_key(options))
     try:
         journal = json.loads(data)
         if journal["format"] > records.FORMAT:
             raise DecampError(f"{where} has format {journal['format']}; upgrade decamp")
-        state = records.rebuild({(table, name): it for table, name, it in journal["records"]})
+        rows = {(table, name): it for table, name, it in journal["records"]}
+        state = records.rebuild(rows, journal["format"])
     except (ValueError, LookupError, TypeError):
         raise DecampError(
-            f"{where} is damaged; put it back from a backup, or delete it to start {plan.name} "
+            f"{where} is damaged; put it back from a backup, or delete it to start {options.name} "
             "from the beginning"
         ) from None
-    changes = {name: getattr(plan.spec, name) for name in _FOLLOWS_THE_ALLOCATION}
+    changes = {name: getattr(options.spec, name) for name in _FOLLOWS_THE_ALLOCATION}
     for job in state.jobs.values():
         job.spec = job.spec.model_copy(update=changes)
     return state

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from decamp.events.api import Decision, JobStatus, Outcome, Request
 from decamp.events.notices import Notice
-from decamp.executors.agent.transport import Link
+from decamp.executors.agent.transport import Transport
 
 Hear = Callable[[Decision], None]
 """Is given the job's story as it goes on."""
@@ -15,7 +15,7 @@ class Engine(Protocol):
     """While it is out of reach, every method waits for it."""
 
     @property
-    def link(self) -> Link:
+    def transport(self) -> Transport:
         """The executor's end."""
 
     async def job(self) -> JobStatus | None:

@@ -24,12 +24,12 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExecOptions:
     spec: JobSpec
     named: bool
     """By its user, who may then mean to go on with it under another submission."""
     node: str
-    cards: tuple[str, ...] | None
+    gpus: tuple[str, ...] | None
     """None where decamp cannot tell, as with MIG. The job then sees what the wrapper does."""
     store: str
     key_file: Path | None
@@ -61,7 +61,7 @@ class Plan:
     def here(self, log: Path, lease: float | None) -> JobSpec:
         """The job as it is started in this allocation."""
         command = self.spec.command
-        if self.cards is None:  # The executor would hide them all.
+        if self.gpus is None:  # The executor would hide them all.
             visible = self.spec.env.get(_VISIBLE)
             setting = ("-u", _VISIBLE) if visible is None else (f"{_VISIBLE}={visible}",)
             command = ("/usr/bin/env", *setting, *command)

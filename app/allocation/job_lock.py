@@ -38,7 +38,7 @@ class FileLock:
         os.close(self.descriptors[0])
 
 
-class Claim:
+class StoreLease:
     """For a store without locks: a key that its holder keeps rewriting. No clocks are compared.
 
     Each writes its own key before it looks for others, so of two at least one sees the other.
@@ -55,14 +55,14 @@ class Claim:
         self._renewed = 0.0
 
     def take(self) -> bool:
-        if self._any_live(self._rivals()):  # A look that costs the holder no renewal.
+        if self._any_live(self._other_leases()):  # A look that costs the holder no renewal.
             return False
         began = self._write()
-        rivals = self._rivals()
-        if self._any_live(rivals):
+        other_leases = self._other_leases()
+        if self._any_live(other_leases):
             self.release()
             return False
-        self._store.delete(*rivals)
+        self._store.delete(*other_leases)
         self._renewed = began
         return True
 
@@ -71,7 +71,7 @@ class Claim:
         self._store = store
         if self._key in store.list(self._folder):
             began = self._write()
-            if not self._rivals():
+            if not self._other_leases():
                 self._renewed = began
                 return True
             if self.holds():
@@ -89,22 +89,22 @@ class Claim:
         self._store.put(self._key, secrets.token_bytes(16))
         return began
 
-    def _rivals(self) -> list[str]:
+    def _other_leases(self) -> list[str]:
         return [key for key in self._store.list(self._folder) if key != self._key]
 
-    def _any_live(self, rivals: list[str]) -> bool:
+    def _any_live(self, other_leases: list[str]) -> bool:
         """A claim that has stayed the same for well over a lease has a frozen job, or none."""
         seen = []
-        for key in rivals:
+        for key in other_leases:
             with contextlib.suppress(KeyError):
                 seen.append(self._first_seen.setdefault(fetch(self._store, key), monotonic()))
         return any(monotonic() < first + 1.2 * self.lease for first in seen)
 
 
-Custody = FileLock | Claim
+JobLock = FileLock | StoreLease
 
 
-def custody_of(store: Store, folder: str) -> Custody:
+def lock_for(store: Store, folder: str) -> JobLock:
     """Not yet taken."""
     if not bucket_config.is_bucket(location := store.locate(f"{folder}/lock")):
         lock = FileLock(Path(location))
@@ -115,7 +115,7 @@ def custody_of(store: Store, folder: str) -> Custody:
             lock.release()
             if error.errno not in _NO_LOCKS:
                 raise
-    return Claim(store, folder)
+    return StoreLease(store, folder)
 
 
 def fetch(store: Store, key: str) -> bytes:

@@ -9,14 +9,14 @@ import anyio
 import nats.errors
 
 from decamp.allocation.engine import Hear
-from decamp.allocation.exec_options import Plan
+from decamp.allocation.exec_options import ExecOptions
 from decamp.client import Client
 from decamp.events.api import Decision, JobStatus, Outcome, Request
 from decamp.events.bus import Address, Bus, BusError, Forbidden
 from decamp.events.connection import connect
 from decamp.events.notices import Notice
 from decamp.events.sources import delivery
-from decamp.executors.agent.transport import NatsLink
+from decamp.executors.agent.transport import NatsTransport
 
 T = TypeVar("T")
 
@@ -25,18 +25,18 @@ _STORY_EVERY = 2.0
 _TO_CONNECT = 30.0
 
 
-class Remote:
-    def __init__(self, bus: Bus, plan: Plan, hear: Hear) -> None:
-        self.link = NatsLink(bus, plan.node)
+class NatsEngine:
+    def __init__(self, bus: Bus, options: ExecOptions, hear: Hear) -> None:
+        self.transport = NatsTransport(bus, options.node)
         self._bus = bus
         self._client = Client(bus, lambda _: None)
-        self._plan = plan
+        self._options = options
         self._hear = hear
         self._unread: int | None = None
         self._reading = anyio.Lock()
 
     async def job(self) -> JobStatus | None:
-        job = await _insist(partial(self._client.find_job, self._plan.name))
+        job = await _insist(partial(self._client.find_job, self._options.name))
         await self._catch_up()
         return job
 
@@ -67,20 +67,20 @@ class Remote:
                 if self._unread is None:
                     stream = await bus.jetstream.stream_info(bus.subjects.stream("story"))
                     self._unread = stream.state.last_seq + 1
-                subject = bus.subjects.of("decision", "job", self._plan.name)
+                subject = bus.subjects.of("decision", "job", self._options.name)
                 async for message in bus.read("story", subject, start=self._unread):
                     self._unread = (message.seq or self._unread) + 1
                     self._hear(Decision.model_validate_json(message.data or b""))
 
 
 @contextlib.asynccontextmanager
-async def start(plan: Plan, address: Address, hear: Hear) -> AsyncIterator[Remote]:
+async def start(options: ExecOptions, address: Address, hear: Hear) -> AsyncIterator[NatsEngine]:
     async with contextlib.AsyncExitStack() as stack:
         bus = await _insist(
-            lambda: stack.enter_async_context(connect(address, f"decamp exec {plan.name}")),
+            lambda: stack.enter_async_context(connect(address, f"decamp exec {options.name}")),
             patience=_TO_CONNECT,
         )
-        engine = Remote(bus, plan, hear)
+        engine = NatsEngine(bus, options, hear)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(engine.follow_story)
             yield engine

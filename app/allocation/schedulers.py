@@ -16,13 +16,13 @@ from decamp.executors.linux import processes
 
 _PATIENCE = 10.0
 
-Fate = Literal["running", "preempted", "timed_out", "dismissed"]
+AllocationState = Literal["running", "preempted", "timed_out", "dismissed"]
 """A job is dismissed when it is ended for good. Slurm does not say whether its owner did that."""
 
 
 @dataclass(frozen=True)
 class Term:
-    fate: Fate = "running"
+    state: AllocationState = "running"
     end: float | None = None
     """When the allocation ends, unless it is already ending."""
     requeued: bool = False
@@ -91,7 +91,7 @@ class Slurm(Scheduler):
         # Slurm would put even a cancelled job back in the queue, so it is not asked blindly.
         if (term := await self.look()) is None:
             raise DecampError(f"`scontrol show job {self._job}` gives no answer")
-        if term.fate == "dismissed":
+        if term.state == "dismissed":
             return False
         if not term.requeued:
             await _scontrol("requeue", self._task)
@@ -110,16 +110,20 @@ def read_term(shown: str, job: str, restarts: int) -> Term | None:
     fields = dict(reversed(re.findall(r" (\w+)=(\S*)", line.partition(" UserId=")[2])))
     if "JobState" not in fields:
         return None
-    state, times = (
-        fields["JobState"],
-        {key: int(it) for key, it in fields.items() if it.isdecimal()},
-    )
+    times = {key: int(it) for key, it in fields.items() if it.isdecimal()}
     if int(fields.get("Restarts") or 0) > restarts:
         return Term("preempted", requeued=True)
-    if state in ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"):
-        fate: Fate = "preempted" if "PreemptTime" in times else "running"
+    if fields["JobState"] in (
+        "RUNNING",
+        "CONFIGURING",
+        "SUSPENDED",
+        "STOPPED",
+        "RESIZING",
+        "SIGNALING",
+    ):
+        state: AllocationState = "preempted" if "PreemptTime" in times else "running"
         submitted = None if restarts else times.get("SubmitTime")
-        return Term(fate, times.get("EndTime"), submitted=submitted)
+        return Term(state, times.get("EndTime"), submitted=submitted)
     # While we live, a job shows as COMPLETING however it has ended.
     return Term("timed_out" if fields.get("Reason") == "TimeLimit" else "dismissed")
 

@@ -10,10 +10,10 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 
 from decamp.allocation.engine import Engine
-from decamp.allocation.exec_options import Plan
+from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.schedulers import Scheduler
 from decamp.allocation.tap import STOPPED, Tap
-from decamp.allocation.termination import Cause, Lookout, Summons
+from decamp.allocation.termination import Cause, TerminationNotice, TerminationWatcher
 from decamp.errors import DecampError
 from decamp.events.api import JobStatus, Request
 from decamp.events.bus import new_ticket
@@ -42,17 +42,17 @@ class Ending:
     """No allocation is to follow, so the engine should not wait for one."""
 
 
-class Stay:
+class Supervisor:
     def __init__(
         self,
-        plan: Plan,
+        options: ExecOptions,
         engine: Engine,
         tap: Tap,
         scheduler: Scheduler,
         seen: MemoryObjectSendStream[Notice],
         tasks: TaskGroup,
     ) -> None:
-        self._plan = plan
+        self._options = options
         self._engine = engine
         self._tap = tap
         self._scheduler = scheduler
@@ -60,23 +60,25 @@ class Stay:
         self._tasks = tasks
         self._starting = False
         self._refusal: str | None = None
-        self._announced: Summons | None = None
+        self._announced: TerminationNotice | None = None
         self._tried_by = 0.0
         self._overtime = False
 
-    async def attend(self, request: Request | None, lookout: Lookout) -> Ending:
+    async def attend(self, request: Request | None, watcher: TerminationWatcher) -> Ending:
         """`request` is what `take_over` has left to be asked once the executor is there."""
         if request:
             self._starting = True
             self._tasks.start_soon(self._start, request)
         active = anyio.current_time()
         while True:
-            summons, member = await lookout.summons(), self._tap.member
+            termination, member = await watcher.termination(), self._tap.member
             if member and not member.phase.gone:
                 active = anyio.current_time()
-                ending = summons and self._depart(member, summons)
+                ending = termination and self._depart(member, termination)
             else:
-                ending = await self._idle(member, summons, anyio.current_time() > active + PATIENCE)
+                ending = await self._idle(
+                    member, termination, anyio.current_time() > active + PATIENCE
+                )
             if ending:
                 return ending
             await anyio.sleep(_LOOK_EVERY)
@@ -88,37 +90,37 @@ class Stay:
         if not outcome.ok:
             self._refusal = outcome.jobs[0].message if outcome.jobs else outcome.message
 
-    def _depart(self, member: MemberReport, summons: Summons) -> Ending | None:
+    def _depart(self, member: MemberReport, termination: TerminationNotice) -> Ending | None:
         """The job is alive, and must go. A save is waited for as long as the scheduler allows."""
-        if summons.cause is Cause.ABORTED or member.phase not in (Phase.RUNNING, Phase.SAVING):
-            return self._leave(summons)
-        if summons != self._announced:
-            self._tasks.start_soon(self._announce, summons, self._announced is None)
-            self._announced, self._tried_by = summons, time.time() + _TO_TRY
+        if termination.cause is Cause.ABORTED or member.phase not in (Phase.RUNNING, Phase.SAVING):
+            return self._leave(termination)
+        if termination != self._announced:
+            self._tasks.start_soon(self._announce, termination, self._announced is None)
+            self._announced, self._tried_by = termination, time.time() + _TO_TRY
         # However late the summons, one save is tried. Only a job that will return waits for more.
-        retried_by = summons.deadline if summons.cause < Cause.DISMISSED else 0.0
+        retried_by = termination.deadline if termination.cause < Cause.DISMISSED else 0.0
         if time.time() < max(self._tried_by, retried_by):
             return None
-        if summons.cause is Cause.LIMIT and not self._tap.banked:
+        if termination.cause is Cause.LIMIT and not self._tap.checkpointed:
             return None  # To requeue it would only repeat this allocation, for ever.
         if member.phase is Phase.RUNNING:
-            return self._leave(summons)
-        if summons.cause is Cause.LIMIT and not self._overtime:
+            return self._leave(termination)
+        if termination.cause is Cause.LIMIT and not self._overtime:
             self._overtime = True
             self._tasks.start_soon(self._requeue_now)
         return None
 
-    async def _announce(self, summons: Summons, first: bool) -> None:
-        left = format_duration(summons.deadline - time.time())
+    async def _announce(self, termination: TerminationNotice, first: bool) -> None:
+        left = format_duration(termination.deadline - time.time())
         if first:
-            log.info("%s: %s to save %s", summons.why, left, self._plan.name)
+            log.info("%s: %s to save %s", termination.why, left, self._options.name)
         notice = Notice(
             kind="job.preempt",
-            node=self._plan.node,
-            job=self._plan.name,
-            deadline=as_datetime(summons.deadline),
+            node=self._options.node,
+            job=self._options.name,
+            deadline=as_datetime(termination.deadline),
             id=new_ticket(),
-            reason=summons.why,
+            reason=termination.why,
         )
         self._seen.send_nowait(notice)
         await self._engine.outcome(await self._engine.tell(notice))
@@ -129,27 +131,27 @@ class Stay:
         with contextlib.suppress(DecampError):
             await self._scheduler.requeue()
 
-    def _leave(self, summons: Summons) -> Ending:
-        member, name = self._tap.member, self._plan.name
+    def _leave(self, termination: TerminationNotice) -> Ending:
+        member, name = self._tap.member, self._options.name
         saved = member is not None and member.phase is Phase.SAVED
         words = f"{name} is saved and stopped" if saved else f"{name} is stopped without a save"
-        if summons.cause >= Cause.DISMISSED:
-            how = "the same command" + ("" if self._plan.named else f", with --name {name},")
+        if termination.cause >= Cause.DISMISSED:
+            how = "the same command" + ("" if self._options.named else f", with --name {name},")
             return Ending(STOPPED, f"{words}; {how} goes on with it", suspend=True)
-        if summons.cause < Cause.PREEMPTED and not self._tap.banked:
+        if termination.cause < Cause.PREEMPTED and not self._tap.checkpointed:
             return Ending(1, f"{words}, and is not requeued, since it has made no checkpoint here")
         return Ending(AGAIN, words)
 
     async def _idle(
-        self, member: MemberReport | None, summons: Summons | None, overdue: bool
+        self, member: MemberReport | None, termination: TerminationNotice | None, overdue: bool
     ) -> Ending | None:
         """Nothing runs here: not yet, not just now, or no longer."""
-        name, code = self._plan.name, member.exit_code if member else None
+        name, code = self._options.name, member.exit_code if member else None
         if code == 0:
             return Ending(0, f"{name} has finished")
         # Some schedulers signal the job too. If that has killed it, it has not failed.
-        if summons and (code is None or code > 128):
-            return self._leave(summons)
+        if termination and (code is None or code > 128):
+            return self._leave(termination)
         job = None
         with anyio.move_on_after(2):
             job = await self._engine.job()
@@ -167,11 +169,11 @@ class Stay:
         return self._give_up(job, member) if overdue else None
 
     def _give_up(self, job: JobStatus | None, member: MemberReport | None) -> Ending:
-        name = self._plan.name
+        name = self._options.name
         why = f"it is {job.state}: {job.reason}" if job else "the engine does not answer"
         if member and member.exit_code:
             return Ending(member.exit_code, f"{name} exited with code {member.exit_code}; {why}")
-        if self._tap.banked:
+        if self._tap.checkpointed:
             return Ending(AGAIN, f"{name} cannot go on here; {why}")
         raise DecampError(_with_remedy(name, f"cannot run here; {why}"))
 

@@ -3,7 +3,7 @@
 import logging
 
 from decamp.allocation.engine import Engine
-from decamp.allocation.exec_options import STORE, SUBMISSION, Plan
+from decamp.allocation.exec_options import STORE, SUBMISSION, ExecOptions
 from decamp.allocation.supervisor import Ending
 from decamp.allocation.tap import STOPPED
 from decamp.errors import DecampError
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 async def take_over(
-    plan: Plan, engine: Engine, store: str, finished: str | None, submitted: float | None
+    options: ExecOptions, engine: Engine, store: str, finished: str | None, submitted: float | None
 ) -> tuple[str, Request | None] | Ending:
     """The UID of the job to run, and what to ask so that it does. Only custody makes this safe.
 
@@ -27,36 +27,40 @@ async def take_over(
     if job and job.state not in (JobState.SUCCEEDED, JobState.CANCELLED) and not job.dismissed:
         if job.labels.get(STORE) != store:
             raise DecampError(
-                f"a job named {plan.name!r} is {job.state}, and `decamp exec` does not keep it "
+                f"a job named {options.name!r} is {job.state}, and `decamp exec` does not keep it "
                 "in this store; choose another --name, or use `decamp cancel`"
             )
-        if older and (not plan.named or job.labels.get(SUBMISSION) == plan.submission):
+        if older and (not options.named or job.labels.get(SUBMISSION) == options.submission):
             raise DecampError(
-                f"an earlier job with the same Slurm id has left {plan.name} unfinished; submit "
-                f"this one again, with --name {plan.name} if it is to go on with that"
+                f"an earlier job with the same Slurm id has left {options.name} unfinished; submit "
+                f"this one again, with --name {options.name} if it is to go on with that"
             )
         if job.node and not job.state.ended:
-            await engine.tell(farewell(job.node))
-        objection = "its last run has finished" if job.uid == finished else plan.objection(job)
+            await engine.tell(node_lost_notice(job.node))
+        objection = "its last run has finished" if job.uid == finished else options.objection(job)
         if objection is None:
-            return job.uid, _resumption(job, plan.accept_files)
-        log.info("%s starts from the beginning: %s", plan.name, objection)
+            return job.uid, _resumption(job, options.accept_files)
+        log.info("%s starts from the beginning: %s", options.name, objection)
         await engine.ask(JobRequest(ticket=new_ticket(), verb="cancel", job=job.uid))
-    elif job and not older and job.uid != finished and plan.marks().items() <= job.labels.items():
+    elif (
+        job and not older and job.uid != finished and options.marks().items() <= job.labels.items()
+    ):
         # It ended while its scheduler had it queued, or before its receipt could be written.
         code = 0 if job.state is JobState.SUCCEEDED else STOPPED
-        return Ending(code, f"{plan.name} has ended ({job.state}); a new submission runs it again")
+        return Ending(
+            code, f"{options.name} has ended ({job.state}); a new submission runs it again"
+        )
     else:
         why = f"its last run has {'finished' if finished else 'ended'}"
         known = finished or job
-        log.info("%s starts from the beginning: %s", plan.name, why if known else "it is new")
-    labels = plan.spec.labels | plan.marks() | {STORE: store}
-    spec = plan.spec.model_copy(update={"env": {}, "node": plan.node, "labels": labels})
+        log.info("%s starts from the beginning: %s", options.name, why if known else "it is new")
+    labels = options.spec.labels | options.marks() | {STORE: store}
+    spec = options.spec.model_copy(update={"env": {}, "node": options.node, "labels": labels})
     submission = Submit(ticket=new_ticket(), spec=spec)
     return submission.ticket, submission
 
 
-def farewell(node: str) -> Notice:
+def node_lost_notice(node: str) -> Notice:
     return Notice(kind="node.lost", node=node, reason="its allocation is over")
 
 

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Hashable
 
 import anyio
 
-from decamp.allocation.termination import Lookout
+from decamp.allocation.termination import TerminationWatcher
 from decamp.events.commands import Command, Prepare, Renew
 from decamp.events.model import JobSpec, NodeInfo
-from decamp.events.reports import Heartbeat, Hello, MemberReport, Phase, Report
-from decamp.executors.agent.transport import Link
+from decamp.events.reports import Heartbeat, MemberReport, Phase, Register, Report
+from decamp.executors.agent.transport import Transport
 
 STOPPED = 143
 """The exit status after a SIGTERM."""
@@ -19,18 +19,23 @@ _LOOK_EVERY = 0.02
 
 
 class Tap:
-    """A `Link` that starts only the wrapper's own job, as this allocation would run it.
+    """A `Transport` that starts only the wrapper's own job, as this allocation would run it.
 
     So a job's environment never reaches the engine or the store, and each run gets a current one.
     """
 
     def __init__(
-        self, link: Link, uid: str, spec: JobSpec, cards: tuple[str, ...], lookout: Lookout
+        self,
+        transport: Transport,
+        uid: str,
+        spec: JobSpec,
+        gpus: tuple[str, ...],
+        watcher: TerminationWatcher,
     ) -> None:
-        self._link = link
-        self._lookout = lookout
+        self._transport = transport
+        self._watcher = watcher
         self._spec = spec
-        self._cards = cards
+        self._gpus = gpus
         self._topics: set[Hashable] = set()
         self._renewed = 0.0
         self._send, self._commands = anyio.create_memory_object_stream[Command](math.inf)
@@ -38,40 +43,43 @@ class Tap:
         self.info: NodeInfo | None = None
         self.member: MemberReport | None = None
         """Of the latest run."""
-        self.banked = False
+        self.checkpointed = False
         """A checkpoint was made in this allocation."""
 
     @contextlib.asynccontextmanager
-    async def open(self, introduce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
+    async def open(self, announce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
         with self._commands:
-            async with self._link.open(introduce) as commands, anyio.create_task_group() as tasks:
+            async with (
+                self._transport.open(announce) as commands,
+                anyio.create_task_group() as tasks,
+            ):
                 tasks.start_soon(self._pass_on, commands)
                 yield self._commands
 
     def post(self, topic: Hashable, report: Report) -> None:
-        if isinstance(report, Hello):
+        if isinstance(report, Register):
             self.info = report.info
         elif (
             isinstance(report, MemberReport) and self.member and report.member == self.member.member
         ):
             self.member = report = self._doubt(report, self.member)
-            self.banked |= report.image is not None
+            self.checkpointed |= report.image is not None
             self.renew(self._renewed)
         self._topics.add(topic)
-        self._link.post(topic, report)
+        self._transport.post(topic, report)
 
     def __contains__(self, topic: Hashable) -> bool:
-        return topic in self._link
+        return topic in self._transport
 
     async def heard(self) -> None:
-        await self._link.heard()
+        await self._transport.heard()
 
     async def beat(self, beat: Heartbeat) -> None:
-        await self._link.beat(beat)
+        await self._transport.beat(beat)
 
     async def delivered(self) -> None:
         """Wait until the engine is sure to learn all that has been reported, a hello at least."""
-        while self.info is None or any(topic in self._link for topic in self._topics):  # noqa: ASYNC110
+        while self.info is None or any(topic in self._transport for topic in self._topics):  # noqa: ASYNC110
             await anyio.sleep(_LOOK_EVERY)
 
     def renew(self, uptime: float) -> None:
@@ -89,7 +97,7 @@ class Tap:
             return report
         if before.phase is Phase.EXITED:
             return report.model_copy(update={"exit_code": before.exit_code})
-        return report.model_copy(update={"exit_code": STOPPED} if self._lookout.terminated else {})
+        return report.model_copy(update={"exit_code": STOPPED} if self._watcher.terminated else {})
 
     async def _pass_on(self, commands: AsyncIterator[Command]) -> None:
         async for command in commands:
@@ -103,5 +111,5 @@ class Tap:
                         member=command.member,
                         phase=Phase.PREPARING,
                     )
-                ours = {"spec": self._spec, "gpus": self._cards}
+                ours = {"spec": self._spec, "gpus": self._gpus}
                 await self._send.send(command.model_copy(update=ours))

@@ -33,17 +33,17 @@ class Cause(IntEnum):
 
 
 @dataclass(frozen=True)
-class Summons:
+class TerminationNotice:
     cause: Cause
     why: str
     deadline: float
 
 
-class Lookout:
+class TerminationWatcher:
     def __init__(self, scheduler: Scheduler, grace: float) -> None:
         self._scheduler = scheduler
         self._grace = grace
-        self._summons: Summons | None = None
+        self._termination: TerminationNotice | None = None
         self._asking = anyio.Lock()
         self.first_term = Term()
         self.terminated = False
@@ -60,21 +60,21 @@ class Lookout:
                 yield
                 tasks.cancel_scope.cancel()
 
-    async def summons(self) -> Summons | None:
+    async def termination(self) -> TerminationNotice | None:
         """If a signal has come, this waits to learn what it meant."""
         async with self._asking:
-            return self._summons
+            return self._termination
 
     async def _listen(self, received: AsyncIterator[signal.Signals]) -> None:
         async for number in received:
             if number in _INTERRUPTS:
-                again = self._summons is not None and self._summons.cause >= Cause.DISMISSED
+                again = self._termination is not None and self._termination.cause >= Cause.DISMISSED
                 self._summon(Cause.ABORTED if again else Cause.DISMISSED, number.name)
                 continue
             self.terminated |= number is signal.SIGTERM
             async with self._asking:
                 term = await self._scheduler.look() or Term()
-                if term.fate != "running" or (number in _WARNINGS and term.end):
+                if term.state != "running" or (number in _WARNINGS and term.end):
                     self._heed(term, number.name)
                 else:
                     self._summon(Cause.PREEMPTED, number.name)
@@ -88,7 +88,7 @@ class Lookout:
             end = term.end or math.inf
             # A short allocation gives at least half of its time to the job.
             left = end - min(self._grace, (end - started) / 2) - time.time()
-            if term.fate != "running" or left <= 0:
+            if term.state != "running" or left <= 0:
                 return self._heed(term, "the time limit is near")
             await anyio.sleep(min(left, max(self._grace / 2, 1), _LOOK_AT_LEAST_EVERY))
             term = await self._scheduler.look() or term
@@ -99,10 +99,10 @@ class Lookout:
             "timed_out": (Cause.TIMED_OUT, "the time limit has passed"),
             "preempted": (Cause.PREEMPTED, "preempted"),
             "dismissed": (Cause.DISMISSED, "ended by the scheduler"),
-        }[term.fate]
+        }[term.state]
         end = term.end or time.time() + min(self._grace, _KILL_WAIT)
         self._summon(cause, why, end - _TO_REQUEUE * (cause is Cause.LIMIT))
 
     def _summon(self, cause: Cause, why: str, deadline: float | None = None) -> None:
-        if self._summons is None or cause > self._summons.cause:
-            self._summons = Summons(cause, why, deadline or time.time() + self._grace)
+        if self._termination is None or cause > self._termination.cause:
+            self._termination = TerminationNotice(cause, why, deadline or time.time() + self._grace)

@@ -13,15 +13,15 @@ import anyio
 from anyio import to_thread
 
 from decamp.allocation import completion_marker, embedded_engine, nats_engine
-from decamp.allocation.completion_marker import Receipt
+from decamp.allocation.completion_marker import CompletionMarker
 from decamp.allocation.engine import Engine
-from decamp.allocation.exec_options import Plan, digest
-from decamp.allocation.job_lock import Claim, Custody, custody_of
+from decamp.allocation.exec_options import ExecOptions, digest
+from decamp.allocation.job_lock import JobLock, StoreLease, lock_for
 from decamp.allocation.schedulers import Scheduler
-from decamp.allocation.supervisor import AGAIN, PATIENCE, Ending, Stay
-from decamp.allocation.takeover import farewell, take_over
+from decamp.allocation.supervisor import AGAIN, PATIENCE, Ending, Supervisor
+from decamp.allocation.takeover import node_lost_notice, take_over
 from decamp.allocation.tap import STOPPED, Tap
-from decamp.allocation.termination import Cause, Lookout
+from decamp.allocation.termination import Cause, TerminationWatcher
 from decamp.allocation.workspace import Workspace, own_output
 from decamp.errors import DecampError
 from decamp.events.api import Decision, JobRequest, Request
@@ -44,99 +44,101 @@ _HURRIED = 5.0
 """For a fleet's engine, while a requeue may be waiting."""
 
 
-async def run(plan: Plan, scheduler: Scheduler) -> int:
+async def run(options: ExecOptions, scheduler: Scheduler) -> int:
     """Returns the exit status."""
-    return await _Wrapper(plan, scheduler).run()
+    return await _Wrapper(options, scheduler).run()
 
 
 class _Wrapper:
-    def __init__(self, plan: Plan, scheduler: Scheduler) -> None:
-        self._plan = plan
+    def __init__(self, options: ExecOptions, scheduler: Scheduler) -> None:
+        self._options = options
         self._scheduler = scheduler
-        self._lookout = Lookout(scheduler, plan.grace)
-        self._patience = _HURRIED if plan.managed else _PATIENT
+        self._watcher = TerminationWatcher(scheduler, options.grace)
+        self._patience = _HURRIED if options.managed else _PATIENT
 
     async def run(self) -> int:
-        async with self._lookout.watching():
+        async with self._watcher.watching():
             ending = await self._keep()
             log.info("%s", ending.words)
             if ending.code == AGAIN:
                 try:
                     if await self._scheduler.requeue():
-                        log.info("%s is back in the queue", self._plan.name)
+                        log.info("%s is back in the queue", self._options.name)
                 except DecampError as error:
                     log.error("it may not have been requeued; if not, submit it again: %s", error)
         return ending.code
 
     async def _keep(self) -> Ending:
-        plan = self._plan
-        store = await to_thread.run_sync(partial(plan.open_store, create=True))
-        custody = await to_thread.run_sync(custody_of, store, plan.folder)
+        options = self._options
+        store = await to_thread.run_sync(partial(options.open_store, create=True))
+        lock = await to_thread.run_sync(lock_for, store, options.folder)
         try:
-            earlier = await to_thread.run_sync(completion_marker.read, store, plan)
-            taken = await self._unless_summoned(partial(self._await_custody, custody))
+            earlier = await to_thread.run_sync(completion_marker.read, store, options)
+            taken = await self._unless_summoned(partial(self._await_lock, lock))
             if isinstance(taken, Ending):
                 return taken
-            receipt = await to_thread.run_sync(completion_marker.read, store, plan)
-            if receipt and receipt != earlier:
-                return Ending(0, f"{plan.name} has finished meanwhile, and is not run again")
-            if receipt and self._is_repeat(receipt):
-                words = f"{plan.name} has finished before, and only a new submission runs it again"
+            marker = await to_thread.run_sync(completion_marker.read, store, options)
+            if marker and marker != earlier:
+                return Ending(0, f"{options.name} has finished meanwhile, and is not run again")
+            if marker and self._is_repeat(marker):
+                words = (
+                    f"{options.name} has finished before, and only a new submission runs it again"
+                )
                 return Ending(0, words)
-            async with self._engine(custody) as engine:
-                return await self._host(engine, store, custody, receipt)
+            async with self._engine(lock) as engine:
+                return await self._host(engine, store, lock, marker)
         finally:
-            custody.release()
+            lock.release()
 
     @property
     def _submitted(self) -> float | None:
         """When the submission was made, if it is known to have had no allocation before this."""
-        schedulers_own = self._plan.submission == self._scheduler.submission
-        return self._lookout.first_term.submitted if schedulers_own else None
+        schedulers_own = self._options.submission == self._scheduler.submission
+        return self._watcher.first_term.submitted if schedulers_own else None
 
-    def _is_repeat(self, receipt: Receipt) -> bool:
-        ours = receipt.submission == self._plan.submission and self._submitted is None
-        return ours and receipt.attempt != self._scheduler.attempt
+    def _is_repeat(self, marker: CompletionMarker) -> bool:
+        ours = marker.submission == self._options.submission and self._submitted is None
+        return ours and marker.attempt != self._scheduler.attempt
 
-    async def _await_custody(self, custody: Custody) -> None:
+    async def _await_lock(self, lock: JobLock) -> None:
         """The last wrapper may still be saving, as when a pod is replaced."""
-        if await to_thread.run_sync(custody.take):
+        if await to_thread.run_sync(lock.take):
             return
-        name, patience = self._plan.name, 2 * max(self._plan.grace, custody.lease or 0)
+        name, patience = self._options.name, 2 * max(self._options.grace, lock.lease or 0)
         log.info("waiting up to %s for another wrapper of %s", format_duration(patience), name)
         with anyio.move_on_after(patience):
-            while not await to_thread.run_sync(custody.take):  # noqa: ASYNC110
-                await anyio.sleep(1 if custody.lease else 0.1)
+            while not await to_thread.run_sync(lock.take):  # noqa: ASYNC110
+                await anyio.sleep(1 if lock.lease else 0.1)
             return
         raise DecampError(f"another `decamp exec` is running {name}; end it, or use another --name")
 
-    def _engine(self, custody: Custody) -> contextlib.AbstractAsyncContextManager[Engine]:
-        decider = self._plan.decider
+    def _engine(self, lock: JobLock) -> contextlib.AbstractAsyncContextManager[Engine]:
+        decider = self._options.decider
         if isinstance(decider, Address):
-            return nats_engine.start(self._plan, decider, _relate)
-        return embedded_engine.start(self._plan, decider, custody, _relate)
+            return nats_engine.start(self._options, decider, _relate)
+        return embedded_engine.start(self._options, decider, lock, _relate)
 
     async def _host(
-        self, engine: Engine, store: Store, custody: Custody, receipt: Receipt | None
+        self, engine: Engine, store: Store, lock: JobLock, marker: CompletionMarker | None
     ) -> Ending:
-        plan = self._plan
+        options = self._options
         with anyio.move_on_after(PATIENCE) as limit:
-            finished = receipt.job if receipt else None
-            succeed = partial(take_over, plan, engine, store.id, finished, self._submitted)
+            finished = marker.job if marker else None
+            succeed = partial(take_over, options, engine, store.id, finished, self._submitted)
             taken = await self._unless_summoned(succeed)
         if limit.cancelled_caught:
             raise DecampError("no engine answers; start one, or leave out --nats to do without")
         if isinstance(taken, Ending):
             return taken
         uid, request = taken
-        if receipt:
-            await to_thread.run_sync(completion_marker.withdraw, store, plan)
+        if marker:
+            await to_thread.run_sync(completion_marker.withdraw, store, options)
         try:
-            async with self._workspace(digest(store.id, plan.name), custody) as workspace:
-                ending = await self._serve(engine, workspace, custody, uid, request)
+            async with self._workspace(digest(store.id, options.name), lock) as workspace:
+                ending = await self._serve(engine, workspace, lock, uid, request)
         finally:
             with self._last_words():
-                await engine.tell(farewell(plan.node))
+                await engine.tell(node_lost_notice(options.node))
         if ending.suspend:
             with self._last_words():
                 await engine.ask(JobRequest(ticket=new_ticket(), verb="suspend", job=uid))
@@ -153,8 +155,8 @@ class _Wrapper:
             self._patience = 0.0
 
     @contextlib.asynccontextmanager
-    async def _workspace(self, key: str, custody: Custody) -> AsyncIterator[Workspace]:
-        workspace = Workspace(key, custody.descriptors)
+    async def _workspace(self, key: str, lock: JobLock) -> AsyncIterator[Workspace]:
+        workspace = Workspace(key, lock.descriptors)
         try:
             yield workspace
         finally:
@@ -165,36 +167,36 @@ class _Wrapper:
         self,
         engine: Engine,
         workspace: Workspace,
-        custody: Custody,
+        lock: JobLock,
         uid: str,
         request: Request | None,
     ) -> Ending:
-        plan = self._plan
-        cards = plan.cards or ()
+        options = self._options
+        gpus = options.gpus or ()
         tap = Tap(
-            engine.link, uid, plan.here(workspace.output, custody.lease), cards, self._lookout
+            engine.transport, uid, options.here(workspace.output, lock.lease), gpus, self._watcher
         )
         settings = Settings(
-            node=plan.node,
-            store=plan.store,
+            node=options.node,
+            store=options.store,
             state_dir=workspace.state_dir,
             labels={"host": socket.gethostname()},
             allow_root=os.geteuid() == 0,
-            notice=plan.grace,
-            key_file=plan.key_file,
+            notice=options.grace,
+            key_file=options.key_file,
             spared=own_output(),
-            allocation=plan.name,
-            cards=cards,
+            allocation=options.name,
+            offered_gpus=gpus,
         )
         see, seen = anyio.create_memory_object_stream[Notice](math.inf)
         with see, seen:
             async with anyio.create_task_group() as tasks:
                 # Standing orders are for an engine that can be out of reach.
-                tasks.start_soon(serve_over, tap, settings, seen if plan.managed else None)
-                if isinstance(custody, Claim):
-                    tasks.start_soon(self._keep_claim, custody, tap)
-                stay = Stay(plan, engine, tap, self._scheduler, see, tasks)
-                ending = await stay.attend(request, self._lookout)
+                tasks.start_soon(serve_over, tap, settings, seen if options.managed else None)
+                if isinstance(lock, StoreLease):
+                    tasks.start_soon(self._keep_lease, lock, tap)
+                supervisor = Supervisor(options, engine, tap, self._scheduler, see, tasks)
+                ending = await supervisor.attend(request, self._watcher)
                 if ending.code == 0:
                     self._patience = _PATIENT
                     await to_thread.run_sync(self._write_receipt, uid)
@@ -203,13 +205,13 @@ class _Wrapper:
                 tasks.cancel_scope.cancel()
         return ending
 
-    async def _keep_claim(self, claim: Claim, tap: Tap) -> None:
+    async def _keep_lease(self, claim: StoreLease, tap: Tap) -> None:
         """While the store is away the job is frozen, since another wrapper may take it over."""
         while True:
             began = lease.uptime()
             try:
                 if await to_thread.run_sync(
-                    lambda: claim.renew(self._plan.open_store()), abandon_on_cancel=True
+                    lambda: claim.renew(self._options.open_store()), abandon_on_cancel=True
                 ):
                     tap.renew(began)
             except ImageError as error:
@@ -217,29 +219,31 @@ class _Wrapper:
             await anyio.sleep(claim.lease / 6)
 
     def _write_receipt(self, uid: str) -> None:
-        plan = self._plan
-        receipt = Receipt(job=uid, submission=plan.submission, attempt=self._scheduler.attempt)
+        options = self._options
+        marker = CompletionMarker(
+            job=uid, submission=options.submission, attempt=self._scheduler.attempt
+        )
         try:
-            completion_marker.write(plan.open_store(), plan, receipt)
+            completion_marker.write(options.open_store(), options, marker)
         except ImageError as error:
             log.error("a requeue would run the job again, as its end is not on record: %s", error)
 
     async def _unless_summoned(self, work: Callable[[], Awaitable[T]]) -> T | Ending:
         async def keep_watch() -> None:
-            while not await self._lookout.summons():  # noqa: ASYNC110
+            while not await self._watcher.termination():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
             tasks.cancel_scope.cancel()
 
-        if not await self._lookout.summons():
+        if not await self._watcher.termination():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(keep_watch)
                 result = await work()
                 tasks.cancel_scope.cancel()
                 return result
-        summons = await self._lookout.summons()
-        assert summons
-        code = AGAIN if summons.cause is Cause.PREEMPTED else STOPPED
-        return Ending(code, f"{summons.why}, before {self._plan.name} could start")
+        termination = await self._watcher.termination()
+        assert termination
+        code = AGAIN if termination.cause is Cause.PREEMPTED else STOPPED
+        return Ending(code, f"{termination.why}, before {self._options.name} could start")
 
 
 def _relate(decision: Decision) -> None:

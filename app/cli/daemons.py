@@ -20,7 +20,7 @@ from decamp.events.bus import Address, Bus
 from decamp.events.connection import connect
 from decamp.events.credentials import Credentials
 from decamp.events.model import Capacity
-from decamp.events.sources.publisher import Post
+from decamp.events.sources.publisher import SourceConfig
 from decamp.events.values import MAX_LABELS
 
 if TYPE_CHECKING:
@@ -128,9 +128,9 @@ async def executor(
     address = session.address()
     given["instance_id"] = given["instance_id"] or await sources.identify(watchers)
     settings = Settings(**_settings(given))
-    overhear, seen = sources.earshot()
+    on_notice, seen = sources.earshot()
     node, folder = settings.node, settings.state_dir / "sources"
-    post = Post(node, folder, node, settings.instance_id, overhear)
+    post = SourceConfig(node, folder, node, settings.instance_id, on_notice)
     stopping = Stopping(settings, watchers, post)
     try:
         async with (

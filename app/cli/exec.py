@@ -13,7 +13,7 @@ import click
 
 from decamp import programs
 from decamp.allocation import gpus, schedulers, wrapper
-from decamp.allocation.exec_options import Plan
+from decamp.allocation.exec_options import ExecOptions
 from decamp.cli import output, session
 from decamp.cli.options import command, common, option
 from decamp.cli.values import (
@@ -80,16 +80,18 @@ async def exec(words: tuple[str, ...], **given: Any) -> None:
     """
     _log_plainly()
     scheduler = schedulers.detect()
-    plan = _plan(words, scheduler, given)
+    options = _options(words, scheduler, given)
     os.environ["PATH"] = programs.search_path()
     try:
-        status = await wrapper.run(plan, scheduler)
+        status = await wrapper.run(options, scheduler)
     except* (ExecutorError, ImageError) as errors:
         raise DecampError(str(sole(errors))) from None
     raise click.exceptions.Exit(status)
 
 
-def _plan(words: tuple[str, ...], scheduler: schedulers.Scheduler, given: dict[str, Any]) -> Plan:
+def _options(
+    words: tuple[str, ...], scheduler: schedulers.Scheduler, given: dict[str, Any]
+) -> ExecOptions:
     if not (name := given["name"] or scheduler.name):
         raise click.UsageError("outside Slurm and Kubernetes the job needs a name; give --name")
     if not (given["store"] or scheduler.keeps_home):
@@ -98,11 +100,11 @@ def _plan(words: tuple[str, ...], scheduler: schedulers.Scheduler, given: dict[s
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     uuids = gpus.allotted(visible, inventory.read_gpus()[1])
     spec = _spec(name, words, len(uuids or ()), given)
-    return Plan(
+    return ExecOptions(
         spec=spec,
         named=bool(given["name"]),
         node=given["node"] or f"{socket.gethostname()}-{secrets.token_hex(3)}",
-        cards=uuids,
+        gpus=uuids,
         store=store if "://" in store else str(Path(store).absolute()),
         key_file=given["key_file"] and given["key_file"].absolute(),
         grace=given["grace"] or scheduler.grace,

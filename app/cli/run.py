@@ -28,7 +28,7 @@ from decamp.cli.values import (
 from decamp.errors import DecampError, FileError
 from decamp.events.api import Outcome
 from decamp.events.model import Profile
-from decamp.events.unsupported import foresee
+from decamp.events.unsupported import warnings_for
 from decamp.jobfile import JobFile, unsendable_variables
 
 
@@ -87,7 +87,9 @@ def run(
     fields = job.model_dump(exclude={"version"})
     warnings = [f"the job will not get ${name}: it is not UTF-8" for name in unsendable_variables()]
     try:
-        warnings += foresee(sendable(job, "uid"))  # Its mistakes are told with no fleet in reach.
+        warnings += warnings_for(
+            sendable(job, "uid")
+        )  # Its mistakes are told with no fleet in reach.
     except ValueError as error:
         raise DecampError(str(error)) from None
 

@@ -17,7 +17,7 @@ from decamp.cli.options import F, command, option
 from decamp.cli.values import DURATION, NAME, PERIOD
 from decamp.events.api import SourceName
 from decamp.events.connection import connect
-from decamp.events.sources.publisher import Post, Watcher
+from decamp.events.sources.publisher import SourceConfig, Watcher
 from decamp.sources import NODE_SOURCES, SourceSettings
 
 ALL_SOURCES = get_args(SourceName)
@@ -126,7 +126,7 @@ async def source(
     async with session.until_interrupted():
         node = node if all(local) else None
         instance = await sources.identify(watchers)
-        post = Post(
+        post = SourceConfig(
             # Not the bare host name, which may be a node's, and a node speaks only of itself.
             sender=address.credentials.user or node or f"source-{socket.gethostname()}",
             folder=(state_dir or session.local_folder().path) / "sources",

@@ -15,7 +15,7 @@ from decamp.events.bus import Bus, BusError
 from decamp.events.values import describe_invalid
 from decamp.http import Front
 from decamp.policy.engine.health import Health
-from decamp.policy.engine.serving.dashboard_view import Asked
+from decamp.policy.engine.serving.dashboard_view import DashboardQuery
 
 _FILES = {
     "index.html": "text/html",
@@ -55,7 +55,7 @@ def routes(front: Front, health: Health) -> list[Route]:
     async def board(request: Request) -> Response:
         front.admit_reader(request)
         try:
-            asked = Asked.model_validate(dict(request.query_params))
+            asked = DashboardQuery.model_validate(dict(request.query_params))
         except ValidationError as error:
             raise HTTPException(400, describe_invalid(error)) from None
         bus = front.connection()
@@ -79,7 +79,7 @@ def routes(front: Front, health: Health) -> list[Route]:
     return [*map(file, _FILES), Route("/page/board", board), Route("/page/story", story)]
 
 
-async def _ask_the_leader(bus: Bus, asked: Asked) -> bytes:
+async def _ask_the_leader(bus: Bus, asked: DashboardQuery) -> bytes:
     """A question is lost if its leader ends. One that lives takes a repeat for the same."""
     with anyio.fail_after(_LEADER_ANSWERS_IN):
         while True:

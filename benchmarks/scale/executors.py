@@ -11,9 +11,16 @@ from scale import population
 
 from decamp.events.api import SourceReport
 from decamp.events.bus import Bus
-from decamp.events.commands import COMMANDS, Activate, Command, Errand, Prepare, Save, Stop
+from decamp.events.commands import COMMANDS, Activate, Command, Prepare, Save, Stop, StoreCommand
 from decamp.events.model import MemberId, NodeInfo
-from decamp.events.reports import ErrandReport, Heartbeat, MemberReport, Phase, Presence, Usage
+from decamp.events.reports import (
+    Heartbeat,
+    MemberHeartbeat,
+    MemberReport,
+    Phase,
+    StoreReport,
+    Usage,
+)
 from decamp.events.sources.health import REPORT_EVERY
 from decamp.policy.core.state import State
 
@@ -31,11 +38,11 @@ class Executor:
 
     def heartbeat(self) -> bytes:
         if not self.beat:
-            used = {card for cards in self.members.values() for card in cards}
+            used = {uuid for uuids in self.members.values() for uuid in uuids}
             beat = Heartbeat(
                 **self._sender,
                 at=time.time(),
-                members=tuple(Presence(member=each, usage=_USAGE) for each in self.members),
+                members=tuple(MemberHeartbeat(member=each, usage=_USAGE) for each in self.members),
                 gpu_free={
                     gpu.uuid: gpu.memory - population.GPU_BYTES * (gpu.uuid in used)
                     for gpu in self.info.host.gpus
@@ -44,19 +51,19 @@ class Executor:
             self.beat = beat.model_dump_json().encode()
         return self.beat
 
-    def obey(self, command: Command) -> MemberReport | ErrandReport | None:
+    def obey(self, command: Command) -> MemberReport | StoreReport | None:
         result = {}
         match command:
-            case Errand():
-                return ErrandReport(**self._sender, job=command.job, serial=command.serial)
+            case StoreCommand():
+                return StoreReport(**self._sender, job=command.job, serial=command.serial)
             case Prepare():
                 self.members[command.member], phase = command.gpus, Phase.PREPARED
             case Activate():
                 phase = Phase.RUNNING
             case Save(member=member, final=final) if member in self.members:
-                cards = self.members.pop(member) if final else self.members[member]
+                uuids = self.members.pop(member) if final else self.members[member]
                 made = population.image(
-                    member.job, command.serial, self.info.host, cards, final=final
+                    member.job, command.serial, self.info.host, uuids, final=final
                 )
                 phase = Phase.SAVED if final else Phase.RUNNING
                 result = {"image": made, "seconds": 60.0}

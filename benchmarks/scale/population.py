@@ -108,5 +108,5 @@ def _job(name: str, node: Node, gpus: tuple[str, ...], now: float) -> Job:
     job.noted = host.store
     job.restored, job.save_seconds = source.number, {"criu": 60.0}
     job.run = Run(job.epoch, members, node.pool, source, Step.RUNNING, job.serial, since, source.at)
-    job.run.last_resort = job.next_serial()
+    job.run.offline_checkpoint = job.next_serial()
     return job

@@ -7,7 +7,7 @@ from tables import table
 
 from decamp.executors.agent import metrics as executor
 from decamp.policy.engine import metrics as engine
-from decamp.policy.engine.serving.fleet_stats import Census
+from decamp.policy.engine.serving.fleet_stats import FleetStats
 
 _OF_A_HISTOGRAM = {"le"}
 
@@ -15,7 +15,7 @@ _OF_A_HISTOGRAM = {"le"}
 def lines(words: str) -> Iterable[str]:
     families = {
         "engine": engine.Metrics().registry.collect(),
-        "fleet": engine.of_the_fleet(Census(), {}),
+        "fleet": engine.of_the_fleet(FleetStats(), {}),
         "executor": executor.Metrics().registry.collect(),
     }[words]
     return table(("Metric", "Type", "Labels", "Meaning"), map(_row, families))

@@ -17,7 +17,7 @@ _SWALLOWED_FOR = 2 * 86400.0
 _FORGOTTEN_AFTER = 30 * 86400.0
 
 
-class Standing(BaseModel):
+class ActiveNotices(BaseModel):
     v: Literal[1] = 1
     topics: dict[str, dict[str, Notice]] = Field(default_factory=dict)
     """For each thing watched: its notices as they were sent, by the id that the decoder gave."""
@@ -36,24 +36,24 @@ class Standing(BaseModel):
         Withdrawals come last, so that a node does not open between one notice and its successor.
         """
         said = {notice.id or "": notice for notice in notices}
-        standing = self.topics.setdefault(topic, {})
+        active = self.topics.setdefault(topic, {})
         news = [
             fresh
             for key, notice in said.items()
-            if not is_withdrawal(notice) and (fresh := self._take(standing, key, notice, now))
+            if not is_withdrawal(notice) and (fresh := self._take(active, key, notice, now))
         ]
         ended = {
             key: notice
             for key, notice in said.items()
             if is_withdrawal(notice) and key not in self.withdrawn
         }
-        for key in list(standing):
+        for key in list(active):
             if is_withdrawal(said[key]) if key in said else complete:
-                ended[key] = withdrawal(standing.pop(key))
+                ended[key] = withdrawal(active.pop(key))
         self.withdrawn |= dict.fromkeys(ended, now)
         self._announced -= ended.keys()
         self.owed += ended.values()
-        if not standing:
+        if not active:
             del self.topics[topic]
         return [*news, *ended.values()]
 
@@ -81,20 +81,20 @@ class Standing(BaseModel):
                 self.forget(topic)
 
     def _take(
-        self, standing: dict[str, Notice], key: str, notice: Notice, now: Instant
+        self, active: dict[str, Notice], key: str, notice: Notice, now: Instant
     ) -> Notice | None:
-        known, announced = standing.get(key), key in self._announced
+        known, announced = active.get(key), key in self._announced
         self._announced.add(key)
         if known is None:
             if key in self.withdrawn:  # It has come again, and needs an id that is not swallowed.
                 notice = notice.model_copy(update={"id": f"{key}#{now:.3f}"})
-            standing[key] = notice
+            active[key] = notice
         elif _due(notice) < _due(known):
-            standing[key] = notice.model_copy(update={"id": known.id})
+            active[key] = notice.model_copy(update={"id": known.id})
         elif announced or _due(known) < now:
             # Clouds go on listing a reboot after it is over. It must not empty the node again.
             return None
-        return standing[key]
+        return active[key]
 
 
 def _due(notice: Notice) -> Instant:

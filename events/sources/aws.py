@@ -27,7 +27,7 @@ from decamp.events.sources.decoding import (
 )
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.metadata import Reply, Service
-from decamp.events.sources.publisher import Herald
+from decamp.events.sources.publisher import Publisher
 
 METADATA_URL = "http://169.254.169.254"
 
@@ -157,13 +157,13 @@ class AwsWatcher:
     async def ask(self) -> list[Notice]:
         return (await self._read(_ACTION)).notices
 
-    async def watch(self, herald: Herald) -> None:
+    async def watch(self, publisher: Publisher) -> None:
         for path in (_ACTION, _REBALANCE, _SCHEDULED, _LIFECYCLE):
-            poll = functools.partial(self._poll, herald, path)
-            herald.tasks.start_soon(herald.health.keep, path, poll, _POLL)
+            poll = functools.partial(self._poll, publisher, path)
+            publisher.tasks.start_soon(publisher.health.keep, path, poll, _POLL)
 
-    async def _poll(self, herald: Herald, path: str) -> None:
-        herald.hold(path, await self._read(path))
+    async def _poll(self, publisher: Publisher, path: str) -> None:
+        publisher.hold(path, await self._read(path))
 
     async def _read(self, path: str) -> Reading:
         instance = await self.identify()

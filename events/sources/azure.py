@@ -27,7 +27,7 @@ from decamp.events.sources.decoding import (
 from decamp.events.sources.delivery import pauses
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.metadata import Service
-from decamp.events.sources.publisher import Herald
+from decamp.events.sources.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +110,8 @@ class AzureWatcher:
     async def ask(self) -> list[Notice]:
         return (await self._read()).notices
 
-    async def watch(self, herald: Herald) -> None:
-        await herald.health.keep(_TOPIC, functools.partial(self._poll, herald), _POLL)
+    async def watch(self, publisher: Publisher) -> None:
+        await publisher.health.keep(_TOPIC, functools.partial(self._poll, publisher), _POLL)
 
     async def _read(self) -> Reading:
         vm = await self.identify()
@@ -119,23 +119,23 @@ class AzureWatcher:
         body, self._patience = reply.content(), 5.0
         return read(decode, body, Context(datetime.now(UTC), vm))
 
-    async def _poll(self, herald: Herald) -> None:
-        herald.hold(_TOPIC, await self._read())
-        standing = herald.standing.topics.get(_TOPIC, {}) if self._acknowledge else {}
-        for event in self._approving.keys() - standing.keys():
+    async def _poll(self, publisher: Publisher) -> None:
+        publisher.hold(_TOPIC, await self._read())
+        active = publisher.active.topics.get(_TOPIC, {}) if self._acknowledge else {}
+        for event in self._approving.keys() - active.keys():
             self._approving.pop(event).cancel()
-        for event in standing.keys() - self._approving.keys():
+        for event in active.keys() - self._approving.keys():
             scope = self._approving[event] = anyio.CancelScope()
-            herald.tasks.start_soon(self._approve, herald, event, standing[event], scope)
+            publisher.tasks.start_soon(self._approve, publisher, event, active[event], scope)
 
     async def _approve(
-        self, herald: Herald, event: str, notice: Notice, scope: anyio.CancelScope
+        self, publisher: Publisher, event: str, notice: Notice, scope: anyio.CancelScope
     ) -> None:
         body = json.dumps({"StartRequests": [{"EventId": event}]}).encode()
         with scope:
             for pause in pauses(2, 300):
                 try:
-                    if await herald.evacuate(notice):
+                    if await publisher.evacuate(notice):
                         (await self._service.request("POST", _EVENTS, _HEADERS, body)).content()
                         log.info("no job is left, so Azure may start %s early", event)
                         return

@@ -23,7 +23,7 @@ def pauses(first: float, longest: float) -> Iterator[float]:
 
 async def store(bus: Bus, sender: str, notice: Notice, ticket: str) -> None:
     """Try once."""
-    await bus.hand_in("notice", sender, notice.model_dump_json(exclude_none=True).encode(), ticket)
+    await bus.enqueue("notice", sender, notice.model_dump_json(exclude_none=True).encode(), ticket)
 
 
 async def deliver(bus: Bus, sender: str, notice: Notice) -> str:

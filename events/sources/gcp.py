@@ -22,7 +22,7 @@ from decamp.events.sources.decoding import (
     stamp,
 )
 from decamp.events.sources.metadata import Reply, Service
-from decamp.events.sources.publisher import Herald
+from decamp.events.sources.publisher import Publisher
 
 METADATA_URL = "http://metadata.google.internal"
 
@@ -147,13 +147,15 @@ class GcpWatcher:
         context = Context(now, vm, _PREEMPTED, preemption_notice=notice)
         return read(decode, reply.content(), context).notices
 
-    async def watch(self, herald: Herald) -> None:
+    async def watch(self, publisher: Publisher) -> None:
         for key in (_PREEMPTED, _EVENT):
-            wait = functools.partial(self._await_change, herald, key)
-            herald.tasks.start_soon(herald.health.keep, key, wait, 0.25)
-        await herald.health.keep(_UPCOMING, functools.partial(self._poll_upcoming, herald), 10)
+            wait = functools.partial(self._await_change, publisher, key)
+            publisher.tasks.start_soon(publisher.health.keep, key, wait, 0.25)
+        await publisher.health.keep(
+            _UPCOMING, functools.partial(self._poll_upcoming, publisher), 10
+        )
 
-    async def _await_change(self, herald: Herald, key: str) -> None:
+    async def _await_change(self, publisher: Publisher, key: str) -> None:
         vm = await self.identify()
         # After a broken poll the next asks outright, which shows at once whether it is deaf.
         if etag := self._etags.pop(key, ""):
@@ -168,16 +170,16 @@ class GcpWatcher:
         context = Context(
             now, vm, key, previous=previous, preemption_notice=self._preemption_notice
         )
-        herald.hold(key, read(decode, body, context))
+        publisher.hold(key, read(decode, body, context))
 
-    async def _poll_upcoming(self, herald: Herald) -> None:
+    async def _poll_upcoming(self, publisher: Publisher) -> None:
         vm = await self.identify()
         reply = await self._get(f"{_UPCOMING}?alt=json")
         if reply.status == 404 or _says_none_yet(reply.body):  # Most machine types lack the key.
-            herald.hold(_UPCOMING, Reading([]))
+            publisher.hold(_UPCOMING, Reading([]))
         else:
             context = Context(datetime.now(UTC), vm, _UPCOMING)
-            herald.hold(_UPCOMING, read(decode, reply.content(), context))
+            publisher.hold(_UPCOMING, read(decode, reply.content(), context))
 
     async def _get(self, key: str, timeout: float = 3.0) -> Reply:
         path, headers = f"/computeMetadata/v1/instance/{key}", {"Metadata-Flavor": "Google"}

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from decamp.events.sources.decoding import Context, Reading
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.kubernetes import JOB_LABEL, Object, decode_object, is_carried_out
-from decamp.events.sources.publisher import Herald
+from decamp.events.sources.publisher import Publisher
 from decamp.events.values import describe_invalid
 
 log = logging.getLogger(__name__)
@@ -62,10 +62,10 @@ class ClusterWatcher:
             served = [f"{kind.name}s" for kind in kinds if await self._served(client, kind)]
             return f"{client.config.cluster.server} lists {', '.join(served)}"
 
-    async def watch(self, herald: Herald) -> None:
+    async def watch(self, publisher: Publisher) -> None:
         for kind in (_NODES, _PODS, _WORKLOADS):
-            follow = functools.partial(self._follow, herald, kind)
-            herald.tasks.start_soon(herald.health.keep, f"{kind.name}s", follow, 0.25)
+            follow = functools.partial(self._follow, publisher, kind)
+            publisher.tasks.start_soon(publisher.health.keep, f"{kind.name}s", follow, 0.25)
 
     @contextlib.asynccontextmanager
     async def _connect(self) -> AsyncIterator[AsyncClient]:
@@ -99,38 +99,40 @@ class ClusterWatcher:
                     raise
         return None
 
-    async def _follow(self, herald: Herald, kind: _Kind) -> None:
+    async def _follow(self, publisher: Publisher, kind: _Kind) -> None:
         """List, then watch from there. It returns when it is time to list again."""
         async with self._connect() as client:
             if (resource := await self._served(client, kind)) is None:
-                herald.health.heard(f"{kind.name}s")
+                publisher.health.heard(f"{kind.name}s")
                 await anyio.sleep(_STRETCH)
                 return
             try:
-                version = await self._list(herald, client, kind, resource)
+                version = await self._list(publisher, client, kind, resource)
                 while await self._served(client, kind) is resource:
                     events = client.watch(resource, resource_version=version, **self._scope(kind))
-                    version = await self._take_changes(herald, kind, events) or version
+                    version = await self._take_changes(publisher, kind, events) or version
             except ApiError as error:
                 if error.status.code != 410:
                     raise
 
-    async def _list(self, herald: Herald, client: AsyncClient, kind: _Kind, resource: Any) -> str:
+    async def _list(
+        self, publisher: Publisher, client: AsyncClient, kind: _Kind, resource: Any
+    ) -> str:
         listing = client.list(resource, chunk_size=500, **self._scope(kind))
-        present = {self._take(herald, kind, item) async for item in listing}
-        for topic in herald.standing.topics.keys() - present:
+        present = {self._take(publisher, kind, item) async for item in listing}
+        for topic in publisher.active.topics.keys() - present:
             if topic.startswith(f"{kind.name}/"):
-                _drop(herald, topic)
+                _drop(publisher, topic)
         return listing.resourceVersion
 
     async def _take_changes(
-        self, herald: Herald, kind: _Kind, events: AsyncIterable[tuple[str, Any]]
+        self, publisher: Publisher, kind: _Kind, events: AsyncIterable[tuple[str, Any]]
     ) -> str | None:
         """Watch for one stretch, and return the version to go on from."""
 
         async def vouch() -> None:
             await anyio.sleep(1)  # An account that may list but not watch is refused before this.
-            herald.health.heard(f"{kind.name}s")
+            publisher.health.heard(f"{kind.name}s")
 
         version = None
         try:
@@ -139,16 +141,16 @@ class ClusterWatcher:
                 tasks.start_soon(vouch)
                 async for change, item in events:
                     version = item["metadata"]["resourceVersion"]
-                    topic = self._take(herald, kind, item)
+                    topic = self._take(publisher, kind, item)
                     if change == "DELETED":
-                        _drop(herald, topic)
+                        _drop(publisher, topic)
                         if kind is _NODES:
                             self._instances.pop(item["metadata"]["name"], None)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return version
 
-    def _take(self, herald: Herald, kind: _Kind, item: dict[str, Any]) -> str:
+    def _take(self, publisher: Publisher, kind: _Kind, item: dict[str, Any]) -> str:
         topic = f"{kind.name}/{item['metadata']['uid']}"
         try:
             it = Object.model_validate({**item, "kind": kind.name})
@@ -158,19 +160,19 @@ class ClusterWatcher:
             return topic
         if kind is _NODES:
             self._instances[it.metadata.name] = it.instance
-            herald.hold(topic, Reading(notices))
+            publisher.hold(topic, Reading(notices))
         elif it.job_label is not None:
             instance = {"instance": self._instances.get(it.spec.node)}
-            herald.hold(topic, Reading([each.model_copy(update=instance) for each in notices]))
+            publisher.hold(topic, Reading([each.model_copy(update=instance) for each in notices]))
         return topic
 
     def _scope(self, kind: _Kind) -> dict[str, Any]:
         return {} if kind is _NODES else {"namespace": self._namespace, "labels": kind.labels}
 
 
-def _drop(herald: Herald, topic: str) -> None:
-    herald.standing.forget(topic, is_carried_out)
-    herald.hold(topic, Reading([]))
+def _drop(publisher: Publisher, topic: str) -> None:
+    publisher.active.forget(topic, is_carried_out)
+    publisher.hold(topic, Reading([]))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from anyio import to_thread
 from decamp.events.notices import Notice
 from decamp.events.sources.decoding import Context, Undecodable, parse_text, stamp
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.publisher import Herald
+from decamp.events.sources.publisher import Publisher
 from decamp.events.xids import blame
 
 _OFF_THE_BUS = 79
@@ -53,7 +53,7 @@ class Registration:
     """Every card's Xid events from now on. All of it blocks, so use it from a thread."""
 
     def __init__(self) -> None:
-        self.cards: dict[str, Any] = {}
+        self.handles: dict[str, Any] = {}
         self.trouble: SourceError | None = None
         """About a card that will report nothing."""
         with contextlib.ExitStack() as cleanup:
@@ -63,7 +63,7 @@ class Registration:
             cleanup.callback(pynvml.nvmlEventSetFree, self._events)
             for index in range(pynvml.nvmlDeviceGetCount()):
                 self._register(index)
-            if not self.cards:
+            if not self.handles:
                 raise self.trouble or SourceError("NVML shows no card")
             self._cleanup = cleanup.pop_all()
 
@@ -75,12 +75,14 @@ class Registration:
             if error.value == pynvml.NVML_ERROR_TIMEOUT:
                 return []
             # A card that leaves the bus may take its own Xid with it.
-            if lost := [uuid for uuid, card in self.cards.items() if _is_lost(card)]:
-                self.cards = {uuid: it for uuid, it in self.cards.items() if uuid not in lost}
+            if lost := [uuid for uuid, handle in self.handles.items() if _is_lost(handle)]:
+                self.handles = {uuid: it for uuid, it in self.handles.items() if uuid not in lost}
                 return [(_OFF_THE_BUS, uuid) for uuid in lost]
             raise
         # The card is known by its handle, since a broken one no longer gives its UUID.
-        named = (uuid for uuid, card in self.cards.items() if bytes(card) == bytes(event.device))
+        named = (
+            uuid for uuid, handle in self.handles.items() if bytes(handle) == bytes(event.device)
+        )
         return [(event.eventData, next(named, None))]
 
     def close(self) -> None:
@@ -89,18 +91,18 @@ class Registration:
 
     def _register(self, index: int) -> None:
         try:
-            card = pynvml.nvmlDeviceGetHandleByIndex(index)
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             pynvml.nvmlDeviceRegisterEvents(
-                card, pynvml.nvmlEventTypeXidCriticalError, self._events
+                handle, pynvml.nvmlEventTypeXidCriticalError, self._events
             )
-            self.cards[pynvml.nvmlDeviceGetUUID(card)] = card
+            self.handles[pynvml.nvmlDeviceGetUUID(handle)] = handle
         except pynvml.NVMLError as error:
             self.trouble = SourceError(f"GPU {index} reports no faults: {error}; see `nvidia-smi`")
 
 
-def _is_lost(card: Any) -> bool:
+def _is_lost(handle: Any) -> bool:
     try:
-        pynvml.nvmlDeviceGetMemoryInfo(card)
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
         return bool(error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
     return False
@@ -127,29 +129,29 @@ class NvmlWatcher:
         await to_thread.run_sync(registration.close)
         if registration.trouble:
             raise registration.trouble
-        count = len(registration.cards)
+        count = len(registration.handles)
         return f"registered for the Xid events of {count} GPU{'s' * (count != 1)}"
 
-    async def watch(self, herald: Herald) -> None:
-        await herald.health.keep(_PART, functools.partial(self._listen, herald), 0)
+    async def watch(self, publisher: Publisher) -> None:
+        await publisher.health.keep(_PART, functools.partial(self._listen, publisher), 0)
 
-    async def _listen(self, herald: Herald) -> None:
+    async def _listen(self, publisher: Publisher) -> None:
         own_thread = anyio.CapacityLimiter(1)
         with _in_words():
             registration = await to_thread.run_sync(Registration, limiter=own_thread)
             try:
                 while True:
                     for xid, gpu in await to_thread.run_sync(registration.wait, limiter=own_thread):
-                        self._tell(herald, xid, gpu)
+                        self._tell(publisher, xid, gpu)
                     if registration.trouble:
-                        herald.health.failed(_PART, registration.trouble)
+                        publisher.health.failed(_PART, registration.trouble)
                     else:
-                        herald.health.heard(_PART)
+                        publisher.health.heard(_PART)
             finally:
                 registration.close()
 
-    def _tell(self, herald: Herald, xid: int, gpu: str | None) -> None:
+    def _tell(self, publisher: Publisher, xid: int, gpu: str | None) -> None:
         now, last = datetime.now(UTC), self._told.get((xid, gpu))
         if last is None or now - last > _STORM:
             self._told[xid, gpu] = now
-            herald.tell(fault(xid, gpu, Context(now, self._machine)))
+            publisher.tell(fault(xid, gpu, Context(now, self._machine)))

@@ -15,7 +15,7 @@ from decamp.events.api import SourceName
 from decamp.events.bus import Bus, Forbidden
 from decamp.events.notices import Notice
 from decamp.events.sources import delivery
-from decamp.events.sources.active_notices import Standing
+from decamp.events.sources.active_notices import ActiveNotices
 from decamp.events.sources.decoding import Reading, Undecodable, is_withdrawal, parse_json
 from decamp.events.sources.health import Health, SourceError
 
@@ -34,12 +34,12 @@ class Watcher(Protocol):
     async def check(self) -> str:
         """Ask once and change nothing. Says what answered, or raises `SourceError`."""
 
-    async def watch(self, herald: "Herald") -> None:
+    async def watch(self, publisher: "Publisher") -> None:
         """Run until cancelled."""
 
 
 @dataclass(frozen=True)
-class Post:
+class SourceConfig:
     """Where watchers run."""
 
     sender: str
@@ -48,7 +48,7 @@ class Post:
     node: str | None = None
     """The fleet's name for this machine, if the watchers are about it alone."""
     instance: str | None = None
-    overhear: Callable[[Notice], None] = lambda _: None
+    on_notice: Callable[[Notice], None] = lambda _: None
     """Gets each notice before NATS is tried."""
 
     def address(self, notice: Notice) -> Notice:
@@ -57,34 +57,36 @@ class Post:
         return notice.model_copy(update={"node": self.node, "instance": self.instance})
 
 
-async def serve(bus: Bus, watcher: Watcher, post: Post) -> None:
+async def serve(bus: Bus, watcher: Watcher, config: SourceConfig) -> None:
     """Run until cancelled. Raises `SourceError` only if it cannot start."""
     async with anyio.create_task_group() as tasks:
-        herald = Herald(bus, watcher.name, post, tasks)
-        await herald.start()
-        await watcher.watch(herald)
+        publisher = Publisher(bus, watcher.name, config, tasks)
+        await publisher.start()
+        await watcher.watch(publisher)
         await anyio.sleep_forever()
 
 
-class Herald:
+class Publisher:
     """Taking a notice never waits, so that an outage of NATS stops nobody from listening."""
 
-    def __init__(self, bus: Bus, source: SourceName, post: Post, tasks: TaskGroup) -> None:
+    def __init__(
+        self, bus: Bus, source: SourceName, config: SourceConfig, tasks: TaskGroup
+    ) -> None:
         self.tasks = tasks
-        self.health = Health(bus, source, post.sender)
-        self.standing = Standing()
+        self.health = Health(bus, source, config.sender)
+        self.active = ActiveNotices()
         self._bus = bus
-        self._post = post
-        self._file = anyio.Path(post.folder, f"{source}.json")
+        self._config = config
+        self._file = anyio.Path(config.folder, f"{source}.json")
         self._saved = ""
         self._queue: deque[tuple[str, Notice]] = deque()
         self._queued = anyio.Event()
         self._drained = anyio.Event()
-        self._joined_by = anyio.current_time() + (_JOINING if post.node else 0)
+        self._joined_by = anyio.current_time() + (_JOINING if config.node else 0)
 
     async def start(self) -> None:
-        self.standing = await self._load()
-        self._enqueue("", self.standing.owed)
+        self.active = await self._load()
+        self._enqueue("", self.active.owed)
         self.tasks.start_soon(self._deliver)
         self.tasks.start_soon(self.health.report)
 
@@ -93,15 +95,15 @@ class Herald:
 
         A reading with a fault withdraws nothing, and the fault is raised.
         """
-        notices = map(self._post.address, reading.notices)
-        news = self.standing.update(topic, notices, time.time(), complete=not reading.fault)
+        notices = map(self._config.address, reading.notices)
+        news = self.active.update(topic, notices, time.time(), complete=not reading.fault)
         self._enqueue(topic, news)
         if reading.fault:
             raise reading.fault
 
     def tell(self, notices: Iterable[Notice]) -> None:
         """Take events that are said once, and never taken back."""
-        self._enqueue("", map(self._post.address, notices))
+        self._enqueue("", map(self._config.address, notices))
 
     async def stored(self) -> None:
         """Wait until all that was taken is durable."""
@@ -112,7 +114,7 @@ class Herald:
         """Repeat a notice until no job is left on its node. False if the fleet has no such node."""
         waits = delivery.pauses(1, 300)
         while True:
-            ticket = await delivery.deliver(self._bus, self._post.sender, notice)
+            ticket = await delivery.deliver(self._bus, self._config.sender, notice)
             try:
                 outcome = await delivery.outcome(self._bus, ticket)
             except Forbidden as error:
@@ -126,7 +128,7 @@ class Herald:
     def _enqueue(self, topic: str, notices: Iterable[Notice]) -> None:
         for notice in notices:
             log.info("%s for %s: %s", notice.kind, notice.job or notice.node, notice.reason)
-            self._post.overhear(notice)
+            self._config.on_notice(notice)
             self._queue.append((topic, notice))
             self._queued.set()
 
@@ -137,10 +139,10 @@ class Herald:
             await self._save()  # First, or a crash could leave a notice that nobody withdraws.
             while self._queue and not self._queued.is_set():
                 topic, notice = self._queue[0]
-                ticket = await delivery.deliver(self._bus, self._post.sender, notice)
+                ticket = await delivery.deliver(self._bus, self._config.sender, notice)
                 self._queue.popleft()
                 if is_withdrawal(notice):
-                    self.standing.owed = [each for each in self.standing.owed if each != notice]
+                    self.active.owed = [each for each in self.active.owed if each != notice]
                 elif topic and not notice.job and notice.kind != "node.lost":
                     self.tasks.start_soon(self._insist, topic, notice, ticket)
             await self._save()
@@ -158,9 +160,9 @@ class Herald:
                 await anyio.sleep_until(self._joined_by)
             else:
                 return
-            if not self.standing.holds(topic, notice):
+            if not self.active.holds(topic, notice):
                 return
-            ticket = await delivery.deliver(self._bus, self._post.sender, notice)
+            ticket = await delivery.deliver(self._bus, self._config.sender, notice)
 
     async def _may_be_refused(self, ticket: str) -> bool:
         try:
@@ -171,7 +173,7 @@ class Herald:
         except Forbidden:
             return False
 
-    async def _load(self) -> Standing:
+    async def _load(self) -> ActiveNotices:
         try:
             content = parse_json(await self._file.read_bytes())
             if isinstance(content, dict) and content.get("v", 1) != 1:
@@ -179,17 +181,17 @@ class Herald:
                     f"{self._file} has version {content['v']!r}, and this decamp reads version 1; "
                     "upgrade decamp, or remove the file"
                 )
-            return Standing.model_validate(content)
+            return ActiveNotices.model_validate(content)
         except FileNotFoundError:
-            return Standing()
+            return ActiveNotices()
         except (OSError, ValueError) as error:
             cause = error if isinstance(error, OSError | Undecodable) else "it is damaged"
             log.warning("going on without %s: %s", self._file, cause)
-            return Standing()
+            return ActiveNotices()
 
     async def _save(self) -> None:
-        self.standing.prune(time.time())
-        if (content := self.standing.model_dump_json(exclude_none=True)) == self._saved:
+        self.active.prune(time.time())
+        if (content := self.active.model_dump_json(exclude_none=True)) == self._saved:
             return
         draft = self._file.with_suffix(".new")
         try:

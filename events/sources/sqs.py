@@ -25,7 +25,7 @@ from decamp.events.sources import eventbridge
 from decamp.events.sources.decoding import Context, Reading, read, time_if_any
 from decamp.events.sources.eventbridge import Event, Hook, UnknownReservation
 from decamp.events.sources.health import SourceError
-from decamp.events.sources.publisher import Herald
+from decamp.events.sources.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
@@ -98,11 +98,11 @@ class SqsWatcher:
             raise SourceError(f"what answers at {self._queue} is not a queue; check --sqs-queue")
         return f"{self._queue} answers, and holds about {said['Attributes'][count]} messages"
 
-    async def watch(self, herald: Herald) -> None:
-        await herald.health.keep("the queue", functools.partial(self._receive, herald), 0.05)
+    async def watch(self, publisher: Publisher) -> None:
+        await publisher.health.keep("the queue", functools.partial(self._receive, publisher), 0.05)
 
-    async def _receive(self, herald: Herald) -> None:
-        await herald.stored()  # While NATS is down, the rest are safer in the queue.
+    async def _receive(self, publisher: Publisher) -> None:
+        await publisher.stored()  # While NATS is down, the rest are safer in the queue.
         said = await self._sqs(
             "receive_message",
             MaxNumberOfMessages=10,
@@ -111,26 +111,26 @@ class SqsWatcher:
             AttributeNames=[_FIRST_RECEIVED],
         )
         for message in said.get("Messages", ()):
-            herald.tasks.start_soon(self._handle, herald, message)
+            publisher.tasks.start_soon(self._handle, publisher, message)
 
-    async def _handle(self, herald: Herald, message: dict[str, Any]) -> None:
+    async def _handle(self, publisher: Publisher, message: dict[str, Any]) -> None:
         payload, receipt = message["Body"].encode(errors="replace"), message["ReceiptHandle"]
         try:
             notices, fault = await self._read(payload)
             event = eventbridge.open_message(payload) if notices else None
             if event and (hook := eventbridge.hook_in(event)):
-                await self._hold(herald, hook, notices[0], receipt, _in_hand_for(message))
+                await self._hold(publisher, hook, notices[0], receipt, _in_hand_for(message))
             elif event:
-                _announce(herald, event, notices)
-                await herald.stored()
+                _announce(publisher, event, notices)
+                await publisher.stored()
             if fault:
                 log.warning("deleting a message that cannot be read: %s: %.500r", fault, payload)
             await self._sqs("delete_message", ReceiptHandle=receipt)
         except Exception as error:
             log.warning("a message goes back to the queue: %s: %.500r", error, payload)
-            herald.health.failed("its messages", error)
+            publisher.health.failed("its messages", error)
         else:
-            herald.health.heard("its messages")
+            publisher.health.heard("its messages")
 
     async def _read(self, payload: bytes) -> Reading:
         context = Context(datetime.now(UTC))
@@ -145,7 +145,7 @@ class SqsWatcher:
         return read(eventbridge.decode, payload, context)
 
     async def _hold(
-        self, herald: Herald, hook: Hook, notice: Notice, receipt: str, held: float
+        self, publisher: Publisher, hook: Hook, notice: Notice, receipt: str, held: float
     ) -> None:
         """Keep an instance alive until its jobs are safe. One that is not ours is left alone."""
         ours = True
@@ -154,7 +154,7 @@ class SqsWatcher:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._keep_extending, hook, receipt)
                 with anyio.move_on_after(self._hook_limit - held) as limit:
-                    ours = await herald.evacuate(notice)
+                    ours = await publisher.evacuate(notice)
                 tasks.cancel_scope.cancel()
             if limit.cancelled_caught:
                 log.warning("%s is not known to be empty; its hook runs out", hook.instance)
@@ -201,13 +201,13 @@ def _in_hand_for(message: dict[str, Any]) -> float:
     return (datetime.now(UTC) - first).total_seconds() if first else 0.0
 
 
-def _announce(herald: Herald, event: Event, notices: list[Notice]) -> None:
+def _announce(publisher: Publisher, event: Event, notices: list[Notice]) -> None:
     if (revision := eventbridge.revision_of(event)) is None:
-        herald.tell(notices)
+        publisher.tell(notices)
         return
     # A new date replaces the old one. A queue keeps no order, so the older word is dropped.
     identity, written = revision
     for notice in notices:
         topic = f"{identity}/{notice.node}"
-        if herald.standing.is_newest(topic, (written or datetime.now(UTC)).timestamp()):
-            herald.hold(topic, Reading([notice]))
+        if publisher.active.is_newest(topic, (written or datetime.now(UTC)).timestamp()):
+            publisher.hold(topic, Reading([notice]))

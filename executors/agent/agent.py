@@ -18,29 +18,29 @@ from decamp.events.bus import Bus
 from decamp.events.commands import (
     CheckLease,
     Command,
-    Introduce,
+    ListJobs,
     MemberCommand,
-    Orders,
+    OfflineSaves,
     Prefetch,
     Prepare,
     Probe,
     Renew,
+    Reregister,
     Save,
     Stop,
-    Survey,
 )
 from decamp.events.compatibility import refuse_job
 from decamp.events.logs import FEATURE as LOGS
 from decamp.events.model import MemberId, NodeInfo
 from decamp.events.notices import Notice
 from decamp.events.reports import (
-    Blame,
-    Claim,
     Failure,
+    FailureKind,
     Heartbeat,
-    Hello,
+    MemberDetails,
     MemberReport,
     Phase,
+    Register,
 )
 from decamp.events.values import format_duration
 from decamp.executors.agent.departure import Departure
@@ -49,18 +49,18 @@ from decamp.executors.agent.log_reader import LogReader
 from decamp.executors.agent.log_server import LogServer
 from decamp.executors.agent.metrics import Metrics
 from decamp.executors.agent.node import Node, Settings, survey
-from decamp.executors.agent.offline_saver import Standing
-from decamp.executors.agent.shim_handle import Member
-from decamp.executors.agent.shim_pool import Shims, stop_members
-from decamp.executors.agent.store_worker import Porter
-from decamp.executors.agent.transport import Link, NatsLink
+from decamp.executors.agent.offline_saver import OfflineSaver
+from decamp.executors.agent.shim_handle import ShimHandle
+from decamp.executors.agent.shim_pool import ShimPool, stop_members
+from decamp.executors.agent.store_worker import StoreWorker
+from decamp.executors.agent.transport import NatsTransport, Transport
 from decamp.executors.files import kept_layers, retention
 from decamp.executors.protocol.command_log import Verdict
 from decamp.executors.protocol.failures import ExecutorError, state_full
 from decamp.executors.shim import lease
-from decamp.executors.state.member_dir import Record, discard, member_folders, ring
+from decamp.executors.state.member_dir import MemberStatus, discard, member_folders, notify
 from decamp.executors.state.reserve import FOR_A_RECORD, FOR_A_SAVE, is_lack_of_room
-from decamp.executors.state.state_dir import State, open_state, read, write
+from decamp.executors.state.state_dir import StateDir, open_state, read, write
 
 __all__ = ["ExecutorError", "Settings", "serve", "serve_over", "stop_members"]
 
@@ -69,7 +69,7 @@ log = logging.getLogger(__name__)
 KEEP_GONE = 24 * 3600.0
 """How long a gone member's record and logs are kept."""
 
-_BEATS_BETWEEN_CHORES = 6
+_BEATS_BETWEEN_HOUSEKEEPING = 6
 
 
 async def serve(
@@ -84,12 +84,12 @@ async def serve(
     `seen` brings the notices that this node sees for itself, to act on if no engine does.
     """
     logs = LogServer(bus)
-    link = NatsLink(bus, settings.node, logs.take)
-    await serve_over(link, settings, seen, metrics, logs, departure)
+    transport = NatsTransport(bus, settings.node, logs.take)
+    await serve_over(transport, settings, seen, metrics, logs, departure)
 
 
 async def serve_over(
-    link: Link,
+    transport: Transport,
     settings: Settings,
     seen: ObjectReceiveStream[Notice] | None = None,
     metrics: Metrics | None = None,
@@ -97,20 +97,22 @@ async def serve_over(
     departure: Departure | None = None,
 ) -> None:
     async with open_state(settings.state_dir.absolute(), settings.node) as state:
-        with contextlib.closing(Shims()) as shims:
+        with contextlib.closing(ShimPool()) as shims:
             await to_thread.run_sync(shims.replenish)
-            info, site = await to_thread.run_sync(survey, settings, state.id, seen is not None)
+            info, node_config = await to_thread.run_sync(
+                survey, settings, state.id, seen is not None
+            )
             if logs:
                 info = info.model_copy(update={"features": info.features | {LOGS}})
-            node = Node(state.path, info, site)
+            node = Node(state.path, info, node_config)
             await node.open()
-            agent = Agent(link, state, node, shims, metrics or Metrics())
+            agent = Agent(transport, state, node, shims, metrics or Metrics())
             await agent.adopt()
             if departure:
                 agent.serve_during(departure)
             async with anyio.create_task_group() as tasks:
                 if logs:
-                    tasks.start_soon(logs.run, LogReader(info, site))
+                    tasks.start_soon(logs.run, LogReader(info, node_config))
                 await agent.run(seen)
                 tasks.cancel_scope.cancel()
 
@@ -119,16 +121,16 @@ class Agent:
     _tasks: TaskGroup
 
     def __init__(
-        self, link: Link, state: State, node: Node, shims: Shims, metrics: Metrics
+        self, transport: Transport, state: StateDir, node: Node, shims: ShimPool, metrics: Metrics
     ) -> None:
-        self._link = link
+        self._transport = transport
         self._state = state
         self._node = node
         self._shims = shims
         self._metrics = metrics
-        self._porter = Porter(node, link)
-        self._members: dict[MemberId, Member] = {}
-        self._standing = Standing(state, self._members, node.info.heartbeat)
+        self._store_worker = StoreWorker(node, transport)
+        self._members: dict[MemberId, ShimHandle] = {}
+        self._offline_saver = OfflineSaver(state, self._members, node.info.heartbeat)
         self._beat_now = anyio.Event()
         self._turn = anyio.Lock()
 
@@ -137,30 +139,33 @@ class Agent:
         return self._node.info
 
     async def adopt(self) -> None:
-        await self._standing.recall()
+        await self._offline_saver.load()
         for folder in member_folders(self._state.path):
             if (data := await read(folder.record)) is None:  # Its command was never admitted.
                 await to_thread.run_sync(discard, folder.path)
             else:
-                member = Member(folder, folder.parse_record(data), self._changed)
+                member = ShimHandle(folder, folder.parse_record(data), self._changed)
                 self._members[member.id] = member
                 self._metrics.changed(member.id, member.record)
 
     def serve_during(self, departure: Departure) -> None:
-        departure.attach(self._members, self._standing, self._link)
+        departure.attach(self._members, self._offline_saver, self._transport)
 
     async def run(self, seen: ObjectReceiveStream[Notice] | None) -> None:
-        async with self._link.open(self._introduce) as commands, anyio.create_task_group() as tasks:
+        async with (
+            self._transport.open(self._announce) as commands,
+            anyio.create_task_group() as tasks,
+        ):
             self._tasks = tasks
-            self._introduce()
+            self._announce()
             for member in self._members.values():
                 tasks.start_soon(member.follow, self._shims)
             tasks.start_soon(self._beat)
-            tasks.start_soon(self._do_chores)
+            tasks.start_soon(self._housekeep)
             tasks.start_soon(self._remove_expired_files)
             if seen is not None:
-                tasks.start_soon(self._standing.follow, seen)
-                tasks.start_soon(self._standing.stand_by)
+                tasks.start_soon(self._offline_saver.follow, seen)
+                tasks.start_soon(self._offline_saver.stand_by)
             async for command in commands:
                 try:
                     async with self._turn:
@@ -171,34 +176,34 @@ class Agent:
     async def _handle(self, command: Command) -> None:
         if command.node != self._info.name:
             return
-        if isinstance(command, Introduce):
-            self._introduce()
+        if isinstance(command, Reregister):
+            self._announce()
         elif command.incarnation != self._info.incarnation:
-            self._hello()
-        elif isinstance(command, Probe) and command.claim:
-            await self._claim(command.member)
+            self._register()
+        elif isinstance(command, Probe) and command.details:
+            await self._describe(command.member)
         elif isinstance(command, Probe):
             self._report(command.member)
-        elif isinstance(command, Orders):
-            await self._standing.take(command)
+        elif isinstance(command, OfflineSaves):
+            await self._offline_saver.take(command)
         elif isinstance(command, Renew):
             await self._renew(command)
-        elif isinstance(command, Survey):
-            self._tasks.start_soon(self._porter.survey, command)
+        elif isinstance(command, ListJobs):
+            self._tasks.start_soon(self._store_worker.survey, command)
         elif isinstance(command, CheckLease):
-            self._tasks.start_soon(self._porter.check_lease, command)
+            self._tasks.start_soon(self._store_worker.check_lease, command)
         elif isinstance(command, Prefetch):
-            self._tasks.start_soon(self._porter.prefetch, command)
+            self._tasks.start_soon(self._store_worker.prefetch, command)
         elif isinstance(command, MemberCommand):
             await self._judge(command)
         elif time.time() > command.expires:
             _log_expired(command.type, command.job, command.expires)
         else:
-            self._tasks.start_soon(self._porter.run, command)
+            self._tasks.start_soon(self._store_worker.run, command)
 
     async def _judge(self, command: MemberCommand) -> None:
         member, now = self._members.get(command.member), time.time()
-        verdict = self._state.ledger.judge(command, self._info.incarnation, now)
+        verdict = self._state.command_log.judge(command, self._info.incarnation, now)
         self._metrics.judged(command, verdict)
         if verdict is Verdict.EXPIRED:
             _log_expired(type(command).__name__.lower(), command.member, command.expires)
@@ -209,8 +214,8 @@ class Agent:
             except OSError as error:
                 if not (is_lack_of_room(error) and await self._refuse(member, command)):
                     raise
-            self._state.ledger.admit(command)
-            await self._state.save_ledger()
+            self._state.command_log.admit(command)
+            await self._state.save_command_log()
             if member and command.serial <= member.record.answered:
                 self._report(member.id)
         elif verdict is Verdict.REPEAT and member and member.reported.answered < command.serial:
@@ -220,14 +225,14 @@ class Agent:
         else:
             self._report(command.member)
 
-    async def _order(self, member: Member, command: MemberCommand) -> None:
+    async def _order(self, member: ShimHandle, command: MemberCommand) -> None:
         saves = isinstance(command, Save)
         room = await self._state.reserve.give_up(FOR_A_SAVE if saves else FOR_A_RECORD)
         if saves and room < FOR_A_RECORD:  # Its shim could not even record the failure.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        await member.order(command)
+        await member.send(command)
 
-    async def _refuse(self, member: Member | None, command: MemberCommand) -> bool:
+    async def _refuse(self, member: ShimHandle | None, command: MemberCommand) -> bool:
         """Fail a save or a start from memory, since nothing can be written. Others must wait."""
         failure = state_full().failure
         if member and isinstance(command, Save) and member.record.phase is Phase.RUNNING:
@@ -235,7 +240,7 @@ class Agent:
             self._report(member.id)
         elif not member and isinstance(command, Prepare):
             await to_thread.run_sync(discard, self._state.folder(command.member).path)
-            broken = Record(phase=Phase.BROKEN, answered=command.serial, failure=failure)
+            broken = MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=failure)
             self._post(command.member, broken)
         else:
             return False
@@ -245,25 +250,25 @@ class Agent:
 
     async def _take_on(self, command: MemberCommand) -> None:
         if not isinstance(command, Prepare):
-            record = Record(phase=Phase.STOPPED, answered=command.serial)
-        elif refusal := refuse_job(command.spec, self._info) or self._refuse_cards(command):
-            record = Record(phase=Phase.BROKEN, answered=command.serial, failure=refusal)
+            record = MemberStatus(phase=Phase.STOPPED, answered=command.serial)
+        elif refusal := refuse_job(command.spec, self._info) or self._refuse_gpus(command):
+            record = MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=refusal)
         else:
-            record = Record(phase=Phase.PREPARING, gpus=command.gpus)
+            record = MemberStatus(phase=Phase.PREPARING, gpus=command.gpus)
             record = record.but(lease=command.spec.lease, store_lease=command.lease)
         folder = self._state.folder(command.member)
         await to_thread.run_sync(folder.create)
         if isinstance(command, Prepare):
             await write(folder.spec, command.spec.model_dump_json())
-        member = Member(folder, record, self._changed)
-        await member.order(command)
+        member = ShimHandle(folder, record, self._changed)
+        await member.send(command)
         await write(folder.record, record.model_dump_json())
         self._members[member.id] = member
         self._tasks.start_soon(member.follow, self._shims)
         if record.phase.gone:
             self._changed(member)
 
-    def _refuse_cards(self, command: Prepare) -> Failure | None:
+    def _refuse_gpus(self, command: Prepare) -> Failure | None:
         present = {gpu.uuid for gpu in self._info.host.gpus}
         held = {uuid: member.id for member in self._live() for uuid in member.record.gpus}
         for uuid in command.gpus:
@@ -271,26 +276,26 @@ class Agent:
                 return Failure(code="gpu_missing", message=f"this node has no card {uuid}")
             if uuid in held:
                 message = f"{uuid} is still held by member {held[uuid]}"
-                return Failure(code="gpu_busy", message=message, blame=Blame.PASSING)
+                return Failure(code="gpu_busy", message=message, kind=FailureKind.TRANSIENT)
         return None
 
-    async def _claim(self, who: MemberId) -> None:
+    async def _describe(self, who: MemberId) -> None:
         if member := self._members.get(who):
-            last_resort = await self._standing.number_for(member)
-            if claim := await member.claim(self._info, last_resort):
-                self._link.post((Claim, who), claim)
+            offline_checkpoint = await self._offline_saver.number_for(member)
+            if details := await member.details(self._info, offline_checkpoint):
+                self._transport.post((MemberDetails, who), details)
 
     async def _renew(self, renewal: Renew) -> None:
         for member in filter(None, map(self._members.get, renewal.members)):
             if float(await read(member.folder.renewed) or 0) < renewal.uptime <= lease.uptime():
                 await self._state.reserve.give_up(FOR_A_RECORD)
                 await write(member.folder.renewed, repr(renewal.uptime))
-                ring(member.folder.bell)
+                notify(member.folder.shim_fifo)
 
-    def _live(self) -> list[Member]:
+    def _live(self) -> list[ShimHandle]:
         return [member for member in self._members.values() if not member.record.phase.gone]
 
-    def _changed(self, member: Member) -> None:
+    def _changed(self, member: ShimHandle) -> None:
         record = member.record
         failure = record.failure if record.phase is not Phase.SAVING else None
         why = f": {failure.message}" if failure else ""
@@ -312,30 +317,30 @@ class Agent:
         except OSError as error:
             log.warning("cannot start a spare shim: %s", error)
 
-    def _hello(self) -> None:
-        self._link.post(Hello, Hello(info=self._info, at=time.time()))
+    def _register(self) -> None:
+        self._transport.post(Register, Register(info=self._info, at=time.time()))
 
-    def _introduce(self) -> None:
-        self._hello()
+    def _announce(self) -> None:
+        self._register()
         for member in self._members:
             self._report(member)
 
     def _report(self, member: MemberId) -> None:
         known = self._members.get(member)
-        self._post(member, known.reported if known else Record(phase=Phase.STOPPED))
+        self._post(member, known.reported if known else MemberStatus(phase=Phase.STOPPED))
 
-    def _post(self, member: MemberId, record: Record) -> None:
+    def _post(self, member: MemberId, record: MemberStatus) -> None:
         sender = {"node": self._info.name, "incarnation": self._info.incarnation, "member": member}
-        self._link.post(member, MemberReport.model_validate(dict(record) | sender))
+        self._transport.post(member, MemberReport.model_validate(dict(record) | sender))
 
     async def _beat(self) -> None:
-        await self._link.heard()
+        await self._transport.heard()
         while True:
             self._beat_now = anyio.Event()
             beat = await to_thread.run_sync(
                 measure, self._info, self._live(), self._state.reserve, abandon_on_cancel=True
             )
-            await self._link.beat(beat)
+            await self._transport.beat(beat)
             await self._tend_reserve(beat)
             self._metrics.beat(beat, self._info.heartbeat)
             leases = [each.record.lease / 4 for each in self._live() if each.record.lease]
@@ -350,12 +355,12 @@ class Agent:
         elif live and not self._info.allocation:  # Its folder may count as the job's memory.
             await reserve.refill()
 
-    async def _do_chores(self) -> None:
+    async def _housekeep(self) -> None:
         while True:
-            await anyio.sleep(_BEATS_BETWEEN_CHORES * self._info.heartbeat)
+            await anyio.sleep(_BEATS_BETWEEN_HOUSEKEEPING * self._info.heartbeat)
             try:
                 if await self._node.look_again():
-                    self._hello()
+                    self._register()
                 await self._forget_the_long_gone()
                 await to_thread.run_sync(
                     kept_layers.sweep, self._state.path, time.time(), abandon_on_cancel=True
@@ -372,18 +377,18 @@ class Agent:
                 )
             except OSError as error:
                 log.error("cannot remove the files that have been kept for a week: %s", error)
-            await anyio.sleep(_BEATS_BETWEEN_CHORES * self._info.heartbeat)
+            await anyio.sleep(_BEATS_BETWEEN_HOUSEKEEPING * self._info.heartbeat)
 
     async def _forget_the_long_gone(self) -> None:
         async with self._turn:
             for member in list(self._members.values()):
-                if member.settled and member.id not in self._link:
+                if member.settled and member.id not in self._transport:
                     age = time.time() - await aiofiles.os.path.getmtime(member.folder.record)
                     if age > KEEP_GONE:
                         del self._members[member.id]
                         await to_thread.run_sync(discard, member.folder.path)
-            if self._state.ledger.forget(time.time(), self._members):
-                await self._state.save_ledger()
+            if self._state.command_log.forget(time.time(), self._members):
+                await self._state.save_command_log()
 
 
 def _log_expired(verb: str, subject: object, expires: float) -> None:

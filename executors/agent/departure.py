@@ -9,10 +9,10 @@ from anyio import to_thread
 
 from decamp.events.model import MemberId
 from decamp.events.notices import Notice
-from decamp.events.reports import Blame, Phase
-from decamp.executors.agent.offline_saver import Standing
-from decamp.executors.agent.shim_handle import Member
-from decamp.executors.agent.transport import Link
+from decamp.events.reports import FailureKind, Phase
+from decamp.executors.agent.offline_saver import OfflineSaver
+from decamp.executors.agent.shim_handle import ShimHandle
+from decamp.executors.agent.transport import Transport
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +28,31 @@ _TO_REPORT = 3.0
 class Departure:
     """The agent goes on obeying and reporting meanwhile. This only waits."""
 
-    _standing: Standing
-    _link: Link
+    _offline_saver: OfflineSaver
+    _transport: Transport
 
     def __init__(self) -> None:
-        self._members: Mapping[MemberId, Member] | None = None
+        self._members: Mapping[MemberId, ShimHandle] | None = None
 
-    def attach(self, members: Mapping[MemberId, Member], standing: Standing, link: Link) -> None:
-        self._members, self._standing, self._link = members, standing, link
+    def attach(
+        self,
+        members: Mapping[MemberId, ShimHandle],
+        offline_saver: OfflineSaver,
+        transport: Transport,
+    ) -> None:
+        self._members, self._offline_saver, self._transport = members, offline_saver, transport
 
     async def wait(self, last_notices: Iterable[Notice]) -> None:
         """Return when no job can be helped by staying, which without a reclaim is at once."""
         if (members := self._members) is None:
             return
-        vigil = self._standing.vigil
+        schedule = self._offline_saver.schedule
         for notice in last_notices:
-            self._standing.see(notice)
-        if not vigil.threatened(time.time()):
-            if not vigil.is_attended(time.time()):
+            self._offline_saver.see(notice)
+        if not schedule.threatened(time.time()):
+            if not schedule.is_handled(time.time()):
                 return
-            self._standing.take_engines_word()  # The engine may be lost before the saves end.
+            self._offline_saver.trust_engine()  # The engine may be lost before the saves end.
         if live := _live(members):
             log.warning(
                 "the machine is going, so the executor stays until %s saved; "
@@ -60,33 +65,33 @@ class Departure:
             log.warning("leaving with %s not saved", member.id, extra={"uid": member.id.job})
         # If the reports cannot be delivered, the engine finds the final images in the store.
         with anyio.move_on_after(_TO_REPORT):
-            while any(each in self._link for each in members):  # noqa: ASYNC110
+            while any(each in self._transport for each in members):  # noqa: ASYNC110
                 await anyio.sleep(_LOOK_EVERY)
 
-    async def _await_saves(self, members: Mapping[MemberId, Member]) -> None:
-        vigil, last_hope = self._standing.vigil, anyio.current_time()
+    async def _await_saves(self, members: Mapping[MemberId, ShimHandle]) -> None:
+        schedule, last_hope = self._offline_saver.schedule, anyio.current_time()
         answered = {who: each.record.answered for who, each in members.items()}
         while (live := _live(members)) and anyio.current_time() < last_hope + _QUIET:
-            if not (vigil.threatened(now := time.time()) or vigil.is_attended(now)):
+            if not (schedule.threatened(now := time.time()) or schedule.is_handled(now)):
                 return  # The reclaim was withdrawn.
             if any([await self._expects_save(each, answered.get(each.id)) for each in live]):
                 last_hope = anyio.current_time()
             await anyio.sleep(_LOOK_EVERY)
 
-    async def _expects_save(self, member: Member, answered_before: int | None) -> bool:
-        record, vigil = member.record, self._standing.vigil
+    async def _expects_save(self, member: ShimHandle, answered_before: int | None) -> bool:
+        record, schedule = member.record, self._offline_saver.schedule
         # The periodic saves of a job that the rules leave here would never end.
         checkpointed = record.image is not None and record.answered != answered_before
         if record.phase is Phase.SAVING and not checkpointed:
             return True
-        if record.failure and record.failure.blame is not Blame.PASSING:
+        if record.failure and record.failure.kind is not FailureKind.TRANSIENT:
             return False
-        if vigil.number_for(member.id) is not None:
+        if schedule.number_for(member.id) is not None:
             return True
         # A gang has no standing order, and only an engine can save it.
         spec = await to_thread.run_sync(lambda: member.spec)
-        return spec is not None and spec.members > 1 and vigil.is_attended(time.time())
+        return spec is not None and spec.members > 1 and schedule.is_handled(time.time())
 
 
-def _live(members: Mapping[MemberId, Member]) -> list[Member]:
+def _live(members: Mapping[MemberId, ShimHandle]) -> list[ShimHandle]:
     return [each for each in members.values() if not each.record.phase.gone]

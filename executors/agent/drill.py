@@ -16,20 +16,20 @@ from anyio import to_thread
 from decamp.events.commands import Drill, Prepare, Verify
 from decamp.events.compatibility import refuse_restore
 from decamp.events.model import Image, JobSpec, MemberId
-from decamp.events.reports import Blame, ErrandReport, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase, StoreReport
 from decamp.events.values import Model, format_duration, format_size
-from decamp.executors.agent.store_tasks import run_errand
+from decamp.executors.agent.store_tasks import run_store_command
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.files.mounts import Mounts
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.linux import inventory, processes
-from decamp.executors.methods.criu.method import Transparent
-from decamp.executors.protocol.failures import Failed, heed
+from decamp.executors.methods.criu.method import Criu
+from decamp.executors.protocol.failures import Failed, raise_if
 from decamp.executors.runtimes import drill_overlay
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.errors import explain
-from decamp.executors.state.member_dir import MemberFolder, Record, Site, member_folders
+from decamp.executors.state.member_dir import MemberFolder, MemberStatus, NodeConfig, member_folders
 
 log = logging.getLogger(__name__)
 
@@ -48,25 +48,27 @@ _turn = anyio.Lock()
 
 class _Task(Model):
     scratch: Path
-    site: Site
+    node_config: NodeConfig
     spec: JobSpec
     image: Image
     reserved: int
     """The host memory that the node's live jobs would need if they had to leave their GPUs now."""
 
 
-async def run_drill(state_dir: Path, site: Site, errand: Drill) -> ErrandReport:
+async def run_drill(state_dir: Path, node_config: NodeConfig, command: Drill) -> StoreReport:
     """`damaged` says why a checkpoint did not restore here, and `failure` why it was not tried."""
-    report = await _verify(site, errand, [each for each in errand.images if each.method != "criu"])
-    for image in errand.images:
+    report = await _verify(
+        node_config, command, [each for each in command.images if each.method != "criu"]
+    )
+    for image in command.images:
         if image.method != "criu" or report.failure or image.checkpoint in report.damaged:
             continue
-        failure = await _try(state_dir, site, errand, image)
-        if failure and len(errand.images) > 1:
+        failure = await _try(state_dir, node_config, command, image)
+        if failure and len(command.images) > 1:
             failure = failure.model_copy(
                 update={"message": f"rank {image.rank}: {failure.message}"}
             )
-        if failure and failure.blame is Blame.PASSING:
+        if failure and failure.kind is FailureKind.TRANSIENT:
             report = report.model_copy(update={"failure": failure, "damaged": {}})
         elif failure:
             damaged = report.damaged | {image.checkpoint: failure}
@@ -74,23 +76,31 @@ async def run_drill(state_dir: Path, site: Site, errand: Drill) -> ErrandReport:
     return report
 
 
-async def _verify(site: Site, errand: Drill, images: list[Image]) -> ErrandReport:
-    verify = Verify.model_validate(dict(errand) | {"type": "verify", "images": images})
+async def _verify(node_config: NodeConfig, command: Drill, images: list[Image]) -> StoreReport:
+    verify = Verify.model_validate(dict(command) | {"type": "verify", "images": images})
     return await to_thread.run_sync(
-        run_errand, site.store, verify, site.access, abandon_on_cancel=True
+        run_store_command, node_config.store, verify, node_config.access, abandon_on_cancel=True
     )
 
 
-async def _try(state_dir: Path, site: Site, errand: Drill, image: Image) -> Failure | None:
+async def _try(
+    state_dir: Path, node_config: NodeConfig, command: Drill, image: Image
+) -> Failure | None:
     async with _turn:
         reserved = await to_thread.run_sync(_on_gpus, state_dir, abandon_on_cancel=True)
         scratch = state_dir / "drill"
-        task = _Task(scratch=scratch, site=site, spec=errand.spec, image=image, reserved=reserved)
+        task = _Task(
+            scratch=scratch,
+            node_config=node_config,
+            spec=command.spec,
+            image=image,
+            reserved=reserved,
+        )
         failure = await _run(task)
-    if not failure or failure.blame is not Blame.IMAGE:
+    if not failure or failure.kind is not FailureKind.IMAGE:
         return failure
     # The engine will never use that checkpoint again, and the drill saw only a shadow of the store.
-    seen = await _verify(site, errand, [image])
+    seen = await _verify(node_config, command, [image])
     cause = f"the image is whole, but could not be read in isolation: {failure.message}"
     return seen.failure or seen.damaged.get(image.checkpoint) or _not_made(cause)
 
@@ -119,31 +129,33 @@ async def _run(task: _Task) -> Failure | None:
 
 
 def _not_made(cause: str) -> Failure:
-    return Failed("drill_failed", f"the drill could not be made: {cause}", Blame.PASSING).failure
+    return Failed(
+        "drill_failed", f"the drill could not be made: {cause}", FailureKind.TRANSIENT
+    ).failure
 
 
 def _restore(task: _Task) -> None:
     spec, image = task.spec, task.image
-    site = task.site.model_copy(update={"drill": True})
+    node_config = task.node_config.model_copy(update={"drill": True})
     mounts = _isolate(task)
     member = MemberId(job=image.job, epoch=image.origin.epoch, rank=image.rank)
     folder = MemberFolder(task.scratch / str(member))
     folder.create()
-    record = Record(phase=Phase.PREPARING, boot_id=inventory.boot_id())
+    record = MemberStatus(phase=Phase.PREPARING, boot_id=inventory.boot_id())
     folder.record.write_text(record.model_dump_json())
-    job = Job(folder)
+    job = ProcessTree(folder)
     job.network.isolate()
-    store = open_store(site.store, site.access, expect=site.host.store)
+    store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
     manifest = transfer.read_manifest(store, image)
     # Its GPU memory stays in its host memory, so the node's cards do not matter.
     cardless = image.model_copy(update={"origin": image.origin.model_copy(update={"gpus": ()})})
-    heed(refuse_restore(cardless, site.host, ()))
-    order = Prepare(
+    raise_if(refuse_restore(cardless, node_config.host, ()))
+    command = Prepare(
         node="-", incarnation="", expires=0, member=member, serial=0, spec=spec, image=image
     )
-    job.files = JobFiles(folder, order, site, mounts)
+    job.files = JobFiles(folder, command, node_config, mounts)
     try:
-        Transparent(job, order, site).load(store, manifest)
+        Criu(job, command, node_config).load(store, manifest)
     finally:
         job.network.remove()  # The kernel would too, but perhaps not before the next drill.
 
@@ -158,7 +170,7 @@ def _isolate(task: _Task) -> Mounts:
         message = (
             f"a drill needs {format_size(needed)} of memory, and {format_size(spare)} is spare"
         )
-        raise Failed("host_memory", message, Blame.PASSING)
+        raise Failed("host_memory", message, FailureKind.TRANSIENT)
     Path("/proc/self/oom_score_adj").write_text("1000")
     for path in filter(None, (spec.cwd, spec.log, spec.bundle, *spec.directories)):
         os.path.exists(path)  # noqa: PTH110  # An automount must happen before we look at mounts.
@@ -168,7 +180,7 @@ def _isolate(task: _Task) -> Mounts:
         drill_overlay.enter(task.scratch.resolve(), room=spare // 2)
     except OSError as error:
         message = f"this node cannot isolate a drill: {error}; it needs the overlay file system"
-        raise Failed("drill_failed", message, Blame.PASSING) from error
+        raise Failed("drill_failed", message, FailureKind.TRANSIENT) from error
     drill_overlay.empty(Path(spec.log))
     return mounts
 

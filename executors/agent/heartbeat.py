@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from decamp.events.model import NodeInfo
-from decamp.events.reports import Heartbeat, Presence, Usage
-from decamp.executors.agent.shim_handle import Member
+from decamp.events.reports import Heartbeat, MemberHeartbeat, Usage
+from decamp.executors.agent.shim_handle import ShimHandle
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.criu import gpus, preflight
 from decamp.executors.protocol.lease_term import runs_low
@@ -14,34 +14,34 @@ from decamp.executors.state.member_dir import read_uptime
 from decamp.executors.state.reserve import Reserve
 
 
-def measure(info: NodeInfo, members: Sequence[Member], reserve: Reserve) -> Heartbeat:
+def measure(info: NodeInfo, members: Sequence[ShimHandle], reserve: Reserve) -> Heartbeat:
     """It blocks, for as long as the GPU driver likes."""
-    cards = bool(info.host.gpus)
-    gpu_bytes = inventory.gpu_bytes_by_pid() if cards and members else {}
-    everyone = processes.census() if members else []
+    has_gpus = bool(info.host.gpus)
+    gpu_bytes = inventory.gpu_bytes_by_pid() if has_gpus and members else {}
+    everyone = processes.stats() if members else []
     present, warnings = [], reserve.warnings()
     for member in members:
         pids = processes.family(processes.remembered(member.folder.init), everyone)
         usage = _usage(member, pids, gpu_bytes, warnings)
-        present.append(Presence(member=member.id, usage=usage, renew=_needs_renewal(member)))
+        present.append(MemberHeartbeat(member=member.id, usage=usage, renew=_needs_renewal(member)))
     return Heartbeat(
         node=info.name,
         incarnation=info.incarnation,
         at=time.time(),
         uptime=lease.uptime(),
         members=tuple(present),
-        gpu_free=inventory.gpu_free() if cards else {},
+        gpu_free=inventory.gpu_free() if has_gpus else {},
     )
 
 
-def _needs_renewal(member: Member) -> bool:
+def _needs_renewal(member: ShimHandle) -> bool:
     held = member.record.store_lease
     left = read_uptime(member.folder.lease_ends) - lease.uptime()
     return held is not None and runs_low(held.seconds, left)
 
 
 def _usage(
-    member: Member, pids: Sequence[int], gpu_bytes: Mapping[int, int], warnings: tuple[str, ...]
+    member: ShimHandle, pids: Sequence[int], gpu_bytes: Mapping[int, int], warnings: tuple[str, ...]
 ) -> Usage:
     refusals = preflight.obstacles(pids)
     if pids and (spec := member.spec):
@@ -50,7 +50,7 @@ def _usage(
     return Usage(
         host_bytes=sum(map(processes.resident_bytes, pids)),
         gpu_bytes=sum(gpu_bytes.get(pid, 0) for pid in pids),
-        obstacles=tuple(dict.fromkeys(each.code for each in refusals)),
+        refusal_codes=tuple(dict.fromkeys(each.code for each in refusals)),
         refusals=tuple(refusals),
         file_bytes=files.unsaved_bytes,
         warnings=(*files.warnings, *warnings),

@@ -20,7 +20,7 @@ from decamp.executors.images.directory import _NETWORKED, _file_system
 from decamp.executors.images.store import Store, open_store
 from decamp.executors.linux import as_user
 from decamp.executors.linux.descriptors import opened
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 
 STREAM = ".decamp-log"
 _KERNEL = (Path("/proc"), Path("/sys"))
@@ -36,9 +36,9 @@ class _Refused(Exception):
 
 
 class LogReader:
-    def __init__(self, info: NodeInfo, site: Site) -> None:
+    def __init__(self, info: NodeInfo, node_config: NodeConfig) -> None:
         self._info = info
-        self._site = site
+        self._node_config = node_config
         self._images: dict[str, _ImageLog] = {}
 
     def read(self, command: ReadLog) -> LogPiece:
@@ -56,7 +56,7 @@ class LogReader:
 
     def _from_image(self, image: Image, offset: int) -> LogPiece | None:
         if (log := self._images.get(image.digest)) is None:
-            log = _ImageLog(self._site, image)
+            log = _ImageLog(self._node_config, image)
             recent = [*self._images.items(), (image.digest, log)][-_IMAGES_REMEMBERED:]
             self._images = dict(recent)  # Replaced whole, since other threads read it.
         return log.read(offset)
@@ -70,7 +70,7 @@ class LogReader:
             on_network = _file_system(path.parent).startswith(_NETWORKED)
         if not (command.ran_here or on_network):
             return LogPiece(error="no checkpoint within reach holds it")
-        if any(map(path.is_relative_to, (*self._site.hidden, *_KERNEL))):
+        if any(map(path.is_relative_to, (*self._node_config.hidden, *_KERNEL))):
             raise _forbidden(f"{command.path} leads to a file that {info.name} hides from jobs")
         with as_user.of(owner), _open(command, path) as file:
             status = os.fstat(file)
@@ -130,8 +130,8 @@ def _forbidden(message: str) -> _Refused:
 class _ImageLog:
     """The log in one image. It keeps the last chunk that it fetched, which holds several pieces."""
 
-    def __init__(self, site: Site, image: Image) -> None:
-        self._site = site
+    def __init__(self, node_config: NodeConfig, image: Image) -> None:
+        self._node_config = node_config
         self._store_id = image.origin.host.store
         manifest = transfer.read_manifest(self._open_store(), image)
         self._stream = next((each for each in manifest.streams if each.name == STREAM), None)
@@ -163,8 +163,8 @@ class _ImageLog:
 
     def _open_store(self) -> Store:
         # Chunks that were fetched ahead are left for the restore that needs them.
-        access = self._site.access.model_copy(update={"shelf": None})
-        return open_store(self._site.store, access, expect=self._store_id)
+        access = self._node_config.access.model_copy(update={"cache": None})
+        return open_store(self._node_config.store, access, expect=self._store_id)
 
 
 class _Buffer:

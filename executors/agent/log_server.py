@@ -52,7 +52,7 @@ class LogServer:
         try:
             async with self._threads:
                 # One of anyio's threads that hung would keep the executor from exiting.
-                reading = threads.aside(lambda: reader.read(command).pack())
+                reading = threads.run_detached(lambda: reader.read(command).pack())
                 await self._send(command, await asyncio.shield(asyncio.wrap_future(reading)))
         except Exception:  # No log is worth the agent's life.
             log.exception("cannot send the log of job %s", command.job)

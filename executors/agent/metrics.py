@@ -9,7 +9,7 @@ from decamp.events.commands import MemberCommand
 from decamp.events.model import MemberId
 from decamp.events.reports import Heartbeat, Phase
 from decamp.executors.protocol.command_log import Verdict
-from decamp.executors.state.member_dir import Record
+from decamp.executors.state.member_dir import MemberStatus
 
 _SECONDS = (0.25, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900)
 _TIMED = ("prepare", "activate", "save")
@@ -68,7 +68,7 @@ class Metrics:
         if verdict is Verdict.NEW and (verb := type(command).__name__.lower()) in _TIMED:
             self._awaited[command.member] = command.serial, verb
 
-    def changed(self, member: MemberId, record: Record) -> None:
+    def changed(self, member: MemberId, record: MemberStatus) -> None:
         serial, verb = self._awaited.get(member, (None, ""))
         if serial == record.answered:
             del self._awaited[member]

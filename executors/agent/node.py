@@ -18,13 +18,13 @@ from decamp.events.values import describe_invalid
 from decamp.executors.agent import selftest
 from decamp.executors.cuda import checkpoint
 from decamp.executors.images import ImageError, bucket_config
-from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.prefetch_cache import PrefetchCache
 from decamp.executors.images.store import TIMEOUT, Access, locate, open_store
 from decamp.executors.isolation import network, sandbox
 from decamp.executors.linux import inventory
 from decamp.executors.protocol.failures import ExecutorError
 from decamp.executors.runtimes import runc
-from decamp.executors.state.member_dir import Site, parse, site_file
+from decamp.executors.state.member_dir import NodeConfig, node_config_file, parse
 from decamp.executors.state.state_dir import write
 
 log = logging.getLogger(__name__)
@@ -59,21 +59,21 @@ class Settings:
     bridge: str | None = None
     """A Linux bridge that leads to the other nodes' bridges."""
     allocation: str | None = None
-    cards: tuple[str, ...] | None = None
+    offered_gpus: tuple[str, ...] | None = None
 
 
 class Node:
-    def __init__(self, state_dir: Path, info: NodeInfo, site: Site) -> None:
+    def __init__(self, state_dir: Path, info: NodeInfo, node_config: NodeConfig) -> None:
         self.state_dir = state_dir
         self.info = info
         """What the engine is told."""
-        self.site = site
+        self.node_config = node_config
         """What the shims are told."""
         self._host, self._no_criu = info.host, info.no_criu
 
     async def open(self) -> None:
-        if shelf := self.site.access.shelf:
-            await to_thread.run_sync(Shelf(shelf).clear)
+        if cache := self.node_config.access.cache:
+            await to_thread.run_sync(PrefetchCache(cache).clear)
         await self._offer(self._host)
 
     async def look_again(self) -> bool:
@@ -89,18 +89,18 @@ class Node:
         if found.gpus:
             await to_thread.run_sync(checkpoint.make_devices, abandon_on_cancel=True)
         unproven = await selftest.prove(
-            self.state_dir, self.site.model_copy(update={"host": found})
+            self.state_dir, self.node_config.model_copy(update={"host": found})
         )
         host = found.model_copy(update={"criu": None}) if unproven else found
-        self.site = self.site.model_copy(update={"host": host})
-        await write(site_file(self.state_dir), self.site.model_dump_json())
+        self.node_config = self.node_config.model_copy(update={"host": host})
+        await write(node_config_file(self.state_dir), self.node_config.model_dump_json())
         self.info = self.info.model_copy(
             update={"host": host, "no_criu": unproven or self._no_criu}
         )
         self._host = found
 
 
-def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, Site]:
+def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, NodeConfig]:
     """The node as the engine is told of it, and as its shims are. It blocks."""
     criu, no_criu = inventory.probe_criu()
     if no_sandbox := sandbox.obstacle():
@@ -137,7 +137,7 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
     )
     hidden = (*of_store, settings.state_dir, *settings.private, *filter(None, [access.key_file]))
     program = shutil.which("criu") if criu else None
-    return info, Site(
+    return info, NodeConfig(
         store=location,
         access=access,
         host=host,
@@ -156,9 +156,9 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 
     If that one is away, the executor starts all the same, since it may have jobs to attend.
     """
-    location, file, known = locate(settings.store), site_file(settings.state_dir), None
+    location, file, known = locate(settings.store), node_config_file(settings.state_dir), None
     with contextlib.suppress(FileNotFoundError, ValueError):
-        if (last := parse(Site, file.read_bytes(), file)).store == location:
+        if (last := parse(NodeConfig, file.read_bytes(), file)).store == location:
             known = last.host.store
     try:
         return location, open_store(location, access, create=True, expect=known).id
@@ -187,7 +187,7 @@ def _access(settings: Settings) -> Access:
     if key_file and key_file.is_file() and key_file.stat().st_mode & stat.S_IROTH:
         raise ExecutorError(f"every user can read the key file; run: chmod 600 {key_file}")
     variables = bucket_config.variables(settings.store)
-    shelf = settings.state_dir.absolute() / "shelf"
+    cache = settings.state_dir.absolute() / "shelf"
     return Access(
-        key_file=key_file, timeout=settings.store_timeout, variables=variables, shelf=shelf
+        key_file=key_file, timeout=settings.store_timeout, variables=variables, cache=cache
     )

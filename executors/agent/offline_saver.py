@@ -8,53 +8,59 @@ from collections.abc import AsyncIterable, Mapping
 import anyio
 from pydantic import ValidationError
 
-from decamp.events.commands import Orders, Save
+from decamp.events.commands import OfflineSaves, Save
 from decamp.events.model import MemberId
 from decamp.events.notices import Notice
 from decamp.events.reports import Phase
-from decamp.executors.agent.shim_handle import Member
-from decamp.executors.protocol.offline_schedule import Vigil
+from decamp.executors.agent.shim_handle import ShimHandle
+from decamp.executors.protocol.offline_schedule import OfflineSchedule
 from decamp.executors.state import state_dir
-from decamp.executors.state.member_dir import ring
+from decamp.executors.state.member_dir import notify
 from decamp.executors.state.reserve import FOR_A_SAVE
-from decamp.executors.state.state_dir import State
+from decamp.executors.state.state_dir import StateDir
 
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.1
 
 
-class Standing:
-    def __init__(self, folder: State, members: Mapping[MemberId, Member], heartbeat: float) -> None:
+class OfflineSaver:
+    def __init__(
+        self, folder: StateDir, members: Mapping[MemberId, ShimHandle], heartbeat: float
+    ) -> None:
         self._file = folder.path / "standing.json"
         self._reserve = folder.reserve
         self._members = members
-        self.vigil = Vigil(heartbeat)
+        self.schedule = OfflineSchedule(heartbeat)
         self._seen = anyio.Event()
 
-    async def take(self, orders: Orders) -> None:
-        was = self.vigil.orders
-        self.vigil.take(orders, time.time())
-        if self.vigil.orders is orders and (was is None or was.orders != orders.orders):
-            await state_dir.write(self._file, orders.model_dump_json())
+    async def take(self, offline_saves: OfflineSaves) -> None:
+        was = self.schedule.offline_saves
+        self.schedule.take(offline_saves, time.time())
+        if self.schedule.offline_saves is offline_saves and (
+            was is None or was.saves != offline_saves.saves
+        ):
+            await state_dir.write(self._file, offline_saves.model_dump_json())
 
-    async def number_for(self, member: Member) -> int | None:
+    async def number_for(self, member: ShimHandle) -> int | None:
         """Under which it is being saved unasked, or would be."""
-        if begun := await state_dir.read(member.folder.last_resort):
+        if begun := await state_dir.read(member.folder.offline_checkpoint):
             return Save.model_validate_json(begun).serial
-        return self.vigil.number_for(member.id)
+        return self.schedule.number_for(member.id)
 
-    async def recall(self) -> None:
+    async def load(self) -> None:
         """Take up the orders that were given before a restart."""
         with contextlib.suppress(ValidationError):
-            self.vigil.orders = Orders.model_validate_json(await state_dir.read(self._file) or b"")
+            self.schedule.offline_saves = OfflineSaves.model_validate_json(
+                await state_dir.read(self._file) or b""
+            )
 
     def see(self, notice: Notice) -> None:
-        self.vigil.see(notice, time.time(), self._members)
+        self.schedule.see(notice, time.time(), self._members)
         self._seen.set()
 
-    def take_engines_word(self) -> None:
-        self.vigil.take_engines_word(self._members)
+    def trust_engine(self) -> None:
+        self.schedule.trust_engine(self._members)
         self._seen.set()
 
     async def follow(self, seen: AsyncIterable[Notice]) -> None:
@@ -68,28 +74,28 @@ class Standing:
             await self._save_what_is_due()
 
     async def _save_what_is_due(self) -> None:
-        while self.vigil.threatened(now := time.time()):
+        while self.schedule.threatened(now := time.time()):
             running = {
                 who: member
                 for who, member in self._members.items()
                 if member.record.phase in (Phase.RUNNING, Phase.SAVING)
             }
             busy = any(
-                member.record.phase is Phase.SAVING and member.folder.last_resort.exists()
+                member.record.phase is Phase.SAVING and member.folder.offline_checkpoint.exists()
                 for member in running.values()
             )
-            if not busy and (save := self.vigil.next_save(now, running)):
-                await self._order(running[save.member], save)
+            if not busy and (save := self.schedule.next_save(now, running)):
+                await self._begin(running[save.member], save)
             await anyio.sleep(_LOOK_EVERY)
 
-    async def _order(self, member: Member, save: Save) -> None:
+    async def _begin(self, member: ShimHandle, save: Save) -> None:
         about = {"uid": member.id.job}
         log.warning(
             "no engine is attending to the reclaim: saving %s unasked", member.id, extra=about
         )
         await self._reserve.give_up(FOR_A_SAVE)
         try:
-            await state_dir.write(member.folder.last_resort, save.model_dump_json())
+            await state_dir.write(member.folder.offline_checkpoint, save.model_dump_json())
         except OSError as error:
             log.error("cannot order %s saved: %s", member.id, error, extra=about)
-        ring(member.folder.bell)
+        notify(member.folder.shim_fifo)

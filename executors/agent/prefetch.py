@@ -11,11 +11,11 @@ import anyio
 from anyio import to_thread
 
 from decamp.events.commands import Prefetch
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import ImageError, chunks, layout, threads, transfer
-from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.prefetch_cache import PrefetchCache
 from decamp.executors.images.store import Store, open_store
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +29,23 @@ _LOOK_EVERY = 0.2
 _turns = threading.Semaphore(AT_ONCE)
 
 
-async def prefetch(site: Site, hint: Prefetch) -> None:
+async def prefetch(node_config: NodeConfig, hint: Prefetch) -> None:
     """It never fails, and leaves nothing behind."""
     if not _turns.acquire(blocking=False):
         return
     fetcher = Fetcher(hint)
     try:
         try:
-            await to_thread.run_sync(fetcher.run, site, abandon_on_cancel=True)
+            await to_thread.run_sync(fetcher.run, node_config, abandon_on_cancel=True)
         finally:
             _turns.release()
         await anyio.sleep(PATIENCE if fetcher.fetched else 0)
     finally:
         fetcher.over.set()
-        if site.access.shelf and fetcher.fetched:
-            threads.aside(partial(Shelf(site.access.shelf).drop, fetcher.fetched))
+        if node_config.access.cache and fetcher.fetched:
+            threads.run_detached(
+                partial(PrefetchCache(node_config.access.cache).drop, fetcher.fetched)
+            )
 
 
 class Fetcher:
@@ -52,25 +54,25 @@ class Fetcher:
         self.fetched: list[str] = []
         self.over = threading.Event()
 
-    def run(self, site: Site) -> None:
+    def run(self, node_config: NodeConfig) -> None:
         """Return when the image is whole, since its restore then needs the network to itself."""
         try:
-            store = open_store(site.store, site.access, expect=site.host.store)
-            if shelf := store.shelf:
+            store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
+            if cache := store.cache:
                 buffers = (chunks.new_buffer(chunks.SIZE) for _ in range(store.threads))
-                workers = [partial(self._fetch, store, shelf, buffer) for buffer in buffers]
+                workers = [partial(self._fetch, store, cache, buffer) for buffer in buffers]
                 threads.share_out(self._wanted(store), list(workers))
         except Exception as error:  # The restore fetches whatever is missing.
             log.info("fetching ahead for job %s has stopped: %s", self._hint.job, error)
 
-    def _fetch(self, store: Store, shelf: Shelf, buffer: memoryview, key: str) -> None:
+    def _fetch(self, store: Store, cache: PrefetchCache, buffer: memoryview, key: str) -> None:
         try:
             data = store.get_into(key, buffer)
             if not self.over.is_set():
                 self.fetched.append(key)
-                shelf.put(key, data)
+                cache.put(key, data)
         except Exception as error:
-            if isinstance(error, ImageError) and error.failure.blame is Blame.IMAGE:
+            if isinstance(error, ImageError) and error.failure.kind is FailureKind.IMAGE:
                 return  # It is gone since it was listed.
             self.over.set()  # The other threads would wait on for the source's next chunk.
             raise

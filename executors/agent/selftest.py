@@ -22,21 +22,21 @@ from decamp.events.compatibility import refuse_dump
 from decamp.events.model import Image, JobSpec, MemberId, Owner
 from decamp.events.reports import Phase
 from decamp.events.values import Model, format_duration
-from decamp.executors.agent.shim_pool import Shims, stop_members
+from decamp.executors.agent.shim_pool import ShimPool, stop_members
 from decamp.executors.images.store import Access, open_store
 from decamp.executors.isolation.launch import INIT_ENV
 from decamp.executors.linux import inventory
-from decamp.executors.protocol.failures import Failed, heed
+from decamp.executors.protocol.failures import Failed, raise_if
 from decamp.executors.shim.errors import explain
 from decamp.executors.state.member_dir import (
     MemberFolder,
-    Record,
-    Site,
+    MemberStatus,
+    NodeConfig,
     member_folders,
+    node_config_file,
+    notify,
     parse,
     replace,
-    ring,
-    site_file,
 )
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _JOB = (
     str(Path(__file__).with_name("selftest_job.py")),
 )
 _PATIENCE = 120.0
-_ROOM_ON_A_CARD = 2 * 1024**3
+_ROOM_ON_A_GPU = 2 * 1024**3
 
 
 class _Proven(Model):
@@ -62,29 +62,35 @@ class _Proven(Model):
         return " and ".join(f"{name} {getattr(self, name) or 'none'}" for name in changed)
 
 
-async def prove(state_dir: Path, site: Site) -> str | None:
+async def prove(state_dir: Path, node_config: NodeConfig) -> str | None:
     """Why the node must not offer `criu`. Unless something has changed, it returns at once."""
     with anyio.move_on_after(2 * _PATIENCE):
-        return await to_thread.run_sync(_prove, state_dir, site, abandon_on_cancel=True)
+        return await to_thread.run_sync(_prove, state_dir, node_config, abandon_on_cancel=True)
     return "a trial move hangs, and its job cannot be ended; the driver may need a reboot"
 
 
-def _prove(state_dir: Path, site: Site) -> str | None:
+def _prove(state_dir: Path, node_config: NodeConfig) -> str | None:
     file, scratch = state_dir / "proven.json", state_dir / "trial"
     _clear(scratch)  # The last may have failed, or lost its executor.
-    if not site.host.criu:
+    if not node_config.host.criu:
         return None
-    now = _Proven(driver=site.host.driver, kernel=platform.release(), criu=site.host.criu)
+    now = _Proven(
+        driver=node_config.host.driver, kernel=platform.release(), criu=node_config.host.criu
+    )
     was = None
     with contextlib.suppress(FileNotFoundError, ValueError):
         was = parse(_Proven, file.read_bytes(), file)
     if was == now:
         return None
     if was:
-        cards = [gpu.uuid for gpu in site.host.gpus if not refuse_dump(site.host, [gpu.uuid])]
-        free = _free_card(state_dir, cards)
+        uuids = [
+            gpu.uuid
+            for gpu in node_config.host.gpus
+            if not refuse_dump(node_config.host, [gpu.uuid])
+        ]
+        free = _free_gpu(state_dir, uuids)
         try:
-            _Trial(scratch, site, free).run()
+            _SelfTest(scratch, node_config, free).run()
         except Exception as error:
             stop_members(scratch)  # Its logs stay, for whoever looks into it.
             why = f"with {now.since(was)}, a trial move failed: {explain(error).message}"
@@ -92,17 +98,17 @@ def _prove(state_dir: Path, site: Site) -> str | None:
             return f"{why}; mend that, and restart the executor"
         _clear(scratch)
         log.info("with %s, a trial move on the %s worked", now.since(was), "GPU" if free else "CPU")
-        if cards and not free:
+        if uuids and not free:
             return None  # The next start tries again, and may find a card.
     replace(file, now.model_dump_json().encode())
     return None
 
 
-def _free_card(state_dir: Path, cards: list[str]) -> tuple[str, ...]:
+def _free_gpu(state_dir: Path, uuids: list[str]) -> tuple[str, ...]:
     records = (each.read_record() for each in member_folders(state_dir) if each.record.exists())
-    held = {card for record in records if not record.phase.gone for card in record.gpus}
-    room = inventory.gpu_free() if cards else {}
-    free = (card for card in cards if card not in held and room.get(card, 0) >= _ROOM_ON_A_CARD)
+    held = {uuid for record in records if not record.phase.gone for uuid in record.gpus}
+    room = inventory.gpu_free() if uuids else {}
+    free = (uuid for uuid in uuids if uuid not in held and room.get(uuid, 0) >= _ROOM_ON_A_GPU)
     return tuple(sorted(free, key=room.__getitem__)[-1:])
 
 
@@ -112,16 +118,18 @@ def _clear(scratch: Path) -> None:
         shutil.rmtree(scratch)
 
 
-class _Trial:
-    def __init__(self, scratch: Path, site: Site, gpus: tuple[str, ...]) -> None:
+class _SelfTest:
+    def __init__(self, scratch: Path, node_config: NodeConfig, gpus: tuple[str, ...]) -> None:
         self._scratch, self._gpus = scratch, gpus
         self._give_up = time.monotonic() + _PATIENCE
         self._serial = 0
         (scratch / "members").mkdir(parents=True)
         store = open_store(str(scratch / "store"), create=True)
-        host = site.host.model_copy(update={"store": store.id})
+        host = node_config.host.model_copy(update={"store": store.id})
         own = {"store": store.locate(""), "access": Access(), "host": host, "hidden": ()}
-        replace(site_file(scratch), site.model_copy(update=own).model_dump_json().encode())
+        replace(
+            node_config_file(scratch), node_config.model_copy(update=own).model_dump_json().encode()
+        )
         self._log = scratch / "job.log"
         owner = Owner(uid=os.geteuid(), gid=os.getegid())
         self._spec = JobSpec(
@@ -144,25 +152,25 @@ class _Trial:
     def _start(self, epoch: int, image: Image | None) -> MemberFolder:
         folder = MemberFolder(self._scratch / "members" / str(MemberId(job="trial", epoch=epoch)))
         folder.create()
-        record = Record(phase=Phase.PREPARING, gpus=self._gpus)
+        record = MemberStatus(phase=Phase.PREPARING, gpus=self._gpus)
         replace(folder.record, record.model_dump_json().encode())
-        Shims().attend(folder)
+        ShimPool().attend(folder)
         self._obey(folder, Prepare, spec=self._spec, gpus=self._gpus, image=image)
         self._obey(folder, Activate)
         return folder
 
-    def _obey(self, folder: MemberFolder, kind: type[MemberCommand], **fields: Any) -> Record:
+    def _obey(self, folder: MemberFolder, kind: type[MemberCommand], **fields: Any) -> MemberStatus:
         self._serial = serial = self._serial + 1
-        order = kind(
+        command = kind(
             node="-", incarnation="", expires=0, member=folder.member, serial=serial, **fields
         )
-        replace(folder.order_file(serial), order.model_dump_json().encode())
-        ring(folder.bell)
+        replace(folder.command_file(serial), command.model_dump_json().encode())
+        notify(folder.shim_fifo)
         return self._await(folder, lambda record: record.answered == serial)
 
-    def _await(self, folder: MemberFolder, reached: Callable[[Record], bool]) -> Record:
+    def _await(self, folder: MemberFolder, reached: Callable[[MemberStatus], bool]) -> MemberStatus:
         while True:
-            heed((record := folder.read_record()).failure)
+            raise_if((record := folder.read_record()).failure)
             if reached(record):
                 return record
             if record.phase.gone:

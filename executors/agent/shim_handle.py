@@ -12,21 +12,21 @@ from anyio import to_thread
 
 from decamp.events.commands import MemberCommand, Release, Save, Stop
 from decamp.events.model import JobSpec, NodeInfo
-from decamp.events.reports import Blame, Claim, Failure, Phase
-from decamp.executors.agent.shim_pool import Shims
+from decamp.events.reports import Failure, FailureKind, MemberDetails, Phase
+from decamp.executors.agent.shim_pool import ShimPool
 from decamp.executors.linux import cgroup
 from decamp.executors.protocol.failures import HOLD_EXPIRED, Failed
 from decamp.executors.state import state_dir
-from decamp.executors.state.member_dir import MemberFolder, Record, ring
+from decamp.executors.state.member_dir import MemberFolder, MemberStatus, notify
 
 log = logging.getLogger(__name__)
 
 _RETRY = 1.0
 
 
-class Member:
+class ShimHandle:
     def __init__(
-        self, folder: MemberFolder, record: Record, on_change: Callable[["Member"], None]
+        self, folder: MemberFolder, record: MemberStatus, on_change: Callable[["ShimHandle"], None]
     ) -> None:
         self.id = folder.member
         self.folder = folder
@@ -38,7 +38,7 @@ class Member:
         self._refused: tuple[int, Failure] | None = None
 
     @property
-    def reported(self) -> Record:
+    def reported(self) -> MemberStatus:
         """Its record, with the answer to any later command that could not be written down."""
         if self._refused and self._refused[0] > self.record.answered and not self.record.phase.gone:
             return self.record.answering(self._refused[0], failure=self._refused[1])
@@ -54,23 +54,23 @@ class Member:
             return JobSpec.model_validate_json(self.folder.spec.read_bytes())
         return None
 
-    async def order(self, command: MemberCommand) -> None:
+    async def send(self, command: MemberCommand) -> None:
         async with self._lock:
             if self.settled:
                 await self._write(_answer(self.record, command))
             else:
                 await state_dir.write(
-                    self.folder.order_file(command.serial), command.model_dump_json()
+                    self.folder.command_file(command.serial), command.model_dump_json()
                 )
-                ring(self.folder.bell)
+                notify(self.folder.shim_fifo)
 
-    async def claim(self, node: NodeInfo, last_resort: int | None) -> Claim | None:
+    async def details(self, node: NodeInfo, offline_checkpoint: int | None) -> MemberDetails | None:
         """None once it is gone."""
         if not (spec := await state_dir.read(self.folder.spec)):
             return None
-        orders, record = await to_thread.run_sync(self.folder.read_orders), self.record
-        last = orders[-1] if orders and orders[-1].serial > record.answered else None
-        return Claim(
+        commands, record = await to_thread.run_sync(self.folder.read_commands), self.record
+        last = commands[-1] if commands and commands[-1].serial > record.answered else None
+        return MemberDetails(
             node=node.name,
             incarnation=node.incarnation,
             member=self.id,
@@ -79,11 +79,11 @@ class Member:
             spec=JobSpec.model_validate_json(spec),
             gpus=record.gpus,
             saving=last.method if isinstance(last, Save) else None,
-            last_resort=last_resort,
+            offline_checkpoint=offline_checkpoint,
             lease=record.store_lease,
         )
 
-    async def follow(self, shims: Shims) -> None:
+    async def follow(self, shims: ShimPool) -> None:
         """See that a shim attends the member, and pass on its records, until it is gone."""
         while not self.settled:
             try:
@@ -92,16 +92,16 @@ class Member:
                 log.error("member %s: %s", self.id, error, extra={"uid": self.id.job})
                 await anyio.sleep(_RETRY)
 
-    async def _follow(self, shims: Shims) -> None:
-        news = os.open(self.folder.news, os.O_RDONLY | os.O_NONBLOCK)
+    async def _follow(self, shims: ShimPool) -> None:
+        agent_fifo = os.open(self.folder.agent_fifo, os.O_RDONLY | os.O_NONBLOCK)
         try:
             started = 0
             while True:
-                attended = _drain(news)  # First, so that no record of a dead shim is missed.
+                attended = _drain(agent_fifo)  # First, so that no record of a dead shim is missed.
                 if data := await state_dir.read(self.folder.record):
                     self._see(self.folder.parse_record(data))
                 if attended:
-                    await anyio.wait_readable(news)
+                    await anyio.wait_readable(agent_fifo)
                 elif self.record.phase.gone:
                     return await self._settle()
                 else:
@@ -109,9 +109,9 @@ class Member:
                     started += 1
                     await self._start_shim(shims)
         finally:
-            os.close(news)
+            os.close(agent_fifo)
 
-    async def _start_shim(self, shims: Shims) -> None:
+    async def _start_shim(self, shims: ShimPool) -> None:
         try:
             await to_thread.run_sync(shims.attend, self.folder)
         except Failed as error:
@@ -122,46 +122,46 @@ class Member:
     async def _settle(self) -> None:
         async with self._lock:
             record = self.record
-            for order in await to_thread.run_sync(self.folder.read_orders):
-                record = _answer(record, order)
+            for command in await to_thread.run_sync(self.folder.read_commands):
+                record = _answer(record, command)
             await self._write(record)
             self.settled = True
         with contextlib.suppress(OSError):
             await aiofiles.os.remove(self.folder.spec)
         with contextlib.suppress(OSError):
-            for name in await aiofiles.os.listdir(self.folder.orders):  # One may hold secrets.
-                await aiofiles.os.remove(self.folder.orders / name)
+            for name in await aiofiles.os.listdir(self.folder.commands):  # One may hold secrets.
+                await aiofiles.os.remove(self.folder.commands / name)
         await to_thread.run_sync(self.folder.discard_data)
         with anyio.move_on_after(1):
             while not cgroup.remove(self.record.cgroups):  # noqa: ASYNC110
                 await anyio.sleep(0.02)
 
-    async def _write(self, record: Record) -> None:
+    async def _write(self, record: MemberStatus) -> None:
         if record != self.record:
             await state_dir.write(self.folder.record, record.model_dump_json())
             self._see(record)
 
-    def _see(self, record: Record) -> None:
+    def _see(self, record: MemberStatus) -> None:
         was, self.record = self.record, record
         if (record.phase, record.answered) != (was.phase, was.answered):
             self._on_change(self)
 
 
-def _answer(record: Record, order: MemberCommand) -> Record:
+def _answer(record: MemberStatus, command: MemberCommand) -> MemberStatus:
     """A gone member's answer. What explains its end is kept, in case that report was lost."""
-    if order.serial <= record.answered:
+    if command.serial <= record.answered:
         return record
     if record.phase in (Phase.SAVED, Phase.BROKEN):
         image = record.image if record.phase is Phase.SAVED else None
-        return record.but(answered=order.serial, image=image)
-    if isinstance(order, Stop):
-        return record.answering(order.serial)
-    if isinstance(order, Release):
-        return record.answering(order.serial, failure=HOLD_EXPIRED)
-    verb = "be saved" if isinstance(order, Save) else "start"
+        return record.but(answered=command.serial, image=image)
+    if isinstance(command, Stop):
+        return record.answering(command.serial)
+    if isinstance(command, Release):
+        return record.answering(command.serial, failure=HOLD_EXPIRED)
+    verb = "be saved" if isinstance(command, Save) else "start"
     message = f"the job has {record.phase} here, so it cannot {verb}"
     return record.answering(
-        order.serial, failure=Failure(code="gone", message=message, blame=Blame.PASSING)
+        command.serial, failure=Failure(code="gone", message=message, kind=FailureKind.TRANSIENT)
     )
 
 

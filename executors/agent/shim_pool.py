@@ -13,10 +13,10 @@ from decamp.events.commands import Stop
 from decamp.executors.linux import cgroup
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.shim import standby
-from decamp.executors.state.member_dir import MemberFolder, member_folders, private, replace, ring
+from decamp.executors.state.member_dir import MemberFolder, member_folders, notify, private, replace
 
 
-class Shims:
+class ShimPool:
     """Keeps one shim in reserve, since Python's start would otherwise lie inside a move's pause."""
 
     def __init__(self) -> None:
@@ -70,9 +70,9 @@ def stop_members(state_dir: Path) -> None:
     for folder in folders:
         # Serial 0 answers nothing that the engine asked.
         stop = Stop(node="-", incarnation="", expires=0, member=folder.member, serial=0)
-        replace(folder.orders / "stop.json", stop.model_dump_json().encode())
-        ring(folder.bell)
-    shims = Shims()
+        replace(folder.commands / "stop.json", stop.model_dump_json().encode())
+        notify(folder.shim_fifo)
+    shims = ShimPool()
     for folder in folders:
         while True:
             with open(folder.lock, "ab", opener=private) as lock:

@@ -6,18 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 
 from decamp.events.commands import (
-    NOTE,
+    SPEC_NUMBER,
     CheckLease,
     Find,
-    JobErrand,
-    Note,
+    JobStoreCommand,
+    ListImages,
+    ListJobs,
     Prune,
-    Recall,
-    Survey,
+    PutSpec,
     Verify,
 )
 from decamp.events.model import Image, JobSpec, Lease
-from decamp.events.reports import Blame, ErrandReport, Failure, Holdings, LeaseReport
+from decamp.events.reports import Failure, FailureKind, JobList, LeaseReport, StoreReport
 from decamp.executors.images import ImageError, layout, leases, spec_backup, transfer
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import Access, Store, open_store
@@ -25,7 +25,9 @@ from decamp.executors.images.store import Access, Store, open_store
 log = logging.getLogger(__name__)
 
 
-def run_errand(location: str, errand: JobErrand, access: Access | None = None) -> ErrandReport:
+def run_store_command(
+    location: str, command: JobStoreCommand, access: Access | None = None
+) -> StoreReport:
     """Blocks until it is done. A report with a `failure` says nothing about any image."""
     found: list[Image] = []
     damaged: dict[int, Failure] = {}
@@ -33,30 +35,30 @@ def run_errand(location: str, errand: JobErrand, access: Access | None = None) -
     held: list[Lease] = []
     failure = spec = None
     try:
-        store = open_store(location, access, expect=errand.store)
-        match errand:
+        store = open_store(location, access, expect=command.store)
+        match command:
             case Find():
-                numbers = {errand.checkpoint, errand.also}
-                found = _find(store, errand.job, damaged, lambda number: number in numbers)
-            case Recall():
-                found = _find(store, errand.job, damaged, lambda _: True)
+                numbers = {command.checkpoint, command.also}
+                found = _find(store, command.job, damaged, lambda number: number in numbers)
+            case ListImages():
+                found = _find(store, command.job, damaged, lambda _: True)
                 spec = _recall(store, found, created, damaged)
-                found = [image for image in found if image.checkpoint != NOTE]
-                held = leases.read_all(store, errand.job)
-            case Note():
-                spec_backup.write(store, errand.job, errand.spec)
+                found = [image for image in found if image.checkpoint != SPEC_NUMBER]
+                held = leases.read_all(store, command.job)
+            case PutSpec():
+                spec_backup.write(store, command.job, command.spec)
             case Verify():
-                _verify(store, errand, damaged)
+                _verify(store, command, damaged)
             case Prune():
-                prune(store, errand.job, errand.through, errand.keep)
-                leases.remove(store, errand.job, errand.leases)
+                prune(store, command.job, command.through, command.keep)
+                leases.remove(store, command.job, command.leases)
     except ImageError as error:
         failure, damaged = error.failure, {}
-    return ErrandReport(
-        node=errand.node,
-        incarnation=errand.incarnation,
-        job=errand.job,
-        serial=errand.serial,
+    return StoreReport(
+        node=command.node,
+        incarnation=command.incarnation,
+        job=command.job,
+        serial=command.serial,
         failure=failure,
         found=tuple(found),
         damaged=damaged,
@@ -90,7 +92,7 @@ def run_lease_check(location: str, check: CheckLease, access: Access) -> LeaseRe
     )
 
 
-def run_survey(location: str, survey: Survey, access: Access | None = None) -> Holdings:
+def list_jobs(location: str, survey: ListJobs, access: Access | None = None) -> JobList:
     jobs: list[str] = []
     failure = None
     try:
@@ -98,7 +100,7 @@ def run_survey(location: str, survey: Survey, access: Access | None = None) -> H
         jobs = sorted(set(filter(None, map(layout.job_of, store.list(layout.JOBS)))))
     except ImageError as error:
         failure = error.failure
-    return Holdings(
+    return JobList(
         node=survey.node,
         incarnation=survey.incarnation,
         ticket=survey.ticket,
@@ -128,12 +130,12 @@ def _recall(
         with _noting_damage(damaged, image.checkpoint):
             manifest = transfer.read_manifest(store, image)
             created[image.checkpoint] = manifest.created
-            spec = spec_backup.read(store, manifest) if image.checkpoint == NOTE else spec
+            spec = spec_backup.read(store, manifest) if image.checkpoint == SPEC_NUMBER else spec
     return spec
 
 
-def _verify(store: Store, errand: Verify, damaged: dict[int, Failure]) -> None:
-    for image in errand.images:
+def _verify(store: Store, command: Verify, damaged: dict[int, Failure]) -> None:
+    for image in command.images:
         with _noting_damage(damaged, image.checkpoint):
             transfer.verify(store, transfer.read_manifest(store, image))
 
@@ -143,6 +145,6 @@ def _noting_damage(damaged: dict[int, Failure], checkpoint: int) -> Iterator[Non
     try:
         yield
     except ImageError as error:
-        if error.failure.blame is not Blame.IMAGE:
+        if error.failure.kind is not FailureKind.IMAGE:
             raise
         damaged.setdefault(checkpoint, error.failure)

@@ -5,52 +5,52 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from decamp.events.commands import CheckLease, Drill, JobErrand, Prefetch, Survey
+from decamp.events.commands import CheckLease, Drill, JobStoreCommand, ListJobs, Prefetch
 from decamp.executors.agent.drill import run_drill
 from decamp.executors.agent.node import Node
 from decamp.executors.agent.prefetch import prefetch
-from decamp.executors.agent.store_tasks import run_errand, run_lease_check, run_survey
-from decamp.executors.agent.transport import Link
+from decamp.executors.agent.store_tasks import list_jobs, run_lease_check, run_store_command
+from decamp.executors.agent.transport import Transport
 
 _ERRANDS_AT_ONCE = 4
 
 
-class Porter:
-    def __init__(self, node: Node, link: Link) -> None:
+class StoreWorker:
+    def __init__(self, node: Node, transport: Transport) -> None:
         self._node = node
-        self._link = link
+        self._transport = transport
         self._under_way: set[tuple[str, str, int]] = set()
         self._threads = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
         self._checks = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
         """Apart, since a recovery must not wait behind a verification."""
 
-    async def survey(self, survey: Survey) -> None:
-        site = self._node.site
+    async def survey(self, survey: ListJobs) -> None:
+        node_config = self._node.node_config
         held = await to_thread.run_sync(
-            run_survey, site.store, survey, site.access, abandon_on_cancel=True
+            list_jobs, node_config.store, survey, node_config.access, abandon_on_cancel=True
         )
-        self._link.post(Survey, held)
+        self._transport.post(ListJobs, held)
 
     async def check_lease(self, check: CheckLease) -> None:
-        site = self._node.site
-        work = partial(run_lease_check, site.store, check, site.access)
+        node_config = self._node.node_config
+        work = partial(run_lease_check, node_config.store, check, node_config.access)
         if report := await to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._checks):
-            self._link.post((CheckLease, check.job, check.lease), report)
+            self._transport.post((CheckLease, check.job, check.lease), report)
 
     async def prefetch(self, hint: Prefetch) -> None:
         # On a link that the nodes share, it would slow the save that races the deadline.
         if not self._node.info.store_bandwidth:
-            await prefetch(self._node.site, hint)
+            await prefetch(self._node.node_config, hint)
 
-    async def run(self, errand: JobErrand) -> None:
-        if (key := (errand.type, errand.job, errand.serial)) in self._under_way:
+    async def run(self, command: JobStoreCommand) -> None:
+        if (key := (command.type, command.job, command.serial)) in self._under_way:
             return
         self._under_way.add(key)
-        site = self._node.site
-        if isinstance(errand, Drill):
-            report = await run_drill(self._node.state_dir, site, errand)
+        node_config = self._node.node_config
+        if isinstance(command, Drill):
+            report = await run_drill(self._node.state_dir, node_config, command)
         else:
-            work = partial(run_errand, site.store, errand, site.access)
+            work = partial(run_store_command, node_config.store, command, node_config.access)
             report = await to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
         self._under_way.remove(key)
-        self._link.post(key, report)
+        self._transport.post(key, report)

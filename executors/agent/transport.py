@@ -23,11 +23,11 @@ _HEARD: TypeAdapter[Command | ReadLog] = TypeAdapter(
 )
 
 
-class Link(Protocol):
+class Transport(Protocol):
     def open(
-        self, introduce: Callable[[], None]
+        self, announce: Callable[[], None]
     ) -> contextlib.AbstractAsyncContextManager[AsyncIterator[Command]]:
-        """Yield the commands, deliver reports meanwhile, and call `introduce` after an outage."""
+        """Yield the commands, deliver reports meanwhile, and call `announce` after an outage."""
 
     def post(self, topic: Hashable, report: Report) -> None:
         """Reports arrive in order. One replaces any on its topic that is still waiting."""
@@ -42,7 +42,7 @@ class Link(Protocol):
         """It may be lost."""
 
 
-class NatsLink:
+class NatsTransport:
     """The engine's stream may be out of reach, or not yet exist."""
 
     def __init__(
@@ -57,9 +57,9 @@ class NatsLink:
         self._heard = anyio.Event()
 
     @contextlib.asynccontextmanager
-    async def open(self, introduce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
+    async def open(self, announce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
         bus = self._bus
-        bus.on_reconnect.append(introduce)
+        bus.on_reconnect.append(announce)
         try:
             async with (
                 bus.subscribe(bus.subjects.of("command", self._node)) as messages,
@@ -70,7 +70,7 @@ class NatsLink:
                 yield commands
                 tasks.cancel_scope.cancel()
         finally:
-            bus.on_reconnect.remove(introduce)
+            bus.on_reconnect.remove(announce)
 
     def post(self, topic: Hashable, report: Report) -> None:
         payload = report.model_dump_json().encode()

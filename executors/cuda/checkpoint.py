@@ -13,7 +13,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.cuda import cuda_threads, gpu_devices
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import processes
@@ -114,7 +114,7 @@ class Cuda:
             yield
 
     @contextlib.contextmanager
-    def hastened(self) -> Iterator[None]:
+    def with_huge_pages(self) -> Iterator[None]:
         """Meanwhile, the processes last found get their staging buffers quickly."""
         tracers = [
             subprocess.Popen(
@@ -152,7 +152,7 @@ class Cuda:
         self.held = [pid for pid in pids if pid not in locks or not locks[pid].code]
         if any(lock.code == _NOT_READY for lock in locks.values()):
             message = f"the job's GPU work did not come to rest within {LOCK_TIMEOUT:g}s"
-            raise Failed("lock_timeout", message, Blame.PASSING)
+            raise Failed("lock_timeout", message, FailureKind.TRANSIENT)
         _require(locks, "lock_failed", "lock")
         gpu_devices.holders(pids)  # Marked now, since their children's copies outlast the suspend.
         self._locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
@@ -224,4 +224,4 @@ def _require(results: Mapping[int, _Result], code: str, verb: str) -> None:
         if result.code:
             message = f"the driver could not {verb} process {pid}: {result.text} ({result.code})"
             passing = result.code == _OUT_OF_MEMORY or (code in _OF_A_SAVE and _is_exiting(pid))
-            raise Failed(code, message, Blame.PASSING if passing else Blame.NODE)
+            raise Failed(code, message, FailureKind.TRANSIENT if passing else FailureKind.NODE)

@@ -33,8 +33,8 @@ def _argument(request: dict[str, Any]) -> Any:
         case "Lock":
             return _LockArguments(timeout_ms=round(request["timeout"] * 1000))
         case "Restore" if pairs := request["map"]:
-            cards = (card.removeprefix("GPU-") for pair in pairs.items() for card in pair)
-            return _RestoreArguments(b"".join(uuid.UUID(card).bytes for card in cards), len(pairs))
+            gpus = (gpu.removeprefix("GPU-") for pair in pairs.items() for gpu in pair)
+            return _RestoreArguments(b"".join(uuid.UUID(gpu).bytes for gpu in gpus), len(pairs))
     return ctypes.create_string_buffer(64)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from decamp.events.model import JobSpec
-from decamp.events.unsupported import Obstacle
+from decamp.events.unsupported import UnsupportedFeature
 from decamp.executors.cuda import cuda_threads
 from decamp.executors.linux import inventory, processes
 
@@ -47,12 +47,14 @@ def _as_rank(pid: int) -> Rank | None:
     return Rank(pid, connected, has_peers=any(numbers) or any(size > 1 for size in sizes))
 
 
-def obstacle(spec: JobSpec, ranks: Sequence[Rank], *, after_hook: bool) -> Obstacle | None:
+def obstacle(
+    spec: JobSpec, ranks: Sequence[Rank], *, after_hook: bool
+) -> UnsupportedFeature | None:
     """Why these ranks of one member must not be suspended.
 
     A `pre_stop` hook is trusted to destroy the communicators, until it has run and they remain.
     """
-    if share_a_card(spec, ranks):
+    if share_a_gpu(spec, ranks):
         return "nccl_shared_card"
     if not _are_several(spec, ranks) or spec.profile == "dumpable":
         return None
@@ -61,7 +63,7 @@ def obstacle(spec: JobSpec, ranks: Sequence[Rank], *, after_hook: bool) -> Obsta
     return "nccl_p2p"
 
 
-def share_a_card(spec: JobSpec, ranks: Sequence[Rank]) -> bool:
+def share_a_gpu(spec: JobSpec, ranks: Sequence[Rank]) -> bool:
     """Whether these ranks, with any other member's on their cards, outnumber the cards in use.
 
     Only a count tells, since a rank often has an idle context on its neighbour's card too.
@@ -70,9 +72,9 @@ def share_a_card(spec: JobSpec, ranks: Sequence[Rank]) -> bool:
         return False
     if len(ranks) > spec.gpus:
         return True
-    cards_of = inventory.cards_by_pid()
-    used = {card for rank in ranks for card in cards_of.get(rank.pid, ())}
-    return len(find_ranks(pid for pid, cards in cards_of.items() if cards <= used)) > len(used)
+    gpus_of = inventory.gpus_by_pid()
+    used = {uuid for rank in ranks for uuid in gpus_of.get(rank.pid, ())}
+    return len(find_ranks(pid for pid, uuids in gpus_of.items() if uuids <= used)) > len(used)
 
 
 def have_peers(ranks: Sequence[Rank]) -> bool:

@@ -16,7 +16,7 @@ from decamp.events.model import MemberId
 from decamp.executors.files.index import Entry, Json, Run
 from decamp.executors.images import ImageError, chunks, layout
 from decamp.executors.images.store import Store, open_store
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 
 log = logging.getLogger(__name__)
 
@@ -121,8 +121,15 @@ class Recorder:
     A file's first change is stored at once. While new files keep coming, they go in batches.
     """
 
-    def __init__(self, site: Site, member: MemberId, run: Run, untracked: list[str]) -> None:
-        self._site, self._member, self._run, self._untracked = site, member, run, untracked
+    def __init__(
+        self, node_config: NodeConfig, member: MemberId, run: Run, untracked: list[str]
+    ) -> None:
+        self._node_config, self._member, self._run, self._untracked = (
+            node_config,
+            member,
+            run,
+            untracked,
+        )
         self._changed = threading.Condition()
         self._serial: int | None = None
         self._number = 0
@@ -215,10 +222,12 @@ class Recorder:
         gap: tuple[int, int] | None,
         ended: bool,
     ) -> bool:
-        site, run, now_ns = self._site, self._run, time.time_ns()
+        node_config, run, now_ns = self._node_config, self._run, time.time_ns()
         run = replace(run, volumes=dict(run.volumes), until_ns=now_ns + REPEAT_NS)
         try:
-            store = self._store or open_store(site.store, site.access, expect=site.host.store)
+            store = self._store or open_store(
+                node_config.store, node_config.access, expect=node_config.host.store
+            )
             for name, changes in sorted(segments.items()):
                 segment = Segment(run, self._member.rank, True, changes, None, self._untracked[:])
                 if name == max(segments):

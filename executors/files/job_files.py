@@ -11,7 +11,7 @@ from pathlib import Path
 
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.files import changes, contents, log, retention
 from decamp.executors.files.changes import Change, Segment
 from decamp.executors.files.declared import Declared
@@ -28,22 +28,31 @@ from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
 from decamp.executors.linux import as_user
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.state.member_dir import MemberFolder, Site
+from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 
 STREAMS = (contents.FOLDER, log.STREAM)
 """Their names in an image."""
 
 _NAMED, _FOLDERS_NAMED = 5, 10
 _WITHDRAW_PATIENCE = 2.0
-_PASSING = (errno.EBUSY, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+_TRANSIENT = (errno.EBUSY, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
 class JobFiles:
     def __init__(
-        self, folder: MemberFolder, order: Prepare, site: Site, mounts: Mounts | None = None
+        self,
+        folder: MemberFolder,
+        command: Prepare,
+        node_config: NodeConfig,
+        mounts: Mounts | None = None,
     ) -> None:
         """`mounts` are the node's own, for a process that no longer sees them."""
-        self._folder, self._order, self._site, self._spec = folder, order, site, order.spec
+        self._folder, self._prepare, self._node_config, self._spec = (
+            folder,
+            command,
+            node_config,
+            command.spec,
+        )
         self._tracker: Tracker | None = None
         self._inherited = Index()
         self._index: Index | None = None
@@ -63,7 +72,7 @@ class JobFiles:
 
     def knows_who_wrote(self, directory: str) -> bool:
         """Whether the saved run, and every later one, has tracked its writes in this directory."""
-        later = (it.run for it in self._runs_since() if it.rank == self._order.member.rank)
+        later = (it.run for it in self._runs_since() if it.rank == self._prepare.member.rank)
         runs = [self._index.runs[-1], *later] if self._index else []
         return bool(runs) and all(directory in run.directories for run in runs)
 
@@ -89,7 +98,7 @@ class JobFiles:
         index.runs[-1].moved_on = manifest.final or target.purpose != "run"
         history = History(index, later, target)
         plan = self.plan = Planner(history, declared, target).plan()
-        if plan.problems and not self._order.accept_files:
+        if plan.problems and not self._prepare.accept_files:
             raise self._refusal(_sentences(plan.problems))
         self._inherited = _inherit(index, later, plan, target)
         last_ran = max(run.epoch for run in (index.runs[-1], *(it.run for it in later if it.ran)))
@@ -137,7 +146,7 @@ class JobFiles:
         inherited, self._inherited = self._inherited, Index()
         scope = self._scope(elsewhere, directories)
         self._tracker = Tracker(
-            self._folder, self._order, self._site, scope, inherited, self._asides
+            self._folder, self._prepare, self._node_config, scope, inherited, self._asides
         )
 
     def start(self, init: int | None) -> None:
@@ -163,17 +172,21 @@ class JobFiles:
             self._tracker.finish()
 
     def _scope(self, elsewhere: Iterable[Path | str], directories: Iterable[str]) -> Scope:
-        return Scope(self._spec, (*elsewhere, *self._site.hidden, *self._site.spared), directories)
+        return Scope(
+            self._spec,
+            (*elsewhere, *self._node_config.hidden, *self._node_config.spared),
+            directories,
+        )
 
     def _purpose(self, manifest: Manifest) -> Purpose:
-        if self._site.drill:
+        if self._node_config.drill:
             return "drill"
-        return "run" if manifest.job == self._order.member.job else "replica"
+        return "run" if manifest.job == self._prepare.member.job else "replica"
 
     def _target(self, manifest: Manifest, scope: Scope) -> Target:
         return Target(
-            node=self._order.node,
-            rank=self._order.member.rank,
+            node=self._prepare.node,
+            rank=self._prepare.member.rank,
             owner=self._spec.owner,
             mounts=self._mounts or Mounts(),
             scope=scope,
@@ -188,27 +201,27 @@ class JobFiles:
         try:
             return changes.read(store, manifest)
         except changes.Unreadable as error:
-            if self._order.accept_files:
+            if self._prepare.accept_files:
                 return []
             cause = f"the record of what it wrote after its checkpoint, {error}, is damaged"
             raise self._refusal([cause]) from None
 
     def _this_run(self, mounts: Mounts, written: Collection[str] = ()) -> Segment:
         """If it says no more, a later run must still know that it may have run, and what it did."""
-        order, plan = self._order, self.plan
+        command, plan = self._prepare, self.plan
         used = {mounts.at(path) for path in (*written, *(each.path for each in plan.make))}
-        run = Run(order.member.epoch, order.node, {it.point: it.volume for it in used})
+        run = Run(command.member.epoch, command.node, {it.point: it.volume for it in used})
         run.until_ns = max((each.mtime_ns for each in plan.make), default=0)
         run.asides = self._asides
-        if self._index and self._site.sandboxed:
+        if self._index and self._node_config.sandboxed:
             run.directories = self._index.runs[-1].directories
         # A newer image has these files as they were before this restore took them back.
         own = (each for each in plan.set_aside if each.path not in plan.of_others)
         taken_back = [Change(it.path, it.mtime_ns, 0, it.size, by_job=True) for it in own]
-        return Segment(run, order.member.rank, False, taken_back, stored_ns=time.time_ns())
+        return Segment(run, command.member.rank, False, taken_back, stored_ns=time.time_ns())
 
     def _announce(self, store: Store, segment: Segment) -> None:
-        changes.write(store, self._order.member, self._order.serial, 0, segment)
+        changes.write(store, self._prepare.member, self._prepare.serial, 0, segment)
         self._announced = store, segment
 
     def _not_ours_to_remove(self, history: History, folders: Iterable[str]) -> set[str]:
@@ -258,8 +271,8 @@ class JobFiles:
 
     def _refusal(self, causes: list[str]) -> Failed:
         remedy = "put that right, or go on regardless with `decamp resume --accept-files`"
-        said = causes if self._site.drill else [*causes, remedy]  # A drill's job still runs.
-        return Failed("files_changed", "; ".join(said), Blame.CHANGED)
+        said = causes if self._node_config.drill else [*causes, remedy]  # A drill's job still runs.
+        return Failed("files_changed", "; ".join(said), FailureKind.CHANGED)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -268,8 +281,8 @@ class JobFiles:
         except OSError as error:
             path, user = error.filename2 or error.filename or "its files", self._spec.owner.uid
             message = f"user {user} cannot put {path} in place on this node: {error.strerror}"
-            blame = Blame.PASSING if error.errno in _PASSING else Blame.CHANGED
-            raise Failed("files_changed", message, blame) from error
+            kind = FailureKind.TRANSIENT if error.errno in _TRANSIENT else FailureKind.CHANGED
+            raise Failed("files_changed", message, kind) from error
 
 
 def _inherit(index: Index, later: list[Segment], plan: Plan, target: Target) -> Index:

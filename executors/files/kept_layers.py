@@ -18,7 +18,7 @@ from decamp.executors.images import threads
 from decamp.executors.isolation import sandbox
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.state import reserve
-from decamp.executors.state.member_dir import MemberFolder, Record, discard
+from decamp.executors.state.member_dir import MemberFolder, MemberStatus, discard
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _LAYERS = "layers"
 _LOG_PATIENCE = 5.0
 
 
-def keep(folder: MemberFolder, last: Record, ending: Phase) -> None:
+def keep(folder: MemberFolder, last: MemberStatus, ending: Phase) -> None:
     """The member's processes are gone. `last` is its record from before that."""
     ran = ending is Phase.EXITED or last.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
     saved = ending is Phase.SAVED or (last.image and last.image.final)
@@ -40,7 +40,7 @@ def keep(folder: MemberFolder, last: Record, ending: Phase) -> None:
         if kept := _keep(folder, spec.owner):
             where = f"{kept} on {os.uname().nodename}"
             line = f"decamp: what the container wrote is kept for a week in {where}\n"
-            wait([threads.aside(lambda: _append_to_log(spec, line))], _LOG_PATIENCE)
+            wait([threads.run_detached(lambda: _append_to_log(spec, line))], _LOG_PATIENCE)
     except (OSError, ValueError) as error:
         log.error("the container's layer cannot be kept: %s", error)
 

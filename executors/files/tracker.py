@@ -22,7 +22,7 @@ from decamp.executors.files.watcher import Activity, Watcher
 from decamp.executors.images.transfer import Upload
 from decamp.executors.linux import as_user, processes
 from decamp.executors.protocol.failures import printable
-from decamp.executors.state.member_dir import FileUsage, MemberFolder, Site
+from decamp.executors.state.member_dir import FileUsage, MemberFolder, NodeConfig
 
 _BATCH_FOR = 0.05
 """Events that wait this long are merged, and reading them does not wake us for each."""
@@ -53,25 +53,25 @@ class Tracker:
     def __init__(
         self,
         folder: MemberFolder,
-        order: Prepare,
-        site: Site,
+        command: Prepare,
+        node_config: NodeConfig,
         paths: Scope,
         earlier: Index,
         asides: list[Aside],
     ) -> None:
         """`earlier` has the files that the job had written before this run."""
-        self._folder, self._order, self.scope = folder, order, paths
-        self._owner, self._epoch = order.spec.owner, order.member.epoch
+        self._folder, self._prepare, self.scope = folder, command, paths
+        self._owner, self._epoch = command.spec.owner, command.member.epoch
         self._lock = threading.Lock()
         self._watcher = Watcher(paths, self._owner)
-        self._baseline = Baseline(order.spec, paths)
+        self._baseline = Baseline(command.spec, paths)
         self._baseline.just_written = self._watcher.just_written
         self._snapshot = Snapshot(paths, self._owner, earlier.entries)
         tracked = [] if self._watcher.failure else paths.directories
-        self._run = Run(self._epoch, order.node, {}, directories=tracked, asides=asides)
+        self._run = Run(self._epoch, command.node, {}, directories=tracked, asides=asides)
         self._runs = earlier.runs[-_RUNS_REMEMBERED:]
         self._untracked = list(earlier.untracked)
-        self._recorder = Recorder(site, order.member, self._run, self._untracked)
+        self._recorder = Recorder(node_config, command.member, self._run, self._untracked)
         self._written: dict[str, _Written] = {}
         self._declared = 0
         """How many of these lie in declared directories."""
@@ -92,10 +92,10 @@ class Tracker:
             if entry.written_in and paths.covers(entry.path):
                 self._account(self._add(entry.path, entry.written_in), entry)
         self._refresh_baseline()
-        if order.image:
+        if command.image:
             self._watch_removals(earlier.entries)
         # A job that starts anew on its own save reads its files in order to go on from them.
-        if order.image and order.image.method == "criu":
+        if command.image and command.image.method == "criu":
             self._watch_reads(earlier.entries, {it.path for it in earlier.entries if it.has_copy})
 
     @property
@@ -106,8 +106,8 @@ class Tracker:
         """The job's first process is there. It may have begun to write."""
         self._watcher.attach(init)
         self._note_volume(self.scope.log)  # Of all its files, this is the likeliest to last.
-        if self._order.image:
-            self._recorder.begin(self._order.serial, first=1)  # The restore has stored one.
+        if self._prepare.image:
+            self._recorder.begin(self._prepare.serial, first=1)  # The restore has stored one.
             self._recorder.announce()
         self._report()
         threading.Thread(target=self._follow, args=[init], daemon=True).start()
@@ -147,7 +147,7 @@ class Tracker:
         def last_look() -> None:
             with self._lock:
                 self._catch_up(thorough=True)
-            if not self._folder.pledge.exists():  # A final image says as much.
+            if not self._folder.commit_intent.exists():  # A final image says as much.
                 self._recorder.end()
             self._recorder.flush(_FINISH_PATIENCE)
 
@@ -197,7 +197,7 @@ class Tracker:
 
     def _held_by(self, pids: Sequence[int]) -> dict[str, Use]:
         uses = held.find(pids, self.mounts, self.scope)
-        if self._order.spec.bundle:  # What a container only reads is its bundle's to provide.
+        if self._prepare.spec.bundle:  # What a container only reads is its bundle's to provide.
             return {
                 path: use
                 for path, use in uses.items()
@@ -277,8 +277,8 @@ class Tracker:
                 self._note_folder(parent(path))
             own_folder = parent(path) in self._written
             before = self._baseline.before(now, self.mounts, events, own_folder=own_folder)
-            untold = now.kind in ("absent", "unknown") and path not in self._baseline
-            if untold or not self._has_room(path):
+            unpublished = now.kind in ("absent", "unknown") and path not in self._baseline
+            if unpublished or not self._has_room(path):
                 return
             written = self._add(path, self._epoch)
             if self._may_have_been_read(before):

@@ -10,10 +10,10 @@ import zstandard
 
 from decamp.events.manifest import Chunk, hash_of
 from decamp.executors.images import encryption
-from decamp.executors.images.compression import Compressor, Pace
+from decamp.executors.images.compression import Compressor, Throughput
 from decamp.executors.images.encryption import Key
 from decamp.executors.images.errors import ImageError, damaged
-from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.prefetch_cache import PrefetchCache
 from decamp.executors.images.store import Store
 
 SIZE = 4 * 1024**2
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
 class Packer:
     def __init__(
-        self, store: Store, secret: Key | None, pace: Pace, held: Mapping[str, Chunk]
+        self, store: Store, secret: Key | None, pace: Throughput, held: Mapping[str, Chunk]
     ) -> None:
         """`held` has the chunks that may be shared, by hash."""
         self._store = store
@@ -71,10 +71,10 @@ class Packer:
 
 class Unpacker:
     def __init__(
-        self, store: Store, shelf: Shelf | None, secrets: Mapping[str, Key], largest: int
+        self, store: Store, cache: PrefetchCache | None, secrets: Mapping[str, Key], largest: int
     ) -> None:
         self._store = store
-        self._shelf = shelf
+        self._cache = cache
         self._secrets = secrets
         self._decompressor = zstandard.ZstdDecompressor()
         self._stored, self._decrypted, self._plain = (new_buffer(largest) for _ in range(3))
@@ -84,7 +84,7 @@ class Unpacker:
         if chunk.key is None:
             return None
         buffer = self._stored[: chunk.size + encryption.OVERHEAD + 1]
-        if self._shelf and (early := self._shelf.take(chunk.key, buffer)):
+        if self._cache and (early := self._cache.take(chunk.key, buffer)):
             with contextlib.suppress(ImageError):  # It may have been fetched half written.
                 return self._open(chunk, chunk.key, early)
         return self._open(chunk, chunk.key, self._store.get_into(chunk.key, buffer))

@@ -20,7 +20,7 @@ _SMALLEST_TELLING = 256 * 1024
 _MEMORY = 0.9
 
 
-class Pace:
+class Throughput:
     """What a byte costs one of an upload's threads, by its latest writes."""
 
     def __init__(self, threads: int) -> None:
@@ -42,7 +42,7 @@ class Pace:
 class Compressor:
     """For one thread."""
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Throughput) -> None:
         self._pace = pace
         self._levels = [zstandard.ZstdCompressor(level=level) for level in _LEVELS]
 

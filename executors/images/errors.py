@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 
 Code = Literal[
     "store_unavailable",
@@ -15,10 +15,10 @@ Code = Literal[
     "folder_unreadable",
     "folder_unwritable",
 ]
-_BLAME: dict[Code, Blame] = {
-    "store_unavailable": Blame.PASSING,
-    "image_missing": Blame.IMAGE,
-    "image_damaged": Blame.IMAGE,
+_KINDS: dict[Code, FailureKind] = {
+    "store_unavailable": FailureKind.TRANSIENT,
+    "image_missing": FailureKind.IMAGE,
+    "image_damaged": FailureKind.IMAGE,
 }
 _REPLACE = "put it back from a backup, or use another checkpoint"
 
@@ -30,7 +30,7 @@ class ImageError(Exception):
         # A path need not be UTF-8, but the report that carries this must be.
         message = message.encode(errors="backslashreplace").decode()
         super().__init__(code, message)
-        self.failure = Failure(code=code, message=message, blame=_BLAME.get(code, Blame.NODE))
+        self.failure = Failure(code=code, message=message, kind=_KINDS.get(code, FailureKind.NODE))
 
     def __str__(self) -> str:
         return self.failure.message

@@ -33,9 +33,9 @@ def acquire(store: Store, lease: Lease, ended: Collection[str]) -> list[Lease]:
     _write(store, _Stored(lease=lease))
     others = [name for name in _of_rank(store, lease) if name != lease.name]
     found = (_read(store, job, name) for name in others if name not in ended)
-    rivals = [each.lease for each in found if each]
-    remove(store, job, [lease.name] if rivals else others)
-    return rivals
+    other_leases = [each.lease for each in found if each]
+    remove(store, job, [lease.name] if other_leases else others)
+    return other_leases
 
 
 def renew(store: Store, lease: Lease) -> Status:

@@ -12,7 +12,7 @@ _LEFT_FREE = 0.1
 """Of the disk, which the executor's state and the jobs need more."""
 
 
-class Shelf:
+class PrefetchCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -7,7 +7,7 @@ and it learns what is shared from every manifest in the store, and not from the 
 import logging
 from collections.abc import Collection
 
-from decamp.events.commands import NOTE
+from decamp.events.commands import SPEC_NUMBER
 from decamp.executors.images import layout, manifests
 from decamp.executors.images.errors import ImageError, unavailable
 from decamp.executors.images.store import Store
@@ -28,13 +28,13 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
         and checkpoint not in keep
     }
     # A manifest promises its chunks, so it must be gone for good before any of them is.
-    promises = _manifests(doomed)
-    store.delete(*promises)
-    for checkpoint in {doomed[key] for key in promises}:
+    safety = _manifests(doomed)
+    store.delete(*safety)
+    for checkpoint in {doomed[key] for key in safety}:
         store.sync(layout.checkpoint_folder(job, checkpoint))
     store.sync(folder)
-    store.delete(*_outdated_changes(listed, min({*keep, through + 1} - {NOTE})))
-    if not (rest := doomed.keys() - promises):
+    store.delete(*_outdated_changes(listed, min({*keep, through + 1} - {SPEC_NUMBER})))
+    if not (rest := doomed.keys() - safety):
         return
     try:
         needed = _needed(store, folder)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from decamp.events.commands import NOTE
+from decamp.events.commands import SPEC_NUMBER
 from decamp.events.manifest import Manifest
 from decamp.events.model import Host, JobSpec, Origin
 from decamp.executors.images import transfer
@@ -18,10 +18,10 @@ _FILE = "spec.json"
 def write(store: Store, job: str, spec: JobSpec) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _FILE).write_text(spec.model_dump_json())
-        streams = transfer.upload(store, job, NOTE, 0, Path(folder))
+        streams = transfer.upload(store, job, SPEC_NUMBER, 0, Path(folder))
     manifest = Manifest(
         job=job,
-        checkpoint=NOTE,
+        checkpoint=SPEC_NUMBER,
         method="application",
         final=False,
         created=time.time(),

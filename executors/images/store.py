@@ -17,7 +17,7 @@ from decamp.executors.images import bucket_config, threads
 from decamp.executors.images.directory import DirectoryStore
 from decamp.executors.images.encryption import Keyring
 from decamp.executors.images.errors import ImageError, unavailable
-from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.prefetch_cache import PrefetchCache
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Access(Model):
     """A store that answers nothing for this long is unavailable."""
     variables: dict[str, str] | None = Field(default=None, repr=False)
     """An object store's settings and credentials, in place of those the process began with."""
-    shelf: Path | None = None
+    cache: Path | None = Field(default=None, alias="shelf")
     """A private folder on this node, for chunks that are fetched ahead of their restore."""
 
 
@@ -78,7 +78,7 @@ class Store:
         """The same by whatever path the store is reached."""
         self.threads = self._backend.threads
         """How many chunks to move at once."""
-        self.shelf = Shelf(access.shelf) if access.shelf and self._backend.remote else None
+        self.cache = PrefetchCache(access.cache) if access.cache and self._backend.remote else None
 
     def check(self) -> None:
         """Prove with a real write that a save could begin."""
@@ -112,7 +112,7 @@ class Store:
     def discard(self, keys: Sequence[str]) -> None:
         """Try to delete, without keeping the caller long. What stays is left to pruning."""
         with contextlib.suppress(ImageError, TimeoutError):
-            threads.aside(partial(self.delete, *keys)).result(_DISCARD_TIMEOUT)
+            threads.run_detached(partial(self.delete, *keys)).result(_DISCARD_TIMEOUT)
 
     def list(self, folder: str) -> list[str]:
         """Every key below `folder`, at any depth, sorted. Unfinished writes are among them."""
@@ -129,7 +129,7 @@ class Store:
         """Wait for as long as the store answers anyone, so that a slow one is not given up."""
         if not self._silent:
             asked = time.monotonic()
-            future = threads.aside(operation)
+            future = threads.run_detached(operation)
             future.add_done_callback(self._heard)
             while (left := max(asked, self._answered) + self._timeout - time.monotonic()) > 0:
                 with contextlib.suppress(TimeoutError):

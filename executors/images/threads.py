@@ -52,7 +52,7 @@ def share_out(tasks: Iterator[T], workers: list[Callable[[T], None]]) -> None:
         raise errors[0]
 
 
-def aside(call: Callable[[], T]) -> Future[T]:
+def run_detached(call: Callable[[], T]) -> Future[T]:
     """Run a call that may never return. Unlike a pool's, its thread holds up no call or exit."""
     idle = _idle[Path("/proc/thread-self/ns/mnt").stat().st_ino]
     try:

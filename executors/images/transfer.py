@@ -22,10 +22,10 @@ from decamp.events.manifest import Chunk, Manifest, Stream
 from decamp.events.model import Image, Owner
 from decamp.executors.images import chunks, layout, threads, tree
 from decamp.executors.images.chunks import Packer, Piece, Unpacker
-from decamp.executors.images.compression import Pace
+from decamp.executors.images.compression import Throughput
 from decamp.executors.images.errors import ImageError
 from decamp.executors.images.manifests import commit, find, read_manifest
-from decamp.executors.images.prefetch_cache import Shelf
+from decamp.executors.images.prefetch_cache import PrefetchCache
 from decamp.executors.images.store import Store
 
 __all__ = [
@@ -99,7 +99,7 @@ class Upload:
         """With the part of `_begun` that is its own, unless it has its chunks already."""
         self._done: dict[str, Chunk] = {}
         self._reusable, self._held = _held_by(store, job, base) if base else ({}, {})
-        secret, pace = store.keyring.writer(job), Pace(store.threads)
+        secret, pace = store.keyring.writer(job), Throughput(store.threads)
         self._packers = [Packer(store, secret, pace, self._held) for _ in range(store.threads)]
 
     def __enter__(self) -> Self:
@@ -201,7 +201,7 @@ def download(
 
 def fill(store: Store, manifest: Manifest, sinks: Mapping[str, Sink]) -> None:
     """Fill sinks, by the names of their streams, verifying every byte."""
-    _fill(store, store.shelf, manifest, sinks)
+    _fill(store, store.cache, manifest, sinks)
 
 
 def read(store: Store, manifest: Manifest, name: str) -> bytes:
@@ -216,7 +216,9 @@ def verify(store: Store, manifest: Manifest) -> None:
     _fill(store, None, manifest, {each.name: _Nowhere() for each in manifest.streams})
 
 
-def _fill(store: Store, shelf: Shelf | None, manifest: Manifest, sinks: Mapping[str, Sink]) -> None:
+def _fill(
+    store: Store, cache: PrefetchCache | None, manifest: Manifest, sinks: Mapping[str, Sink]
+) -> None:
     def tasks() -> Iterator[tuple[Sink, int, Chunk]]:
         for name, sink in sinks.items():
             offset = 0
@@ -234,7 +236,7 @@ def _fill(store: Store, shelf: Shelf | None, manifest: Manifest, sinks: Mapping[
     streams = {each.name: each for each in manifest.streams}
     used = {key_id: store.keyring.find(key_id, manifest.job) for key_id in manifest.key_ids}
     largest = max((chunk.size for chunk in manifest.chunks), default=0)
-    unpackers = [Unpacker(store, shelf, used, largest) for _ in range(store.threads)]
+    unpackers = [Unpacker(store, cache, used, largest) for _ in range(store.threads)]
     threads.share_out(tasks(), [partial(deliver, each) for each in unpackers])
 
 

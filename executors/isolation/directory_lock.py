@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 from decamp.events.model import MemberId, Owner
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.isolation import side_folders
 from decamp.executors.linux import as_user, init
 from decamp.executors.linux.descriptors import opened
@@ -21,21 +21,21 @@ log = logging.getLogger(__name__)
 
 
 class DirectoryLock:
-    def __init__(self, directory: Path, annex: Path, member: MemberId, owner: Owner) -> None:
-        self._directory, self._path, self._owner = directory, annex / side_folders.LOCK, owner
+    def __init__(self, directory: Path, side_folder: Path, member: MemberId, owner: Owner) -> None:
+        self._directory, self._path, self._owner = directory, side_folder / side_folders.LOCK, owner
         self._holder = f"{member.job} {member.rank}\n".encode()
         self._signature = self._holder + f"{member}\n".encode()
         self._file: int | None = None
         self._loosened = False
 
-    def take(self, blame: Blame) -> None:
-        """`blame` is for when another job has it."""
+    def take(self, kind: FailureKind) -> None:
+        """`kind` is for when another job has it."""
         with as_user.of(self._owner):
             self._close()
             while self._file is None:
                 self._path.parent.mkdir(0o700, exist_ok=True)
                 with opened(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as file:
-                    if self._lock(file, blame):
+                    if self._lock(file, kind):
                         os.ftruncate(file, os.pwrite(file, self._signature, 0))
                         self._file, self._loosened = os.dup(file), False
 
@@ -51,7 +51,7 @@ class DirectoryLock:
     def tighten(self) -> None:
         """Before a thaw. It raises as `take` does."""
         if self._loosened:
-            self.take(Blame.PASSING)
+            self.take(FailureKind.TRANSIENT)
 
     def may_clear_up(self) -> bool:
         """Whether it is still ours. Where locks do not reach other nodes, only the text shows."""
@@ -74,7 +74,7 @@ class DirectoryLock:
         with as_user.of(self._owner):
             return self._path.lstat().st_uid
 
-    def _lock(self, file: int, blame: Blame) -> bool:
+    def _lock(self, file: int, kind: FailureKind) -> bool:
         """Return False if the path must be opened again."""
         if _try(file, fcntl.LOCK_EX, self._directory):
             return self._is_in_place(file)  # Or its last holder removed it as we opened it.
@@ -83,10 +83,10 @@ class DirectoryLock:
                 f"{self._directory} travels with another job or member; "
                 "give each a directory of its own, with {rank} in its path for a gang"
             )
-            raise Failed("directory_busy", message, blame)
+            raise Failed("directory_busy", message, kind)
         if not _try(file, fcntl.LOCK_SH, self._directory):
             message = f"another copy of the job is still at work in {self._directory}"
-            raise Failed("directory_busy", message, Blame.PASSING)
+            raise Failed("directory_busy", message, FailureKind.TRANSIENT)
         if self._is_in_place(file):
             self._path.unlink(missing_ok=True)
         return False

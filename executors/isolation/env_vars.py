@@ -26,20 +26,20 @@ _PROFILES: dict[Profile, dict[str, str]] = {
 }
 
 
-def environment(order: Prepare, folder: MemberFolder, handshake: Path) -> dict[str, str]:
+def environment(command: Prepare, folder: MemberFolder, handshake: Path) -> dict[str, str]:
     """`handshake` is where the job finds `folder.handshake`."""
-    spec = order.spec
+    spec = command.spec
     told = {
         "DECAMP_JOB": spec.name,
         "DECAMP_SAVE_DIR": str(handshake / folder.save_dir.name),
         "DECAMP_SAVED": str(handshake / folder.saved.name),
         "DECAMP_ASKED": str(handshake / folder.asked.name),
         "DECAMP_SIGNAL": spec.signal or "USR1",
-        "DECAMP_RANK": str(order.member.rank),
+        "DECAMP_RANK": str(command.member.rank),
         "DECAMP_MEMBERS": str(spec.members),
-    } | visible_gpus.variables(order, folder.read_site())
-    if order.peers:
-        told["DECAMP_PEERS"] = ",".join(order.peers)
+    } | visible_gpus.variables(command, folder.read_node_config())
+    if command.peers:
+        told["DECAMP_PEERS"] = ",".join(command.peers)
         told["DECAMP_PEERS_FILE"] = str(handshake / folder.peers.name)
     if spec.server and spec.server.port:
         told["DECAMP_PORT"] = str(spec.server.port)
@@ -49,12 +49,12 @@ def environment(order: Prepare, folder: MemberFolder, handshake: Path) -> dict[s
     return spec.env | _PROFILES[spec.profile] | told
 
 
-def write_peers(order: Prepare, folder: MemberFolder) -> None:
+def write_peers(command: Prepare, folder: MemberFolder) -> None:
     """For each run, since a restored process keeps the environment of its first."""
-    if order.peers:
+    if command.peers:
         # The job owns the handshake folder and may have left a link there, so nothing is opened.
         draft = folder.path / folder.peers.name
-        draft.write_text("".join(f"{peer}\n" for peer in order.peers))
+        draft.write_text("".join(f"{peer}\n" for peer in command.peers))
         draft.chmod(0o644)
         folder.data.mkdir(mode=0o700, exist_ok=True)
         folder.handshake.mkdir(mode=0o700, exist_ok=True)

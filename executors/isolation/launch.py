@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from decamp.events.model import JobSpec
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.isolation import limits
 from decamp.executors.linux import init, processes
 from decamp.executors.protocol.failures import Failed
@@ -28,7 +28,7 @@ def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Pat
     owner = spec.owner
     program = (spec.command, env, spec.cwd, spec.log, limits.granted(spec))
     user = (owner.uid, owner.gid, owner.groups)
-    orders = (program, user, spec.umask, limits.hides_io_uring(spec))
+    commands = (program, user, spec.umask, limits.hides_io_uring(spec))
     with subprocess.Popen(
         [*INIT, "start", str(root or "")],
         stdin=subprocess.PIPE,
@@ -39,7 +39,7 @@ def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Pat
         assert starter.stdin and starter.stdout
         if starter.wait() == 0:
             replace(stat_copy, processes.read(int(starter.stdout.readline()), "stat"))
-            starter.stdin.write(marshal.dumps(orders))
+            starter.stdin.write(marshal.dumps(commands))
         starter.stdin.close()
         said = starter.stdout.read().decode(errors="replace").splitlines()
     match said:
@@ -56,4 +56,6 @@ def _unstartable(spec: JobSpec, step: str, cause: str) -> Failed:
         "log": (f"append to the log {spec.log!r}", "its folder must exist on this node"),
         "program": (f"run {spec.command[0]!r}", "check its name, and the job's PATH"),
     }[step]
-    return Failed(f"bad_{step}", f"user {spec.owner.uid} cannot {what}: {cause}; {fix}", Blame.JOB)
+    return Failed(
+        f"bad_{step}", f"user {spec.owner.uid} cannot {what}: {cause}; {fix}", FailureKind.JOB
+    )

@@ -35,8 +35,8 @@ def overlapping(directory: Path, exempt: Container[bytes], owner: Owner) -> Path
 
     Each takes its own lock before it looks for others', so of two at least one sees the other.
     """
-    around = (each for each in directory.parents if not directory.is_relative_to(each / NAME))
-    busy = [each for each in around if _is_at_work(each, owner)]
+    context = (each for each in directory.parents if not directory.is_relative_to(each / NAME))
+    busy = [each for each in context if _is_at_work(each, owner)]
     return next(iter(busy or at_work_within(directory, exempt, owner)), None)
 
 
@@ -46,7 +46,7 @@ def at_work_within(directory: Path, exempt: Container[bytes], owner: Owner) -> l
     return [each for each in annexed if _is_at_work(each, owner)]
 
 
-def is_annex(name: bytes) -> bool:
+def is_side_folder(name: bytes) -> bool:
     return name.startswith(b".") and name.endswith(NAME.encode())
 
 
@@ -68,7 +68,7 @@ def _annexed_within(directory: Path, exempt: Container[bytes]) -> Iterator[Path]
         folder = directory / os.fsdecode(prefix := unseen.pop())
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for name in (each.name for each in entries if each.is_dir(follow_symlinks=False)):
-                if not is_annex(os.fsencode(name)):
+                if not is_side_folder(os.fsencode(name)):
                     if (path := prefix + os.fsencode(name)) not in exempt:
                         unseen.append(path + b"/")
                     continue
@@ -80,11 +80,11 @@ def _annexed_within(directory: Path, exempt: Container[bytes]) -> Iterator[Path]
 def _is_at_work(directory: Path, owner: Owner) -> bool:
     """Only root can open another user's lock, and a file server may let only the owner in."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-    for annex, reader in itertools.product(_places(directory), (owner, None)):
+    for side_folder, reader in itertools.product(_places(directory), (owner, None)):
         with (
             as_user.of(reader),
             contextlib.suppress(OSError),
-            opened(annex, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY) as folder,
+            opened(side_folder, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY) as folder,
             opened(LOCK, flags, folder) as lock,
         ):
             # Or any user could keep every job out of /tmp.

@@ -13,37 +13,39 @@ from decamp.events.model import Host, JobSpec
 from decamp.executors.isolation import nvidia, sandbox
 from decamp.executors.linux import init
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 
 _MARKER = sandbox.HOME / "own-gpus-only"
 """It exists only in the mount namespace of a shim that has hidden the other cards."""
 _MS_NODEV, _MS_REMOUNT = 0x4, 0x20
 
 
-def restrict(order: Prepare, site: Site) -> None:
+def restrict(command: Prepare, node_config: NodeConfig) -> None:
     """Hide the other cards from a job that starts anew. A CRIU image's manifest decides for it."""
-    if (order.image and order.image.method == "criu") or not site.sandboxed:
+    if (command.image and command.image.method == "criu") or not node_config.sandboxed:
         return
-    if site.allocated and not order.gpus:  # Its scheduler may have given it a MIG instance.
+    if (
+        node_config.allocated and not command.gpus
+    ):  # Its scheduler may have given it a MIG instance.
         return
-    if site.host.can_isolate(order.gpus) and not _may_use_mps(order.spec):
-        hide_others(order.gpus, site.host)
+    if node_config.host.can_isolate(command.gpus) and not _may_use_mps(command.spec):
+        hide_others(command.gpus, node_config.host)
 
 
-def is_restricted(order: Prepare, site: Site) -> bool:
+def is_restricted(command: Prepare, node_config: NodeConfig) -> bool:
     """Whether the run that this order began sees only its own cards."""
-    return site.sandboxed and _MARKER.exists()
+    return node_config.sandboxed and _MARKER.exists()
 
 
-def variables(order: Prepare, site: Site) -> dict[str, str]:
+def variables(command: Prepare, node_config: NodeConfig) -> dict[str, str]:
     """What tells a job its cards. Programs such as vLLM accept only integers."""
-    if is_restricted(order, site):
-        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(order.gpus))))}
-    if site.sandboxed or not order.gpus or _may_use_mps(order.spec):
-        return {"CUDA_VISIBLE_DEVICES": ",".join(order.gpus)}
+    if is_restricted(command, node_config):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(command.gpus))))}
+    if node_config.sandboxed or not command.gpus or _may_use_mps(command.spec):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(command.gpus)}
     # Without a sandbox the job's processes never move, so the node's own numbers stay right.
-    cards = [gpu.uuid for gpu in site.host.gpus]
-    numbers = ",".join(str(cards.index(uuid)) for uuid in order.gpus)
+    uuids = [gpu.uuid for gpu in node_config.host.gpus]
+    numbers = ",".join(str(uuids.index(uuid)) for uuid in command.gpus)
     return {"CUDA_VISIBLE_DEVICES": numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
@@ -61,8 +63,8 @@ def other_devices(gpus: Sequence[str], host: Host) -> list[Path]:
     if not gpus:
         return nvidia.devices()
     own = {f"nvidia{gpu.minor}" for gpu in host.gpus if gpu.uuid in gpus}
-    cards = (each for each in nvidia.devices() if each.name.removeprefix("nvidia").isdigit())
-    return [card for card in cards if card.name not in own]
+    devices = (each for each in nvidia.devices() if each.name.removeprefix("nvidia").isdigit())
+    return [each for each in devices if each.name not in own]
 
 
 def hide_from_self(devices: Sequence[Path]) -> None:

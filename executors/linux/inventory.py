@@ -124,57 +124,57 @@ def read_gpus() -> tuple[str | None, tuple[Gpu, ...]]:
     """The driver's version and its cards, in its order."""
     with _nvml():
         driver = _or_else(None, pynvml.nvmlSystemGetDriverVersion)
-        return driver, tuple(_from_each_card(_describe))
+        return driver, tuple(_from_each_gpu(_describe))
 
 
 def gpu_free() -> dict[str, int]:
     """Free bytes by UUID."""
 
-    def free(card: Any) -> tuple[str, int]:
-        return pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetMemoryInfo(card).free
+    def free(handle: Any) -> tuple[str, int]:
+        return pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetMemoryInfo(handle).free
 
     with _nvml():
-        return dict(_from_each_card(free))
+        return dict(_from_each_gpu(free))
 
 
 def gpu_bytes_by_pid() -> dict[int, int]:
     """Each process's memory on all cards together, by the id that the driver knows it by."""
     used: Counter[int] = Counter()
     with _nvml():
-        for processes in _from_each_card(pynvml.nvmlDeviceGetComputeRunningProcesses):
+        for processes in _from_each_gpu(pynvml.nvmlDeviceGetComputeRunningProcesses):
             for process in processes:
                 used[process.pid] += process.usedGpuMemory or 0
     return dict(used)
 
 
-def cards_by_pid() -> dict[int, set[str]]:
+def gpus_by_pid() -> dict[int, set[str]]:
     """The UUIDs of the cards on which each process has a context."""
 
-    def users(card: Any) -> tuple[str, Any]:
-        return pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+    def users(handle: Any) -> tuple[str, Any]:
+        return pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
 
-    cards: dict[int, set[str]] = {}
+    uuids: dict[int, set[str]] = {}
     with _nvml():
-        for uuid, processes in _from_each_card(users):
+        for uuid, processes in _from_each_gpu(users):
             for process in processes:
-                cards.setdefault(process.pid, set()).add(uuid)
-    return cards
+                uuids.setdefault(process.pid, set()).add(uuid)
+    return uuids
 
 
 def mps_clients() -> set[int]:
     """The processes that reach a card through the MPS server."""
     with _nvml():
-        cards = _from_each_card(pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
-        return {process.pid for processes in cards for process in processes}
+        by_gpu = _from_each_gpu(pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
+        return {process.pid for processes in by_gpu for process in processes}
 
 
-def _describe(card: Any) -> Gpu:
-    memory = _or_else(None, pynvml.nvmlDeviceGetMemoryInfo, card)
-    mig = _or_else(None, pynvml.nvmlDeviceGetMigMode, card)
-    minor = _or_else(None, pynvml.nvmlDeviceGetMinorNumber, card)
+def _describe(handle: Any) -> Gpu:
+    memory = _or_else(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mig = _or_else(None, pynvml.nvmlDeviceGetMigMode, handle)
+    minor = _or_else(None, pynvml.nvmlDeviceGetMinorNumber, handle)
     return Gpu(
-        uuid=pynvml.nvmlDeviceGetUUID(card),
-        chip=pynvml.nvmlDeviceGetName(card),
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        chip=pynvml.nvmlDeviceGetName(handle),
         memory=memory.total if memory else 0,
         mig=bool(mig) and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
         minor=minor if Path(f"/dev/nvidia{minor}").is_char_device() else None,
@@ -196,7 +196,7 @@ def _nvml() -> Iterator[None]:
         yield
 
 
-def _from_each_card(read: Callable[[Any], T]) -> Iterator[T]:
+def _from_each_gpu(read: Callable[[Any], T]) -> Iterator[T]:
     """A card that has fallen off the bus is left out, and hides none of the others."""
     for index in range(_or_else(0, pynvml.nvmlDeviceGetCount)):
         try:

@@ -64,7 +64,7 @@ def remembered(stat_copy: Path) -> int | None:
     return was.pid if now and now.started == was.started else None
 
 
-def census() -> list[Process]:
+def stats() -> list[Process]:
     seen = (look(int(entry.name)) for entry in os.scandir(_PROC) if entry.name.isdigit())
     return [process for process in seen if process]
 
@@ -73,7 +73,7 @@ def family(root: int | None, among: Sequence[Process] | None = None) -> list[int
     """A process and its descendants, parents first, without the dead."""
     if root is None:
         return []
-    everyone = census() if among is None else among
+    everyone = stats() if among is None else among
     children = defaultdict(list)
     for process in everyone:
         children[process.parent].append(process)
@@ -101,7 +101,7 @@ def die_with_parent() -> None:
     call("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
-def favour(pid: int) -> None:
+def renice(pid: int) -> None:
     """For a helper on one thread that a job waits for, while our other threads fill every core."""
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, -10)

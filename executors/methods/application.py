@@ -6,7 +6,7 @@ import signal
 import time
 
 from decamp.events.manifest import Manifest
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
@@ -16,7 +16,7 @@ from decamp.executors.linux import processes
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import signals
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import MemberFolder
 
 START_PATIENCE = 10.0
@@ -34,8 +34,10 @@ class Application(Method):
     def capture(self, take: Take) -> Capture:
         job, name = self._job, f"SIG{self._spec.signal or 'USR1'}"
         if name not in signal.Signals.__members__:
-            raise Failed("bad_signal", f"there is no signal {name}; use one like USR1", Blame.JOB)
-        self._place.files.prepare_save([])
+            raise Failed(
+                "bad_signal", f"there is no signal {name}; use one like USR1", FailureKind.JOB
+            )
+        self._environment.files.prepare_save([])
         handlers = self._await_handlers(signal.Signals[name])
         clear_marker(job)
         _ask(job.folder)
@@ -46,7 +48,7 @@ class Application(Method):
             code = job.exit_code()  # Read first: it may save, and exit at once.
             if os.path.lexists(job.folder.saved):
                 job.watch.lap("handshake")
-                trees, layout = self._place.pack()
+                trees, layout = self._environment.pack()
                 spool = job.folder.spool if job.folder.spool.exists() else None
                 return Capture(job.folder.save_dir, spool, layout=layout, trees=trees)
             if code is not None:
@@ -54,9 +56,9 @@ class Application(Method):
             if time.monotonic() > asked + SAVE_PATIENCE:
                 waited = format_duration(SAVE_PATIENCE)
                 message = f"the job created no $DECAMP_SAVED within {waited} of {name}"
-                raise Failed("handshake_timeout", message, Blame.PASSING)
-            job.insist_on_lease()
-            job.insist_on_gang()
+                raise Failed("handshake_timeout", message, FailureKind.TRANSIENT)
+            job.check_lease()
+            job.check_not_called_off()
             time.sleep(_POLL)
 
     def _exited(self, name: str, code: int, after: float) -> Failed:
@@ -66,7 +68,7 @@ class Application(Method):
         if code == 0 and name not in signals.ASK_TO_STOP and (declined or late):
             return Failed("job_exited", f"the job finished before it answered {name}")
         failure = signals.exited_on(name, code)
-        return Failed(failure.code, failure.message, failure.blame)
+        return Failed(failure.code, failure.message, failure.kind)
 
     def _await_handlers(self, number: signal.Signals) -> list[int]:
         """The topmost processes that the signal would not kill, once there are any."""
@@ -75,7 +77,7 @@ class Application(Method):
         main = job.by_inner_pid().get(job.main, 0)
         seen_blocked: dict[int, int] = {}
         while processes.alive(main) and time.monotonic() < give_up:
-            everyone, handlers, covered = processes.census(), [], set[int]()
+            everyone, handlers, covered = processes.stats(), [], set[int]()
             for pid in processes.family(main, everyone):
                 if pid in covered:
                     continue
@@ -95,7 +97,7 @@ class Application(Method):
             "no_handler",
             f"none of the job's processes catches or blocks {number.name}, which would kill it, "
             "so it was not sent; handle it, or name another signal",
-            Blame.PASSING,
+            FailureKind.TRANSIENT,
         )
 
     def release(self) -> None:
@@ -106,15 +108,15 @@ class Application(Method):
         folder = self._job.folder
         folder.handshake.mkdir(mode=0o700, parents=True)
         owner = self._spec.owner if os.geteuid() == 0 else None
-        transfer.download(store, self._place.unpack(store, manifest), folder.save_dir, owner)
+        transfer.download(store, self._environment.unpack(store, manifest), folder.save_dir, owner)
         self._job.watch.lap("files")
 
     def activate(self) -> None:
         job, folder = self._job, self._job.folder
         self._make_handshake_folders()
-        self._place.build()
-        handshake = sandbox.HOME if self._site.sandboxed else folder.handshake
-        job.main = self._place.launch(environment(self._order, folder, handshake))
+        self._environment.build()
+        handshake = sandbox.HOME if self._node_config.sandboxed else folder.handshake
+        job.main = self._environment.launch(environment(self._prepare, folder, handshake))
 
 
 def _ask(folder: MemberFolder) -> None:
@@ -123,7 +125,7 @@ def _ask(folder: MemberFolder) -> None:
         os.close(os.open(folder.asked, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
 
 
-def clear_marker(job: Job) -> None:
+def clear_marker(job: ProcessTree) -> None:
     """Let a job that is waiting for its marker to go, go on, and not find itself asked again."""
     folder = job.folder
     if os.path.lexists(folder.saved):

@@ -12,9 +12,9 @@ from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
-from decamp.executors.runtimes.environment import Place
-from decamp.executors.runtimes.process_tree import Job
-from decamp.executors.state.member_dir import Site
+from decamp.executors.runtimes.environment import Environment
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
 
 Take = Callable[[Sequence[Source], Callable[[], None]], None]
 """Reads memory that is there only for the call, and a check that raises once that is in vain."""
@@ -39,13 +39,13 @@ class Capture:
 class Method(ABC):
     """One save, or one start. Every step raises `Failed` or `ImageError`."""
 
-    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
+    def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
         self._job = job
-        self._order = order
+        self._prepare = command
         """The one that began this run."""
-        self._spec = order.spec
-        self._site = site
-        self._place = Place(job, order, site)
+        self._spec = command.spec
+        self._node_config = node_config
+        self._environment = Environment(job, command, node_config)
 
     @abstractmethod
     def capture(self, take: Take) -> Capture: ...

@@ -46,7 +46,7 @@ class _Job:
     """By epoch and rank, which hash far faster than a `MemberId`."""
 
 
-class Ledger:
+class CommandLog:
     """Callers `judge`, write down what is new, `admit` it, and then store the `dump`."""
 
     def __init__(self) -> None:
@@ -107,14 +107,14 @@ class Ledger:
     @classmethod
     def load(cls, dumped: str | bytes) -> Self:
         """Raises ValueError for a damaged ledger or a newer one."""
-        ledger = cls()
+        command_log = cls()
         try:
             stored = json.loads(dumped)
             if (version := stored["v"]) <= VERSION:
-                ledger._jobs = {uid: _Job(epoch) for uid, epoch in stored["epochs"].items()}
+                command_log._jobs = {uid: _Job(epoch) for uid, epoch in stored["epochs"].items()}
                 for row in stored["members"]:
-                    ledger._note(*row)
-                return ledger
+                    command_log._note(*row)
+                return command_log
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"the ledger is damaged: {error}") from None
         raise ValueError(

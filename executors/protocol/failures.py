@@ -1,14 +1,14 @@
 """How an executor's work fails."""
 
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 
 CALLED_OFF = Failure(
-    code="called_off", message="another member could not be saved", blame=Blame.PASSING
+    code="called_off", message="another member could not be saved", kind=FailureKind.TRANSIENT
 )
 HOLD_EXPIRED = Failure(
     code="hold_expired",
     message="a member had already gone on, so the gang's images would not show one instant",
-    blame=Blame.PASSING,
+    kind=FailureKind.TRANSIENT,
 )
 
 _LONGEST = 2000
@@ -26,17 +26,17 @@ def printable(message: str) -> str:
 class Failed(Exception):
     """A command cannot be carried out, for a reason that was foreseen."""
 
-    def __init__(self, code: str, message: str, blame: Blame = Blame.NODE) -> None:
+    def __init__(self, code: str, message: str, kind: FailureKind = FailureKind.NODE) -> None:
         message = printable(message)[:_LONGEST]
         super().__init__(message)
-        self.failure = Failure(code=code, message=message, blame=blame)
+        self.failure = Failure(code=code, message=message, kind=kind)
 
 
-def heed(refusal: Failure | None) -> None:
+def raise_if(refusal: Failure | None) -> None:
     if refusal:
-        raise Failed(refusal.code, refusal.message, refusal.blame)
+        raise Failed(refusal.code, refusal.message, refusal.kind)
 
 
 def state_full() -> Failed:
     message = "the disk of the executor's --state-dir is full; it needs room for CRIU's files"
-    return Failed("state_full", message, Blame.PASSING)
+    return Failed("state_full", message, FailureKind.TRANSIENT)

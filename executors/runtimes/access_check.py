@@ -20,7 +20,7 @@ _OURS = tuple(sandbox.ROOT / name for name in ("proc", "sys", "dev"))
 _DELETED = " (deleted)"
 
 
-def undue_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
+def forbidden_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
     """Elsewhere, a set-id program may rightly hold what the owner could not open."""
 
     @cache
@@ -32,10 +32,10 @@ def undue_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
             return own or os.access(folder, os.W_OK, effective_ids=True)
         return False
 
-    return undue(pids, owner, lambda name: is_exposed(Path(name).parent))
+    return forbidden(pids, owner, lambda name: is_exposed(Path(name).parent))
 
 
-def undue(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = bool) -> list[str]:
+def forbidden(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = bool) -> list[str]:
     """The job's names for those files and folders that the owner has no right to."""
     if not owner.uid:
         return []

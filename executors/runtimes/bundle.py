@@ -24,7 +24,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from decamp.events.model import JobSpec
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import describe_invalid
 from decamp.executors.isolation import limits
 from decamp.executors.linux import safe_open
@@ -190,7 +190,9 @@ class Bundle:
         return _USUAL_ENV | {name: value for name, _, value in pairs if name}
 
     def refusal(self, cause: str) -> Failed:
-        return Failed("bad_bundle", f"the bundle {self.path} cannot be run: {cause}", Blame.JOB)
+        return Failed(
+            "bad_bundle", f"the bundle {self.path} cannot be run: {cause}", FailureKind.JOB
+        )
 
     @contextlib.contextmanager
     def opened(self, name: str, flags: int = os.O_PATH) -> Iterator[safe_open.Handle]:

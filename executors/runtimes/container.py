@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.files.held import uses
 from decamp.executors.isolation import nvidia, sandbox
 from decamp.executors.linux import processes, safe_open
@@ -29,7 +29,7 @@ class Container(Runtime):
 
     @cached_property
     def _bundle(self) -> Bundle:
-        return Bundle(self._spec, self._site.hidden)
+        return Bundle(self._spec, self._node_config.hidden)
 
     @cached_property
     def _root(self) -> rootfs.Rootfs:
@@ -87,13 +87,13 @@ class Container(Runtime):
         return 1
 
     def restored(self) -> None:
-        if undue := access_check.undue(self._job.pids(), owner := self._spec.owner):
+        if forbidden := access_check.forbidden(self._job.pids(), owner := self._spec.owner):
             message = f"on this node, user {owner.uid} may not open what the container had open"
-            raise Failed("paths_redirected", f"{message}: {', '.join(undue[:5])}")
+            raise Failed("paths_redirected", f"{message}: {', '.join(forbidden[:5])}")
         self._seal()
-        if self._site.drill:
+        if self._node_config.drill:
             return
-        with self._job.gate:
+        with self._job.lock:
             config = runc.configure_stand_in(self._bundle, self._devices)
             cgroups = self._note_cgroups(stand_in := runc.create(self._name, config))
             os.kill(stand_in, signal.SIGKILL)
@@ -133,7 +133,7 @@ class Container(Runtime):
                     exposed = self._root.lies_below_a_bind(found.real)
             except OSError as error:
                 message = f"user {owner.uid} cannot enter {cwd!r} in the container"
-                raise Failed("bad_cwd", f"{message}: {error.strerror}", Blame.JOB) from None
+                raise Failed("bad_cwd", f"{message}: {error.strerror}", FailureKind.JOB) from None
             if exposed and owner.uid:
                 cause = f"its cwd {cwd} lies inside a mount; name the mount, and `cd` from there"
                 raise self._bundle.refusal(cause)
@@ -143,7 +143,7 @@ class Container(Runtime):
         own = stat.S_ISREG(status.st_mode) and status.st_uid == self._spec.owner.uid
         if not (own or os.path.samestat(status, Path(os.devnull).stat())):
             message = f"a container's log must be a file of its owner's, unlike {self._spec.log}"
-            raise Failed("bad_log", message, Blame.JOB)
+            raise Failed("bad_log", message, FailureKind.JOB)
 
     @contextlib.contextmanager
     def _mounting(self) -> Iterator[None]:

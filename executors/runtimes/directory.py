@@ -21,7 +21,7 @@ from pathlib import Path
 
 from decamp.events.manifest import Stream
 from decamp.events.model import JobSpec
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.index import Entry, look
 from decamp.executors.isolation import side_folders
@@ -30,7 +30,7 @@ from decamp.executors.linux import as_user
 from decamp.executors.linux.descriptors import opened
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.exempt import Exempt
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.runtimes.trees import Tree
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class OthersFiles:
 
 
 class Directory:
-    def __init__(self, job: Job, spec: JobSpec, path: Path) -> None:
+    def __init__(self, job: ProcessTree, spec: JobSpec, path: Path) -> None:
         """It is made if it is missing."""
         self._job, self._owner = job, spec.owner
         self._undo: list[Callable[[], object]] = []
@@ -68,44 +68,44 @@ class Directory:
                 raise OSError(errno.EINVAL, "it is the root of the file system")
             if not os.access(self.path, os.W_OK, effective_ids=True):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-            self.annex = side_folders.make(self.path)
-        self._lock = DirectoryLock(self.path, self.annex, job.folder.member, spec.owner)
-        self._incoming = self.annex / "incoming"
-        self._note = self.annex / "unfinished"
+            self.side_folder = side_folders.make(self.path)
+        self._lock = DirectoryLock(self.path, self.side_folder, job.folder.member, spec.owner)
+        self._incoming = self.side_folder / "incoming"
+        self._note = self.side_folder / "unfinished"
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        self._aside = self.annex / f"replaced-{now}-{job.folder.member}"
+        self._aside = self.side_folder / f"replaced-{now}-{job.folder.member}"
 
-    def claim(self, blame: Blame) -> None:
-        """Until the member is gone, no other may have it. `blame` is for when one has."""
-        with self._job.gate:
-            self._lock.take(blame)
+    def claim(self, kind: FailureKind) -> None:
+        """Until the member is gone, no other may have it. `kind` is for when one has."""
+        with self._job.lock:
+            self._lock.take(kind)
             self._job.directory_locks.append(self._lock)
-            self._job.leaving.callback(self._leave)
+            self._job.cleanup.callback(self._leave)
 
-    def insist_on_no_overlap(self, exempt: Exempt, blame: Blame) -> None:
+    def check_no_overlap(self, exempt: Exempt, kind: FailureKind) -> None:
         if other := side_folders.overlapping(self.path, exempt, self._owner):
             message = (
                 f"{self.path} overlaps {other}, which travels with another job or member; "
                 "give each a directory apart"
             )
-            raise Failed("directory_busy", message, blame)
+            raise Failed("directory_busy", message, kind)
 
-    def insist_on_whole(self) -> None:
+    def check_whole(self) -> None:
         """For a start that has no image to lay over what it finds."""
         with as_user.of(self._owner):
             if self._note.exists():
                 message = (
                     f"a restore into {self.path} was cut short, and some of its files may be in "
-                    f"{self.annex}/replaced-*; put it in order, and then remove {self._note}"
+                    f"{self.side_folder}/replaced-*; put it in order, and then remove {self._note}"
                 )
-                raise Failed("bad_directory", message, Blame.JOB)
+                raise Failed("bad_directory", message, FailureKind.JOB)
 
     def compare(self, tree: Tree, exempt: Exempt, into: Declared) -> None:
         """Add what the image holds of it and what this node does, for the planner."""
         streams, owner = [each for each in tree.streams if each.path not in exempt], self._owner
         leaves = [each for each in streams if each.kind != "folder"]
         lacking = tree.lacking(owner, leaves, self.path, modes=False)
-        into.annexes[str(self.path)] = str(self.annex)
+        into.annexes[str(self.path)] = str(self.side_folder)
         into.lacking.update(str(self._at(each.path)) for each in lacking)
         for each in streams:
             assert each.kind != "range"
@@ -123,7 +123,7 @@ class Directory:
     @contextlib.contextmanager
     def being_filled(self, exempt: Exempt) -> Iterator[None]:
         """If this is cut short, what is still missing must not pass for deleted."""
-        with self._job.gate, as_user.of(self._owner):
+        with self._job.lock, as_user.of(self._owner):
             self._note.touch(0o600)
             self._undo.append(partial(self._unmark_if_bare, exempt))
         yield
@@ -170,7 +170,7 @@ class Directory:
         with as_user.of(self._owner):
             self._discard_incoming()  # A killed shim's.
         tree.download_as(self._owner, flat, self._incoming)
-        with self._job.gate, as_user.of(self._owner):
+        with self._job.lock, as_user.of(self._owner):
             in_the_way = list(self._in_the_way(b"", streams, fetched, exempt))
             if (in_the_way or fetched) and not self._note.exists():
                 with opened(self._note, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as note:
@@ -271,7 +271,7 @@ class Directory:
                 for folder, _, _ in os.walk(self._aside, topdown=False):
                     Path(folder).rmdir()
             with contextlib.suppress(OSError):
-                self.annex.rmdir()
+                self.side_folder.rmdir()
 
 
 def _version(path: Path) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import Model
 from decamp.executors.files import job_files
 from decamp.executors.files.declared import Declared
@@ -26,10 +26,10 @@ from decamp.executors.runtimes import trees
 from decamp.executors.runtimes.container import Container
 from decamp.executors.runtimes.directory import Directory, make_if_missing
 from decamp.executors.runtimes.exempt import Exempt, Unsaved
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.runtimes.runtime import OnHost, Runtime
 from decamp.executors.runtimes.trees import Tree
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 
 _RUNTIME = ".decamp-runtime"
 _STOP_PATIENCE = 10.0
@@ -47,15 +47,22 @@ class _Layout(Model):
     directories: list[_Carried] = []  # noqa: RUF012
 
 
-class Place:
+class Environment:
     """A start goes: `unpack` of any image, `build`, then `launch` or `watch` and `keep`."""
 
-    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
-        self._job, self._order, self._spec, self._site = job, order, order.spec, site
-        self._member, self._anew = order.member, order.image is None
+    def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
+        self._job, self._prepare, self._spec, self._node_config = (
+            job,
+            command,
+            command.spec,
+            node_config,
+        )
+        self._member, self._anew = command.member, command.image is None
         self._directories: list[Directory] = []
-        self.files = job.files = job.files or JobFiles(job.folder, order, site)
-        self.runtime: Runtime = (Container if order.spec.bundle else OnHost)(job, order.spec, site)
+        self.files = job.files = job.files or JobFiles(job.folder, command, node_config)
+        self.runtime: Runtime = (Container if command.spec.bundle else OnHost)(
+            job, command.spec, node_config
+        )
 
     @property
     def address(self) -> str | None:
@@ -68,12 +75,12 @@ class Place:
     def pack(self) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
         """What to add to a `Capture`'s trees and layout. It freezes a job whose files travel."""
         job, additions, carried = self._job, [], []
-        if job.homes or self._site.sandboxed:
+        if job.directories or self._node_config.sandboxed:
             job.freeze()
             give_up = time.monotonic() + _STOP_PATIENCE
             while not all(map(processes.is_still, job.pids())) and time.monotonic() < give_up:
                 time.sleep(0.001)
-        for number, (path, home) in enumerate(job.homes.items()):
+        for number, (path, home) in enumerate(job.directories.items()):
             apart = home.name == self._replica
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
             additions.append(partial(self._add, carried[-1].tree, path, home))
@@ -87,10 +94,10 @@ class Place:
         carried = _Layout.model_validate(manifest.layout).directories
         declared = Declared()
         self.files.read(store, manifest)
-        self._job.leaving.callback(self.files.withdraw)
+        self._job.cleanup.callback(self.files.withdraw)
         with contextlib.ExitStack() as filling:
             for each in carried:
-                with self._using(each.path, Blame.NODE):
+                with self._using(each.path, FailureKind.NODE):
                     self._unpack_directory(
                         each, Tree(store, manifest, each.tree), declared, filling
                     )
@@ -109,37 +116,41 @@ class Place:
         job, spec = self._job, self._spec
         declared = (each.replace("{rank}", str(self._member.rank)) for each in spec.directories)
         for path in sorted(declared, key=_real):
-            with self._using(path, Blame.JOB):
-                if not any(_real(path).is_relative_to(_real(each)) for each in job.homes):
+            with self._using(path, FailureKind.JOB):
+                if not any(_real(path).is_relative_to(_real(each)) for each in job.directories):
                     # Were it to wait, it would take the directory while the other job moves.
-                    directory = self._claim(path, apart=False, blame=Blame.JOB)
-                    directory.insist_on_no_overlap(self._exempt(path), Blame.JOB)
-                    directory.insist_on_whole()
+                    directory = self._claim(path, apart=False, kind=FailureKind.JOB)
+                    directory.check_no_overlap(self._exempt(path), FailureKind.JOB)
+                    directory.check_whole()
                 elif self._anew:  # It travels as part of another.
                     make_if_missing(Path(path), spec)
         self.runtime.build()
-        visible_gpus.restrict(self._order, self._site)
+        visible_gpus.restrict(self._prepare, self._node_config)
         if not spec.bundle and (self._needs_host_shm() if own_shm is None else not own_shm):
             sandbox.share_shm()
-        for path, home in job.homes.items():
-            with self._using(path, Blame.NODE):
+        for path, home in job.directories.items():
+            with self._using(path, FailureKind.NODE):
                 with as_user.of(spec.owner):
                     folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
                 self.runtime.show(path, folder)
                 os.close(folder)
         if self.address:
-            with job.gate:
-                job.network.build(self.address, None if self._site.drill else self._site.bridge)
+            with job.lock:
+                job.network.build(
+                    self.address, None if self._node_config.drill else self._node_config.bridge
+                )
 
     def watch(self) -> None:
         """Begin to track what the job writes. CRIU must have ended, and the job not yet run."""
-        if self._site.sandboxed and not self._site.drill:
-            own = [str(home) for home in self._job.homes.values() if home.name != self._replica]
+        if self._node_config.sandboxed and not self._node_config.drill:
+            own = [
+                str(home) for home in self._job.directories.values() if home.name != self._replica
+            ]
             self.files.watch(own, self._elsewhere(own))
 
     def keep(self) -> None:
         """The job is about to run, so what `unpack` did is no longer undone when it ends."""
-        with self._job.gate:
+        with self._job.lock:
             for directory in self._directories:
                 directory.keep()
             self.files.start(self._job.init)
@@ -150,17 +161,17 @@ class Place:
         self.watch()
         if changed := self.runtime.changed_files():
             self.remark(f"its root file system has changed: {', '.join(changed[:5])}")
-        with job.gate:
+        with job.lock:
             job.network.up()
             with job.network.entered():
                 main = self.runtime.launch(env)
             self.keep()
         return main
 
-    def remark(self, news: str) -> None:
+    def remark(self, agent_fifo: str) -> None:
         """Tell the job's owner, through its story, of something that is not as it was."""
         watch = self._job.watch
-        watch.remark = "; ".join(filter(None, (watch.remark, printable(news))))
+        watch.remark = "; ".join(filter(None, (watch.remark, printable(agent_fifo))))
 
     def _add(self, name: str, path: str, home: Path, upload: Upload) -> None:
         unsaved = Unsaved(home, self._exempt(path, others_in=home))
@@ -176,15 +187,15 @@ class Place:
         path, manifest = carried.path, tree.manifest
         known = self.files.knows_who_wrote(str(_real(path)))
         apart = carried.apart or manifest.job != self._member.job
-        apart |= self._site.drill and not known
-        directory = self._claim(path, apart, Blame.PASSING)
+        apart |= self._node_config.drill and not known
+        directory = self._claim(path, apart, FailureKind.TRANSIENT)
         if known and not apart:
             exempt = self._exempt(path, others_in=directory.path)
             directory.compare(tree, exempt, declared)
             if declared.is_bare(str(directory.path)):
                 filling.enter_context(directory.being_filled(exempt))
             return
-        directory.insist_on_no_overlap(self._exempt(path), Blame.PASSING)
+        directory.check_no_overlap(self._exempt(path), FailureKind.TRANSIENT)
         exempt = self._exempt(path)
         if not apart and self.files.has_rested(manifest):  # What is newer is somebody else's.
             newer = directory.newer_than(int(manifest.created * 1e9), exempt)
@@ -194,12 +205,12 @@ class Place:
     def _swap(self, directory: Directory, tree: Tree, exempt: Exempt) -> None:
         """With no record of who wrote what, all of the owner's files go back."""
         others = directory.find_others_files(tree, exempt)
-        if others.in_doubt and not self._order.accept_files:
+        if others.in_doubt and not self._prepare.accept_files:
             message = (
                 f"other users' files differ from those that the job needs: {_some(others.in_doubt)}"
                 "; move them away, or go on regardless with `decamp resume --accept-files`"
             )
-            raise Failed("files_changed", message, Blame.CHANGED)
+            raise Failed("files_changed", message, FailureKind.CHANGED)
         if differing := others.in_doubt + others.edited:
             self.remark(f"other users' files have changed, and stay so: {_some(differing)}")
         if aside := directory.swap(tree, exempt.plus(directory.path, others.paths)):
@@ -210,43 +221,45 @@ class Place:
 
     def _elsewhere(self, tracked: Collection[str]) -> list[Path | str]:
         """The annexes, and the directories that are not tracked, each under both its names."""
-        paths: list[Path | str] = [each.annex for each in self._directories]
-        for path, home in self._job.homes.items():
+        paths: list[Path | str] = [each.side_folder for each in self._directories]
+        for path, home in self._job.directories.items():
             paths += () if str(home) in tracked else (path, home)
         return paths
 
     def _needs_host_shm(self) -> bool:
         """If it names a path there, or may be a client of MPS, which talks through it."""
         spec = self._spec
-        named = list(map(_real, (spec.cwd, spec.log, *self._job.homes)))
+        named = list(map(_real, (spec.cwd, spec.log, *self._job.directories)))
         words = " ".join((*spec.command, *spec.env.values()))  # Data sets are often staged there.
         named += filter(os.path.lexists, map(Path, _IN_HOST_SHM.findall(words)))
         pipes = Path(spec.env.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
         mps = bool(spec.gpus) and os.path.lexists(pipes / "control")
         return mps or any(path.is_relative_to(sandbox.HOST_SHM) for path in named)
 
-    def _claim(self, path: str, apart: bool, blame: Blame) -> Directory:
-        if any(map(_real(path).is_relative_to, self._site.hidden)):
+    def _claim(self, path: str, apart: bool, kind: FailureKind) -> Directory:
+        if any(map(_real(path).is_relative_to, self._node_config.hidden)):
             raise PermissionError(0, "it is the executor's own")
         directory = Directory(self._job, self._spec, Path(path))
         if apart:
-            directory = Directory(self._job, self._spec, directory.annex / self._replica)
-        directory.claim(blame)
+            directory = Directory(self._job, self._spec, directory.side_folder / self._replica)
+        directory.claim(kind)
         self._directories.append(directory)
-        self._job.homes[path] = directory.path
+        self._job.directories[path] = directory.path
         return directory
 
     def _exempt(self, path: str, others_in: Path | None = None) -> Exempt:
         """With `others_in`, the directories of other members that lie in that folder are too."""
-        site = self._site
-        exempt = Exempt.within(_real(path), (_real(self._spec.log), *site.hidden, *site.spared))
+        node_config = self._node_config
+        exempt = Exempt.within(
+            _real(path), (_real(self._spec.log), *node_config.hidden, *node_config.spared)
+        )
         if not others_in:
             return exempt
         inner = side_folders.at_work_within(others_in, exempt, self._spec.owner)
         return exempt.plus(others_in, inner)
 
     @contextlib.contextmanager
-    def _using(self, path: str, blame: Blame) -> Iterator[None]:
+    def _using(self, path: str, kind: FailureKind) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -254,7 +267,7 @@ class Place:
                 f"user {self._spec.owner.uid} cannot use the directory {path!r}: {error}; "
                 "that user must be able to create it and write to it on this node"
             )
-            raise Failed("bad_directory", message, blame) from error
+            raise Failed("bad_directory", message, kind) from error
 
 
 def _some(paths: Collection[str]) -> str:

@@ -36,7 +36,9 @@ class Exempt:
         names: list[bytes] = path.split(b"/")
         return (
             fnmatch.fnmatchcase(names[0], _OTHER_LOGS)
-            or any(side_folders.is_annex(name) or name.startswith(_OF_RESTORES) for name in names)
+            or any(
+                side_folders.is_side_folder(name) or name.startswith(_OF_RESTORES) for name in names
+            )
             or any(b"/".join(names[: depth + 1]) in self.paths for depth in range(len(names)))
         )
 

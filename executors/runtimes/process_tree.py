@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.commands import Release
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.cuda import nccl
 from decamp.executors.cuda.checkpoint import Cuda
 from decamp.executors.files.job_files import JobFiles
@@ -20,10 +20,10 @@ from decamp.executors.isolation.network import Network
 from decamp.executors.linux import inventory, processes
 from decamp.executors.linux.affinity import Affinity
 from decamp.executors.linux.init import MAY_EXIT
-from decamp.executors.protocol.failures import CALLED_OFF, Failed, heed
+from decamp.executors.protocol.failures import CALLED_OFF, Failed, raise_if
 from decamp.executors.runtimes.signals import Signals
 from decamp.executors.runtimes.stopwatch import Stopwatch
-from decamp.executors.state.member_dir import MemberFolder, Record, replace, ring
+from decamp.executors.state.member_dir import MemberFolder, MemberStatus, notify, replace
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ _SLOWEST_LOOK = 30.0
 _EXIT_PATIENCE = 0.01
 
 
-class Job:
+class ProcessTree:
     def __init__(self, folder: MemberFolder) -> None:
         self.folder = folder
         self.record = folder.read_record()
-        self.gate = threading.RLock()
+        self.lock = threading.RLock()
         """Held to start a process, call the driver or write the record.
 
         Whoever ends the member takes it for good, so work that is under way can do no more.
@@ -45,15 +45,15 @@ class Job:
         self.network = Network(folder.path)
         self.files: JobFiles | None = None
         """What it writes elsewhere than in its directories, once its run has begun."""
-        self.homes: dict[str, Path] = {}
+        self.directories: dict[str, Path] = {}
         """Where each of its directories lies on this node, by the path that it knows."""
         self.directory_locks: list[DirectoryLock] = []
         self._relocking = threading.Lock()
         """Held while those change. It is not the gate, since a file server may hang."""
         self._kept_frozen_by = ""
-        self.leaving = contextlib.ExitStack()
+        self.cleanup = contextlib.ExitStack()
         """What is to be undone once its processes are gone."""
-        self.tracer: subprocess.Popen[bytes] | None = None
+        self.criu_process: subprocess.Popen[bytes] | None = None
         """CRIU, which may be holding the processes."""
         self.watch = Stopwatch()
         """Of the command at hand."""
@@ -76,9 +76,9 @@ class Job:
         self._handlers_due = 0.0
         self._frozen = False
 
-    def write(self, record: Record) -> None:
+    def write(self, record: MemberStatus) -> None:
         """A full disk delays this, since to give up would be to lose the job."""
-        with self.gate:
+        with self.lock:
             while True:
                 with contextlib.suppress(OSError):
                     replace(self.folder.record, record.model_dump_json().encode())
@@ -87,7 +87,7 @@ class Job:
                     break
                 time.sleep(0.5)
             self.record = record
-        ring(self.folder.news)
+        notify(self.folder.agent_fifo)
 
     @property
     def init(self) -> int | None:
@@ -97,11 +97,11 @@ class Job:
     @property
     def called_off(self) -> bool:
         """A `Release` is waiting: another member of the gang has no image to go with ours."""
-        releases = (each for each in self.folder.read_orders() if isinstance(each, Release))
+        releases = (each for each in self.folder.read_commands() if isinstance(each, Release))
         return any(each.serial > self.record.answered for each in releases)
 
-    def insist_on_gang(self) -> None:
-        heed(CALLED_OFF if self.called_off else None)
+    def check_not_called_off(self) -> None:
+        raise_if(CALLED_OFF if self.called_off else None)
 
     def pids(self) -> list[int]:
         return processes.family(self.init)
@@ -144,10 +144,10 @@ class Job:
 
         If there are any, the job is left frozen, since they must not run until they are resumed.
         """
-        with self.gate, contextlib.ExitStack() as afterwards:
-            self.insist_on_lease()
+        with self.lock, contextlib.ExitStack() as afterwards:
+            self.check_lease()
             pids = self.cuda.find(self.pids()) if self.record.gpus else []
-            with self.cuda.hastened():
+            with self.cuda.with_huge_pages():
                 self.watch.lap("check")
                 pids = self.cuda.lock(pids)
                 if pids:
@@ -165,14 +165,14 @@ class Job:
 
         A suspend may break NCCL's ranks, so they leave their GPUs only if they are in fact killed.
         """
-        with self.gate:
+        with self.lock:
             on_gpu = self.record.restored_on_gpu and not self._frozen
             if on_gpu and not nccl.have_peers(nccl.find_ranks(self.pids())):
                 self._leave_gpu()
             self._stop()
 
     def _stop(self) -> None:
-        with self.gate:
+        with self.lock:
             if anew := not self._frozen:
                 self.stopped = set(filter(processes.is_stopped, self.pids()))
             self._frozen = True
@@ -190,7 +190,7 @@ class Job:
     @contextlib.contextmanager
     def gpu_processes_running(self) -> Iterator[None]:
         """Continue for a while the CUDA processes that the job has stopped, or the driver hangs."""
-        with self.gate:
+        with self.lock:
             candidates = self.pids() if self.record.gpus and not self._frozen else []
             stopped = filter(processes.is_stopped, candidates)
             pids = [pid for pid in stopped if b"/libcuda.so" in processes.read(pid, "maps")]
@@ -198,7 +198,7 @@ class Job:
         try:
             yield
         finally:
-            with self.gate:
+            with self.lock:
                 processes.send(pids, signal.SIGSTOP)
                 for pid in pids:
                     processes.await_still(pid, time.monotonic() + _STOP_PATIENCE)
@@ -206,15 +206,19 @@ class Job:
 
     def lapse(self) -> None:
         while True:
-            with self.gate:
-                tracer = self.tracer if self.tracer and self.tracer.poll() is None else None
-                if not tracer:
+            with self.lock:
+                criu_process = (
+                    self.criu_process
+                    if self.criu_process and self.criu_process.poll() is None
+                    else None
+                )
+                if not criu_process:
                     self.freeze()
                 self.network.down()  # Its successor has the same address.
                 self.lapsed = True
-            if not tracer:
+            if not criu_process:
                 break
-            tracer.wait()  # CRIU holds the job still, but lets it go if the dump fails.
+            criu_process.wait()  # CRIU holds the job still, but lets it go if the dump fails.
         with self._relocking:
             if self.lapsed:
                 self._loosen_locks()
@@ -240,10 +244,12 @@ class Job:
         for lock in self.directory_locks:
             lock.loosen()
 
-    def insist_on_lease(self) -> None:
+    def check_lease(self) -> None:
         """A frozen job can neither answer the driver nor save itself."""
         if self.lapsed:
-            raise Failed("lease_lapsed", "it is frozen until its lease is renewed", Blame.PASSING)
+            raise Failed(
+                "lease_lapsed", "it is frozen until its lease is renewed", FailureKind.TRANSIENT
+            )
 
     def expect_frozen(self, *, restored: bool = False) -> None:
         """CRIU is about to stop the processes, or has made them stopped."""
@@ -255,15 +261,15 @@ class Job:
 
         A stopped process must not be continued unseen, nor a new connection fail another dump.
         """
-        with self.gate:
-            failed_before = self.tracer and self.tracer.returncode
+        with self.lock:
+            failed_before = self.criu_process and self.criu_process.returncode
             if failed_before or any(map(processes.is_stopped, self.pids())):
                 self.freeze()
             self.expect_frozen()
 
     def thaw(self, remap: Mapping[str, str] | None = None) -> None:
         """Undo whatever `freeze`, CRIU and `suspend_gpu` did. If this fails, the job is lost."""
-        with self.gate, contextlib.ExitStack() as until_resumed:
+        with self.lock, contextlib.ExitStack() as until_resumed:
             if self.lapsed:
                 self.freeze()
                 return
@@ -281,7 +287,7 @@ class Job:
 
     def kill(self) -> None:
         """Return only when every process is certainly gone, helpers included."""
-        with self.gate:
+        with self.lock:
             if self.pids():  # A killed copy must not reset the connections of the next.
                 with contextlib.suppress(Failed):
                     self.network.down()
@@ -290,9 +296,9 @@ class Job:
             self._leave_gpu()
             if init := self.init:  # It is not our descendant if another shim started it.
                 processes.send([init], signal.SIGSTOP)
-                if self.tracer:  # No thread that it holds can end before it lets go.
+                if self.criu_process:  # No thread that it holds can end before it lets go.
                     processes.send(self.pids()[1:], signal.SIGKILL)
-                    self.tracer.kill()
+                    self.criu_process.kill()
                 processes.kill_descendants(init)
                 if self.files:
                     self.files.finish()
@@ -301,7 +307,7 @@ class Job:
                     time.sleep(0.005)
             processes.kill_descendants(os.getpid())
             self.network.remove()
-            self.leaving.close()
+            self.cleanup.close()
 
     def _leave_gpu(self) -> None:
         """Killing a restored process that holds GPU memory has been seen to hang its host."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
@@ -152,5 +152,7 @@ def _run(verb: str, *arguments: str, output: int = subprocess.DEVNULL) -> None:
             cause = json.loads(log.read_text().splitlines()[-1])["msg"]
         if "exec: " in cause:
             message = f"the container cannot run {cause.partition('exec: ')[2]}"
-            raise Failed("bad_program", f"{message}; it must be in the bundle's rootfs", Blame.JOB)
+            raise Failed(
+                "bad_program", f"{message}; it must be in the bundle's rootfs", FailureKind.JOB
+            )
         raise Failed("runc_failed", f"runc could not {verb} the container: {cause}")

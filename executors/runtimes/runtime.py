@@ -9,17 +9,17 @@ from decamp.executors.isolation import launch, sandbox
 from decamp.executors.linux import as_user
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import access_check
-from decamp.executors.runtimes.process_tree import Job
-from decamp.executors.state.member_dir import Site
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
 
 
 class Runtime(ABC):
     """Each start and each save makes a new one, on the shim's main thread."""
 
-    def __init__(self, job: Job, spec: JobSpec, site: Site) -> None:
+    def __init__(self, job: ProcessTree, spec: JobSpec, node_config: NodeConfig) -> None:
         self._job = job
         self._spec = spec
-        self._site = site
+        self._node_config = node_config
 
     def unpack(self, folder: Path) -> None:  # noqa: B027
         """Take what `pack` wrote. It comes before `build`, and the folder is removed after it."""
@@ -52,9 +52,9 @@ class OnHost(Runtime):
 
     def build(self) -> None:
         folder = self._job.folder
-        if self._site.sandboxed:
+        if self._node_config.sandboxed:
             sandbox.build(
-                folder.handshake, self._site.hidden, Path(os.path.realpath(self._spec.log))
+                folder.handshake, self._node_config.hidden, Path(os.path.realpath(self._spec.log))
             )
         else:
             for path in (folder.path, folder.data):
@@ -64,7 +64,7 @@ class OnHost(Runtime):
         with as_user.of(self._spec.owner):  # A file server may let root see less.
             if os.path.samestat(os.fstat(folder), Path(path).stat()):
                 return
-        if not self._site.sandboxed:
+        if not self._node_config.sandboxed:
             message = f"a replica needs a {path} of its own; run the executor as root"
             raise Failed("bad_directory", message)
         spec, log = self._spec, Path(self._spec.log).resolve()
@@ -76,10 +76,12 @@ class OnHost(Runtime):
 
     def restored(self) -> None:
         # The init has mapped our own interpreter, which may be out of the owner's reach.
-        if undue := access_check.undue_on_host(self._job.pids()[1:], owner := self._spec.owner):
+        if forbidden := access_check.forbidden_on_host(
+            self._job.pids()[1:], owner := self._spec.owner
+        ):
             message = f"on this node, user {owner.uid} may not open what the job had open"
-            raise Failed("paths_redirected", f"{message}: {', '.join(undue[:5])}")
+            raise Failed("paths_redirected", f"{message}: {', '.join(forbidden[:5])}")
 
     def launch(self, env: dict[str, str]) -> int:
-        root = sandbox.ROOT if self._site.sandboxed else None
+        root = sandbox.ROOT if self._node_config.sandboxed else None
         return launch.launch(self._spec, env, root, self._job.folder.init)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 
 ASK_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 PROMPTLY = 60.0
@@ -11,7 +11,7 @@ PROMPTLY = 60.0
 LEFT = Failure(
     code="job_exited",
     message="the job exited after saving itself, and its work is not done",
-    blame=Blame.PASSING,
+    kind=FailureKind.TRANSIENT,
 )
 
 _SLOWEST_STOP = 3600.0
@@ -22,7 +22,7 @@ def exited_on(name: str, code: int) -> Failure:
         f"the job exited with code {code} on {name}, and created no $DECAMP_SAVED; "
         "have it save itself on that signal, or use the criu method"
     )
-    return Failure(code="exited_on_signal", message=message, blame=Blame.PASSING)
+    return Failure(code="exited_on_signal", message=message, kind=FailureKind.TRANSIENT)
 
 
 class Signals:

@@ -15,7 +15,7 @@ from decamp.events.model import Image
 from decamp.events.values import Model
 from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import open_store
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import parse, replace
 
 log = logging.getLogger(__name__)
@@ -23,26 +23,26 @@ log = logging.getLogger(__name__)
 _RETRY = 1.0
 
 
-class Pledge(Model):
+class CommitIntent(Model):
     v: Literal[1] = 1
     store: str
     encoded: str
 
 
-def make(job: Job, store: str, manifest: Manifest) -> None:
-    pledge = Pledge(store=store, encoded=manifest.encode().decode())
-    replace(job.folder.pledge, pledge.model_dump_json().encode())
+def make(job: ProcessTree, store: str, manifest: Manifest) -> None:
+    commit_intent = CommitIntent(store=store, encoded=manifest.encode().decode())
+    replace(job.folder.commit_intent, commit_intent.model_dump_json().encode())
 
 
-def keep(job: Job) -> Image | None:
+def keep(job: ProcessTree) -> Image | None:
     """A write that failed may yet land, so only an order ends the tries. None after a `Release`."""
     folder = job.folder
-    pledge = parse(Pledge, folder.pledge.read_bytes(), folder.pledge)
-    manifest = Manifest.decode(pledge.encoded.encode())
+    commit_intent = parse(CommitIntent, folder.commit_intent.read_bytes(), folder.commit_intent)
+    manifest = Manifest.decode(commit_intent.encoded.encode())
     while not job.called_off:
         try:
-            access = folder.read_site().access
-            store = open_store(pledge.store, access, expect=manifest.origin.host.store)
+            access = folder.read_node_config().access
+            store = open_store(commit_intent.store, access, expect=manifest.origin.host.store)
             image = transfer.commit(store, manifest)
         except ImageError as error:
             log.warning("the job stays frozen until its final manifest is written: %s", error)
@@ -53,10 +53,10 @@ def keep(job: Job) -> Image | None:
     return None
 
 
-def withdraw(job: Job) -> None:
+def withdraw(job: ProcessTree) -> None:
     """Before a released member goes on. Not even a power failure may bring the pledge back."""
     with contextlib.suppress(FileNotFoundError):
-        job.folder.pledge.unlink()
+        job.folder.commit_intent.unlink()
         folder = os.open(job.folder.path, os.O_RDONLY)
         try:
             os.fsync(folder)

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from decamp.events.commands import Prepare
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.isolation import limits, nvidia, sandbox
 from decamp.executors.isolation.env_vars import environment
 from decamp.executors.linux import init, processes
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.bundle import Bundle
-from decamp.executors.runtimes.process_tree import Job
-from decamp.executors.state.member_dir import Site
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
 
 log = logging.getLogger(__name__)
 
@@ -40,16 +40,16 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 
 class Hooks:
-    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
+    def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
         self._job = job
-        self._order = order
-        self._site = site
+        self._prepare = command
+        self._node_config = node_config
         self._owed: Return | None = None
 
     def pre_stop(self, *, final: bool) -> None:
         """However it ends, a `post_ready` is owed for it."""
         self._owed = "resume"
-        self._run("pre_stop", self._order.spec.pre_stop, "final" if final else "checkpoint")
+        self._run("pre_stop", self._prepare.spec.pre_stop, "final" if final else "checkpoint")
 
     def post_ready(self, cause: Return | None = None) -> None:
         """Run it for this cause, or if it is owed. A job without its lease must wait for it."""
@@ -57,7 +57,7 @@ class Hooks:
         if self._owed and not self._job.lapsed and self._job.exit_code() is None:
             owed, self._owed = self._owed, None
             try:
-                self._run("post_ready", self._order.spec.post_ready, owed)
+                self._run("post_ready", self._prepare.spec.post_ready, owed)
             except Failed as error:
                 log.warning("%s", error)
                 self._job.watch.remark = str(error)
@@ -74,48 +74,7 @@ class Hooks:
             trouble = f"could not run {command[0]!r}: {getattr(error, 'strerror', error)}"
         self._job.watch.lap(name)
         if trouble:
-            raise Failed("hook_failed", f"its {name} hook {trouble}", Blame.PASSING)
-
-    def _start(self, command: Sequence[str], cause: str, stack: contextlib.ExitStack) -> _Begun:
-        job, order, spec = self._job, self._order, self._order.spec
-        handshake = sandbox.HOME if self._site.sandboxed else job.folder.handshake
-        address = spec.addresses[order.member.rank] if spec.addresses else self._site.address
-        env = environment(order, job.folder, handshake) | {
-            "DECAMP_CAUSE": cause,
-            "DECAMP_PID": str(job.main),
-            "DECAMP_ADDRESS": address.partition("/")[0],
-        }
-        cwd, umask, granted = spec.cwd, spec.umask, limits.granted(spec)
-        if spec.bundle:
-            bundle = Bundle(spec, self._site.hidden)
-            cwd, env = bundle.config.process.cwd, bundle.env | env
-            umask, granted = bundle.config.process.user.umask, {}
-            env = nvidia.searching(env) if spec.gpus else env
-        output: BinaryIO | int = subprocess.DEVNULL
-        with contextlib.suppress(Failed):  # A job is not left unsaved for want of its log.
-            output = stack.enter_context(sandbox.open_log(spec))
-
-        def spawn(host: int) -> _Begun:
-            status, brand = processes.status(host), None
-            if self._site.sandboxed:
-                brand = _join(host, status, stack)
-            hook = subprocess.Popen(
-                command,
-                preexec_fn=partial(_settle, cwd, granted),
-                umask=umask,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                **_credentials(status),
-            )
-            return hook, brand
-
-        with job.gate, ThreadPoolExecutor(1) as thread:
-            if (host := job.init) is None:
-                raise ProcessLookupError(0, "the job is gone")
-            return thread.submit(spawn, host).result()
+            raise Failed("hook_failed", f"its {name} hook {trouble}", FailureKind.TRANSIENT)
 
     def _finish(self, hook: subprocess.Popen[bytes], brand: os.stat_result | None) -> str:
         """What went wrong, if anything. Nothing of it is left: CRIU could not restore that."""
@@ -134,6 +93,49 @@ class Hooks:
             processes.send(left, signal.SIGKILL)
             time.sleep(0.005)
         return trouble and f"{trouble}; see the job's log"
+
+    def _start(self, command: Sequence[str], cause: str, stack: contextlib.ExitStack) -> _Begun:
+        job, prepare, spec = self._job, self._prepare, self._prepare.spec
+        handshake = sandbox.HOME if self._node_config.sandboxed else job.folder.handshake
+        address = (
+            spec.addresses[prepare.member.rank] if spec.addresses else self._node_config.address
+        )
+        env = environment(prepare, job.folder, handshake) | {
+            "DECAMP_CAUSE": cause,
+            "DECAMP_PID": str(job.main),
+            "DECAMP_ADDRESS": address.partition("/")[0],
+        }
+        cwd, umask, granted = spec.cwd, spec.umask, limits.granted(spec)
+        if spec.bundle:
+            bundle = Bundle(spec, self._node_config.hidden)
+            cwd, env = bundle.config.process.cwd, bundle.env | env
+            umask, granted = bundle.config.process.user.umask, {}
+            env = nvidia.searching(env) if spec.gpus else env
+        output: BinaryIO | int = subprocess.DEVNULL
+        with contextlib.suppress(Failed):  # A job is not left unsaved for want of its log.
+            output = stack.enter_context(sandbox.open_log(spec))
+
+        def spawn(host: int) -> _Begun:
+            status, brand = processes.status(host), None
+            if self._node_config.sandboxed:
+                brand = _join(host, status, stack)
+            hook = subprocess.Popen(
+                command,
+                preexec_fn=partial(_settle, cwd, granted),
+                umask=umask,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                **_credentials(status),
+            )
+            return hook, brand
+
+        with job.lock, ThreadPoolExecutor(1) as thread:
+            if (host := job.init) is None:
+                raise ProcessLookupError(0, "the job is gone")
+            return thread.submit(spawn, host).result()
 
 
 def _join(pid: int, status: dict[str, str], stack: contextlib.ExitStack) -> os.stat_result:

@@ -13,14 +13,14 @@ import anyio
 
 from decamp.events.commands import Prepare
 from decamp.events.model import Lease
-from decamp.events.reports import Blame, Failure, Phase, Success
+from decamp.events.reports import Failure, FailureKind, Phase, Success
 from decamp.events.sources.systemd import is_shutting_down
 from decamp.executors.images import leases
 from decamp.executors.images.store import Store, open_store
 from decamp.executors.protocol.lease_term import RETRY, Term
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.teardown import end
-from decamp.executors.state.member_dir import Site, read_uptime, replace
+from decamp.executors.state.member_dir import NodeConfig, read_uptime, replace
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ _STORE_PATIENCE = 5.0
 _REVOKED = Failure(
     code="lease_revoked",
     message="its lease was revoked while its node was out of touch, so it was ended",
-    blame=Blame.PASSING,
+    kind=FailureKind.TRANSIENT,
 )
 _OTHER_COPY = Failure(
     code="other_copy",
     message="the store holds the lease of another copy, which may be running",
-    blame=Blame.PASSING,
+    kind=FailureKind.TRANSIENT,
 )
 
 
@@ -44,20 +44,24 @@ def uptime() -> float:
 
 
 class LeaseKeeper:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ProcessTree) -> None:
         self._job = job
         self._term = Term(job.record.store_lease, job.record.lease)
         self._lock = threading.Lock()
         self._look_now = threading.Event()
-        self._site: Site | None = None
+        self._node_config: NodeConfig | None = None
 
-    def acquire(self, order: Prepare) -> None:
+    def acquire(self, command: Prepare) -> None:
         """Before any of the job's files is touched. It ends the member if another may be alive."""
-        if lease := order.lease:
+        if lease := command.lease:
             began = uptime()
-            if rivals := leases.acquire(self._open_store(), lease, order.ended_leases):
+            if other_leases := leases.acquire(self._open_store(), lease, command.ended_leases):
                 end(
-                    self._job, Phase.BROKEN, order.serial, failure=_OTHER_COPY, rivals=tuple(rivals)
+                    self._job,
+                    Phase.BROKEN,
+                    command.serial,
+                    failure=_OTHER_COPY,
+                    other_leases=tuple(other_leases),
                 )
             self._term.acquired(began)
             self._publish()
@@ -90,7 +94,9 @@ class LeaseKeeper:
     def _write_success(self, lease: Lease) -> None:
         job = self._job
         # The engine may never hear of the shutdown that made the job exit.
-        if job.catches_sigterm and (job.folder.last_resort.exists() or anyio.run(is_shutting_down)):
+        if job.catches_sigterm and (
+            job.folder.offline_checkpoint.exists() or anyio.run(is_shutting_down)
+        ):
             return
         try:
             success = Success(catches_sigterm=job.catches_sigterm, ended=time.time())
@@ -148,9 +154,9 @@ class LeaseKeeper:
 
     def _open_store(self) -> Store:
         """The one that it took its lease in, with the executor's newest credentials for that."""
-        site = self._site or self._job.folder.read_site()
+        node_config = self._node_config or self._job.folder.read_node_config()
         with contextlib.suppress(OSError, ValueError):
-            if (newest := self._job.folder.read_site()).host.store == site.host.store:
-                site = newest
-        self._site = site
-        return open_store(site.store, site.access, expect=site.host.store)
+            if (newest := self._job.folder.read_node_config()).host.store == node_config.host.store:
+                node_config = newest
+        self._node_config = node_config
+        return open_store(node_config.store, node_config.access, expect=node_config.host.store)

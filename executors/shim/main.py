@@ -20,14 +20,14 @@ from typing import Any
 
 from decamp.events.commands import Activate, MemberCommand, Prepare, Release, Save, Stop
 from decamp.events.model import Image, Origin
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import cgroup, init, inventory
 from decamp.executors.methods.application import clear_marker
 from decamp.executors.protocol.failures import CALLED_OFF, HOLD_EXPIRED, Failed
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.runtimes.signals import LEFT
 from decamp.executors.runtimes.stopwatch import Stopwatch
 from decamp.executors.shim import commit_intent
@@ -37,7 +37,7 @@ from decamp.executors.shim.saving import Saving
 from decamp.executors.shim.standby import start_standby
 from decamp.executors.shim.start import METHODS, Start
 from decamp.executors.shim.teardown import clear_up, end, exited
-from decamp.executors.state.member_dir import MemberFolder, Site, private
+from decamp.executors.state.member_dir import MemberFolder, NodeConfig, private
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Shim:
 
     def __init__(self, folder: MemberFolder) -> None:
         self._folder = folder
-        self._job = Job(folder)
+        self._job = ProcessTree(folder)
         self._lease = LeaseKeeper(self._job)
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._held: _Pause | None = None
@@ -79,7 +79,7 @@ class Shim:
             return
         inherited = job.record.boot_id is not None
         if not inherited:
-            if allocated := self._folder.read_site().allocated:
+            if allocated := self._folder.read_node_config().allocated:
                 _outlive_signals()
             name = f"decamp-{self._folder.member}-{os.getpid()}"
             cgroups = () if allocated else cgroup.plan(name)
@@ -106,10 +106,10 @@ class Shim:
                 self._lease.note_success()
             exited(job, code)
         self._lease.honour_renewal(thaw=not self._held)
-        for order in self._folder.read_orders():
-            if not isinstance(order, Stop):
-                self._obey(order)
-                self._folder.order_file(order.serial).unlink(missing_ok=True)
+        for command in self._folder.read_commands():
+            if not isinstance(command, Stop):
+                self._obey(command)
+                self._folder.command_file(command.serial).unlink(missing_ok=True)
                 self._wake.put(None)
         if self._held and time.monotonic() > self._held.until:
             self._carry_on(self._held, None)
@@ -118,103 +118,109 @@ class Shim:
             clear_marker(job)  # It may answer a save that has been given up.
             self._start.hooks.post_ready()
             job.note_handlers()
-            if self._folder.last_resort.exists():
+            if self._folder.offline_checkpoint.exists():
                 self._save_unasked()
 
     def _listen(self) -> None:
-        bell = os.open(self._folder.bell, os.O_RDWR)
+        shim_fifo = os.open(self._folder.shim_fifo, os.O_RDWR)
         while True:
-            for order in self._folder.read_orders():
-                if isinstance(order, Stop):
-                    end(self._job, Phase.STOPPED, order.serial)
+            for command in self._folder.read_commands():
+                if isinstance(command, Stop):
+                    end(self._job, Phase.STOPPED, command.serial)
             self._wake.put(None)
-            os.read(bell, 4096)
+            os.read(shim_fifo, 4096)
 
     def _watch(self) -> None:
         self._job.await_exit()
         self._wake.put(None)
 
-    def _obey(self, order: MemberCommand) -> None:
+    def _obey(self, command: MemberCommand) -> None:
         record, self._job.watch = self._job.record, Stopwatch()
         result: dict[str, Any]
         try:
-            match order, record.phase:
+            match command, record.phase:
                 case Prepare(), Phase.PREPARING:
-                    self._start = Start(self._job, order, self._lease)
+                    self._start = Start(self._job, command, self._lease)
                     self._start.prepare()
                     result = {"phase": Phase.PREPARED}
-                case _ if order.serial <= record.answered:
+                case _ if command.serial <= record.answered:
                     return
                 case Activate(), Phase.PREPARED:
-                    self._start.activate(order.serial)
+                    self._start.activate(command.serial)
                     threading.Thread(target=self._watch, daemon=True).start()
                     result = {"phase": Phase.RUNNING}
                 case Save(), Phase.RUNNING:
-                    result = self._save(order)
+                    result = self._save(command)
                 case Release(), _ if self._held:
-                    self._carry_on(self._held, order.serial)
+                    self._carry_on(self._held, command.serial)
                     result = {"phase": Phase.RUNNING}
                 case Release(), _:
                     result = {"failure": HOLD_EXPIRED}
                 case _:
-                    message = f"a {record.phase} member cannot {type(order).__name__.lower()}"
-                    result = {"failure": Failed("out_of_turn", message, Blame.PASSING).failure}
+                    message = f"a {record.phase} member cannot {type(command).__name__.lower()}"
+                    result = {
+                        "failure": Failed("out_of_turn", message, FailureKind.TRANSIENT).failure
+                    }
         except Exception as error:
-            end(self._job, Phase.BROKEN, order.serial, failure=explain(error))
-        with self._job.gate:
+            end(self._job, Phase.BROKEN, command.serial, failure=explain(error))
+        with self._job.lock:
             result = self._job.watch.read() | result
-            self._job.write(self._job.record.answering(order.serial, **result))
+            self._job.write(self._job.record.answering(command.serial, **result))
 
     def _save_unasked(self) -> None:
         """It returns only after a failure, which is no answer to any command of the engine's."""
-        order = Save.model_validate_json(self._folder.last_resort.read_bytes())
+        command = Save.model_validate_json(self._folder.offline_checkpoint.read_bytes())
         self._job.watch = Stopwatch()
-        failure = self._save(order)["failure"]
+        failure = self._save(command)["failure"]
         log.warning("the save on standing orders failed: %s", failure)
-        self._folder.last_resort.unlink()
+        self._folder.offline_checkpoint.unlink()
         self._job.write(self._job.record.but(phase=Phase.RUNNING))
 
-    def _save(self, order: Save) -> dict[str, Any]:
-        job, site, spec = self._job, self._folder.read_site(), self._start.order.spec
+    def _save(self, command: Save) -> dict[str, Any]:
+        job, node_config, spec = (
+            self._job,
+            self._folder.read_node_config(),
+            self._start.command.spec,
+        )
         job.write(job.record.but(phase=Phase.SAVING))
         job.note_handlers(now=True)
         origin = Origin(
-            host=site.host,
+            host=node_config.host,
             gpus=job.record.gpus,
-            own_gpus_only=visible_gpus.is_restricted(self._start.order, site),
-            epoch=order.member.epoch,
+            own_gpus_only=visible_gpus.is_restricted(self._start.command, node_config),
+            epoch=command.member.epoch,
             versions=spec.versions,
         )
-        method = METHODS[order.method](job, self._start.order, site)
-        saving = Saving(job, order, method, self._start.hooks, origin)
+        method = METHODS[command.method](job, self._start.command, node_config)
+        saving = Saving(job, command, method, self._start.hooks, origin)
         image = failure = None
         try:
-            image = self._store(saving, site)
+            image = self._store(saving, node_config)
         except Exception as error:
             failure = explain(error)
-        if self._folder.pledge.exists():
+        if self._folder.commit_intent.exists():
             image = commit_intent.keep(job)
             failure = None if image else CALLED_OFF
         result = {"image": image, "failure": failure} | job.watch.read()
         if failure and failure.code == "exited_on_signal":
-            end(job, Phase.BROKEN, order.serial, failure=failure)
-        may_exit = order.method == "application" and not self._waits_for_marker
-        if image and order.hold:
-            until = math.inf if image.final else time.monotonic() + order.hold
+            end(job, Phase.BROKEN, command.serial, failure=failure)
+        may_exit = command.method == "application" and not self._waits_for_marker
+        if image and command.hold:
+            until = math.inf if image.final else time.monotonic() + command.hold
             self._held = _Pause(saving, may_exit, until)
             return result | {"phase": Phase.HELD}
         if image and image.final:
-            end(job, Phase.SAVED, order.serial, **result)
-        self._carry_on(_Pause(saving, may_exit), order.serial, image, failure)
+            end(job, Phase.SAVED, command.serial, **result)
+        self._carry_on(_Pause(saving, may_exit), command.serial, image, failure)
         return result | {"phase": Phase.RUNNING, "remark": job.watch.remark}
 
-    def _store(self, saving: Saving, site: Site) -> Image | None:
+    def _store(self, saving: Saving, node_config: NodeConfig) -> Image | None:
         """Commit an image that is not final, or else get as far as the pledge to commit it."""
-        store = open_store(site.store, site.access, expect=site.host.store)
+        store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
         store.check()
         manifest = saving.run(store)
         if manifest.final:
-            commit_intent.make(self._job, site.store, manifest)
+            commit_intent.make(self._job, node_config.store, manifest)
             return None
         image = transfer.commit(store, manifest)
         self._job.watch.lap("commit")
@@ -263,7 +269,7 @@ def main() -> None:
     folder = MemberFolder(Path(os.fsdecode(path)))
     os.chdir("/")
     init.call("prctl", init.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    os.open(folder.news, os.O_RDWR)
+    os.open(folder.agent_fifo, os.O_RDWR)
     with open(folder.log, "ab", opener=private) as output:
         # Closing the agent's pipe in silence tells it that we have taken over.
         os.dup2(output.fileno(), 1)

@@ -11,7 +11,7 @@ from typing import Self
 from urllib.parse import quote, urlsplit
 
 from decamp.events.model import JobSpec
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.isolation.network import Network
 from decamp.executors.protocol.failures import Failed
@@ -47,10 +47,10 @@ class Check:
             "bad_ready",
             f"the readiness URL {url!r} must name loopback or the job's own address; "
             "write it like http://127.0.0.1:8000/health",
-            Blame.JOB,
+            FailureKind.JOB,
         )
 
-    def tries(self, network: Network, blame: Blame) -> Iterator[None]:
+    def tries(self, network: Network, kind: FailureKind) -> Iterator[None]:
         """Yield after each failure, end at the first success, and raise when the time is up."""
         began = time.monotonic()
         while complaint := self._ask(network):
@@ -61,7 +61,7 @@ class Check:
                     f"GET {self.target} on port {self.port} had not succeeded after "
                     f"{format_duration(self.patience)}: {complaint}; see the job's log, or raise "
                     "its ready_timeout",
-                    blame,
+                    kind,
                 )
             time.sleep(min(max(waited / 20, _SHORTEST_REST), _LONGEST_REST))
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from decamp.events.commands import Save
 from decamp.events.manifest import Manifest
 from decamp.events.model import Origin
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks, threads
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
 from decamp.executors.linux import inventory
 from decamp.executors.methods.method import Capture, Method
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.hooks import Hooks
 
 _LOOK_EVERY = 0.05
@@ -33,9 +33,11 @@ class Saving:
     A final save and a gang's keep the job still throughout.
     """
 
-    def __init__(self, job: Job, order: Save, method: Method, hooks: Hooks, origin: Origin) -> None:
+    def __init__(
+        self, job: ProcessTree, command: Save, method: Method, hooks: Hooks, origin: Origin
+    ) -> None:
         self._job = job
-        self._order = order
+        self._command = command
         self._method = method
         self._hooks = hooks
         self._origin = origin
@@ -47,8 +49,8 @@ class Saving:
 
     def run(self, store: Store) -> Manifest:
         """If the manifest is final, the job is frozen. If not, and after an error, `release` it."""
-        order, member = self._order, self._order.member
-        with Upload(store, member.job, order.serial, member.rank, order.base) as upload:
+        command, member = self._command, self._command.member
+        with Upload(store, member.job, command.serial, member.rank, command.base) as upload:
             try:
                 capture = self._attempt(upload)
             except _Overtaken:
@@ -57,15 +59,15 @@ class Saving:
                 upload.start_over()
                 capture = self._attempt(upload)
             streams = upload.finish()
-        self._job.insist_on_gang()
-        with self._job.gate:  # A stop keeps it, and deletes files that we may not have listed.
+        self._job.check_not_called_off()
+        with self._job.lock:  # A stop keeps it, and deletes files that we may not have listed.
             if final := not self._released and self._wants_final():
                 self._job.freeze()
         return Manifest(
             job=member.job,
-            checkpoint=order.serial,
+            checkpoint=command.serial,
             rank=member.rank,
-            method=order.method,
+            method=command.method,
             final=final,
             created=time.time(),
             origin=self._origin.model_copy(update={"gpu_bytes": capture.gpu_bytes}),
@@ -103,8 +105,8 @@ class Saving:
             else:
                 upload.add_files(files, self._give_way)
 
-        job.insist_on_lease()
-        job.insist_on_gang()
+        job.check_lease()
+        job.check_not_called_off()
         self._released = job.let_go = False
         self._hooks.pre_stop(final=self._wants_final())
         try:
@@ -151,20 +153,22 @@ class Saving:
         if time.monotonic() < self._looked + _LOOK_EVERY:
             return
         self._looked = time.monotonic()
-        self._job.insist_on_gang()
+        self._job.check_not_called_off()
         if self._released and not self._lost:
             # Were the node to go before this is reported, the job would be run a second time.
             if (code := self._job.exit_code()) == 0:
-                raise Failed("job_exited", "the job finished during the upload", Blame.PASSING)
+                raise Failed(
+                    "job_exited", "the job finished during the upload", FailureKind.TRANSIENT
+                )
             # A job that has crashed, or is frozen for want of a lease, cannot be captured again.
             if code is None and not self._job.lapsed and self._wants_final():
                 raise _Overtaken
 
     def _keeps_still(self) -> bool:
-        return self._order.hold is not None or self._wants_final()
+        return self._command.hold is not None or self._wants_final()
 
     def _wants_final(self) -> bool:
-        return self._job.folder.wants_final(self._order)
+        return self._job.folder.wants_final(self._command)
 
 
 class _Copy:

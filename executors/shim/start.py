@@ -4,67 +4,67 @@ import time
 
 from decamp.events.commands import Prepare
 from decamp.events.compatibility import refuse_restore
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation.env_vars import write_peers
 from decamp.executors.methods.application import Application
-from decamp.executors.methods.criu.method import Transparent
-from decamp.executors.protocol.failures import Failed, heed
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.methods.criu.method import Criu
+from decamp.executors.protocol.failures import Failed, raise_if
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim import readiness
 from decamp.executors.shim.hooks import Hooks
 from decamp.executors.shim.lease import LeaseKeeper
 from decamp.executors.shim.teardown import end
 
-METHODS: dict[str, type[Application | Transparent]] = {
+METHODS: dict[str, type[Application | Criu]] = {
     "application": Application,
-    "criu": Transparent,
+    "criu": Criu,
 }
 
 
 class Start:
-    def __init__(self, job: Job, order: Prepare, lease: LeaseKeeper) -> None:
+    def __init__(self, job: ProcessTree, command: Prepare, lease: LeaseKeeper) -> None:
         self._job = job
         self._lease = lease
-        self._site = site = job.folder.read_site()
-        self.order = order
-        self.hooks = Hooks(job, order, site)
-        self._check = readiness.Check.of(order.spec) if order.member.rank == 0 else None
-        self._method = METHODS[order.image.method if order.image else "application"](
-            job, order, site
+        self._node_config = node_config = job.folder.read_node_config()
+        self.command = command
+        self.hooks = Hooks(job, command, node_config)
+        self._check = readiness.Check.of(command.spec) if command.member.rank == 0 else None
+        self._method = METHODS[command.image.method if command.image else "application"](
+            job, command, node_config
         )
 
     def prepare(self) -> None:
-        site, gpus = self._site, self.order.gpus
-        self._lease.acquire(self.order)
-        if image := self.order.image:
-            heed(refuse_restore(image, site.host, gpus))
-            store = open_store(site.store, site.access, expect=site.host.store)
+        node_config, gpus = self._node_config, self.command.gpus
+        self._lease.acquire(self.command)
+        if image := self.command.image:
+            raise_if(refuse_restore(image, node_config.host, gpus))
+            store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
             self._method.load(store, transfer.read_manifest(store, image))
 
     def activate(self, serial: int) -> None:
         job = self._job
         self._lease.await_first()
-        write_peers(self.order, job.folder)
+        write_peers(self.command, job.folder)
         self._method.activate()
         self._lease.enforce()
         job.since = time.monotonic()
-        if job.record.gpus and self.order.spec.method != "application":
-            with job.gate:
+        if job.record.gpus and self.command.spec.method != "application":
+            with job.lock:
                 job.cuda.warm()
         if self._check:
             self._await_readiness(self._check, serial)
-        self.hooks.post_ready("restore" if self.order.image else "start")
+        self.hooks.post_ready("restore" if self.command.image else "start")
 
     def _await_readiness(self, check: readiness.Check, serial: int) -> None:
         """A restore that fails here leaves other nodes and images to try. A start does not."""
-        job, blame = self._job, Blame.NODE if self.order.image else Blame.JOB
-        for _ in check.tries(job.network, blame):
+        job, kind = self._job, FailureKind.NODE if self.command.image else FailureKind.JOB
+        for _ in check.tries(job.network, kind):
             self._lease.honour_renewal()
             if code := job.exit_code():
                 message = f"it exited with {code} before it was ready; see its log"
-                raise Failed("not_ready", message, blame)
+                raise Failed("not_ready", message, kind)
             if code == 0:
                 end(job, Phase.EXITED, serial, exit_code=0)
         job.watch.lap("ready")

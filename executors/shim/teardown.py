@@ -6,17 +6,17 @@ import shutil
 import time
 from typing import Any, NoReturn
 
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.files import kept_layers
 from decamp.executors.linux import inventory
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim import commit_intent
 
 
-def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
+def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
     """Any thread may call it. With a serial, the result is the answer to that command."""
-    job.gate.acquire()
+    job.lock.acquire()
     if phase is Phase.STOPPED and (job.record.phase is Phase.RUNNING or job.let_go):
         with contextlib.suppress(ChildProcessError):  # Another shim's.
             if (code := job.exit_code()) is not None and not job.signals.interruption(code):
@@ -35,20 +35,20 @@ def end(job: Job, phase: Phase, serial: int | None = None, **result: Any) -> NoR
     os._exit(0)
 
 
-def exited(job: Job, code: int) -> NoReturn:
+def exited(job: ProcessTree, code: int) -> NoReturn:
     if job.record.phase is Phase.RUNNING:
         end(job, Phase.EXITED, exit_code=code)
     message = "its processes were killed before they were activated"
-    end(job, Phase.BROKEN, failure=Failed("killed", message, Blame.PASSING).failure)
+    end(job, Phase.BROKEN, failure=Failed("killed", message, FailureKind.TRANSIENT).failure)
 
 
-def clear_up(job: Job) -> NoReturn:
+def clear_up(job: ProcessTree) -> NoReturn:
     """The exit status and any half-done work were lost with the last shim."""
     job.kill()
     if job.record.boot_id != inventory.boot_id():
-        lost = Failed("rebooted", "its machine was restarted", Blame.PASSING)
+        lost = Failed("rebooted", "its machine was restarted", FailureKind.TRANSIENT)
     else:
-        lost = Failed("shim_killed", "its shim was killed, so it was ended", Blame.PASSING)
+        lost = Failed("shim_killed", "its shim was killed, so it was ended", FailureKind.TRANSIENT)
     with contextlib.suppress(FileNotFoundError, ValueError):
         if image := commit_intent.keep(job):
             end(job, Phase.SAVED, image.checkpoint, image=image, **job.watch.read())

@@ -26,7 +26,7 @@ VERSION = 1
 M = TypeVar("M", bound=Model)
 
 
-class Site(Model):
+class NodeConfig(Model):
     """What shims need to know of their node. They read it anew for each command."""
 
     v: Literal[1] = 1
@@ -47,7 +47,7 @@ class Site(Model):
     """A restore here is a trial, which is never activated and touches no GPU or bridge."""
 
 
-class Record(Model):
+class MemberStatus(Model):
     """A member's whole state. While a shim attends the member, nobody else writes it."""
 
     v: Literal[1] = 1
@@ -65,17 +65,17 @@ class Record(Model):
     lease: float | None = None
     """The length that `--lease` gave."""
     store_lease: Lease | None = None
-    rivals: tuple[Lease, ...] = ()
+    other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
     boot_id: str | None = None
     """Set by the first shim. Any later one can only clear up after it."""
     cgroups: tuple[Path, ...] = ()
     restored_on_gpu: bool = False
     """CRIU restored it and it may hold GPU memory now, so it is suspended before it is killed."""
 
-    def but(self, **changes: Any) -> "Record":
+    def but(self, **changes: Any) -> "MemberStatus":
         return self.model_copy(update=changes)
 
-    def answering(self, serial: int, **changes: Any) -> "Record":
+    def answering(self, serial: int, **changes: Any) -> "MemberStatus":
         """With a new command's result in place of the last one's."""
         blank: dict[str, Any] = {
             "failure": None,
@@ -99,11 +99,11 @@ class MemberFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "record.json"
-        self.pledge = path / "pledge.json"
-        self.orders = path / "orders"
+        self.commit_intent = path / "pledge.json"
+        self.commands = path / "orders"
         self.spec = path / "spec.json"
         """Kept while the member lives, for an engine that has lost its records."""
-        self.last_resort = path / "last-resort.json"
+        self.offline_checkpoint = path / "last-resort.json"
         """A save on standing orders. It stands outside the engine's order of commands."""
         self.renewed = path / "renewed"
         """The uptime from which the engine's last renewal of the lease counts."""
@@ -112,9 +112,9 @@ class MemberFolder:
         self.file_usage = path / "file-usage.json"
         self.lock = path / "lock"
         self.log = path / "shim.log"
-        self.bell = path / "bell"
+        self.shim_fifo = path / "bell"
         """Rung for the shim after each order."""
-        self.news = path / "news"
+        self.agent_fifo = path / "news"
         """Rung for the agent after each record. A shim holds it open for as long as it lives."""
         self.init = path / "init.stat"
         """A copy of /proc/PID/stat, made before the job can run."""
@@ -136,24 +136,24 @@ class MemberFolder:
         return MemberId(job=job, epoch=int(epoch), rank=int(rank))
 
     def create(self) -> None:
-        for folder in (self.path, self.orders):
+        for folder in (self.path, self.commands):
             folder.mkdir(mode=0o700, exist_ok=True)
-        for fifo in (self.bell, self.news):
+        for fifo in (self.shim_fifo, self.agent_fifo):
             with contextlib.suppress(FileExistsError):
                 os.mkfifo(fifo, 0o600)
 
-    def read_site(self) -> Site:
-        path = site_file(self.path.parent.parent)
-        return parse(Site, path.read_bytes(), path)
+    def read_node_config(self) -> NodeConfig:
+        path = node_config_file(self.path.parent.parent)
+        return parse(NodeConfig, path.read_bytes(), path)
 
-    def read_record(self) -> Record:
+    def read_record(self) -> MemberStatus:
         return self.parse_record(self.record.read_bytes())
 
-    def parse_record(self, data: bytes) -> Record:
+    def parse_record(self, data: bytes) -> MemberStatus:
         try:
-            return parse(Record, data, self.record)
+            return parse(MemberStatus, data, self.record)
         except ValueError:  # Cut short by a power failure, which the processes did not outlive.
-            return Record(phase=Phase.RUNNING, boot_id="unknown")
+            return MemberStatus(phase=Phase.RUNNING, boot_id="unknown")
 
     def read_file_usage(self) -> FileUsage:
         with contextlib.suppress(OSError, ValueError):
@@ -164,26 +164,26 @@ class MemberFolder:
         with contextlib.suppress(OSError):  # The state folder may be full.
             replace(self.file_usage, usage.model_dump_json().encode())
 
-    def order_file(self, serial: int) -> Path:
-        return self.orders / f"{serial}.json"
+    def command_file(self, serial: int) -> Path:
+        return self.commands / f"{serial}.json"
 
-    def read_orders(self) -> list[MemberCommand]:
+    def read_commands(self) -> list[MemberCommand]:
         """Oldest first."""
-        orders = []
-        for path in self.orders.glob("*.json"):
+        commands = []
+        for path in self.commands.glob("*.json"):
             with contextlib.suppress(FileNotFoundError, ValidationError):
-                if isinstance(order := COMMANDS.validate_json(path.read_bytes()), MemberCommand):
-                    orders.append(order)
-        return sorted(orders, key=lambda order: order.serial)
+                if isinstance(command := COMMANDS.validate_json(path.read_bytes()), MemberCommand):
+                    commands.append(command)
+        return sorted(commands, key=lambda command: command.serial)
 
     def wants_final(self, save: Save) -> bool:
         """A save is upgraded by replacing its order, or by a standing order."""
         return (
             save.final
-            or self.last_resort.exists()
+            or self.offline_checkpoint.exists()
             or any(
-                isinstance(order, Save) and order.serial == save.serial and order.final
-                for order in self.read_orders()
+                isinstance(command, Save) and command.serial == save.serial and command.final
+                for command in self.read_commands()
             )
         )
 
@@ -195,7 +195,7 @@ class MemberFolder:
             discard(path)
 
 
-def site_file(state_dir: Path) -> Path:
+def node_config_file(state_dir: Path) -> Path:
     return state_dir / "site.json"
 
 
@@ -243,7 +243,7 @@ def discard(folder: Path) -> None:
             subprocess.run(["/bin/rm", "-rf", "--", folder], stderr=subprocess.DEVNULL)
 
 
-def ring(fifo: Path) -> None:
+def notify(fifo: Path) -> None:
     """A bell that nobody listens to, or that is already ringing, needs nothing more."""
     with contextlib.suppress(OSError):
         descriptor = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)

@@ -14,7 +14,7 @@ from anyio import to_thread
 
 from decamp.events.model import MemberId
 from decamp.events.values import Model
-from decamp.executors.protocol.command_log import Ledger
+from decamp.executors.protocol.command_log import CommandLog
 from decamp.executors.protocol.failures import ExecutorError
 from decamp.executors.state.member_dir import MemberFolder, parse, private
 from decamp.executors.state.reserve import FOR_A_RECORD, Reserve
@@ -26,18 +26,18 @@ class _Identity(Model):
     node: str
 
 
-class State:
-    def __init__(self, path: Path, state_id: str, ledger: Ledger) -> None:
+class StateDir:
+    def __init__(self, path: Path, state_id: str, command_log: CommandLog) -> None:
         self.path = path
         self.id = state_id
-        self.ledger = ledger
+        self.command_log = command_log
         self.reserve = Reserve(path)
 
     def folder(self, member: MemberId) -> MemberFolder:
         return MemberFolder(self.path / "members" / str(member))
 
-    async def save_ledger(self) -> None:
-        await write(self.path / "ledger.json", self.ledger.dump(), durable=True)
+    async def save_command_log(self) -> None:
+        await write(self.path / "ledger.json", self.command_log.dump(), durable=True)
 
 
 async def read(path: Path) -> bytes | None:
@@ -60,13 +60,13 @@ async def write(path: Path, text: str, *, durable: bool = False) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_state(path: Path, node: str) -> AsyncIterator[State]:
+async def open_state(path: Path, node: str) -> AsyncIterator[StateDir]:
     with contextlib.ExitStack() as stack:
         try:
             stack.callback(os.close, await to_thread.run_sync(_claim, path))
             identity = await _identify(path / "identity.json", node)
             dumped = await read(path / "ledger.json")
-            ledger = Ledger.load(dumped) if dumped else Ledger()
+            command_log = CommandLog.load(dumped) if dumped else CommandLog()
         except OSError as error:
             raise ExecutorError(
                 f"cannot use {path} for the executor's state: {error.strerror}; "
@@ -74,7 +74,7 @@ async def open_state(path: Path, node: str) -> AsyncIterator[State]:
             ) from None
         except ValueError as error:
             raise ExecutorError(f"cannot read the executor's state in {path}: {error}") from None
-        state = State(path, identity.state_id, ledger)
+        state = StateDir(path, identity.state_id, command_log)
         await state.reserve.give_up(FOR_A_RECORD)  # Or a full disk would keep it from starting.
         yield state
 

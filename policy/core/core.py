@@ -9,13 +9,13 @@ from collections.abc import Callable
 from decamp.events.api import Request
 from decamp.events.model import Owner
 from decamp.events.reports import (
-    Claim,
-    ErrandReport,
     Heartbeat,
-    Hello,
-    Holdings,
+    JobList,
     LeaseReport,
+    MemberDetails,
     MemberReport,
+    Register,
+    StoreReport,
 )
 from decamp.events.values import Instant
 from decamp.policy.core.inputs import (
@@ -42,7 +42,7 @@ from decamp.policy.core.recovery import adoption, rescan
 from decamp.policy.core.runs import lifecycle, save_scheduler, starts
 from decamp.policy.core.runs.reconciler import review
 from decamp.policy.core.state import State, Step
-from decamp.policy.core.state.fleet import Fleet, Output, Pulse, Refused
+from decamp.policy.core.state.fleet import Fleet, NodeLiveness, Output, Refused
 from decamp.rules import RuleSet
 
 _LOOKS_A_TURN = 128
@@ -113,19 +113,19 @@ def _take(fleet: Fleet, message: Input) -> None:
         case MemberReport():
             for _ in fleet.each("reports", [message.member.job]):
                 lifecycle.observe(fleet, message)
-        case ErrandReport():
+        case StoreReport():
             for _ in fleet.each("reports", [message.job]):
                 store_reports.observe(fleet, message)
         case LeaseReport():
             for _ in fleet.each("reports", [message.job]):
                 if exited := leases.observe(fleet, message):
                     lifecycle.observe(fleet, exited)
-        case Claim():
+        case MemberDetails():
             for _ in fleet.each("reports", [message.member.job]):
                 adoption.adopt(fleet, message)
-        case Holdings():
+        case JobList():
             rescan.surveyed(fleet, message)
-        case Hello():
+        case Register():
             membership.hello(fleet, message)
         case Listening():
             _listen(fleet)
@@ -164,7 +164,7 @@ def _request(fleet: Fleet, request: Request, bound_to: Owner | None) -> None:
 def _listen(fleet: Fleet) -> None:
     fleet.listening_since = fleet.now
     for name in fleet.nodes:
-        fleet.pulses.setdefault(name, Pulse(fleet.now)).heard = fleet.now
+        fleet.pulses.setdefault(name, NodeLiveness(fleet.now)).heard = fleet.now
     fleet.owing.update(dict.fromkeys(fleet.resend_at))
     fleet.resend_at.clear()
 

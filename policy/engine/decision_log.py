@@ -12,22 +12,22 @@ from nats.js.api import Header
 
 from decamp.events.api import Decision, Outcome
 from decamp.events.bus import PART, Bus, Unanswered
-from decamp.events.retry import insist
+from decamp.events.retry import hedged
 from decamp.events.subjects import Subjects
 from decamp.policy.core import Output
-from decamp.policy.engine.journal.codec import Line
+from decamp.policy.engine.journal.codec import LogEntry
 
 _ID = Header.MSG_ID.value
 _AT_ONCE = 512
 _JUNK = ("malformed", "refused", "junk")
 
 
-def lines(subjects: Subjects, out: Output) -> list[Line]:
+def lines(subjects: Subjects, out: Output) -> list[LogEntry]:
     """Decisions come first, so that whoever has seen an outcome can already ask why."""
     told = [(_subject(subjects, each), each.model_dump_json()) for each in out.decisions]
     told += [(subjects.outcome(each.ticket), _fitted(each)) for each in out.outcomes]
     batch = secrets.token_hex(8)
-    return [Line(f"{batch}.{at}", subject, body) for at, (subject, body) in enumerate(told)]
+    return [LogEntry(f"{batch}.{at}", subject, body) for at, (subject, body) in enumerate(told)]
 
 
 def one_by_one(out: Output) -> list[Output]:
@@ -35,12 +35,12 @@ def one_by_one(out: Output) -> list[Output]:
     return singles + [Output(outcomes=[each]) for each in out.outcomes]
 
 
-async def publish(bus: Bus, story: Sequence[Line]) -> None:
+async def publish(bus: Bus, story: Sequence[LogEntry]) -> None:
     for start in range(0, len(story), _AT_ONCE):
         await _publish(bus, story[start : start + _AT_ONCE])
 
 
-async def _publish(bus: Bus, story: Sequence[Line]) -> None:
+async def _publish(bus: Bus, story: Sequence[LogEntry]) -> None:
     """Counting the receipts costs a third of what the client's future for each would."""
     inbox, receipts, complete = bus.client.new_inbox(), [], anyio.Event()
 
@@ -63,11 +63,11 @@ async def _publish(bus: Bus, story: Sequence[Line]) -> None:
             raise Unanswered(receipt.decode(errors="replace") or "its stream does not answer")
 
 
-async def unpublished(bus: Bus, story: Sequence[Line]) -> Sequence[Line]:
+async def unpublished(bus: Bus, story: Sequence[LogEntry]) -> Sequence[LogEntry]:
     """What a predecessor left of its last batch. The server forgets ids too soon to rely on."""
     stream = bus.subjects.stream("story")
     try:
-        last = await insist(lambda: bus.jetstream.get_last_msg(stream, ">"))
+        last = await hedged(lambda: bus.jetstream.get_last_msg(stream, ">"))
     except nats.js.errors.NotFoundError:
         return story
     ids = [line.id for line in story]

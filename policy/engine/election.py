@@ -24,7 +24,7 @@ _GRACE = 1.0
 """How long a leader that has lost its connection has to reach another server."""
 
 
-class Vacancy:
+class Election:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._grace = 0.0  # An engine that has never heard another does not wait.

@@ -3,7 +3,7 @@
 import time
 from typing import Literal
 
-from decamp.policy.engine.quarantine import Faults
+from decamp.policy.engine.quarantine import Quarantine
 
 _STALLED_AFTER = 10.0
 _STEADY_AFTER = 10.0
@@ -15,7 +15,7 @@ class Health:
         self.outage = ""
         """Why it cannot lead although nobody else does."""
         self.last_turn = 0.0
-        self.faults = Faults()
+        self.quarantine = Quarantine()
 
     def stand_by(self) -> None:
         self.role, self.outage = "standby", ""
@@ -29,8 +29,8 @@ class Health:
             return f"it cannot lead: {self.outage}"
         if self.role == "starting":
             return "it is starting"
-        if time.monotonic() < self.faults.last + _STEADY_AFTER:
-            kinds = ", ".join(sorted({kind for kind, _ in self.faults.aside}))
+        if time.monotonic() < self.quarantine.last + _STEADY_AFTER:
+            kinds = ", ".join(sorted({kind for kind, _ in self.quarantine.aside}))
             aside = f", and has set aside: {kinds}" if kinds else ""
             return f"it has just tripped a fault of its own{aside}; its log has more"
         if self.role == "leader" and time.time() > self.last_turn + _STALLED_AFTER:

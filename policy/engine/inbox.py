@@ -17,8 +17,8 @@ from decamp.events.api import REQUESTS
 from decamp.events.bus import TICKET, Bus, is_inbox
 from decamp.events.limits import oversized_host
 from decamp.events.notices import read_notice
-from decamp.events.reports import REPORTS, Heartbeat, Hello
-from decamp.events.retry import insist
+from decamp.events.reports import REPORTS, Heartbeat, Register
+from decamp.events.retry import hedged
 from decamp.events.senders import Sender
 from decamp.events.subjects import token
 from decamp.events.values import describe_invalid, format_size
@@ -30,7 +30,7 @@ _BYTES_ASIDE = 64 * 2**20
 """From one sender that is past its rate."""
 _DROPPED = "Decamp-Dropped"
 _ACK_WAIT = 1800.0
-"""Longer than a full backlog waits aside. It is `is_astray` that finds lost deliveries."""
+"""Longer than a full backlog waits aside. `has_lost_deliveries` finds what was lost."""
 _LOOKS_IN_AN_ELECTION = 5
 _QUERIES_WAITING = 256
 _HEARTBEATS_A_TURN = 32
@@ -40,7 +40,7 @@ _TICKET = re.compile(r"(?!\d+_\d+$)[0-9a-z][0-9a-z_]{0,63}")
 """Not in the form of those that are given out, which can be guessed."""
 
 
-class Intake:
+class Inbox:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._inbox = bus.client.new_inbox()
@@ -70,7 +70,7 @@ class Intake:
         """Have all that is not acknowledged delivered again, at once and in order."""
         jetstream, stream = self._bus.jetstream, self._bus.subjects.stream("inbox")
         with contextlib.suppress(nats.js.errors.NotFoundError):
-            await insist(lambda: jetstream.delete_consumer(stream, _CONSUMER))
+            await hedged(lambda: jetstream.delete_consumer(stream, _CONSUMER))
         self._stored = FairQueue()
         self._received = self._missing = self._standstill = 0
         config = ConsumerConfig(
@@ -80,11 +80,11 @@ class Intake:
             ack_wait=_ACK_WAIT,
             max_ack_pending=-1,  # Or one sender's backlog would hide what lies behind it.
         )
-        info = await insist(lambda: jetstream.add_consumer(stream, config))
+        info = await hedged(lambda: jetstream.add_consumer(stream, config))
         if info.num_pending or info.num_ack_pending:
             await self.wait(1.0)  # The first turn should know what happened meanwhile.
 
-    async def is_astray(self) -> bool:
+    async def has_lost_deliveries(self) -> bool:
         """Whether deliveries were lost with a server, or diverted by a leader in its last moments.
 
         One that is missing at a single look may only be on its way. A consumer can also be left
@@ -173,7 +173,7 @@ class Intake:
         report = REPORTS.validate_json(message.data)
         if sender.name != token(report.node):
             raise ValueError(f"it claims to speak for {report.node!r}")
-        if isinstance(report, Hello) and (cause := oversized_host(report.info.host)):
+        if isinstance(report, Register) and (cause := oversized_host(report.info.host)):
             raise ValueError(cause)
         return report
 

@@ -19,25 +19,25 @@ from decamp.policy.core import Core, Input, Listening, Output, Reloaded
 from decamp.policy.core.inputs import rejects
 from decamp.policy.core.state import State
 from decamp.policy.engine import decision_log, election, gc_tuning, streams
-from decamp.policy.engine.inbox import Intake, ticket_of
-from decamp.policy.engine.journal.codec import Line, Unencodable
+from decamp.policy.engine.inbox import Inbox, ticket_of
+from decamp.policy.engine.journal.codec import LogEntry, Unencodable
 from decamp.policy.engine.journal.replay import Reader
 from decamp.policy.engine.journal.writer import Deposed, Journal
 from decamp.policy.engine.metrics import Metrics
 from decamp.policy.engine.quarantine import SUSPECT_FOR, Subject, class_of, record_subject
-from decamp.policy.engine.rule_reloader import Rulebook
+from decamp.policy.engine.rule_reloader import RuleReloader
 from decamp.policy.engine.serving import log_routes
-from decamp.policy.engine.serving.background import Spare
-from decamp.policy.engine.serving.dashboard import Lookout
-from decamp.policy.engine.serving.query_server import Answers
+from decamp.policy.engine.serving.background import Background
+from decamp.policy.engine.serving.dashboard import Dashboard
+from decamp.policy.engine.serving.query_server import QueryServer
 from decamp.policy.engine.source_health import Sources
 
 log = logging.getLogger(__name__)
 
 _BATCH = 1024
 _TICK = 0.2
-_CHORES_EVERY = 2.0
-_DEAF_AFTER = 2.0
+_CONFIRM_EVERY = 2.0
+_STALLED_AFTER = 2.0
 _READ_EVERY = 1.0
 _UNREADABLE_FOR = 300.0
 _MEMORY_KEEPS = 5.0
@@ -46,17 +46,17 @@ _LOGGED = ("job", "uid", "node", "event", "cause", "rule")
 _OUTAGE = (nats.errors.Error, TimeoutError, Unanswered)
 
 
-class _Tripped(Exception):
+class _CoreCrashed(Exception):
     """A turn raised, so the core's state is in doubt. The journal's is not."""
 
 
 async def serve(bus: Bus, rules: Path | None, *, metrics: Metrics | None = None) -> None:
     """Lead the fleet, or stand by to, until cancelled."""
-    engine = _Engine(bus, Rulebook(rules), metrics)
+    engine = _Engine(bus, RuleReloader(rules), metrics)
     try:
         async with engine.sources.listening(bus), anyio.create_task_group() as tasks:
-            tasks.start_soon(engine.rulebook.watch_signal)
-            tasks.start_soon(engine.rulebook.watch_files)
+            tasks.start_soon(engine.reloader.watch_signal)
+            tasks.start_soon(engine.reloader.watch_files)
             with gc_tuning.restrained():
                 await engine.run()
     except* BusError as errors:
@@ -64,12 +64,12 @@ async def serve(bus: Bus, rules: Path | None, *, metrics: Metrics | None = None)
 
 
 class _Engine:
-    def __init__(self, bus: Bus, rulebook: Rulebook, metrics: Metrics | None) -> None:
+    def __init__(self, bus: Bus, reloader: RuleReloader, metrics: Metrics | None) -> None:
         self.bus = bus
-        self.rulebook = rulebook
+        self.reloader = reloader
         self.metrics = metrics or Metrics()
         self.sources = Sources()
-        self.health, self.faults = self.metrics.health, self.metrics.health.faults
+        self.health, self.quarantine = self.metrics.health, self.metrics.health.quarantine
         self._scraped = metrics
         self._reconnected = False
         self._reader = Reader(bus)
@@ -78,12 +78,12 @@ class _Engine:
         bus.on_reconnect.append(lambda: setattr(self, "_reconnected", True))
 
     async def run(self) -> None:
-        vacancy = election.Vacancy(self.bus)
+        vote = election.Election(self.bus)
         while True:
             began = time.monotonic()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._keep_up, began)
-                await vacancy.wait(self.health.stand_by)
+                await vote.wait(self.health.stand_by)
                 tasks.cancel_scope.cancel()
             self._age_memory(began)
             try:
@@ -91,7 +91,7 @@ class _Engine:
                     await self._lead()
             except Deposed as cause:
                 log.warning("no longer leading: %s", cause)
-            except _Tripped:
+            except _CoreCrashed:
                 self._memory = None
                 log.exception("a fault in the core; starting again from the journal")
             except _OUTAGE as cause:
@@ -121,17 +121,17 @@ class _Engine:
 
     async def _lead(self) -> None:
         await streams.create(self.bus)
-        journal, intake = Journal(self.bus), Intake(self.bus)
-        state, untold = await journal.replay(self._reader)
+        journal, inbox = Journal(self.bus), Inbox(self.bus)
+        state, unpublished = await journal.replay(self._reader)
         if self._memory and journal.is_remnant_of(self._memory[0]):
             log.error("NATS has lost the journal, or part of it; writing it again from memory")
-            state, untold = self._memory[1], []
+            state, unpublished = self._memory[1], []
             await journal.rewrite(state)
-        untold = list(await decision_log.unpublished(self.bus, untold))
-        await journal.append(state, (), untold)  # From here on, no earlier leader can commit.
-        await self._tell(journal, untold)
-        core = Core(self.rulebook.rules, state)
-        core.fleet.aside = self.faults.aside
+        unpublished = list(await decision_log.unpublished(self.bus, unpublished))
+        await journal.append(state, (), unpublished)  # From here on, no earlier leader can commit.
+        await self._tell(journal, unpublished)
+        core = Core(self.reloader.rules, state)
+        core.fleet.aside = self.quarantine.aside
         self._memory = journal, state
         log.info(
             "leading fleet %s: %d nodes, %d jobs",
@@ -140,44 +140,44 @@ class _Engine:
             len(state.jobs),
         )
         self.health.lead()
-        await self._keep_turning(core, journal, intake)
+        await self._keep_turning(core, journal, inbox)
 
-    async def _keep_turning(self, core: Core, journal: Journal, intake: Intake) -> None:
-        answers, spare = Answers(self.bus, core, self.sources), Spare(intake.wake)
-        lookout = Lookout(self.bus, core, self.sources, spare, self._scraped)
+    async def _keep_turning(self, core: Core, journal: Journal, inbox: Inbox) -> None:
+        answers, background = QueryServer(self.bus, core, self.sources), Background(inbox.wake)
+        dashboard = Dashboard(self.bus, core, self.sources, background, self._scraped)
         async with (
             log_routes.routing(self.bus, core.fleet),
-            intake.listening(),
+            inbox.listening(),
             contextlib.aclosing(answers),
-            lookout.looking(),
+            dashboard.looking(),
         ):
             self._reconnected = False
-            await intake.rewind()
-            last_turn = last_chores = time.monotonic()
+            await inbox.rewind()
+            last_turn = last_confirmed = time.monotonic()
             while True:
-                deaf = await self._stay_connected(journal, intake)
+                deaf = await self._stay_connected(journal, inbox)
                 began = time.monotonic()
                 out = await self._turn(
-                    core, journal, intake, deaf or began - last_turn > _DEAF_AFTER
+                    core, journal, inbox, deaf or began - last_turn > _STALLED_AFTER
                 )
                 last_turn, took = began, time.monotonic() - began
                 self.health.last_turn = time.time()
-                with self.faults.surviving("page"):
-                    lookout.remember(out.decisions)
+                with self.quarantine.surviving("page"):
+                    dashboard.remember(out.decisions)
                 # Before any answer, which from a leader that was frozen would be out of date.
-                if time.monotonic() - last_chores > _CHORES_EVERY:
-                    if await journal.confirm() and await intake.is_astray():
+                if time.monotonic() - last_confirmed > _CONFIRM_EVERY:
+                    if await journal.confirm() and await inbox.has_lost_deliveries():
                         log.warning("deliveries from the inbox went astray; asking for them again")
-                        await self._rewind(intake)  # If it fails, the next look finds the same.
-                    last_chores = time.monotonic()
-                for question in intake.take_queries():
+                        await self._rewind(inbox)  # If it fails, the next look finds the same.
+                    last_confirmed = time.monotonic()
+                for question in inbox.take_queries():
                     await answers.take(question)
                 await answers.advance()
                 await self._sweep(core, journal)
-                rest = min(_TICK, spare.advance(took), (out.wake_at or math.inf) - time.time())
-                await intake.wait(0.0 if answers.pending else rest)
+                rest = min(_TICK, background.advance(took), (out.wake_at or math.inf) - time.time())
+                await inbox.wait(0.0 if answers.pending else rest)
 
-    async def _stay_connected(self, journal: Journal, intake: Intake) -> bool:
+    async def _stay_connected(self, journal: Journal, inbox: Inbox) -> bool:
         """Decide nothing during an outage. Returns whether there was one."""
         if self.bus.client.is_connected and not self._reconnected:
             return False
@@ -185,13 +185,13 @@ class _Engine:
             self._reconnected = False
             ours = self.bus.client.is_connected and await journal.confirm()
             # A cluster's consumer outlives a server. A new one would need two elections.
-            if ours and (self.bus.clustered or await self._rewind(intake)):
+            if ours and (self.bus.clustered or await self._rewind(inbox)):
                 return True
             await anyio.sleep(0.1)
 
-    async def _rewind(self, intake: Intake) -> bool:
+    async def _rewind(self, inbox: Inbox) -> bool:
         try:
-            await intake.rewind()
+            await inbox.rewind()
         except _OUTAGE:
             await self._expect("inbox")
             return False
@@ -202,29 +202,31 @@ class _Engine:
         if await streams.is_gone(self.bus, stream):
             raise Deposed(f"the {stream} stream is gone")
 
-    async def _turn(self, core: Core, journal: Journal, intake: Intake, deaf: bool) -> Output:
+    async def _turn(self, core: Core, journal: Journal, inbox: Inbox, deaf: bool) -> Output:
         began = time.monotonic()
-        stored, heartbeats = self.faults.take(intake, _BATCH)
-        news, self.rulebook.news = self.rulebook.news, []
+        stored, heartbeats = self.quarantine.take(inbox, _BATCH)
+        news, self.reloader.news = self.reloader.news, []
         if any(isinstance(each, Reloaded) for each in news):
-            ahead = self.faults.withholds_records
-            self.faults.forgive()
+            ahead = self.quarantine.withholds_records
+            self.quarantine.forgive()
             if ahead:
-                raise _Tripped("the state has changes that were withheld from the journal")
+                raise _CoreCrashed("the state has changes that were withheld from the journal")
         inputs: list[Input] = [*news, *([Listening()] if deaf else ())]
         read: list[Input] = []
         try:
-            read += [self._read(intake, message) for message in stored]
+            read += [self._read(inbox, message) for message in stored]
             out = core.handle(time.time(), *inputs, *read, *heartbeats)
         except Exception as error:
             raise self._trip(core.fleet.at_hand, stored, read) from error
 
         lines = self._lines(out)
-        with self.faults.surviving("limits"):
-            intake.slow_down(rejects.flooders(core.fleet))
+        with self.quarantine.surviving("limits"):
+            inbox.slow_down(rejects.flooders(core.fleet))
         if out.records or out.commands or lines:
             try:
-                await journal.append(core.fleet.state, self.faults.to_journal(out.records), lines)
+                await journal.append(
+                    core.fleet.state, self.quarantine.to_journal(out.records), lines
+                )
             except Unencodable as error:
                 # A job's spec is the fault of the message that brought it.
                 new = error.key[0] == "specs" and stored
@@ -234,44 +236,44 @@ class _Engine:
         await self.bus.send_all(self._encoded(out))
         await self._tell(journal, lines)
         await self.bus.send_all((message.reply, b"") for message in stored)
-        with self.faults.surviving("metrics"):
+        with self.quarantine.surviving("metrics"):
             took = time.monotonic() - began if stored else None
             self.metrics.count([*inputs, *read, *heartbeats], out, took)
-        with self.faults.surviving("log"):
+        with self.quarantine.surviving("log"):
             for decision in out.decisions:
                 _log(decision)
         return out
 
     def _trip(
         self, at_hand: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
-    ) -> _Tripped:
+    ) -> _CoreCrashed:
         alike = class_of(stored[0], read[0]) if read else None
         # What trips the work on many things since a change of rules is likely to be that change.
-        if self.faults.blame(at_hand, stored, alike) and self.rulebook.take_back(SUSPECT_FOR):
-            self.faults.forgive()
-            self.faults.aside.add(("rules", "change"))
-        return _Tripped()
+        if self.quarantine.blame(at_hand, stored, alike) and self.reloader.take_back(SUSPECT_FOR):
+            self.quarantine.forgive()
+            self.quarantine.aside.add(("rules", "change"))
+        return _CoreCrashed()
 
     async def _sweep(self, core: Core, journal: Journal) -> None:
         """A sweep ends by purging the last good version of any record that it passed over."""
-        if not self.faults.withholds_records:
+        if not self.quarantine.withholds_records:
             try:
                 await journal.sweep(core.fleet.state)
             except Unencodable as error:
                 raise self._trip(record_subject(error.key)) from error
 
-    def _read(self, intake: Intake, message: Msg) -> Input:
-        if not (self.faults.poison and ticket_of(message) in self.faults.poison):
-            read = intake.read(message)
-            if not (self.faults.aside and class_of(message, read) in self.faults.aside):
+    def _read(self, inbox: Inbox, message: Msg) -> Input:
+        if not (self.quarantine.poison and ticket_of(message) in self.quarantine.poison):
+            read = inbox.read(message)
+            if not (self.quarantine.aside and class_of(message, read) in self.quarantine.aside):
                 return read
-        return intake.unreadable(message, "it trips a fault in the engine, whose log has more")
+        return inbox.unreadable(message, "it trips a fault in the engine, whose log has more")
 
-    def _lines(self, out: Output) -> list[Line]:
+    def _lines(self, out: Output) -> list[LogEntry]:
         """A line that cannot be written is left out, since what it tells of is sound."""
-        with self.faults.surviving("history"):
+        with self.quarantine.surviving("history"):
             return decision_log.lines(self.bus.subjects, out)
-        lines: list[Line] = []
+        lines: list[LogEntry] = []
         for one in decision_log.one_by_one(out):
             with contextlib.suppress(Exception):
                 lines += decision_log.lines(self.bus.subjects, one)
@@ -281,13 +283,13 @@ class _Engine:
         """To leave out a command is safe, since any may be lost."""
         for command in out.commands:
             encoded = None
-            with self.faults.surviving("commands"):
+            with self.quarantine.surviving("commands"):
                 subject = self.bus.subjects.of("command", command.node)
                 encoded = subject, command.model_dump_json().encode()
             if encoded:
                 yield encoded
 
-    async def _tell(self, journal: Journal, lines: Sequence[Line]) -> None:
+    async def _tell(self, journal: Journal, lines: Sequence[LogEntry]) -> None:
         complaint = ""
         while lines:
             try:

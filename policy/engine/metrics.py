@@ -13,7 +13,7 @@ from decamp.events.model import JobState, NodeState
 from decamp.events.notices import KINDS
 from decamp.policy.core import Input, Noticed, Output
 from decamp.policy.engine.health import Health
-from decamp.policy.engine.serving.fleet_stats import Census
+from decamp.policy.engine.serving.fleet_stats import FleetStats
 
 _SECONDS = (0.25, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900)
 _TURN_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10)
@@ -26,7 +26,7 @@ class Metrics:
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
         self.health = Health()
-        self._fleet: tuple[Census, Heard] | None = None
+        self._fleet: tuple[FleetStats, Heard] | None = None
         registry.register(self)
         self._notices = Counter(
             "decamp_notices", "Notices taken, copies included.", ["kind"], registry=registry
@@ -76,8 +76,8 @@ class Metrics:
             if "pause" in decision.figures:
                 self._pauses.observe(decision.figures["pause"])
 
-    def show(self, census: Census, sources: Sequence[SourceStatus]) -> None:
-        self._fleet = census, collections.Counter((each.source, each.state) for each in sources)
+    def show(self, stats: FleetStats, sources: Sequence[SourceStatus]) -> None:
+        self._fleet = stats, collections.Counter((each.source, each.state) for each in sources)
 
     def step_down(self) -> None:
         """Only a leader speaks for the fleet, so that no figure is stale or counted twice."""
@@ -86,31 +86,31 @@ class Metrics:
             self.health.stand_by()
 
     def collect(self) -> Iterator[Metric]:
-        health, faults = self.health, self.health.faults
+        health, quarantine = self.health, self.health.quarantine
         yield _gauge("leader", "Whether this engine leads.", health.role == "leader")
         yield _gauge(
             "last_turn_timestamp_seconds",
             "When it last finished a turn. A leader takes several a second.",
             health.last_turn,
         )
-        yield _counter("faults", "Bugs of its own that this engine has met.", faults.count)
+        yield _counter("faults", "Bugs of its own that this engine has met.", quarantine.count)
         yield _gauge(
             "set_aside",
             "Jobs, nodes and other work that it passes over, because they trip such a bug.",
-            len(faults.aside),
+            len(quarantine.aside),
         )
         if self._fleet:
             yield from of_the_fleet(*self._fleet)
 
 
-def of_the_fleet(census: Census, heard: Heard) -> Iterator[Metric]:
-    yield _by_state("jobs", {state: census.jobs.get(state, 0) for state in JobState})
-    yield _by_state("nodes", {state: census.nodes.get(state, 0) for state in NodeState})
+def of_the_fleet(stats: FleetStats, heard: Heard) -> Iterator[Metric]:
+    yield _by_state("jobs", {state: stats.jobs.get(state, 0) for state in JobState})
+    yield _by_state("nodes", {state: stats.nodes.get(state, 0) for state in NodeState})
     family = GaugeMetricFamily(
         "decamp_running_jobs", "Running jobs, by whether they are proven.", labels=["proof"]
     )
     for proof in get_args(ProofState):
-        family.add_metric([proof], census.proofs.get(proof, 0))
+        family.add_metric([proof], stats.proofs.get(proof, 0))
     yield family
     family = GaugeMetricFamily(
         "decamp_sources", "Watchers by source and state.", labels=["source", "state"]
@@ -118,20 +118,20 @@ def of_the_fleet(census: Census, heard: Heard) -> Iterator[Metric]:
     for pair in itertools.product(get_args(SourceName), get_args(SourceState)):
         family.add_metric(pair, heard.get(pair, 0))
     yield family
-    yield _gauge("work_at_risk_seconds", "Running time that no checkpoint holds.", census.at_risk)
-    yield _gauge("work_at_risk_gpu_seconds", "The same, times each job's GPUs.", census.gpu_at_risk)
+    yield _gauge("work_at_risk_seconds", "Running time that no checkpoint holds.", stats.at_risk)
+    yield _gauge("work_at_risk_gpu_seconds", "The same, times each job's GPUs.", stats.gpu_at_risk)
     yield _gauge(
-        "unfit_jobs", "Jobs whose save would not fit the notice that their node gets.", census.unfit
+        "unfit_jobs", "Jobs whose save would not fit the notice that their node gets.", stats.unfit
     )
-    yield _gauge("used_gpus", "GPUs that jobs hold.", census.gpus_in_use)
-    yield _gauge("waiting_gpus", "GPUs that jobs without a node need.", census.gpus_wanted)
-    yield _gauge("moves_held", "Whether a pause or the breaker holds moves.", bool(census.brake))
+    yield _gauge("used_gpus", "GPUs that jobs hold.", stats.gpus_in_use)
+    yield _gauge("waiting_gpus", "GPUs that jobs without a node need.", stats.gpus_wanted)
+    yield _gauge("moves_held", "Whether a pause or the breaker holds moves.", bool(stats.brake))
     yield _gauge(
         "rules_reload_successful",
         "Whether the rules on disk are those in force.",
-        census.reload_error is None,
+        stats.reload_error is None,
     )
-    tally = census.tally
+    tally = stats.tally
     yield _counter("saved_gpu_seconds", "Work that interrupted jobs kept.", tally.saved)
     yield _counter("lost_gpu_seconds", "Work that interrupted jobs had to do again.", tally.lost)
     yield _counter("moves", "Times that a job ran again after its run had ended.", tally.moves)

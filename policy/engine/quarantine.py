@@ -19,7 +19,7 @@ from decamp.policy.core import Input, Noticed
 from decamp.policy.core.inputs.messages import Bound
 from decamp.policy.core.intents import evaluation
 from decamp.policy.core.state import records
-from decamp.policy.engine.inbox import Intake, ticket_of
+from decamp.policy.engine.inbox import Inbox, ticket_of
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def record_subject(key: records.Key) -> Subject:
     return (f"{_OWNERS[table]} record", name) if table in _OWNERS else ("record", table)
 
 
-class Faults:
+class Quarantine:
     def __init__(self) -> None:
         self.count = 0
         self.last = -math.inf
@@ -72,7 +72,7 @@ class Faults:
         self.aside.clear()
         self._suspects.clear()
 
-    def take(self, intake: Intake, batch: int) -> tuple[list[Msg], list[Heartbeat]]:
+    def take(self, inbox: Inbox, batch: int) -> tuple[list[Msg], list[Heartbeat]]:
         """A turn's stored messages and heartbeats.
 
         After a fault, each message that was in the batch has a turn alone. Timers and heartbeats
@@ -80,11 +80,11 @@ class Faults:
         """
         self._alone = self._to_hunt > 0 and not self._alone
         if self._alone:
-            stored = intake.take_stored(1)
+            stored = inbox.take_stored(1)
             self._to_hunt -= len(stored)
             return stored, []
-        stored = [] if self._to_hunt else intake.take_stored(batch)
-        return stored, intake.take_heartbeats(busy=bool(stored))
+        stored = [] if self._to_hunt else inbox.take_stored(batch)
+        return stored, inbox.take_heartbeats(busy=bool(stored))
 
     def blame(self, at_hand: Subject | None, stored: Sequence[Msg], alike: Subject | None) -> bool:
         """A turn raised. Returns whether many things of one kind have lately done so.

@@ -17,7 +17,7 @@ _POLL = 0.5
 _TRIPS = "the new ones trip a fault in the engine, whose log has more"
 
 
-class Rulebook:
+class RuleReloader:
     def __init__(self, path: Path | None) -> None:
         self._paths = [path] if path else []
         self._seen = fingerprint(*self._paths)

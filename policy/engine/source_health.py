@@ -15,7 +15,7 @@ from decamp.events.bus import Bus
 from decamp.events.subjects import token
 from decamp.events.values import Instant, as_datetime, format_instant
 from decamp.policy.core import Core
-from decamp.policy.engine.serving.background import Walk, steps
+from decamp.policy.engine.serving.background import Scan, steps
 
 _VANISHED_AFTER = 20.0
 _FORGOTTEN_AFTER = 24 * 3600.0
@@ -58,7 +58,7 @@ class Sources:
     def status(self, core: Core, now: Instant) -> tuple[SourceStatus, ...]:
         return tuple(filter(None, (self._judge(core, now, key) for key in sorted(self._heard))))
 
-    def walk(self, core: Core, now: Instant) -> Walk[list[SourceStatus]]:
+    def walk(self, core: Core, now: Instant) -> Scan[list[SourceStatus]]:
         found: list[SourceStatus] = []
         for keys in steps(self._heard):
             found += filter(None, (self._judge(core, now, key) for key in keys))

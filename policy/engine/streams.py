@@ -7,7 +7,7 @@ import nats.js.errors
 from nats.js.api import DiscardPolicy, RetentionPolicy, StreamConfig
 
 from decamp.events.bus import MAX_MESSAGE, Bus, BusError, Unanswered
-from decamp.events.retry import insist
+from decamp.events.retry import hedged
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +63,14 @@ async def create(bus: Bus) -> None:
 async def is_gone(bus: Bus, role: str) -> bool:
     """Whether NATS says that there is no such stream. To give no answer is not to say so."""
     try:
-        await insist(lambda: bus.jetstream.stream_info(bus.subjects.stream(role)))
+        await hedged(lambda: bus.jetstream.stream_info(bus.subjects.stream(role)))
     except (nats.errors.Error, TimeoutError) as error:
         return isinstance(error, nats.js.errors.NotFoundError)
     return False
 
 
 async def _look_over(bus: Bus, wanted: StreamConfig) -> None:
-    info = await insist(lambda: bus.jetstream.stream_info(wanted.name or ""))
+    info = await hedged(lambda: bus.jetstream.stream_info(wanted.name or ""))
     found = info.config
     if wanted.allow_direct and not found.allow_direct:
         await bus.jetstream.update_stream(found.evolve(allow_direct=True))

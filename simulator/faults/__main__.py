@@ -4,7 +4,7 @@ from collections import Counter
 
 import click
 
-from decamp.simulator.faults import run_trial
+from decamp.simulator.faults import run_seed
 from decamp.simulator.faults.exemptions import Exemption
 
 _COMMAND = "python -m decamp.simulator.faults"
@@ -21,7 +21,7 @@ def main(seeds: int, first: int, verbose: bool, keep_going: bool) -> None:
     exemptions: Counter[Exemption] = Counter()
     failed = 0
     for seed in range(first, first + seeds):
-        trial = run_trial(seed, verbose=verbose)
+        trial = run_seed(seed, verbose=verbose)
         tally += trial.tally
         exemptions += trial.exemptions
         if verbose or (trial.broken and not keep_going):

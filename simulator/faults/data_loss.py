@@ -11,7 +11,7 @@ from decamp.simulator.faults.exemptions import Exemption, Exemptions
 from decamp.simulator.world import World
 
 
-class Amnesia:
+class DataLoss:
     """What the engine has forgotten. See "NATS has lost its data" in docs/out-of-touch.md."""
 
     def __init__(self, world: World, exemptions: Exemptions) -> None:

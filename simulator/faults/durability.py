@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 from decamp.events.api import Decision
 from decamp.policy.core.state import Job
-from decamp.simulator.faults.data_loss import Amnesia
+from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.world import World
 
 _SHORTEST_SEARCH = 60.0
 
 
-class Keepsakes:
+class DurabilityChecker:
     """Each job has at most one: its last final image, or its newest when the journal was lost."""
 
-    def __init__(self, world: World, amnesia: Amnesia) -> None:
+    def __init__(self, world: World, data_loss: DataLoss) -> None:
         self.numbers: dict[str, int] = {}
         self.ages: dict[tuple[str, int], tuple[int, float]] = {}
         """Each image's epoch and time. Numbers do not order them: a standing order's is early."""
-        self._world, self._amnesia = world, amnesia
+        self._world, self._data_loss = world, data_loss
 
     def age(self, uid: str, number: int) -> tuple[int, float]:
         return self.ages.get((uid, number), (0, float(number > 0)))
@@ -45,11 +45,11 @@ class Keepsakes:
 
     def unclaimed(self) -> Iterator[str]:
         for uid, number in self.numbers.items():
-            if uid not in self._amnesia.forgotten:
+            if uid not in self._data_loss.forgotten:
                 yield f"checkpoint {number} of {uid} was durable in time, and was never taken up"
 
     def _excused(self, uid: str) -> bool:
-        return uid in self._amnesia.misled or self._amnesia.doomed(uid, self.numbers[uid])
+        return uid in self._data_loss.misled or self._data_loss.doomed(uid, self.numbers[uid])
 
     def _gave_up_looking(self, job: Job) -> bool:
         """The store was out of reach for as long as its rule lets it wait."""

@@ -10,7 +10,7 @@ from decamp.events.values import Instant
 from decamp.policy.core import Core, Input, Listening, Output, Reloaded
 from decamp.policy.core.state import records
 from decamp.rules import RuleSet
-from decamp.simulator.faults.rng import Chance, Diary
+from decamp.simulator.faults.rng import EventLog, Rng
 from decamp.simulator.world import Engine
 
 _STAGES = ("before the journal", "while sending", "before acknowledging")
@@ -20,10 +20,10 @@ _MOST_BATCHES_LOST = 12
 
 
 class FaultyEngine(Engine):
-    def __init__(self, rules: RuleSet, chance: Chance, diary: Diary) -> None:
+    def __init__(self, rules: RuleSet, rng: Rng, log: EventLog) -> None:
         super().__init__(rules)
         self.back_at: Instant = 0.0
-        self._rules, self._chance, self._diary = rules, chance, diary
+        self._rules, self._rng, self._log = rules, rng, log
         self._journal: dict[records.Key, bytes] = {}
         self._undo: deque[dict[records.Key, bytes]] = deque(maxlen=_MOST_BATCHES_LOST)
         """What each of the journal's last batches replaced."""
@@ -61,7 +61,7 @@ class FaultyEngine(Engine):
     def lose_end(self, now: Instant) -> set[str]:
         """Returns the UIDs of the jobs whose records are now out of date."""
         changed: set[str] = set()
-        for _ in range(min(self._chance.randint(1, _MOST_BATCHES_LOST), len(self._undo))):
+        for _ in range(min(self._rng.randint(1, _MOST_BATCHES_LOST), len(self._undo))):
             batch = self._undo.pop()
             self._journal |= batch
             changed.update(name for table, name in batch if table == "jobs")
@@ -73,7 +73,7 @@ class FaultyEngine(Engine):
         self.take(Reloaded(rules))
 
     def turn(self, now: Instant) -> Output:
-        chance = self._chance
+        rng = self._rng
         inputs, self._inbox = self._inbox, []
         if now == self.back_at:  # Nobody was there to hear them.
             inputs = [each for each in inputs if not isinstance(each, Heartbeat)]
@@ -82,8 +82,8 @@ class FaultyEngine(Engine):
         output = self.core.handle(now + self._skew, *inputs)
         self._wake_at = (output.wake_at or math.inf) - self._skew + 1e-6
 
-        crashes = (output.records or output.commands) and chance.happens(chance.odds.crash / 3)
-        stage = chance.choice(_STAGES) if crashes else None
+        crashes = (output.records or output.commands) and rng.happens(rng.odds.crash / 3)
+        stage = rng.choice(_STAGES) if crashes else None
         if stage == "before the journal":
             output = Output()
         state = self.core.fleet.state
@@ -91,19 +91,19 @@ class FaultyEngine(Engine):
             self._undo.append({key: self._journal.get(key, b"null") for key in output.records})
         self._journal |= {key: records.encode(state, key) for key in output.records}
         if stage == "while sending":
-            del output.commands[chance.randint(0, len(output.commands)) :]
+            del output.commands[rng.randint(0, len(output.commands)) :]
         if stage:
-            acknowledged = chance.randint(0, len(inputs)) if stage == _STAGES[-1] else 0
+            acknowledged = rng.randint(0, len(inputs)) if stage == _STAGES[-1] else 0
             self._fail_over(now, stage, inputs[acknowledged:])
         return output
 
     def _fail_over(self, now: Instant, stage: str, unacknowledged: list[Input]) -> None:
-        outage = self._chance.choice(_OUTAGES)
-        self._diary.note("engine crash", f"{stage}; another leads in {outage:g}s")
+        outage = self._rng.choice(_OUTAGES)
+        self._log.note("engine crash", f"{stage}; another leads in {outage:g}s")
         rows = {key: json.loads(data) for key, data in self._journal.items()}
         self.core = Core(self._rules, records.rebuild(rows))
         self.back_at = self._wake_at = now + outage
-        self._skew = self._chance.uniform(-_MOST_SKEW, _MOST_SKEW)
+        self._skew = self._rng.uniform(-_MOST_SKEW, _MOST_SKEW)
         self._inbox = [each for each in unacknowledged if not isinstance(each, Reloaded)]
 
 

@@ -7,28 +7,28 @@ from decamp.events.compatibility import refuse_restore
 from decamp.events.model import Image, JobState
 from decamp.events.reports import Phase
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.state import Checkpoint, Comeback, Job, Step
+from decamp.policy.core.state import Checkpoint, Job, StartPlan, Step
 from decamp.policy.core.state.lease_records import is_current
 from decamp.simulator.faults.exemptions import Exemption
-from decamp.simulator.faults.safety import Promises
+from decamp.simulator.faults.safety import SafetyChecker
 from decamp.simulator.world import Machine, World
 
 _LONGEST_SAVE = 120.0
 _LONGEST_RESTORE_WAIT = 16 * 60.0
 
 
-def unrest(world: World, promises: Promises) -> Iterator[str | tuple[Exemption, str]]:
+def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemption, str]]:
     """Every way in which the fleet has not settled, and the exemptions that it would need."""
     fleet = world.core.fleet
     for name, machine in world.machines.items():
         node = fleet.nodes.get(name)
         if node is None or node.silent or node.info.incarnation != machine.info.incarnation:
             yield f"{name} is up, but the engine does not hear it"
-    for uid in world.around.accounts:
+    for uid in world.context.accounts:
         job = fleet.jobs.get(uid)
         draft = _routine_save(world, job)
         copies = world.copies(uid)
-        if copies and not (job and job.run) and all(map(promises.is_unknown, copies)):
+        if copies and not (job and job.run) and all(map(safety.is_unknown, copies)):
             yield Exemption.UNKNOWN_COPY, uid
             continue
         truly = sorted((copy.node.name, copy.id.epoch) for copy in copies)
@@ -44,7 +44,7 @@ def unrest(world: World, promises: Promises) -> Iterator[str | tuple[Exemption, 
             yield f"{uid} is frozen for want of a lease"
         kept = {each.number for each in (*job.checkpoints, draft) if each} if job else set()
         for number in sorted(world.store.images.get(uid, {}).keys() - kept):
-            if uid in promises.amnesia.forgotten or (uid, number) in promises.excused:
+            if uid in safety.data_loss.forgotten or (uid, number) in safety.excused:
                 yield Exemption.LEFT_IN_STORE, uid
             else:
                 yield f"the store has an image of {uid} that nobody knows of: {number}"
@@ -104,14 +104,14 @@ def _placeable(world: World, job: Job) -> Iterator[str]:
                     yield f"is {job.state} although {names} could take it: {job.reason}"
 
 
-def _starts(job: Job, way: Comeback) -> Sequence[Checkpoint | None]:
+def _starts(job: Job, way: StartPlan) -> Sequence[Checkpoint | None]:
     cold = not job.checkpoints or way.intent.action == "restart" or way.may_start_cold
     current = [each for each in job.checkpoints if not each.passed_over] or job.checkpoints
     return [None] if cold else [each for each in current if not each.fault]
 
 
 def _could_take(
-    world: World, machine: Machine, job: Job, way: Comeback, image: Image | None
+    world: World, machine: Machine, job: Job, way: StartPlan, image: Image | None
 ) -> bool:
     """By the cards that are truly free, and erring towards no."""
     fleet, info = world.core.fleet, machine.info
@@ -125,10 +125,10 @@ def _could_take(
         return False
     if job.state is JobState.PENDING and way.intent.to not in (None, info.name):
         return False
-    taken = {card for each in world.around.copies.values() for copy in each for card in copy.gpus}
-    taken.update(*fleet.faulty_cards.values())
+    taken = {uuid for each in world.context.copies.values() for copy in each for uuid in copy.gpus}
+    taken.update(*fleet.faulty_gpus.values())
     free = [gpu.uuid for gpu in info.host.gpus if gpu.uuid not in taken]
     return any(
-        image is None or refuse_restore(image, info.host, cards) is None
-        for cards in itertools.permutations(free, job.spec.gpus)
+        image is None or refuse_restore(image, info.host, uuids) is None
+        for uuids in itertools.permutations(free, job.spec.gpus)
     )

@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 
-from decamp.events.commands import Command, Errand, MemberCommand, Prepare, Prune, Renew, Save
-from decamp.events.reports import Claim, ErrandReport, Heartbeat, Hello, MemberReport, Report
+from decamp.events.commands import Command, MemberCommand, Prepare, Prune, Renew, Save, StoreCommand
+from decamp.events.reports import (
+    Heartbeat,
+    MemberDetails,
+    MemberReport,
+    Register,
+    Report,
+    StoreReport,
+)
 from decamp.events.values import Instant
 from decamp.policy.core import Input
-from decamp.simulator.faults.rng import Chance, Diary
+from decamp.simulator.faults.rng import EventLog, Rng
 from decamp.simulator.world import Network
 from decamp.simulator.world.clock import Clock
 
@@ -15,25 +22,23 @@ _LONGEST_DELAYS = (2.0, 2.0, 20.0, 20.0, 90.0, 400.0)
 
 
 class FaultyNetwork(Network):
-    def __init__(
-        self, clock: Clock, chance: Chance, diary: Diary, check: Callable[[], None]
-    ) -> None:
+    def __init__(self, clock: Clock, rng: Rng, log: EventLog, check: Callable[[], None]) -> None:
         self.frozen_until: dict[str, Instant] = {}
         """Executors that are stopped. What they say and are told waits until they go on."""
         self.calm_at: Instant = 0.0
         """When the last message that was held up arrives."""
         self.wipes = 0
         """How often NATS has lost all that it held, which ends the notices and requests in it."""
-        self._clock, self._chance, self._diary, self._check = clock, chance, diary, check
+        self._clock, self._rng, self._log, self._check = clock, rng, log, check
 
     def carry(self, message: Command | Input, arrive: Callable[[], None]) -> None:
-        chance, odds = self._chance, self._chance.odds
+        rng, odds = self._rng, self._rng.odds
         # Whoever sends a notice or a request learns that it was not stored, and sends it again.
         node = message.node if isinstance(message, Command | Report | Heartbeat) else None
         thaw = self.frozen_until.get(node or "", 0.0)
         if isinstance(message, Heartbeat) and thaw > self._clock.now:
             return
-        if node and chance.happens(odds.loss):
+        if node and rng.happens(odds.loss):
             self._note("message lost", message)
             return
 
@@ -42,17 +47,17 @@ class FaultyNetwork(Network):
         def deliver() -> None:
             if node is None and wipes != self.wipes:
                 return
-            if self._diary.verbose and not isinstance(message, Heartbeat):
-                self._diary.write("arrives", _describe(message))
+            if self._log.verbose and not isinstance(message, Heartbeat):
+                self._log.write("arrives", _describe(message))
             arrive()
             if isinstance(message, MemberCommand | Prune | Renew):
                 self._check()
 
-        delays = [chance.uniform(0, 0.05)]
-        if chance.happens(odds.delay):
+        delays = [rng.uniform(0, 0.05)]
+        if rng.happens(odds.delay):
             delays = [self._long_delay()]
             self._note("message delayed", message)
-        if chance.happens(odds.repeat):
+        if rng.happens(odds.repeat):
             delays.append(self._long_delay())
             self._note("message repeated", message)
         for delay in delays:
@@ -61,10 +66,10 @@ class FaultyNetwork(Network):
             self._clock.at(at, deliver)
 
     def _long_delay(self) -> float:
-        return self._chance.uniform(0, self._chance.choice(_LONGEST_DELAYS))
+        return self._rng.uniform(0, self._rng.choice(_LONGEST_DELAYS))
 
     def _note(self, what: str, message: Command | Input) -> None:
-        self._diary.note(what, _describe(message) if self._diary.verbose else "", detail=True)
+        self._log.note(what, _describe(message) if self._log.verbose else "", detail=True)
 
 
 def _describe(message: Command | Input) -> str:
@@ -79,16 +84,16 @@ def _describe(message: Command | Input) -> str:
     match message:
         case MemberCommand():
             return f"to {message.node}: {kind} #{message.serial} of {message.member}"
-        case Errand():
+        case StoreCommand():
             return f"to {message.node}: {kind} #{message.serial} of {message.job}"
         case MemberReport():
             failure = f" [{message.failure.code}]" if message.failure else ""
             state = f"{message.phase} after #{message.answered}{failure}"
             return f"from {message.node}: {message.member} is {state}"
-        case ErrandReport():
+        case StoreReport():
             return f"from {message.node}: errand #{message.serial} of {message.job} is over"
-        case Claim():
+        case MemberDetails():
             return f"from {message.node}: claim of {message.member}, {message.phase}"
-        case Hello():
+        case Register():
             return f"from {message.node}: Hello as {message.info.incarnation}"
     return f"{kind} {getattr(message, 'ticket', None) or getattr(message, 'node', '')}"

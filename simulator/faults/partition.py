@@ -6,7 +6,7 @@ from decamp.simulator.faults.safety import Broken
 from decamp.simulator.world import Machine, World
 
 
-class Split:
+class Partition:
     def __init__(self, world: World, machines: list[Machine], seconds: float) -> None:
         self._world, fleet = world, world.core.fleet
         self._ends = world.clock.now + seconds

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from decamp.rules import RuleSet, parse_rules
-from decamp.simulator.faults.rng import Chance
+from decamp.simulator.faults.rng import Rng
 
 _SAME_ZONE = "require: \"target.labels['zone'] == node.labels['zone']\""
 _IMPATIENT = "on: node.silent, do: recover"
@@ -37,21 +37,21 @@ _BOOKS = 256
 """Parsing a file takes as long as much of a trial, so seeds share this many."""
 
 
-def draw(chance: Chance) -> tuple[str, RuleSet]:
-    return _book(chance.randrange(_BOOKS // 2) * 2 + chance.impatient)
+def draw(rng: Rng) -> tuple[str, RuleSet]:
+    return _book(rng.randrange(_BOOKS // 2) * 2 + rng.impatient)
 
 
 @lru_cache(_BOOKS)
 def _book(number: int) -> tuple[str, RuleSet]:
-    chance = Chance(number)
-    rules = chance.sample(_RULES, chance.randint(0, 7))
+    rng = Rng(number)
+    rules = rng.sample(_RULES, rng.randint(0, 7))
     rules[:0] = [_IMPATIENT] * (number % 2)
-    rules.append(f"every: {chance.choice(_INTERVALS)}, do: checkpoint")
+    rules.append(f"every: {rng.choice(_INTERVALS)}, do: checkpoint")
     lines = [
         "rules:",
         *(f"  - {{name: r{index}, {rule}}}" for index, rule in enumerate(rules)),
-        f"budgets: {chance.choice(_BUDGETS)}",
-        f"retention: {chance.choice(_RETENTION)}",
+        f"budgets: {rng.choice(_BUDGETS)}",
+        f"retention: {rng.choice(_RETENTION)}",
     ]
     text = "\n".join(lines)
     return text, parse_rules(text)

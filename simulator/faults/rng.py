@@ -15,10 +15,10 @@ class Odds:
     repeat: float = 0.0
     delay: float = 0.0
     crash: float = 0.0
-    mishap: float = 0.0
+    injected: float = 0.0
 
 
-class Chance(random.Random):
+class Rng(random.Random):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         # A fault that is always there hides the bugs that need it absent, so each seed lacks some.
@@ -30,7 +30,7 @@ class Chance(random.Random):
         return self.random() < probability
 
 
-class Diary:
+class EventLog:
     def __init__(self, clock: Clock, *, verbose: bool) -> None:
         self.verbose = verbose
         self.lines: list[str] = []

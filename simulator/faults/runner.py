@@ -12,10 +12,10 @@ from decamp.policy.core import Output
 from decamp.simulator.faults import liveness, random_rules
 from decamp.simulator.faults.engine import FaultyEngine
 from decamp.simulator.faults.exemptions import Exemption
-from decamp.simulator.faults.nemesis import Havoc
+from decamp.simulator.faults.nemesis import Nemesis
 from decamp.simulator.faults.network import FaultyNetwork
-from decamp.simulator.faults.rng import Chance, Diary
-from decamp.simulator.faults.safety import Broken, Promises
+from decamp.simulator.faults.rng import EventLog, Rng
+from decamp.simulator.faults.safety import Broken, SafetyChecker
 from decamp.simulator.world import Livelock, World
 
 FAULTY_FOR = 480.0
@@ -34,7 +34,7 @@ class Trial:
     """How many jobs needed each."""
 
 
-def run_trial(
+def run_seed(
     seed: int, *, verbose: bool = False, watch: Callable[[World, Output], None] | None = None
 ) -> Trial:
     """The same seed tells the same story, on the same version of decamp."""
@@ -49,49 +49,49 @@ def run_trial(
         broken = str(error)
     except Exception as error:  # A crash needs its seed and its story as much as any other failure.
         broken = f"{type(error).__name__}: {error}"
-        run.diary.write("exception", traceback.format_exc())
-    return Trial(broken, run.diary.lines, run.diary.tally, run.exemptions.count())
+        run.log.write("exception", traceback.format_exc())
+    return Trial(broken, run.log.lines, run.log.tally, run.exemptions.count())
 
 
 class _Run:
     def __init__(self, seed: int, verbose: bool) -> None:
-        chance = Chance(seed)
-        text, rules = random_rules.draw(chance)
-        world = self.world = World(rules, store_bandwidth=chance.choice((None, 6e8)))
-        self.diary = Diary(world.clock, verbose=verbose)
-        self.diary.write(f"seed {seed}", f"{chance.odds}\n{text}")
-        self._promises = Promises(world)
-        self.exemptions = self._promises.exemptions
-        network = FaultyNetwork(world.clock, chance, self.diary, self._promises.check_world)
-        self._engine = FaultyEngine(rules, chance, self.diary)
+        rng = Rng(seed)
+        text, rules = random_rules.draw(rng)
+        world = self.world = World(rules, store_bandwidth=rng.choice((None, 6e8)))
+        self.log = EventLog(world.clock, verbose=verbose)
+        self.log.write(f"seed {seed}", f"{rng.odds}\n{text}")
+        self._safety = SafetyChecker(world)
+        self.exemptions = self._safety.exemptions
+        network = FaultyNetwork(world.clock, rng, self.log, self._safety.check_world)
+        self._engine = FaultyEngine(rules, rng, self.log)
         world.network, world.engine = network, self._engine
-        world.watchers += [self._tell, self._promises.check_turn]
-        self._havoc = Havoc(world, self._engine, network, chance, self.diary, self._promises)
+        world.watchers += [self._tell, self._safety.check_turn]
+        self._nemesis = Nemesis(world, self._engine, network, rng, self.log, self._safety)
 
     def suffer(self) -> None:
-        self._havoc.plan(FAULTY_FOR)
+        self._nemesis.plan(FAULTY_FOR)
         self.world.run(FAULTY_FOR)
-        self._havoc.heal()
+        self._nemesis.heal()
 
     def settle(self) -> None:
         world = self.world
         give_up = world.elapsed + SETTLES_WITHIN
-        while next(self._unrest(), None):
+        while next(self._unsettled(), None):
             if world.elapsed > give_up:
                 late = format_duration(SETTLES_WITHIN)
-                raise Broken(f"{late} after the faults ended: {'; '.join(self._unrest())}")
-            self._havoc.attend()
+                raise Broken(f"{late} after the faults ended: {'; '.join(self._unsettled())}")
+            self._nemesis.attend()
             world.run(world.elapsed + _LOOK_EVERY)
-        for each in liveness.unrest(world, self._promises):
+        for each in liveness.unsettled(world, self._safety):
             if not isinstance(each, str):
                 self.exemptions.grant(*each)
         if difference := next(self._engine.unjournalled(), None):
             raise Broken(difference)
-        twice = self._promises.obeyed - self._havoc.orders
-        if twice and not self._promises.amnesia.rolled_back:
+        twice = self._safety.obeyed - self._nemesis.orders
+        if twice and not self._safety.data_loss.rolled_back:
             raise Broken(f"a request about {min(twice)} was obeyed twice")
 
-    def _unrest(self) -> Iterator[str]:
+    def _unsettled(self) -> Iterator[str]:
         world = self.world
         if self._engine.back_at >= world.clock.now:
             yield "the engine is down"
@@ -103,22 +103,22 @@ class _Run:
             for waiter in job.waiters
             if waiter.condition is None
         }
-        for ticket, text in self._havoc.tickets.items():
-            if ticket not in self._promises.answered and ticket not in patient:
+        for ticket, text in self._nemesis.tickets.items():
+            if ticket not in self._safety.answered and ticket not in patient:
                 yield f"{ticket} ({text}) has no outcome"
-        yield from (it for it in liveness.unrest(world, self._promises) if isinstance(it, str))
-        yield from self._promises.keepsakes.unclaimed()
+        yield from (it for it in liveness.unsettled(world, self._safety) if isinstance(it, str))
+        yield from self._safety.durability.unclaimed()
 
     def _tell(self, output: Output) -> None:
         for decision in output.decisions:
             about = f"{decision.job} ({decision.uid})" if decision.job else decision.node
-            self.diary.write(f"> {decision.event}", f"{about or 'fleet'}: {decision.message}")
+            self.log.write(f"> {decision.event}", f"{about or 'fleet'}: {decision.message}")
             if decision.event in ("saved", "running", "cold_start", "fenced", "found", "adopted"):
-                self.diary.tally[f"times {decision.event}"] += 1
+                self.log.tally[f"times {decision.event}"] += 1
             elif (decision.event, decision.rule) == ("ruled", "default-dead-node"):
-                self.diary.tally["times a node was found dead"] += 1
+                self.log.tally["times a node was found dead"] += 1
             elif decision.event == "refused" and decision.message.startswith("stays on"):
-                self.diary.tally["times a check refused a move"] += 1
+                self.log.tally["times a check refused a move"] += 1
         for outcome in output.outcomes:
             verdict = "done" if outcome.ok else "failed"
-            self.diary.write("> outcome", f"{outcome.ticket} {verdict}: {outcome.message}")
+            self.log.write("> outcome", f"{outcome.ticket} {verdict}: {outcome.message}")

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from decamp.events.api import Decision
-from decamp.events.commands import Activate, Command, Orders, Prepare, Save, Stop
+from decamp.events.commands import Activate, Command, OfflineSaves, Prepare, Save, Stop
 from decamp.events.model import Image, MemberId
 from decamp.events.reports import Failure, Phase
 from decamp.policy.core import Output
 from decamp.policy.core.state import Checkpoint, Job, invariants
-from decamp.simulator.faults.data_loss import Amnesia
-from decamp.simulator.faults.durability import Keepsakes
+from decamp.simulator.faults.data_loss import DataLoss
+from decamp.simulator.faults.durability import DurabilityChecker
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
-from decamp.simulator.faults.worst import Worst, rivals
+from decamp.simulator.faults.worst import Worst, doubled_copies
 from decamp.simulator.world import World
 from decamp.simulator.world.member import Copy
 
@@ -26,7 +26,7 @@ class Broken(Exception):
     """A promise was not kept."""
 
 
-class Promises:
+class SafetyChecker:
     """It sees only the output that reached the journal."""
 
     def __init__(self, world: World) -> None:
@@ -37,8 +37,8 @@ class Promises:
         """Saves of copies that outlived the word that their node was lost. Nobody awaits those."""
         self.exemptions = Exemptions()
         self.worst = Worst(world, self.exemptions)
-        self.amnesia = Amnesia(world, self.exemptions)
-        self.keepsakes = Keepsakes(world, self.amnesia)
+        self.data_loss = DataLoss(world, self.exemptions)
+        self.durability = DurabilityChecker(world, self.data_loss)
         self._world = world
         self._sent_to: dict[MemberId, str] = {}
         self._written_off: set[MemberId] = set()
@@ -57,15 +57,15 @@ class Promises:
         """By a rescan, and not yet adopted."""
         self._failed_drills: set[tuple[str, str]] = set()
         """The jobs and nodes whose last drill since the job's last save began did not restore."""
-        world.around.committed = self._committed
+        world.context.committed = self._committed
 
     def lose_records(self, before: dict[str, Job], jobs: set[str], *, rolled_back: bool) -> None:
-        self.amnesia.forget(jobs, rolled_back=rolled_back)
+        self.data_loss.forget(jobs, rolled_back=rolled_back)
         for uid in sorted(jobs):
             self._last_restored.pop(uid, None)
             newest, job = self._newest_good.pop(uid, None), before.get(uid)
             if newest and job and not (job.state.ended or job.is_gang):
-                self.keepsakes.numbers.setdefault(uid, newest)
+                self.durability.numbers.setdefault(uid, newest)
             running = [copy.id for copy in self._world.copies(uid) if _begun(copy)]
             self._condemned.update(each for each in self._members(uid) if each not in running)
 
@@ -75,62 +75,62 @@ class Promises:
         for decision in output.decisions:
             self._learn(decision)
             _demand(self._checked_move(decision))
-            _demand(self.keepsakes.check_decision(decision))
+            _demand(self.durability.check_decision(decision))
             _demand(self._blame(decision))
         for command in output.commands:
-            self.amnesia.note(command)
+            self.data_loss.note(command)
             _demand(self._judge(command))
-        for member in self.amnesia.set_right(output):
+        for member in self.data_loss.set_right(output):
             self._start_afresh(member)
         if output.records:
             fleet = self._world.core.fleet
             for job in fleet.jobs.values():
-                if job.uid not in self.amnesia.misled:
+                if job.uid not in self.data_loss.misled:
                     _demand(self._checkpoints(job))
-            _demand(self.keepsakes.check_store())
+            _demand(self.durability.check_store())
             if fleet.now:  # A new leader has no queues until its first turn.
                 _demand(invariants.violations(fleet))
 
     def check_world(self) -> None:
         _demand(self.worst.check_world())
         _demand(self._one_copy())
-        _demand(self.keepsakes.check_store())
+        _demand(self.durability.check_store())
         for job in self._world.core.fleet.jobs.values():
-            if job.uid not in self.amnesia.misled:
+            if job.uid not in self.data_loss.misled:
                 _demand(self._images(job))
 
     def is_unknown(self, copy: Copy) -> bool:
         """Neither the journal nor any executor has a record of it."""
         unattended = any(copy in it.live for it in self._world.displaced)
-        return unattended and copy.id.job in self.amnesia.forgotten
+        return unattended and copy.id.job in self.data_loss.forgotten
 
     def _committed(self, copy: Copy, image: Image) -> None:
         uid, number, fleet = image.job, image.checkpoint, self._world.core.fleet
-        self.keepsakes.ages[uid, number] = (copy.id.epoch, self._world.clock.now)
+        self.durability.ages[uid, number] = (copy.id.epoch, self._world.clock.now)
         self._saved_by.setdefault((uid, number), set()).add(copy.id)
-        members, crew = self._world.around.accounts[uid].spec.members, self._crew(copy.id)
-        if not self._written_off.isdisjoint(crew):
-            self.excused.update([(uid, number)] if copy.last_resort else ())
-        elif self._condemned.isdisjoint(crew):
+        members, gang = self._world.context.accounts[uid].spec.members, self._gang(copy.id)
+        if not self._written_off.isdisjoint(gang):
+            self.excused.update([(uid, number)] if copy.offline_checkpoint else ())
+        elif self._condemned.isdisjoint(gang):
             unheard_of = uid not in fleet.jobs or fleet.jobs[uid].unvouched
             final = sum(it.image.final for it in self._world.store.durable(uid, number) if it.image)
             if final == members or (unheard_of and members == 1):
-                self.keepsakes.numbers[uid] = number
-        if copy.last_resort and copy.last_resort.serial == number:
+                self.durability.numbers[uid] = number
+        if copy.offline_checkpoint and copy.offline_checkpoint.serial == number:
             self._unordered.add((uid, number))
 
     def _members(self, uid: str | None) -> list[MemberId]:
         return [member for member in self._sent_to if member.job == uid]
 
-    def _crew(self, member: MemberId) -> list[MemberId]:
+    def _gang(self, member: MemberId) -> list[MemberId]:
         """The members of its run."""
-        count = self._world.around.accounts[member.job].spec.members
+        count = self._world.context.accounts[member.job].spec.members
         return [member.model_copy(update={"rank": rank}) for rank in range(count)]
 
     def _take_for_the_one(self, member: MemberId) -> None:
         """Whatever other copies there are, the engine did not start them beside this one."""
         self._written_off.update(self._members(member.job))
-        for each in self._crew(member):
+        for each in self._gang(member):
             self._written_off.discard(each)
             if each in self._sent_to:
                 self._sent_to[each] = self._sent_to.pop(each)
@@ -139,16 +139,16 @@ class Promises:
         self._take_for_the_one(member)
         self._newest_good.pop(member.job, None)
         self._last_restored.pop(member.job, None)
-        ages = self.keepsakes.ages.items()
-        self.keepsakes.ages = {key: age for key, age in ages if key[0] != member.job}
+        ages = self.durability.ages.items()
+        self.durability.ages = {key: age for key, age in ages if key[0] != member.job}
         self._saved_by = {key: by for key, by in self._saved_by.items() if key[0] != member.job}
 
     def _adopted(self, uid: str) -> None:
         member = MemberId(job=uid, epoch=self._world.core.fleet.jobs[uid].epoch)
         if member.epoch != self._members(uid)[-1].epoch or self._written_off & set(
-            self._crew(member)
+            self._gang(member)
         ):
-            self.amnesia.mislead(uid)  # It was given up once, and nothing says so any more.
+            self.data_loss.mislead(uid)  # It was given up once, and nothing says so any more.
         self._found.discard(uid)
         self._take_for_the_one(member)
 
@@ -157,19 +157,19 @@ class Promises:
         if event == "lost":
             sent = self._sent_to.items()
             self._written_off.update(member for member, node in sent if node == decision.node)
-            copies = (copy for each in self._world.around.copies.values() for copy in each)
+            copies = (copy for each in self._world.context.copies.values() for copy in each)
             self._excuse({copy.id for copy in copies if copy.node.name == decision.node})
         elif event in ("fenced", "stop"):
-            for member in self._crew(self._members(uid)[-1]):
+            for member in self._gang(self._members(uid)[-1]):
                 fenced = event == "fenced" and self._sent_to.get(member) == decision.node
                 (self._written_off if fenced else self._condemned).add(member)
                 self._excuse({member} if fenced else set())
-            save = (uid or "", self.keepsakes.numbers.get(uid or "", 0))
+            save = (uid or "", self.durability.numbers.get(uid or "", 0))
             if event == "stop" and save not in self._unordered:  # The save is called off.
-                self.keepsakes.numbers.pop(save[0], None)
+                self.durability.numbers.pop(save[0], None)
         elif event == "notice" and decision.cause == "node.lost":
             for latest in self._members(uid)[-1:]:
-                self._lost_a_node.update(self._crew(latest))
+                self._lost_a_node.update(self._gang(latest))
         elif event == "adopted" and uid:
             self._adopted(uid)
         elif event == "found" and decision.cause == "manual" and uid:
@@ -189,7 +189,9 @@ class Promises:
 
     def _judge(self, command: Command) -> Iterator[str]:
         match command:
-            case Prepare(member=member) | Stop(member=member) if member.job in self.amnesia.misled:
+            case Prepare(member=member) | Stop(member=member) if (
+                member.job in self.data_loss.misled
+            ):
                 self._sent_to.setdefault(member, command.node)
             case Prepare(member=member):
                 self._sent_to.pop(member, None)
@@ -201,7 +203,7 @@ class Promises:
                 self._sent_to[member] = command.node
             case Save(member=member):
                 self._saved_by.setdefault((member.job, command.serial), set()).add(member)
-            case Orders(orders=orders):
+            case OfflineSaves(saves=orders):
                 for order in orders:
                     self._saved_by[order.member.job, order.checkpoint] = {order.member}
             case Stop(member=member) if member not in self._written_off | self._condemned:
@@ -227,11 +229,11 @@ class Promises:
 
     def _cannot_go_on(self, copy: Copy) -> bool:
         """Its gang is saved for good, or has lost a member."""
-        crew = self._world.around.crews.get((copy.id.job, copy.id.epoch))
-        return crew is not None and (
-            bool(crew.cause or self._written_off.intersection(self._crew(copy.id)))
-            or all(each.left_saved for each in crew.ranks.values())
-            or (copy.id in self._lost_a_node and any(map(self._outlived, crew.ranks.values())))
+        gang = self._world.context.gangs.get((copy.id.job, copy.id.epoch))
+        return gang is not None and (
+            bool(gang.cause or self._written_off.intersection(self._gang(copy.id)))
+            or all(each.left_saved for each in gang.ranks.values())
+            or (copy.id in self._lost_a_node and any(map(self._outlived, gang.ranks.values())))
         )
 
     def _outlived(self, copy: Copy) -> bool:
@@ -244,30 +246,30 @@ class Promises:
         own_fault = decision.event == "ended" and re.search(
             r"with code [1-9]\d*$", decision.message
         )
-        if own_fault and job and job.uid not in self.amnesia.forgotten:
-            crew = self._world.around.crews.get((job.uid, job.epoch))
-            if crew and crew.cause != "exited":
-                yield f"{job.name} is blamed for an exit that followed from this: {crew.cause}"
+        if own_fault and job and job.uid not in self.data_loss.forgotten:
+            gang = self._world.context.gangs.get((job.uid, job.epoch))
+            if gang and gang.cause != "exited":
+                yield f"{job.name} is blamed for an exit that followed from this: {gang.cause}"
 
     def _one_copy(self) -> Iterator[str]:
         holders: dict[str, Copy] = {}
-        for uid, copies in self._world.around.copies.items():
+        for uid, copies in self._world.context.copies.items():
             counted = [copy for copy in copies if copy.id not in self._written_off]
             begun = [each for each in counted if _begun(each) and not each.left_saved]
-            if uid not in self.amnesia.misled and (live := rivals(begun)):
+            if uid not in self.data_loss.misled and (live := doubled_copies(begun)):
                 yield f"one job has several live copies: {live}"
             for copy in copies:
-                for card in copy.gpus:
-                    if (other := holders.setdefault(card, copy)).id.job == uid:
+                for uuid in copy.gpus:
+                    if (other := holders.setdefault(uuid, copy)).id.job == uid:
                         continue
                     if self._is_given_up(other) or self._is_given_up(copy):
-                        self.exemptions.grant(Exemption.SHARED_CARD, uid)
-                        holders[card] = copy if self._is_given_up(other) else other
+                        self.exemptions.grant(Exemption.SHARED_GPU, uid)
+                        holders[uuid] = copy if self._is_given_up(other) else other
                     else:
-                        yield f"{card} is used by both {other.id} and {copy.id}"
+                        yield f"{uuid} is used by both {other.id} and {copy.id}"
 
     def _is_given_up(self, copy: Copy) -> bool:
-        unknown = copy.id.job in self.amnesia.misled or self.is_unknown(copy)
+        unknown = copy.id.job in self.data_loss.misled or self.is_unknown(copy)
         return unknown or copy.id in self._written_off or self._is_abandoned(copy)
 
     def _is_abandoned(self, copy: Copy) -> bool:
@@ -284,14 +286,14 @@ class Promises:
         newest = good[-1] if good else 0
         self._newest_good[job.uid] = newest
         kept = {each.number: each for each in job.checkpoints}
-        age = partial(self.keepsakes.age, job.uid)
+        age = partial(self.durability.age, job.uid)
         if age(newest) < age(was) and was not in kept and not job.state.ended:
             yield f"{job.name} has lost its newest good checkpoint, number {was}"
         if any(age(number) > age(newest) for number in good):
             yield f"checkpoint {newest} of {job.name} is taken for its newest, and is not"
         if (run := job.run) and run.source and run.started is not None:
             self._last_restored[job.uid] = run.source.number
-        elif job.restored and job.restored == self._world.around.accounts[job.uid].revived:
+        elif job.restored and job.restored == self._world.context.accounts[job.uid].revived:
             self._last_restored[job.uid] = job.restored  # That run began and ended in one turn.
         if (restored := self._last_restored.get(job.uid)) and restored not in kept:
             stored = self._world.store.durable(job.uid, restored)
@@ -316,7 +318,7 @@ class Promises:
         for checkpoint in job.checkpoints:
             what = f"checkpoint {checkpoint.number} of {job.name}"
             if checkpoint.number not in held:
-                if not self.amnesia.doomed(job.uid, checkpoint.number):
+                if not self.data_loss.doomed(job.uid, checkpoint.number):
                     yield f"{what} is on record, but was deleted from the store"
             elif checkpoint.fault:
                 if not any(isinstance(store.read(each), Failure) for each in checkpoint.images):
@@ -326,7 +328,9 @@ class Promises:
 
     def _is_torn(self, job: Job, checkpoint: Checkpoint) -> bool:
         """One that was recalled from the store has no node, and is taken on trust."""
-        if not (job.is_gang and checkpoint.node) or self.amnesia.doomed(job.uid, checkpoint.number):
+        if not (job.is_gang and checkpoint.node) or self.data_loss.doomed(
+            job.uid, checkpoint.number
+        ):
             return False
         return not self._world.store.is_one_instant(job.uid, checkpoint.number, job.spec.members)
 

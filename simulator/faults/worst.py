@@ -57,13 +57,15 @@ class Worst:
                 yield from self._success(job)
 
     def check_world(self) -> Iterator[str]:
-        for uid, copies in self._world.around.copies.items():
+        for uid, copies in self._world.context.copies.items():
             for copy in (each for each in copies if each.id in self._declared_lost):
                 if not self._world.store.answers(copy.node.incarnation):
                     self._lost.add(copy.id)
-            if len(copies) > 1 and rivals(computing := [it for it in copies if it.computing]):
+            if len(copies) > 1 and doubled_copies(
+                computing := [it for it in copies if it.computing]
+            ):
                 counted = [it for it in computing if it.keeper.strict or it.id not in self._lost]
-                if names := rivals(counted):
+                if names := doubled_copies(counted):
                     yield f"one job computes in several places: {names}"
                 self._exemptions.grant(Exemption.FALSE_LOSS, uid)
 
@@ -81,7 +83,7 @@ class Worst:
             (self._may_start_cold.add if asked else self._may_start_cold.discard)(uid)
 
     def _cold_start(self, uid: str) -> Iterator[str]:
-        spec = self._world.around.accounts[uid].spec
+        spec = self._world.context.accounts[uid].spec
         for number in sorted(self._committed[uid]):
             images = self._world.store.durable(uid, number)
             if len(images) == spec.members and not any(each.damaged for each in images):
@@ -91,7 +93,7 @@ class Worst:
         if job.state is not JobState.SUCCEEDED or (job.uid, job.epoch) in self._succeeded:
             return
         self._succeeded.add((job.uid, job.epoch))
-        account = self._world.around.accounts[job.uid]
+        account = self._world.context.accounts[job.uid]
         if job.epoch in account.finished_in:
             return
         shut_down = account.shut_down_on.get(job.epoch, ())
@@ -103,14 +105,14 @@ class Worst:
     def _is_being_reclaimed(self, name: str) -> bool:
         """As far as the engine has been told."""
         fleet = self._world.core.fleet
-        standing = fleet.nodes[name].conditions.values() if name in fleet.nodes else ()
+        conditions = fleet.nodes[name].conditions.values() if name in fleet.nodes else ()
         deadlines = (
-            each.deadline or each.since for each in standing if each.kind == "spot.reclaim"
+            each.deadline or each.since for each in conditions if each.kind == "spot.reclaim"
         )
         return any(-_SHUTDOWN_LATE_BY < each - fleet.now < _SHUTDOWN_EARLY_BY for each in deadlines)
 
 
-def rivals(copies: list[Copy]) -> str:
+def doubled_copies(copies: list[Copy]) -> str:
     """Their names, unless they are different ranks of one run."""
     ids = [copy.id for copy in copies]
     one_run = len({each.epoch for each in ids}) <= 1 and len(set(ids)) == len(ids)

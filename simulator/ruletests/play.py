@@ -49,7 +49,7 @@ class Play:
         rules = replace(rules, proof=rules.proof and suite.proof)
         self._world = sim.World(rules, start=test.start.timestamp() if test.start else sim.START)
         self._world.watchers.append(self._listen)
-        self._world.around.mishap = self._mishap
+        self._world.context.injected = self._injected
         self._decisions: list[Decision] = []
         self._story: list[StoryLine] = []
         self._commands: set[str] = set()
@@ -161,13 +161,13 @@ class Play:
             return machine
         raise Impossible(f"{name} has vanished; 'join' starts another under its name")
 
-    def _mishap(self, command: MemberCommand) -> sim.Mishap | None:
+    def _injected(self, command: MemberCommand) -> sim.InjectedFailure | None:
         restores = isinstance(command, Prepare) and command.image
         what = "restore" if restores else "save" if isinstance(command, Save) else ""
         if not self._doomed[command.member.job, what]:
             return None
         self._doomed[command.member.job, what] -= 1
-        return sim.Mishap(_FAILURE)
+        return sim.InjectedFailure(_FAILURE)
 
     def _listen(self, output: Output) -> None:
         at = self._world.elapsed

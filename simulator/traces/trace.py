@@ -34,12 +34,12 @@ class Trace:
     def lives(self, seed: int) -> list[Life]:
         """By start and name, never by fate. The seed chooses which unnamed nodes go."""
         lives = list(self.named)
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         up: list[tuple[str, float]] = []
         for at, count in self.counts:
             while len(up) < count:
                 up.append((f"node-{len(lives) + len(up) + 1}", at))
             while len(up) > count:
-                lives.append(Life(*up.pop(chance.randrange(len(up))), at, "lost"))
+                lives.append(Life(*up.pop(rng.randrange(len(up))), at, "lost"))
         lives += (Life(*each, self.seconds, "survived") for each in up)
         return sorted(lives, key=lambda life: (life.start, life.node))

@@ -18,7 +18,7 @@ would: a node that vanishes tells nobody. Nothing here decides anything.
 
 from decamp.simulator.world.accounting import Account, Activity, Span, Workload
 from decamp.simulator.world.clock import START
-from decamp.simulator.world.doubles import Engine, Mishap, Network
+from decamp.simulator.world.doubles import Engine, InjectedFailure, Network
 from decamp.simulator.world.hardware import NO_HEARTBEAT, job_spec, node_info
 from decamp.simulator.world.machine import Machine
 from decamp.simulator.world.world import Livelock, World
@@ -29,9 +29,9 @@ __all__ = [
     "Account",
     "Activity",
     "Engine",
+    "InjectedFailure",
     "Livelock",
     "Machine",
-    "Mishap",
     "Network",
     "Span",
     "Workload",

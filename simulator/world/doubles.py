@@ -11,7 +11,7 @@ from decamp.policy.core import Core, Input, Output
 from decamp.rules import RuleSet
 
 
-class Mishap(NamedTuple):
+class InjectedFailure(NamedTuple):
     """How a prepare, an activation or a save goes wrong."""
 
     failure: Failure

@@ -5,11 +5,11 @@ from functools import partial
 
 from decamp.events.commands import MemberCommand, Release, Save
 from decamp.events.model import Image, MemberId, NodeInfo
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from decamp.simulator.world.accounting import Activity
-from decamp.simulator.world.member import Copy, Crew, Surroundings
+from decamp.simulator.world.member import Context, Copy, Gang
 
-_EXPIRED = Failure(code="hold_expired", message="it was not held", blame=Blame.PASSING)
+_EXPIRED = Failure(code="hold_expired", message="it was not held", kind=FailureKind.TRANSIENT)
 
 
 class Rank(Copy):
@@ -17,48 +17,48 @@ class Rank(Copy):
 
     def __init__(
         self,
-        around: Surroundings,
+        context: Context,
         node: NodeInfo,
         member: MemberId,
         changed: Callable[[MemberId], None],
         local_time: Callable[[], float],
     ) -> None:
-        super().__init__(around, node, member, changed, local_time)
-        self.crew = around.crews.setdefault((member.job, member.epoch), Crew())
-        self.crew.ranks[member.rank] = self
+        super().__init__(context, node, member, changed, local_time)
+        self.gang = context.gangs.setdefault((member.job, member.epoch), Gang())
+        self.gang.ranks[member.rank] = self
 
     def book(self) -> None:
         if self.id.rank == 0:
             super().book()
             return
-        now = self._around.clock.now
+        now = self._context.clock.now
         self.progress += now - self.since if self._activity == "running" else 0.0
         self.since = now
 
     @property
     def _activity(self) -> Activity | None:
         activity = super()._activity
-        return "waiting" if activity == "running" and not self.crew.in_step else activity
+        return "waiting" if activity == "running" and not self.gang.in_step else activity
 
     def _enter(self, phase: Phase) -> None:
-        crew = self.crew
-        for each in crew.ranks.values():
+        gang = self.gang
+        for each in gang.ranks.values():
             each.book()
         super()._enter(phase)
-        ready = sum(each.keeps_up for each in crew.ranks.values())
-        crew.in_step = ready == self._account.spec.members
-        for each in crew.ranks.values():
+        ready = sum(each.keeps_up for each in gang.ranks.values())
+        gang.in_step = ready == self._account.spec.members
+        for each in gang.ranks.values():
             each.pace()
 
     def _close(self, cause: str) -> None:
         """Until the last is gone, the others may yet complete a checkpoint."""
-        crew, patience = self.crew, self._account.workload.patience
-        crew.cause = crew.cause or cause
-        left = [each for each in crew.ranks.values() if not each.phase.gone]
+        gang, patience = self.gang, self._account.workload.patience
+        gang.cause = gang.cause or cause
+        left = [each for each in gang.ranks.values() if not each.phase.gone]
         if not left:
-            super()._close(crew.cause)
+            super()._close(gang.cause)
         for each in left if cause and patience is not None else ():
-            self._around.clock.after(patience or 0.0, partial(each.exit, 1))
+            self._context.clock.after(patience or 0.0, partial(each.exit, 1))
 
     def _obey(self, order: MemberCommand) -> None:
         if not isinstance(order, Release):
@@ -69,13 +69,13 @@ class Rank(Copy):
             self._answer(order, self.phase, failure=_EXPIRED)
 
     def _saved(self, order: Save, image: Image) -> None:
-        if self._around.store.is_one_instant(
+        if self._context.store.is_one_instant(
             image.job, image.checkpoint, self._account.spec.members
         ):
             self._account.bank(self.id.epoch)
         self._answer(order, Phase.HELD, image=image)
         if self.phase is Phase.HELD and order.hold and not image.final:
-            self._task = self._around.clock.after(order.hold, self._go_on)
+            self._task = self._context.clock.after(order.hold, self._go_on)
 
     def _go_on(self) -> None:
         self._enter(Phase.RUNNING)

@@ -23,11 +23,11 @@ def node_info(
     gpu_memory: int = 80 * 2**30,
     driver: str = DRIVER,
     criu: str | None = "4.2",
-    cards: Sequence[str] = (),
+    uuids: Sequence[str] = (),
     **fields: Any,
 ) -> NodeInfo:
-    """`fields` are those of `NodeInfo`. Nodes given the same `cards` share a machine."""
-    uuids = cards or [f"GPU-{name}-{index}" for index in range(gpus)]
+    """`fields` are those of `NodeInfo`. Nodes given the same `uuids` share a machine."""
+    uuids = uuids or [f"GPU-{name}-{index}" for index in range(gpus)]
     host = Host(
         store="store",
         criu=criu,

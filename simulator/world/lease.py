@@ -34,8 +34,8 @@ class LeaseKeeper:
 
     def acquire(self, lease: Lease, ended: Collection[str]) -> tuple[Lease, ...]:
         """Returns the leases that are in its way."""
-        if rivals := self._store.leases.acquire(lease, ended):
-            return rivals
+        if other_leases := self._store.leases.acquire(lease, ended):
+            return other_leases
         self.lease, self._term = lease, Term(lease, self.strict)
         self._term.acquired(self._clock.now)
         self._renew_after(lease, lease.interval)

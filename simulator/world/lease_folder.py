@@ -25,8 +25,8 @@ class LeaseFolder:
 
     def acquire(self, lease: Lease, ended: Collection[str]) -> tuple[Lease, ...]:
         others = self._of_rank(lease)
-        if rivals := tuple(each for each in others if each.name not in (*ended, lease.name)):
-            return rivals
+        if other_leases := tuple(each for each in others if each.name not in (*ended, lease.name)):
+            return other_leases
         self.remove(lease.member.job, [each.name for each in others])
         self._held[lease.member.job][lease.name] = _Stored(lease)
         return ()

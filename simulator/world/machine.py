@@ -6,39 +6,39 @@ from decamp.events.commands import (
     CheckLease,
     Command,
     Drill,
-    Introduce,
-    JobErrand,
+    JobStoreCommand,
+    ListJobs,
     MemberCommand,
-    Orders,
+    OfflineSaves,
     Prepare,
     Probe,
     Renew,
+    Reregister,
     Save,
     Stop,
-    Survey,
 )
 from decamp.events.compatibility import refuse_job
 from decamp.events.model import MemberId, NodeInfo
 from decamp.events.notices import Notice
 from decamp.events.reports import (
-    Blame,
-    Claim,
     Failure,
+    FailureKind,
     Heartbeat,
-    Hello,
+    MemberDetails,
+    MemberHeartbeat,
     MemberReport,
     Phase,
-    Presence,
+    Register,
     Report,
 )
 from decamp.events.values import Instant
-from decamp.executors.protocol.command_log import Ledger, Verdict
-from decamp.executors.protocol.offline_schedule import Vigil
+from decamp.executors.protocol.command_log import CommandLog, Verdict
+from decamp.executors.protocol.offline_schedule import OfflineSchedule
 from decamp.simulator.world.bandwidth import Transfer
 from decamp.simulator.world.clock import Timer
 from decamp.simulator.world.gang import Rank
 from decamp.simulator.world.hardware import NO_HEARTBEAT
-from decamp.simulator.world.member import Copy, Surroundings
+from decamp.simulator.world.member import Context, Copy
 
 _KEEP_GONE = 24 * 3600.0
 _LOOK_EVERY = 1.0
@@ -48,7 +48,7 @@ _HANG = 900.0
 
 class Machine:
     def __init__(
-        self, around: Surroundings, info: NodeInfo, send: Callable[[Report | Heartbeat], None]
+        self, context: Context, info: NodeInfo, send: Callable[[Report | Heartbeat], None]
     ) -> None:
         self.info = info
         self.skew = 0.0
@@ -59,11 +59,11 @@ class Machine:
         """No agent will ever attend its jobs again."""
         self.copies: dict[MemberId, Copy] = {}
         """Gone ones too, for a day."""
-        self._around, self._send = around, send
-        self._ledger = Ledger()
-        self._vigil: Vigil | None = None
+        self._context, self._send = context, send
+        self._command_log = CommandLog()
+        self._schedule: OfflineSchedule | None = None
         """None while no agent runs."""
-        self._orders_on_disk: Orders | None = None
+        self._orders_on_disk: OfflineSaves | None = None
         self._reclaim: Notice | None = None
         """What its cloud shows it, and so each agent that starts."""
         self._next_beat: Timer | None = None
@@ -79,11 +79,11 @@ class Machine:
         if self.connected or self.abandoned or not self.powered:
             return
         self.connected = True
-        if self._vigil is None:
-            self._vigil = Vigil(self.info.heartbeat, self._orders_on_disk)
+        if self._schedule is None:
+            self._schedule = OfflineSchedule(self.info.heartbeat, self._orders_on_disk)
             if self._reclaim:
                 self.see(self._reclaim)
-        self._introduce()
+        self._announce()
         if self.info.heartbeat < NO_HEARTBEAT:
             self._beat()
 
@@ -96,19 +96,19 @@ class Machine:
     def kill_agent(self) -> None:
         self.disconnect()
         self._end_drills()
-        self._ledger, self._vigil = Ledger.load(self._ledger.dump()), None
+        self._command_log, self._schedule = CommandLog.load(self._command_log.dump()), None
 
     def see(self, reclaim: Notice) -> None:
         """Its watcher finds a notice. Whether the engine hears of it is another matter."""
         self._reclaim = reclaim
-        if self._vigil and self.info.watches:
-            self._vigil.see(reclaim, self._now, self.copies)
+        if self._schedule and self.info.watches:
+            self._schedule.see(reclaim, self._now, self.copies)
             self._stand_by()
 
     def power_off(self, cause: str) -> None:
         self.disconnect()
         self._end_drills()
-        self.powered, self._vigil, self._reclaim = False, None, None
+        self.powered, self._schedule, self._reclaim = False, None, None
         for copy in self.live:
             copy.power_off(cause)
 
@@ -119,40 +119,40 @@ class Machine:
     def receive(self, command: Command) -> None:
         if not self.connected:
             return
-        if isinstance(command, Introduce):
-            self._introduce()
+        if isinstance(command, Reregister):
+            self._announce()
         elif command.incarnation != self.info.incarnation:
-            self._hello()
+            self._register()
         elif isinstance(command, MemberCommand):
             self._judge(command)
         elif isinstance(command, Probe):
-            (self._claim if command.claim else self._report)(command.member)
-        elif isinstance(command, Orders) and self._vigil:
-            self._vigil.take(command, self._now)
-            self._orders_on_disk = self._vigil.orders
+            (self._describe if command.details else self._report)(command.member)
+        elif isinstance(command, OfflineSaves) and self._schedule:
+            self._schedule.take(command, self._now)
+            self._orders_on_disk = self._schedule.offline_saves
         elif isinstance(command, Renew):
             for copy in self.live:
                 if copy.id in command.members:
                     copy.keeper.engine_renewed(command.uptime)
-        elif isinstance(command, Survey):
-            self._send(self._around.store.survey(command))
+        elif isinstance(command, ListJobs):
+            self._send(self._context.store.survey(command))
         elif isinstance(command, CheckLease):
-            if self._around.store.answers(self.info.incarnation) and self._now <= command.expires:
-                self._send(self._around.store.check_lease(command))
+            if self._context.store.answers(self.info.incarnation) and self._now <= command.expires:
+                self._send(self._context.store.check_lease(command))
         elif isinstance(command, Drill) and self._now <= command.expires:
             self._drill(command)
-        elif isinstance(command, JobErrand) and self._now <= command.expires:
-            self._send(self._around.store.run(command))
+        elif isinstance(command, JobStoreCommand) and self._now <= command.expires:
+            self._send(self._context.store.run(command))
 
     @property
     def _now(self) -> Instant:
-        return self._around.clock.now + self.skew
+        return self._context.clock.now + self.skew
 
     def _judge(self, command: MemberCommand) -> None:
         copy = self.copies.get(command.member)
-        verdict = self._ledger.judge(command, self.info.incarnation, self._now)
+        verdict = self._command_log.judge(command, self.info.incarnation, self._now)
         if verdict is Verdict.NEW and (copy or isinstance(command, Prepare | Stop)):
-            self._ledger.admit(command)
+            self._command_log.admit(command)
             if copy is None:
                 self._take_on(command)
             elif command.serial <= copy.answered:
@@ -168,33 +168,33 @@ class Machine:
 
     def _drill(self, drill: Drill) -> None:
         """It takes as long as a restore, and shares the link with real ones."""
-        around, key = self._around, (drill.job, drill.serial)
+        context, key = self._context, (drill.job, drill.serial)
 
         def forget() -> None:
             del self._drills[key]
 
         def done() -> None:
-            report, mishap = around.store.run(drill), around.drill_mishap(drill)
-            if mishap and mishap.fatal:
+            report, injected = context.store.run(drill), context.injected_in_drill(drill)
+            if injected and injected.fatal:
                 # It counts as under way, so repeats of the command are ignored too.
-                self._drills[key] = around.clock.after(_HANG, forget)
+                self._drills[key] = context.clock.after(_HANG, forget)
                 return
             forget()
-            if mishap and mishap.failure.blame is Blame.PASSING:
-                report = report.model_copy(update={"failure": mishap.failure, "damaged": {}})
-            elif mishap and not (report.failure or report.damaged):
-                damaged = {drill.images[0].checkpoint: mishap.failure}
+            if injected and injected.failure.kind is FailureKind.TRANSIENT:
+                report = report.model_copy(update={"failure": injected.failure, "damaged": {}})
+            elif injected and not (report.failure or report.damaged):
+                damaged = {drill.images[0].checkpoint: injected.failure}
                 report = report.model_copy(update={"damaged": damaged})
             if self.connected:
                 self._send(report)
 
         if key in self._drills:
             return
-        if (seconds := around.accounts[drill.job].workload.restore) is None:
+        if (seconds := context.accounts[drill.job].workload.restore) is None:
             size = sum(image.size for image in drill.images)
-            self._drills[key] = around.store.reads.start(self.info, size, done)
+            self._drills[key] = context.store.reads.start(self.info, size, done)
         else:
-            self._drills[key] = around.clock.after(seconds * len(drill.images), done)
+            self._drills[key] = context.clock.after(seconds * len(drill.images), done)
 
     def _end_drills(self) -> None:
         for task in self._drills.values():
@@ -204,8 +204,8 @@ class Machine:
     def _take_on(self, command: MemberCommand) -> None:
         self._forget_the_long_gone()
         refusal = self._refuse(command) if isinstance(command, Prepare) else None
-        kind = Rank if self._around.accounts[command.member.job].spec.members > 1 else Copy
-        copy = kind(self._around, self.info, command.member, self._changed, lambda: self._now)
+        kind = Rank if self._context.accounts[command.member.job].spec.members > 1 else Copy
+        copy = kind(self._context, self.info, command.member, self._changed, lambda: self._now)
         self.copies[copy.id] = copy
         if refusal:
             copy.end(Phase.BROKEN, command.serial, failure=refusal)
@@ -220,11 +220,11 @@ class Machine:
                 return Failure(code="gpu_missing", message=f"this node has no card {uuid}")
             if uuid in held:
                 message = f"{uuid} is still held by another member"
-                return Failure(code="gpu_busy", message=message, blame=Blame.PASSING)
+                return Failure(code="gpu_busy", message=message, kind=FailureKind.TRANSIENT)
         return refuse_job(command.spec, self.info)
 
     def _forget_the_long_gone(self) -> None:
-        horizon = self._around.clock.now - _KEEP_GONE
+        horizon = self._context.clock.now - _KEEP_GONE
         kept = {
             member: copy
             for member, copy in self.copies.items()
@@ -232,36 +232,36 @@ class Machine:
         }
         if len(kept) < len(self.copies):
             self.copies = kept
-            self._ledger.forget(self._now, kept)
+            self._command_log.forget(self._now, kept)
 
     def _stand_by(self) -> None:
         if self._next_look:
             self._next_look.cancel()
         running = {c.id: c for c in self.live if c.phase in (Phase.RUNNING, Phase.SAVING)}
-        if self.live and self._vigil and self._vigil.threatened(self._now):
-            busy = any(copy.last_resort for copy in running.values())
-            if not busy and (save := self._vigil.next_save(self._now, running)):
+        if self.live and self._schedule and self._schedule.threatened(self._now):
+            busy = any(copy.offline_checkpoint for copy in running.values())
+            if not busy and (save := self._schedule.next_save(self._now, running)):
                 running[save.member].save_unasked(save)
-            self._next_look = self._around.clock.after(_LOOK_EVERY, self._stand_by)
+            self._next_look = self._context.clock.after(_LOOK_EVERY, self._stand_by)
 
-    def _claim(self, member: MemberId) -> None:
+    def _describe(self, member: MemberId) -> None:
         copy = self.copies.get(member)
-        if copy is None or copy.phase.gone or self._vigil is None:
+        if copy is None or copy.phase.gone or self._schedule is None:
             return
-        last, begun = copy.last_order, copy.last_resort
-        claim = Claim(
+        last, begun = copy.last_order, copy.offline_checkpoint
+        details = MemberDetails(
             node=self.info.name,
             incarnation=self.info.incarnation,
             member=member,
             phase=copy.phase,
             serial=last.serial if last else copy.answered,
-            spec=self._around.accounts[member.job].spec,
+            spec=self._context.accounts[member.job].spec,
             gpus=copy.gpus,
             saving=last.method if isinstance(last, Save) else None,
-            last_resort=begun.serial if begun else self._vigil.number_for(member),
+            offline_checkpoint=begun.serial if begun else self._schedule.number_for(member),
             lease=copy.keeper.lease,
         )
-        self._send(claim)
+        self._send(details)
 
     def _changed(self, member: MemberId) -> None:
         self._report(member)
@@ -269,11 +269,11 @@ class Machine:
         if copy.keeper.strict and copy.phase is Phase.PREPARED and self.connected:
             self._beat()  # It cannot start before its lease is granted.
 
-    def _hello(self) -> None:
-        self._send(Hello(info=self.info, at=self._now))
+    def _register(self) -> None:
+        self._send(Register(info=self.info, at=self._now))
 
-    def _introduce(self) -> None:
-        self._hello()
+    def _announce(self) -> None:
+        self._register()
         for member in list(self.copies):
             self._report(member)
 
@@ -297,14 +297,14 @@ class Machine:
         )
 
     def _beat(self) -> None:
-        info, clock, live = self.info, self._around.clock, self.live
+        info, clock, live = self.info, self._context.clock, self.live
         beat = Heartbeat(
             node=info.name,
             incarnation=info.incarnation,
             at=self._now,
             uptime=clock.now,
             members=tuple(
-                Presence(member=copy.id, usage=copy.usage, renew=copy.keeper.runs_low)
+                MemberHeartbeat(member=copy.id, usage=copy.usage, renew=copy.keeper.runs_low)
                 for copy in live
             ),
         )

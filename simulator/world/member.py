@@ -7,25 +7,33 @@ from typing import Any
 from decamp.events.commands import Activate, Drill, MemberCommand, Prepare, Save, Stop
 from decamp.events.compatibility import refuse_dump, refuse_restore
 from decamp.events.model import Image, MemberId, NodeInfo, Origin
-from decamp.events.reports import Blame, Failure, Phase, Usage
+from decamp.events.reports import Failure, FailureKind, Phase, Usage
 from decamp.simulator.world.accounting import Account, Activity
 from decamp.simulator.world.bandwidth import Link, Transfer
 from decamp.simulator.world.clock import Action, Clock, Timer
-from decamp.simulator.world.doubles import Mishap
+from decamp.simulator.world.doubles import InjectedFailure
 from decamp.simulator.world.lease import LeaseKeeper
 from decamp.simulator.world.store import UNAVAILABLE, Store, Stored
 
 _REFUSAL_SECONDS = 1.0
 _COMMIT_RETRY = 1.0
 _NO_HANDLER = Failure(
-    code="no_handler", message="the job does not handle the signal", blame=Blame.PASSING
+    code="no_handler", message="the job does not handle the signal", kind=FailureKind.TRANSIENT
 )
-_LAPSED = Failure(code="lease_lapsed", message="it is frozen", blame=Blame.PASSING)
-_OUT_OF_TURN = Failure(code="out_of_turn", message="it cannot do that now", blame=Blame.PASSING)
-_REVOKED = Failure(code="lease_revoked", message="its lease was revoked", blame=Blame.PASSING)
-_OTHER_COPY = Failure(code="other_copy", message="another may be running", blame=Blame.PASSING)
-_GONE = Failure(code="gone", message="the job is gone from here", blame=Blame.PASSING)
-_REBOOTED = Failure(code="rebooted", message="its machine was restarted", blame=Blame.PASSING)
+_LAPSED = Failure(code="lease_lapsed", message="it is frozen", kind=FailureKind.TRANSIENT)
+_OUT_OF_TURN = Failure(
+    code="out_of_turn", message="it cannot do that now", kind=FailureKind.TRANSIENT
+)
+_REVOKED = Failure(
+    code="lease_revoked", message="its lease was revoked", kind=FailureKind.TRANSIENT
+)
+_OTHER_COPY = Failure(
+    code="other_copy", message="another may be running", kind=FailureKind.TRANSIENT
+)
+_GONE = Failure(code="gone", message="the job is gone from here", kind=FailureKind.TRANSIENT)
+_REBOOTED = Failure(
+    code="rebooted", message="its machine was restarted", kind=FailureKind.TRANSIENT
+)
 _ACTIVITIES: dict[Phase, Activity] = {
     Phase.PREPARING: "restoring",
     Phase.PREPARED: "restoring",
@@ -36,7 +44,7 @@ _ACTIVITIES: dict[Phase, Activity] = {
 
 
 @dataclass(slots=True)
-class Crew:
+class Gang:
     """The members of one run of a gang."""
 
     ranks: dict[int, "Copy"] = field(default_factory=dict)
@@ -46,7 +54,7 @@ class Crew:
 
 
 @dataclass(slots=True)
-class Surroundings:
+class Context:
     """What all machines and copies have in common."""
 
     clock: Clock
@@ -54,11 +62,11 @@ class Surroundings:
     accounts: dict[str, Account]
     copies: dict[str, list["Copy"]]
     """Those whose processes exist, by job."""
-    crews: dict[tuple[str, int], Crew] = field(default_factory=dict)
+    gangs: dict[tuple[str, int], Gang] = field(default_factory=dict)
     """By job and epoch."""
-    mishap: Callable[[MemberCommand], Mishap | None] = lambda command: None
+    injected: Callable[[MemberCommand], InjectedFailure | None] = lambda command: None
     """Asked once as each prepare, activation and save begins."""
-    drill_mishap: Callable[[Drill], Mishap | None] = lambda drill: None
+    injected_in_drill: Callable[[Drill], InjectedFailure | None] = lambda drill: None
     """Asked once as each drill ends. After a fatal one, the drill is never answered."""
     committed: Callable[["Copy", Image], None] = lambda copy, image: None
 
@@ -68,7 +76,7 @@ class Copy:
 
     def __init__(
         self,
-        around: Surroundings,
+        context: Context,
         node: NodeInfo,
         member: MemberId,
         changed: Callable[[MemberId], None],
@@ -83,15 +91,15 @@ class Copy:
         self.exit_code: int | None = None
         self.progress = 0.0
         self.source: Image | None = None
-        self.since = around.clock.now
+        self.since = context.clock.now
         self.frozen = False
         """For want of a lease."""
-        self.last_resort: Save | None = None
+        self.offline_checkpoint: Save | None = None
         """The standing order that it has been given to carry out."""
-        self._around, self._changed, self._local_time = around, changed, local_time
-        self._account = around.accounts[member.job]
+        self._context, self._changed, self._local_time = context, changed, local_time
+        self._account = context.accounts[member.job]
         self.keeper = LeaseKeeper(
-            around.clock, around.store, self._account.spec.lease, self._heed_lease, self._revoked
+            context.clock, context.store, self._account.spec.lease, self._heed_lease, self._revoked
         )
         self._orders: dict[int, MemberCommand] = {}
         self._began = self.since
@@ -99,7 +107,7 @@ class Copy:
         """The order in hand or, while it runs, the end of its work."""
         self._busy = self._final = False
         self._account.count_copies(+1, self.since)
-        around.copies.setdefault(member.job, []).append(self)
+        context.copies.setdefault(member.job, []).append(self)
 
     @property
     def usage(self) -> Usage:
@@ -126,7 +134,7 @@ class Copy:
         return self._orders[max(self._orders)] if self._orders else None
 
     def save_unasked(self, order: Save) -> None:
-        self.last_resort = order
+        self.offline_checkpoint = order
         self._next()
 
     def order(self, command: MemberCommand) -> None:
@@ -163,7 +171,7 @@ class Copy:
         self.keeper.stop()
         self._close(phase.value if cause is None else cause)
         self._account.count_copies(-1, self.since)
-        self._around.copies[self.id.job].remove(self)
+        self._context.copies[self.id.job].remove(self)
         self.result = self.result | result if serial is None else result
         self.answered = max(self.answered, serial or 0)
         self._changed(self.id)
@@ -173,7 +181,7 @@ class Copy:
 
     def book(self) -> None:
         """Bring its job's account up to now."""
-        now = self._around.clock.now
+        now = self._context.clock.now
         if activity := self._activity:
             self._account.spend(activity, self.node.name, self.since, now, self.id.epoch)
             self.progress += now - self.since if activity == "running" else 0.0
@@ -185,7 +193,7 @@ class Copy:
             if self._task:
                 self._task.cancel()
             if self._activity == "running":
-                self._task = self._around.clock.after(work - self.progress, lambda: self.exit(0))
+                self._task = self._context.clock.after(work - self.progress, lambda: self.exit(0))
 
     @property
     def _activity(self) -> Activity | None:
@@ -193,7 +201,7 @@ class Copy:
 
     @property
     def _reaches_store(self) -> bool:
-        return self._around.store.answers(self.node.incarnation)
+        return self._context.store.answers(self.node.incarnation)
 
     def _close(self, cause: str) -> None:
         self._account.end(self.id.epoch, cause)
@@ -221,14 +229,14 @@ class Copy:
         self.end(Phase.BROKEN, cause="stopped", failure=_REVOKED)
 
     def _next(self) -> None:
-        unasked = self.last_resort if self.phase is Phase.RUNNING else None
+        unasked = self.offline_checkpoint if self.phase is Phase.RUNNING else None
         order = self._orders[min(self._orders)] if self._orders else unasked
         if self._busy or order is None:
             return
         starts = isinstance(order, Activate) and self.phase is Phase.PREPARED
         if starts and not self.keeper.holds:
             return
-        self._busy, self._began = True, self._around.clock.now
+        self._busy, self._began = True, self._context.clock.now
         self._obey(order)
 
     def _obey(self, order: MemberCommand) -> None:
@@ -244,8 +252,10 @@ class Copy:
 
     def _answer(self, order: MemberCommand, phase: Phase, **result: Any) -> None:
         self._enter(phase)
-        if order is self.last_resort:  # Its failure is no answer to any command of the engine's.
-            self.last_resort = None
+        if (
+            order is self.offline_checkpoint
+        ):  # Its failure is no answer to any command of the engine's.
+            self.offline_checkpoint = None
         else:
             self.answered = max(self.answered, order.serial)
             self.result = result | {"seconds": self.since - self._began}
@@ -272,22 +282,22 @@ class Copy:
         if seconds is None:
             self._task = link.start(self.node, self._account.workload.size, done)
         else:
-            self._task = self._around.clock.after(seconds, done)
+            self._task = self._context.clock.after(seconds, done)
 
     def _prepare(self, order: Prepare) -> None:
-        store, workload = self._around.store, self._account.workload
+        store, workload = self._context.store, self._account.workload
         self.gpus, self.source = order.gpus, order.image
         if order.lease and not self._reaches_store:
             self.end(Phase.BROKEN, order.serial, failure=UNAVAILABLE)
             return
-        if order.lease and (rivals := self.keeper.acquire(order.lease, order.ended_leases)):
-            self.end(Phase.BROKEN, order.serial, failure=_OTHER_COPY, rivals=rivals)
+        if order.lease and (other_leases := self.keeper.acquire(order.lease, order.ended_leases)):
+            self.end(Phase.BROKEN, order.serial, failure=_OTHER_COPY, other_leases=other_leases)
             return
-        mishap = self._around.mishap(order)
+        injected = self._context.injected(order)
         refusal = order.image and refuse_restore(order.image, self.node.host, order.gpus)
 
         def loaded() -> None:
-            failure = refusal or (mishap.failure if mishap else None)
+            failure = refusal or (injected.failure if injected else None)
             if order.image and not failure:
                 stored = store.read(order.image) if self._reaches_store else UNAVAILABLE
                 if isinstance(stored, Failure):
@@ -303,11 +313,11 @@ class Copy:
         self._work(_REFUSAL_SECONDS if refusal else seconds, store.reads, loaded)
 
     def _activate(self, order: Activate) -> None:
-        if mishap := self._around.mishap(order):
-            self.end(Phase.BROKEN, order.serial, failure=mishap.failure)
+        if injected := self._context.injected(order):
+            self.end(Phase.BROKEN, order.serial, failure=injected.failure)
             return
         self.keeper.enforce()
-        for copy in self._around.copies[self.id.job]:
+        for copy in self._context.copies[self.id.job]:
             copy.book()
         self._account.take_over(self.id.epoch, self.progress if self.source else None)
         if self.source and self.source.job == self.id.job:
@@ -315,7 +325,7 @@ class Copy:
         self._answer(order, Phase.RUNNING)
 
     def _save(self, order: Save) -> None:
-        store = self._around.store
+        store = self._context.store
         self._enter(Phase.SAVING)
         if not self._reaches_store:
             refusal: Failure | None = UNAVAILABLE
@@ -326,32 +336,34 @@ class Copy:
         else:
             refusal = None if self._account.spec.saves_itself else _NO_HANDLER
         if refusal:
-            self._work(_REFUSAL_SECONDS, store.writes, lambda: self._fail(order, Mishap(refusal)))
+            self._work(
+                _REFUSAL_SECONDS, store.writes, lambda: self._fail(order, InjectedFailure(refusal))
+            )
             return
-        mishap = self._around.mishap(order)
+        injected = self._context.injected(order)
         draft = store.begin(self.id, order.serial, self.progress)
         self._work(
             self._account.workload.dump,
             store.writes,
-            lambda: self._fail(order, mishap) if mishap else self._commit(order, draft),
+            lambda: self._fail(order, injected) if injected else self._commit(order, draft),
         )
 
-    def _fail(self, order: Save, mishap: Mishap) -> None:
-        if order is self.last_resort and self._reaches_store:
-            self._around.store.discard(self.id, order.serial)
-        if mishap.fatal:
-            self.end(Phase.BROKEN, order.serial, failure=mishap.failure)
+    def _fail(self, order: Save, injected: InjectedFailure) -> None:
+        if order is self.offline_checkpoint and self._reaches_store:
+            self._context.store.discard(self.id, order.serial)
+        if injected.fatal:
+            self.end(Phase.BROKEN, order.serial, failure=injected.failure)
         else:
-            self._answer(order, Phase.RUNNING, failure=mishap.failure)
+            self._answer(order, Phase.RUNNING, failure=injected.failure)
 
     def _commit(self, order: Save, draft: Stored) -> None:
-        store, latest = self._around.store, self.last_resort or self._orders[order.serial]
+        store, latest = self._context.store, self.offline_checkpoint or self._orders[order.serial]
         final = isinstance(latest, Save) and latest.final
         if not self._reaches_store:
             if final:  # A write that failed may yet land, so the job stays frozen.
                 self._work(_COMMIT_RETRY, store.writes, lambda: self._commit(order, draft))
             else:
-                self._fail(order, Mishap(UNAVAILABLE))
+                self._fail(order, InjectedFailure(UNAVAILABLE))
             return
         image = Image(
             job=self.id.job,
@@ -371,14 +383,14 @@ class Copy:
             ),
         )
         store.commit(image, draft, self._local_time())
-        self._around.committed(self, image)
+        self._context.committed(self, image)
         self._final = final
         self._saved(order, image)
 
     def _saved(self, order: Save, image: Image) -> None:
         self._account.bank(self.id.epoch)
         if image.final:
-            seconds = self._around.clock.now - self._began
+            seconds = self._context.clock.now - self._began
             self.end(Phase.SAVED, order.serial, image=image, seconds=seconds)
         else:
             self._answer(order, Phase.RUNNING, image=image)

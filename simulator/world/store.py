@@ -4,29 +4,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from decamp.events.commands import (
-    NOTE,
+    SPEC_NUMBER,
     CheckLease,
     Drill,
     Find,
-    JobErrand,
-    Note,
+    JobStoreCommand,
+    ListImages,
+    ListJobs,
     Prune,
-    Recall,
-    Survey,
+    PutSpec,
     Verify,
 )
 from decamp.events.model import Image, JobSpec, Lease, MemberId
-from decamp.events.reports import Blame, ErrandReport, Failure, Holdings, LeaseReport
+from decamp.events.reports import Failure, FailureKind, JobList, LeaseReport, StoreReport
 from decamp.events.values import Instant
 from decamp.simulator.world.bandwidth import Link
 from decamp.simulator.world.clock import Clock
 from decamp.simulator.world.lease_folder import LeaseFolder
 
 UNAVAILABLE = Failure(
-    code="store_unavailable", message="the store does not answer", blame=Blame.PASSING
+    code="store_unavailable", message="the store does not answer", kind=FailureKind.TRANSIENT
 )
-_MISSING = Failure(code="image_missing", message="it is not in the store", blame=Blame.IMAGE)
-_DAMAGED = Failure(code="image_damaged", message="a chunk fails its hash", blame=Blame.IMAGE)
+_MISSING = Failure(code="image_missing", message="it is not in the store", kind=FailureKind.IMAGE)
+_DAMAGED = Failure(code="image_damaged", message="a chunk fails its hash", kind=FailureKind.IMAGE)
 
 
 @dataclass(slots=True)
@@ -90,10 +90,10 @@ class Store:
             return _MISSING
         return _DAMAGED if stored.damaged or stored.image.digest != image.digest else stored
 
-    def survey(self, survey: Survey) -> Holdings:
+    def survey(self, survey: ListJobs) -> JobList:
         answers = self.answers(survey.incarnation)
         jobs = {*self.notes, *(job for job, held in self.images.items() if held)}
-        return Holdings(
+        return JobList(
             node=survey.node,
             incarnation=survey.incarnation,
             ticket=survey.ticket,
@@ -116,38 +116,38 @@ class Store:
             success=self.leases.read_success(check.job, check.lease),
         )
 
-    def run(self, errand: JobErrand) -> ErrandReport:
-        held = self.images.get(errand.job, {})
+    def run(self, command: JobStoreCommand) -> StoreReport:
+        held = self.images.get(command.job, {})
         wanted: Iterable[int] = ()
         damaged, spec, created = {}, None, {}
         leases: tuple[Lease, ...] = ()
-        match errand if (answers := self.answers(errand.incarnation)) else None:
+        match command if (answers := self.answers(command.incarnation)) else None:
             case Find(checkpoint=number, also=also):
                 wanted = filter(None, (number, also))
-            case Recall():
-                wanted, spec = sorted(held), self.notes.get(errand.job)
-                created = {n: each.created for n in held for each in self.durable(errand.job, n)}
-                leases = self.leases.read_all(errand.job)
-            case Note(spec=noted):
-                self.notes[errand.job] = noted
+            case ListImages():
+                wanted, spec = sorted(held), self.notes.get(command.job)
+                created = {n: each.created for n in held for each in self.durable(command.job, n)}
+                leases = self.leases.read_all(command.job)
+            case PutSpec(spec=noted):
+                self.notes[command.job] = noted
             case Verify(images=images) | Drill(images=images):
                 for image in images:
                     if isinstance(failure := self.read(image), Failure):
                         damaged[image.checkpoint] = failure
             case Prune(through=through, keep=keep, leases=ended):
-                self.leases.remove(errand.job, ended)
+                self.leases.remove(command.job, ended)
                 for number in [each for each in held if each <= through and each not in keep]:
                     del held[number]
-                if NOTE not in keep:
-                    self.notes.pop(errand.job, None)
-        return ErrandReport(
-            node=errand.node,
-            incarnation=errand.incarnation,
-            job=errand.job,
-            serial=errand.serial,
+                if SPEC_NUMBER not in keep:
+                    self.notes.pop(command.job, None)
+        return StoreReport(
+            node=command.node,
+            incarnation=command.incarnation,
+            job=command.job,
+            serial=command.serial,
             failure=None if answers else UNAVAILABLE,
             found=tuple(
-                each.image for n in wanted for each in self.durable(errand.job, n) if each.image
+                each.image for n in wanted for each in self.durable(command.job, n) if each.image
             ),
             damaged=damaged,
             spec=spec,

@@ -16,7 +16,7 @@ from decamp.simulator.world.accounting import Account, Span, Workload
 from decamp.simulator.world.clock import START, Action, Clock, Timer
 from decamp.simulator.world.doubles import Engine, Network
 from decamp.simulator.world.machine import Machine
-from decamp.simulator.world.member import Copy, Surroundings
+from decamp.simulator.world.member import Context, Copy
 from decamp.simulator.world.store import Store
 
 _TURNS_AN_INSTANT = 1000
@@ -35,7 +35,7 @@ class World:
         self.start = start
         self.clock = Clock(start)
         self.store = Store(self.clock, store_bandwidth)
-        self.around = Surroundings(self.clock, self.store, {}, {})
+        self.context = Context(self.clock, self.store, {}, {})
         self.engine = Engine(rules)
         self.network = Network()
         self.machines: dict[str, Machine] = {}
@@ -62,7 +62,7 @@ class World:
         clock, end, turns = self.clock, self.start + until, 0
         while (at := max(min(clock.next, self.engine.due), clock.now)) <= end:
             turns = turns + 1 if at == clock.now else 0
-            if turns > _TURNS_AN_INSTANT + 10 * len(self.around.accounts):
+            if turns > _TURNS_AN_INSTANT + 10 * len(self.context.accounts):
                 raise Livelock(f"time stands still at {self.elapsed:.3f}s")
             clock.advance(at)
             if self.engine.due <= at:
@@ -75,22 +75,22 @@ class World:
 
     def accounts(self) -> dict[str, Account]:
         """By UID. It brings every one up to now, so call it seldom."""
-        for uid, account in self.around.accounts.items():
+        for uid, account in self.context.accounts.items():
             account.count_copies(0, self.clock.now)
             for copy in self.copies(uid):
                 copy.book()
-        return self.around.accounts
+        return self.context.accounts
 
     def copies(self, uid: str) -> list[Copy]:
         """Those of a job whose processes exist."""
-        return list(self.around.copies.get(uid, ()))
+        return list(self.context.copies.get(uid, ()))
 
     def join(self, info: NodeInfo) -> Machine:
         """A new machine starts. If one has its name, that one is gone."""
         self.vanish(info.name)
         serial = next(self._serials)
         info = info.model_copy(update={"boot_id": f"boot{serial}", "state_id": f"state{serial}"})
-        machine = self.machines[info.name] = Machine(self.around, info, self._send)
+        machine = self.machines[info.name] = Machine(self.context, info, self._send)
         machine.connect()
         return machine
 
@@ -100,7 +100,7 @@ class World:
         serial = next(self._serials)
         boot_id = old.info.boot_id if same_boot else f"boot{serial}"
         info = info.model_copy(update={"boot_id": boot_id, "state_id": f"state{serial}"})
-        self.machines[info.name] = Machine(self.around, info, self._send)
+        self.machines[info.name] = Machine(self.context, info, self._send)
         self.machines[info.name].connect()
 
     def vanish(self, name: str, cause: str = "node lost") -> None:
@@ -125,7 +125,7 @@ class World:
     def submit(self, spec: JobSpec, workload: Workload, warm_from: str | None = None) -> str:
         """Returns the job's UID."""
         uid = self.request(Submit, spec=spec, warm_from=warm_from)
-        self.around.accounts[uid] = Account(spec, workload, self._tell_span, self.clock.now)
+        self.context.accounts[uid] = Account(spec, workload, self._tell_span, self.clock.now)
         return uid
 
     def request(self, kind: Callable[..., Request], **fields: Any) -> str:

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from decamp.allocation import embedded_engine
-from decamp.allocation.exec_options import Plan
+from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.gpus import allotted
-from decamp.allocation.job_lock import Claim
+from decamp.allocation.job_lock import StoreLease
 from decamp.allocation.schedulers import Term, read_term
 from decamp.errors import DecampError
 from decamp.events.model import Gpu
@@ -56,7 +56,7 @@ def test_a_claim_is_taken_over_only_when_it_has_lapsed_and_then_for_good(tmp_pat
     now = [0.0]
     monkeypatch.setattr("decamp.allocation.job_lock.monotonic", lambda: now[0])
     store = open_store(str(tmp_path), create=True)
-    holder, rival, third = (Claim(store, "job") for _ in range(3))
+    holder, rival, third = (StoreLease(store, "job") for _ in range(3))
     assert holder.take()
     for _ in range(3):
         assert holder.renew(store) and not rival.take()
@@ -76,17 +76,17 @@ def test_a_claim_is_taken_over_only_when_it_has_lapsed_and_then_for_good(tmp_pat
 @pytest.mark.parametrize("journal", JOURNALS, ids=lambda path: path.stem)
 async def test_old_journals_open_and_others_are_refused_by_name(tmp_path, journal):
     rules, spec = load_rules(), JobFile(name="job", command="true", gpus=2).spec("")
-    plan = Plan(spec, True, "node", (), str(tmp_path), None, 1.0, "1", False, rules)
-    store, key = plan.open_store(create=True), f"{plan.folder}/journal.json"
-    custody = Claim(store, plan.folder)
-    assert custody.take()
+    options = ExecOptions(spec, True, "node", (), str(tmp_path), None, 1.0, "1", False, rules)
+    store, key = options.open_store(create=True), f"{options.folder}/journal.json"
+    lock = StoreLease(store, options.folder)
+    assert lock.take()
     store.put(key, journal.read_bytes())
-    async with embedded_engine.start(plan, rules, custody, print) as engine:
+    async with embedded_engine.start(options, rules, lock, print) as engine:
         job = await engine.job()
     assert (job.state, job.gpus, bool(job.last_checkpoint)) == ("waiting", 2, True)
 
     for text, complaint in [(b'{"format": 99}', "has format 99"), (b"{", "is damaged")]:
         store.put(key, text)
         with pytest.raises(DecampError, match=complaint):
-            async with embedded_engine.start(plan, rules, custody, print):
+            async with embedded_engine.start(options, rules, lock, print):
                 pass

@@ -208,7 +208,10 @@ async def test_threads_share_a_connection_and_a_running_loop_is_no_obstacle(site
     def ping(number):
         return fleet.notify(f"custom.ping{number}", node="b").message.split()[0]
 
-    with ThreadPoolExecutor(9) as pool, decamp.connect(config=config(site, "admin")) as fleet:
+    with (
+        ThreadPoolExecutor(9) as pool,
+        decamp.connect(config=config(site, "admin")) as fleet,
+    ):
         for_ever = pool.submit(fleet.outcome, "never")
         assert list(pool.map(ping, range(8))) == [f"custom.ping{n}" for n in range(8)]
         async with decamp.connect_async(config=config(site, "admin")) as other:

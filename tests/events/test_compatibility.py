@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from decamp.events.compatibility import gpu_map, refuse_dump, refuse_job, refuse_restore
 from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin, Owner
-from decamp.events.reports import Blame
-from decamp.events.unsupported import Obstacle
+from decamp.events.reports import FailureKind
+from decamp.events.unsupported import UnsupportedFeature
 
 GIB = 1024**3
 MIXED = ["H100", "H100", "A100", "A100"]
@@ -78,7 +78,7 @@ def test_an_application_image_needs_only_its_store(target, expected):
 def test_an_eight_gpu_node_refuses_a_four_gpu_image_and_says_both_numbers():
     whole = image(gpus=["a0", "a1", "a2", "a3"])
     refusal = refuse_restore(whole, host("b", ["H100"] * 8), ["b0", "b1", "b2", "b3"])
-    assert (refusal.code, refusal.blame) == ("gpu_count", Blame.NODE)
+    assert (refusal.code, refusal.kind) == ("gpu_count", FailureKind.NODE)
     assert refusal.message == "it has 8 GPUs; the image was made among 4"
 
 
@@ -149,8 +149,8 @@ def test_a_map_pairs_every_card_with_one_of_its_own_type(old, new, count, moves)
 def test_changed_files_or_versions_make_the_checkpoint_invalid():
     files = refuse_restore(image(), host("b"), ["b0", "b1"], changed_files=["/lib/libc.so.6"])
     versions = refuse_restore(image(), host("b", versions={"engine": "1.0"}), ["b0", "b1"])
-    assert (files.code, files.blame) == ("files_changed", Blame.CHANGED)
-    assert (versions.code, versions.blame) == ("version_changed", Blame.CHANGED)
+    assert (files.code, files.kind) == ("files_changed", FailureKind.CHANGED)
+    assert (versions.code, versions.kind) == ("version_changed", FailureKind.CHANGED)
     assert "/lib/libc.so.6" in files.message
     assert versions.message == "it declares engine 1.0; the image ran with 0.9"
 
@@ -159,13 +159,13 @@ def test_a_restore_needs_free_memory_on_the_cards_that_it_is_given():
     free = {"b0": 20 * GIB, "b1": 20 * GIB, "b2": 19 * GIB, "b3": 80 * GIB}
     assert refuse_restore(image(), host("b"), ["b0", "b1"], gpu_free=free) is None
     refusal = refuse_restore(image(), host("b"), ["b1", "b2"], gpu_free=free)
-    assert (refusal.code, refusal.blame) == ("gpu_memory", Blame.PASSING)
+    assert (refusal.code, refusal.kind) == ("gpu_memory", FailureKind.TRANSIENT)
 
 
 def test_a_dump_needs_host_memory_for_all_the_gpu_memory_and_a_little_more():
     assert refuse_dump(host("a"), ["a0"], gpu_bytes=40 * GIB, host_free=43 * GIB) is None
     refusal = refuse_dump(host("a"), ["a0"], gpu_bytes=40 * GIB, host_free=40 * GIB)
-    assert (refusal.code, refusal.blame) == ("host_memory", Blame.PASSING)
+    assert (refusal.code, refusal.kind) == ("host_memory", FailureKind.TRANSIENT)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_dump_needs_criu_and_for_a_gpu_job_a_whole_card_on_driver_570(source, 
     assert code(refuse_dump(source, [])) == without
 
 
-@pytest.mark.parametrize("obstacle", get_args(Obstacle))
+@pytest.mark.parametrize("obstacle", get_args(UnsupportedFeature))
 def test_what_cannot_be_checkpointed_is_refused_by_name_with_the_way_out(obstacle):
     refusal = refuse_dump(host("a"), ["a0"], obstacles=[obstacle])
     assert refusal.code == obstacle

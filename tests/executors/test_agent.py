@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from decamp.events.commands import Activate, Find, Introduce, Prepare, Probe, Save, Stop
+from decamp.events.commands import Activate, Find, Prepare, Probe, Reregister, Save, Stop
 from decamp.events.model import Owner
-from decamp.events.reports import ErrandReport, Hello, Phase
+from decamp.events.reports import Phase, Register, StoreReport
 from decamp.executors.linux import processes
 from support.bench import until
 from support.jobs import AWAIT_GO, COUNTER, saver
@@ -41,13 +41,13 @@ def refusal_to_start(node):
 
 
 def test_an_executor_says_hello_before_it_beats_and_again_when_asked(bench, node, running):
-    assert isinstance(bench.reports[0], Hello)
+    assert isinstance(bench.reports[0], Register)
     assert until(lambda: bench.heartbeats)[0].incarnation == node.info.incarnation
     since = len(bench.reports)
     bench.publish("a", b"not a command")
-    bench.publish("a", Introduce(node="a"))
+    bench.publish("a", Reregister(node="a"))
     assert running.await_report(since=since).phase is Phase.RUNNING
-    assert node.said(Hello, since)[0].info == node.info
+    assert node.said(Register, since)[0].info == node.info
 
 
 def test_reports_wait_for_a_bus_that_is_down(bench, nats_server, node, running):
@@ -56,7 +56,7 @@ def test_reports_wait_for_a_bus_that_is_down(bench, nats_server, node, running):
     until(lambda: running.folder.read_record().phase.gone)
     nats_server.start()
     until(lambda: [each for each in bench.stored() if getattr(each, "exit_code", None) == 7])
-    until(lambda: sum(isinstance(each, Hello) for each in bench.stored()) > 1)
+    until(lambda: sum(isinstance(each, Register) for each in bench.stored()) > 1)
 
 
 def test_repeated_and_stale_commands_get_the_present_state_and_add_no_effect(bench, running):
@@ -128,7 +128,7 @@ def test_a_stop_does_not_wait_for_a_save(bench, node):
 def test_errands_are_run_and_answered(bench, node, running):
     image = running.save("application").image
     node.send(Find, job="j1", serial=9, store=node.info.host.store, checkpoint=image.checkpoint)
-    assert until(lambda: node.said(ErrandReport))[0].found == (image,)
+    assert until(lambda: node.said(StoreReport))[0].found == (image,)
 
 
 def test_a_job_outlives_its_executor_and_its_exit_is_reported_later(bench, node, running):
@@ -216,7 +216,7 @@ def test_stop_members_leaves_no_process_and_no_cgroup(bench, node, running):
 def test_a_gone_member_keeps_no_secret_and_is_forgotten_after_a_day(bench, node):
     member = bench.member(node, bench.spec("/bin/true", env={"KEY": "hush"})).start()
     member.await_phase(Phase.EXITED)
-    until(lambda: not member.folder.data.exists() and not member.folder.read_orders())
+    until(lambda: not member.folder.data.exists() and not member.folder.read_commands())
     until(lambda: not member.folder.spec.exists())
     files = [path for path in node.state_dir.rglob("*") if path.is_file()]
     assert not any(b"hush" in path.read_bytes() for path in files)

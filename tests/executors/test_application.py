@@ -8,7 +8,7 @@ import pytest
 
 from decamp.events.commands import Save
 from decamp.events.model import Owner
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.linux import processes
 from support.bench import until
 from support.jobs import AWAIT_GO, COUNTER, python, saver
@@ -223,7 +223,7 @@ def test_a_job_that_cannot_start_is_told_why(bench, node, fields, code, named):
     member = bench.member(node, bench.spec("true").model_copy(update=fields))
     member.prepare()
     report = member.activate()
-    assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.JOB)
+    assert (report.phase, report.failure.kind) == (Phase.BROKEN, FailureKind.JOB)
     assert report.failure.code == code
     assert named in report.failure.message
 

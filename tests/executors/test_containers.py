@@ -12,7 +12,7 @@ import pytest
 
 from decamp.events.commands import Activate, Save, Stop
 from decamp.events.model import JobSpec, Owner
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.files import kept_layers
 from decamp.executors.images import layout
 from decamp.executors.isolation import sandbox
@@ -298,7 +298,7 @@ def test_a_gang_of_gpu_containers_is_drilled_and_moved_but_not_onto_a_changed_ro
 
     (bundle / "rootfs/bin/cat").unlink()
     [failure] = drill(a, spec, *images).values()
-    assert (failure.code, failure.blame) == ("files_changed", Blame.CHANGED)
+    assert (failure.code, failure.kind) == ("files_changed", FailureKind.CHANGED)
     assert failure.message == "rank 0: its root file system has changed: /bin/cat"
 
 
@@ -347,7 +347,7 @@ def test_what_runc_would_do_as_root_is_refused_with_the_reason(bench):
         configure(bundle := shutil.copytree(model, bench.folder / name), **sections)
         member = bench.member(node, bench.spec(bundle=str(bundle), owner=USER, log=log))
         failure = member.prepare().failure or member.activate().failure
-        assert failure.blame is Blame.JOB, failure
+        assert failure.kind is FailureKind.JOB, failure
         assert not member.pids()
         return failure.message
 

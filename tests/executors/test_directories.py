@@ -9,7 +9,7 @@ import time
 import pytest
 
 from decamp.events.model import Owner
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.files import retention
 from decamp.executors.images import layout
 from decamp.executors.isolation import side_folders
@@ -111,7 +111,7 @@ def test_with_no_record_an_older_checkpoint_brings_back_its_own_files_and_destro
     image = rewriter.save().image
     bench.await_progress()
     report = bench.member(b, rewriter.spec).prepare(image)
-    assert (report.failure.code, report.failure.blame) == ("directory_busy", Blame.PASSING)
+    assert (report.failure.code, report.failure.kind) == ("directory_busy", FailureKind.TRANSIENT)
     bench.assert_counted()
 
     rewriter.stop()
@@ -179,7 +179,7 @@ def test_with_no_record_a_job_waits_for_another_users_file_that_it_may_have_writ
     job.member.stop()
     before = contents(work)
     failure = job.prepare(b, image).failure
-    assert (failure.code, failure.blame) == ("files_changed", Blame.CHANGED)
+    assert (failure.code, failure.kind) == ("files_changed", FailureKind.CHANGED)
     assert str(work / "table") in failure.message and contents(work) == before
     assert bench.member(b, job.spec).prepare(image, accept_files=True).phase is Phase.PREPARED
     assert files.contents(work) == {"table": "2"}
@@ -235,7 +235,7 @@ def test_a_directory_is_never_run_on_half_restored_nor_undone_under_another_hand
     job = saver(before="echo $i | tee work/step > work/linked/step")
     spec = bench.spec(*job, directories=(str(work), str(work / "linked")))
     image = bench.member(node, spec).start().save("application", final=True).image
-    saved, annex = (work / "step").read_text(), bench.folder / ".work.decamp"
+    saved, side_folder = (work / "step").read_text(), bench.folder / ".work.decamp"
 
     def prepared_over(text):
         (work / "step").write_text(text)
@@ -253,23 +253,23 @@ def test_a_directory_is_never_run_on_half_restored_nor_undone_under_another_hand
     assert (work / "step").read_text() == "edited meanwhile"
 
     member = prepared_over("second")
-    (annex / "lock").write_text("a successor's, on a file system without locks")
+    (side_folder / "lock").write_text("a successor's, on a file system without locks")
     member.stop()
     assert (work / "step").read_text() == saved
-    (annex / "unfinished").unlink()
+    (side_folder / "unfinished").unlink()
 
     (bench.folder / "die").touch()
     prepared_over("third").await_phase(Phase.BROKEN)
     (bench.folder / "die").unlink()
     prepared_over("fourth").stop()
     failure = start_anew()
-    assert failure.code == "bad_directory" and str(annex / "unfinished") in failure.message
+    assert failure.code == "bad_directory" and str(side_folder / "unfinished") in failure.message
 
     (elsewhere / "step").unlink()
     bench.member(node, spec).start(image).stop()
     assert (work / "step").read_text() == (elsewhere / "step").read_text() == saved
     assert start_anew() is None
-    kept = {path.read_text() for path in annex.glob("replaced-*/step")}
+    kept = {path.read_text() for path in side_folder.glob("replaced-*/step")}
     assert kept == {"first", "second", "third", "fourth"}
 
 
@@ -301,7 +301,7 @@ def test_directories_travel_with_a_job_that_saves_itself_and_with_its_owners_rig
         other = bench.member(a, spec.model_copy(update={"directories": (str(path),)}), job="j2")
         other.prepare()
         failure = other.activate().failure
-        assert (failure.code, failure.blame) == (code, Blame.JOB)
+        assert (failure.code, failure.kind) == (code, FailureKind.JOB)
         assert str(path) in failure.message
 
 
@@ -315,7 +315,7 @@ def test_no_directory_lies_within_one_that_another_job_is_at_work_in(bench):
     def assert_refused(path, other):
         (newcomer := member("new", path)).prepare()
         failure = newcomer.activate().failure
-        assert (failure.code, failure.blame) == ("directory_busy", Blame.JOB)
+        assert (failure.code, failure.kind) == ("directory_busy", FailureKind.JOB)
         assert f"{path} overlaps {other}," in failure.message
 
     first = member("outer", outer, outer / "own").start()
@@ -345,7 +345,7 @@ def test_another_users_directory_within_a_jobs_is_refused_or_harmless(bench):
     spec = bench.spec(*saver(), directories=(str(outer / "inner"),), **theirs)
     (inner := bench.member(b, spec, job="j2")).prepare()
     failure = inner.activate().failure
-    assert (failure.code, failure.blame) == ("directory_busy", Blame.JOB)
+    assert (failure.code, failure.kind) == ("directory_busy", FailureKind.JOB)
     assert f"overlaps {outer}," in failure.message
 
     job.do("Path('total').write_text('2')")
@@ -363,12 +363,17 @@ def test_another_users_directory_within_a_jobs_is_refused_or_harmless(bench):
     assert f"overlaps {outer / 'inner'}," in newcomer.activate().failure.message
 
 
-@pytest.mark.parametrize("annex", ["a/.b.decamp", "a/b/.decamp"])
-def test_only_a_lock_that_is_held_shows_a_member_at_work(tmp_path, annex):
+@pytest.mark.parametrize("side_folder", ["a/.b.decamp", "a/b/.decamp"])
+def test_only_a_lock_that_is_held_shows_a_member_at_work(tmp_path, side_folder):
     inner = tmp_path / "a/b"
-    for folder in (inner / "c", tmp_path / annex, tmp_path / "a/b.decamp", tmp_path / "....decamp"):
+    for folder in (
+        inner / "c",
+        tmp_path / side_folder,
+        tmp_path / "a/b.decamp",
+        tmp_path / "....decamp",
+    ):
         folder.mkdir(parents=True, exist_ok=True)
-    with (tmp_path / annex / "lock").open("w") as lock:
+    with (tmp_path / side_folder / "lock").open("w") as lock:
         assert (
             side_folders.overlapping(tmp_path, (), ME)
             is side_folders.overlapping(inner / "c", (), ME)
@@ -381,7 +386,7 @@ def test_only_a_lock_that_is_held_shows_a_member_at_work(tmp_path, annex):
             == inner
         )
         assert side_folders.overlapping(tmp_path, {b"a"}, ME) is None
-        assert side_folders.overlapping(tmp_path / annex / "replica", (), ME) is None
+        assert side_folders.overlapping(tmp_path / side_folder / "replica", (), ME) is None
 
 
 def test_what_is_the_executors_own_is_not_overwritten_by_another_nodes_image(bench):

@@ -7,7 +7,7 @@ import shutil
 import socket
 from pathlib import Path
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import layout
 from decamp.executors.isolation.network import Network
 from support.bench import until
@@ -63,7 +63,7 @@ def test_a_drill_restores_beside_the_live_job_and_touches_nothing(bench):
 
     (work / "held").write_text("no longer as it was")
     failure = drill(node, spec, image)[image.checkpoint]
-    assert failure.blame is Blame.CHANGED
+    assert failure.kind is FailureKind.CHANGED
     assert str(work / "held") in failure.message
 
 
@@ -106,14 +106,14 @@ def test_a_drill_finds_damage_by_either_method_and_dies_with_its_executor(bench)
     # A drill empties its copy of the log, which here stands for any flaw in its view of the store.
     manifest = bench.store / layout.manifest(images[1].job, images[1].checkpoint, 0)
     report = report_of(node, spec.model_copy(update={"log": str(manifest)}), *images)
-    assert (report.damaged, report.failure.blame) == ({}, Blame.PASSING)
+    assert (report.damaged, report.failure.kind) == ({}, FailureKind.TRANSIENT)
     assert "the image is whole" in report.failure.message
 
     for chunk in bench.store.glob("jobs/*/chunks/**/*"):
         if chunk.is_file():
             chunk.write_bytes(b"rot")
     damaged = drill(node, spec, *images)
-    assert [damaged[image.checkpoint].blame for image in images] == [Blame.IMAGE] * 2
+    assert [damaged[image.checkpoint].kind for image in images] == [FailureKind.IMAGE] * 2
 
 
 def processes_with(words):

@@ -7,8 +7,8 @@ import pytest
 
 from decamp.events.commands import Verify
 from decamp.events.manifest import Manifest, hash_of
-from decamp.events.reports import Blame
-from decamp.executors.agent.store_tasks import run_errand
+from decamp.events.reports import FailureKind
+from decamp.executors.agent.store_tasks import run_store_command
 from decamp.executors.images import chunks, transfer
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import Access, open_store
@@ -82,12 +82,14 @@ def test_a_wrong_or_missing_key_is_named_and_the_image_is_not_blamed(
 ):
     writer = store_with(OLD)
     image, store = put(writer), store_with(*lines)
-    with fails_with("key_missing", Blame.NODE, f"with key {writer.keyring.ids[0]}, and .*{fix}"):
+    with fails_with(
+        "key_missing", FailureKind.NODE, f"with key {writer.keyring.ids[0]}, and .*{fix}"
+    ):
         recall(store, image)
     address = {"node": "n", "incarnation": "i", "expires": 0, "job": "j1", "serial": 9}
-    errand = Verify(**address, store=store.id, images=[image])
+    command = Verify(**address, store=store.id, images=[image])
     access = Access(key_file=tmp_path / "keys" if lines else None)
-    report = run_errand(store.locate(""), errand, access)
+    report = run_store_command(store.locate(""), command, access)
     assert (report.failure.code, report.damaged) == ("key_missing", {})
 
 
@@ -95,7 +97,7 @@ def test_a_wrong_or_missing_key_is_named_and_the_image_is_not_blamed(
     ("line", "cause"), [("# none", "holds no key"), (f"{OLD}\n{NEW[1:]}", "line 2 is not 64")]
 )
 def test_a_bad_key_file_is_refused_without_showing_it(store_with, line, cause):
-    with fails_with("key_file", Blame.NODE, f"^(?!.*ABAB).*{cause}.*openssl rand -hex 32"):
+    with fails_with("key_file", FailureKind.NODE, f"^(?!.*ABAB).*{cause}.*openssl rand -hex 32"):
         store_with(line)
 
 
@@ -117,7 +119,7 @@ def test_a_harmed_chunk_is_refused_by_name_in_every_image_that_shares_it(store_w
     path, other, *_ = paths_of(store, second)
     harm(path, other)
     for image in (first, second):
-        with fails_with("image_damaged", Blame.IMAGE, str(path)):
+        with fails_with("image_damaged", FailureKind.IMAGE, str(path)):
             recall(store, image)
 
 
@@ -125,7 +127,7 @@ def test_a_chunk_of_the_same_content_cannot_stand_in_from_another_place(store_wi
     store = store_with(OLD)
     first, second = put(store), put(store, checkpoint=2)
     shutil.copy(paths_of(store, first)[0], paths_of(store, second)[0])
-    with fails_with("image_damaged", Blame.IMAGE, "swapped for another chunk"):
+    with fails_with("image_damaged", FailureKind.IMAGE, "swapped for another chunk"):
         recall(store, second)
 
 
@@ -137,5 +139,5 @@ def test_chunks_cannot_be_reordered_without_the_key(store_with, put, signed):
     fields["streams"][0]["chunks"].reverse()
     altered = Manifest.model_validate(fields if signed else fields | {"key_id": None})
     store.put(key, altered.encode((lambda _: fields["signature"]) if signed else None))
-    with fails_with("image_damaged", Blame.IMAGE, "altered by someone without its key"):
+    with fails_with("image_damaged", FailureKind.IMAGE, "altered by someone without its key"):
         transfer.find(store, "j1", 1, 0)

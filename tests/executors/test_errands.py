@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from decamp.events.commands import Find, Prune, Verify
-from decamp.events.reports import Blame
-from decamp.executors.agent.store_tasks import run_errand
+from decamp.events.reports import FailureKind
+from decamp.executors.agent.store_tasks import run_store_command
 from decamp.executors.images import ImageError, layout, transfer
 from decamp.executors.images.directory import DirectoryStore
 from decamp.executors.images.store import open_store
@@ -32,7 +32,7 @@ def source(tmp_path):
 def run(root, store):
     def run(kind, **fields):
         address = {"node": "n", "incarnation": "i", "job": "j1", "serial": 99}
-        report = run_errand(str(root), kind(**address, expires=0, store=store.id, **fields))
+        report = run_store_command(str(root), kind(**address, expires=0, store=store.id, **fields))
         assert report.model_dump(include=set(address)) == address
         return report
 
@@ -84,7 +84,10 @@ def test_without_its_store_an_errand_fails_and_condemns_nothing(run, store, root
         run(Verify, images=[image]),
         run(Prune, through=1, keep=[]),
     ):
-        assert (report.failure.code, report.failure.blame) == ("store_unavailable", Blame.PASSING)
+        assert (report.failure.code, report.failure.kind) == (
+            "store_unavailable",
+            FailureKind.TRANSIENT,
+        )
         assert (report.found, report.damaged) == ((), {})
     assert (root / "jobs/j1/1/manifest-0.json").exists() == replaced
 

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from decamp.events.commands import Save
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from support.bench import until
@@ -165,7 +165,7 @@ Path("/tmp/result").write_text("the job's")
     for path in (work / "edited", work / "log", work / "out", work / "data", b.path("/tmp/result")):
         path.write_text("another's")
     failure = job.prepare(b, image).failure
-    assert (failure.code, failure.blame) == ("files_changed", Blame.CHANGED)
+    assert (failure.code, failure.kind) == ("files_changed", FailureKind.CHANGED)
     assert f"{work}/data is not as the job had it open" in failure.message
     assert f"{work}/out is open for writing" in failure.message
     assert "/tmp/result is somebody else's" in failure.message

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from decamp.events.reports import Blame, Hello, Phase
+from decamp.events.reports import FailureKind, Phase, Register
 from decamp.executors.linux import processes
 from decamp.executors.methods.criu import protobuf, sockets
 from support.bench import until
@@ -128,17 +128,17 @@ def test_heartbeats_carry_usage_and_free_memory(bench, driver, start):
     member = start(gpu_bytes=12345)
     driver.set_free(777)
     beat = until(lambda: [each for each in bench.heartbeats if 777 in each.gpu_free.values()])[0]
-    (presence,) = beat.members
-    assert (presence.member, presence.usage.gpu_bytes) == (member.id, 12345)
-    assert presence.usage.host_bytes > 2**20
+    (member_beat,) = beat.members
+    assert (member_beat.member, member_beat.usage.gpu_bytes) == (member.id, 12345)
+    assert member_beat.usage.host_bytes > 2**20
     assert beat.gpu_free == dict.fromkeys(driver.cards, 777)
 
 
 @pytest.mark.parametrize(
     ("call", "error", "code", "blame"),
     [
-        ("Lock", NOT_READY, "lock_timeout", Blame.PASSING),
-        ("Checkpoint", OS_CALL_FAILED, "suspend_failed", Blame.NODE),
+        ("Lock", NOT_READY, "lock_timeout", FailureKind.TRANSIENT),
+        ("Checkpoint", OS_CALL_FAILED, "suspend_failed", FailureKind.NODE),
     ],
 )
 def test_when_one_process_fails_all_are_rolled_back(bench, driver, start, call, error, code, blame):
@@ -146,7 +146,7 @@ def test_when_one_process_fails_all_are_rolled_back(bench, driver, start, call, 
     driver.fail(call, error)
     report = member.save(final=True)
     assert (report.phase, report.image) == (Phase.RUNNING, None)
-    assert (report.failure.code, report.failure.blame) == (code, blame)
+    assert (report.failure.code, report.failure.kind) == (code, blame)
     assert driver.calls().count("Lock") == driver.calls().count("Unlock")
     member.move(member.node)
     bench.assert_counted()
@@ -226,7 +226,7 @@ def test_too_little_gpu_memory_is_refused_before_the_restore(bench, driver, star
     driver.set_free(2**19)
     report = bench.member(source.node, source.spec, source.gpus).prepare(image)
     assert (report.phase, report.failure.code) == (Phase.BROKEN, "gpu_memory")
-    assert report.failure.blame is Blame.PASSING
+    assert report.failure.kind is FailureKind.TRANSIENT
 
 
 def test_a_card_is_not_given_to_two_members_even_across_a_restart(bench, driver, start):
@@ -234,7 +234,7 @@ def test_a_card_is_not_given_to_two_members_even_across_a_restart(bench, driver,
     holder.node.restart()
     report = bench.member(holder.node, holder.spec, holder.gpus, job="j2").prepare()
     assert (report.phase, report.failure.code) == (Phase.BROKEN, "gpu_busy")
-    assert report.failure.blame is Blame.PASSING
+    assert report.failure.kind is FailureKind.TRANSIENT
     holder.stop()
     bench.member(holder.node, holder.spec, holder.gpus, job="j2").start()
 
@@ -250,7 +250,7 @@ def test_a_restored_job_whose_shim_is_killed_is_suspended_before_it_is_ended(dri
 def test_an_executor_says_hello_again_when_its_cards_change(bench, driver, node):
     since = len(bench.reports)
     driver.set_cards(1)
-    hello = until(lambda: node.said(Hello, since))[0]
+    hello = until(lambda: node.said(Register, since))[0]
     assert [gpu.uuid for gpu in hello.info.host.gpus] == driver.cards[:1]
 
 

@@ -87,7 +87,7 @@ def test_a_release_calls_off_a_save_that_waits_for_the_job_or_the_store(bench, n
     member.send(Save, serial=serial, method="criu", final=True, hold=LONG)
     until(lambda: "stays frozen" in member.folder.log.read_text())
     assert outcome(member.release()) == (Phase.RUNNING, "hold_expired")
-    assert not member.folder.pledge.exists()
+    assert not member.folder.commit_intent.exists()
     bench.assert_counted()
 
 

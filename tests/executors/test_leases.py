@@ -3,7 +3,7 @@
 import pytest
 
 from decamp.events.model import Lease, MemberId
-from decamp.events.reports import Blame, Success
+from decamp.events.reports import FailureKind, Success
 from decamp.executors.images import layout, leases
 from decamp.executors.images.store import open_store
 from decamp.executors.protocol.lease_term import Term
@@ -58,7 +58,7 @@ def test_each_renewal_can_be_told_from_the_last(store):
 def test_a_damaged_lease_blocks_a_start_and_a_damaged_success_counts_as_none(store):
     store.put(layout.lease("j1", lease(1).name), b"{")
     store.put(layout.success("j1", lease(1).name), b"{")
-    with fails_with("store_unavailable", Blame.PASSING, "this lease is damaged"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "this lease is damaged"):
         leases.acquire(store, lease(2), ())
     assert leases.read_success(store, "j1", lease(1).name) is None
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from decamp.events.commands import Activate, Prepare, Save, Stop
 from decamp.events.model import JobSpec, MemberId, Owner
-from decamp.executors.protocol.command_log import GRACE, Ledger, Verdict
+from decamp.executors.protocol.command_log import GRACE, CommandLog, Verdict
 
 HERE = "boot/state"
 FIELDS = {
@@ -24,20 +24,20 @@ def command(kind, serial, *, job="a", epoch=1, rank=0, expires=100.0, incarnatio
     )
 
 
-def deliver(ledger, command, now=0.0):
-    verdict = ledger.judge(command, HERE, now)
+def deliver(command_log, command, now=0.0):
+    verdict = command_log.judge(command, HERE, now)
     if verdict is Verdict.NEW:
-        ledger.admit(command)
+        command_log.admit(command)
     return verdict
 
 
 @pytest.fixture
-def ledger():
+def command_log():
     """With the second run of job `a` under way."""
-    ledger = Ledger()
-    ledger.admit(command(Prepare, 4, epoch=2))
-    ledger.admit(command(Activate, 5, epoch=2))
-    return ledger
+    command_log = CommandLog()
+    command_log.admit(command(Prepare, 4, epoch=2))
+    command_log.admit(command(Activate, 5, epoch=2))
+    return command_log
 
 
 @pytest.mark.parametrize(
@@ -58,53 +58,53 @@ def ledger():
         (command(Activate, 5, epoch=2, incarnation="other"), 0, Verdict.MISDIRECTED),
     ],
 )
-def test_each_command_gets_its_verdict_also_after_a_restart(ledger, arriving, now, verdict):
-    assert Ledger.load(ledger.dump()).judge(arriving, HERE, now) is verdict
-    assert ledger.judge(arriving, HERE, now) is verdict
+def test_each_command_gets_its_verdict_also_after_a_restart(command_log, arriving, now, verdict):
+    assert CommandLog.load(command_log.dump()).judge(arriving, HERE, now) is verdict
+    assert command_log.judge(arriving, HERE, now) is verdict
 
 
 def test_a_stop_that_overtakes_its_prepare_blocks_it():
-    ledger = Ledger()
-    assert deliver(ledger, command(Stop, 2)) is Verdict.NEW
-    assert deliver(ledger, command(Prepare, 1)) is Verdict.STALE
-    assert deliver(ledger, command(Prepare, 3)) is Verdict.STALE
-    assert deliver(ledger, command(Stop, 2)) is Verdict.REPEAT
+    command_log = CommandLog()
+    assert deliver(command_log, command(Stop, 2)) is Verdict.NEW
+    assert deliver(command_log, command(Prepare, 1)) is Verdict.STALE
+    assert deliver(command_log, command(Prepare, 3)) is Verdict.STALE
+    assert deliver(command_log, command(Stop, 2)) is Verdict.REPEAT
 
 
-def test_stopping_an_old_run_leaves_the_new_one_in_charge(ledger):
-    deliver(ledger, command(Stop, 6, epoch=1))
-    assert deliver(ledger, command(Prepare, 1, epoch=1, rank=1)) is Verdict.STALE
-    assert deliver(ledger, command(Save, 7, epoch=2)) is Verdict.NEW
+def test_stopping_an_old_run_leaves_the_new_one_in_charge(command_log):
+    deliver(command_log, command(Stop, 6, epoch=1))
+    assert deliver(command_log, command(Prepare, 1, epoch=1, rank=1)) is Verdict.STALE
+    assert deliver(command_log, command(Save, 7, epoch=2)) is Verdict.NEW
 
 
 def test_an_expired_command_is_obeyed_when_it_is_sent_afresh():
-    ledger = Ledger()
-    assert deliver(ledger, command(Prepare, 1), now=200) is Verdict.EXPIRED
-    assert deliver(ledger, command(Prepare, 1, expires=300), now=200) is Verdict.NEW
+    command_log = CommandLog()
+    assert deliver(command_log, command(Prepare, 1), now=200) is Verdict.EXPIRED
+    assert deliver(command_log, command(Prepare, 1, expires=300), now=200) is Verdict.NEW
 
 
-def test_a_member_is_forgotten_only_once_it_is_gone_and_its_commands_have_expired(ledger):
+def test_a_member_is_forgotten_only_once_it_is_gone_and_its_commands_have_expired(command_log):
     member = MemberId(job="a", epoch=2)
-    assert ledger.forget(100 + GRACE, []) == []
-    assert ledger.forget(101 + GRACE, [member]) == []
-    assert ledger.forget(101 + GRACE, []) == [member]
-    assert (len(ledger), ledger.dump()) == (0, Ledger().dump())
+    assert command_log.forget(100 + GRACE, []) == []
+    assert command_log.forget(101 + GRACE, [member]) == []
+    assert command_log.forget(101 + GRACE, []) == [member]
+    assert (len(command_log), command_log.dump()) == (0, CommandLog().dump())
 
 
 def test_a_member_is_remembered_while_the_engine_keeps_resending():
-    ledger = Ledger()
-    deliver(ledger, command(Prepare, 1))
+    command_log = CommandLog()
+    deliver(command_log, command(Prepare, 1))
     for now in range(0, int(3 * GRACE), 60):
-        ledger.forget(now, [])
-        assert deliver(ledger, command(Prepare, 1, expires=now + 30), now) is Verdict.REPEAT
+        command_log.forget(now, [])
+        assert deliver(command_log, command(Prepare, 1, expires=now + 30), now) is Verdict.REPEAT
 
 
 def test_an_old_copy_stays_fenced_after_its_successor_is_forgotten():
-    ledger = Ledger()
-    deliver(ledger, command(Prepare, 1))
-    deliver(ledger, command(Prepare, 2, epoch=2))
-    ledger.forget(2 * GRACE, [MemberId(job="a", epoch=1)])
-    assert deliver(Ledger.load(ledger.dump()), command(Save, 3)) is Verdict.STALE
+    command_log = CommandLog()
+    deliver(command_log, command(Prepare, 1))
+    deliver(command_log, command(Prepare, 2, epoch=2))
+    command_log.forget(2 * GRACE, [MemberId(job="a", epoch=1)])
+    assert deliver(CommandLog.load(command_log.dump()), command(Save, 3)) is Verdict.STALE
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_an_old_copy_stays_fenced_after_its_successor_is_forgotten():
 )
 def test_a_newer_or_damaged_ledger_is_refused(dumped, cause):
     with pytest.raises(ValueError, match=cause):
-        Ledger.load(dumped)
+        CommandLog.load(dumped)
 
 
 @st.composite
@@ -135,9 +135,9 @@ def deliveries(draw):
 @settings(max_examples=150)
 @given(deliveries())
 def test_however_commands_arrive_each_acts_once_in_order_and_never_after_a_stop(deliveries):
-    ledger, obeyed = Ledger(), []
+    command_log, obeyed = CommandLog(), []
     for now, arriving in deliveries:
-        ledger = Ledger.load(ledger.dump())
+        command_log = CommandLog.load(command_log.dump())
         own = [each for each in obeyed if each.member == arriving.member]
         later_run = any(
             each.member.job == arriving.member.job and each.member.epoch > arriving.member.epoch
@@ -145,7 +145,7 @@ def test_however_commands_arrive_each_acts_once_in_order_and_never_after_a_stop(
         )
         in_order = all(each.serial < arriving.serial for each in own)
         due = isinstance(arriving, Stop) or (now <= arriving.expires and not later_run)
-        verdict = deliver(ledger, arriving, now)
+        verdict = deliver(command_log, arriving, now)
         assert (verdict is Verdict.NEW) == (in_order and due)
         assert (verdict is Verdict.REPEAT) == (own[-1:] == [arriving])
         if verdict is Verdict.NEW:
@@ -155,7 +155,7 @@ def test_however_commands_arrive_each_acts_once_in_order_and_never_after_a_stop(
 @settings(max_examples=150)
 @given(deliveries())
 def test_forgetting_lets_nothing_through_but_a_stop_for_a_member_that_is_gone(deliveries):
-    forgetful, perfect = Ledger(), Ledger()
+    forgetful, perfect = CommandLog(), CommandLog()
     for now, arriving in deliveries:
         forgetful.forget(now, [])
         new, should_be = (deliver(each, arriving, now) == "new" for each in (forgetful, perfect))

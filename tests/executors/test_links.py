@@ -126,7 +126,7 @@ from decamp.executors.linux import init
 def namespace():
     return os.readlink("/proc/thread-self/ns/mnt")
 for _ in range(20):
-    assert threads.aside(namespace).result() == namespace()
+    assert threads.run_detached(namespace).result() == namespace()
     init.call("unshare", init.CLONE_NEWNS)
 """
 

@@ -16,7 +16,7 @@ from decamp.events.model import Host, NodeInfo, Origin, Owner
 from decamp.executors.agent import log_server
 from decamp.executors.agent.log_reader import STREAM, LogReader
 from decamp.executors.images.store import open_store
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 from support import images
 from support.owners import NOBODY
 
@@ -43,7 +43,10 @@ def reader(folder, **fields):
     info = NodeInfo(name="a", boot_id="b", state_id="s", host=host, **{"allow_root": True} | fields)
     hidden = (folder / "state",)
     return LogReader(
-        info, Site(store=str(folder / "store"), host=host, criu=None, sandboxed=True, hidden=hidden)
+        info,
+        NodeConfig(
+            store=str(folder / "store"), host=host, criu=None, sandboxed=True, hidden=hidden
+        ),
     )
 
 

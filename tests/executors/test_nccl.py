@@ -4,7 +4,7 @@ import pytest
 
 from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import Phase
-from decamp.events.unsupported import foresee
+from decamp.events.unsupported import warnings_for
 from support.bench import until
 from support.fake_driver import FakeDriver
 from support.jobs import python
@@ -37,8 +37,8 @@ def start(bench):
 def refusals(member):
     """What the next whole heartbeat says of a member."""
     beats, heard = member.bench.heartbeats, len(member.bench.heartbeats)
-    (presence,) = until(lambda: beats[heard + 1 :])[0].members
-    return presence.usage.refusals
+    (member_beat,) = until(lambda: beats[heard + 1 :])[0].members
+    return member_beat.usage.refusals
 
 
 def test_several_ranks_are_announced_and_left_untouched(bench, start):
@@ -101,7 +101,7 @@ def test_a_dumpable_job_is_kept_from_network_plugins_such_as_efa(bench):
 )
 def test_a_submission_is_told_how_its_ranks_could_be_saved(command, fields, warning):
     spec = JobSpec(name="job", command=command.split(), owner=Owner(uid=1, gid=1), **fields)
-    assert [warning in each for each in foresee(spec)] == [True] * bool(warning)
+    assert [warning in each for each in warnings_for(spec)] == [True] * bool(warning)
 
 
 _SAVES_ITSELF = """

@@ -9,11 +9,11 @@ import pytest
 
 from decamp.events.commands import Prefetch
 from decamp.events.model import Host
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.agent import prefetch
 from decamp.executors.images import chunks, directory, prefetch_cache, transfer
 from decamp.executors.images.store import Access, open_store
-from decamp.executors.state.member_dir import Site
+from decamp.executors.state.member_dir import NodeConfig
 from support.fleet import wait_for
 from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save
 
@@ -26,14 +26,16 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "SIZE", CHUNK)
     monkeypatch.setattr(directory, "_file_system", lambda _: "nfs4")
     monkeypatch.setattr(prefetch_cache, "_LEFT_FREE", 0)
-    where, access = str(tmp_path / "store"), Access(shelf=tmp_path / "shelf")
+    where, access = str(tmp_path / "store"), Access(cache=tmp_path / "shelf")
     store = open_store(where, access, create=True)
     host = Host(store=store.id)
-    site = Site(store=where, access=access, host=host, criu=None, sandboxed=False, hidden=())
+    node_config = NodeConfig(
+        store=where, access=access, host=host, criu=None, sandboxed=False, hidden=()
+    )
     (tmp_path / "empty").mkdir()
     return SimpleNamespace(
         store=store,
-        site=site,
+        node_config=node_config,
         empty=tmp_path / "empty",
         shelved=lambda: sorted(tmp_path.glob("shelf/*")),
         stored=lambda: sorted(tmp_path.glob("store/jobs/j1/chunks/*")),
@@ -46,7 +48,7 @@ def hint(base=None):
 
 def overlapped(node, base=None, count=6):
     """An image whose chunks were all fetched before it had a manifest."""
-    fetcher = threading.Thread(target=prefetch.Fetcher(hint(base)).run, args=(node.site,))
+    fetcher = threading.Thread(target=prefetch.Fetcher(hint(base)).run, args=(node.node_config,))
     fetcher.start()
     streams = transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)], base)
     wait_for(lambda: len(node.shelved()) == count, "the chunks to be fetched")
@@ -60,7 +62,7 @@ def test_a_restore_takes_what_was_fetched_ahead_and_what_the_base_lends(node):
     image = overlapped(node, base, count=7)
     for path in node.stored():
         path.unlink()
-    with fails_with("image_missing", Blame.IMAGE):  # Only the store itself can be verified.
+    with fails_with("image_missing", FailureKind.IMAGE):  # Only the store itself can be verified.
         transfer.verify(node.store, transfer.read_manifest(node.store, image))
     assert recall(node.store, image) == NOISE
     assert [path.read_bytes() for path in node.shelved()] == [b"stale"]
@@ -85,7 +87,7 @@ def test_neither_a_draft_nor_a_chunk_that_has_gone_stops_the_fetching(node):
 
 def test_a_save_that_never_ends_leaves_nothing_on_the_target(node, monkeypatch):
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)])
-    threading.Thread(target=anyio.run, args=(prefetch.prefetch, node.site, hint())).start()
+    threading.Thread(target=anyio.run, args=(prefetch.prefetch, node.node_config, hint())).start()
     wait_for(lambda: len(node.shelved()) == 6, "the chunks to be fetched")
     monkeypatch.setattr(prefetch, "PATIENCE", 0)
     wait_for(lambda: not node.shelved(), "the shelf to be emptied")
@@ -100,7 +102,7 @@ async def test_a_crowd_of_hints_leaves_the_executor_its_threads(node, monkeypatc
     with anyio.fail_after(60):
         async with anyio.create_task_group() as tasks:
             for _ in range(100):
-                tasks.start_soon(prefetch.prefetch, node.site, hint())
+                tasks.start_soon(prefetch.prefetch, node.node_config, hint())
             await anyio.wait_all_tasks_blocked()
             await anyio.to_thread.run_sync(wait_for, lambda: len(begun) >= prefetch.AT_ONCE)
             tasks.cancel_scope.cancel()
@@ -113,7 +115,7 @@ def test_no_failure_to_fetch_reaches_the_executor(node, monkeypatch, caplog):
 
     monkeypatch.setattr(prefetch.threads, "share_out", exhausted)
     with caplog.at_level("INFO"):
-        anyio.run(prefetch.prefetch, node.site, hint())
+        anyio.run(prefetch.prefetch, node.node_config, hint())
     assert "has stopped: can't start new thread" in caplog.text
 
 
@@ -121,7 +123,7 @@ def test_a_nearly_full_disk_is_left_alone(node, monkeypatch):
     monkeypatch.setattr(prefetch_cache, "_LEFT_FREE", 1)
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE[:CHUNK])])
     fetcher = prefetch.Fetcher(hint())
-    fetcher.run(node.site)
+    fetcher.run(node.node_config)
     assert fetcher.over.is_set() and node.shelved() == []
 
 
@@ -129,5 +131,5 @@ def test_a_nearly_full_disk_is_left_alone(node, monkeypatch):
 def test_nothing_is_fetched_ahead_from_a_local_disk_or_a_cache(node, monkeypatch, kind):
     monkeypatch.setattr(directory, "_file_system", lambda _: kind)
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)])
-    prefetch.Fetcher(hint()).run(node.site)
+    prefetch.Fetcher(hint()).run(node.node_config)
     assert node.shelved() == []

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from support.bench import until
 from support.fake_driver import FakeDriver
 from support.jobs import python
@@ -51,7 +51,7 @@ def test_each_obstacle_is_warned_of_and_refused_with_its_remedy_before_the_job_i
     member = bench.member(node, spec, driver.cards[:1]).start()
 
     def warnings():
-        return [each.usage.obstacles for beat in bench.heartbeats[-1:] for each in beat.members]
+        return [each.usage.refusal_codes for beat in bench.heartbeats[-1:] for each in beat.members]
 
     for step, (code, remedy) in enumerate(obstacles.values()):
         if until(lambda: bench.lines()[step:]) != ["-1"]:  # noqa: B023 (a kernel without io_uring)
@@ -104,7 +104,7 @@ def test_sockets_and_deleted_files_are_made_anew_only_where_their_owner_could(be
     source = bench.member(a, bench.spec(python_for_all(), "-c", LISTENING, owner=NOBODY)).start()
     bench.await_progress()
     failure = bench.member(b, source.spec, job="j2").prepare(source.save().image).failure
-    assert failure.blame is Blame.PASSING and "/own" in failure.message
+    assert failure.kind is FailureKind.TRANSIENT and "/own" in failure.message
     bench.assert_counted()
     image = source.save(final=True).image
     folders = [bench.folder / name for name in ("absolute", "relative", "scratch")]

@@ -120,7 +120,7 @@ def test_two_nccl_ranks_on_one_card_are_never_suspended(bench, cards):
     member = bench.member(bench.start("a"), quietly(bench, *torchrun(2)), cards).start()
     bench.await_progress()
     # No save is asked for until it is certain to be refused.
-    until(lambda: bench.heartbeats[-1].members[0].usage.obstacles == ("nccl_shared_card",))
+    until(lambda: bench.heartbeats[-1].members[0].usage.refusal_codes == ("nccl_shared_card",))
     for final in (False, True):
         assert member.save(final=final).failure.code == "nccl_shared_card"
     bench.assert_counted()

@@ -179,14 +179,14 @@ int main(void) { return printf("%d\\n", syscall(425, 0, 0) < 0 && errno == ENOSY
 
 
 def test_io_uring_is_hidden_from_containers_too_but_not_from_jobs_that_can_keep_it(bench):
-    bundle, ring = make_bundle(bench.folder / "bundle", "ring"), bench.folder / "ring"
-    subprocess.run([program("gcc"), "-xc", "-", "-o", ring], input=RING.encode(), check=True)
-    install(bundle / "rootfs", ring)
-    if subprocess.check_output(ring) == b"1\n":
+    bundle, notify = make_bundle(bench.folder / "bundle", "ring"), bench.folder / "ring"
+    subprocess.run([program("gcc"), "-xc", "-", "-o", notify], input=RING.encode(), check=True)
+    install(bundle / "rootfs", notify)
+    if subprocess.check_output(notify) == b"1\n":
         pytest.skip("this kernel has no io_uring")
     node = bench.start("a")
     for settings in ({}, {"io_uring": True}, {"method": "application"}):
-        for spec in (bench.spec(ring, **settings), bench.spec(bundle=str(bundle), **settings)):
+        for spec in (bench.spec(notify, **settings), bench.spec(bundle=str(bundle), **settings)):
             bench.member(node, spec).start().await_phase(Phase.EXITED)
     assert bench.lines() == list("110000")
 
@@ -215,7 +215,7 @@ def test_a_connection_that_is_not_yet_accepted_only_delays_a_save(bench):
     member = bench.member(bench.start("a"), bench.spec(*python(UNACCEPTED))).start()
     until(bench.lines)
     failure = member.save().failure
-    assert failure.blame == "passing" and f"(pid {member.pids()[1]}) has sent" in failure.message
+    assert failure.kind == "passing" and f"(pid {member.pids()[1]}) has sent" in failure.message
     (bench.folder / "accept").touch()
     until(lambda: len(bench.lines()) == 2)
     assert member.save().image

@@ -17,9 +17,9 @@ from decamp.executors.images.store import open_store
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.method import Capture
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.saving import Saving
-from decamp.executors.state.member_dir import MemberFolder, Record, replace
+from decamp.executors.state.member_dir import MemberFolder, MemberStatus, replace
 from support.bench import until
 from support.jobs import python
 from support.programs import need_criu
@@ -87,8 +87,8 @@ def job(tmp_path):
     """One with no processes."""
     (folder := MemberFolder(tmp_path / str(WHO))).save_dir.mkdir(parents=True)
     folder.create()
-    folder.record.write_text(Record(phase=Phase.SAVING).model_dump_json())
-    return Job(folder)
+    folder.record.write_text(MemberStatus(phase=Phase.SAVING).model_dump_json())
+    return ProcessTree(folder)
 
 
 def save(job, memory=(), hold=None):
@@ -108,7 +108,7 @@ def test_a_release_cuts_a_members_upload_short(job):
     def read(offset, into):
         begun.append(offset)
         if offset == 0:
-            replace(job.folder.order_file(release.serial), release.model_dump_json().encode())
+            replace(job.folder.command_file(release.serial), release.model_dump_json().encode())
         time.sleep(0.01)
 
     memory = SimpleNamespace(name="memory", size=pieces * chunks.SIZE, read=read)
@@ -136,16 +136,16 @@ def test_a_save_folder_is_discarded_however_deeply_the_job_has_nested_it(job):
 
 def test_a_job_whose_lease_lapsed_is_stopped_as_soon_as_a_failed_dump_lets_go_of_it(tmp_path):
     (folder := MemberFolder(tmp_path)).record.write_text(
-        Record(phase=Phase.SAVING, boot_id=inventory.boot_id()).model_dump_json()
+        MemberStatus(phase=Phase.SAVING, boot_id=inventory.boot_id()).model_dump_json()
     )
     with (
         subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process,
         subprocess.Popen(["cat"], stdin=subprocess.PIPE) as criu,
     ):
         folder.init.write_bytes(processes.read(process.pid, "stat"))
-        job = Job(folder)
+        job = ProcessTree(folder)
         job.expect_frozen()
-        job.tracer = criu
+        job.criu_process = criu
         threading.Thread(target=job.lapse).start()
         try:
             until(lambda: job.lapsed)

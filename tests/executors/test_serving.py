@@ -4,7 +4,7 @@ import pytest
 
 from decamp.events.commands import Activate, Save
 from decamp.events.model import JobSpec, Owner, Server
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.shim.readiness import Check
@@ -81,7 +81,7 @@ def test_a_server_is_running_only_once_it_answers_with_success(bench):
         return activate
 
     crash = not_ready(member("sh", "-c", "exit 3"))
-    assert (crash.blame, "exited with 3" in crash.message) == (Blame.JOB, True)
+    assert (crash.kind, "exited with 3" in crash.message) == (FailureKind.JOB, True)
 
     status.write_text("302")
     activate = kept_waiting(server := member())
@@ -93,7 +93,7 @@ def test_a_server_is_running_only_once_it_answers_with_success(bench):
     status.write_text("503")
     kept_waiting(server := member(), image)
     assert server.stop().phase is Phase.STOPPED
-    assert not_ready(member(patience=0.2), image).blame is Blame.NODE
+    assert not_ready(member(patience=0.2), image).kind is FailureKind.NODE
 
 
 def test_hooks_run_beside_the_job_as_its_owner_around_every_save(bench):

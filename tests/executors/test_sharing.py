@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks, layout
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
@@ -87,7 +87,7 @@ def test_a_shared_chunk_that_vanishes_during_the_save_fails_it(job):
             if not offset:
                 job.chunks()[0].unlink()
 
-    with fails_with("store_unavailable", Blame.PASSING, "vanished"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "vanished"):
         job.save(2, job.save(1), Thief)
 
 
@@ -130,7 +130,7 @@ def test_no_chunk_is_deleted_while_a_surviving_manifest_cannot_be_read(job):
     flip_a_bit(job.manifest(2))
     job.prune(3, 2)
     job.manifest(2).write_text('{"v": 99}')
-    with fails_with("image_format", Blame.NODE):
+    with fails_with("image_format", FailureKind.NODE):
         job.prune(3, 2)
     assert job.chunks() == before
     job.prune(4)

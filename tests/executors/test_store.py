@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images.store import Access, open_store
 from decamp.executors.images.store_id import NAME as MARKER
 from support.images import fails_with
@@ -83,13 +83,13 @@ def test_executors_that_start_together_agree_on_the_id(tmp_path):
 @pytest.mark.parametrize("location", ["ftp://host/a", "file://host/a", "file://", "", "a\0"])
 def test_other_locations_are_refused_with_an_example(location, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with fails_with("store_location", Blame.NODE, "file:///mnt/images"):
+    with fails_with("store_location", FailureKind.NODE, "file:///mnt/images"):
         open_store(location, create=True)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_key_that_is_absent_from_a_healthy_store_is_missing(store, root):
-    with fails_with("image_missing", Blame.IMAGE, f"{root}/jobs/a/1/x is missing"):
+    with fails_with("image_missing", FailureKind.IMAGE, f"{root}/jobs/a/1/x is missing"):
         store.get("jobs/a/1/x")
 
 
@@ -107,7 +107,7 @@ def test_a_store_that_went_away_is_unavailable_and_is_not_recreated(store, root,
         if left == "cut marker":
             (root / MARKER).write_text('{"v": 1, "i')
     before = sorted(root.parent.rglob("*"))
-    with fails_with("store_unavailable", Blame.PASSING, str(root)):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, str(root)):
         OPERATIONS[operation](store)
     assert sorted(root.parent.rglob("*")) == before
 
@@ -127,12 +127,12 @@ def test_a_store_that_vanishes_in_mid_read_does_not_blame_the_image(store, root,
         return real_open(path, *arguments, **options)
 
     monkeypatch.setattr(os, "open", vanish_first)
-    with fails_with("store_unavailable", Blame.PASSING):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT):
         store.get("jobs/a/1/x")
 
 
 def test_an_executor_that_knows_its_store_creates_no_other(root):
-    with fails_with("store_unavailable", Blame.PASSING, "mount it again"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "mount it again"):
         open_store(str(root), create=True, expect="0123")
     assert not root.exists()
 
@@ -140,13 +140,13 @@ def test_an_executor_that_knows_its_store_creates_no_other(root):
 def test_images_that_lost_their_marker_are_not_given_a_new_id(store, root):
     store.put("jobs/a/1/x", b"x")
     (root / MARKER).unlink()
-    with fails_with("store_unavailable", Blame.PASSING, "put that file back"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "put that file back"):
         open_store(str(root), create=True)
 
 
 def test_a_newer_store_is_refused_by_name(store, root):
     (root / MARKER).write_text('{"v": 2}')
-    with fails_with("image_format", Blame.NODE, "has version 2"):
+    with fails_with("image_format", FailureKind.NODE, "has version 2"):
         store.check()
 
 
@@ -157,7 +157,9 @@ def test_a_failed_write_keeps_the_old_value_and_leaves_no_draft(store, monkeypat
     store.put("jobs/a/1/x", b"old")
     monkeypatch.setattr(os, "fsync", full)
     for write in (store.check, lambda: store.put("jobs/a/1/x", b"new")):
-        with fails_with("store_unavailable", Blame.PASSING, "No space left.*free some space"):
+        with fails_with(
+            "store_unavailable", FailureKind.TRANSIENT, "No space left.*free some space"
+        ):
             write()
     assert store.list("jobs") == ["jobs/a/1/x"]
     assert store.get("jobs/a/1/x") == b"old"
@@ -185,7 +187,9 @@ def test_a_folder_that_hangs_is_given_up_for_every_purpose(store, root, monkeypa
         raise OSError(errno.EIO, "too late")
 
     def attempt(operation, store):
-        with fails_with("store_unavailable", Blame.PASSING, "not answered for 1s.*--store-timeout"):
+        with fails_with(
+            "store_unavailable", FailureKind.TRANSIENT, "not answered for 1s.*--store-timeout"
+        ):
             operation(store)
 
     monkeypatch.setattr(os, "open", hang)
@@ -200,7 +204,7 @@ def test_a_folder_that_hangs_is_given_up_for_every_purpose(store, root, monkeypa
 
 @pytest.mark.parametrize("location", ["s3://", "s3://me:secret@bucket", "s3://bucket/a?secret"])
 def test_a_malformed_bucket_is_refused_without_repeating_it(location):
-    with fails_with("store_location", Blame.NODE, "^(?!.*secret).*like s3://bucket/images"):
+    with fails_with("store_location", FailureKind.NODE, "^(?!.*secret).*like s3://bucket/images"):
         open_store(location)
 
 
@@ -208,5 +212,5 @@ def test_without_the_extra_a_bucket_is_refused_with_what_to_install(monkeypatch)
     monkeypatch.delitem(sys.modules, "decamp.executors.images.bucket", raising=False)
     for name in ("obstore", "obstore.exceptions", "obstore.store"):
         monkeypatch.setitem(sys.modules, name, None)
-    with fails_with("store_location", Blame.NODE, r"pip install 'decamp\[objects\]'"):
+    with fails_with("store_location", FailureKind.NODE, r"pip install 'decamp\[objects\]'"):
         open_store("s3://bucket/images")

@@ -11,9 +11,9 @@ import pytest
 
 from decamp.events.manifest import hash_of
 from decamp.events.model import Owner
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks, transfer, tree
-from decamp.executors.images.compression import Compressor, Pace
+from decamp.executors.images.compression import Compressor, Throughput
 from decamp.executors.images.store import open_store
 from support.fleet import wait_for
 from support.images import Memory, fails_with, flip_a_bit, manifest_of, save
@@ -102,7 +102,7 @@ def test_zeros_take_no_room_text_less_and_noise_no_more(store, source):
 def test_weights_are_compressed_only_for_a_store_that_is_slow(rate, compressed):
     draw = random.Random(0)
     weights = b"".join(struct.pack("<f", draw.gauss(0, 0.02))[2:] for _ in range(CHUNK))
-    pace = Pace(threads=1)
+    pace = Throughput(threads=1)
     for _ in range(100):
         pace.wrote(2**22, 2**22 / rate)
     room = memoryview(bytearray(len(NOISE)))
@@ -156,7 +156,7 @@ def test_links_are_never_followed_and_a_fifo_is_left_out(store, source, target, 
 
 def test_a_link_in_place_of_the_folder_itself_is_refused(store, source, tmp_path):
     (tmp_path / "link").symlink_to(source)
-    with fails_with("folder_unreadable", Blame.NODE):
+    with fails_with("folder_unreadable", FailureKind.NODE):
         save(store, tmp_path / "link")
 
 
@@ -172,7 +172,7 @@ def test_a_file_replaced_just_before_it_is_opened_fails_the_save(store, source, 
         return real_open(path, *arguments, **options)
 
     monkeypatch.setattr(os, "open", replace_first)
-    with fails_with("folder_unreadable", Blame.NODE, "state"):
+    with fails_with("folder_unreadable", FailureKind.NODE, "state"):
         save(store, source)
 
 
@@ -183,20 +183,20 @@ def test_a_file_that_shrinks_or_grows_while_it_is_read_fails_the_save(source, si
     _, pieces = next(entries)
     first = next(pieces)
     os.truncate(source / "state", size)
-    with fails_with("folder_unreadable", Blame.NODE, "changed meanwhile"):
+    with fails_with("folder_unreadable", FailureKind.NODE, "changed meanwhile"):
         first.read(memoryview(bytearray(first.size)))
 
 
 def test_a_tree_too_deep_to_restore_is_refused_when_it_is_saved(store, source):
     source.joinpath(*"d" * (tree.MAX_DEPTH + 1)).mkdir(parents=True)
-    with fails_with("folder_unreadable", Blame.NODE, "nested too deeply"):
+    with fails_with("folder_unreadable", FailureKind.NODE, "nested too deeply"):
         save(store, source)
 
 
 def test_a_user_cannot_have_another_users_private_file_saved(store, source, user):
     os.chown(source, user.uid, user.gid)
     (source / "not mine").touch(0o600)
-    with fails_with("folder_unreadable", Blame.NODE, "another user's private file"):
+    with fails_with("folder_unreadable", FailureKind.NODE, "another user's private file"):
         save(store, source)
 
 
@@ -214,7 +214,7 @@ def test_files_go_to_their_owner_without_set_id_bits(store, source, target, user
 
 def test_nothing_is_unpacked_over_other_files(store, source):
     (source / "state").write_text("mine")
-    with fails_with("folder_unwritable", Blame.NODE, "not empty"):
+    with fails_with("folder_unwritable", FailureKind.NODE, "not empty"):
         restore(store, save(store, source), source)
 
 
@@ -243,7 +243,9 @@ def test_an_upload_that_fills_the_store_removes_what_it_wrote_and_nothing_else(t
         store = open_store(str(small), create=True)
         save(store, source, sources=[Memory(NOISE)])
         before = store.list("jobs")
-        with fails_with("store_unavailable", Blame.PASSING, "No space left.*free some space"):
+        with fails_with(
+            "store_unavailable", FailureKind.TRANSIENT, "No space left.*free some space"
+        ):
             save(store, source, checkpoint=2, sources=[Memory(NOISE * 8)])
         wait_for(lambda: store.list("jobs") == before)
     finally:
@@ -261,7 +263,7 @@ def test_chunks_removed_in_mid_upload_fail_it(store, source, tmp_path, monkeypat
             shutil.rmtree(tmp_path / removed)
 
     monkeypatch.setattr(store, "add", add)
-    with fails_with("store_unavailable", Blame.PASSING):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT):
         transfer.upload(store, "j1", 1, 0, source)
     assert (tmp_path / "store").exists() == (removed != "store")
 
@@ -285,16 +287,16 @@ def test_a_harmed_chunk_is_refused_by_name(store, source, target, data, harm, co
     manifest = transfer.read_manifest(store, save(store, source))
     first, second = (Path(store.locate(chunk.key)) for chunk in manifest.streams[0].chunks[:2])
     harm(second, first)
-    with fails_with(code, Blame.IMAGE, str(second)):
+    with fails_with(code, FailureKind.IMAGE, str(second)):
         transfer.verify(store, manifest)
-    with fails_with(code, Blame.IMAGE, str(second)):
+    with fails_with(code, FailureKind.IMAGE, str(second)):
         transfer.download(store, manifest, target)
 
 
 def test_a_well_formed_manifest_that_is_not_the_pinned_one_is_refused(store, source):
     image = save(store, source)
     transfer.commit(store, manifest_of(final=True))
-    with fails_with("image_damaged", Blame.IMAGE, "not the manifest that was committed"):
+    with fails_with("image_damaged", FailureKind.IMAGE, "not the manifest that was committed"):
         transfer.read_manifest(store, image)
 
 
@@ -302,7 +304,7 @@ def test_a_newer_manifest_blames_the_node_and_not_the_image(store, source):
     newer = b'{"v": 4}'
     image = save(store, source).model_copy(update={"digest": hash_of(newer)})
     store.put("jobs/j1/1/manifest-0.json", newer)
-    with fails_with("image_format", Blame.NODE, "version 4.*the release that wrote it"):
+    with fails_with("image_format", FailureKind.NODE, "version 4.*the release that wrote it"):
         transfer.read_manifest(store, image)
 
 

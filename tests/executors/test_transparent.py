@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.linux import processes
@@ -165,7 +165,10 @@ def test_a_job_runs_on_when_its_store_is_unavailable(bench, pair, fault):
         (bench.store / "jobs").touch()
     report = member.save(final=True)
     assert (report.phase, report.image) == (Phase.RUNNING, None)
-    assert (report.failure.code, report.failure.blame) == ("store_unavailable", Blame.PASSING)
+    assert (report.failure.code, report.failure.kind) == (
+        "store_unavailable",
+        FailureKind.TRANSIENT,
+    )
     bench.assert_counted()
 
 
@@ -193,7 +196,7 @@ def test_a_program_that_has_changed_is_given_as_it_was_or_else_not_started(bench
     program.write_bytes(b"!" + (original := program.read_bytes())[1:])
     report = (member := bench.member(b, source.spec)).prepare(image)
     if padding:
-        assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.CHANGED)
+        assert (report.phase, report.failure.kind) == (Phase.BROKEN, FailureKind.CHANGED)
         assert str(program) in report.failure.message
     else:
         assert f"{program} differs on this node" in report.remark
@@ -223,7 +226,7 @@ def test_a_damaged_image_is_not_started(bench, pair):
     chunk = bench.store / max(needed, key=lambda it: it.stored or 0).key
     chunk.write_bytes(chunk.read_bytes()[:-1])
     report = bench.member(b, source.spec).prepare(image)
-    assert (report.phase, report.failure.blame) == (Phase.BROKEN, Blame.IMAGE)
+    assert (report.phase, report.failure.kind) == (Phase.BROKEN, FailureKind.IMAGE)
 
 
 @pytest.mark.parametrize("owner", OWNERS)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from decamp.events.reports import Blame, Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.linux import processes
 from support.bench import until
 from support.files import Obedient
@@ -187,7 +187,7 @@ Path("port").write_text(str(server.getsockname()[1]))
     job.member.stop()
     with socket.create_server((host, port), family=family):
         failure = job.prepare(b, image).failure
-    assert (failure.code, failure.blame) == ("port_busy", Blame.PASSING)
+    assert (failure.code, failure.kind) == ("port_busy", FailureKind.TRANSIENT)
     assert f"port {port}" in failure.message
 
 

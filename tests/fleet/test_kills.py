@@ -28,7 +28,7 @@ class Move:
         self.before = console.job(chain.name)
         self.source = self.before.node
         self.target = "b" if self.source == "a" else "a"
-        self.commands, self.reports = console.overhear("command"), console.overhear("report")
+        self.commands, self.reports = console.on_notice("command"), console.on_notice("report")
         self.ticket = None
 
     @contextlib.contextmanager

@@ -21,7 +21,7 @@ from decamp.policy.core.inputs import limits, rejects
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.engine import streams
 from decamp.policy.engine.fairness import ASIDE_AT_ONCE, RATE, SLOWED_RATE, FairQueue
-from decamp.policy.engine.inbox import Intake
+from decamp.policy.engine.inbox import Inbox
 from support.core import Bench
 from support.fleet import Terminal
 from support.secured import Servers
@@ -91,18 +91,18 @@ async def fill(bus, sender, payload, count):
         await asyncio.gather(*sent)
 
 
-async def read_until(intake, wanted):
+async def read_until(inbox, wanted):
     """What an engine would take, up to the first input that is wanted. Nothing is acknowledged."""
     taken = []
     with anyio.fail_after(60):
-        async with intake.listening():
-            await intake.rewind()
+        async with inbox.listening():
+            await inbox.rewind()
             while True:
-                for message in intake.take_stored(1024):
-                    taken.append(intake.read(message))
+                for message in inbox.take_stored(1024):
+                    taken.append(inbox.read(message))
                     if wanted(taken[-1]):
                         return taken
-                await intake.wait(0.01)
+                await inbox.wait(0.01)
                 await anyio.lowlevel.checkpoint()
 
 
@@ -113,7 +113,7 @@ async def test_a_full_backlog_refuses_its_sender_alone_and_a_reclaim_overtakes_i
         with pytest.raises(BusError, match=r"too many wait on \S+notice.flood; send fewer"):
             await bus.store(bus.subjects.of("notice", "flood"), b"junk")
         await Client(bus, print).notify(Notice(kind="spot.reclaim", node="a"))
-        taken = await read_until(Intake(bus), lambda each: isinstance(each, Noticed))
+        taken = await read_until(Inbox(bus), lambda each: isinstance(each, Noticed))
         assert len(taken) < streams.BACKLOG_PER_SENDER
 
 
@@ -124,7 +124,7 @@ async def test_what_waits_aside_is_bounded_in_bytes(nats_server, monkeypatch):
         await streams.create(bus)
         notice = Notice(kind="custom.big", node="a", reason="x" * 2000)
         await fill(bus, "flood", notice.model_dump_json().encode(), 20)
-        taken = await read_until(Intake(bus), lambda each: isinstance(each, Unreadable))
+        taken = await read_until(Inbox(bus), lambda each: isinstance(each, Unreadable))
         assert "from it were waiting; send less" in taken[-1].cause
 
 

@@ -73,7 +73,7 @@ def test_each_role_reads_only_what_is_its_own(site):
         async with site.nats.connect("alice") as bus:
             await Client(bus).send(Submit(spec=spec, **stamp(PATIENCE)))
 
-    async def overhear():
+    async def on_notice():
         async with site.nats.connect("bob") as bob, site.nats.connect("a") as node:
             for bus, subject in [(bob, "output.alice.*"), (node, "output.*.*"), (bob, "log.>")]:
                 with anyio.fail_after(PATIENCE), pytest.raises(Forbidden):
@@ -93,7 +93,7 @@ def test_each_role_reads_only_what_is_its_own(site):
     for party, why in [("bob", "belongs to user 61001"), ("hook", "not let"), ("a", "not let")]:
         ran = site.decamp("logs", "hers", env=site.role(party), code=1)
         assert why in ran.err and not ran.out
-    anyio.run(overhear)
+    anyio.run(on_notice)
 
 
 def test_a_link_in_place_of_the_log_shows_no_secret_of_the_node(site):

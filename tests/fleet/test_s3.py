@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks, store_id
 from decamp.executors.images.pruning import prune
 from decamp.executors.linux import processes
@@ -44,10 +44,10 @@ def test_images_in_a_bucket_are_shared_pruned_and_checked(s3, tmp_path, monkeypa
     assert len(rest) == 8
 
     store.put(key, store.get(other_key))
-    with fails_with("image_damaged", Blame.IMAGE, f"s3://bucket/images/{key}"):
+    with fails_with("image_damaged", FailureKind.IMAGE, f"s3://bucket/images/{key}"):
         recall(store, second)
     store.delete(key, key)
-    with fails_with("image_missing", Blame.IMAGE, f"s3://bucket/images/{key}"):
+    with fails_with("image_missing", FailureKind.IMAGE, f"s3://bucket/images/{key}"):
         recall(store, second)
     prune(store, "j1", 5, [])
     assert (store.list("jobs/j1"), recall(store, other)) == ([], b"other")
@@ -67,15 +67,19 @@ def test_executors_that_start_together_agree_on_a_buckets_id(s3):
 def test_a_bucket_that_is_not_the_store_is_unavailable_and_condemns_nothing(s3):
     store = s3.open("lost", create=True)
     store.put("jobs/a/1/x", b"x")
-    with fails_with("store_unavailable", Blame.PASSING, f"{store.id} is there instead of 0123"):
+    with fails_with(
+        "store_unavailable", FailureKind.TRANSIENT, f"{store.id} is there instead of 0123"
+    ):
         s3.open("lost", create=True, expect="0123")
-    with fails_with("store_unavailable", Blame.PASSING, "^(?!.*guess).*give the executor cred"):
+    with fails_with(
+        "store_unavailable", FailureKind.TRANSIENT, "^(?!.*guess).*give the executor cred"
+    ):
         s3.open("lost", changed={"AWS_SECRET_ACCESS_KEY": "guess"})
-    with fails_with("store_unavailable", Blame.PASSING, "is not there"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "is not there"):
         store.delete(store_id.NAME)
-    with fails_with("store_unavailable", Blame.PASSING, "is not there"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "is not there"):
         store.get_into("jobs/a/1/absent", memoryview(bytearray(1)))
-    with fails_with("store_unavailable", Blame.PASSING, "put that file back"):
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, "put that file back"):
         s3.open("lost", create=True)
 
 

@@ -57,7 +57,7 @@ def test_a_frozen_leader_wakes_to_neither_commit_nor_command_and_stands_by(site)
     try:
         # The notice waits in its socket, and by its records the job is still there to be saved.
         site.check_rescued(job, site.reclaim(job))
-        told, commands = console.story(job.name), console.overhear("command")
+        told, commands = console.story(job.name), console.on_notice("command")
         heard = len(site.fleet.output(standby))
     finally:
         frozen.send_signal(signal.SIGCONT)

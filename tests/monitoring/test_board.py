@@ -32,8 +32,8 @@ def bench():
     return bench
 
 
-def unfit_in(fleet):
-    walked(fleet_stats.find_unfit(fleet, list(fleet.jobs), unfit := set()))
+def too_slow_in(fleet):
+    walked(fleet_stats.find_too_slow(fleet, list(fleet.jobs), unfit := set()))
     return unfit
 
 
@@ -52,7 +52,9 @@ def unfit_in(fleet):
 )
 def test_jobs_are_filtered_sorted_and_paged(bench, asked, names):
     fleet = bench.core.fleet
-    found = walked(dashboard_view.jobs(fleet, dashboard_view.Asked(**asked), unfit_in(fleet)))
+    found = walked(
+        dashboard_view.jobs(fleet, dashboard_view.DashboardQuery(**asked), too_slow_in(fleet))
+    )
     assert [job.name for job in found.rows] == names.split()
 
 
@@ -61,13 +63,13 @@ def test_jobs_are_filtered_sorted_and_paged(bench, asked, names):
     [({}, "cab"), ({"nodes": "ready"}, "ab"), ({"text": "zone-b"}, "b"), ({"text": "recl"}, "c")],
 )
 def test_nodes_that_count_down_come_first(bench, asked, names):
-    found = walked(dashboard_view.nodes(bench.core.fleet, dashboard_view.Asked(**asked)))
+    found = walked(dashboard_view.nodes(bench.core.fleet, dashboard_view.DashboardQuery(**asked)))
     assert [node.name for node in found.rows] == list(names)
 
 
 def test_the_census_weighs_work_at_risk_by_gpus(bench):
     fleet = bench.core.fleet
-    counted = walked(fleet_stats.take(fleet, unfit_in(fleet)))
+    counted = walked(fleet_stats.take(fleet, too_slow_in(fleet)))
     assert (counted.at_risk, counted.gpu_at_risk) == (600, 900)
     assert (counted.gpus_in_use, counted.gpus_wanted, counted.unfit) == (4, 4, 1)
 
@@ -85,7 +87,7 @@ async def test_endless_walks_get_a_moment_a_turn_and_a_quarter_of_the_time(monke
             yield
 
     monkeypatch.setattr(background, "time", Clock)
-    time_off = background.Spare(lambda: None)
+    time_off = background.Background(lambda: None)
     async with anyio.create_task_group() as tasks:
         for _ in range(5):
             tasks.start_soon(time_off.run, endless())

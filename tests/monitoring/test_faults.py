@@ -57,7 +57,7 @@ async def test_what_trips_a_fault_is_set_aside(
         sender = {"node": "c", "incarnation": bench.infos["c"].incarnation}
         beat = Heartbeat(**sender, at=bench.now)
         report = MemberReport(**sender, member=talker, phase=Phase.RUNNING).model_dump_json()
-        while not metrics.health.faults.aside:
+        while not metrics.health.quarantine.aside:
             await bus.send(bus.subjects.of("heartbeat", "c"), beat)
             await bus.store(bus.subjects.of("report", "c"), report.encode())
             await anyio.sleep(0.05)
@@ -86,7 +86,7 @@ async def test_what_trips_a_fault_is_set_aside(
             tasks.cancel_scope.cancel()
     assert shown.aside == (aside,)
     assert "decamp_set_aside 1.0" in scraped and "decamp_faults_total 0.0" not in scraped
-    assert not metrics.health.faults.poison
+    assert not metrics.health.quarantine.poison
 
 
 def plant(monkeypatch, owner, function, trips=lambda *_: True):
@@ -102,7 +102,7 @@ def plant(monkeypatch, owner, function, trips=lambda *_: True):
 
 @contextlib.asynccontextmanager
 async def engine_of(bench, nats_server, rules=None):
-    """Yields its bus and its faults. Afterwards a reclaim of `a` must still save `innocent`."""
+    """Yields its bus and its quarantine. Afterwards a reclaim of `a` must still save `innocent`."""
     metrics, innocent = Metrics(), bench.core.fleet.find_job("innocent").uid
     with anyio.fail_after(120):
         async with (
@@ -113,7 +113,7 @@ async def engine_of(bench, nats_server, rules=None):
             await streams.create(bus)
             await Journal(bus).rewrite(bench.core.fleet.state)
             tasks.start_soon(functools.partial(serve, bus, rules, metrics=metrics))
-            yield bus, metrics.health.faults
+            yield bus, metrics.health.quarantine
             await bus.store(
                 bus.subjects.of("notice", "test"), b'{"kind":"spot.reclaim","node":"a"}'
             )
@@ -171,20 +171,20 @@ async def test_a_fault_in_the_routine_work_on_every_job_is_set_aside_for_all(
 ):
     for number in range(40):
         bench.run(f"calm-{number}", node="c")
-    async with engine_of(bench, nats_server) as (_, faults):
+    async with engine_of(bench, nats_server) as (_, quarantine):
         plant(monkeypatch, core, "review", lambda _, job: job.name.startswith("calm"))
-    assert "routine" in bench.shown and faults.count <= 12
+    assert "routine" in bench.shown and quarantine.count <= 12
 
 
 async def test_messages_that_trip_a_fault_under_ever_new_tickets_are_refused_as_a_class(
     bench, nats_server, monkeypatch
 ):
-    async with engine_of(bench, nats_server) as (bus, faults):
+    async with engine_of(bench, nats_server) as (bus, quarantine):
         plant(monkeypatch, notices, "receive", lambda _, notice, __: notice.kind == "custom.bad")
         for _ in range(30):
             await bus.store(bus.subjects.of("notice", "test"), b'{"kind":"custom.bad","node":"b"}')
     assert bench.shown == ("messages custom.bad on decamp.default.notice.test",)
-    assert faults.count <= 6
+    assert quarantine.count <= 6
 
 
 async def test_a_change_of_rules_that_trips_the_work_on_every_job_is_taken_back(
@@ -196,16 +196,16 @@ async def test_a_change_of_rules_that_trips_the_work_on_every_job_is_taken_back(
     bench.run("third", node="c")
     (rules := tmp_path / "rules.yaml").write_text("rules: []")
     plant(monkeypatch, core, "review", has_new_rule)
-    async with engine_of(bench, nats_server, rules) as (bus, faults):
+    async with engine_of(bench, nats_server, rules) as (bus, quarantine):
         await asked_until_answered(bus)
         rules.write_text("rules: [{name: new, on: custom.new, do: ignore}]")
-        await until(lambda: ("rules", "change") in faults.aside)
+        await until(lambda: ("rules", "change") in quarantine.aside)
     assert bench.shown == ("rules change",)
 
 
 async def asked_until_answered(bus):
     while True:
         with contextlib.suppress(BusError):
-            answer = await bus.ask(bus.subjects.of("board"), dashboard_view.Asked(), 1)
-            return dashboard_view.Board.model_validate_json(answer)
+            answer = await bus.ask(bus.subjects.of("board"), dashboard_view.DashboardQuery(), 1)
+            return dashboard_view.DashboardView.model_validate_json(answer)
         await anyio.sleep(0.05)

@@ -1,7 +1,7 @@
 """Nodes that an outside scheduler gives to one job."""
 
-from decamp.events.commands import Find, Orders, Prepare
-from decamp.events.reports import Hello
+from decamp.events.commands import Find, OfflineSaves, Prepare
+from decamp.events.reports import Register
 from support.core import Bench, is_save, rules
 
 
@@ -93,12 +93,14 @@ def test_a_save_that_nobody_confirmed_is_looked_for_by_the_next_allocation():
 def test_an_allocation_gives_only_its_own_cards_and_holds_orders_for_a_preemption():
     bench = Bench(rules("name: r, on: spot.reclaim, do: ignore"))
     bench.node("first", 2, allocation="train")
-    info = bench.infos["first"].model_copy(update={"cards": ("GPU-first-1",), "watches": True})
-    bench.give(Hello(info=info, at=bench.now))
+    info = bench.infos["first"].model_copy(
+        update={"offered_gpus": ("GPU-first-1",), "watches": True}
+    )
+    bench.give(Register(info=info, at=bench.now))
     bench.run("train", node="first", gpus=1)
     assert bench.commands(Prepare)[0].gpus == ("GPU-first-1",)
     assert bench.query().nodes[0].gpus_free == 0
-    assert [each for each in bench.sent if isinstance(each, Orders)][-1].orders
+    assert [each for each in bench.sent if isinstance(each, OfflineSaves)][-1].saves
 
 
 def test_a_late_allocation_that_cannot_restore_the_newest_checkpoint_goes_no_further_back():

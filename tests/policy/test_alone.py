@@ -2,8 +2,8 @@
 
 import pytest
 
-from decamp.events.commands import Activate, Orders, Prune, Renew, Save, Stop
-from decamp.events.reports import Failure, Phase, Presence, Usage
+from decamp.events.commands import Activate, OfflineSaves, Prune, Renew, Save, Stop
+from decamp.events.reports import Failure, MemberHeartbeat, Phase, Usage
 from support.core import GB, Bench, rules
 
 RECOVER = "name: impatient, on: node.silent, do: recover"
@@ -18,8 +18,8 @@ def watching(*lines):
 
 
 def save_unasked(bench):
-    orders = bench.commands(Orders)[-1]
-    (order,) = orders.orders
+    orders = bench.commands(OfflineSaves)[-1]
+    (order,) = orders.saves
     address = orders.model_dump(include={"node", "incarnation", "expires"})
     save = Save(
         member=order.member, serial=order.checkpoint, method=order.method, final=True, **address
@@ -29,7 +29,7 @@ def save_unasked(bench):
 
 def beat(bench, name, job, **fields):
     member = bench.commands(Activate, job)[0].member
-    present = Presence(member=member, usage=Usage(host_bytes=GB))
+    present = MemberHeartbeat(member=member, usage=Usage(host_bytes=GB))
     return bench.beat(name, members=[present], **fields).commands
 
 
@@ -37,7 +37,7 @@ def test_standing_orders_follow_the_rules_and_put_the_most_valuable_first():
     bench = watching("name: leave, on: spot.reclaim, when: job.priority < 10, do: ignore")
     bench.run("scratch", node="a", priority=1)
     bench.run("dear", node="a", priority=99)
-    uids = [order.member.job for order in bench.commands(Orders)[-1].orders]
+    uids = [order.member.job for order in bench.commands(OfflineSaves)[-1].saves]
     assert uids == [bench.job(name).uid for name in ("dear", "train")]
 
 
@@ -47,7 +47,7 @@ def test_the_engine_says_at_every_heartbeat_that_it_attends_to_a_reclaim():
     bench.notify("spot.reclaim", 120, node="a")
     for _ in range(2):
         (orders,) = beat(bench, "a", "train")
-        assert orders.attending and orders.orders[0].before == 60
+        assert orders.handling and orders.saves[0].before == 60
 
 
 @pytest.mark.parametrize("news", ["report", "silence", "loss"])

@@ -3,14 +3,31 @@
 import pytest
 
 from decamp.events.api import Rescan
-from decamp.events.commands import Activate, Orders, Prefetch, Prepare, Recall, Release, Save, Stop
+from decamp.events.commands import (
+    Activate,
+    ListImages,
+    OfflineSaves,
+    Prefetch,
+    Prepare,
+    Release,
+    Save,
+    Stop,
+)
 from decamp.events.model import Lease
 from decamp.events.notices import Notice
-from decamp.events.reports import Blame, Claim, Failure, MemberReport, Phase, Presence, Usage
+from decamp.events.reports import (
+    Failure,
+    FailureKind,
+    MemberDetails,
+    MemberHeartbeat,
+    MemberReport,
+    Phase,
+    Usage,
+)
 from decamp.policy.core import Core
 from support.core import GB, Bench, is_save, rules
 
-BAD = Failure(code="bad", message="no luck", blame=Blame.PASSING)
+BAD = Failure(code="bad", message="no luck", kind=FailureKind.TRANSIENT)
 
 
 def gang(nodes="abc", *lines, **fields):
@@ -88,7 +105,7 @@ def test_a_notice_for_one_node_holds_all_and_moves_that_member():
     assert bench.outcomes[ticket].ok
     hints = [(each.node, each.rank) for each in bench.sent if isinstance(each, Prefetch)]
     assert hints == [("c", 1)]
-    assert not any(each.orders for each in bench.sent if isinstance(each, Orders))
+    assert not any(each.saves for each in bench.sent if isinstance(each, OfflineSaves))
 
 
 @pytest.mark.parametrize(("nodes", "after"), [("abc", {"b", "c"}), ("abcd", {"c", "d"})])
@@ -236,7 +253,7 @@ def forget_all(bench):
 
 def claim(bench, prepare, phase, serial):
     known = prepare.model_dump(include={"node", "incarnation", "member", "spec", "gpus"})
-    bench.give(Claim(phase=phase, serial=serial, **known))
+    bench.give(MemberDetails(phase=phase, serial=serial, **known))
 
 
 def test_a_gang_is_adopted_once_all_its_ranks_are_found_and_none_stays_held():
@@ -282,8 +299,10 @@ def test_a_rescan_passes_over_a_set_of_images_that_proves_nothing(last):
 
 def test_status_warns_of_what_would_block_any_members_dump():
     bench = gang()
-    usage = Usage(host_bytes=GB, obstacles=("io_uring",))
-    bench.beat("b", members=[Presence(member=bench.commands(Activate)[1].member, usage=usage)])
+    usage = Usage(host_bytes=GB, refusal_codes=("io_uring",))
+    bench.beat(
+        "b", members=[MemberHeartbeat(member=bench.commands(Activate)[1].member, usage=usage)]
+    )
     assert "it cannot be saved: rank 1 on b: the job uses io_uring" in bench.job("g").warnings[0]
 
 
@@ -308,5 +327,5 @@ def test_a_save_that_was_never_committed_is_not_recalled_although_it_has_every_r
     bench.write(bench.unanswered[-1])  # Perhaps long after the other member has gone on.
     bench.restart()
     bench.notify("node.lost", node="b")
-    assert bench.commands(Recall)
+    assert bench.commands(ListImages)
     assert not bench.checkpoints("g")

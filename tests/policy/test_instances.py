@@ -2,7 +2,7 @@
 
 import pytest
 
-from decamp.events.reports import Hello
+from decamp.events.reports import Register
 from support.core import Bench, rules
 
 WEEK = 7 * 86400
@@ -49,6 +49,6 @@ def test_a_notice_about_the_last_owner_of_a_name_is_refused_even_in_the_heirs_ow
     bench.node("a", instance_id="i-1")
     heir = bench.infos["a"].model_copy(update={"instance_id": "i-2", "boot_id": "next"})
     late = bench.noticed("node.lost", node="a", instance="i-1")
-    bench.give(Hello(info=heir, at=bench.now), late)
+    bench.give(Register(info=heir, at=bench.now), late)
     assert bench.outcomes[late.ticket].message == "a is now the instance i-2, and not i-1"
     assert bench.node_state("a") == "ready"

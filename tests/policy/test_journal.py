@@ -10,7 +10,7 @@ from decamp.events.connection import connect
 from decamp.policy.core.state import records
 from decamp.policy.engine import decision_log, streams
 from decamp.policy.engine.journal import writer as journal_module
-from decamp.policy.engine.journal.codec import Line
+from decamp.policy.engine.journal.codec import LogEntry
 from decamp.policy.engine.journal.replay import Reader
 from decamp.policy.engine.journal.writer import Deposed, Journal
 from support import releases
@@ -94,20 +94,20 @@ async def test_a_successor_finds_the_whole_state_at_every_point_of_a_sweep(bus, 
 async def test_a_standby_has_the_whole_state_however_far_it_fell_behind(bus, monkeypatch, seed):
     monkeypatch.setattr(journal_module, "_SWEEP_AFTER", 0)
     monkeypatch.setattr(journal_module, "_SWEPT_AT_ONCE", 8)
-    chance, standbys = random.Random(seed), [Reader(bus) for _ in range(4)]
+    rng, standbys = random.Random(seed), [Reader(bus) for _ in range(4)]
     state, journal = busy_state(jobs=12), await opened(bus)
     await journal.append(state, records.keys(state), [])
     for turn in range(40):
         changed = [("nodes", "a")]
         state.nodes["a"].hello_at = turn
-        if chance.random() < 0.25 and state.jobs:
+        if rng.random() < 0.25 and state.jobs:
             uid, _ = state.jobs.popitem()
             changed += [(table, uid) for table in ("jobs", "specs", "images")]
         await journal.append(state, changed, [])
         await journal.sweep(state)
         for laziness, standby in enumerate(standbys):
-            if chance.random() < 0.5**laziness:
-                with anyio.move_on_after(chance.choice([0.001, 0.003, 10])):
+            if rng.random() < 0.5**laziness:
+                with anyio.move_on_after(rng.choice([0.001, 0.003, 10])):
                     await standby.catch_up()
     for standby in standbys:
         assert (await Journal(bus).replay(standby))[0] == state
@@ -309,7 +309,9 @@ async def test_a_format_that_is_newer_or_was_never_released_is_refused_by_name(b
 
 
 async def test_a_successor_tells_what_was_journalled_and_not_yet_told(bus):
-    lines = [Line(f"x.{n}", bus.subjects.of("decision", "job", f"j{n}"), "{}") for n in range(3)]
+    lines = [
+        LogEntry(f"x.{n}", bus.subjects.of("decision", "job", f"j{n}"), "{}") for n in range(3)
+    ]
     await (await opened(bus)).append(busy_state(), (), lines)
     await decision_log.publish(bus, lines[:2])
     _, last_batch = await Journal(bus).replay()

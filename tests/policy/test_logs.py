@@ -5,7 +5,7 @@ import pytest
 from decamp.events.commands import Prepare
 from decamp.events.logs import FEATURE, LogQuery
 from decamp.events.model import Owner
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from decamp.policy.engine.serving.log_routes import route
 from support.core import Bench, rules
 
@@ -53,7 +53,7 @@ def test_a_checkpoint_is_called_stale_only_if_the_job_has_run_since(bench):
 
 
 def test_a_node_where_a_restore_has_only_failed_is_not_asked(bench):
-    failure = Failure(code="criu_failed", message="no", blame=Blame.NODE)
+    failure = Failure(code="criu_failed", message="no", kind=FailureKind.NODE)
     bench.ask("suspend", "job")
     bench.ask_node("cordon", "a")
     bench.fail = lambda command: failure if isinstance(command, Prepare) else None

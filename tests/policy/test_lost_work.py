@@ -4,12 +4,12 @@ import pytest
 
 from decamp.events.commands import Activate, Prepare, Save, Stop
 from decamp.events.model import Server
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from support.core import GB, Bench, is_save, rules
 
-NO_STORE = Failure(code="store_unavailable", message="no store", blame=Blame.PASSING)
-DAMAGED = Failure(code="image_damaged", message="a chunk is altered", blame=Blame.IMAGE)
-CHANGED = Failure(code="files_changed", message="libm.so has changed", blame=Blame.CHANGED)
+NO_STORE = Failure(code="store_unavailable", message="no store", kind=FailureKind.TRANSIENT)
+DAMAGED = Failure(code="image_damaged", message="a chunk is altered", kind=FailureKind.IMAGE)
+CHANGED = Failure(code="files_changed", message="libm.so has changed", kind=FailureKind.CHANGED)
 DAY = 86400
 
 
@@ -113,11 +113,11 @@ def test_a_final_save_that_was_not_answered_is_looked_for_until_the_store_is_bac
     bench.slow = is_save
     ticket = bench.notify("spot.reclaim", node="a")
     final = bench.write(bench.unanswered[0])
-    bench.cannot = lambda errand: NO_STORE
+    bench.cannot = lambda command: NO_STORE
     bench.notify("node.lost", node="a")
     bench.wait(3600)
     assert not bench.outcomes[ticket].ok and "--checkpoint" in bench.job("train").reason
-    bench.cannot = lambda errand: None
+    bench.cannot = lambda command: None
     bench.wait(600)
     assert restored(bench) == ("running", final.checkpoint)
 
@@ -299,7 +299,7 @@ def test_a_checkpoint_that_was_passed_over_is_not_fallen_back_on_once_there_is_a
 
 def test_a_passing_failure_of_one_image_alone_does_not_bar_the_older_ones():
     bench = training(saves=1)
-    busy = Failure(code="port_busy", message="its port is taken", blame=Blame.PASSING)
+    busy = Failure(code="port_busy", message="its port is taken", kind=FailureKind.TRANSIENT)
     restores_fail(bench, busy, lambda image: image.final)
     bench.notify("spot.reclaim", node="a")
     bench.wait(1800)
@@ -308,7 +308,7 @@ def test_a_passing_failure_of_one_image_alone_does_not_bar_the_older_ones():
 
 def test_a_checkpoint_chosen_by_hand_waits_only_a_minute_for_a_save_in_doubt():
     bench = training(saves=1)
-    bench.slow, bench.cannot = is_save, lambda errand: NO_STORE
+    bench.slow, bench.cannot = is_save, lambda command: NO_STORE
     bench.notify("spot.reclaim", node="a")
     bench.notify("node.lost", node="a")
     ticket = bench.ask("resume", "train", checkpoint=bench.checkpoints("train")[0])
@@ -318,7 +318,7 @@ def test_a_checkpoint_chosen_by_hand_waits_only_a_minute_for_a_save_in_doubt():
 
 def test_a_job_that_exits_after_each_of_its_own_saves_is_restored_every_time():
     bench = training(method="application")
-    left = Failure(code="job_exited", message="it exited after saving", blame=Blame.PASSING)
+    left = Failure(code="job_exited", message="it exited after saving", kind=FailureKind.TRANSIENT)
     bench.slow = is_save
     for _ in range(6):
         ticket = bench.ask("checkpoint", "train")

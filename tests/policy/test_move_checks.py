@@ -5,15 +5,15 @@ import pytest
 from decamp.events.api import Pause
 from decamp.events.commands import Drill, Prepare, Save
 from decamp.events.notices import Notice
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from support.core import Bench, is_save, rules
 
 NO_RESTORE = Failure(code="restore_failed", message="CRIU cannot open a socket")
-NO_MEMORY = Failure(code="host_memory", message="a drill needs 2 GiB", blame=Blame.PASSING)
+NO_MEMORY = Failure(code="host_memory", message="a drill needs 2 GiB", kind=FailureKind.TRANSIENT)
 
 
 def changed(name):
-    return Failure(code="files_changed", message=f"{name} differs", blame=Blame.CHANGED)
+    return Failure(code="files_changed", message=f"{name} differs", kind=FailureKind.CHANGED)
 
 
 def fleet(nodes="abc", text=None, **job):
@@ -29,9 +29,9 @@ def is_drill(command):
 
 
 def fail_drills(bench, **by_node):
-    bench.damage = lambda errand: (
-        {errand.images[0].checkpoint: by_node[errand.node]}
-        if is_drill(errand) and errand.node in by_node
+    bench.damage = lambda command: (
+        {command.images[0].checkpoint: by_node[command.node]}
+        if is_drill(command) and command.node in by_node
         else {}
     )
 
@@ -133,7 +133,7 @@ def test_a_refused_drain_keeps_its_periodic_checkpoints_and_goes_on_once_the_cau
 @pytest.mark.parametrize("answered", [True, False])
 def test_a_drill_that_cannot_be_made_does_not_block_a_drain(answered):
     bench = fleet()
-    bench.cannot = lambda errand: NO_MEMORY if is_drill(errand) else None
+    bench.cannot = lambda command: NO_MEMORY if is_drill(command) else None
     bench.slow = lambda command: is_drill(command) and not answered
     ticket = bench.ask_node("drain", "a")
     bench.wait(15 if answered else 130)
@@ -145,7 +145,7 @@ def test_nor_does_it_clear_a_target_where_a_drill_has_failed():
     fail_drills(bench, b=NO_RESTORE)
     bench.ask_node("drain", "a")
     fail_drills(bench)
-    bench.cannot = lambda errand: NO_MEMORY if is_drill(errand) else None
+    bench.cannot = lambda command: NO_MEMORY if is_drill(command) else None
     bench.wait(7200)
     assert bench.where("train") == ("running", "a") and "final a" not in steps(bench)
 
@@ -262,7 +262,7 @@ def test_a_move_whose_job_does_not_answer_is_checked_once_and_made_by_criu():
     bench.node("a")
     bench.node("b")
     bench.run("train", node="a")
-    deaf = Failure(code="no_handler", message="it has no handler", blame=Blame.PASSING)
+    deaf = Failure(code="no_handler", message="it has no handler", kind=FailureKind.TRANSIENT)
     bench.fail = lambda it: deaf if isinstance(it, Save) and it.method == "application" else None
     assert bench.outcomes[bench.notify("node.drain", node="a")].ok
     assert [each.method for each in bench.commands(Save)] == ["application", "criu", "criu"]

@@ -2,11 +2,13 @@ import pytest
 
 from decamp.events.commands import Activate, Prepare, Probe, Save, Stop
 from decamp.events.model import Owner
-from decamp.events.reports import Blame, Failure, Phase, Presence, Usage
+from decamp.events.reports import Failure, FailureKind, MemberHeartbeat, Phase, Usage
 from decamp.policy.core import Unreadable
 from support.core import GB, Bench, is_save, rules
 
-STORE_GONE = Failure(code="store_unavailable", message="the store is gone", blame=Blame.PASSING)
+STORE_GONE = Failure(
+    code="store_unavailable", message="the store is gone", kind=FailureKind.TRANSIENT
+)
 
 
 @pytest.fixture
@@ -178,7 +180,7 @@ def test_a_lost_report_of_an_exit_is_asked_for(bench):
     assert isinstance(probe, Probe)
     assert (
         bench.beat(
-            "a", members=[Presence(member=probe.member, usage=Usage(host_bytes=GB))]
+            "a", members=[MemberHeartbeat(member=probe.member, usage=Usage(host_bytes=GB))]
         ).commands
         == []
     )
@@ -253,7 +255,7 @@ def test_submissions_that_cannot_work_are_refused_at_once(bench):
 
 
 def test_a_program_that_does_not_exist_fails_the_job_on_the_first_node(bench):
-    missing = Failure(code="no_program", message="no such program", blame=Blame.JOB)
+    missing = Failure(code="no_program", message="no such program", kind=FailureKind.JOB)
     bench.fail = lambda command: missing if isinstance(command, Activate) else None
     assert "no such program" in bench.outcomes[bench.run("typo")].message
     assert (bench.job("typo").state, bench.job("typo").epoch) == ("failed", 1)

@@ -1,7 +1,7 @@
 import pytest
 
-from decamp.events.commands import Activate, Introduce, Save, Stop
-from decamp.events.reports import Heartbeat, Phase, Presence
+from decamp.events.commands import Activate, Reregister, Save, Stop
+from decamp.events.reports import Heartbeat, MemberHeartbeat, Phase
 from decamp.policy.core import Listening
 from support.core import Bench, is_save, rules
 
@@ -60,7 +60,7 @@ def test_a_rule_may_recover_from_silence_and_the_old_copy_is_stopped_on_its_retu
     bench.wait(2)
     assert bench.where("train") == ("running", "b")
     old = bench.commands(Activate)[0].member
-    (stop,) = bench.beat("a", members=[Presence(member=old)]).commands
+    (stop,) = bench.beat("a", members=[MemberHeartbeat(member=old)]).commands
     assert isinstance(stop, Stop) and stop.member == old
 
 
@@ -147,7 +147,7 @@ def test_a_second_executor_cannot_take_the_name_of_a_busy_node(boot_id):
 
 def test_an_unknown_executor_is_asked_to_introduce_itself():
     out = Bench().give(Heartbeat(node="new", incarnation="x/y", at=0))
-    assert out.commands == [Introduce(node="new")]
+    assert out.commands == [Reregister(node="new")]
 
 
 def test_a_command_outlives_a_node_whose_clock_runs_ahead():

@@ -4,13 +4,13 @@ from decamp.events.api import Need, Pin
 from decamp.events.commands import Prepare, Save
 from decamp.events.model import Gpu
 from decamp.events.notices import Notice
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from support.core import GB, Bench, is_save, rules
 
 FAILED = Failure(code="restore_failed", message="CRIU failed")
-DAMAGED = Failure(code="image_damaged", message="a chunk is altered", blame=Blame.IMAGE)
-CHANGED = Failure(code="files_changed", message="libc has changed", blame=Blame.CHANGED)
-BLINK = Failure(code="store_unavailable", message="no store", blame=Blame.PASSING)
+DAMAGED = Failure(code="image_damaged", message="a chunk is altered", kind=FailureKind.IMAGE)
+CHANGED = Failure(code="files_changed", message="libc has changed", kind=FailureKind.CHANGED)
+BLINK = Failure(code="store_unavailable", message="no store", kind=FailureKind.TRANSIENT)
 
 
 def on_a(restore="{}", rest="", gpus=4, **job):
@@ -52,17 +52,17 @@ def test_each_refused_node_is_named_with_its_reason():
     }
 
 
-@pytest.mark.parametrize("saw_every_card", [False, True])
-def test_a_move_is_planned_by_the_cards_that_the_job_can_see(saw_every_card):
+@pytest.mark.parametrize("saw_every_gpu", [False, True])
+def test_a_move_is_planned_by_the_cards_that_the_job_can_see(saw_every_gpu):
     bench = Bench()
     for name, count in (("seven", 7), ("eight", 8)):
         gpus = [Gpu(uuid=f"{name}{n}", chip="H100", memory=GB, minor=n) for n in range(count)]
         bench.node(name, gpus=count, host={"gpus": gpus})
     bench.run("train", gpus=1, node="seven")
-    if saw_every_card:  # The bench writes images as the first release did.
+    if saw_every_gpu:  # The bench writes images as the first release did.
         bench.ask("checkpoint", "train")
     bench.ask("move", "train", force=True)
-    assert any(save.final for save in bench.commands(Save)) != saw_every_card
+    assert any(save.final for save in bench.commands(Save)) != saw_every_gpu
 
 
 def test_a_large_fleet_sums_its_refusals_and_still_finds_the_one_node_that_fits():
@@ -277,7 +277,7 @@ def test_a_passing_failure_does_not_hold_a_job_to_a_node_that_is_no_longer_to_be
     bench.run("train", gpus=1, node="a", signal="USR1")
     bench.ask("checkpoint", "train", method="application")
     bench.ask("suspend", "train")
-    blink = Failure(code="store_unavailable", message="no answer", blame=Blame.PASSING)
+    blink = Failure(code="store_unavailable", message="no answer", kind=FailureKind.TRANSIENT)
     bench.fail = lambda command: blink if command.node == "a" else None
     bench.ask("resume", "train")
     bench.ask_node("cordon", "a")

@@ -4,13 +4,15 @@ import pytest
 
 from decamp.events.api import Pin
 from decamp.events.commands import Drill, Prepare, Save
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from support.core import GB, Bench, is_save, rules
 
 HOURLY = "name: hourly, every: 1h, do: checkpoint"
 NO_RESTORE = Failure(code="restore_failed", message="CRIU cannot open a socket")
-NO_MEMORY = Failure(code="host_memory", message="a drill needs 2 GiB", blame=Blame.PASSING)
-CHANGED = Failure(code="files_changed", message="/data/x differs; put it back", blame=Blame.CHANGED)
+NO_MEMORY = Failure(code="host_memory", message="a drill needs 2 GiB", kind=FailureKind.TRANSIENT)
+CHANGED = Failure(
+    code="files_changed", message="/data/x differs; put it back", kind=FailureKind.CHANGED
+)
 NCCL = Failure(code="nccl", message="python (pid 7) is one of two ranks; use --method application")
 
 
@@ -27,9 +29,9 @@ def drilled_on(bench):
 
 
 def fail_drills(bench, failure, nodes="abc"):
-    bench.damage = lambda errand: (
-        {errand.images[0].checkpoint: failure}
-        if isinstance(errand, Drill) and errand.node in nodes
+    bench.damage = lambda command: (
+        {command.images[0].checkpoint: failure}
+        if isinstance(command, Drill) and command.node in nodes
         else {}
     )
 
@@ -124,7 +126,7 @@ def test_neither_the_early_save_nor_its_drill_delays_a_rescue():
 @pytest.mark.parametrize("answered", [True, False])
 def test_a_drill_that_could_not_be_made_proves_nothing_and_is_tried_again(answered):
     bench = fleet()
-    bench.cannot = lambda errand: NO_MEMORY if isinstance(errand, Drill) else None
+    bench.cannot = lambda command: NO_MEMORY if isinstance(command, Drill) else None
     bench.slow = lambda command: isinstance(command, Drill) and not answered
     bench.wait(200)
     job = bench.job("train")
@@ -159,7 +161,7 @@ def test_one_bad_node_does_not_condemn_a_job():
 
 def test_a_damaged_first_checkpoint_is_replaced():
     bench = fleet()
-    fail_drills(bench, Failure(code="image_damaged", message="bad hash", blame=Blame.IMAGE))
+    fail_drills(bench, Failure(code="image_damaged", message="bad hash", kind=FailureKind.IMAGE))
     bench.wait(21)
     fail_drills(bench, None, "")
     bench.wait(60)
@@ -169,14 +171,14 @@ def test_a_damaged_first_checkpoint_is_replaced():
 @pytest.mark.parametrize(
     ("blame", "job", "proof"),
     [
-        (Blame.NODE, {}, "unsavable"),
-        (Blame.PASSING, {}, "unproven"),
-        (Blame.NODE, {"signal": "USR1"}, "proven"),
+        (FailureKind.NODE, {}, "unsavable"),
+        (FailureKind.TRANSIENT, {}, "unproven"),
+        (FailureKind.NODE, {"signal": "USR1"}, "proven"),
     ],
 )
 def test_a_failed_save_makes_a_job_unsavable_until_one_succeeds(blame, job, proof):
     bench = fleet(**job)
-    failure = Failure(code="dump_failed", message="tmux is attached; detach it", blame=blame)
+    failure = Failure(code="dump_failed", message="tmux is attached; detach it", kind=blame)
     bench.fail = lambda command: failure if is_save(command) and command.method == "criu" else None
     bench.wait(100)
     bench.restart()

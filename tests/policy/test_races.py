@@ -2,16 +2,16 @@
 
 import pytest
 
-from decamp.events.commands import Activate, Find, Introduce, Prepare, Prune, Save, Stop
-from decamp.events.reports import Blame, Failure, Heartbeat, Hello, Phase, Presence
+from decamp.events.commands import Activate, Find, Prepare, Prune, Reregister, Save, Stop
+from decamp.events.reports import Failure, FailureKind, Heartbeat, MemberHeartbeat, Phase, Register
 from support.core import Bench, is_save, rules
 
-BLINK = Failure(code="store_unavailable", message="no answer", blame=Blame.PASSING)
+BLINK = Failure(code="store_unavailable", message="no answer", kind=FailureKind.TRANSIENT)
 
 
 def hello(bench, name, boot_id, ago=0):
     info = bench.infos[name].model_copy(update={"boot_id": boot_id})
-    bench.give(Hello(info=info, at=bench.now - ago))
+    bench.give(Register(info=info, at=bench.now - ago))
     return info
 
 
@@ -94,7 +94,7 @@ def test_a_busy_node_that_boots_with_a_wrong_clock_loses_its_jobs_once_it_is_sil
     bench.wait(25)
     assert bench.job("train").epoch == 1
     bench.give(Heartbeat(node="a", incarnation=info.incarnation, at=bench.now - behind))
-    assert bench.commands(Introduce)
+    assert bench.commands(Reregister)
     hello(bench, "a", "second", ago=behind)
     assert (bench.job("train").state, bench.job("train").epoch) == ("running", 2)
 
@@ -105,7 +105,7 @@ def test_a_node_that_boots_with_its_clock_set_back_is_believed_by_its_heartbeats
     info = hello(bench, "a", "second", ago=86400)
     bench.wait(25)
     bench.give(Heartbeat(node="a", incarnation=info.incarnation, at=bench.now - 86400))
-    assert bench.commands(Introduce)
+    assert bench.commands(Reregister)
     hello(bench, "a", "second", ago=86400)
     assert bench.node_state("a") == "ready"
 
@@ -116,7 +116,7 @@ def test_a_boot_that_was_wrongly_displaced_gets_its_name_back():
     hello(bench, "a", "earlier, by a clock that was ahead", ago=-600)
     bench.wait(25)
     bench.beat("a")
-    assert bench.commands(Introduce)
+    assert bench.commands(Reregister)
     hello(bench, "a", "boot")
     assert bench.node_state("a") == "ready"
 
@@ -130,7 +130,7 @@ def test_a_copy_that_turns_up_is_stopped_however_soon_its_ended_job_expires():
     bench.ask_node("fence", "a")
     bench.ask("cancel", "train")
     bench.wait(600)
-    stops = bench.beat("a", members=[Presence(member=member)]).commands
+    stops = bench.beat("a", members=[MemberHeartbeat(member=member)]).commands
     assert [(type(each), each.member) for each in stops] == [(Stop, member)]
     bench.wait(3600)
     assert uid not in bench.core.fleet.jobs

@@ -3,8 +3,8 @@
 import pytest
 
 from decamp.events.api import Rescan
-from decamp.events.commands import Activate, Prepare, Probe, Recall, Renew, Save, Stop
-from decamp.events.reports import Claim, Hello, Phase, Presence
+from decamp.events.commands import Activate, ListImages, Prepare, Probe, Renew, Save, Stop
+from decamp.events.reports import MemberDetails, MemberHeartbeat, Phase, Register
 from support.core import Bench, rules
 
 
@@ -22,12 +22,12 @@ def forget(bench, journal=()):
     bench.journal = dict(journal)
     bench.restart()
     for info in bench.infos.values():
-        bench.give(Hello(info=info, at=bench.now))
+        bench.give(Register(info=info, at=bench.now))
 
 
 def claim(bench, prepare, phase=Phase.RUNNING, **fields):
     bench.give(
-        Claim(
+        MemberDetails(
             **prepare.model_dump(include={"node", "incarnation", "member", "spec", "gpus"}),
             phase=phase,
             **{"serial": prepare.serial + 5} | fields,
@@ -38,8 +38,8 @@ def claim(bench, prepare, phase=Phase.RUNNING, **fields):
 def test_a_running_job_is_adopted_with_its_checkpoints_and_not_started_again(bench):
     (prepare,), kept = bench.commands(Prepare), bench.checkpoints("train")
     forget(bench)
-    (probe,) = bench.beat("a", members=[Presence(member=prepare.member)]).commands
-    assert isinstance(probe, Probe) and probe.claim
+    (probe,) = bench.beat("a", members=[MemberHeartbeat(member=prepare.member)]).commands
+    assert isinstance(probe, Probe) and probe.details
     for _ in range(2):
         claim(bench, prepare)
     assert bench.where("train") == ("running", "a") and bench.checkpoints("train") == kept
@@ -55,7 +55,7 @@ def test_of_two_copies_the_later_run_is_kept(bench, order):
     forget(bench)
     for which in order:
         claim(bench, prepares[which])
-    bench.beat("a", members=[Presence(member=prepares[0].member)])
+    bench.beat("a", members=[MemberHeartbeat(member=prepares[0].member)])
     assert bench.where("train") == ("running", "b")
     assert {each.node for each in bench.commands(Stop)} == {"a"}
 
@@ -105,7 +105,7 @@ def test_a_journal_that_lost_a_whole_move_starts_no_second_copy(bench):
 def test_an_adopted_job_is_not_started_again_until_the_store_has_been_read(bench):
     (prepare,) = bench.commands(Prepare)
     forget(bench)
-    bench.slow = lambda command: isinstance(command, Recall)
+    bench.slow = lambda command: isinstance(command, ListImages)
     claim(bench, prepare)
     bench.ask_node("fence", "a")
     bench.wait(10)
@@ -120,7 +120,7 @@ def test_a_save_in_hand_and_a_standing_order_keep_their_numbers_through_an_adopt
     forget(bench)
     bench.slow = lambda command: isinstance(command, Save)
     bench.write(save.model_copy(update={"serial": 9}))
-    claim(bench, prepare, Phase.SAVING, serial=9, saving="criu", last_resort=7)
+    claim(bench, prepare, Phase.SAVING, serial=9, saving="criu", offline_checkpoint=7)
     assert bench.checkpoints("train") == [save.serial] and (alone.job, 9) in bench.stored
     bench.ask_node("fence", "a")
     assert bench.commands(Prepare)[-1].image == alone
@@ -158,7 +158,7 @@ def test_an_adopted_lease_is_not_renewed_while_an_unheard_copy_may_hold_one(benc
     claim(bench, prepare)
     for seconds, renewed in ((60, False), (5, True)):
         bench.wait(seconds)
-        bench.beat("b", members=[Presence(member=prepare.member)])
+        bench.beat("b", members=[MemberHeartbeat(member=prepare.member)])
         assert any(isinstance(each, Renew) for each in bench.sent) is renewed
 
 
@@ -184,7 +184,7 @@ def test_a_stop_that_has_the_serial_of_a_forgotten_command_is_sent_anew(bench):
     bench.ask("cancel", "train")
     (stop,) = bench.unanswered
     bench.report("train", Phase.RUNNING, answered=stop.serial)
-    assert bench.commands(Probe)[-1].claim
+    assert bench.commands(Probe)[-1].details
     claim(bench, prepare, serial=stop.serial)
     assert bench.unanswered[-1].serial > stop.serial
     bench.finish()

@@ -5,7 +5,7 @@ import pytest
 from decamp.events.api import Pin
 from decamp.events.commands import Drill, Prepare, Save
 from decamp.events.model import Owner, Server
-from decamp.events.reports import Blame, Failure, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from support.core import Bench, rules
 
 V1 = {"gpus": 1, "versions": {"model": "1"}}
@@ -57,7 +57,7 @@ def test_a_changed_version_starts_cold_and_says_why(bench, model, vllm, why):
 
 def test_a_damaged_seed_is_marked_and_the_replica_starts_cold(bench):
     spare(bench)
-    damage = Failure(code="image_damaged", message="a bad chunk", blame=Blame.IMAGE)
+    damage = Failure(code="image_damaged", message="a bad chunk", kind=FailureKind.IMAGE)
     bench.fail = lambda command: damage if getattr(command, "image", None) else None
     assert "a bad chunk" in bench.outcomes[bench.run("twin", warm_from="web", **V1)].message
     assert bench.query("checkpoints", job="web").checkpoints[0].fault == "a bad chunk"
@@ -83,14 +83,14 @@ def test_a_replica_needs_a_pinned_checkpoint(bench):
     assert "checkpoints pin web" in bench.outcomes[bench.run("twin", warm_from="web", **V1)].message
 
 
-@pytest.mark.parametrize("blame", [None, Blame.CHANGED, Blame.IMAGE])
+@pytest.mark.parametrize("blame", [None, FailureKind.CHANGED, FailureKind.IMAGE])
 def test_a_drill_condemns_a_checkpoint_only_for_damage(bench, blame):
     (number,) = bench.checkpoints("web")
-    failure = blame and Failure(code="x", message="the cause", blame=blame)
-    bench.damage = lambda errand: {number: failure} if failure else {}
+    failure = blame and Failure(code="x", message="the cause", kind=blame)
+    bench.damage = lambda command: {number: failure} if failure else {}
     outcome = bench.outcomes[bench.ask("drill", "web")]
     assert (outcome.ok, "the cause" in outcome.message) == (not blame, bool(blame))
-    assert bool(bench.query("checkpoints").checkpoints[0].fault) == (blame is Blame.IMAGE)
+    assert bool(bench.query("checkpoints").checkpoints[0].fault) == (blame is FailureKind.IMAGE)
 
 
 def test_a_drill_goes_to_a_compatible_node_that_is_not_under_notice(bench):

@@ -9,7 +9,7 @@ from decamp.policy.core import Core
 from decamp.policy.core import core as step
 from decamp.policy.core.queries import status
 from decamp.policy.core.state import records
-from decamp.policy.engine.serving.query_server import Answers
+from decamp.policy.engine.serving.query_server import QueryServer
 from decamp.policy.engine.source_health import Sources
 from support.core import Bench, rules
 
@@ -73,7 +73,7 @@ async def test_an_answer_made_over_many_turns_is_the_whole_answer(nats_server, m
     monkeypatch.setattr("decamp.policy.engine.serving.query_server.time", Clock(bench.now))
 
     async with connect(Address(nats_server.url), "test") as bus:
-        answers = Answers(bus, bench.core, Sources())
+        answers = QueryServer(bus, bench.core, Sources())
 
         async def on_query(question):
             await answers.take(question)

@@ -1,5 +1,5 @@
 from decamp.events.commands import Save
-from decamp.events.reports import Blame, ErrandReport, Failure
+from decamp.events.reports import Failure, FailureKind, StoreReport
 from support.core import Bench, is_save, rules
 
 
@@ -30,10 +30,10 @@ def test_nothing_is_shared_after_damage_which_may_lie_in_a_shared_chunk():
     base_of_next(bench)
     bench.slow = lambda command: command.type == "verify"
     bench.ask("verify", "job")
-    errand = bench.unanswered[-1]
-    damage = Failure(code="image_damaged", message="bad chunk", blame=Blame.IMAGE)
-    address = errand.model_dump(include={"node", "incarnation", "job", "serial"})
-    bench.give(ErrandReport(**address, damaged={max(bench.checkpoints("job")): damage}))
+    command = bench.unanswered[-1]
+    damage = Failure(code="image_damaged", message="bad chunk", kind=FailureKind.IMAGE)
+    address = command.model_dump(include={"node", "incarnation", "job", "serial"})
+    bench.give(StoreReport(**address, damaged={max(bench.checkpoints("job")): damage}))
     assert base_of_next(bench) is None
     assert base_of_next(bench) is not None
 

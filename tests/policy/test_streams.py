@@ -10,7 +10,7 @@ from decamp.events.bus import TICKET, Address, Unanswered
 from decamp.events.connection import connect
 from decamp.policy.core.state import State
 from decamp.policy.engine import serve, streams
-from decamp.policy.engine.inbox import Intake
+from decamp.policy.engine.inbox import Inbox
 from decamp.policy.engine.journal.writer import Journal
 from support.cluster import Cluster
 
@@ -98,14 +98,14 @@ async def test_an_inbox_that_is_deleted_under_the_engine_is_created_again(bus, c
 async def test_a_message_is_set_aside_only_if_it_trips_a_fault_again(
     bus, caplog, monkeypatch, faults, words
 ):
-    left, read = list(range(faults)), Intake.read
+    left, read = list(range(faults)), Inbox.read
 
-    def faulty(intake, message):
+    def faulty(inbox, message):
         if left:
             raise RuntimeError(left.pop())
-        return read(intake, message)
+        return read(inbox, message)
 
-    monkeypatch.setattr(Intake, "read", faulty)
+    monkeypatch.setattr(Inbox, "read", faulty)
     async with leading(bus, caplog):
         assert words in await outcome_of_a_notice(bus)
 
@@ -126,10 +126,10 @@ async def test_a_replay_that_stops_short_of_the_journals_end_is_not_believed(bus
 
 async def test_a_consumer_is_given_up_only_after_a_standstill_longer_than_an_election(bus):
     await streams.create(bus)
-    intake = Intake(bus)
-    await intake.rewind()
-    assert not any([await intake.is_astray() for _ in range(10)])
+    inbox = Inbox(bus)
+    await inbox.rewind()
+    assert not any([await inbox.has_lost_deliveries() for _ in range(10)])
 
     await bus.store(bus.subjects.of("notice", "test"), b"{}")  # Nobody listens, so it stays.
-    looks = [await intake.is_astray() for _ in range(10)]
+    looks = [await inbox.has_lost_deliveries() for _ in range(10)]
     assert not any(looks[:5]) and looks[-1]

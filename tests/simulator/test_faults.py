@@ -15,11 +15,11 @@ from decamp.policy.core.recovery import rescan
 from decamp.policy.core.runs import endings, gangs, lifecycle, starts
 from decamp.policy.core.state import lease_records
 from decamp.rules import load_rules, parse_rules
-from decamp.simulator.faults import run_trial
+from decamp.simulator.faults import run_seed
 from decamp.simulator.faults.__main__ import main
 from decamp.simulator.faults.exemptions import Exemption
-from decamp.simulator.faults.rng import Chance
-from decamp.simulator.faults.safety import Broken, Promises
+from decamp.simulator.faults.rng import Rng
+from decamp.simulator.faults.safety import Broken, SafetyChecker
 from decamp.simulator.world import Workload, World, job_spec, node_info
 from decamp.simulator.world.lease_folder import LeaseFolder
 
@@ -51,14 +51,14 @@ def first_failure(likely=0, *, impatient=False):
 
     `likely` is the seed that last caught this one, which saves the search while it still does.
     """
-    seeds = (seed for seed in (likely, *range(1000)) if not impatient or Chance(seed).impatient)
-    return next(filter(None, (run_trial(seed).broken for seed in seeds)), "not caught")
+    seeds = (seed for seed in (likely, *range(1000)) if not impatient or Rng(seed).impatient)
+    return next(filter(None, (run_seed(seed).broken for seed in seeds)), "not caught")
 
 
 def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
     tally, exemptions = Counter(), Counter()
     for seed in range(100):
-        trial = run_trial(seed)
+        trial = run_seed(seed)
         assert trial.broken is None, f"python -m decamp.simulator.faults --first {seed} --seeds 1"
         tally += trial.tally
         exemptions += trial.exemptions
@@ -68,9 +68,9 @@ def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
 
 
 def test_a_seed_tells_the_same_story_however_closely_it_is_watched():
-    story = run_trial(7).story
-    assert run_trial(7).story == story
-    watched = iter(run_trial(7, verbose=True).story)
+    story = run_seed(7).story
+    assert run_seed(7).story == story
+    watched = iter(run_seed(7, verbose=True).story)
     assert all(line in watched for line in story)
 
 
@@ -163,7 +163,7 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
 
 def watched_gang():
     world = World(parse_rules("proof: false"))
-    world.watchers.append(Promises(world).check_turn)
+    world.watchers.append(SafetyChecker(world).check_turn)
     for name in "abc":
         world.join(node_info(name))
     uid = world.submit(job_spec("g", members=2, reconnects=True), Workload(dump=10, patience=1))
@@ -204,7 +204,7 @@ def test_a_gang_that_is_blamed_for_its_first_exit_is_caught(monkeypatch):
 @pytest.mark.parametrize(("heard", "epoch"), [(True, 1), (False, 2)])
 def test_a_finished_members_reboot_stops_its_gang_only_if_its_exit_was_unheard(heard, epoch):
     world = World(load_rules())
-    world.watchers.append(Promises(world).check_turn)
+    world.watchers.append(SafetyChecker(world).check_turn)
     for name in "ab":
         world.join(node_info(name))
     uid = world.submit(job_spec("g", members=2, reconnects=True), Workload())

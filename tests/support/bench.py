@@ -20,7 +20,7 @@ from decamp.events.bus import Address, BusError
 from decamp.events.commands import Activate, Prepare, Release, Save, Stop
 from decamp.events.connection import connect
 from decamp.events.model import JobSpec, MemberId, Owner
-from decamp.events.reports import REPORTS, Heartbeat, Hello, MemberReport, Phase
+from decamp.events.reports import REPORTS, Heartbeat, MemberReport, Phase, Register
 from decamp.executors.agent.agent import serve
 from decamp.executors.agent.node import Settings
 from decamp.executors.agent.shim_pool import stop_members
@@ -163,7 +163,7 @@ class Node:
     def await_hello(self):
         def hello():
             assert self.process.poll() is None, self.output.read_text()
-            hellos = self.said(Hello, self._heard)
+            hellos = self.said(Register, self._heard)
             return hellos and hellos[0]
 
         self.info = until(hello, self.output.read_text).info

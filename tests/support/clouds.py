@@ -58,16 +58,16 @@ class Server:
         self.requests.append(url.path)
         with self.changed:
             status, body, headers = self.answer(request, url.path, dict(parse_qsl(url.query)))
-            mishap = 503 if self.broken else self.mishaps.popleft() if self.mishaps else None
+            injected = 503 if self.broken else self.mishaps.popleft() if self.mishaps else None
         body = (body if isinstance(body, str) else json.dumps(body)).encode()
-        if mishap == "drop":
+        if injected == "drop":
             return
-        if mishap == "redirect":
+        if injected == "redirect":
             status, headers = 307, {"Location": f"{self.url}/elsewhere"}
-        elif isinstance(mishap, int):
-            status, body, headers = mishap, b"out of order", {}
+        elif isinstance(injected, int):
+            status, body, headers = injected, b"out of order", {}
         request.send_response(status)
-        for name, value in ({"Content-Length": len(body) + (mishap == "half")} | headers).items():
+        for name, value in ({"Content-Length": len(body) + (injected == "half")} | headers).items():
             request.send_header(name, value)
         request.end_headers()
         request.wfile.write(body)

@@ -4,7 +4,7 @@ import ast
 import re
 from typing import get_args
 
-from decamp.events.unsupported import Obstacle
+from decamp.events.unsupported import UnsupportedFeature
 from support.manual import ROOT
 
 _PARTS = ("app", "events", "executors", "policy")
@@ -18,7 +18,7 @@ _COMPOSED = {
 
 
 def reason_codes():
-    codes = {"unavailable", *get_args(Obstacle)}
+    codes = {"unavailable", *get_args(UnsupportedFeature)}
     for path in (path for part in _PARTS for path in (ROOT / part).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             for expression in _gives_a_code(node):

@@ -60,7 +60,7 @@ class Console:
     def story(self, job):
         return wait_for(lambda: self.attempt(self.client.story, "job", job, timeout=20), job)
 
-    def overhear(self, topic):
+    def on_notice(self, topic):
         """A list that gains each JSON message on a topic, from now on."""
         heard = []
 

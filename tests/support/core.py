@@ -9,29 +9,29 @@ import json
 
 from decamp.events.api import JobRequest, NodeRequest, Query, Submit
 from decamp.events.commands import (
-    NOTE,
+    SPEC_NUMBER,
     Activate,
-    Errand,
     Find,
-    Note,
+    ListImages,
+    ListJobs,
     Prepare,
     Prune,
-    Recall,
+    PutSpec,
     Release,
     Save,
     Stop,
-    Survey,
+    StoreCommand,
 )
 from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin, Owner
 from decamp.events.notices import Notice
 from decamp.events.reports import (
-    ErrandReport,
     Heartbeat,
-    Hello,
-    Holdings,
+    JobList,
+    MemberHeartbeat,
     MemberReport,
     Phase,
-    Presence,
+    Register,
+    StoreReport,
     Usage,
 )
 from decamp.events.values import as_datetime
@@ -58,8 +58,8 @@ class Bench:
         """Commands to leave in `unanswered`."""
         self.fail = lambda command: None
         """The Failure with which to answer a command."""
-        self.damage = lambda errand: {}
-        self.cannot = lambda errand: None
+        self.damage = lambda command: {}
+        self.cannot = lambda command: None
         """The Failure that keeps an errand from being done at all."""
         self.stored, self.notes = {}, {}
         self._tickets = (f"t{n}" for n in itertools.count(1))
@@ -104,12 +104,12 @@ class Bench:
         self.answer(command, seconds)
 
     def answer(self, command, seconds=0.0):
-        if isinstance(command, Errand):
+        if isinstance(command, StoreCommand):
             self._errand(command)
             return
-        if isinstance(command, Survey):
+        if isinstance(command, ListJobs):
             held = {job for job, _ in self.stored}
-            self.give(Holdings(ticket=command.ticket, store="s", jobs=held, **_sender(command)))
+            self.give(JobList(ticket=command.ticket, store="s", jobs=held, **_sender(command)))
         if not isinstance(command, Prepare | Activate | Save | Release | Stop):
             return
         failure = self.fail(command)
@@ -152,29 +152,31 @@ class Bench:
         )
         return image
 
-    def _errand(self, errand):
-        held = {number: each for (job, number), each in self.stored.items() if job == errand.job}
-        fields = {"damaged": self.damage(errand), "failure": self.cannot(errand)}
-        if isinstance(errand, Find):
+    def _errand(self, command):
+        held = {number: each for (job, number), each in self.stored.items() if job == command.job}
+        fields = {"damaged": self.damage(command), "failure": self.cannot(command)}
+        if isinstance(command, Find):
             fields["found"] = [
-                each for n in (errand.checkpoint, errand.also) for each in held.get(n, {}).values()
+                each
+                for n in (command.checkpoint, command.also)
+                for each in held.get(n, {}).values()
             ]
-        elif isinstance(errand, Recall):
+        elif isinstance(command, ListImages):
             created = dict.fromkeys(held, self.now)
             fields = {
                 "found": [each for ranks in held.values() for each in ranks.values()],
-                "spec": self.notes.get(errand.job),
+                "spec": self.notes.get(command.job),
                 "created": created,
             }
-        elif isinstance(errand, Note):
-            self.notes[errand.job] = errand.spec
-        elif isinstance(errand, Prune):
+        elif isinstance(command, PutSpec):
+            self.notes[command.job] = command.spec
+        elif isinstance(command, Prune):
             for number in held:
-                if number <= errand.through and number not in errand.keep:
-                    del self.stored[errand.job, number]
-            if NOTE not in errand.keep:
-                self.notes.pop(errand.job, None)
-        self.give(ErrandReport(job=errand.job, serial=errand.serial, **fields, **_sender(errand)))
+                if number <= command.through and number not in command.keep:
+                    del self.stored[command.job, number]
+            if SPEC_NUMBER not in command.keep:
+                self.notes.pop(command.job, None)
+        self.give(StoreReport(job=command.job, serial=command.serial, **fields, **_sender(command)))
 
     def node(self, name, gpus=0, *, chip="H100", driver="580.95", cards=None, host=(), **fields):
         cards = cards or [f"GPU-{name}-{n}" for n in range(gpus)]
@@ -187,7 +189,7 @@ class Bench:
         usual = {"boot_id": "boot", "state_id": name, "heartbeat": 1e7, "save_rate": GB}
         info = NodeInfo(name=name, host=Host(**described | dict(host)), **usual | fields)
         self.infos[name] = info
-        self.give(Hello(info=info, at=self.now))
+        self.give(Register(info=info, at=self.now))
 
     def beat(self, name, **fields):
         incarnation = self.infos[name].incarnation
@@ -199,7 +201,7 @@ class Bench:
         usage = Usage(**{"host_bytes": self.sizes[last.member.job]} | usage)
         # Sizes reach the journal only with the job's next change.
         self.core.fleet.out.records["jobs", last.member.job] = None
-        self.beat(last.node, members=[Presence(member=last.member, usage=usage)])
+        self.beat(last.node, members=[MemberHeartbeat(member=last.member, usage=usage)])
 
     def run(self, name, size=GB, warm_from=None, **fields):
         ticket = next(self._tickets)

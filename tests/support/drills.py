@@ -1,7 +1,7 @@
 """Asking a bench's node for a drill, as the engine would."""
 
 from decamp.events.commands import Drill
-from decamp.events.reports import ErrandReport
+from decamp.events.reports import StoreReport
 from support.bench import until
 
 
@@ -12,7 +12,7 @@ def ask_for_drill(node, spec, *images):
 
 def report_of(node, spec, *images):
     serial = ask_for_drill(node, spec, *images).serial
-    [report] = until(lambda: [each for each in node.said(ErrandReport) if each.serial == serial])
+    [report] = until(lambda: [each for each in node.said(StoreReport) if each.serial == serial])
     return report
 
 

@@ -160,7 +160,7 @@ class Host(ThisMachine):
 
     def pids(self):
         """Its processes, and their descendants in namespaces of their own."""
-        ours, everyone = _namespaces(self._keeper.pid), processes.census()
+        ours, everyone = _namespaces(self._keeper.pid), processes.stats()
         roots = [each.pid for each in everyone if _namespaces(each.pid) & ours]
         found = [pid for root in roots for pid in processes.family(root, everyone)]
         return [pid for pid in dict.fromkeys(found) if pid not in (self._keeper.pid, os.getpid())]

@@ -55,4 +55,4 @@ def flip_a_bit(path, at=-1):
 def fails_with(code, blame, match=None):
     with pytest.raises(ImageError, match=match) as caught:
         yield
-    assert (caught.value.failure.code, caught.value.failure.blame) == (code, blame)
+    assert (caught.value.failure.code, caught.value.failure.kind) == (code, blame)

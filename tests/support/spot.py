@@ -18,18 +18,18 @@ def public_trace(name):
 
 def spot_trace(seed, *, nodes=28, life=5900.0, burst=2.1, hours=12):
     """Like the P3 trace: whole minutes, bursts, and replacements that take their time."""
-    chance, end = random.Random(seed), hours * 3600
-    up, due, lives = {}, [60 * chance.randrange(10) for _ in range(nodes)], []
+    rng, end = random.Random(seed), hours * 3600
+    up, due, lives = {}, [60 * rng.randrange(10) for _ in range(nodes)], []
     for now in range(0, end, 60):
         for _ in range(due.count(now)):
             up[f"node{len(lives) + len(up)}"] = now
-        if chance.random() < 60 * len(up) / (life * burst):
+        if rng.random() < 60 * len(up) / (life * burst):
             size = 1
-            while chance.random() > 1 / burst:
+            while rng.random() > 1 / burst:
                 size += 1
-            for name in chance.sample(sorted(up), min(size, len(up))):
+            for name in rng.sample(sorted(up), min(size, len(up))):
                 lives.append(Life(name, up.pop(name), now, "lost"))
-                due.append(now + 60 * chance.randrange(1, 25))
+                due.append(now + 60 * rng.randrange(1, 25))
     lives += [Life(name, start, end, "survived") for name, start in up.items()]
     return Trace("events", end, lives)
 

@@ -12,11 +12,11 @@ from ruamel.yaml import YAML
 
 from decamp.events.api import JobRequest, NodeRequest, Pause, Pin, Rescan
 from decamp.events.commands import MemberCommand
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core import Core
 from decamp.rules import load_rules, parse_rules
-from decamp.simulator.faults import run_trial
-from decamp.simulator.world import Mishap, Workload, World, job_spec, node_info
+from decamp.simulator.faults import run_seed
+from decamp.simulator.world import InjectedFailure, Workload, World, job_spec, node_info
 
 _COMMAND_FIELDS = ("job", "serial", "method", "final", "hold", "checkpoint", "keep", "revoke")
 _WORKLOAD = ("size", "work", "dump", "restore", "start", "patience")
@@ -110,13 +110,15 @@ class Scenario:
 
     def fail(self, command_type, node, blame="passing"):
         """The next command of this type fails on this node."""
-        failures = [Mishap(Failure(code="injected", message="it fails", blame=Blame(blame)))]
+        failures = [
+            InjectedFailure(Failure(code="injected", message="it fails", kind=FailureKind(blame)))
+        ]
 
         def inject(command):
             matches = (command.type, command.node) == (command_type, node)
             return failures.pop() if matches and failures else None
 
-        self._world.around.mishap = inject
+        self._world.context.injected = inject
 
     def lose_journal(self):
         self._world.engine.core = Core(self._world.core.fleet.rules)
@@ -146,7 +148,7 @@ def replay(text):
 
 def of_seed(seed):
     recorder = Recorder()
-    run_trial(seed, watch=recorder)
+    run_seed(seed, watch=recorder)
     return recorder.lines
 
 

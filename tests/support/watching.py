@@ -18,7 +18,7 @@ class Listener:
     def __init__(self, nats, folder):
         self.overheard = []
         self.trouble = ""
-        self._post = publisher.Post("here", folder, overhear=self.overheard.append)
+        self._post = publisher.SourceConfig("here", folder, on_notice=self.overheard.append)
         self._address = bus.Address(nats.url, f"fleet-{bus.new_ticket()}")
         self._taken = 0
         self._watching = None

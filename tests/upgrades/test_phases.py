@@ -1,5 +1,7 @@
 """Journals that a release wrote in every phase of a move open whole, and their work goes on."""
 
+import copy
+
 import pytest
 
 from decamp.events.api import Query
@@ -12,8 +14,8 @@ from support.releases import JOURNALS
 
 
 def reopen(snapshot):
-    rows = {(table, key): row for table, key, row in snapshot["records"]}
-    return Core(parse_rules(snapshot["rules"]), records.rebuild(rows))
+    rows = {(table, key): row for table, key, row in copy.deepcopy(snapshot["records"])}
+    return Core(parse_rules(snapshot["rules"]), records.rebuild(rows, 3))
 
 
 @pytest.fixture(params=range(len(JOURNALS)))

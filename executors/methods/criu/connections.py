@@ -14,7 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.isolation.network import Network
 from decamp.executors.linux import processes, tcp
 from decamp.executors.linux.tcp import Address, End
@@ -178,4 +178,4 @@ def _socket_of(end: End, pids: Mapping[int, int]) -> socket.socket:
 
 def _failed(verb: str, error: OSError) -> Failed:
     message = f"cannot {verb} the job's TCP connections: {error.strerror}"
-    return Failed("connections_failed", message, Blame.PASSING)
+    return Failed("connections_failed", message, FailureKind.TRANSIENT)

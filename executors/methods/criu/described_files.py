@@ -5,7 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 from decamp.events.manifest import Manifest
 from decamp.events.model import Owner
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import Model
 from decamp.executors.files.index import HASHED_WHOLE, fingerprint, look
 from decamp.executors.linux import as_user
@@ -40,7 +40,7 @@ def check(manifest: Manifest, owner: Owner) -> str:
             (grown if now and file.flags == os.O_APPEND else changed).append(path)
     if changed:
         message = f"files that the job had open have changed: {', '.join(changed[:5])}"
-        raise Failed("files_changed", f"{message}; put them back", Blame.CHANGED)
+        raise Failed("files_changed", f"{message}; put them back", FailureKind.CHANGED)
     return (
         f"it goes on appending to files that have changed: {', '.join(grown[:5])}" if grown else ""
     )

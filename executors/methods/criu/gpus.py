@@ -9,15 +9,15 @@ from decamp.events.commands import Prepare
 from decamp.events.compatibility import gpu_map, refuse_dump, refuse_restore
 from decamp.events.manifest import Manifest
 from decamp.events.model import JobSpec
-from decamp.events.reports import Blame, Failure
-from decamp.events.unsupported import INSTEAD, Obstacle, obstructed
+from decamp.events.reports import Failure, FailureKind
+from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
 from decamp.executors.cuda import cuda_threads, gpu_devices, nccl
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.criu import memory
-from decamp.executors.protocol.failures import Failed, heed
-from decamp.executors.runtimes.process_tree import Job
-from decamp.executors.state.member_dir import Site
+from decamp.executors.protocol.failures import Failed, raise_if
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
 
 _OPENER_PATIENCE = 2.0
 """How long to wait for a process that is starting CUDA, or for one run of `nvidia-smi`."""
@@ -34,12 +34,12 @@ class Suspended:
 
 
 class Gpus:
-    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
-        self._job, self._order, self._site = job, order, site
+    def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
+        self._job, self._prepare, self._node_config = job, command, node_config
         self._remap: dict[str, str] = {}
         self._own_gpus_only = False
-        if order.spec.pre_stop and job.record.gpus:  # The hook will destroy what shows the ranks.
-            self._note_shared_card(nccl.find_ranks(job.pids()))
+        if command.spec.pre_stop and job.record.gpus:  # The hook will destroy what shows the ranks.
+            self._note_shared_gpu(nccl.find_ranks(job.pids()))
 
     def check(self) -> int:
         """Raise if the job must not be suspended. Return the GPU memory that it holds."""
@@ -47,16 +47,18 @@ class Gpus:
         gpus, pids = self._job.record.gpus, self._job.pids()
         by_pid = inventory.gpu_bytes_by_pid() if gpus else {}
         gpu_bytes = sum(by_pid.get(pid, 0) for pid in pids)
-        found: list[Obstacle] = ["mps"] if gpus and inventory.mps_clients() & set(pids) else []
+        found: list[UnsupportedFeature] = (
+            ["mps"] if gpus and inventory.mps_clients() & set(pids) else []
+        )
         free = min(map(inventory.host_free, (os.getpid(), *pids[:1])))
-        host = self._site.host
-        heed(refuse_dump(host, gpus, obstacles=found, gpu_bytes=gpu_bytes, host_free=free))
+        host = self._node_config.host
+        raise_if(refuse_dump(host, gpus, obstacles=found, gpu_bytes=gpu_bytes, host_free=free))
         return gpu_bytes
 
     def suspend(self) -> Suspended:
         job = self._job
-        with job.gate:
-            job.insist_on_lease()
+        with job.lock:
+            job.check_lease()
             self._await_openers()
         self._check_nccl()  # A job that is starting may have come that far meanwhile.
         mapped = {pid: memory.starts(pid) for pid in job.pids()} if job.record.gpus else {}
@@ -66,18 +68,18 @@ class Gpus:
         self._release_children()
         return Suspended(pids, staging)
 
-    def _note_shared_card(self, ranks: Sequence[nccl.Rank]) -> None:
-        if nccl.share_a_card(self._order.spec, ranks):
+    def _note_shared_gpu(self, ranks: Sequence[nccl.Rank]) -> None:
+        if nccl.share_a_gpu(self._prepare.spec, ranks):
             self._job.cuda.ranks_on_one_card = [rank.pid for rank in ranks]
 
     def _check_nccl(self) -> None:
         job = self._job
         pids = job.pids() if job.record.gpus else []
-        self._note_shared_card(ranks := nccl.find_ranks(pids))
+        self._note_shared_gpu(ranks := nccl.find_ranks(pids))
         if sharing := [pid for pid in job.cuda.ranks_on_one_card if pid in pids]:
-            heed(obstructed("nccl_shared_card", _named(sharing)))
-        if obstacle := nccl.obstacle(self._order.spec, ranks, after_hook=True):
-            heed(obstructed(obstacle, _named(rank.pid for rank in ranks)))
+            raise_if(refusal_for("nccl_shared_card", _named(sharing)))
+        if obstacle := nccl.obstacle(self._prepare.spec, ranks, after_hook=True):
+            raise_if(refusal_for(obstacle, _named(rank.pid for rank in ranks)))
 
     def _await_openers(self) -> None:
         """Raise unless the driver can suspend every process that has opened a device itself."""
@@ -109,23 +111,23 @@ class Gpus:
 
     def before_restore(self, manifest: Manifest, *, on_gpu: bool) -> None:
         """Raise if the cards have no room. It comes before the sandbox is built."""
-        job, image, host = self._job, self._order.image, self._site.host
+        job, image, host = self._job, self._prepare.image, self._node_config.host
         if image and job.record.gpus:
-            heed(refuse_restore(image, host, job.record.gpus, gpu_free=inventory.gpu_free()))
-        self._own_gpus_only = manifest.origin.own_gpus_only and not self._site.drill
+            raise_if(refuse_restore(image, host, job.record.gpus, gpu_free=inventory.gpu_free()))
+        self._own_gpus_only = manifest.origin.own_gpus_only and not self._node_config.drill
         if self._own_gpus_only:  # An engine of the first release drops this field from `image`.
-            heed(refuse_restore(manifest.image(""), host, job.record.gpus))
+            raise_if(refuse_restore(manifest.image(""), host, job.record.gpus))
             job.cuda.hidden_devices = visible_gpus.other_devices(job.record.gpus, host)
-        if on_gpu and not self._site.drill:
+        if on_gpu and not self._node_config.drill:
             self._remap = gpu_map(manifest.origin, host, job.record.gpus)
-            with job.gate:
+            with job.lock:
                 job.cuda.warm()
 
     def restored(self, pids: list[int]) -> None:
         """These are the CUDA processes that CRIU has brought back, still stopped."""
         if self._own_gpus_only:
-            visible_gpus.hide_others(self._job.record.gpus, self._site.host)
-        self._job.cuda.held = [] if self._site.drill else pids
+            visible_gpus.hide_others(self._job.record.gpus, self._node_config.host)
+        self._job.cuda.held = [] if self._node_config.drill else pids
         self._job.restored_cuda = bool(self._job.cuda.held)
 
     def resume(self) -> None:
@@ -138,12 +140,12 @@ def obstacles(spec: JobSpec, pids: Sequence[int], gpu_bytes: Mapping[int, int]) 
     found = []
     ranks = nccl.find_ranks(pids) if spec.gpus else []
     if obstacle := nccl.obstacle(spec, ranks, after_hook=False):
-        found.append(obstructed(obstacle, _named(rank.pid for rank in ranks)))
+        found.append(refusal_for(obstacle, _named(rank.pid for rank in ranks)))
     openers = _openers(pids)
     if spec.gpus:
         openers = [pid for pid in openers if not (pid in gpu_bytes or cuda_threads.of_driver(pid))]
     if lasting := [pid for pid in openers if _age(pid) > _OPENER_PATIENCE]:
-        found.append(obstructed("forked_gpu", _named(lasting)))
+        found.append(refusal_for("forked_gpu", _named(lasting)))
     return found
 
 
@@ -162,9 +164,11 @@ def _release(pid: int, *, last_try: bool) -> None:
 
 def _in_use(pids: Sequence[int], *, just_now: bool = False) -> Failed:
     """A process that has loaded CUDA may only be slow to start it."""
-    failure = obstructed("forked_gpu", _named(pids))
+    failure = refusal_for("forked_gpu", _named(pids))
     starting = just_now or all(b"/libcuda.so" in processes.read(pid, "maps") for pid in pids)
-    return Failed(failure.code, failure.message, Blame.PASSING if starting else Blame.NODE)
+    return Failed(
+        failure.code, failure.message, FailureKind.TRANSIENT if starting else FailureKind.NODE
+    )
 
 
 def _openers(pids: Iterable[int]) -> list[int]:

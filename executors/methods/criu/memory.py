@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks
 from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
@@ -86,7 +86,7 @@ class Range:
             if (done := call(self.pid, local, one, remote, one, ctypes.c_ulong(0))) <= 0:
                 cause = os.strerror(ctypes.get_errno())
                 message = f"cannot {verb} the memory of process {self.pid} at {address:#x}: {cause}"
-                raise Failed("memory_unreachable", message, Blame.PASSING)
+                raise Failed("memory_unreachable", message, FailureKind.TRANSIENT)
             address, data = address + done, data[done:]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.events.values import Model, format_size
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
@@ -35,8 +35,8 @@ from decamp.executors.methods.criu.process_state import ProcessState
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import trees
-from decamp.executors.runtimes.process_tree import Job
-from decamp.executors.state.member_dir import Site
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
 
 _WORTH_A_REMARK = 256 * 1024**2
 _SHM = ".decamp-shm"
@@ -53,40 +53,40 @@ class _Layout(Model):
     """As CRIU knows it. Empty if no process had it open."""
 
 
-class Transparent(Method):
-    def __init__(self, job: Job, order: Prepare, site: Site) -> None:
-        super().__init__(job, order, site)
-        self._gpus = Gpus(job, order, site)
-        self._files = OpenFiles(job, order, site, self._place)
-        self._processes = ProcessState(job, self._place)
+class Criu(Method):
+    def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
+        super().__init__(job, command, node_config)
+        self._gpus = Gpus(job, command, node_config)
+        self._files = OpenFiles(job, command, node_config, self._environment)
+        self._processes = ProcessState(job, self._environment)
         self._connections = Connections()
 
     def capture(self, take: Take) -> Capture:
         job = self._job
         gpu_bytes = self._gpus.check()
         preflight.before_dump(job.pids())
-        if not (self._site.criu and sandbox.ROOT.exists()):
+        if not (self._node_config.criu and sandbox.ROOT.exists()):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
         self._files.before_dump()
         with job.gpu_processes_running():
             suspended = self._gpus.suspend()
-        with job.gate:  # Not sooner: GPU work may need the network to come to rest.
+        with job.lock:  # Not sooner: GPU work may need the network to come to rest.
             job.network.down()
         job.before_dump()
         try:
-            self._dump(self._site.criu, take, suspended.staging)
+            self._dump(self._node_config.criu, take, suspended.staging)
         finally:
             self._files.after_dump()
         job.watch.lap("criu")
         of_processes = self._processes.describe()
         preflight.after_dump(job.pids())
         path_checks.confine_sockets(job.folder.spool / program.IMAGES, job.pids())
-        connections = Connections.read(job.pids(), self._address(self._order.member.rank))
+        connections = Connections.read(job.pids(), self._address(self._prepare.member.rank))
         connections.write_to(job.folder.spool)
         layout = self._describe(suspended.pids)
         of_files = self._files.describe()
-        additions, surroundings = self._place.pack()
+        additions, surroundings = self._environment.pack()
         if layout.own_shm:
             additions.append(partial(trees.add, _SHM, sandbox.SHM, None, ()))
         job.watch.lap("describe")
@@ -109,7 +109,7 @@ class Transparent(Method):
         return str(ipaddress.ip_interface(addresses[rank]).ip) if addresses else None
 
     def _dump(self, binary: str, take: Take, staging: Mapping[int, set[int]]) -> None:
-        job, version = self._job, self._site.host.criu or ""
+        job, version = self._job, self._node_config.host.criu or ""
         options = self._processes.dump_options()
 
         def divert(server: page_server.PageServer) -> None:
@@ -136,7 +136,7 @@ class Transparent(Method):
 
     def load(self, store: Store, manifest: Manifest) -> None:
         job, layout = self._job, _Layout.model_validate(manifest.layout)
-        assert self._site.criu
+        assert self._node_config.criu
         self._gpus.before_restore(manifest, on_gpu=bool(layout.cuda))
         self._files.check(manifest)
         job.watch.lap("check")
@@ -152,7 +152,9 @@ class Transparent(Method):
             stack.enter_context(self._files.provided(manifest))
             terminals = stack.enter_context(self._processes.provided(manifest, self._spec.owner))
             inherited = logs | terminals
-            program.restore(job, self._site.criu, partial(self._fill, store, manifest), inherited)
+            program.restore(
+                job, self._node_config.criu, partial(self._fill, store, manifest), inherited
+            )
             given = [processes.descriptors(os.getpid())[fd] for fd in inherited.values()]
         job.expect_frozen(restored=True)
         pids = job.by_inner_pid()
@@ -165,32 +167,32 @@ class Transparent(Method):
         xsave.check_signal_stacks(pids.values(), job.folder.data / program.IMAGES)
         shutil.rmtree(job.folder.data / program.IMAGES)
         self._gpus.restored([pids[inner] for inner in layout.cuda])
-        self._place.watch()
+        self._environment.watch()
         job.watch.lap("criu")
 
     def _lay_out(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
         """Put in place all that CRIU will look for."""
         job, owner = self._job, self._spec.owner
-        rest = trees.without(self._place.unpack(store, manifest), {_SHM})
+        rest = trees.without(self._environment.unpack(store, manifest), {_SHM})
         transfer.download(store, rest, job.folder.data, owner)
         self._connections = Connections.take_from(job.folder.data)
-        if manifest.job != self._order.member.job:
+        if manifest.job != self._prepare.member.job:
             self._connections.keep_only(())
         elif not manifest.final:  # Any peer outside the gang has seen the job go further.
             self._connections.keep_only(set(map(self._address, range(self._spec.members))))
         sandbox.open_log(self._spec).close()  # Its folder may be one that has only now arrived.
         self._make_handshake_folders()
-        self._place.build(layout.own_shm)
-        if changed := self._place.runtime.changed_files():
+        self._environment.build(layout.own_shm)
+        if changed := self._environment.runtime.changed_files():
             message = f"its root file system has changed: {', '.join(changed[:5])}"
-            raise Failed("files_changed", message, Blame.CHANGED)
+            raise Failed("files_changed", message, FailureKind.CHANGED)
         if layout.own_shm:
             trees.Tree(store, manifest, _SHM).download(sandbox.SHM, owner)
-        here = self._address(self._order.member.rank) or self._site.address
+        here = self._address(self._prepare.member.rank) or self._node_config.address
         with job.network.entered():
             moved = sockets.readdress(job.folder.data / program.IMAGES, here)
             sockets.free_ports(job.folder.data / program.IMAGES)
-        self._place.remark(", ".join(moved[:5]))
+        self._environment.remark(", ".join(moved[:5]))
         sockets.rename_cudas(job.folder.data / program.IMAGES)
 
     def _replace_log(self, layout: _Layout, stack: contextlib.ExitStack) -> dict[str, int]:
@@ -203,7 +205,7 @@ class Transparent(Method):
     def _fill(self, store: Store, manifest: Manifest) -> None:
         job = self._job
         job.watch.lap("criu")
-        self._place.runtime.restored()
+        self._environment.runtime.restored()
         pids, sinks = job.by_inner_pid(), {}
         rseq_areas = cache(partial(rseq.areas, job.folder.data / program.IMAGES))
         for stream in manifest.streams:
@@ -218,8 +220,8 @@ class Transparent(Method):
 
     def activate(self) -> None:
         job = self._job
-        with job.gate:
+        with job.lock:
             self._connections.revive(job.by_inner_pid(), job.network)
-            self._place.keep()
+            self._environment.keep()
             self._gpus.resume()
         job.watch.lap("resume")

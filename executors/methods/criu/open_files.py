@@ -25,9 +25,9 @@ from decamp.executors.methods.criu import (
     program,
     protobuf,
 )
-from decamp.executors.runtimes.environment import Place
-from decamp.executors.runtimes.process_tree import Job
-from decamp.executors.state.member_dir import Site
+from decamp.executors.runtimes.environment import Environment
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
 
 _FILE = 3
 _NAME, _SIZE = 6, 8
@@ -38,15 +38,22 @@ class _Layout(Model):
 
 
 class OpenFiles:
-    def __init__(self, job: Job, order: Prepare, site: Site, place: Place) -> None:
-        self._job, self._owner, self._site, self._place = job, order.spec.owner, site, place
+    def __init__(
+        self, job: ProcessTree, command: Prepare, node_config: NodeConfig, place: Environment
+    ) -> None:
+        self._job, self._owner, self._node_config, self._environment = (
+            job,
+            command.spec.owner,
+            node_config,
+            place,
+        )
         self._links: dict[str, str] = {}
         self._copies: dict[str, Path] = {}
         """By the host's path that each stands in for, relative to the handshake folder."""
 
     def before_dump(self) -> None:
         """While the job still runs."""
-        self._place.files.prepare_save(self._job.pids())
+        self._environment.files.prepare_save(self._job.pids())
 
     def after_dump(self) -> None:
         """Also after one that failed."""
@@ -65,11 +72,11 @@ class OpenFiles:
         return _Layout(links=self._links).model_dump()
 
     def check(self, manifest: Manifest) -> None:
-        self._place.remark(described_files.check(manifest, self._owner))
+        self._environment.remark(described_files.check(manifest, self._owner))
 
     def amend(self, manifest: Manifest) -> None:
         """Change CRIU's record of the files, once the sandbox is built."""
-        plan = self._place.files.plan
+        plan = self._environment.files.plan
         if plan.private:
             self._fetch_copies(manifest)
         if plan.private or plan.as_found:
@@ -89,16 +96,16 @@ class OpenFiles:
 
     def _fetch_copies(self, manifest: Manifest) -> None:
         """Each keeps its name, by which programs find a library among their mappings."""
-        site, folder, private = (
-            self._site,
+        node_config, folder, private = (
+            self._node_config,
             self._job.folder.handshake,
-            self._place.files.plan.private,
+            self._environment.files.plan.private,
         )
         for entry in private:
             self._copies[entry.path] = Path(deleted_files.new_folder(), Path(entry.path).name)
             (folder / self._copies[entry.path].parent).mkdir()
         files = {str(folder / self._copies[each.path]): each for each in private}
-        contents.download(open_store(site.store, site.access), manifest, files, None)
+        contents.download(open_store(node_config.store, node_config.access), manifest, files, None)
         for path, entry in files.items():
             Path(path).chmod(entry.mode & 0o777)
             os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
@@ -112,6 +119,6 @@ class OpenFiles:
         if copy := self._copies.get(path or ""):
             inside = deleted_files.HANDSHAKE / copy
             return protobuf.replace(entry, _FILE, protobuf.replace(record, _NAME, bytes(inside)))
-        if path in self._place.files.plan.as_found:
+        if path in self._environment.files.plan.as_found:
             return protobuf.replace(entry, _FILE, protobuf.without(record, _SIZE))
         return entry

@@ -34,7 +34,7 @@ _FIRST_PAGES_ID = 0x10000  # As in CRIU's own server: clear of those that the du
 _PIPE_SIZE = 1024**2
 
 
-class _Sieve:
+class _PageFilter:
     def __init__(self, socket: int, dropped: dict[int, Ranges]) -> None:
         self._socket = socket
         self._dropped = dropped
@@ -113,7 +113,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[2])
     os.umask(0o077)
     try:
-        _Sieve(int(sys.argv[1]), marshal.load(sys.stdin.buffer)).run()
+        _PageFilter(int(sys.argv[1]), marshal.load(sys.stdin.buffer)).run()
     except (EOFError, ConnectionError):
         pass  # CRIU has given up, and its log says why.
     except OSError as error:

@@ -20,7 +20,7 @@ from decamp.executors.methods.criu.memory import Range
 VERSIONS = ("4.2",)
 """Of CRIU. The protocol has no version of its own, and has changed before."""
 
-_SIEVE = (sys.executable, "-I", "-S", str(Path(page_filter.__file__).absolute()))
+_PAGE_FILTER = (sys.executable, "-I", "-S", str(Path(page_filter.__file__).absolute()))
 _SUCCESS = bytes(4)
 _BUFFER = 16 * 1024**2
 _SO_SNDBUFFORCE = 32
@@ -41,14 +41,14 @@ class PageServer:
         self._socket, self.far_end = socket.socketpair()
         with contextlib.suppress(PermissionError):
             self.far_end.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _BUFFER)
-        self._sieve = subprocess.Popen(
-            [*_SIEVE, str(self._socket.fileno()), folder],
+        self._filter = subprocess.Popen(
+            [*_PAGE_FILTER, str(self._socket.fileno()), folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=[self._socket.fileno()],
             preexec_fn=processes.die_with_parent,
         )
-        processes.favour(self._sieve.pid)
+        processes.renice(self._filter.pid)
 
     def await_freeze(self) -> None:
         """CRIU's first message comes when it holds every process."""
@@ -64,17 +64,17 @@ class PageServer:
         by_process: dict[int, page_filter.Ranges] = {}
         for each in dropped:
             by_process.setdefault(each.inner_pid, []).append((each.start, each.end))
-        assert self._sieve.stdin
-        with self._sieve.stdin as orders:
-            orders.write(marshal.dumps(by_process))
+        assert self._filter.stdin
+        with self._filter.stdin as commands:
+            commands.write(marshal.dumps(by_process))
 
     def check(self) -> None:
         """Raise if the dump has failed."""
-        if (status := self._sieve.poll()) is None:
+        if (status := self._filter.poll()) is None:
             return
         if status:
-            assert self._sieve.stdout
-            number = int(self._sieve.stdout.read() or errno.EIO)
+            assert self._filter.stdout
+            number = int(self._filter.stdout.read() or errno.EIO)
             raise OSError(number, f"CRIU's pages could not be written: {os.strerror(number)}")
         # CRIU says goodbye after a failure too, but then has written no inventory.
         if not (self._folder / "inventory.img").exists():
@@ -82,7 +82,7 @@ class PageServer:
 
     def finish(self) -> None:
         """Let CRIU complete its image and let go."""
-        self._sieve.wait()
+        self._filter.wait()
         self.check()
         self._socket.sendall(_SUCCESS)
 
@@ -91,8 +91,8 @@ class PageServer:
 
         A broken pipe would kill CRIU while its code is in the job, and that would kill the job.
         """
-        with self._sieve:
-            self._sieve.kill()
+        with self._filter:
+            self._filter.kill()
         self._socket.shutdown(socket.SHUT_WR)
         with self._socket, contextlib.suppress(ConnectionError):
             while self._socket.recv(1024**2):

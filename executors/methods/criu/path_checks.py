@@ -16,7 +16,7 @@ from pathlib import Path
 
 from decamp.events.manifest import escape
 from decamp.events.model import Owner
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import as_user, processes, tcp
 from decamp.executors.linux.descriptors import opened
@@ -177,7 +177,9 @@ def _refuse_taken(path: Path, owner: Owner) -> None:
         # Of this kind, it sends nothing and is never accepted.
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
             if probe.connect_ex(f"/proc/self/fd/{found}") != errno.ECONNREFUSED:
-                raise Failed("restore_failed", f"{listens} another process does", Blame.PASSING)
+                raise Failed(
+                    "restore_failed", f"{listens} another process does", FailureKind.TRANSIENT
+                )
 
 
 def _records(images: Path, kind: int) -> Iterator[bytes]:

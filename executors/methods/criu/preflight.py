@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from decamp.events.manifest import escape
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import processes
 from decamp.executors.methods.criu import unsupported
-from decamp.executors.protocol.failures import Failed, heed
+from decamp.executors.protocol.failures import Failed, raise_if
 
 _DELETED = " (deleted)"
 _INSTANT = 0.1
@@ -38,7 +38,7 @@ def before_dump(pids: Sequence[int]) -> None:
     found = unsupported.find(pids)
     while found:
         if time.monotonic() > give_up:
-            heed(found[0].failure())
+            raise_if(found[0].failure())
         time.sleep(_INSTANT / 5)
         found = unsupported.find(pids)
 
@@ -46,7 +46,7 @@ def before_dump(pids: Sequence[int]) -> None:
 def after_dump(pids: Sequence[int]) -> None:
     """Raise if the job had just opened something that CRIU saves, but cannot restore."""
     for finding in unsupported.of_proc_files({pid: processes.descriptors(pid) for pid in pids}):
-        heed(finding.failure().model_copy(update={"blame": Blame.PASSING}))
+        raise_if(finding.failure().model_copy(update={"kind": FailureKind.TRANSIENT}))
 
 
 def _one_of_each(findings: Iterable[unsupported.Finding]) -> list[unsupported.Finding]:

@@ -14,8 +14,8 @@ from decamp.events.values import Model
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import init, processes, tcp
 from decamp.executors.methods.criu import cores, external, program, sqlite, waits
-from decamp.executors.runtimes.environment import Place
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.environment import Environment
+from decamp.executors.runtimes.process_tree import ProcessTree
 
 _QUEUES = sandbox.HOME / "queues"
 _NOTIFIERS = ("inotify", "fanotify")
@@ -33,8 +33,8 @@ class _Layout(Model):
 
 
 class ProcessState:
-    def __init__(self, job: Job, place: Place) -> None:
-        self._job, self._place = job, place
+    def __init__(self, job: ProcessTree, place: Environment) -> None:
+        self._job, self._environment = job, place
         self._terminals: list[str] = []
 
     def dump_options(self) -> program.Options:
@@ -77,20 +77,24 @@ class ProcessState:
         job.stopped = {pid for inner, pid in by_inner_pid.items() if inner in layout.stopped}
         _return_pipes(pids)
         if not job.affinity.restore(pids, {int(it): on for it, on in layout.affinity.items()}):
-            self._place.remark("it was pinned to cores that it cannot have here, and runs on any")
+            self._environment.remark(
+                "it was pinned to cores that it cannot have here, and runs on any"
+            )
         self._resume_waits(job.folder.data / program.IMAGES, pids)
         for database in layout.databases:
             if not sqlite.update(pid := by_inner_pid[database.pid], database):
                 path = sandbox.outside(processes.descriptors(pid)[database.descriptors[0]])
-                self._place.remark(f"SQLite may refuse to write to {path} until it is reopened")
+                self._environment.remark(
+                    f"SQLite may refuse to write to {path} until it is reopened"
+                )
         for loss in layout.losses:
-            self._place.remark(loss)
+            self._environment.remark(loss)
 
     def _resume_waits(self, images: Path, pids: Sequence[int]) -> None:
-        with self._job.gate:  # Meanwhile nobody may wait for the init, or kill it.
+        with self._job.lock:  # Meanwhile nobody may wait for the init, or kill it.
             surprised = waits.resume(images, pids)
         if surprised:
-            self._place.remark(f"a wait in {_names(surprised)} was interrupted (EINTR)")
+            self._environment.remark(f"a wait in {_names(surprised)} was interrupted (EINTR)")
 
     def _losses(self, pids: Sequence[int]) -> Iterator[str]:
         if not self._job.was_restored:  # It is true of every restore, so it is said once.

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.executors.isolation import sandbox, symlinks
 from decamp.executors.isolation.launch import INIT_ENV
 from decamp.executors.linux import processes
 from decamp.executors.methods.criu import rpc, sockets
 from decamp.executors.methods.criu.page_server import PageServer
 from decamp.executors.protocol.failures import Failed, state_full
-from decamp.executors.runtimes.process_tree import Job
+from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import replace
 
 IMAGES = "criu"
@@ -59,7 +59,10 @@ class Options:
 
 
 def dump(
-    job: Job, program: str, options: Options, meanwhile: Callable[[PageServer], None] | None = None
+    job: ProcessTree,
+    program: str,
+    options: Options,
+    meanwhile: Callable[[PageServer], None] | None = None,
 ) -> None:
     """Write the job's image, and leave it stopped.
 
@@ -76,7 +79,7 @@ def dump(
     with server.far_end:
         fd = server.far_end.fileno()
         criu = _start(job, "dump", [*command, "--page-server", f"--ps-socket={fd}"], fd)
-    processes.favour(criu.pid)
+    processes.renice(criu.pid)
     try:
         # CRIU has then given up, or fails for want of our answer, and its log says why.
         with contextlib.suppress(EOFError, ConnectionError):
@@ -90,7 +93,7 @@ def dump(
 
 
 def restore(
-    job: Job, program: str, meanwhile: Callable[[], None], instead: Mapping[str, int]
+    job: ProcessTree, program: str, meanwhile: Callable[[], None], instead: Mapping[str, int]
 ) -> None:
     """Bring the processes back, stopped. The caller, a subreaper, becomes their init's parent.
 
@@ -109,13 +112,13 @@ def restore(
     _finish(job, "restore", criu)
 
 
-def _take_steps(job: Job, steps: rpc.Restore, meanwhile: Callable[[], None]) -> None:
+def _take_steps(job: ProcessTree, steps: rpc.Restore, meanwhile: Callable[[], None]) -> None:
     """CRIU uses the job's paths from its first namespace to its last clean-up."""
     if not steps.run_until(rpc.NAMESPACES_MADE):
         return
     try:
         replace(job.folder.init, processes.read(steps.init, "stat"))
-        with job.gate:
+        with job.lock:
             sandbox.mount_proc(steps.init)
         with _without_links(job, steps):
             if not steps.run_until(rpc.MEMORY_MAPPED):
@@ -131,7 +134,7 @@ def _take_steps(job: Job, steps: rpc.Restore, meanwhile: Callable[[], None]) -> 
 
 
 @contextlib.contextmanager
-def _without_links(job: Job, steps: rpc.Restore) -> Iterator[None]:
+def _without_links(job: ProcessTree, steps: rpc.Restore) -> Iterator[None]:
     with symlinks.not_followed():
         yield
         while steps.cut_short and (pids := job.pids()):  # They would go on opening files.
@@ -139,7 +142,7 @@ def _without_links(job: Job, steps: rpc.Restore) -> Iterator[None]:
             time.sleep(0.005)
 
 
-def _dumper(program: str, job: Job) -> list[str]:
+def _dumper(program: str, job: ProcessTree) -> list[str]:
     command, status = [program, "dump"], processes.status(job.init or 0)
     user, group = (int(status.get(name, "0").split()[0]) for name in ("Uid", "Gid"))
     if user and not processes.may_read_all_limits():
@@ -151,28 +154,30 @@ def _dumper(program: str, job: Job) -> list[str]:
     return command
 
 
-def _start(job: Job, verb: str, command: Sequence[str], *inherited: int) -> subprocess.Popen[bytes]:
+def _start(
+    job: ProcessTree, verb: str, command: Sequence[str], *inherited: int
+) -> subprocess.Popen[bytes]:
     # CRIU's CUDA plugin hides failed restores and cannot remap cards, so it is shown no plugins.
     no_plugins = sandbox.HOME / "no-plugins"
     no_plugins.mkdir(exist_ok=True)
     places = (f"--work-dir={sandbox.HOME}", f"--libdir={no_plugins}", f"--log-file={verb}.log")
-    with job.gate, job.network.entered():
-        job.tracer = subprocess.Popen(
+    with job.lock, job.network.entered():
+        job.criu_process = subprocess.Popen(
             [*command, *places, *_BOTH_WAYS],
             stdin=subprocess.DEVNULL,
             env=INIT_ENV | {"PATH": os.environ.get("PATH", os.defpath)},
             pass_fds=inherited,
             preexec_fn=processes.die_with_parent,
         )
-        return job.tracer
+        return job.criu_process
 
 
-def _finish(job: Job, verb: str, criu: subprocess.Popen[bytes]) -> None:
+def _finish(job: ProcessTree, verb: str, criu: subprocess.Popen[bytes]) -> None:
     if criu.wait():  # It logs errors that it then gets past, so only its status counts.
         raise _failure(verb, criu.returncode, sandbox.HOME / f"{verb}.log", job)
 
 
-def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
+def _failure(verb: str, status: int, log: Path, job: ProcessTree) -> Failed:
     folder = job.folder
     text = log.read_text(errors="replace") if log.exists() else ""
     if "No space left on device" in text:
@@ -188,11 +193,11 @@ def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
         return Failed("paths_redirected", message)
     if _CHANGED.search(cause):
         message = f"a file that the job had open has changed: {cause}"
-        return Failed("files_changed", message, Blame.CHANGED)
+        return Failed("files_changed", message, FailureKind.CHANGED)
     if busy := _PORT_BUSY.search(cause):
         port = sockets.ports(folder.data / IMAGES).get(int(busy[1]))
         message = f"the job listens on port {port}, which another program uses here; end that one"
-        return Failed("port_busy", message, Blame.PASSING)
+        return Failed("port_busy", message, FailureKind.TRANSIENT)
     if waiting := _UNACCEPTED.search(cause):
         target = f"socket:[{int(waiting[1], 16)}]"
         holders = (pid for pid in job.pids() if target in processes.open_files(pid))
@@ -201,6 +206,6 @@ def _failure(verb: str, status: int, log: Path, job: Job) -> Failed:
             f"{next(names, 'a process')} has sent data on a Unix socket that its server has not "
             "yet accepted, which CRIU cannot save; a save succeeds once the server has"
         )
-        return Failed("dump_failed", message, Blame.PASSING)
-    blame = Blame.PASSING if _NEW_CONNECTION in cause else Blame.NODE
-    return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", blame)
+        return Failed("dump_failed", message, FailureKind.TRANSIENT)
+    kind = FailureKind.TRANSIENT if _NEW_CONNECTION in cause else FailureKind.NODE
+    return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", kind)

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from decamp.events.reports import Failure
-from decamp.events.unsupported import INSTEAD, Obstacle, obstructed
+from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import processes, tcp
 
-_NAMED: dict[str, Obstacle] = {
+_NAMED: dict[str, UnsupportedFeature] = {
     "anon_inode:[io_uring]": "io_uring",
     "/dev/infiniband/": "rdma",
     "/dev/gdrdrv": "rdma",
@@ -90,8 +90,8 @@ def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
             continue
         if status["State"].startswith("Z") and status["Threads"] != "1":
             yield _trait(pid, "has ended its main thread", "have that thread wait for the others")
-        if (tracer := int(status["TracerPid"])) and not _is_ours(tracer, pids):
-            name = processes.status(tracer).get("Name", "a debugger")
+        if (criu_process := int(status["TracerPid"])) and not _is_ours(criu_process, pids):
+            name = processes.status(criu_process).get("Name", "a debugger")
             yield _trait(pid, f"is traced by {name}", "detach the debugger or tracer")
         if own := [kind for kind, it in _namespaces(pid).items() if it != home.get(kind, it)]:
             remedy = "run it without `unshare` or a sandbox of its own"
@@ -149,7 +149,7 @@ def _of_mappings(pid: int) -> Iterator[Finding]:
 def _named(pid: int, path: str) -> Finding | None:
     for prefix, obstacle in _NAMED.items():
         if path.startswith(prefix):
-            return Finding(pid, obstacle, f": {obstructed(obstacle).message}")
+            return Finding(pid, obstacle, f": {refusal_for(obstacle).message}")
     return None
 
 
@@ -185,12 +185,12 @@ def _trait(pid: int, what: str, remedy: str) -> Finding:
     return Finding(pid, code="unsupported_process", message=message)
 
 
-def _is_ours(tracer: int, pids: Sequence[int]) -> bool:
+def _is_ours(criu_process: int, pids: Sequence[int]) -> bool:
     """The shim and its helpers trace a job while they save it."""
-    init, process = processes.look(pids[0]), processes.look(tracer)
+    init, process = processes.look(pids[0]), processes.look(criu_process)
     if not (init and process):
         return True
-    thread_of = int(processes.status(tracer).get("Tgid", tracer))
+    thread_of = int(processes.status(criu_process).get("Tgid", criu_process))
     return thread_of not in pids and init.parent in (thread_of, process.parent)
 
 

@@ -5,13 +5,13 @@ They are asked for by hand, by `proof` and by `move_checks`. The result stays on
 
 from typing import TypeVar
 
-from decamp.events.reports import Blame, ErrandReport, Failure
+from decamp.events.reports import Failure, FailureKind, StoreReport
 from decamp.events.values import format_duration
 from decamp.policy.core.checkpoints import estimates
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.scheduler.request import Search, Wish
-from decamp.policy.core.state import Checkpoint, Chore, DrillResult, Intent, Job, Waiter
+from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
+from decamp.policy.core.state import Checkpoint, DrillResult, Intent, Job, StoreTask, Waiter
 from decamp.policy.core.state.fleet import Fleet, Refused
 
 _SHORTEST_TIMEOUT = 120.0
@@ -26,14 +26,14 @@ def begin(fleet: Fleet, job: Job, ticket: str, to: str | None) -> None:
     """Drill the newest checkpoint, for someone who waits to hear."""
     if not job.good_checkpoints:
         raise Refused(f"{job.name} has no good checkpoint to drill; `decamp checkpoint` takes one")
-    checkpoint, found = job.good_checkpoints[0], Search()
+    checkpoint, found = job.good_checkpoints[0], PlacementResult()
     names = [fleet.find_node(to).name] if to else fleet.index.reaching[checkpoint.store]
     node = next((name for name in names if can_drill(fleet, job, checkpoint, name, found)), None)
     if node is None:
         why = found.summary if found.refusals else "none that reaches its store is in touch"
         raise Refused(f"no node can restore checkpoint {checkpoint.number} of {job.name}: {why}")
     serial = job.next_serial()
-    job.chores[serial] = Chore("drill", checkpoint.store, (checkpoint.number,), node)
+    job.chores[serial] = StoreTask("drill", checkpoint.store, (checkpoint.number,), node)
     fleet.say(job, "drill", f"drilling checkpoint {checkpoint.number} on {node}", cause="manual")
     outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", errand=serial))])
 
@@ -42,7 +42,7 @@ def start(
     fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, cause: str, rank: int | None = None
 ) -> None:
     """Begin a drill that nobody asked for. It has a timeout, since nobody would interrupt it."""
-    chore = Chore("drill", checkpoint.store, (checkpoint.number,), node, cause, rank)
+    chore = StoreTask("drill", checkpoint.store, (checkpoint.number,), node, cause, rank)
     size = sum(image.size for image in checkpoint.images_of(rank))
     seconds = _SHORTEST_TIMEOUT + 5 * size / estimates.save_rate(fleet, fleet.nodes[node])
     # A node runs its drills one after another.
@@ -54,13 +54,15 @@ def start(
     fleet.touch(job)
 
 
-def can_drill(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, found: Search) -> bool:
+def can_drill(
+    fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, found: PlacementResult
+) -> bool:
     """The node must be able to restore the images, but needs no free card."""
-    wish = Wish(job, Intent("recover", "manual"), checkpoint.images, patient=True)
+    wish = PlacementRequest(job, Intent("recover", "manual"), checkpoint.images, patient=True)
     return all(placement.fits(fleet, wish, node, image, found) for image in checkpoint.images)
 
 
-def under_way(job: Job) -> list[Chore]:
+def under_way(job: Job) -> list[StoreTask]:
     return [chore for chore in job.chores.values() if chore.kind == "drill"]
 
 
@@ -80,20 +82,20 @@ def call_off(fleet: Fleet, job: Job) -> None:
                 fleet.wake(job, chore.since + chore.timeout)
             continue
         del job.chores[serial]
-        failure = Failure(code="drill_unanswered", message=why, blame=Blame.PASSING)
+        failure = Failure(code="drill_unanswered", message=why, kind=FailureKind.TRANSIENT)
         _conclude(fleet, job, serial, chore, failure, f"the drill was given up: {why}")
 
 
-def observe(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> None:
+def observe(fleet: Fleet, job: Job, chore: StoreTask, report: StoreReport) -> None:
     checkpoint = _checkpoint(job, chore)
     failure = report.damaged.get(checkpoint.number)
-    if failure and failure.blame is Blame.IMAGE:
+    if failure and failure.kind is FailureKind.IMAGE:
         checkpoint.fault = failure.message
         verdict = f"is damaged: {failure.message}"
     elif failure:
         verdict = f"did not restore on {report.node}: {failure.message}"
     elif report.failure:
-        failure = report.failure.model_copy(update={"blame": Blame.PASSING})
+        failure = report.failure.model_copy(update={"kind": FailureKind.TRANSIENT})
         verdict = f"could not be tried on {report.node}: {failure.message}"
     elif checkpoint.method == "criu":
         verdict = f"restored on {report.node}, isolated and without a GPU, and was discarded"
@@ -126,7 +128,7 @@ def record(
     proof.tries += 1
     if not result.conclusive:
         proof.reason = message if proof.state == "untested" else proof.reason
-    elif failure.blame is Blame.IMAGE:
+    elif failure.kind is FailureKind.IMAGE:
         proof.state, proof.reason, proof.elsewhere = "untested", message, False
     else:
         _remember(job, proof.failed_on, node, failure)
@@ -135,7 +137,7 @@ def record(
 
 
 def _conclude(
-    fleet: Fleet, job: Job, serial: int, chore: Chore, failure: Failure | None, message: str
+    fleet: Fleet, job: Job, serial: int, chore: StoreTask, failure: Failure | None, message: str
 ) -> None:
     record(fleet, job, _checkpoint(job, chore), chore.node or "", failure, message)
     fleet.say(job, "drilled", message, cause=chore.cause)
@@ -143,7 +145,7 @@ def _conclude(
     fleet.touch(job)
 
 
-def _checkpoint(job: Job, chore: Chore) -> Checkpoint:
+def _checkpoint(job: Job, chore: StoreTask) -> Checkpoint:
     return next(each for each in job.checkpoints if each.number in chore.numbers)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from decamp.events.compatibility import refuse_dump
 from decamp.events.model import JobSpec, Method
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core.state import Intent, Job, Run
 from decamp.policy.core.state.fleet import Fleet
 
@@ -27,7 +27,7 @@ def choose(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Choice | Failure
     for rank, member in enumerate(run.members):
         if member.gone:
             message = f"rank {rank} has ended, so no checkpoint could hold the whole gang"
-            return Failure(code="member_gone", message=message, blame=Blame.PASSING)
+            return Failure(code="member_gone", message=message, kind=FailureKind.TRANSIENT)
     return _first_usable(fleet, job, run, intent, run.failed_methods)
 
 

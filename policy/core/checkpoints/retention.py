@@ -1,9 +1,9 @@
 """Which checkpoints are kept, and when a finished job is forgotten."""
 
-from decamp.events.commands import NOTE
+from decamp.events.commands import SPEC_NUMBER
 from decamp.policy.core.runs import transitions
 from decamp.policy.core.scheduler import replicas
-from decamp.policy.core.state import Chore, Job, Step
+from decamp.policy.core.state import Job, Step, StoreTask
 from decamp.policy.core.state.fleet import Fleet
 
 _REMEMBER_AT_LEAST = 3600.0
@@ -59,7 +59,9 @@ def sweep(fleet: Fleet, job: Job, store: str) -> None:
         *(each.number for each in job.checkpoints),
         *(transitions.unanswered(job.run) if job.run else ()),
         *(number for each in finds for number in each.numbers),
-        *([NOTE] if job.noted == store or not job.state.ended else ()),  # It may yet be written.
+        *(
+            [SPEC_NUMBER] if job.noted == store or not job.state.ended else ()
+        ),  # It may yet be written.
     )
     job.chores = {
         serial: chore
@@ -67,7 +69,7 @@ def sweep(fleet: Fleet, job: Job, store: str) -> None:
         if (chore.kind, chore.store) != ("prune", store)
     }
     leases = _ended_leases(job, store) if job.state.ended else ()
-    job.chores[job.next_serial()] = Chore("prune", store, keep, leases=leases)
+    job.chores[job.next_serial()] = StoreTask("prune", store, keep, leases=leases)
     fleet.out.records["jobs", job.uid] = None
     fleet.owing[job.uid] = None
 
@@ -103,7 +105,7 @@ def _ended_leases(job: Job, store: str) -> tuple[str, ...]:
 def _keep_note(fleet: Fleet, job: Job, over: bool) -> None:
     """A spec lies in the store while the job has images worth coming back from, and no longer."""
     store = job.checkpoints[-1].store if job.checkpoints else None
-    if job.run and job.run.last_resort is not None:
+    if job.run and job.run.offline_checkpoint is not None:
         store = fleet.nodes[job.run.node].info.host.store
     if over and job.noted:
         store, job.noted = job.noted, None
@@ -111,7 +113,7 @@ def _keep_note(fleet: Fleet, job: Job, over: bool) -> None:
         sweep(fleet, job, store)
     elif not over and store and store != job.noted:
         job.noted = store
-        job.chores[job.next_serial()] = Chore("note", store, ())
+        job.chores[job.next_serial()] = StoreTask("note", store, ())
         fleet.out.records["jobs", job.uid] = None
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from decamp.events.commands import Introduce
-from decamp.events.reports import Heartbeat, Hello
-from decamp.events.unsupported import obstructed
+from decamp.events.commands import Reregister
+from decamp.events.reports import Heartbeat, Register
+from decamp.events.unsupported import refusal_for
 from decamp.events.values import format_duration
 from decamp.policy.core.intents import offline_saves
 from decamp.policy.core.nodes import conditions, liveness
@@ -13,7 +13,7 @@ from decamp.policy.core.runs import lifecycle
 from decamp.policy.core.scheduler import allocations
 from decamp.policy.core.scheduler.request import NAMED_UP_TO
 from decamp.policy.core.state import Condition, Node, Rate, Step
-from decamp.policy.core.state.fleet import Fleet, Pulse
+from decamp.policy.core.state.fleet import Fleet, NodeLiveness
 from decamp.rules import EventFacts
 
 RIVAL = (
@@ -28,12 +28,12 @@ _FORGET_SILENT = 24 * 3600.0
 _NOTICEABLE_BYTES = 256 * 2**20
 
 
-def hello(fleet: Fleet, message: Hello) -> None:
+def hello(fleet: Fleet, message: Register) -> None:
     info = message.info
     node = fleet.nodes.get(info.name)
     if node is None:
         node = fleet.nodes[info.name] = Node(info, message.at)
-        fleet.pulses[info.name] = Pulse(fleet.now)
+        fleet.pulses[info.name] = NodeLiveness(fleet.now)
         fleet.say(node, "joined", "joined the fleet")
         _let_leavers_return(fleet, node)
     elif info.incarnation != node.info.incarnation:
@@ -68,7 +68,7 @@ def heartbeat(fleet: Fleet, beat: Heartbeat) -> None:
         if node:
             fleet.pulses[node.name].other = beat.incarnation
         if node is None or beat.incarnation not in node.former or node.absent:
-            fleet.out.commands.append(Introduce(node=beat.node))
+            fleet.out.commands.append(Reregister(node=beat.node))
         return
     _hear(fleet, node)
     pulse = fleet.pulses[node.name]
@@ -152,14 +152,14 @@ def review(fleet: Fleet, node: Node) -> None:
     _reindex(fleet, node)
 
 
-def _note_refusals(fleet: Fleet, pulse: Pulse, beat: Heartbeat) -> None:
+def _note_refusals(fleet: Fleet, pulse: NodeLiveness, beat: Heartbeat) -> None:
     before, pulse.refusals, pulse.warnings = pulse.refusals, {}, {}
-    for presence in beat.members:
-        who, usage = presence.member, presence.usage
+    for member_beat in beat.members:
+        who, usage = member_beat.member, member_beat.usage
         key, job = (who.job, who.epoch), fleet.jobs.get(who.job)
         if not (job and job.run and job.run.epoch == who.epoch):
             continue
-        refusals = usage.refusals or tuple(map(obstructed, usage.obstacles))
+        refusals = usage.refusals or tuple(map(refusal_for, usage.refusal_codes))
         if job.run.step is not Step.RUNNING:  # A save or a restore changes what processes hold.
             refusals = before.get(key, ())
         if refusals:
@@ -174,13 +174,13 @@ def _note_refusals(fleet: Fleet, pulse: Pulse, beat: Heartbeat) -> None:
             fleet.touch(job)
 
 
-def _from_the_past(fleet: Fleet, node: Node, message: Hello) -> bool:
+def _from_the_past(fleet: Fleet, node: Node, message: Register) -> bool:
     """Whether a hello is from an earlier boot. Clocks get set back, so heartbeats outrank them."""
     earlier = message.info.incarnation in node.former or message.at < node.hello_at
     return earlier and not _beats_instead(fleet, node, message)
 
 
-def _is_news(fleet: Fleet, node: Node, message: Hello) -> bool:
+def _is_news(fleet: Fleet, node: Node, message: Register) -> bool:
     """Whether, by our own clock, it was written since the node was last heard.
 
     Two boots' clocks may differ by any amount, so their hellos alone do not say which came later.
@@ -188,11 +188,11 @@ def _is_news(fleet: Fleet, node: Node, message: Hello) -> bool:
     return fleet.pulses[node.name].heard <= message.at <= fleet.now + node.info.heartbeat
 
 
-def _beats_instead(fleet: Fleet, node: Node, message: Hello) -> bool:
+def _beats_instead(fleet: Fleet, node: Node, message: Register) -> bool:
     return node.absent and fleet.pulses[node.name].other == message.info.incarnation
 
 
-def _succeed(fleet: Fleet, node: Node, message: Hello) -> bool:
+def _succeed(fleet: Fleet, node: Node, message: Register) -> bool:
     """Whether another executor may have the name. Two at once would run each job twice."""
     info, pulse = message.info, fleet.pulses[node.name]
     rebooted = info.boot_id != node.info.boot_id
@@ -279,7 +279,7 @@ def _forget(fleet: Fleet, node: Node) -> None:
     fleet.index.remove_node(node.info)
     node.conditions.clear()
     liveness.note(fleet, node)
-    fleet.faulty_cards.pop(node.name, None)
+    fleet.faulty_gpus.pop(node.name, None)
     fleet.timers.cancel(("node", node.name))
     del fleet.nodes[node.name], fleet.pulses[node.name]
     fleet.out.records["nodes", node.name] = None
@@ -300,9 +300,9 @@ def _reindex(fleet: Fleet, node: Node) -> None:
                 fleet.touch(job)
 
     faulty = [each.gpu for each in node.conditions.values() if each.gpu and each.runs is None]
-    mended = fleet.faulty_cards.pop(name, []) != faulty
+    mended = fleet.faulty_gpus.pop(name, []) != faulty
     if faulty:
-        fleet.faulty_cards[name] = faulty
+        fleet.faulty_gpus[name] = faulty
     if conditions.closed(fleet, node):
         if name in index.open or node.conditions:
             fleet.jobs_due.update(index.jobs_at.get(name, {}))

@@ -40,10 +40,10 @@ def refused(fleet: Fleet, kind: str, refusal: Refused, ticket: str, sender: str)
 
 
 def summarise(fleet: Fleet) -> None:
-    for sender, count in fleet.junk.untold.items():
+    for sender, count in fleet.junk.unpublished.items():
         message = f"{count} more from {sender or 'a sender'} were malformed or had no effect"
         fleet.say(None, "junk", message, figures={"count": count})
-    fleet.junk.untold.clear()
+    fleet.junk.unpublished.clear()
 
 
 def flooders(fleet: Fleet) -> list[str]:
@@ -60,6 +60,6 @@ def _count(fleet: Fleet, sender: str) -> int:
         sender = "other senders"
     tally.counts[sender] += 1
     if tally.counts[sender] > TOLD:
-        tally.untold[sender] += 1
+        tally.unpublished[sender] += 1
         fleet.timers.set(("junk", ""), fleet.now + _SUMMARY_EVERY)
     return tally.counts[sender]

@@ -12,7 +12,7 @@ from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.recovery import rescan
 from decamp.policy.core.runs.reconciler import stronger
 from decamp.policy.core.scheduler import fallback, placement, ports, replicas
-from decamp.policy.core.state import Comeback, Intent, Job, Verb, Waiter
+from decamp.policy.core.state import Intent, Job, StartPlan, Verb, Waiter
 from decamp.policy.core.state.fleet import Fleet, Refused
 
 _ACTIONS: dict[str, Verb] = {
@@ -75,7 +75,7 @@ def _submit(fleet: Fleet, request: Submit) -> None:
         raise Refused(f"{to.name if to else 'every node'} refuses {spec.name}: {first.message}")
 
     job = fleet.jobs[request.ticket] = Job(request.ticket, spec, fleet.now, fleet.now, seed=seed)
-    job.comeback = Comeback(Intent("recover", "manual", to=to.name if to else None), fleet.now)
+    job.comeback = StartPlan(Intent("recover", "manual", to=to.name if to else None), fleet.now)
     job.allocated = to is not None and to.info.allocation is not None
     fleet.index.named[spec.name] = job.uid
     fleet.out.records["specs", job.uid] = None
@@ -173,7 +173,7 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
 
     if job.run is None:
         to = fleet.find_node(request.to).name if request.to else None
-        way = Comeback(Intent("recover", "manual", to=to), fleet.now, may_start_cold=request.cold)
+        way = StartPlan(Intent("recover", "manual", to=to), fleet.now, may_start_cold=request.cold)
         if request.checkpoint is not None:
             way.checkpoint = _chosen(job, request.checkpoint, cold=request.cold)
         elif (parked := job.parked) and parked.intent.rule and not to:  # Its `restore` applies.

@@ -1,12 +1,12 @@
 """What comes back from errands to the store."""
 
-from decamp.events.reports import ErrandReport
+from decamp.events.reports import StoreReport
 from decamp.policy.core.checkpoints import drills
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.recovery import rescan
 from decamp.policy.core.runs import saves, transitions
-from decamp.policy.core.state import Chore, Job, Step, Waiter
+from decamp.policy.core.state import Job, Step, StoreTask, Waiter
 from decamp.policy.core.state.fleet import Fleet, Refused
 
 _SETTLING = (Step.RELEASING, Step.STOPPING)
@@ -18,9 +18,9 @@ def look_behind_silence(fleet: Fleet, job: Job) -> None:
         return
     run, wanted = job.live, None
     if run and run.step not in _SETTLING and (silent := liveness.among(fleet, run)):
-        may_end = run.last_resort is not None or (run.intent and run.intent.leaves)
+        may_end = run.offline_checkpoint is not None or (run.intent and run.intent.leaves)
         store = fleet.nodes[silent[0]].info.host.store
-        wanted = Chore("find", store, transitions.unanswered(run)) if may_end else None
+        wanted = StoreTask("find", store, transitions.unanswered(run)) if may_end else None
     finds = {serial: chore for serial, chore in job.chores.items() if chore.kind == "find"}
     if list(finds.values()) != ([wanted] if wanted else []):
         job.chores = {serial: each for serial, each in job.chores.items() if serial not in finds}
@@ -36,11 +36,11 @@ def verify(fleet: Fleet, job: Job, ticket: str) -> None:
     if not fleet.index.reaching[store]:
         raise Refused(f"no node that reaches the store of {job.name} is in touch")
     numbers = tuple(each.number for each in job.checkpoints if each.store == store)
-    job.chores[job.next_serial()] = Chore("verify", store, numbers)
+    job.chores[job.next_serial()] = StoreTask("verify", store, numbers)
     outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify"))])
 
 
-def observe(fleet: Fleet, report: ErrandReport) -> None:
+def observe(fleet: Fleet, report: StoreReport) -> None:
     rescan.scanned(fleet, report)
     job = fleet.jobs.get(report.job)
     if job is None or (chore := job.chores.get(report.serial)) is None:
@@ -61,7 +61,7 @@ def observe(fleet: Fleet, report: ErrandReport) -> None:
         fleet.touch(job)
 
 
-def _found(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> bool:
+def _found(fleet: Fleet, job: Job, chore: StoreTask, report: StoreReport) -> bool:
     """Whether the search is over."""
     found = [each for each in report.found if each.checkpoint in chore.numbers]
     last = max(found, key=lambda each: each.final, default=None)
@@ -87,7 +87,7 @@ def _found(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> bool:
     return True
 
 
-def _verified(fleet: Fleet, job: Job, chore: Chore, report: ErrandReport) -> None:
+def _verified(fleet: Fleet, job: Job, chore: StoreTask, report: StoreReport) -> None:
     faults = []
     for checkpoint in job.checkpoints:
         if checkpoint.number in chore.numbers and not report.failure:

@@ -6,7 +6,7 @@ from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.intents import proof
 from decamp.policy.core.nodes import conditions, liveness
 from decamp.policy.core.outputs import outcomes, stats
-from decamp.policy.core.state import Condition, Intent, Job, Node, Ruling, Run, Step, facts
+from decamp.policy.core.state import Condition, Intent, Job, Node, RuleMatch, Run, Step, facts
 from decamp.policy.core.state.fleet import Fleet
 from decamp.rules import EventFacts, Facts, Match, Rule
 
@@ -77,7 +77,7 @@ def _on_condition(
     later = f" at {format_instant(at)}" if at > fleet.now else ""
     ruling = run.rulings.get(key)
     if not ruling or (ruling.rule, ruling.round) != (rule and rule.name, condition.round):
-        ruling = run.rulings[key] = Ruling(rule.name if rule else None, condition.round)
+        ruling = run.rulings[key] = RuleMatch(rule.name if rule else None, condition.round)
         stats.fired(fleet, ruling.rule)
     if ruling.told != (verdict := _verdict(rule, condition.kind) + later):
         ruling.told = verdict
@@ -161,7 +161,7 @@ def _periodic(fleet: Fleet, job: Job, run: Run) -> Intent | None:
     if fleet.rules.changes_with_time(None):
         fleet.wake(job, fleet.now + 4 * _LOOK_AGAIN)
     if "periodic" not in run.rulings and any(each.code == "error" for each in match.passed):
-        run.rulings["periodic"] = Ruling(rule.name if rule else None, fleet.now)
+        run.rulings["periodic"] = RuleMatch(rule.name if rule else None, fleet.now)
         fleet.out.records["jobs", job.uid] = None
         _record(fleet, job, "periodic", match, "")
     if rule is None or rule.every is None or rule.do == "ignore" or liveness.among(fleet, run):

@@ -18,16 +18,16 @@ from decamp.policy.core.checkpoints import drills, estimates, methods
 from decamp.policy.core.intents import evaluation
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.scheduler import fallback, placement
-from decamp.policy.core.scheduler.request import Search
+from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state import (
-    Attempt,
     Checkpoint,
+    FailedStart,
     Intent,
     Job,
     MoveCheck,
     Run,
     Step,
-    name_seats,
+    name_nodes,
 )
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import lane
@@ -115,12 +115,12 @@ def _needs_check(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
 
 def _targets(
     fleet: Fleet, job: Job, run: Run, intent: Intent, failures: dict[str, Failure]
-) -> Search:
+) -> PlacementResult:
     if intent.action != "migrate" or len(failures) >= _MOST_TARGETS:
-        return Search()
+        return PlacementResult()
     wish = placement.rehearsal(fleet, job, run, intent, "criu")
     wish.first = [seat.node for seat in job.berth]
-    wish.attempts = [Attempt(None, node, each, math.inf, 1) for node, each in failures.items()]
+    wish.attempts = [FailedStart(None, node, each, math.inf, 1) for node, each in failures.items()]
     return placement.search(fleet, wish)
 
 
@@ -177,7 +177,7 @@ def _drill(fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Check
             else:
                 drills.start(fleet, job, checkpoint, node, check.intent.cause, rank)
         awaited.append(seat)
-    reason = f"drilling checkpoint {checkpoint.number} on {name_seats(awaited)} before it stops"
+    reason = f"drilling checkpoint {checkpoint.number} on {name_nodes(awaited)} before it stops"
     if awaited and job.reason != reason:
         fleet.set_state(job, job.state, reason)
     return not awaited
@@ -189,10 +189,10 @@ def _may_retry(fleet: Fleet, check: MoveCheck) -> bool:
 
 
 def _why_refuse(
-    intent: Intent, checkpoint: Checkpoint, failures: dict[str, Failure], found: Search
+    intent: Intent, checkpoint: Checkpoint, failures: dict[str, Failure], found: PlacementResult
 ) -> str | None:
     if checkpoint.fault or (failures and not found.seats):
-        cause = checkpoint.fault or Search(refusals=failures).summary
+        cause = checkpoint.fault or PlacementResult(refusals=failures).summary
         verb = "move" if intent.action == "migrate" else "suspend"
         return (
             f"its checkpoint did not restore in a drill ({cause}); "

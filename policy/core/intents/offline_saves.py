@@ -2,7 +2,7 @@
 
 import math
 
-from decamp.events.commands import Orders, StandingOrder
+from decamp.events.commands import OfflineSave, OfflineSaves
 from decamp.events.model import MemberId
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import estimates, methods
@@ -14,8 +14,8 @@ from decamp.policy.core.state.fleet import Fleet
 from decamp.rules import EventFacts, Facts
 
 _REFRESH = 300.0
-_WHILE_ATTENDING = -math.inf
-"""In place of the time of orders that say `attending`, which are never up to date."""
+_WHILE_HANDLING = -math.inf
+"""In place of the time of orders that say `handling`, which are never up to date."""
 
 
 def kind_for(node: Node) -> str:
@@ -25,13 +25,13 @@ def kind_for(node: Node) -> str:
 
 def heard(fleet: Fleet, node: Node) -> None:
     stale = fleet.now >= fleet.pulses[node.name].orders_sent + _REFRESH
-    if node.info.watches and (stale or _attending(node)):
+    if node.info.watches and (stale or _is_handling(node)):
         fleet.orders_due[node.name] = None
 
 
 def review(fleet: Fleet, node: Node) -> None:
     """A node must learn at once that its reclaim is over, or it would go on to save its jobs."""
-    if fleet.pulses[node.name].orders_sent == _WHILE_ATTENDING and not _attending(node):
+    if fleet.pulses[node.name].orders_sent == _WHILE_HANDLING and not _is_handling(node):
         fleet.orders_due[node.name] = None
 
 
@@ -41,10 +41,10 @@ def send(fleet: Fleet, name: str) -> None:
         runs = [(job, job.run) for job in fleet.jobs_at(node) if job.run]
         runs.sort(key=lambda each: -_worth_per_second(fleet, *each))
         orders = tuple(filter(None, (_order(fleet, node, job, run) for job, run in runs)))
-        attending = _attending(node)
-        command = Orders(orders=orders, attending=attending, **commands.address(fleet, node))
+        handling = _is_handling(node)
+        command = OfflineSaves(saves=orders, handling=handling, **commands.address(fleet, node))
         fleet.out.commands.append(command)
-        fleet.pulses[name].orders_sent = _WHILE_ATTENDING if attending else fleet.now
+        fleet.pulses[name].orders_sent = _WHILE_HANDLING if handling else fleet.now
 
 
 def take_up(fleet: Fleet, job: Job, run: Run) -> Intent:
@@ -62,7 +62,7 @@ def take_up(fleet: Fleet, job: Job, run: Run) -> Intent:
     return intent
 
 
-def _attending(node: Node) -> bool:
+def _is_handling(node: Node) -> bool:
     """To the end of the whole node. A notice about one of its jobs is no such thing."""
     return any(
         each.kind == kind_for(node) and (each.job is None or bool(node.info.allocation))
@@ -70,7 +70,7 @@ def _attending(node: Node) -> bool:
     )
 
 
-def _order(fleet: Fleet, node: Node, job: Job, run: Run) -> StandingOrder | None:
+def _order(fleet: Fleet, node: Node, job: Job, run: Run) -> OfflineSave | None:
     if job.is_gang or run.node != node.name or run.started is None:
         return None
     rules, kind = fleet.rules, kind_for(node)
@@ -80,12 +80,12 @@ def _order(fleet: Fleet, node: Node, job: Job, run: Run) -> StandingOrder | None
     choice = methods.choose(fleet, job, run, Intent("migrate", kind, rule.name, method=rule.method))
     if isinstance(choice, Failure):
         return None
-    if run.last_resort is None:
-        run.last_resort = job.next_serial()
+    if run.offline_checkpoint is None:
+        run.offline_checkpoint = job.next_serial()
         fleet.touch(job)
-    return StandingOrder(
+    return OfflineSave(
         member=MemberId(job=job.uid, epoch=run.epoch),
-        checkpoint=run.last_resort,
+        checkpoint=run.offline_checkpoint,
         method=choice.method,
         after=rule.for_ or 0.0,
         before=rule.before,

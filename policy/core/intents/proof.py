@@ -7,9 +7,9 @@ import itertools
 
 from decamp.events.api import ProofState
 from decamp.events.model import Method
-from decamp.events.reports import Blame
+from decamp.events.reports import FailureKind
 from decamp.policy.core.checkpoints import drills, estimates, methods
-from decamp.policy.core.scheduler.request import Search
+from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state import Checkpoint, Job, Run, Step
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import lane
@@ -34,7 +34,7 @@ def verdict(fleet: Fleet, job: Job) -> tuple[ProofState, str]:
         return "proven", proof.reason
     if proof.state == "failed":
         # An image that lacks only a file is still of use, once the file is there.
-        mendable = any(each.blame is Blame.CHANGED for each in proof.failed_on.values())
+        mendable = any(each.kind is FailureKind.CHANGED for each in proof.failed_on.values())
         return "unproven" if mendable else "unsavable", proof.reason
     return "unproven", proof.reason or _why_untested(job)
 
@@ -123,7 +123,7 @@ def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> st
     if job.proof.state == "restored" or (at_home and at_home.failure is None):
         names.pop(checkpoint.node, None)
     for name in sorted(names, key=rank):
-        if name in reaching and drills.can_drill(fleet, job, checkpoint, name, Search()):
+        if name in reaching and drills.can_drill(fleet, job, checkpoint, name, PlacementResult()):
             if len(reaching) > _NODES_ASKED:
                 reaching.move_to_end(name)
             return name

@@ -127,7 +127,7 @@ def observe_member(fleet: Fleet, job: Job, report: MemberReport) -> None:
     own = [each for each in job.leases if _is_of(each.lease, report.member, report.incarnation)]
     for record in own:
         _end(fleet, job, record, "ended")
-    for rival in report.rivals if own else ():
+    for rival in report.other_leases if own else ():
         _note_found(fleet, job, rival, own[0].store)
 
 

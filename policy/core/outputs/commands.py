@@ -8,11 +8,11 @@ from decamp.events.commands import (
     Command,
     Drill,
     Find,
-    Note,
+    ListImages,
     Prepare,
     Probe,
     Prune,
-    Recall,
+    PutSpec,
     Release,
     Renew,
     Save,
@@ -23,7 +23,7 @@ from decamp.events.model import Image, MemberId
 from decamp.events.reports import Heartbeat
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.scheduler import ports, replicas
-from decamp.policy.core.state import Checkpoint, Chore, Job, Node, Run, Step, lease_records
+from decamp.policy.core.state import Checkpoint, Job, Node, Run, Step, StoreTask, lease_records
 from decamp.policy.core.state.fleet import Fleet
 
 LIFETIME = 300.0
@@ -78,14 +78,14 @@ def reconcile(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
         if member.node == node.name and not member.gone
     }
     leased = []
-    for presence in beat.members:
-        who, usage = presence.member, presence.usage
+    for member_beat in beat.members:
+        who, usage = member_beat.member, member_beat.usage
         job = fleet.jobs.get(who.job)
         if member := missing.pop((who.job, who.epoch, who.rank), None):
             # In a save the GPU's memory is counted as the host's, or twice.
             if job and job.run and job.run.step is Step.RUNNING:
                 member.measure(usage)
-            if job and (fleet.now >= job.hush_until if job.spec.lease else presence.renew):
+            if job and (fleet.now >= job.hush_until if job.spec.lease else member_beat.renew):
                 leased.append(who)
         elif (
             job is None
@@ -117,7 +117,7 @@ def ask_for_claim(fleet: Fleet, node: Node, member: MemberId) -> None:
     """A member that is newer than our records is never stopped: it is they that are wrong."""
     if job := fleet.jobs.get(member.job):
         liveness.hush(fleet, job, liveness.all_heard_by(fleet, node))
-    fleet.out.commands.append(Probe(member=member, claim=True, **address(fleet, node)))
+    fleet.out.commands.append(Probe(member=member, details=True, **address(fleet, node)))
 
 
 def base_of(job: Job, draft: Checkpoint, rank: int) -> Image | None:
@@ -134,7 +134,7 @@ def to_store(fleet: Fleet, store: str, needs: str | None = None) -> dict[str, An
     return address(fleet, fleet.nodes[name]) | {"store": store}
 
 
-def _patience(fleet: Fleet, job: Job, chore: Chore) -> float:
+def _patience(fleet: Fleet, job: Job, chore: StoreTask) -> float:
     patience = _ERRAND_PATIENCE[chore.kind]
     if chore.kind == "find" and job.live:
         # A manifest that has not come in the first minutes of a silence is less and less likely to.
@@ -184,7 +184,7 @@ def _hold(job: Job, run: Run) -> float | None:
     return seconds if job.is_gang else None
 
 
-def _run_errand(fleet: Fleet, job: Job, serial: int, chore: Chore) -> bool:
+def _run_errand(fleet: Fleet, job: Job, serial: int, chore: StoreTask) -> bool:
     if node := fleet.nodes.get(chore.node or ""):
         common = address(fleet, node) | {"store": chore.store}
     elif not (common := to_store(fleet, chore.store) or {}):
@@ -195,9 +195,9 @@ def _run_errand(fleet: Fleet, job: Job, serial: int, chore: Chore) -> bool:
         first, *second = chore.numbers
         command = Find(checkpoint=first, also=second[0] if second else None, **common)
     elif chore.kind == "note":
-        command = Note(spec=job.spec, **common)
+        command = PutSpec(spec=job.spec, **common)
     elif chore.kind == "recall":
-        command = Recall(**common)
+        command = ListImages(**common)
     elif chore.kind == "prune":
         command = Prune(through=serial, keep=chore.numbers, leases=chore.leases, **common)
     else:

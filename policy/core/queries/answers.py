@@ -15,7 +15,7 @@ from decamp.policy.core.inputs.messages import Noticed
 from decamp.policy.core.intents import rollout
 from decamp.policy.core.queries import status
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.state import name_seats
+from decamp.policy.core.state import name_nodes
 from decamp.policy.core.state.fleet import Fleet, Refused
 
 LISTS = ("nodes", "jobs", "checkpoints")
@@ -96,7 +96,7 @@ def _destination(fleet: Fleet, uid: str) -> list[Decision]:
     job.berth = job.berth or found.seats
     fleet.touch(job)
     message = (
-        f"would go to {name_seats(job.berth)}" if job.berth else "would wait: no node can take it"
+        f"would go to {name_nodes(job.berth)}" if job.berth else "would wait: no node can take it"
     )
     return [
         Decision(

@@ -71,7 +71,7 @@ def checkpoints(fleet: Fleet, name: str | None) -> Iterator[Answer]:
 def node_state(fleet: Fleet, node: Node) -> tuple[NodeState, str]:
     if closed := conditions.closed(fleet, node):
         return _STATES.get(closed[0], NodeState.DRAINING), closed[1]
-    faulty = fleet.faulty_cards.get(node.name)
+    faulty = fleet.faulty_gpus.get(node.name)
     return NodeState.READY, f"a fault keeps jobs off {', '.join(faulty)}" if faulty else ""
 
 

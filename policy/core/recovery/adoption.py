@@ -6,7 +6,7 @@ that were found run on: the others may be on nodes that have yet to be heard fro
 
 from decamp.events.commands import Stop
 from decamp.events.model import JobState, MemberId
-from decamp.events.reports import Claim, MemberReport, Phase
+from decamp.events.reports import MemberDetails, MemberReport, Phase
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import commands, outcomes
@@ -14,7 +14,7 @@ from decamp.policy.core.recovery import rescan
 from decamp.policy.core.runs import gangs, saves, transitions
 from decamp.policy.core.state import (
     Checkpoint,
-    Foundling,
+    DiscoveredMember,
     Intent,
     Job,
     Member,
@@ -60,13 +60,13 @@ def observe(fleet: Fleet, job: Job, report: MemberReport) -> None:
     """A rank of a gang that is still being gathered is gone."""
     who = report.member
     if report.phase.gone and job.awaits(who) and who.rank < job.spec.members:
-        found = job.found.setdefault(who.rank, Foundling(report.node, ()))
+        found = job.found.setdefault(who.rank, DiscoveredMember(report.node, ()))
         if found.node == report.node and not found.gone:
             found.report = report
             _gathered(fleet, job)
 
 
-def adopt(fleet: Fleet, claim: Claim) -> None:
+def adopt(fleet: Fleet, claim: MemberDetails) -> None:
     who, node, job = claim.member, fleet.nodes.get(claim.node), fleet.jobs.get(claim.member.job)
     if node is None or node.info.incarnation != claim.incarnation or claim.phase.gone:
         return
@@ -92,18 +92,18 @@ def adopt(fleet: Fleet, claim: Claim) -> None:
     job.strays = [stray for stray in job.strays if (stray.id, stray.node) != (who, node.name)]
     _take_back_cards(fleet, job, claim.gpus)
     job.allocated = node.info.allocation is not None
-    job.found[who.rank] = Foundling(
+    job.found[who.rank] = DiscoveredMember(
         node.name,
         claim.gpus,
         serial=claim.serial,
         saving=claim.saving,
         held=claim.phase is Phase.HELD,
-        last_resort=claim.last_resort,
+        offline_checkpoint=claim.offline_checkpoint,
     )
     job.noted, job.borrowed = node.info.host.store, False
     if claim.lease:
         lease_records.adopt(job, claim.lease, job.noted)
-    rescan.recall(fleet, job, job.noted, claim.last_resort or 0)
+    rescan.recall(fleet, job, job.noted, claim.offline_checkpoint or 0)
     liveness.hush(fleet, job, fleet.now)
     _gathered(fleet, job)
 
@@ -113,7 +113,7 @@ def _is_of(run: Run, who: MemberId, node: str) -> bool:
     return run.epoch == who.epoch and places == [node]
 
 
-def _contested(fleet: Fleet, claim: Claim) -> bool:
+def _contested(fleet: Fleet, claim: MemberDetails) -> bool:
     holders = {fleet.index.holder.get(card) for card in claim.gpus} - {claim.member.job}
     return any(
         member.node == claim.node
@@ -176,7 +176,7 @@ def _begin(fleet: Fleet, job: Job) -> None:
         serial=latest.serial,
         since=fleet.now,
         started=fleet.now,
-        last_resort=latest.last_resort,
+        offline_checkpoint=latest.offline_checkpoint,
     )
     estimates.run_began(fleet, run)
     if latest.saving or latest.held:  # Or a sweep would take its image for litter.

@@ -7,14 +7,14 @@ that has yet to be heard from.
 import itertools
 
 from decamp.events.api import JobOutcome, Outcome
-from decamp.events.commands import Recall, Survey
+from decamp.events.commands import ListImages, ListJobs
 from decamp.events.model import Image, JobSpec, JobState, Lease, MemberId
-from decamp.events.reports import ErrandReport, Holdings
+from decamp.events.reports import JobList, StoreReport
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import commands
 from decamp.policy.core.runs import transitions
 from decamp.policy.core.scheduler import replicas
-from decamp.policy.core.state import Checkpoint, Chore, Job, Stray
+from decamp.policy.core.state import Checkpoint, Job, StoreTask, TerminatingMember
 from decamp.policy.core.state.fleet import Fleet, Refused, Scan
 
 _SERIAL_GAP = 1000
@@ -22,7 +22,7 @@ _SERIAL_GAP = 1000
 _OUTDATED = ("recall", "prune")
 
 
-def recalled(fleet: Fleet, job: Job, report: ErrandReport, asked: Chore | None = None) -> None:
+def recalled(fleet: Fleet, job: Job, report: StoreReport, asked: StoreTask | None = None) -> None:
     """Add the checkpoints that our records lack, and drop those on record that the store lacks."""
     stored = _by_number(report)
     expected, drafts = (asked.numbers, asked.drafts) if asked else ((), ())
@@ -84,13 +84,13 @@ def disown(job: Job) -> None:
     for rank, each in job.found.items():
         if not each.gone:
             who = MemberId(job=job.uid, epoch=job.epoch, rank=rank)
-            job.strays.append(Stray(each.node, each.gpus, who, job.next_serial()))
+            job.strays.append(TerminatingMember(each.node, each.gpus, who, job.next_serial()))
     job.found = {}
 
 
 def rescan(fleet: Fleet, ticket: str) -> None:
     surveys = [
-        Survey(ticket=ticket, **to)
+        ListJobs(ticket=ticket, **to)
         for store in list(fleet.index.reaching)
         if (to := commands.to_store(fleet, store))
     ]
@@ -102,21 +102,21 @@ def rescan(fleet: Fleet, ticket: str) -> None:
     fleet.scans[ticket] = Scan({survey.store for survey in surveys})
 
 
-def surveyed(fleet: Fleet, holdings: Holdings) -> None:
-    scan = fleet.scans.get(holdings.ticket)
-    if scan is None or holdings.store not in scan.awaited:
+def surveyed(fleet: Fleet, job_list: JobList) -> None:
+    scan = fleet.scans.get(job_list.ticket)
+    if scan is None or job_list.store not in scan.awaited:
         return
-    scan.awaited.remove(holdings.store)
-    if failure := holdings.failure:
+    scan.awaited.remove(job_list.store)
+    if failure := job_list.failure:
         scan.results.append(JobOutcome(job="a store", ok=False, message=failure.message))
-    for uid in holdings.jobs:
-        if uid not in fleet.jobs and (to := commands.to_store(fleet, holdings.store)):
-            fleet.out.commands.append(Recall(job=uid, serial=0, **to))
+    for uid in job_list.jobs:
+        if uid not in fleet.jobs and (to := commands.to_store(fleet, job_list.store)):
+            fleet.out.commands.append(ListImages(job=uid, serial=0, **to))
             scan.awaited.add(uid)
-    _conclude(fleet, holdings.ticket, scan)
+    _conclude(fleet, job_list.ticket, scan)
 
 
-def scanned(fleet: Fleet, report: ErrandReport) -> None:
+def scanned(fleet: Fleet, report: StoreReport) -> None:
     for ticket, scan in list(fleet.scans.items()):
         if report.serial == 0 and report.job in scan.awaited:
             scan.awaited.remove(report.job)
@@ -125,7 +125,7 @@ def scanned(fleet: Fleet, report: ErrandReport) -> None:
             _conclude(fleet, ticket, scan)
 
 
-def _revive(fleet: Fleet, report: ErrandReport) -> JobOutcome:
+def _revive(fleet: Fleet, report: StoreReport) -> JobOutcome:
     name = report.spec.name if report.spec else report.job
     if report.failure:
         return JobOutcome(job=name, ok=False, message=report.failure.message)
@@ -187,12 +187,14 @@ def recall(fleet: Fleet, job: Job, store: str, highest_seen: int) -> None:
         drafts.update(it.number for it in (job.doubt, job.run and job.run.draft) if it)
     job.chores = {serial: each for serial, each in job.chores.items() if each.kind not in _OUTDATED}
     expected = tuple(each.number for each in job.checkpoints if each.store == store)
-    job.chores[job.next_serial()] = Chore("recall", store, expected, drafts=tuple(sorted(drafts)))
+    job.chores[job.next_serial()] = StoreTask(
+        "recall", store, expected, drafts=tuple(sorted(drafts))
+    )
     job.litter = store
     fleet.touch(job)
 
 
-def _by_number(report: ErrandReport) -> dict[int, tuple[Image, ...]]:
+def _by_number(report: StoreReport) -> dict[int, tuple[Image, ...]]:
     found = sorted(report.found, key=lambda image: (image.checkpoint, image.rank))
     groups = itertools.groupby(found, lambda image: image.checkpoint)
     return {number: tuple(group) for number, group in groups}

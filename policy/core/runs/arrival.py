@@ -6,7 +6,7 @@ from decamp.policy.core.checkpoints import drills, estimates
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import transitions
 from decamp.policy.core.scheduler import fallback
-from decamp.policy.core.state import Comeback, Job, Proof, Run, Step
+from decamp.policy.core.state import Job, Proof, Run, StartPlan, Step
 from decamp.policy.core.state.fleet import Fleet
 
 
@@ -60,7 +60,7 @@ def arrive(fleet: Fleet, job: Job, run: Run) -> None:
     )
 
 
-def _is_as_asked(fleet: Fleet, job: Job, way: Comeback, run: Run) -> bool:
+def _is_as_asked(fleet: Fleet, job: Job, way: StartPlan, run: Run) -> bool:
     """Whether it has lost no more than what was unsaved, or than a person or a rule accepted."""
     if run.source is None:
         return not fallback.loses_everything(fleet, job, way)
@@ -86,7 +86,7 @@ def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:
             drills.record(fleet, job, checkpoint, run.node, None, message)
 
 
-def _missed_by_hand(way: Comeback, run: Run) -> bool:
+def _missed_by_hand(way: StartPlan, run: Run) -> bool:
     """Whether `decamp move` has ended where it began, or elsewhere than it was told."""
     by_hand = (way.intent.cause, way.intent.action) == ("manual", "migrate")
     return by_hand and (way.leaves(run.node) or way.intent.to not in (None, run.node))

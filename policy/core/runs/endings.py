@@ -1,12 +1,12 @@
 """A run that is over without a final save: why, and what becomes of its job."""
 
 from decamp.events.model import JobState
-from decamp.events.reports import Blame, Failure, MemberReport, Phase
+from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
 from decamp.policy.core.intents import evaluation
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.outputs import stats
 from decamp.policy.core.runs import late_faults, saves, transitions
-from decamp.policy.core.state import Chore, Job, Loss, Node, Run, Step, facts
+from decamp.policy.core.state import Job, Loss, Node, Run, Step, StoreTask, facts
 from decamp.policy.core.state.fleet import Fleet
 from decamp.rules import EventFacts
 
@@ -28,7 +28,7 @@ def as_interruption(fleet: Fleet, node: Node, report: MemberReport) -> MemberRep
     if not (report.exit_code or (report.catches_sigterm and near)):
         return report
     message = f"exited with code {report.exit_code} on {node.name}, which is being shut down"
-    failure = Failure(code="shut_down", message=message, blame=Blame.PASSING)
+    failure = Failure(code="shut_down", message=message, kind=FailureKind.TRANSIENT)
     return report.model_copy(update={"phase": Phase.BROKEN, "failure": failure})
 
 
@@ -104,4 +104,4 @@ def cut_short(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) ->
     if numbers := transitions.unanswered(run):
         job.doubt, job.litter = draft, draft.store
         job.chores = {serial: each for serial, each in job.chores.items() if each.kind != "find"}
-        job.chores[job.next_serial()] = Chore("find", draft.store, numbers)
+        job.chores[job.next_serial()] = StoreTask("find", draft.store, numbers)

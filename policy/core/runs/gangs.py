@@ -8,13 +8,22 @@ often exits with an error before anyone knows that its peer's machine is gone.
 from dataclasses import replace
 
 from decamp.events.model import Image, JobState, MemberId
-from decamp.events.reports import Blame, Failure, MemberReport, Phase
+from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
 from decamp.policy.core.runs import arrival, endings, saves, starts, transitions
-from decamp.policy.core.state import Checkpoint, Intent, Job, Loss, Member, Run, Step, Stray
+from decamp.policy.core.state import (
+    Checkpoint,
+    Intent,
+    Job,
+    Loss,
+    Member,
+    Run,
+    Step,
+    TerminatingMember,
+)
 from decamp.policy.core.state.fleet import Fleet
 
 _UNSAVED = Failure(
-    code="unsaved", message="it ended, or went on, without an image", blame=Blame.PASSING
+    code="unsaved", message="it ended, or went on, without an image", kind=FailureKind.TRANSIENT
 )
 
 
@@ -39,7 +48,7 @@ def lose(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     rank = run.nodes.index(loss.node)
     member, who = run.members[rank], MemberId(job=job.uid, epoch=run.epoch, rank=rank)
     member.report = MemberReport(node=member.node, incarnation="", member=who, phase=Phase.BROKEN)
-    job.strays.append(Stray(member.node, member.gpus, who, job.next_serial()))
+    job.strays.append(TerminatingMember(member.node, member.gpus, who, job.next_serial()))
     _blame(fleet, job, run, loss)
     fleet.touch(job)
 
@@ -137,7 +146,7 @@ def _flaw(run: Run, draft: Checkpoint) -> Failure | None:
     # A lasting cause is the one to tell: the other members were only called off because of it.
     for rank, failure in sorted(
         (*unsaved, *early),
-        key=lambda each: (each[1] is None, (each[1] or _UNSAVED).blame is Blame.PASSING),
+        key=lambda each: (each[1] is None, (each[1] or _UNSAVED).kind is FailureKind.TRANSIENT),
     ):
         failure = failure or _UNSAVED
         message = f"rank {rank} on {run.members[rank].node}: {failure.message}"

@@ -2,7 +2,7 @@
 
 from decamp.events.model import JobState
 from decamp.policy.core.intents import evaluation
-from decamp.policy.core.state import Comeback, Condition, Job, Node, Run, facts
+from decamp.policy.core.state import Condition, Job, Node, Run, StartPlan, facts
 from decamp.policy.core.state.fleet import Fleet
 
 _RECENT = 300.0
@@ -27,7 +27,7 @@ def reconsider(fleet: Fleet, node: Node, fault: Condition) -> None:
             known = facts.about(fleet, job, origin, event)
             intent = evaluation.after_the_fact(fleet, job, known, event)
             if intent and intent.action in ("recover", "restart"):
-                job.comeback = Comeback(intent, fleet.now, origin, job.since)
+                job.comeback = StartPlan(intent, fleet.now, origin, job.since)
                 job.restarts += 1
                 fleet.set_state(job, JobState.RESTORING, "looking for a node")
 

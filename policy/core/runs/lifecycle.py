@@ -119,7 +119,7 @@ def _conclude(fleet: Fleet, job: Job, run: Run, report: MemberReport) -> None:
     image = report.image
     if image and report.phase is Phase.SAVED and run.step is not Step.PREPARING:
         # A stop calls off the save that we ordered, but not one that the node had made alone.
-        called_off = run.step is Step.STOPPING and image.checkpoint != run.last_resort
+        called_off = run.step is Step.STOPPING and image.checkpoint != run.offline_checkpoint
         if run.step is Step.ACTIVATING:
             arrival.arrive(fleet, job, run)
         if not called_off:

@@ -15,7 +15,16 @@ from decamp.policy.core.nodes import conditions, leases, liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import gangs, lifecycle, save_scheduler, saves, starts, transitions
 from decamp.policy.core.scheduler import replicas
-from decamp.policy.core.state import Checkpoint, Intent, Job, Run, Step, Stray, Verb, lease_records
+from decamp.policy.core.state import (
+    Checkpoint,
+    Intent,
+    Job,
+    Run,
+    Step,
+    TerminatingMember,
+    Verb,
+    lease_records,
+)
 from decamp.policy.core.state.fleet import Fleet
 
 _NEAR = 300.0
@@ -65,7 +74,7 @@ def _drop_strays(fleet: Fleet, job: Job) -> None:
         fleet.touch(job)
 
 
-def _is_beyond_reach(fleet: Fleet, job: Job, stray: Stray) -> bool:
+def _is_beyond_reach(fleet: Fleet, job: Job, stray: TerminatingMember) -> bool:
     """A dead node never confirms a stop. A copy that is only frozen is stopped when it is heard."""
     node = fleet.nodes[stray.node]
     if stray.until or not node.silent or Lease.FEATURE not in node.info.features:
@@ -78,7 +87,7 @@ def _is_beyond_reach(fleet: Fleet, job: Job, stray: Stray) -> bool:
 def _prepare(fleet: Fleet, job: Job, run: Run) -> None:
     for member in run.members:
         closed = conditions.closed(fleet, fleet.nodes[member.node])
-        faulty = any(card in cards for cards in fleet.faulty_cards.values() for card in member.gpus)
+        faulty = any(card in cards for cards in fleet.faulty_gpus.values() for card in member.gpus)
         if closed or faulty:
             why = closed[1] if closed else "its card has a fault"
             fleet.say(job, "abandoned", f"not starting on {member.node} after all: {why}")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from decamp.events.commands import Prefetch
 from decamp.events.model import Image, JobState
-from decamp.events.reports import Blame, Failure, MemberReport
+from decamp.events.reports import Failure, FailureKind, MemberReport
 from decamp.events.values import format_duration, format_size
 from decamp.policy.core.checkpoints import estimates, methods, retention
 from decamp.policy.core.intents import budgets, offline_saves
@@ -19,7 +19,7 @@ from decamp.policy.core.state import (
     Step,
     Waiter,
     lease_records,
-    name_seats,
+    name_nodes,
 )
 from decamp.policy.core.state.fleet import Fleet
 
@@ -118,7 +118,7 @@ def failed(fleet: Fleet, job: Job, run: Run, draft: Checkpoint, failure: Failure
     transitions.go_on(fleet, job, run)
     retention.sweep(fleet, job, draft.store)
     run.failed_methods[draft.method] = failure
-    if failure.blame is not Blame.PASSING:
+    if failure.kind is not FailureKind.TRANSIENT:
         run.lasting_failures[draft.method] = failure
     choice = methods.choose(fleet, job, run, intent)
     if isinstance(choice, Failure):
@@ -130,7 +130,11 @@ def failed(fleet: Fleet, job: Job, run: Run, draft: Checkpoint, failure: Failure
 def refuse(fleet: Fleet, job: Job, run: Run, intent: Intent, failure: Failure) -> None:
     """No method is left. Tell those who wait, and try again later if it is still wanted."""
     racing = intent.deadline is not None and fleet.now < intent.deadline
-    slowest = _SLOWEST_RACING_RETRY if racing and failure.blame is Blame.PASSING else _SLOWEST_RETRY
+    slowest = (
+        _SLOWEST_RACING_RETRY
+        if racing and failure.kind is FailureKind.TRANSIENT
+        else _SLOWEST_RETRY
+    )
     job.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(job.failed_saves, 10), slowest)
     job.failed_saves += 1
     run.failed_methods.clear()
@@ -177,5 +181,5 @@ def _aim(fleet: Fleet, job: Job, run: Run, draft: Checkpoint, intent: Intent) ->
             hint = Prefetch(job=job.uid, checkpoint=draft.number, rank=rank, base=base, **to)
             fleet.out.commands.append(hint)
     budgets.count(fleet, intent)
-    bound = f", bound for {name_seats(job.berth)}" if job.berth else ""
+    bound = f", bound for {name_nodes(job.berth)}" if job.berth else ""
     fleet.set_state(job, JobState.CHECKPOINTING, f"{intent.action} ({intent.cause}){bound}")

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from decamp.events.api import Reason
 from decamp.events.model import JobState
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core.checkpoints import drills
 from decamp.policy.core.nodes import leases
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.runs import transitions
 from decamp.policy.core.scheduler import allocations, fallback, placement, ports, preemption
-from decamp.policy.core.scheduler.request import Search, Wish
-from decamp.policy.core.state import Attempt, Checkpoint, Comeback, Job, Run, Seat
+from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
+from decamp.policy.core.state import Assignment, Checkpoint, FailedStart, Job, Run, StartPlan
 from decamp.policy.core.state.fleet import Fleet
 
 DEFAULT_WAIT = 15 * 60.0
@@ -34,7 +34,7 @@ _LOOK_AGAIN = 5.0
 _BY_HAND = "`decamp resume --checkpoint N` or `--cold`"
 
 
-def enqueue(fleet: Fleet, job: Job, way: Comeback) -> None:
+def enqueue(fleet: Fleet, job: Job, way: StartPlan) -> None:
     place = fleet.queued[job.uid] = (-job.spec.priority, way.since, job.uid)
     bisect.insort(fleet.queues[job.spec.gpus > 0], place)
     fleet.seekers[job.uid] = None
@@ -74,20 +74,24 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
     intent = way.intent if way else None
     fleet.say(job, "start_failed", f"{message} [{failure.code}]", intent=intent, node=node)
     transitions.give_up(fleet, job, run)
-    if way is None or (failure.blame is Blame.JOB and job.state is JobState.PENDING):
+    if way is None or (failure.kind is FailureKind.JOB and job.state is JobState.PENDING):
         transitions.end(fleet, job, JobState.FAILED, message)
         return
     holder = fleet.jobs[seed.job] if seed else job
     for checkpoint in holder.checkpoints:
-        if checkpoint.number == number and failure.blame is Blame.IMAGE:
+        if checkpoint.number == number and failure.kind is FailureKind.IMAGE:
             checkpoint.fault = failure.message
             fleet.touch(holder)
-        elif checkpoint.number == number and holder is job and failure.blame is not Blame.PASSING:
+        elif (
+            checkpoint.number == number
+            and holder is job
+            and failure.kind is not FailureKind.TRANSIENT
+        ):
             drills.record(fleet, job, checkpoint, node, failure, message)
 
     same = [each for each in way.attempts if (each.checkpoint, each.node) == (number, node)]
     count = 1 + sum(each.count for each in same)
-    passing = failure.blame is Blame.PASSING
+    passing = failure.kind is FailureKind.TRANSIENT
     rest = (
         min(_FIRST_RETRY * 2 ** min(count - 1, 10), _SLOWEST_RETRY) if passing else _FORGIVE_AFTER
     )
@@ -99,7 +103,7 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
             if fallback.is_mendable(each.failure) and each.until > run.since:
                 each.until = fleet.now + rest
     way.attempts = [each for each in way.attempts[-31:] if each not in same]
-    way.attempts.append(Attempt(number, node, failure, fleet.now + rest, count))
+    way.attempts.append(FailedStart(number, node, failure, fleet.now + rest, count))
     if passing and len(way.attempts) >= _NODES_PER_CHECKPOINT:
         way.not_before = fleet.now + rest  # It is hardly the nodes' fault, so do not try them all.
 
@@ -110,9 +114,9 @@ def _has_room(fleet: Fleet, name: str, needs_card: bool) -> bool:
     return not needs_card or placement.has_free_card(fleet, fleet.nodes[name])
 
 
-def _might_fit(fleet: Fleet, job: Job, way: Comeback, name: str) -> bool:
+def _might_fit(fleet: Fleet, job: Job, way: StartPlan, name: str) -> bool:
     return any(
-        placement.fits(fleet, wish, name, image, Search())
+        placement.fits(fleet, wish, name, image, PlacementResult())
         for checkpoint in (*fallback.rungs(fleet, job, way), None)
         if (wish := fallback.wish_for(fleet, job, way, checkpoint)).to in (None, name)
         or job.is_gang
@@ -120,7 +124,7 @@ def _might_fit(fleet: Fleet, job: Job, way: Comeback, name: str) -> bool:
     )
 
 
-def _gang_ahead(fleet: Fleet, job: Job, seats: list[Seat]) -> Job | None:
+def _gang_ahead(fleet: Fleet, job: Job, seats: list[Assignment]) -> Job | None:
     """A gang that waits for these nodes among others. Smaller ones could pass it for ever."""
     if not (job.is_gang and job.spec.gpus and job.state is JobState.PENDING):
         return None
@@ -136,7 +140,7 @@ def _gang_ahead(fleet: Fleet, job: Job, seats: list[Seat]) -> Job | None:
     return None
 
 
-def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
+def _seek(fleet: Fleet, job: Job, way: StartPlan) -> None:
     fleet.seekers.pop(job.uid, None)
     fleet.owing[job.uid] = None
     policy = placement.restore_policy(fleet, way.intent)
@@ -182,7 +186,7 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
         return
 
     passed: list[Reason] = []
-    first: Search | None = None
+    first: PlacementResult | None = None
     for checkpoint in fallback.rungs(fleet, job, way):
         about = fallback.call(job, checkpoint.number)
         if invalid := fallback.invalid(job, checkpoint):
@@ -206,20 +210,20 @@ def _seek(fleet: Fleet, job: Job, way: Comeback) -> None:
             return
         outdated = any(each.code == "version_changed" for each in found.refusals.values())
         # A node that would do once it has room is worth waiting for.
-        busy = any(each.blame is Blame.PASSING for each in found.refusals.values())
+        busy = any(each.kind is FailureKind.TRANSIENT for each in found.refusals.values())
         code = "invalid" if outdated and not busy else "no_node"
         passed.append(Reason(about=about, code=code, message=found.summary))
     _last_rung(fleet, job, way, passed, first, overdue=fleet.now >= due)
 
 
-def _search(fleet: Fleet, job: Job, way: Comeback, wish: Wish) -> Search:
+def _search(fleet: Fleet, job: Job, way: StartPlan, wish: PlacementRequest) -> PlacementResult:
     failures = {
         each.node: each.failure
         for each in wish.attempts
-        if each.until > fleet.now and each.failure.blame is not Blame.PASSING
+        if each.until > fleet.now and each.failure.kind is not FailureKind.TRANSIENT
     }
     if len(failures) >= _NODES_PER_CHECKPOINT:
-        return Search(refusals=failures)
+        return PlacementResult(refusals=failures)
     found = placement.search(fleet, wish)
     chosen = [seat.node for seat in job.berth] or [way.intent.to or ""]
     if found.seats and any(chosen):
@@ -228,7 +232,12 @@ def _search(fleet: Fleet, job: Job, way: Comeback, wish: Wish) -> Search:
 
 
 def _last_rung(
-    fleet: Fleet, job: Job, way: Comeback, passed: list[Reason], first: Search | None, overdue: bool
+    fleet: Fleet,
+    job: Job,
+    way: StartPlan,
+    passed: list[Reason],
+    first: PlacementResult | None,
+    overdue: bool,
 ) -> None:
     otherwise = fallback.otherwise(fleet, way)
     if way.intent.action == "restart":
@@ -274,8 +283,8 @@ def _last_rung(
 def _start(
     fleet: Fleet,
     job: Job,
-    way: Comeback,
-    found: Search,
+    way: StartPlan,
+    found: PlacementResult,
     checkpoint: Checkpoint | None,
     passed: list[Reason],
     cold: str = "",
@@ -307,16 +316,18 @@ def _fail(fleet: Fleet, job: Job, why: str) -> None:
     transitions.end(fleet, job, JobState.FAILED, why)
 
 
-def _no_node(fleet: Fleet, job: Job, way: Comeback, found: Search, what: str) -> None:
+def _no_node(fleet: Fleet, job: Job, way: StartPlan, found: PlacementResult, what: str) -> None:
     retrying = any(
-        each.failure.blame is Blame.PASSING and each.count < 3 and each.until > fleet.now
+        each.failure.kind is FailureKind.TRANSIENT and each.count < 3 and each.until > fleet.now
         for each in way.attempts
     )
     why = f"no node can take {what}: {found.summary}"
     _wait(fleet, job, way, why, found.reasons, settled=not retrying)
 
 
-def _wait_for_file(fleet: Fleet, job: Job, way: Comeback, last: Attempt, found: Search) -> None:
+def _wait_for_file(
+    fleet: Fleet, job: Job, way: StartPlan, last: FailedStart, found: PlacementResult
+) -> None:
     why = (
         f"checkpoint {last.checkpoint} waits for a file on {last.node}: {last.failure.message}; "
         "it is tried again by itself, and `decamp resume --cold` gives it up"
@@ -327,7 +338,7 @@ def _wait_for_file(fleet: Fleet, job: Job, way: Comeback, last: Attempt, found: 
 def _wait(
     fleet: Fleet,
     job: Job,
-    way: Comeback,
+    way: StartPlan,
     why: str,
     reasons: Sequence[Reason] = (),
     *,

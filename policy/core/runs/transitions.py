@@ -10,22 +10,22 @@ from decamp.policy.core.nodes import conditions
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.scheduler import allocations, preemption
 from decamp.policy.core.state import (
+    Assignment,
     Checkpoint,
-    Comeback,
     Intent,
     Job,
     Member,
     Run,
-    Seat,
+    StartPlan,
     Step,
-    Stray,
+    TerminatingMember,
     facts,
     lease_records,
 )
 from decamp.policy.core.state.fleet import Fleet
 
 
-def begin(fleet: Fleet, job: Job, seats: list[Seat], source: Checkpoint | None) -> Run:
+def begin(fleet: Fleet, job: Job, seats: list[Assignment], source: Checkpoint | None) -> Run:
     job.epoch = job.last_epoch + 1
     job.berth = []
     job.allocated |= any(fleet.nodes[seat.node].info.allocation for seat in seats)
@@ -84,12 +84,15 @@ def draft_of(fleet: Fleet, job: Job, run: Run) -> Checkpoint:
     if run.draft:
         return run.draft
     store, progress = fleet.nodes[run.node].info.host.store, job.progress_at(fleet.now)
-    return Checkpoint(run.last_resort or 0, fleet.now, run.node, store, "criu", progress)
+    return Checkpoint(run.offline_checkpoint or 0, fleet.now, run.node, store, "criu", progress)
 
 
 def unanswered(run: Run) -> tuple[int, ...]:
     """The numbers under which an image may lie in the store that we have not been told of."""
-    numbers = (run.draft.number if run.draft else None, run.last_resort if run.present else None)
+    numbers = (
+        run.draft.number if run.draft else None,
+        run.offline_checkpoint if run.present else None,
+    )
     return tuple(number for number in numbers if number is not None)
 
 
@@ -113,7 +116,9 @@ def give_up(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) -> N
     job.failed_saves, job.retry_at = 0, 0.0
     if run.step is Step.PREPARING and fleet.inherited.get(job.uid) != run.epoch:
         lease_records.close_run(fleet, job, run.epoch)  # It was never told to run.
-    if run.last_resort is not None:  # A save that the node tried alone may have left something.
+    if (
+        run.offline_checkpoint is not None
+    ):  # A save that the node tried alone may have left something.
         job.litter = fleet.nodes[run.node].info.host.store
     if run.started is not None:
         estimates.run_ended(fleet, run, struck)
@@ -123,7 +128,9 @@ def give_up(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) -> N
             allocations.leave(fleet, member.node)
         if not member.gone:
             identity = MemberId(job=job.uid, epoch=run.epoch, rank=rank)
-            job.strays.append(Stray(member.node, member.gpus, identity, job.next_serial()))
+            job.strays.append(
+                TerminatingMember(member.node, member.gpus, identity, job.next_serial())
+            )
     fleet.touch(job)
 
 
@@ -133,7 +140,7 @@ def follow(fleet: Fleet, job: Job, run: Run | None, intent: Intent, paused: Inst
     if order and order.action in ("cancel", "suspend"):
         intent = order
     origin = facts.of_node(fleet, fleet.nodes[run.node_for(intent)]) if run else None
-    way = Comeback(intent, fleet.now, origin, paused, former=tuple(run.nodes) if run else ())
+    way = StartPlan(intent, fleet.now, origin, paused, former=tuple(run.nodes) if run else ())
     if intent.action == "cancel":
         end(fleet, job, JobState.CANCELLED, "by hand")
     elif intent.action == "suspend":

@@ -2,19 +2,21 @@
 
 from decamp.events.api import Reason
 from decamp.events.model import JobState
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core.scheduler import placement, preemption, replicas
-from decamp.policy.core.scheduler.request import Search, Wish
-from decamp.policy.core.state import Attempt, Checkpoint, Comeback, Job
+from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
+from decamp.policy.core.state import Checkpoint, FailedStart, Job, StartPlan
 from decamp.policy.core.state.fleet import Fleet
 
 _PASSING_TRIES = 5
 _NO_STORE = "store_unavailable"
 
 
-def wish_for(fleet: Fleet, job: Job, way: Comeback, checkpoint: Checkpoint | None) -> Wish:
+def wish_for(
+    fleet: Fleet, job: Job, way: StartPlan, checkpoint: Checkpoint | None
+) -> PlacementRequest:
     number = checkpoint.number if checkpoint else None
-    return Wish(
+    return PlacementRequest(
         job,
         way.intent,
         checkpoint.images if checkpoint else (),
@@ -26,13 +28,13 @@ def wish_for(fleet: Fleet, job: Job, way: Comeback, checkpoint: Checkpoint | Non
     )
 
 
-def _applies(attempt: Attempt, number: int | None) -> bool:
+def _applies(attempt: FailedStart, number: int | None) -> bool:
     """A store that is away is no reason to prefer an older checkpoint."""
     both_restore = attempt.checkpoint is not None and number is not None
     return attempt.checkpoint == number or (both_restore and attempt.failure.code == _NO_STORE)
 
 
-def rungs(fleet: Fleet, job: Job, way: Comeback) -> list[Checkpoint]:
+def rungs(fleet: Fleet, job: Job, way: StartPlan) -> list[Checkpoint]:
     if way.intent.action == "restart":
         return []
     if job.seed:
@@ -44,7 +46,7 @@ def rungs(fleet: Fleet, job: Job, way: Comeback) -> list[Checkpoint]:
     return [each for each in job.good_checkpoints if only_those or not each.passed_over]
 
 
-def may_start_cold(fleet: Fleet, way: Comeback) -> bool:
+def may_start_cold(fleet: Fleet, way: StartPlan) -> bool:
     """Whether a person or a rule has allowed it."""
     return (
         way.may_start_cold
@@ -53,12 +55,12 @@ def may_start_cold(fleet: Fleet, way: Comeback) -> bool:
     )
 
 
-def otherwise(fleet: Fleet, way: Comeback) -> str:
+def otherwise(fleet: Fleet, way: StartPlan) -> str:
     policy = placement.restore_policy(fleet, way.intent)
     return policy.otherwise if policy else "keep_waiting"
 
 
-def loses_everything(fleet: Fleet, job: Job, way: Comeback) -> bool:
+def loses_everything(fleet: Fleet, job: Job, way: StartPlan) -> bool:
     """Whether it has to start from zero, although nobody has asked for that."""
     unsaved = job.progress > 0 and not (job.checkpoints or job.seed or job.doubt)
     return unsaved and not may_start_cold(fleet, way)
@@ -79,11 +81,13 @@ def invalid(job: Job, checkpoint: Checkpoint) -> str | None:
 
 def is_mendable(failure: Failure) -> bool:
     """Whether the restore would succeed if someone put a file right."""
-    return failure.blame is Blame.CHANGED and failure.code != "version_changed"
+    return failure.kind is FailureKind.CHANGED and failure.code != "version_changed"
 
 
-def leave_rung(fleet: Fleet, wish: Wish, found: Search, *, overdue: bool) -> bool:
-    passing = [each for each in wish.attempts if each.failure.blame is Blame.PASSING]
+def leave_rung(
+    fleet: Fleet, wish: PlacementRequest, found: PlacementResult, *, overdue: bool
+) -> bool:
+    passing = [each for each in wish.attempts if each.failure.kind is FailureKind.TRANSIENT]
     retrying = not overdue or any(each.until > fleet.now for each in passing)
     if passing and retrying and max(each.count for each in passing) < _PASSING_TRIES:
         return False  # A store that blinks must not cost the newest checkpoint.

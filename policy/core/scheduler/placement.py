@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from decamp.events.compatibility import refuse_job, refuse_restore
 from decamp.events.model import Gpu, Image, Method, Origin
-from decamp.events.reports import Blame, Failure
+from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.scheduler import ports
-from decamp.policy.core.scheduler.request import NAMED_UP_TO, Search, Wish
-from decamp.policy.core.state import Intent, Job, Node, Run, Seat, facts
+from decamp.policy.core.scheduler.request import NAMED_UP_TO, PlacementRequest, PlacementResult
+from decamp.policy.core.state import Assignment, Intent, Job, Node, Run, facts
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import offered
 from decamp.rules import Restore
@@ -18,7 +18,7 @@ _ENOUGH_CHOICES = 16
 _MOST_IN_A_HURRY = 64
 
 
-def rehearsal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) -> Wish:
+def rehearsal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) -> PlacementRequest:
     """What a running job will need once it is saved."""
     images = [
         Image(
@@ -40,7 +40,9 @@ def rehearsal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) 
         for rank, member in enumerate(run.members)
     ]
     origin = facts.of_node(fleet, fleet.nodes[run.node_for(intent)])
-    return Wish(job, intent, images, origin, intent.to, intent.at or [run.node], run.nodes)
+    return PlacementRequest(
+        job, intent, images, origin, intent.to, intent.at or [run.node], run.nodes
+    )
 
 
 def _sees_own_gpus_only(fleet: Fleet, job: Job, run: Run, rank: int) -> bool:
@@ -60,9 +62,9 @@ def restore_policy(fleet: Fleet, intent: Intent) -> Restore | None:
     return rule.restore if rule else None
 
 
-def search(fleet: Fleet, wish: Wish) -> Search:
+def search(fleet: Fleet, wish: PlacementRequest) -> PlacementResult:
     """The best seats for all of a job's members, or none."""
-    found, count = Search(), wish.job.spec.members
+    found, count = PlacementResult(), wish.job.spec.members
     tried: set[str] = set()
     most = 0
     while True:
@@ -81,7 +83,9 @@ def search(fleet: Fleet, wish: Wish) -> Search:
     return found
 
 
-def fits(fleet: Fleet, wish: Wish, name: str, image: Image | None, found: Search) -> bool:
+def fits(
+    fleet: Fleet, wish: PlacementRequest, name: str, image: Image | None, found: PlacementResult
+) -> bool:
     """Whether one member could go there."""
     return _best_seat(fleet, wish, image, [name], [], found) is not None
 
@@ -89,8 +93,10 @@ def fits(fleet: Fleet, wish: Wish, name: str, image: Image | None, found: Search
 class _Seating:
     """Gives each rank a node of its own, and all of them nodes of one store."""
 
-    def __init__(self, fleet: Fleet, wish: Wish, found: Search, barred: set[str]) -> None:
-        self.seats: dict[int, Seat] = {}
+    def __init__(
+        self, fleet: Fleet, wish: PlacementRequest, found: PlacementResult, barred: set[str]
+    ) -> None:
+        self.seats: dict[int, Assignment] = {}
         self._fleet, self._wish, self._found, self._barred = fleet, wish, found, barred
 
     def fill(self) -> bool:
@@ -125,9 +131,11 @@ class _Seating:
     def _has_spare(self) -> bool:
         """Whether any node is left over, whatever images it could restore."""
         taken = list(self.seats.values())
-        return bool(taken and _best_seat(self._fleet, self._wish, None, None, taken, Search()))
+        return bool(
+            taken and _best_seat(self._fleet, self._wish, None, None, taken, PlacementResult())
+        )
 
-    def _find(self, rank: int, among: list[str] | None) -> Seat | None:
+    def _find(self, rank: int, among: list[str] | None) -> Assignment | None:
         fleet, wish = self._fleet, self._wish
         if wish.to and rank == 0:
             among = [wish.to] if wish.to in (fleet.nodes if among is None else among) else []
@@ -143,13 +151,13 @@ def has_free_card(fleet: Fleet, node: Node) -> bool:
 
 def _best_seat(
     fleet: Fleet,
-    wish: Wish,
+    wish: PlacementRequest,
     image: Image | None,
     among: Sequence[str] | None,
-    taken: list[Seat],
-    found: Search,
+    taken: list[Assignment],
+    found: PlacementResult,
     barred: Container[str] = (),
-) -> Seat | None:
+) -> Assignment | None:
     policy = restore_policy(fleet, wish.intent)
     known = None
     if policy and wish.origin and (policy.require_text or policy.has_preferences):
@@ -191,16 +199,16 @@ def _best_seat(
         return None
     *_, name, cards = min(ranked)
     fleet.index.open.move_to_end(name)  # The next sample then starts elsewhere.
-    return Seat(name, cards)
+    return Assignment(name, cards)
 
 
-def _best_first(fleet: Fleet, wish: Wish, names: Iterator[str]) -> Iterator[str]:
+def _best_first(fleet: Fleet, wish: PlacementRequest, names: Iterator[str]) -> Iterator[str]:
     """Sorts a few at a time. To rank a node is much quicker than to check that it fits."""
     while few := list(itertools.islice(names, _ENOUGH_CHOICES)):
         yield from sorted(few, key=lambda name: _rank(fleet, wish, fleet.nodes[name]))
 
 
-def _likely(fleet: Fleet, wish: Wish) -> Iterator[str]:
+def _likely(fleet: Fleet, wish: PlacementRequest) -> Iterator[str]:
     index, job = fleet.index, wish.job
     if wish.patient or not job.spec.gpus:
         yield from index.open
@@ -219,7 +227,7 @@ def _likely(fleet: Fleet, wish: Wish) -> Iterator[str]:
             del index.roomy[name]
 
 
-def _rank(fleet: Fleet, wish: Wish, node: Node) -> tuple[bool, bool, int, int]:
+def _rank(fleet: Fleet, wish: PlacementRequest, node: Node) -> tuple[bool, bool, int, int]:
     """Lowest is best: away from trouble, then the tightest fit, so that large gaps stay whole."""
     return (
         node.name in wish.former or (wish.origin is not None and wish.origin.name == node.name),
@@ -229,7 +237,9 @@ def _rank(fleet: Fleet, wish: Wish, node: Node) -> tuple[bool, bool, int, int]:
     )
 
 
-def _refusal(fleet: Fleet, wish: Wish, node: Node, taken: list[Seat]) -> Failure | None:
+def _refusal(
+    fleet: Fleet, wish: PlacementRequest, node: Node, taken: list[Assignment]
+) -> Failure | None:
     if closed := conditions.closed(fleet, node):
         return Failure(code=closed[0], message=closed[1])
     if node.name in wish.shun:
@@ -246,7 +256,7 @@ def _refusal(fleet: Fleet, wish: Wish, node: Node, taken: list[Seat]) -> Failure
 
 
 def _cards(
-    fleet: Fleet, wish: Wish, node: Node, image: Image | None, taken: list[Seat]
+    fleet: Fleet, wish: PlacementRequest, node: Node, image: Image | None, taken: list[Assignment]
 ) -> tuple[str, ...] | Failure:
     gpus, count = offered(node.info), wish.job.spec.gpus
     if len(gpus) < count:
@@ -257,7 +267,7 @@ def _cards(
         card: free for card, free in fleet.pulses[node.name].gpu_free.items() if card not in own
     }
     unusable = {card for seat in taken for card in seat.gpus}
-    unusable.update(card for cards in fleet.faulty_cards.values() for card in cards)
+    unusable.update(card for cards in fleet.faulty_gpus.values() for card in cards)
     free = [
         gpu
         for gpu in gpus
@@ -267,9 +277,9 @@ def _cards(
     # A node that could never take the job should say that, rather than that it is busy.
     choice = _pick(free if len(free) >= count else list(gpus), count, was, memory)
     failure = image and refuse_restore(image, node.info.host, choice, gpu_free=memory)
-    if len(free) < count and (not failure or failure.blame is Blame.PASSING):
+    if len(free) < count and (not failure or failure.kind is FailureKind.TRANSIENT):
         message = f"{len(free)} of its {len(gpus)} GPUs are free; the job needs {count}"
-        return Failure(code="gpus_busy", message=message, blame=Blame.PASSING)
+        return Failure(code="gpus_busy", message=message, kind=FailureKind.TRANSIENT)
     return failure or choice
 
 
@@ -292,5 +302,5 @@ def _pick(
 
 def _own_cards(job: Job) -> dict[str, None]:
     """Those it may reserve although it holds them: the cards it is leaving, or is bound for."""
-    seats: list[Seat] = [*(job.run.members if job.run else ()), *job.berth]
+    seats: list[Assignment] = [*(job.run.members if job.run else ()), *job.berth]
     return {card: None for seat in seats for card in seat.gpus}

@@ -1,13 +1,13 @@
 """Ports and addresses, which two jobs can no more share than a card."""
 
 from decamp.events.model import JobSpec
-from decamp.events.reports import Blame, Failure
-from decamp.policy.core.state import Job, Node, Run, Seat, Step
+from decamp.events.reports import Failure, FailureKind
+from decamp.policy.core.state import Assignment, Job, Node, Run, Step
 from decamp.policy.core.state.fleet import Fleet, Refused
 from decamp.policy.core.state.index import hosts, machine, node_port
 
 
-def refuse_port(fleet: Fleet, job: Job, node: Node, taken: list[Seat]) -> Failure | None:
+def refuse_port(fleet: Fleet, job: Job, node: Node, taken: list[Assignment]) -> Failure | None:
     """A job may reserve the port that it is leaving, but not one that an old copy still holds."""
     if (port := node_port(job.spec)) is None:
         return None
@@ -16,7 +16,7 @@ def refuse_port(fleet: Fleet, job: Job, node: Node, taken: list[Seat]) -> Failur
         seats = [*taken, *job.strays] if other is job else other.seats
         if node_port(other.spec) == port and any(seat.node in names for seat in seats):
             message = f"port {port} is taken there, by {other.name}"
-            return Failure(code="port_busy", message=message, blame=Blame.PASSING)
+            return Failure(code="port_busy", message=message, kind=FailureKind.TRANSIENT)
     return None
 
 

@@ -5,7 +5,7 @@ or else after an hour, once nothing outside the fleet is using the node's cards.
 """
 
 from decamp.events.values import Instant
-from decamp.policy.core.state import Comeback, Node
+from decamp.policy.core.state import Node, StartPlan
 from decamp.policy.core.state.fleet import Fleet
 
 _RESERVED_FOR = 3600.0
@@ -13,13 +13,13 @@ _IDLE_SHARE = 0.95
 """Of a card's memory that is free when only the driver uses it."""
 
 
-def bars(fleet: Fleet, way: Comeback, name: str) -> bool:
+def bars(fleet: Fleet, way: StartPlan, name: str) -> bool:
     """Whether the job must still keep off this node, which it has left."""
     node, until = fleet.nodes.get(name), reserved_until(way)
     return way.intent.shun and not (node and until and fleet.now >= until and _is_idle(fleet, node))
 
 
-def reserved_until(way: Comeback) -> Instant | None:
+def reserved_until(way: StartPlan) -> Instant | None:
     return way.since + _RESERVED_FOR if way.intent.cause == "job.preempt" else None
 
 

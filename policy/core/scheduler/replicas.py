@@ -1,12 +1,12 @@
 """Jobs that start warm, from another job's pinned checkpoint."""
 
 from decamp.events.model import JobSpec
-from decamp.policy.core.state import Checkpoint, Job, Seed
+from decamp.policy.core.state import Checkpoint, Job, WarmSource
 from decamp.policy.core.state.fleet import Fleet, Refused
 from decamp.policy.core.state.index import node_port
 
 
-def seed_for(fleet: Fleet, spec: JobSpec, name: str) -> Seed:
+def seed_for(fleet: Fleet, spec: JobSpec, name: str) -> WarmSource:
     donor = fleet.find_job(name)
     pinned = next((each for each in donor.good_checkpoints if each.pinned), None)
     if donor.spec.owner.uid != spec.owner.uid:
@@ -14,11 +14,11 @@ def seed_for(fleet: Fleet, spec: JobSpec, name: str) -> Seed:
     elif pinned is None:
         why = f"it has no good checkpoint that is pinned; use `decamp checkpoints pin {name}`"
     elif not (why := _difference(spec, donor.spec, pinned)):
-        return Seed(donor.uid, donor.name, pinned.number)
+        return WarmSource(donor.uid, donor.name, pinned.number)
     raise Refused(f"{spec.name} cannot start warm from {donor.name}: {why}")
 
 
-def checkpoint(fleet: Fleet, seed: Seed) -> Checkpoint:
+def checkpoint(fleet: Fleet, seed: WarmSource) -> Checkpoint:
     return next(each for each in fleet.jobs[seed.job].checkpoints if each.number == seed.number)
 
 

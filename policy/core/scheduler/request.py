@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from decamp.events.api import Reason
 from decamp.events.model import Image
-from decamp.events.reports import Blame, Failure
-from decamp.policy.core.state import Attempt, Intent, Job, Seat
+from decamp.events.reports import Failure, FailureKind
+from decamp.policy.core.state import Assignment, FailedStart, Intent, Job
 from decamp.rules import NodeFacts
 
 NAMED_UP_TO = 48
@@ -15,7 +15,7 @@ NAMED_UP_TO = 48
 
 
 @dataclass(slots=True)
-class Wish:
+class PlacementRequest:
     """What a job needs of its next node."""
 
     job: Job
@@ -30,7 +30,7 @@ class Wish:
     """Where each member was."""
     first: Sequence[str] = ()
     """The node to try first for each member."""
-    attempts: Sequence[Attempt] = ()
+    attempts: Sequence[FailedStart] = ()
     hurried: bool = False
     """Something waits on the search, and no seat is better than one that takes long to find."""
     patient: bool = False
@@ -43,8 +43,8 @@ class Wish:
 
 
 @dataclass(slots=True)
-class Search:
-    seats: list[Seat] = field(default_factory=list)
+class PlacementResult:
+    seats: list[Assignment] = field(default_factory=list)
     refusals: dict[str, Failure] = field(default_factory=dict)
     unasked: int = 0
     """Nodes of a large fleet that were full or closed."""
@@ -54,7 +54,7 @@ class Search:
     @property
     def hopeful(self) -> bool:
         """Whether waiting may be all that it takes."""
-        passing = any(each.blame is Blame.PASSING for each in self.refusals.values())
+        passing = any(each.kind is FailureKind.TRANSIENT for each in self.refusals.values())
         return passing or self.unasked > 0
 
     @property

@@ -8,65 +8,65 @@ from dataclasses import dataclass, field
 from decamp.events.api import JobOutcome
 from decamp.events.values import Instant
 from decamp.policy.core.state.job import (
-    Attempt,
-    Chore,
-    Comeback,
+    FailedStart,
     Job,
     LeaseRecord,
     Proof,
-    Seed,
+    StartPlan,
+    StoreTask,
     Waiter,
+    WarmSource,
 )
 from decamp.policy.core.state.node import Condition, Node, Pool, Rate
 from decamp.policy.core.state.run import (
+    Assignment,
     Checkpoint,
+    DiscoveredMember,
     DrillResult,
-    Foundling,
     Intent,
     Loss,
     Member,
     MoveCheck,
-    Ruling,
+    RuleMatch,
     Run,
-    Seat,
     Step,
-    Stray,
+    TerminatingMember,
     Verb,
-    name_seats,
+    name_nodes,
 )
 
 __all__ = [
-    "Attempt",
-    "Brakes",
+    "Assignment",
     "Checkpoint",
-    "Chore",
-    "Comeback",
     "Condition",
+    "DiscoveredMember",
     "DrillResult",
-    "Foundling",
+    "FailedStart",
     "Intent",
     "Job",
     "LeaseRecord",
     "Loss",
     "Member",
+    "MoveBudget",
     "MoveCheck",
     "Node",
     "Pool",
     "Proof",
     "Rate",
-    "Ruling",
+    "RuleMatch",
     "Run",
-    "Seat",
-    "Seed",
     "Seen",
+    "StartPlan",
     "State",
     "Step",
-    "Stray",
+    "StoreTask",
     "Tally",
+    "TerminatingMember",
     "Ticket",
     "Verb",
     "Waiter",
-    "name_seats",
+    "WarmSource",
+    "name_nodes",
 ]
 
 
@@ -89,7 +89,7 @@ class Seen:
 
 
 @dataclass(slots=True)
-class Brakes:
+class MoveBudget:
     paused: bool = False
     moves: list[Instant] = field(default_factory=list)
     """When the recent voluntary ones began."""
@@ -117,5 +117,5 @@ class State:
     tickets: dict[str, Ticket] = field(default_factory=dict)
     seen: dict[str, Seen] = field(default_factory=dict)
     """Notices and requests already acted on, oldest first."""
-    brakes: Brakes = field(default_factory=Brakes)
+    brakes: MoveBudget = field(default_factory=MoveBudget)
     tally: Tally = field(default_factory=Tally)

@@ -48,7 +48,7 @@ class Output:
 
 
 @dataclass(slots=True)
-class Pulse:
+class NodeLiveness:
     """What heartbeats have told of a node. It is not journalled."""
 
     heard: Instant
@@ -97,7 +97,7 @@ class Junk:
 
     counts: Counter[str] = field(default_factory=Counter)
     until: Instant = 0.0
-    untold: Counter[str] = field(default_factory=Counter)
+    unpublished: Counter[str] = field(default_factory=Counter)
 
 
 class Fleet:
@@ -114,9 +114,9 @@ class Fleet:
         # The rest is rebuilt after a restart, by looking at every node and job once.
         self.index = Index()
         self.timers = Timers()
-        self.pulses: dict[str, Pulse] = {}
+        self.pulses: dict[str, NodeLiveness] = {}
         self.listening_since: Instant = 0.0
-        self.faulty_cards: dict[str, list[str]] = {}
+        self.faulty_gpus: dict[str, list[str]] = {}
         self.lanes: dict[str, dict[str, Intent]] = {}
         """The saves that are wanted or running, by what they compete for."""
         self.lanes_of: dict[str, list[str]] = {}

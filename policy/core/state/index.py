@@ -29,7 +29,7 @@ def lane(info: NodeInfo) -> str:
 
 def offered(info: NodeInfo) -> tuple[Gpu, ...]:
     """The cards that jobs may be given."""
-    gpus, cards = info.host.gpus, info.cards
+    gpus, cards = info.host.gpus, info.offered_gpus
     return gpus if cards is None else tuple(gpu for gpu in gpus if gpu.uuid in cards)
 
 

@@ -8,12 +8,21 @@ from pydantic import Field
 from decamp.events.model import JobSpec, JobState, Lease, MemberId, Method
 from decamp.events.reports import Failure
 from decamp.events.values import Instant
-from decamp.policy.core.state.run import Checkpoint, Foundling, Intent, Run, Seat, Step, Stray, Verb
+from decamp.policy.core.state.run import (
+    Assignment,
+    Checkpoint,
+    DiscoveredMember,
+    Intent,
+    Run,
+    Step,
+    TerminatingMember,
+    Verb,
+)
 from decamp.rules import NodeFacts
 
 
 @dataclass(slots=True)
-class Seed:
+class WarmSource:
     """Another job's checkpoint, from which a replica starts."""
 
     job: str
@@ -27,7 +36,7 @@ class Seed:
 
 
 @dataclass(slots=True)
-class Attempt:
+class FailedStart:
     """A start that failed, and bars the same checkpoint from the same node for a while."""
 
     checkpoint: int | None
@@ -38,7 +47,7 @@ class Attempt:
 
 
 @dataclass(slots=True)
-class Comeback:
+class StartPlan:
     """A job's way to its next run."""
 
     intent: Intent
@@ -49,7 +58,7 @@ class Comeback:
     not_before: Instant = 0.0
     may_start_cold: bool = False
     accept_files: bool = False
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[FailedStart] = field(default_factory=list)
     reached: Instant = 0.0
     """When a node that reaches its store came in touch, after a time with none."""
     former: tuple[str, ...] = ()
@@ -67,7 +76,7 @@ class Comeback:
 
 
 @dataclass(slots=True)
-class Chore:
+class StoreTask:
     """An errand to the store that is still owed."""
 
     kind: Literal["find", "verify", "drill", "prune", "note", "recall"]
@@ -151,11 +160,11 @@ class Job:
     epoch: int = 0
     serial: int = 0
     run: Run | None = None
-    berth: list[Seat] = field(default_factory=list)
+    berth: list[Assignment] = field(default_factory=list)
     """Reserved for the next run while this one is saved."""
-    strays: list[Stray] = field(default_factory=list)
-    comeback: Comeback | None = None
-    parked: Comeback | None = None
+    strays: list[TerminatingMember] = field(default_factory=list)
+    comeback: StartPlan | None = None
+    parked: StartPlan | None = None
     """Its way back from a suspension, not taken until it is resumed."""
     order: Intent | None = None
     """A manual command not yet carried out."""
@@ -173,7 +182,7 @@ class Job:
     """Records of it were lost. It is started nowhere until every node has had time to speak."""
     unvouched: bool = False
     """It was found in a store, and may still be running somewhere that has not been heard from."""
-    chores: dict[int, Chore] = field(default_factory=dict)
+    chores: dict[int, StoreTask] = field(default_factory=dict)
     waiters: list[Waiter] = field(default_factory=list)
     progress: float = 0.0
     """Seconds of running, up to the start of the run's present step."""
@@ -188,9 +197,9 @@ class Job:
     exit_code: int | None = None
     allocated: bool = False
     """An outside scheduler places it: it runs only on the nodes allocated to its name."""
-    found: dict[int, Foundling] = field(default_factory=dict)
+    found: dict[int, DiscoveredMember] = field(default_factory=dict)
     """By rank: the members of a gang that have turned up since its records were lost."""
-    seed: Seed | None = None
+    seed: WarmSource | None = None
     began_with: float = 0.0
     """The progress that its latest run started from."""
     racing: Instant | None = None
@@ -214,7 +223,7 @@ class Job:
         return self.run if self.run and self.run.step is not Step.PREPARING else None
 
     @property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[Assignment]:
         """Every place that it holds."""
         members = self.run.members if self.run else self.found.values()
         return [*members, *self.berth, *self.strays]

@@ -10,7 +10,17 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from decamp.events.model import Image, JobSpec
-from decamp.policy.core.state import Brakes, Job, Node, Pool, Seen, State, Tally, Ticket
+from decamp.policy.core.state import (
+    Job,
+    MoveBudget,
+    Node,
+    Pool,
+    Seen,
+    State,
+    Tally,
+    Ticket,
+    migrations,
+)
 
 FORMAT = 4
 OLDEST_FORMAT = 3
@@ -26,7 +36,7 @@ _CODECS: dict[Table, TypeAdapter[Any]] = {
     "pools": TypeAdapter(Pool),
     "tickets": TypeAdapter(Ticket),
     "seen": TypeAdapter(Seen),
-    "brakes": TypeAdapter(Brakes),
+    "brakes": TypeAdapter(MoveBudget),
     "tally": TypeAdapter(Tally),
 }
 _SINGLE = ("brakes", "tally")
@@ -58,11 +68,17 @@ def encode(state: State, key: Key) -> bytes:
     return b"null" if value is None else _CODECS[table].serializer.to_json(value)
 
 
-def decode(table: Table, parsed: Any) -> Any:
-    """A record from its parsed JSON, which takes several times the memory."""
+def decode(table: Table, parsed: Any, format: int = FORMAT) -> Any:
+    """Make a record from its parsed JSON, which takes several times the memory.
+
+    An unknown key is an error, or a field that was renamed would silently lose its data.
+    """
     if parsed is None:
         return None
-    return _CODECS[table].validate_python(parsed | _SPEC_TO_COME if table == "jobs" else parsed)
+    if format == 3:
+        parsed = migrations.from_format_3(table, parsed)
+    row = parsed | _SPEC_TO_COME if table == "jobs" else parsed
+    return _CODECS[table].validate_python(row, extra="forbid")
 
 
 def assemble(records: Mapping[Key, Any]) -> State:
@@ -81,14 +97,14 @@ def assemble(records: Mapping[Key, Any]) -> State:
         pools=tables["pools"],
         tickets=tables["tickets"],
         seen=dict(sorted(tables["seen"].items(), key=lambda row: row[1].at)),
-        brakes=tables["brakes"].get("") or Brakes(),
+        brakes=tables["brakes"].get("") or MoveBudget(),
         tally=tables["tally"].get("") or Tally(),
     )
 
 
-def rebuild(records: Mapping[Key, Any]) -> State:
+def rebuild(records: Mapping[Key, Any], format: int = FORMAT) -> State:
     """The state, from the last version of each record as parsed JSON. Deleted ones are None."""
-    return assemble({key: decode(key[0], parsed) for key, parsed in records.items()})
+    return assemble({key: decode(key[0], parsed, format) for key, parsed in records.items()})
 
 
 def _attach(job: Job, images: list[tuple[Image, ...]]) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from decamp.events.model import Image, MemberId, Method, MethodChoice
-from decamp.events.reports import Blame, Failure, MemberReport, Phase, Usage
+from decamp.events.reports import Failure, FailureKind, MemberReport, Phase, Usage
 from decamp.events.values import Instant
 from decamp.rules import EventFacts
 
@@ -50,7 +50,7 @@ class Intent:
 
 
 @dataclass(slots=True)
-class Seat:
+class Assignment:
     """A place for one member."""
 
     node: str
@@ -58,7 +58,7 @@ class Seat:
 
 
 @dataclass(slots=True)
-class Member(Seat):
+class Member(Assignment):
     host_bytes: int = 0
     gpu_bytes: int = 0
     report: MemberReport | None = None
@@ -88,17 +88,17 @@ class Member(Seat):
 
 
 @dataclass(slots=True)
-class Foundling(Member):
+class DiscoveredMember(Member):
     """A member that we had no record of, and what its node said that it was doing."""
 
     serial: int = 0
     saving: Method | None = None
     held: bool = False
-    last_resort: int | None = None
+    offline_checkpoint: int | None = None
 
 
 @dataclass(slots=True)
-class Stray(Seat):
+class TerminatingMember(Assignment):
     """A member of a run that was given up. It keeps its cards until it is known to be gone."""
 
     id: MemberId
@@ -126,7 +126,7 @@ class DrillResult:
     @property
     def conclusive(self) -> bool:
         """A drill that could not be made shows nothing."""
-        return self.failure is None or self.failure.blame is not Blame.PASSING
+        return self.failure is None or self.failure.kind is not FailureKind.TRANSIENT
 
 
 @dataclass(slots=True)
@@ -192,7 +192,7 @@ class MoveCheck:
 
 
 @dataclass(slots=True)
-class Ruling:
+class RuleMatch:
     """Which rule was last found to apply to a job, for one condition."""
 
     rule: str | None
@@ -232,11 +232,11 @@ class Run:
     """Why it is saving or stopping."""
     draft: Checkpoint | None = None
     """The checkpoint being written."""
-    last_resort: int | None = None
+    offline_checkpoint: int | None = None
     """The checkpoint number of its standing order."""
     estimate: float = 0.0
     failed_methods: dict[Method, Failure] = field(default_factory=dict)
-    rulings: dict[str, Ruling] = field(default_factory=dict)
+    rulings: dict[str, RuleMatch] = field(default_factory=dict)
     laps: dict[str, float] = field(default_factory=dict)
     """Of its preparation, kept until it runs."""
     loss: Loss | None = None
@@ -267,12 +267,12 @@ class Run:
 
     @property
     def where(self) -> str:
-        return name_seats(self.members)
+        return name_nodes(self.members)
 
     def node_for(self, intent: Intent) -> str:
         return intent.at[0] if intent.at and intent.at[0] in self.nodes else self.node
 
 
-def name_seats(seats: Sequence[Seat]) -> str:
+def name_nodes(seats: Sequence[Assignment]) -> str:
     names = [seat.node for seat in seats]
     return ", ".join(names) if len(names) <= 8 else f"{names[0]} and {len(names) - 1} more nodes"

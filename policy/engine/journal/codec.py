@@ -21,7 +21,7 @@ PART = "Decamp-Part"
 ROWS_AT_ONCE = 1024
 
 
-class Line(NamedTuple):
+class LogEntry(NamedTuple):
     """A decision or an outcome, journalled with the change it tells of and published after it."""
 
     id: str
@@ -38,7 +38,7 @@ class Unencodable(Exception):
 
 
 async def encode(
-    state: State, keys: Iterable[records.Key], story: Sequence[Line], **marks: int
+    state: State, keys: Iterable[records.Key], story: Sequence[LogEntry], **marks: int
 ) -> bytes:
     """A snapshot's JSON may be larger than the state, so it is never held whole."""
     head = {"format": records.FORMAT, "snapshot": False, **marks, "story": story}

@@ -13,10 +13,10 @@ import nats.js.errors
 from nats.js.api import RawStreamMsg, StreamInfo, StreamState
 
 from decamp.events.bus import Bus, Unanswered
-from decamp.events.retry import insist
+from decamp.events.retry import hedged
 from decamp.policy.core.state import records
 from decamp.policy.engine.journal import codec
-from decamp.policy.engine.journal.codec import Line
+from decamp.policy.engine.journal.codec import LogEntry
 
 _READ_AHEAD = 32
 
@@ -46,7 +46,7 @@ class Reading:
     last_part: _Part | None = None
     parts: list[bytes] = field(default_factory=list)
     rows: dict[records.Key, Any] = field(default_factory=dict)
-    story: list[Line] = field(default_factory=list)
+    story: list[LogEntry] = field(default_factory=list)
     format: int = records.FORMAT
     sealed: int = 1
     """Once this sequence is purged, what is stored no longer has every record."""
@@ -124,13 +124,13 @@ class Reader:
         stream, subject = self._bus.subjects.stream("journal"), self._bus.subjects.of("journal")
         ask = partial(self._bus.jetstream.get_msg, stream, sequence, subject, next=True)
         try:
-            return await insist(ask)
+            return await hedged(ask)
         except nats.js.errors.NotFoundError:  # Or no stream, which the next `describe` tells.
             return None
 
 
 async def describe(bus: Bus) -> StreamInfo:
-    return await insist(lambda: bus.jetstream.stream_info(bus.subjects.stream("journal")))
+    return await hedged(lambda: bus.jetstream.stream_info(bus.subjects.stream("journal")))
 
 
 async def _take(reading: Reading, part: _Part, data: bytes) -> None:
@@ -147,7 +147,7 @@ async def _take(reading: Reading, part: _Part, data: bytes) -> None:
             if value is None:
                 reading.rows.pop((table, key), None)
             else:
-                reading.rows[table, key] = records.decode(table, value)
+                reading.rows[table, key] = records.decode(table, value, head["format"])
             reading.entries += 1
             if reading.entries % codec.ROWS_AT_ONCE == 0:
                 await anyio.lowlevel.checkpoint()
@@ -157,5 +157,5 @@ async def _take(reading: Reading, part: _Part, data: bytes) -> None:
         reading.size += sum(map(len, reading.parts))
         reading.entries += len(head["story"])
         reading.format, reading.parts = head["format"], []
-        reading.story = [Line(*line) for line in head["story"]]
+        reading.story = [LogEntry(*line) for line in head["story"]]
     reading.last_part = part

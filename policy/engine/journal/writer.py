@@ -17,10 +17,10 @@ import nats.js.errors
 from nats.js.api import Header
 
 from decamp.events.bus import NO_SUCH_STREAM, Bus, split
-from decamp.events.retry import in_words, insist
+from decamp.events.retry import hedged, in_words
 from decamp.policy.core.state import State, records
 from decamp.policy.engine.journal import codec
-from decamp.policy.engine.journal.codec import PART, Line
+from decamp.policy.engine.journal.codec import PART, LogEntry
 from decamp.policy.engine.journal.replay import Reader, describe
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Journal:
         self._outdated = False
         """What is stored is in an older format, or has lost its beginning."""
 
-    async def replay(self, reader: Reader | None = None) -> tuple[State, list[Line]]:
+    async def replay(self, reader: Reader | None = None) -> tuple[State, list[LogEntry]]:
         """The state, and the last batch's story, which may never have been published."""
         reading, extent = await (reader or Reader(self._bus)).finish()
         # Without its beginning: NATS kept a purge, and lost the end of the sweep that allowed it.
@@ -70,7 +70,7 @@ class Journal:
         return records.assemble(rows), reading.story
 
     async def append(
-        self, state: State, changed: Iterable[records.Key], story: Sequence[Line]
+        self, state: State, changed: Iterable[records.Key], story: Sequence[LogEntry]
     ) -> None:
         """Commit a batch, however long NATS is away. Only `Deposed` says that it did not."""
         if self._outdated:
@@ -96,7 +96,7 @@ class Journal:
         if swept:
             await self._purge(sweep.first, sweep.size)
 
-    async def rewrite(self, state: State, story: Sequence[Line] = ()) -> None:
+    async def rewrite(self, state: State, story: Sequence[LogEntry] = ()) -> None:
         """Replace all that the journal holds, in one step."""
         first = self._last + 1
         size = await self._write(state, records.keys(state), story, snapshot=True)
@@ -130,7 +130,7 @@ class Journal:
         return True
 
     async def _write(
-        self, state: State, keys: Iterable[records.Key], story: Sequence[Line], **marks: int
+        self, state: State, keys: Iterable[records.Key], story: Sequence[LogEntry], **marks: int
     ) -> int:
         payload = await codec.encode(state, keys, story, **marks)
         batch, parts = f"{self._writer}.{self._last + 1}", split(payload)
@@ -162,7 +162,7 @@ class Journal:
 
     async def _is_next(self, label: str, refused: bool) -> bool:
         try:
-            message = await insist(
+            message = await hedged(
                 lambda: self._bus.jetstream.get_msg(self._stream, self._last + 1)
             )
         except nats.js.errors.NotFoundError as error:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import anyio
 
 T = TypeVar("T")
-Walk = Generator[None, None, T]
+Scan = Generator[None, None, T]
 
 _SHARE = 0.25
 """Of the engine's time, however many pages are open."""
@@ -27,8 +27,8 @@ _ROWS_A_STEP = 32
 
 
 @dataclass(slots=True)
-class _Errand:
-    walk: Walk[Any]
+class _Task:
+    walk: Scan[Any]
     done: anyio.Event = field(default_factory=anyio.Event)
     result: Any = None
     error: Exception | None = None
@@ -41,16 +41,16 @@ def steps(rows: Iterable[T], size: int = _ROWS_A_STEP) -> Iterator[list[T]]:
     return (held[at : at + size] for at in range(0, len(held), size))
 
 
-class Spare:
+class Background:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._errands: deque[_Errand] = deque()
+        self._errands: deque[_Task] = deque()
         self._credit = _SAVED_UP
         self._reckoned = time.monotonic()
 
-    async def run(self, walk: Walk[T]) -> tuple[T, float]:
+    async def run(self, walk: Scan[T]) -> tuple[T, float]:
         """What the walk returns, and how many of the engine's seconds it took."""
-        self._errands.append(errand := _Errand(walk))
+        self._errands.append(errand := _Task(walk))
         self._wake()
         await errand.done.wait()
         if errand.error:
@@ -71,7 +71,7 @@ class Spare:
             return math.inf
         return 0.0 if self._credit > 0 else (_MOMENT - self._credit) / _SHARE
 
-    def _step(self, errand: _Errand) -> float:
+    def _step(self, errand: _Task) -> float:
         began = time.thread_time()
         try:
             next(errand.walk)

@@ -21,7 +21,7 @@ from decamp.events.values import describe_invalid
 from decamp.policy.core import Core
 from decamp.policy.engine.metrics import Metrics
 from decamp.policy.engine.serving import dashboard_view, fleet_stats
-from decamp.policy.engine.serving.background import Spare, steps
+from decamp.policy.engine.serving.background import Background, steps
 from decamp.policy.engine.source_health import Sources
 
 log = logging.getLogger(__name__)
@@ -38,20 +38,25 @@ _WATCHED_FOR = 600.0
 """After a page last asked. With no page and no metrics, nothing is counted."""
 
 
-class Lookout:
+class Dashboard:
     def __init__(
-        self, bus: Bus, core: Core, sources: Sources, spare: Spare, metrics: Metrics | None
+        self,
+        bus: Bus,
+        core: Core,
+        sources: Sources,
+        background: Background,
+        metrics: Metrics | None,
     ) -> None:
         self._bus = bus
         self._core = core
         self._sources = sources
-        self._spare = spare
+        self._background = background
         self._metrics = metrics
         self._asked_at = -math.inf
         self._latest: deque[Decision] = deque(maxlen=_REMEMBERED)
-        self._unfit: set[str] = set()
-        self._census = fleet_stats.Census()
-        self._census_keeps = 0.0
+        self._too_slow: set[str] = set()
+        self._stats = fleet_stats.FleetStats()
+        self._stats_keep = 0.0
         self._watchers: Sequence[SourceStatus] = ()
         self._questions: dict[bytes, deque[Msg]] = {}
         """Pages that ask the same share an answer."""
@@ -98,9 +103,9 @@ class Lookout:
                     with contextlib.suppress(nats.errors.Error):
                         await self._bus.answer(question, answer)
 
-    async def _answer(self, question: bytes) -> dashboard_view.Board | Answer:
+    async def _answer(self, question: bytes) -> dashboard_view.DashboardView | Answer:
         try:
-            asked = dashboard_view.Asked.model_validate_json(question)
+            asked = dashboard_view.DashboardQuery.model_validate_json(question)
         except ValidationError as error:
             return Answer(error=f"malformed question: {describe_invalid(error)}")
         try:
@@ -109,18 +114,18 @@ class Lookout:
             log.exception("a page could not be answered")
             return Answer(error="the page trips a fault in the engine, whose log has more")
 
-    async def _draw(self, asked: dashboard_view.Asked) -> dashboard_view.Board:
-        fleet, run = self._core.fleet, self._spare.run
-        if time.monotonic() > self._census_keeps:
+    async def _draw(self, asked: dashboard_view.DashboardQuery) -> dashboard_view.DashboardView:
+        fleet, run = self._core.fleet, self._background.run
+        if time.monotonic() > self._stats_keep:
             await self._count()
-        jobs, of_jobs = await run(dashboard_view.jobs(fleet, asked, self._unfit))
+        jobs, of_jobs = await run(dashboard_view.jobs(fleet, asked, self._too_slow))
         nodes, of_nodes = await run(dashboard_view.nodes(fleet, asked))
         latest, _ = await run(dashboard_view.latest(self._latest, asked))
         (job, node), _ = await run(dashboard_view.opened(fleet, asked))
-        return dashboard_view.Board(
+        return dashboard_view.DashboardView(
             now=time.time(),
             cost=of_jobs + of_nodes,
-            census=self._census,
+            stats=self._stats,
             jobs=jobs,
             nodes=nodes,
             job=job,
@@ -136,12 +141,14 @@ class Lookout:
 
     async def _count(self) -> float:
         fleet = self._core.fleet
-        self._census, of_fleet = await self._spare.run(fleet_stats.take(fleet, self._unfit))
-        watchers, of_watchers = await self._spare.run(self._sources.walk(self._core, time.time()))
+        self._stats, of_fleet = await self._background.run(fleet_stats.take(fleet, self._too_slow))
+        watchers, of_watchers = await self._background.run(
+            self._sources.walk(self._core, time.time())
+        )
         self._watchers = [each for each in watchers if each.state != "listening"]
-        self._census_keeps = time.monotonic() + _IDLE_FOR_A_PAGE * (of_fleet + of_watchers)
+        self._stats_keep = time.monotonic() + _IDLE_FOR_A_PAGE * (of_fleet + of_watchers)
         if self._metrics:
-            self._metrics.show(self._census, watchers)
+            self._metrics.show(self._stats, watchers)
         return of_fleet + of_watchers
 
     async def _keep_counting(self) -> None:
@@ -155,10 +162,10 @@ class Lookout:
         fleet, idle = self._core.fleet, 0  # Until the first round is over, the count is too low.
         while True:
             if self._metrics or time.monotonic() < self._asked_at + _WATCHED_FOR:
-                for uids in steps([*self._unfit, *fleet.jobs], _JOBS_AT_ONCE):
+                for uids in steps([*self._too_slow, *fleet.jobs], _JOBS_AT_ONCE):
                     with _surviving("saves could not be estimated"):
-                        _, cost = await self._spare.run(
-                            fleet_stats.find_unfit(fleet, uids, self._unfit)
+                        _, cost = await self._background.run(
+                            fleet_stats.find_too_slow(fleet, uids, self._too_slow)
                         )
                         await anyio.sleep(idle * cost)
                 idle = _IDLE

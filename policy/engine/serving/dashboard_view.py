@@ -19,8 +19,8 @@ from decamp.policy.core.queries import status
 from decamp.policy.core.scheduler import allocations
 from decamp.policy.core.state import Job, Node, Step
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.engine.serving.background import Walk, steps
-from decamp.policy.engine.serving.fleet_stats import Census, is_listed
+from decamp.policy.engine.serving.background import Scan, steps
+from decamp.policy.engine.serving.fleet_stats import FleetStats, is_listed
 from decamp.rules import Rule
 
 T = TypeVar("T")
@@ -38,12 +38,12 @@ _JOB_URGENCY = {
     JobState.SUSPENDED: 6,
     JobState.FAILED: 7,
 }
-_ON_ITS_WAY, _UNDER_NOTICE, _UNFIT, _OVER = 0, 1, 4, 8
+_ON_ITS_WAY, _UNDER_NOTICE, _TOO_SLOW, _OVER = 0, 1, 4, 8
 _NODE_URGENCY = {NodeState.SILENT: 1, NodeState.DRAINING: 2, NodeState.READY: 4, NodeState.LOST: 5}
 _COUNTING_DOWN, _FOREWARNED = 0, 3
 
 
-class Asked(Model):
+class DashboardQuery(Model):
     text: str = Field(default="", max_length=256)
     """Words that a row must all hold."""
     jobs: JobState | Literal["unfit"] | None = None
@@ -72,11 +72,11 @@ class RuleStatus(Model):
     errors: int
 
 
-class Board(Model):
+class DashboardView(Model):
     now: Instant
     cost: float
     """The engine's seconds that it took, by which a page paces itself."""
-    census: Census
+    stats: FleetStats = Field(alias="census")
     jobs: Rows[JobStatus]
     nodes: Rows[NodeStatus]
     job: JobStatus | None
@@ -87,7 +87,7 @@ class Board(Model):
     aside: tuple[str, ...]
 
 
-def jobs(fleet: Fleet, asked: Asked, unfit: set[str]) -> Walk[Rows[JobStatus]]:
+def jobs(fleet: Fleet, asked: DashboardQuery, unfit: set[str]) -> Scan[Rows[JobStatus]]:
     words = asked.text.lower().split()
 
     def place(job: Job) -> Place | None:
@@ -105,7 +105,7 @@ def jobs(fleet: Fleet, asked: Asked, unfit: set[str]) -> Walk[Rows[JobStatus]]:
     return Rows[JobStatus](rows=tuple(rows), matching=matching, page=page)
 
 
-def nodes(fleet: Fleet, asked: Asked) -> Walk[Rows[NodeStatus]]:
+def nodes(fleet: Fleet, asked: DashboardQuery) -> Scan[Rows[NodeStatus]]:
     words = asked.text.lower().split()
 
     def place(node: Node) -> Place | None:
@@ -124,7 +124,7 @@ def nodes(fleet: Fleet, asked: Asked) -> Walk[Rows[NodeStatus]]:
     return Rows[NodeStatus](rows=tuple(rows), matching=matching, page=page)
 
 
-def opened(fleet: Fleet, asked: Asked) -> Walk[tuple[JobStatus | None, NodeStatus | None]]:
+def opened(fleet: Fleet, asked: DashboardQuery) -> Scan[tuple[JobStatus | None, NodeStatus | None]]:
     yield
     job = fleet.jobs.get(fleet.index.named.get(asked.job or "", ""))
     node = fleet.nodes.get(asked.node or "")
@@ -148,7 +148,7 @@ def rules(fleet: Fleet) -> tuple[RuleStatus, ...]:
     )
 
 
-def latest(decisions: Iterable[Decision], asked: Asked) -> Walk[tuple[Decision, ...]]:
+def latest(decisions: Iterable[Decision], asked: DashboardQuery) -> Scan[tuple[Decision, ...]]:
     words, found = asked.text.lower().split(), []
     for some in steps(decisions):
         found += [each for each in some if _holds((each.job, each.node, each.cause), words)]
@@ -159,8 +159,8 @@ def latest(decisions: Iterable[Decision], asked: Asked) -> Walk[tuple[Decision, 
 
 
 def _page(
-    rows: Iterable[T], place: Callable[[T], Place | None], page: int, asked: Asked
-) -> Walk[tuple[list[Place], int, int]]:
+    rows: Iterable[T], place: Callable[[T], Place | None], page: int, asked: DashboardQuery
+) -> Scan[tuple[list[Place], int, int]]:
     """That page, or the last if there are fewer. No step sorts the whole fleet."""
     best: list[Place] = []
     most, matching = (page + 1) * asked.rows, 0
@@ -192,7 +192,7 @@ def _job_order(fleet: Fleet, job: Job, sort: str, unfit: set[str]) -> Place:
     elif any(name not in fleet.index.open for name in run.nodes):
         urgency = _UNDER_NOTICE
     else:
-        urgency = _UNFIT if job.uid in unfit else _JOB_URGENCY[JobState.RUNNING]
+        urgency = _TOO_SLOW if job.uid in unfit else _JOB_URGENCY[JobState.RUNNING]
     return urgency, _unsaved_since(fleet, job)
 
 

@@ -13,10 +13,10 @@ from decamp.policy.core.queries import status
 from decamp.policy.core.scheduler import allocations
 from decamp.policy.core.state import Job, Tally
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.engine.serving.background import Walk, steps
+from decamp.policy.engine.serving.background import Scan, steps
 
 
-class Census(Model):
+class FleetStats(Model):
     nodes: dict[NodeState, int] = Field(default_factory=dict)
     jobs: dict[JobState, int] = Field(default_factory=dict)
     proofs: dict[ProofState, int] = Field(default_factory=dict)
@@ -36,7 +36,7 @@ def is_listed(fleet: Fleet, job: Job) -> bool:
     return fleet.index.named.get(job.spec.name) == job.uid or not job.state.ended
 
 
-def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
+def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:
     nodes: Counter[NodeState] = Counter()
     jobs: Counter[JobState] = Counter()
     proofs: Counter[ProofState] = Counter()
@@ -61,7 +61,7 @@ def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
             elif job.uid in fleet.queued:
                 wanted += gpus
         yield
-    return Census(
+    return FleetStats(
         nodes=nodes,
         jobs=jobs,
         proofs=proofs,
@@ -76,7 +76,7 @@ def take(fleet: Fleet, unfit: set[str]) -> Walk[Census]:
     )
 
 
-def find_unfit(fleet: Fleet, uids: list[str], unfit: set[str]) -> Walk[None]:
+def find_too_slow(fleet: Fleet, uids: list[str], unfit: set[str]) -> Scan[None]:
     """Which of these jobs could not be saved within their notice. It costs far more than `take`."""
     for uid in uids:
         job = fleet.jobs.get(uid)

@@ -33,7 +33,7 @@ Work = AsyncGenerator[None, None]
 """It yields wherever the engine may take a turn."""
 
 
-class Answers:
+class QueryServer:
     def __init__(self, bus: Bus, core: Core, sources: Sources) -> None:
         self._bus = bus
         self._core = core

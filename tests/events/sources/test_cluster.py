@@ -150,8 +150,8 @@ class Behind(ClusterWatcher):
 
     lists = 0
 
-    async def _list(self, herald, client, kind, resource):
-        version = await super()._list(herald, client, kind, resource)
+    async def _list(self, publisher, client, kind, resource):
+        version = await super()._list(publisher, client, kind, resource)
         self.lists += kind.name == "Node"
         return "1" if self.lists == 1 and kind.name == "Node" else version
 

@@ -13,7 +13,7 @@ def test_every_card_is_registered_for_xid_events_and_nvml_works_afterwards():
         pytest.skip("this needs an NVIDIA GPU")
     registration = Registration()
     try:
-        assert list(registration.cards) == cards
+        assert list(registration.handles) == cards
         assert registration.wait() == []
         # The executor opens and shuts NVML for itself while the watcher is registered.
         assert [gpu.uuid for gpu in inventory.read_gpus()[1]] == cards
