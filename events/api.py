@@ -105,6 +105,21 @@ class Reason(Model):
     message: str
 
 
+WaitCode = Literal[
+    "node",
+    "gang_ahead",
+    "allocation",
+    "address",
+    "checkpoint",
+    "file",
+    "store",
+    "lease",
+    "lost_records",
+    "backoff",
+]
+"""What a job in the queue waits for."""
+
+
 class Decision(Model):
     """One line of a job's or a node's story. Inaction is a decision too."""
 
@@ -112,6 +127,8 @@ class Decision(Model):
     at: AwareDatetime
     event: str
     """What happened. Stable, for programs."""
+    code: str | None = None
+    """Which case of the event it is, such as a failure's reason code or what a job waits for."""
     message: str
     job: str | None = None
     uid: str | None = None
@@ -177,6 +194,8 @@ class JobStatus(Model):
     exit_code: int | None
     dismissed: bool = False
     """It has failed and was then cancelled, so it can no longer be resumed."""
+    waits_for: WaitCode | None = None
+    """What keeps it in the queue."""
     last_checkpoint: AwareDatetime | None
     work_at_risk: float
     """Seconds of running that no checkpoint holds."""

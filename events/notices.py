@@ -15,26 +15,12 @@ from pydantic import (
 )
 
 from decamp.events import cloudevents
+from decamp.events.kinds import KINDS, traits
 from decamp.events.values import Labels, Model, Name, describe_invalid, did_you_mean
 
 MAX_NOTICE_BYTES = 64 * 1024
 
-KINDS = (
-    "spot.reclaim",
-    "spot.rebalance",
-    "job.preempt",
-    "job.failed",
-    "node.maintenance",
-    "node.drain",
-    "driver.upgrade",
-    "gpu.fault",
-    "node.silent",
-    "node.lost",
-    "node.ready",
-    "notice.cancel",
-)
 _CUSTOM = re.compile(r"custom(\.[\w-]+)+")
-_NEED_A_NODE = ("node.silent", "node.lost", "node.ready")
 
 
 class MalformedNotice(ValueError):
@@ -93,7 +79,7 @@ class Notice(Model):
 
     @model_validator(mode="after")
     def _has_target(self) -> Self:
-        if self.node is None and self.kind in _NEED_A_NODE:
+        if self.node is None and traits(self.kind).needs_node:
             raise ValueError(f"{self.kind} needs a 'node'")
         if self.node is None and self.job is None:
             raise ValueError("no target: give a 'node' or a 'job'")

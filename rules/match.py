@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from decamp.events.api import Reason
+from decamp.events.kinds import KINDS
 from decamp.events.model import MethodChoice
-from decamp.events.notices import KINDS
 from decamp.rules.conditions import Condition
 from decamp.rules.facts import Facts, NodeFacts
 from decamp.rules.schema import Action, Budgets, Otherwise, Retention

@@ -18,8 +18,9 @@ from pydantic import (
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from decamp.events.kinds import KINDS
 from decamp.events.model import MethodChoice
-from decamp.events.notices import KINDS, check_kind
+from decamp.events.notices import check_kind
 from decamp.events.values import Name, parse_duration
 
 VERSION = 1

@@ -52,7 +52,7 @@ def replay(
     """`in_arrival_order` is a model of a fleet without triage, and otherwise the same."""
     stage = _Stage(script, rules)
     if in_arrival_order:
-        stage.world.core.fleet.triage = _first_come
+        stage.world.core.select_saves = _first_come
     cues = [
         (script.seconds * n / _PROGRESS_STEPS, _Cue.PROGRESS, 0) for n in range(_PROGRESS_STEPS)
     ]
@@ -177,7 +177,7 @@ class _Stage:
         for stint in stints:
             for job in fleet.jobs_at(fleet.nodes[stint.name]):
                 if job.run and stint.name in job.run.present:
-                    liveness.hush(fleet, job, START + stint.end + self._script.detection)
+                    liveness.block_start(fleet, job, START + stint.end + self._script.detection)
             self.world.notify("node.silent", node=stint.name)
 
     def find_dead(self, stints: list[Stint]) -> None:

@@ -26,7 +26,8 @@ from decamp.executors.images import ImageError
 from decamp.executors.images.pruning import prune
 from decamp.policy.core import Core, Input, Listening, Noticed
 from decamp.policy.core.queries import answers
-from decamp.policy.core.state import State, records
+from decamp.policy.core.state import records
+from decamp.policy.core.state.durable import State
 from decamp.rules import RuleSet
 
 log = logging.getLogger(__name__)

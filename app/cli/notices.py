@@ -10,7 +10,8 @@ from decamp.cli.options import F, command, json_option, option
 from decamp.cli.output import Toned
 from decamp.cli.values import DEADLINE, JOB, KIND, LABEL, NAME, NODE, build, timeout_option
 from decamp.events.api import Answer, Query
-from decamp.events.notices import KINDS, Notice
+from decamp.events.kinds import KINDS
+from decamp.events.notices import Notice
 
 _KINDS = f"KIND is one of {', '.join(KINDS)}, or custom.NAME."
 

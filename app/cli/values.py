@@ -12,8 +12,9 @@ from decamp.api import arguments
 from decamp.cli import completion
 from decamp.cli.options import F, option
 from decamp.events import values
+from decamp.events.kinds import KINDS
 from decamp.events.model import MethodChoice
-from decamp.events.notices import KINDS, check_kind
+from decamp.events.notices import check_kind
 from decamp.jobfile import parse_signal
 
 M = TypeVar("M", bound=BaseModel)

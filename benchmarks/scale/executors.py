@@ -22,7 +22,7 @@ from decamp.events.reports import (
     Usage,
 )
 from decamp.events.sources.health import REPORT_EVERY
-from decamp.policy.core.state import State
+from decamp.policy.core.state.durable import State
 
 _USAGE = Usage(host_bytes=population.HOST_BYTES, gpu_bytes=population.GPU_BYTES)
 

@@ -6,8 +6,13 @@ import time
 import uuid
 
 from decamp.events.bus import Bus
-from decamp.events.model import Gpu, Host, Image, JobSpec, JobState, NodeInfo, Origin, Owner
-from decamp.policy.core.state import Checkpoint, Job, Member, Node, Pool, Run, State, Step, records
+from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin, Owner
+from decamp.policy.core.state import records
+from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.durable import State
+from decamp.policy.core.state.job import Job, Placed
+from decamp.policy.core.state.node import Node, Pool
+from decamp.policy.core.state.run import Member, Run, Running
 from decamp.policy.engine import streams
 from decamp.policy.engine.journal.writer import Journal
 
@@ -96,17 +101,18 @@ def _job(name: str, node: Node, gpus: tuple[str, ...], now: float) -> Job:
         gpus=len(gpus),
         labels={"team": "research", "experiment": name},
     )
-    job = Job(uid, spec, now - 86400, since, JobState.RUNNING, epoch=2, last_node=node.name)
+    members = [Member(node.name, gpus, HOST_BYTES, GPU_BYTES, pool=node.pool)]
+    run = Run(2, members, None, Running(), _CHECKPOINTS, since)
+    job = Job(uid, spec, now - 86400, since, Placed(run), epoch=2, last_node=node.name)
     for age in reversed(range(_CHECKPOINTS)):
-        job.progress = job.safe = job.progress + 1200
+        job.progress = job.saved_progress = job.progress + 1200
         number, at = job.next_serial(), since - 1200 * age
         images = (image(uid, number, host, gpus, final=False),)
         job.checkpoints.append(
-            Checkpoint(number, at, node.name, host.store, "criu", job.safe, images)
+            Checkpoint(number, at, node.name, host.store, "criu", job.saved_progress, images)
         )
-    source, members = job.checkpoints[0], [Member(node.name, gpus, HOST_BYTES, GPU_BYTES)]
-    job.noted = host.store
+    run.source = source = job.checkpoints[0]
+    job.spec_backup = host.store
     job.restored, job.save_seconds = source.number, {"criu": 60.0}
-    job.run = Run(job.epoch, members, node.pool, source, Step.RUNNING, job.serial, since, source.at)
-    job.run.offline_checkpoint = job.next_serial()
+    run.started, run.offline_checkpoint = source.at, job.next_serial()
     return job

@@ -69,7 +69,11 @@ def _said() -> set[str]:
     events = set(get_args(NodeRequest.model_fields["verb"].annotation))
     for file in Path(core.__file__).parent.rglob("*.py"):
         for call in ast.walk(ast.parse(file.read_text())):
-            if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "say":
+            if (
+                isinstance(call, ast.Call)
+                and getattr(call.func, "attr", None) == "record"
+                and len(call.args) == 3
+            ):
                 event = call.args[1]
                 choices = (event.body, event.orelse) if isinstance(event, ast.IfExp) else (event,)
                 events |= {each.value for each in choices if isinstance(each, ast.Constant)}

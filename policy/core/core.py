@@ -1,10 +1,10 @@
-"""The core's one entry point.
+"""The core's one entry point, and the order of the work in a turn.
 
 All work but the taking of a stored message is done under a name, by `Fleet.each`, so that the
-engine can set aside whatever trips a fault. Work that a rescue needs then has a plainer substitute.
+engine can quarantine whatever raises. Work that a rescue needs then has a simpler substitute.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from decamp.events.api import Request
 from decamp.events.model import Owner
@@ -20,6 +20,8 @@ from decamp.events.reports import (
 from decamp.events.values import Instant
 from decamp.policy.core.inputs import (
     authorization,
+    heartbeats,
+    member_reports,
     membership,
     notices,
     rejects,
@@ -39,23 +41,33 @@ from decamp.policy.core.intents import budgets, offline_saves
 from decamp.policy.core.nodes import leases
 from decamp.policy.core.outputs import commands, outcomes, stats
 from decamp.policy.core.recovery import adoption, rescan
-from decamp.policy.core.runs import lifecycle, save_scheduler, starts
-from decamp.policy.core.runs.reconciler import review
-from decamp.policy.core.state import State, Step
-from decamp.policy.core.state.fleet import Fleet, NodeLiveness, Output, Refused
+from decamp.policy.core.runs import deadline_selection, queued, reconciler, save_scheduler
+from decamp.policy.core.runs.deadline_selection import Selector
+from decamp.policy.core.state.durable import State
+from decamp.policy.core.state.fleet import Fleet, Output, Refused
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.observations import NodeLiveness
 from decamp.rules import RuleSet
 
-_LOOKS_A_TURN = 128
-_WITHOUT_TIMERS = 1.0
+_BACKGROUND_JOBS_A_TURN = 128
+_POLL_WITHOUT_TIMERS = 1.0
 
 
 class Core:
     """Decides without I/O, a clock or randomness, so the simulator runs this same code."""
 
-    def __init__(self, rules: RuleSet, state: State | None = None) -> None:
-        self.fleet = Fleet(rules, state or State())
+    def __init__(
+        self,
+        rules: RuleSet,
+        state: State | None = None,
+        quarantined: set[tuple[str, str]] | None = None,
+    ) -> None:
+        """`quarantined` is the work to skip. The caller keeps that set up to date."""
+        self.fleet = Fleet(rules, state or State(), set() if quarantined is None else quarantined)
+        self.select_saves: Selector = deadline_selection.choose
+        """The simulator swaps it for arrival order, to measure what it gains."""
         self._started = False
-        self._next_round: Instant = 0.0
+        self._next_poll: Instant = 0.0
 
     def handle(self, now: Instant, *inputs: Input) -> Output:
         """Take any number of inputs, and let the timers that are due fire.
@@ -68,78 +80,64 @@ class Core:
         if not self._started:
             self._started = True
             _listen(fleet)
-            _look_at_everything(fleet)
-            _review_nodes(fleet)
+            _reconcile_all(fleet)
+            _reconcile_nodes(fleet)
         for each in inputs:
             _take(fleet, each)
-        if not _do(fleet, "timers", _fire_timers) and fleet.now >= self._next_round:
-            self._next_round = fleet.now + _WITHOUT_TIMERS
-            _look_at_everything(fleet)
-        _settle(fleet)
-        if fleet.unhurried:
-            for _ in range(min(_LOOKS_A_TURN, len(fleet.unhurried))):
-                fleet.jobs_due[fleet.unhurried.pop()] = None
-            _settle(fleet)
-        wake_at: Instant | None = self._next_round
+        if not _do(fleet, "timers", _fire_timers) and fleet.now >= self._next_poll:
+            self._next_poll = fleet.now + _POLL_WITHOUT_TIMERS
+            _reconcile_all(fleet)
+        self._settle()
+        if background := fleet.due.background:
+            for _ in range(min(_BACKGROUND_JOBS_A_TURN, len(background))):
+                fleet.due.jobs[background.pop()] = None
+            self._settle()
+        wake_at: Instant | None = self._next_poll
         for _ in fleet.each("timers", [""]):
             wake_at = fleet.timers.earliest()
         out, fleet.out = fleet.out, Output()
-        out.wake_at = fleet.now if fleet.unhurried else wake_at
+        out.wake_at = fleet.now if fleet.due.background else wake_at
         return out
 
+    def _settle(self) -> None:
+        """Work until nothing is due. Each stage runs only when those before it are up to date."""
+        fleet, due = self.fleet, self.fleet.due
+        while True:
+            if due.nodes:
+                _reconcile_nodes(fleet)
+            elif due.jobs:
+                for job in _due_jobs(fleet, _drain(due.jobs)):
+                    reconciler.reconcile(fleet, job)
+            elif due.vacancies or due.searches:
+                _place(fleet)
+            elif due.save_groups:
+                self._admit(_drain(due.save_groups))
+            elif due.offline_saves:
+                for name in fleet.each("offline_saves", _drain(due.offline_saves)):
+                    offline_saves.send(fleet, name)
+            else:
+                _do(fleet, "budgets", budgets.release)
+                if not due.jobs:
+                    break
+        for job in _due_jobs(fleet, _drain(due.commands)):
+            commands.send(fleet, job)
 
-def _do(fleet: Fleet, kind: str, work: Callable[[Fleet], None], name: str = "") -> bool:
-    """False if it is set aside."""
-    for _ in fleet.each(kind, [name]):
-        work(fleet)
-    return not fleet.is_aside(kind, name)
-
-
-def _fire_timers(fleet: Fleet) -> None:
-    for kind, name in fleet.timers.pop_due(fleet.now):
-        if kind == "junk":
-            _do(fleet, "summaries", rejects.summarise)
-        elif kind != "brakes":
-            (fleet.jobs_due if kind == "job" else fleet.nodes_due)[name] = None
+    def _admit(self, groups: list[str]) -> None:
+        for group in self.fleet.each("saves", groups):
+            save_scheduler.admit(self.fleet, group, self.select_saves)
+        for group in groups:
+            if self.fleet.is_quarantined("saves", group):
+                save_scheduler.admit_by_deadline(self.fleet, group)
 
 
 def _take(fleet: Fleet, message: Input) -> None:
+    """Pass an input to the module that handles its type."""
     match message:
         case Heartbeat():
-            if fleet.is_aside("heartbeat", message.node) and message.node in fleet.pulses:
-                fleet.pulses[message.node].heard = fleet.now
+            if fleet.is_quarantined("heartbeat", message.node) and message.node in fleet.liveness:
+                fleet.liveness[message.node].heard = fleet.now
             for _ in fleet.each("heartbeat", [message.node]):
-                membership.heartbeat(fleet, message)
-        case MemberReport():
-            for _ in fleet.each("reports", [message.member.job]):
-                lifecycle.observe(fleet, message)
-        case StoreReport():
-            for _ in fleet.each("reports", [message.job]):
-                store_reports.observe(fleet, message)
-        case LeaseReport():
-            for _ in fleet.each("reports", [message.job]):
-                if exited := leases.observe(fleet, message):
-                    lifecycle.observe(fleet, exited)
-        case MemberDetails():
-            for _ in fleet.each("reports", [message.member.job]):
-                adoption.adopt(fleet, message)
-        case JobList():
-            rescan.surveyed(fleet, message)
-        case Register():
-            membership.hello(fleet, message)
-        case Listening():
-            _listen(fleet)
-        case Reloaded(rules):
-            fleet.rules, fleet.reload_error = rules, None
-            _do(fleet, "counts", stats.keep_to_rules)
-            fleet.say(None, "reloaded", f"{len(rules.rules)} rules are now in force")
-            _look_at_everything(fleet)
-            fleet.orders_due.update(dict.fromkeys(fleet.nodes))
-        case ReloadFailed(cause):
-            fleet.reload_error = cause
-            fleet.say(None, "reload_failed", f"the old rules stay in force: {cause}")
-        case Unreadable(what, cause, ticket, sender):
-            rejects.malformed(fleet, what, cause, ticket, sender)
+                heartbeats.observe(fleet, message)
         case Noticed(notice, ticket, sender):
             try:
                 if ticket not in fleet.state.tickets:
@@ -147,6 +145,36 @@ def _take(fleet: Fleet, message: Input) -> None:
                     notices.receive(fleet, notice, ticket)
             except Refused as refusal:
                 rejects.refused(fleet, notice.kind, refusal, ticket, sender)
+        case MemberReport():
+            for _ in fleet.each("reports", [message.member.job]):
+                member_reports.observe(fleet, message)
+        case StoreReport():
+            for _ in fleet.each("reports", [message.job]):
+                store_reports.observe(fleet, message)
+        case LeaseReport():
+            for _ in fleet.each("reports", [message.job]):
+                if exited := leases.observe(fleet, message):
+                    member_reports.observe(fleet, exited)
+        case MemberDetails():
+            for _ in fleet.each("reports", [message.member.job]):
+                adoption.adopt(fleet, message)
+        case JobList():
+            rescan.observe_jobs(fleet, message)
+        case Register():
+            membership.register(fleet, message)
+        case Listening():
+            _listen(fleet)
+        case Reloaded(rules):
+            fleet.rules, fleet.reload_error = rules, None
+            _do(fleet, "counts", stats.forget_old_rules)
+            fleet.record(None, "reloaded", f"{len(rules.rules)} rules are now in force")
+            _reconcile_all(fleet)
+            fleet.due.offline_saves.update(dict.fromkeys(fleet.nodes))
+        case ReloadFailed(cause):
+            fleet.reload_error = cause
+            fleet.record(None, "reload_failed", f"the old rules stay in force: {cause}")
+        case Unreadable(what, cause, ticket, sender):
+            rejects.malformed(fleet, what, cause, ticket, sender)
         case Bound(request, owner):
             _request(fleet, request, owner)
         case _:
@@ -155,82 +183,73 @@ def _take(fleet: Fleet, message: Input) -> None:
 
 def _request(fleet: Fleet, request: Request, bound_to: Owner | None) -> None:
     try:
-        _review_nodes(fleet)
+        _reconcile_nodes(fleet)
         requests.receive(fleet, request, bound_to)
     except Refused as refusal:
         outcomes.close(fleet, request.ticket, False, str(refusal))
 
 
 def _listen(fleet: Fleet) -> None:
+    """Count every node's silence from now, and send every outstanding command again."""
     fleet.listening_since = fleet.now
     for name in fleet.nodes:
-        fleet.pulses.setdefault(name, NodeLiveness(fleet.now)).heard = fleet.now
-    fleet.owing.update(dict.fromkeys(fleet.resend_at))
+        fleet.liveness.setdefault(name, NodeLiveness(fleet.now)).heard = fleet.now
+    fleet.due.commands.update(dict.fromkeys(fleet.resend_at))
     fleet.resend_at.clear()
 
 
-def _look_at_everything(fleet: Fleet) -> None:
-    fleet.nodes_due.update(dict.fromkeys(fleet.nodes))
-    if not _do(fleet, "pacing", lambda _: fleet.look_at(fleet.jobs.values())):
-        fleet.jobs_due.update(dict.fromkeys(fleet.jobs))
+def _fire_timers(fleet: Fleet) -> None:
+    for kind, name in fleet.timers.pop_due(fleet.now):
+        if kind == "rejects":
+            _do(fleet, "summaries", rejects.summarise)
+        elif kind != "budgets":
+            (fleet.due.jobs if kind == "job" else fleet.due.nodes)[name] = None
 
 
-def _review_nodes(fleet: Fleet) -> None:
-    while fleet.nodes_due:
-        due, fleet.nodes_due = fleet.nodes_due, {}
-        for name in fleet.each("node", due):
+def _reconcile_all(fleet: Fleet) -> None:
+    fleet.due.nodes.update(dict.fromkeys(fleet.nodes))
+    if not _do(fleet, "pacing", lambda _: fleet.reconcile_soon(fleet.jobs.values())):
+        fleet.due.jobs.update(dict.fromkeys(fleet.jobs))
+
+
+def _reconcile_nodes(fleet: Fleet) -> None:
+    while fleet.due.nodes:
+        for name in fleet.each("node", _drain(fleet.due.nodes)):
             if node := fleet.nodes.get(name):
-                for _ in fleet.each("orders", [name]):
-                    offline_saves.review(fleet, node)
-                membership.review(fleet, node)
-
-
-def _is_passed_over(fleet: Fleet, uid: str) -> bool:
-    """While routine work is set aside, a job is looked at only if something is going on with it."""
-    if not (fleet.is_aside("routine", "") and (job := fleet.jobs.get(uid))):
-        return False
-    if (run := job.run) and (
-        run.step is not Step.RUNNING or any(fleet.nodes[name].conditions for name in run.nodes)
-    ):
-        return False
-    return not (job.order or job.comeback or job.strays or job.doubt or uid in fleet.lanes_of)
+                for _ in fleet.each("offline_saves", [name]):
+                    offline_saves.reconcile(fleet, node)
+                membership.reconcile(fleet, node)
 
 
 def _place(fleet: Fleet) -> None:
-    """Without the offers of new room, a job that waits still seeks a node whenever it is due."""
-    name, due = ("offers", fleet.vacancies) if fleet.vacancies else ("searches", fleet.seekers)
-    if not _do(fleet, "placement", starts.serve, name):
-        due.clear()
+    """If the offers of new room are quarantined, a queued job still searches whenever it is due."""
+    name = "offers" if fleet.due.vacancies else "searches"
+    if not _do(fleet, "placement", queued.serve, name):
+        (fleet.due.vacancies or fleet.due.searches).clear()
 
 
-def _settle(fleet: Fleet) -> None:
-    """Work until nothing is due. Each stage runs only when those before it are up to date."""
-    while True:
-        if fleet.nodes_due:
-            _review_nodes(fleet)
-        elif fleet.jobs_due:
-            due, fleet.jobs_due = fleet.jobs_due, {}
-            for uid in fleet.each("job", due):
-                if (job := fleet.jobs.get(uid)) and not _is_passed_over(fleet, uid):
-                    review(fleet, job)
-        elif fleet.vacancies or fleet.seekers:
-            _place(fleet)
-        elif fleet.lanes_due:
-            lanes, fleet.lanes_due = fleet.lanes_due, {}
-            for lane in fleet.each("admission", lanes):
-                save_scheduler.admit(fleet, lane)
-            for lane in lanes:
-                if fleet.is_aside("admission", lane):
-                    save_scheduler.admit_plainly(fleet, lane)
-        elif fleet.orders_due:
-            due, fleet.orders_due = fleet.orders_due, {}
-            for name in fleet.each("orders", due):
-                offline_saves.send(fleet, name)
-        else:
-            _do(fleet, "brakes", budgets.release)
-            if not fleet.jobs_due:
-                break
-    owing, fleet.owing = fleet.owing, {}
-    for uid in fleet.each("job", owing):
-        if (job := fleet.jobs.get(uid)) and not _is_passed_over(fleet, uid):
-            commands.send(fleet, job)
+def _due_jobs(fleet: Fleet, uids: list[str]) -> Iterator[Job]:
+    """While routine work is quarantined, skip the jobs with which nothing is going on."""
+    busy_only = fleet.is_quarantined("routine", "")
+    for uid in fleet.each("job", uids):
+        if (job := fleet.jobs.get(uid)) and (not busy_only or _is_busy(fleet, job)):
+            yield job
+
+
+def _is_busy(fleet: Fleet, job: Job) -> bool:
+    unsettled = job.manual_intent or job.plan or job.terminating or job.unconfirmed_checkpoint
+    steady = job.run is None or fleet.is_steady(job.run)
+    return bool(unsettled or fleet.saves.intent_of(job)) or not steady
+
+
+def _do(fleet: Fleet, kind: str, work: Callable[[Fleet], None], name: str = "") -> bool:
+    """Do a piece of work unless it is quarantined, and return whether it was done."""
+    for _ in fleet.each(kind, [name]):
+        work(fleet)
+    return not fleet.is_quarantined(kind, name)
+
+
+def _drain(due: dict[str, None]) -> list[str]:
+    names = list(due)
+    due.clear()
+    return names

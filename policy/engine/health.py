@@ -30,7 +30,7 @@ class Health:
         if self.role == "starting":
             return "it is starting"
         if time.monotonic() < self.quarantine.last + _STEADY_AFTER:
-            kinds = ", ".join(sorted({kind for kind, _ in self.quarantine.aside}))
+            kinds = ", ".join(sorted({kind for kind, _ in self.quarantine.subjects}))
             aside = f", and has set aside: {kinds}" if kinds else ""
             return f"it has just tripped a fault of its own{aside}; its log has more"
         if self.role == "leader" and time.time() > self.last_turn + _STALLED_AFTER:

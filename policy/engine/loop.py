@@ -17,7 +17,7 @@ from decamp.events.bus import Bus, BusError, Unanswered
 from decamp.events.retry import in_words
 from decamp.policy.core import Core, Input, Listening, Output, Reloaded
 from decamp.policy.core.inputs import rejects
-from decamp.policy.core.state import State
+from decamp.policy.core.state.durable import State
 from decamp.policy.engine import decision_log, election, gc_tuning, streams
 from decamp.policy.engine.inbox import Inbox, ticket_of
 from decamp.policy.engine.journal.codec import LogEntry, Unencodable
@@ -130,8 +130,7 @@ class _Engine:
         unpublished = list(await decision_log.unpublished(self.bus, unpublished))
         await journal.append(state, (), unpublished)  # From here on, no earlier leader can commit.
         await self._tell(journal, unpublished)
-        core = Core(self.reloader.rules, state)
-        core.fleet.aside = self.quarantine.aside
+        core = Core(self.reloader.rules, state, self.quarantine.subjects)
         self._memory = journal, state
         log.info(
             "leading fleet %s: %d nodes, %d jobs",
@@ -217,7 +216,7 @@ class _Engine:
             read += [self._read(inbox, message) for message in stored]
             out = core.handle(time.time(), *inputs, *read, *heartbeats)
         except Exception as error:
-            raise self._trip(core.fleet.at_hand, stored, read) from error
+            raise self._trip(core.fleet.working_on, stored, read) from error
 
         lines = self._lines(out)
         with self.quarantine.surviving("limits"):
@@ -245,13 +244,15 @@ class _Engine:
         return out
 
     def _trip(
-        self, at_hand: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
+        self, working_on: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
     ) -> _CoreCrashed:
         alike = class_of(stored[0], read[0]) if read else None
         # What trips the work on many things since a change of rules is likely to be that change.
-        if self.quarantine.blame(at_hand, stored, alike) and self.reloader.take_back(SUSPECT_FOR):
+        if self.quarantine.blame(working_on, stored, alike) and self.reloader.take_back(
+            SUSPECT_FOR
+        ):
             self.quarantine.forgive()
-            self.quarantine.aside.add(("rules", "change"))
+            self.quarantine.subjects.add(("rules", "change"))
         return _CoreCrashed()
 
     async def _sweep(self, core: Core, journal: Journal) -> None:
@@ -265,7 +266,9 @@ class _Engine:
     def _read(self, inbox: Inbox, message: Msg) -> Input:
         if not (self.quarantine.poison and ticket_of(message) in self.quarantine.poison):
             read = inbox.read(message)
-            if not (self.quarantine.aside and class_of(message, read) in self.quarantine.aside):
+            if not (
+                self.quarantine.subjects and class_of(message, read) in self.quarantine.subjects
+            ):
                 return read
         return inbox.unreadable(message, "it trips a fault in the engine, whose log has more")
 

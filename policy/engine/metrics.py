@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from decamp.events.api import ProofState, SourceName, SourceState, SourceStatus
+from decamp.events.kinds import KINDS
 from decamp.events.model import JobState, NodeState
-from decamp.events.notices import KINDS
 from decamp.policy.core import Input, Noticed, Output
 from decamp.policy.engine.health import Health
 from decamp.policy.engine.serving.fleet_stats import FleetStats
@@ -97,7 +97,7 @@ class Metrics:
         yield _gauge(
             "set_aside",
             "Jobs, nodes and other work that it passes over, because they trip such a bug.",
-            len(quarantine.aside),
+            len(quarantine.subjects),
         )
         if self._fleet:
             yield from of_the_fleet(*self._fleet)

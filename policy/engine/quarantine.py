@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from nats.aio.msg import Msg
 
 from decamp.events.api import Request
+from decamp.events.kinds import traits
 from decamp.events.reports import Heartbeat
 from decamp.policy.core import Input, Noticed
 from decamp.policy.core.inputs.messages import Bound
-from decamp.policy.core.intents import evaluation
 from decamp.policy.core.state import records
 from decamp.policy.engine.inbox import Inbox, ticket_of
 
@@ -31,17 +31,23 @@ Subject = tuple[str, str]
 _MANY = 3
 """So many of one kind share a fault. The next is set aside the first time that it trips."""
 _TOO_MANY = 8
-_WHOLE = {"job": "routine", "heartbeat": "heartbeat", "admission": "admission", "orders": "orders"}
+_WHOLE = {
+    "job": "routine",
+    "heartbeat": "heartbeat",
+    "saves": "saves",
+    "offline_saves": "offline_saves",
+}
 """What is set aside when too many of a kind trip. No rescue can do without the other kinds."""
 _OWNERS = {"specs": "job", "jobs": "job", "images": "job", "nodes": "node"}
-_NEVER_AS_A_CLASS = (*evaluation.RESCUES, "node.lost", "node.drain", "node.maintenance")
 
 
 def class_of(message: Msg, read: Input) -> Subject | None:
     """What the same sender's messages of this sort share, unless a rescue may depend on one."""
     asked = read.request if isinstance(read, Bound) else read
-    if isinstance(asked, Noticed) and asked.notice.kind not in _NEVER_AS_A_CLASS:
-        return "messages", f"{asked.notice.kind} on {message.subject}"
+    if isinstance(asked, Noticed):
+        kind = asked.notice.kind
+        needed = traits(kind).rescue or traits(kind).essential
+        return None if needed else ("messages", f"{kind} on {message.subject}")
     if isinstance(asked, Request):
         return "messages", f"{type(asked).__name__} on {message.subject}"
     return None
@@ -56,7 +62,7 @@ class Quarantine:
     def __init__(self) -> None:
         self.count = 0
         self.last = -math.inf
-        self.aside: set[Subject] = set()
+        self.subjects: set[Subject] = set()
         """The work that is passed over, or done in a plainer way."""
         self.poison: set[str] = set()
         """The tickets of messages that are recorded as malformed."""
@@ -66,10 +72,10 @@ class Quarantine:
 
     @property
     def withholds_records(self) -> bool:
-        return any(kind.endswith("record") for kind, _ in self.aside)
+        return any(kind.endswith("record") for kind, _ in self.subjects)
 
     def forgive(self) -> None:
-        self.aside.clear()
+        self.subjects.clear()
         self._suspects.clear()
 
     def take(self, inbox: Inbox, batch: int) -> tuple[list[Msg], list[Heartbeat]]:
@@ -86,7 +92,9 @@ class Quarantine:
         stored = [] if self._to_hunt else inbox.take_stored(batch)
         return stored, inbox.take_heartbeats(busy=bool(stored))
 
-    def blame(self, at_hand: Subject | None, stored: Sequence[Msg], alike: Subject | None) -> bool:
+    def blame(
+        self, working_on: Subject | None, stored: Sequence[Msg], alike: Subject | None
+    ) -> bool:
         """A turn raised. Returns whether many things of one kind have lately done so.
 
         One fault convicts nothing, since starting again may cure it. `alike` is the class of the
@@ -98,16 +106,16 @@ class Quarantine:
         }
         widespread = False
         # A job is set aside rather than a notice, which may have other jobs to rescue.
-        if at_hand and (at_hand[0] != "node" or not stored):
-            again, of_its_kind = at_hand in self._suspects, self._suspect(at_hand)
+        if working_on and (working_on[0] != "node" or not stored):
+            again, of_its_kind = working_on in self._suspects, self._suspect(working_on)
             if (widespread := of_its_kind >= _MANY) or again:
-                self._set_aside(at_hand)
-            if of_its_kind >= _TOO_MANY and (whole := _WHOLE.get(at_hand[0])):
-                self._set_aside((whole, ""))
+                self._add(working_on)
+            if of_its_kind >= _TOO_MANY and (whole := _WHOLE.get(working_on[0])):
+                self._add((whole, ""))
         elif self._alone and stored:
             self.poison.add(ticket := ticket_of(stored[0]))
             if alike and self._suspect((alike[1], ticket)) >= _MANY:
-                self._set_aside(alike)
+                self._add(alike)
         else:
             self._to_hunt = max(self._to_hunt, len(stored))
         self._alone = True  # So the first turn after the replay is the timers'.
@@ -119,16 +127,16 @@ class Quarantine:
         try:
             yield
         except Exception:
-            if (kind, "") not in self.aside:
+            if (kind, "") not in self.subjects:
                 self._count()
-                self.aside.add((kind, ""))
+                self.subjects.add((kind, ""))
                 log.exception("a fault in the engine's %s; what trips it is left out", kind)
 
     def to_journal(self, changed: Iterable[records.Key]) -> Iterable[records.Key]:
         """Of a record that cannot be encoded, the journal keeps the last version that could."""
         if not self.withholds_records:
             return changed
-        return [key for key in changed if record_subject(key) not in self.aside]
+        return [key for key in changed if record_subject(key) not in self.subjects]
 
     def _count(self) -> None:
         self.count, self.last = self.count + 1, time.monotonic()
@@ -138,14 +146,14 @@ class Quarantine:
         self._suspects[subject] = self.last
         return sum(kind == subject[0] for kind, _ in self._suspects)
 
-    def _set_aside(self, subject: Subject) -> None:
-        if subject not in self.aside:
+    def _add(self, subject: Subject) -> None:
+        if subject not in self.subjects:
             log.error(
                 "%s trips a fault, so it is set aside until a SIGHUP", " ".join(subject).strip()
             )
-            self.aside.add(subject)
+            self.subjects.add(subject)
         kind, name = subject
         if kind.endswith(" record"):  # Nothing may be done that the journal would not know of.
-            self.aside.add((kind.removesuffix(" record"), name))
+            self.subjects.add((kind.removesuffix(" record"), name))
         if kind == "job record":
-            self.aside.add(("reports", name))
+            self.subjects.add(("reports", name))

@@ -6,7 +6,8 @@ from decamp.events.commands import Command, MemberCommand, Prune
 from decamp.events.model import MemberId
 from decamp.events.reports import Phase
 from decamp.policy.core import Output
-from decamp.policy.core.state import Job, Step
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import Running
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
 from decamp.simulator.world import World
 
@@ -63,7 +64,7 @@ class DataLoss:
 
     def _is_right(self, job: Job) -> bool:
         run, copies = job.run, self._world.copies(job.uid)
-        if run is None or run.step is not Step.RUNNING or job.chores or job.strays:
+        if run is None or not isinstance(run.phase, Running) or job.store_tasks or job.terminating:
             return False
         truly = [(copy.node.name, copy.id.epoch, copy.phase, copy.answered) for copy in copies]
         caught_up = job.serial >= self._serials.get(job.uid, 0)

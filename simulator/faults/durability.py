@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from decamp.events.api import Decision
-from decamp.policy.core.state import Job
+from decamp.policy.core.state.job import Job
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.world import World
 
@@ -53,9 +53,9 @@ class DurabilityChecker:
 
     def _gave_up_looking(self, job: Job) -> bool:
         """The store was out of reach for as long as its rule lets it wait."""
-        way, now = job.comeback, self._world.core.fleet.now
-        looking = job.doubt or any(chore.kind == "recall" for chore in job.chores.values())
-        return bool(looking and way and now >= way.since + _SHORTEST_SEARCH)
+        plan, now = job.plan, self._world.core.fleet.now
+        looking = job.unconfirmed_checkpoint or job.is_listing
+        return bool(looking and plan and now >= plan.since + _SHORTEST_SEARCH)
 
     def _on_record(self, job: Job, number: int) -> bool:
         """It, or a later one."""

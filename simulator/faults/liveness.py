@@ -7,8 +7,11 @@ from decamp.events.compatibility import refuse_restore
 from decamp.events.model import Image, JobState
 from decamp.events.reports import Phase
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.state import Checkpoint, Job, StartPlan, Step
+from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.intent import StartPlan
+from decamp.policy.core.state.job import Job, Queued
 from decamp.policy.core.state.lease_records import is_current
+from decamp.policy.core.state.run import Running
 from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.safety import SafetyChecker
 from decamp.simulator.world import Machine, World
@@ -26,7 +29,7 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
             yield f"{name} is up, but the engine does not hear it"
     for uid in world.context.accounts:
         job = fleet.jobs.get(uid)
-        draft = _routine_save(world, job)
+        pending = _routine_save(world, job)
         copies = world.copies(uid)
         if copies and not (job and job.run) and all(map(safety.is_unknown, copies)):
             yield Exemption.UNKNOWN_COPY, uid
@@ -38,11 +41,11 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
         elif truly != believed:
             yield f"{uid} should have the copies {believed}, and has {truly}"
         for copy in copies:
-            if copy.phase not in ((Phase.SAVING, Phase.HELD) if draft else (Phase.RUNNING,)):
+            if copy.phase not in ((Phase.SAVING, Phase.HELD) if pending else (Phase.RUNNING,)):
                 yield f"{copy.id} is still {copy.phase}"
         if any(copy.frozen for copy in copies):
             yield f"{uid} is frozen for want of a lease"
-        kept = {each.number for each in (*job.checkpoints, draft) if each} if job else set()
+        kept = {each.number for each in (*job.checkpoints, pending) if each} if job else set()
         for number in sorted(world.store.images.get(uid, {}).keys() - kept):
             if uid in safety.data_loss.forgotten or (uid, number) in safety.excused:
                 yield Exemption.LEFT_IN_STORE, uid
@@ -51,7 +54,7 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
         if job:
             yield from (f"{job.name} {fault}" for fault in _unfinished(world, job))
             for fault in _placeable(world, job):
-                behind = "has waited longer" in job.reason
+                behind = isinstance(job.phase, Queued) and job.phase.waits_for == "gang_ahead"
                 yield (Exemption.GANG_AHEAD, uid) if behind else f"{job.name} {fault}"
 
 
@@ -59,21 +62,25 @@ def _routine_save(world: World, job: Job | None) -> Checkpoint | None:
     """A periodic save that is not stuck. A busy fleet is never without one."""
     run = job.run if job else None
     routine = run and run.intent and run.intent.cause == "periodic"
-    return run.draft if run and routine and world.clock.now < run.since + _LONGEST_SAVE else None
+    return (
+        run.pending_checkpoint
+        if run and routine and world.clock.now < run.since + _LONGEST_SAVE
+        else None
+    )
 
 
 def _unfinished(world: World, job: Job) -> Iterator[str]:
     fleet = world.core.fleet
-    wanted = fleet.wanted(job)
-    if job.berth or job.strays:
-        yield "still has cards reserved that it does not use"
-    if job.chores or job.doubt:
+    wanted = fleet.saves.intent_of(job)
+    if job.reservation or job.terminating:
+        yield "still has GPUs reserved that it does not use"
+    if job.store_tasks or job.unconfirmed_checkpoint:
         yield "still has business in the store"
-    if job.order or (wanted and wanted.cause != "periodic"):
+    if job.manual_intent or (wanted and wanted.cause != "periodic"):
         yield "still waits to be saved or stopped"
-    if job.run and job.run.step is not Step.RUNNING and not _routine_save(world, job):
-        yield f"is still {job.run.step}"
-    if job.run is None and job.comeback and (job.state is JobState.RESTORING or not job.reason):
+    if job.run and not isinstance(job.run.phase, Running) and not _routine_save(world, job):
+        yield f"is still {job.run.phase.name}"
+    if job.run is None and job.plan and (job.state is JobState.RESTORING or not job.reason):
         yield "neither runs nor says why it waits"
     if any(each.is_open and not is_current(job, each) for each in job.leases):
         yield "still waits for a lease to run out"
@@ -82,20 +89,20 @@ def _unfinished(world: World, job: Job) -> Iterator[str]:
 
 
 def _could_yet_start_cold(world: World, job: Job) -> bool:
-    way = job.comeback
-    if job.run or not (way and job.checkpoints):
+    plan = job.plan
+    if job.run or not (plan and job.checkpoints):
         return False
-    waits = world.clock.now < way.since + _LONGEST_RESTORE_WAIT
-    return waits and any(_could_take(world, it, job, way, None) for it in world.machines.values())
+    waits = world.clock.now < plan.since + _LONGEST_RESTORE_WAIT
+    return waits and any(_could_take(world, it, job, plan, None) for it in world.machines.values())
 
 
 def _placeable(world: World, job: Job) -> Iterator[str]:
-    if job.run is None and job.comeback:
-        way, machines = job.comeback, world.machines.values()
-        for checkpoint in _starts(job, way):
+    if job.run is None and job.plan:
+        plan, machines = job.plan, world.machines.values()
+        for checkpoint in _starts(job, plan):
             images = checkpoint.images if checkpoint else [None] * job.spec.members
             takers = [
-                [each.info for each in machines if _could_take(world, each, job, way, image)]
+                [each.info for each in machines if _could_take(world, each, job, plan, image)]
                 for image in images
             ]
             for infos in itertools.product(*takers):
@@ -104,26 +111,26 @@ def _placeable(world: World, job: Job) -> Iterator[str]:
                     yield f"is {job.state} although {names} could take it: {job.reason}"
 
 
-def _starts(job: Job, way: StartPlan) -> Sequence[Checkpoint | None]:
-    cold = not job.checkpoints or way.intent.action == "restart" or way.may_start_cold
+def _starts(job: Job, plan: StartPlan) -> Sequence[Checkpoint | None]:
+    cold = not job.checkpoints or plan.intent.action == "restart" or plan.may_start_cold
     current = [each for each in job.checkpoints if not each.passed_over] or job.checkpoints
     return [None] if cold else [each for each in current if not each.fault]
 
 
 def _could_take(
-    world: World, machine: Machine, job: Job, way: StartPlan, image: Image | None
+    world: World, machine: Machine, job: Job, plan: StartPlan, image: Image | None
 ) -> bool:
     """By the cards that are truly free, and erring towards no."""
     fleet, info = world.core.fleet, machine.info
-    node, policy = fleet.nodes.get(info.name), placement.restore_policy(fleet, way.intent)
+    node, policy = fleet.nodes.get(info.name), placement.restore_policy(fleet, plan.intent)
     if node is None or node.conditions or node.cordoned or node.lost_at is not None:
         return False
-    elsewhere = way.origin and info.labels["zone"] != way.origin.labels["zone"]
+    elsewhere = plan.origin and info.labels["zone"] != plan.origin.labels["zone"]
     if elsewhere and policy and policy.require_text:  # The rulebooks require nothing else.
         return False
-    if way.intent.shun and way.leaves(info.name):
+    if plan.intent.exclude_source and plan.leaves(info.name):
         return False
-    if job.state is JobState.PENDING and way.intent.to not in (None, info.name):
+    if job.state is JobState.PENDING and plan.intent.to not in (None, info.name):
         return False
     taken = {uuid for each in world.context.copies.values() for copy in each for uuid in copy.gpus}
     taken.update(*fleet.faulty_gpus.values())

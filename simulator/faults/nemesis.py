@@ -121,7 +121,7 @@ class Nemesis:
         """Do what the engine asks of an operator."""
         fleet = self._world.core.fleet
         for job in fleet.jobs.values():
-            if job.found and fleet.now > job.since + _SEARCH and job.uid not in self._handled:
+            if job.discovered and fleet.now > job.since + _SEARCH and job.uid not in self._handled:
                 self._handled.add(job.uid)
                 self.orders[job.name] += 1
                 self._request(JobRequest, verb="resume", job=job.uid)
@@ -416,8 +416,8 @@ class Nemesis:
         unanswered = rng.happens(0.25)
         text = f"#{drill.serial} of {drill.job} on {drill.node}"
         self._log.note("drill hangs" if unanswered else "drill fails", f"{text}: {blame}")
-        message = NO_RESTORE if blame is FailureKind.NODE else "bad luck"
-        return InjectedFailure(Failure(code="injected", message=message, kind=blame), unanswered)
+        code = NO_RESTORE if blame is FailureKind.NODE else "injected"
+        return InjectedFailure(Failure(code=code, message="bad luck", kind=blame), unanswered)
 
     def _node(self) -> str:
         """Most often one with a job on it."""

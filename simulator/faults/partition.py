@@ -15,7 +15,7 @@ class Partition:
         """By the engine's clock, of those that it heard well until they were cut off."""
         for machine in machines:
             machine.disconnect()
-            name, pulse = machine.info.name, fleet.pulses.get(machine.info.name)
+            name, pulse = machine.info.name, fleet.liveness.get(machine.info.name)
             recent = pulse and fleet.now - pulse.heard <= machine.info.heartbeat
             if pulse and recent and not fleet.nodes[name].silent:
                 self._last_heard[name] = pulse.heard
@@ -33,13 +33,13 @@ class Partition:
             for name in self._together
             if _unexplained(fleet, name)
             and (
-                fleet.pulses[name].heard == self._last_heard[name]
+                fleet.liveness[name].heard == self._last_heard[name]
                 or self._ends <= now < self._ends + fleet.nodes[name].info.heartbeat
             )
         }
         for decision in output.decisions:
             where = decision.uid, decision.node
-            if decision.event == "lease" and "has run out" in decision.message:
+            if decision.event == "lease" and decision.code == "expired":
                 self._expired.add(where)
             by_rule = decision.event == "fenced" and decision.rule
             if by_rule and where not in self._expired and self._spares(decision.node):

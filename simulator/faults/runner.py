@@ -117,7 +117,7 @@ class _Run:
                 self.log.tally[f"times {decision.event}"] += 1
             elif (decision.event, decision.rule) == ("ruled", "default-dead-node"):
                 self.log.tally["times a node was found dead"] += 1
-            elif decision.event == "refused" and decision.message.startswith("stays on"):
+            elif (decision.event, decision.code) == ("refused", "drill_failed"):
                 self.log.tally["times a check refused a move"] += 1
         for outcome in output.outcomes:
             verdict = "done" if outcome.ok else "failed"

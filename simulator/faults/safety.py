@@ -1,6 +1,5 @@
 """What must hold after every step, judged by what truly happened."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +9,9 @@ from decamp.events.commands import Activate, Command, OfflineSaves, Prepare, Sav
 from decamp.events.model import Image, MemberId
 from decamp.events.reports import Failure, Phase
 from decamp.policy.core import Output
-from decamp.policy.core.state import Checkpoint, Job, invariants
+from decamp.policy.core.state import invariants
+from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.job import Discovered, Job
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.durability import DurabilityChecker
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
@@ -18,8 +19,8 @@ from decamp.simulator.faults.worst import Worst, doubled_copies
 from decamp.simulator.world import World
 from decamp.simulator.world.member import Copy
 
-NO_RESTORE = "the image does not open here"
-"""The words of a drill that fails through its node's fault."""
+NO_RESTORE = "does_not_open"
+"""The code of a drill that fails through its node's fault."""
 
 
 class Broken(Exception):
@@ -112,7 +113,7 @@ class SafetyChecker:
         if not self._written_off.isdisjoint(gang):
             self.excused.update([(uid, number)] if copy.offline_checkpoint else ())
         elif self._condemned.isdisjoint(gang):
-            unheard_of = uid not in fleet.jobs or fleet.jobs[uid].unvouched
+            unheard_of = uid not in fleet.jobs or isinstance(fleet.jobs[uid].phase, Discovered)
             final = sum(it.image.final for it in self._world.store.durable(uid, number) if it.image)
             if final == members or (unheard_of and members == 1):
                 self.durability.numbers[uid] = number
@@ -214,15 +215,15 @@ class SafetyChecker:
     def _checked_move(self, decision: Decision) -> Iterator[str]:
         uid = decision.uid or ""
         if decision.event == "drilled" and decision.cause == "node.drain":
-            if failed := re.search(rf"did not restore on (\S+): {NO_RESTORE}", decision.message):
-                self._failed_drills.add((uid, failed[1]))
+            if decision.code == NO_RESTORE:
+                self._failed_drills.add((uid, decision.node or ""))
         elif decision.event == "drilled":  # Another drill may have shown otherwise.
             self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
         elif decision.event == "save":
             job = self._world.core.fleet.jobs[uid]
             intent = job.run and job.run.intent
             if intent and intent.leaves and intent.cause == "node.drain" and not intent.deadline:
-                for seat in job.berth:
+                for seat in job.reservation:
                     if (uid, seat.node) in self._failed_drills:
                         yield f"{job.name} leaves for {seat.node}, where its drill has just failed"
             self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
@@ -243,9 +244,7 @@ class SafetyChecker:
 
     def _blame(self, decision: Decision) -> Iterator[str]:
         job = self._world.core.fleet.jobs.get(decision.uid or "")
-        own_fault = decision.event == "ended" and re.search(
-            r"with code [1-9]\d*$", decision.message
-        )
+        own_fault = (decision.event, decision.code) == ("ended", "exited")
         if own_fault and job and job.uid not in self.data_loss.forgotten:
             gang = self._world.context.gangs.get((job.uid, job.epoch))
             if gang and gang.cause != "exited":

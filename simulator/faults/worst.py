@@ -10,7 +10,7 @@ from decamp.events.api import Decision
 from decamp.events.commands import Activate, Prepare
 from decamp.events.model import JobState, MemberId
 from decamp.policy.core import Output
-from decamp.policy.core.state import Job
+from decamp.policy.core.state.job import Job
 from decamp.rules import RuleSet
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
 from decamp.simulator.world import World

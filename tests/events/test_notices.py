@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decamp.events.notices import KINDS, MalformedNotice, Notice, read_notice
+from decamp.events.kinds import KINDS
+from decamp.events.notices import MalformedNotice, Notice, read_notice
 
 RECLAIM = {"kind": "spot.reclaim", "node": "gpu-7"}
 ENVELOPE = {"specversion": "1.0", "source": "/hook", "id": "42", "type": "any"}

@@ -146,7 +146,7 @@ def test_junk_is_told_then_only_answered_then_only_counted(bench):
     flood = [Unreadable("notice", "not JSON", f"j{n}", "flood") for n in range(600)]
     flood += [Noticed(Notice(kind="spot.reclaim", node="z"), f"k{n}", "flood") for n in range(400)]
     out = bench.give(*flood)
-    assert (len(out.decisions), len(out.outcomes)) == (rejects.TOLD, rejects.ANSWERED)
+    assert (len(out.decisions), len(out.outcomes)) == (rejects.LOGGED, rejects.ANSWERED)
     out = bench.give(*flood)
     assert not (out.records or out.decisions or out.outcomes)
 
@@ -163,7 +163,7 @@ def test_junk_is_told_then_only_answered_then_only_counted(bench):
 
 def test_a_new_name_for_each_piece_of_junk_earns_no_more_room(bench):
     out = bench.give(*(Unreadable("notice", "not JSON", f"j{n}", f"s{n}") for n in range(5000)))
-    assert len(out.decisions) == 100 + rejects.TOLD
+    assert len(out.decisions) == 100 + rejects.LOGGED
 
 
 def test_too_many_waiters_lose_only_their_wait(bench):

@@ -12,11 +12,12 @@ from decamp.events.bus import Address, BusError
 from decamp.events.connection import connect
 from decamp.events.model import MemberId
 from decamp.events.reports import Heartbeat, MemberReport, Phase
-from decamp.policy.core import core
-from decamp.policy.core.inputs import membership, notices
+from decamp.policy.core.inputs import heartbeats, member_reports, membership, notices
 from decamp.policy.core.intents import budgets, offline_saves
-from decamp.policy.core.runs import lifecycle, save_scheduler, starts
-from decamp.policy.core.state import records, timers
+from decamp.policy.core.runs import queued, reconciler, save_scheduler
+from decamp.policy.core.scheduler import scheduling
+from decamp.policy.core.state import records
+from decamp.policy.core.state.queues import Timers
 from decamp.policy.engine import Metrics, decision_log, loop, serve, streams
 from decamp.policy.engine.journal.writer import Journal
 from decamp.policy.engine.serving import dashboard_view
@@ -28,11 +29,11 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize(
     ("module", "function", "is_cursed", "aside"),
     [
-        (core, "review", lambda job: job.name == "cursed", "job cursed"),
-        (membership, "review", lambda node: node.name == "c", "node c"),
-        (membership, "heartbeat", lambda beat: beat.node == "c", "heartbeat c"),
-        (lifecycle, "observe", lambda report: report.node == "c", "reports talker"),
-        (starts, "_seek", lambda job: job.name == "queued", "job queued"),
+        (reconciler, "reconcile", lambda job: job.name == "cursed", "job cursed"),
+        (membership, "reconcile", lambda node: node.name == "c", "node c"),
+        (heartbeats, "observe", lambda beat: beat.node == "c", "heartbeat c"),
+        (member_reports, "observe", lambda report: report.node == "c", "reports talker"),
+        (queued, "_schedule", lambda job: job.name == "queued", "job queued"),
     ],
 )
 async def test_what_trips_a_fault_is_set_aside(
@@ -45,8 +46,8 @@ async def test_what_trips_a_fault_is_set_aside(
     innocent = bench.run("innocent", node="a")
     talker = MemberId(job=bench.run("talker", node="c"), epoch=1)
     bench.run("queued", gpus=1)
-    monkeypatch.setattr(starts, "_has_room", lambda *_: True)  # As if a card had come free.
-    monkeypatch.setattr(starts, "_might_fit", lambda *_: True)
+    monkeypatch.setattr(scheduling, "has_room", lambda *_: True)  # As if a card had come free.
+    monkeypatch.setattr(scheduling, "might_fit", lambda *_: True)
 
     def faulty(fleet, subject, *more):
         if is_cursed(subject):
@@ -57,7 +58,7 @@ async def test_what_trips_a_fault_is_set_aside(
         sender = {"node": "c", "incarnation": bench.infos["c"].incarnation}
         beat = Heartbeat(**sender, at=bench.now)
         report = MemberReport(**sender, member=talker, phase=Phase.RUNNING).model_dump_json()
-        while not metrics.health.quarantine.aside:
+        while not metrics.health.quarantine.subjects:
             await bus.send(bus.subjects.of("heartbeat", "c"), beat)
             await bus.store(bus.subjects.of("report", "c"), report.encode())
             await anyio.sleep(0.05)
@@ -148,11 +149,11 @@ def is_cursed_record(state, key):
 @pytest.mark.parametrize(
     ("owner", "function", "trips", "aside"),
     [
-        (save_scheduler, "admit", None, "admission"),
-        (offline_saves, "send", None, "orders a"),
-        (budgets, "release", None, "brakes"),
-        (timers.Timers, "earliest", None, "timers"),
-        (starts, "serve", None, "placement offers"),
+        (save_scheduler, "admit", None, "saves"),
+        (offline_saves, "send", None, "offline_saves a"),
+        (budgets, "release", None, "budgets"),
+        (Timers, "earliest", None, "timers"),
+        (queued, "serve", None, "placement offers"),
         (decision_log, "_subject", lambda _, decision: decision.job == "cursed", "history"),
         (records, "encode", is_cursed_record, "job record cursed"),
         (loop, "_log", None, "log"),
@@ -172,7 +173,7 @@ async def test_a_fault_in_the_routine_work_on_every_job_is_set_aside_for_all(
     for number in range(40):
         bench.run(f"calm-{number}", node="c")
     async with engine_of(bench, nats_server) as (_, quarantine):
-        plant(monkeypatch, core, "review", lambda _, job: job.name.startswith("calm"))
+        plant(monkeypatch, reconciler, "reconcile", lambda _, job: job.name.startswith("calm"))
     assert "routine" in bench.shown and quarantine.count <= 12
 
 
@@ -195,11 +196,11 @@ async def test_a_change_of_rules_that_trips_the_work_on_every_job_is_taken_back(
 
     bench.run("third", node="c")
     (rules := tmp_path / "rules.yaml").write_text("rules: []")
-    plant(monkeypatch, core, "review", has_new_rule)
+    plant(monkeypatch, reconciler, "reconcile", has_new_rule)
     async with engine_of(bench, nats_server, rules) as (bus, quarantine):
         await asked_until_answered(bus)
         rules.write_text("rules: [{name: new, on: custom.new, do: ignore}]")
-        await until(lambda: ("rules", "change") in quarantine.aside)
+        await until(lambda: ("rules", "change") in quarantine.subjects)
     assert bench.shown == ("rules change",)
 
 

@@ -72,7 +72,7 @@ def test_a_silent_allocation_keeps_its_job_and_trips_no_brake():
     bench = allocated(heartbeat=1)
     bench.wait(7200)
     assert (bench.where("train"), bench.node_state("first")) == (("running", "first"), "silent")
-    assert not bench.core.fleet.silences
+    assert not bench.core.fleet.silences.since
 
 
 def test_a_save_that_nobody_confirmed_is_looked_for_by_the_next_allocation():

@@ -114,20 +114,20 @@ def in_time(order):
 def test_triage_keeps_as_much_as_any_order_of_any_subset(saves):
     candidates = [Candidate(str(number), *save) for number, save in enumerate(saves)]
     best = max(
-        sum(each.worth for each in order)
+        sum(each.value for each in order)
         for size in range(len(saves) + 1)
         for order in itertools.permutations(candidates, size)
         if in_time(order)
     )
     chosen = choose(candidates)
-    assert in_time(chosen) and sum(each.worth for each in chosen) == best
+    assert in_time(chosen) and sum(each.value for each in chosen) == best
 
 
 def test_triage_of_a_thousand_saves_is_close_to_the_bound():
     candidates = [Candidate(str(n), 1 + n * 7 % 13, 600, 1 + n * 11 % 97) for n in range(1000)]
     room, bound = 600, 0
-    for each in sorted(candidates, key=lambda each: each.seconds / each.worth):
+    for each in sorted(candidates, key=lambda each: each.seconds / each.value):
         share = min(1, room / each.seconds)
-        room, bound = room - share * each.seconds, bound + share * each.worth
+        room, bound = room - share * each.seconds, bound + share * each.value
     chosen = choose(candidates)
-    assert in_time(chosen) and sum(each.worth for each in chosen) >= 0.98 * bound
+    assert in_time(chosen) and sum(each.value for each in chosen) >= 0.98 * bound

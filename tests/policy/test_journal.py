@@ -80,7 +80,7 @@ async def test_a_successor_finds_the_whole_state_at_every_point_of_a_sweep(bus, 
     await journal.append(state, records.keys(state), [])
     for turn in range(30):
         changed = [("nodes", "a")]
-        state.nodes["a"].hello_at = turn
+        state.nodes["a"].registered_at = turn
         if turn % 3 == 2 and len(state.jobs) > 1:
             uid, _ = state.jobs.popitem()
             changed += [(table, uid) for table in ("jobs", "specs", "images")]
@@ -99,7 +99,7 @@ async def test_a_standby_has_the_whole_state_however_far_it_fell_behind(bus, mon
     await journal.append(state, records.keys(state), [])
     for turn in range(40):
         changed = [("nodes", "a")]
-        state.nodes["a"].hello_at = turn
+        state.nodes["a"].registered_at = turn
         if rng.random() < 0.25 and state.jobs:
             uid, _ = state.jobs.popitem()
             changed += [(table, uid) for table in ("jobs", "specs", "images")]

@@ -6,7 +6,7 @@ from decamp.events.commands import Save
 from decamp.events.connection import connect
 from decamp.events.notices import Notice
 from decamp.policy.core import Core
-from decamp.policy.core import core as step
+from decamp.policy.core import core as core_module
 from decamp.policy.core.queries import status
 from decamp.policy.core.state import records
 from decamp.policy.engine.serving.query_server import QueryServer
@@ -34,7 +34,7 @@ def test_images_made_on_one_host_share_it_after_a_restart():
 
 
 def test_a_new_engine_rescues_before_it_has_looked_at_every_job(monkeypatch):
-    monkeypatch.setattr(step, "_LOOKS_A_TURN", 2)
+    monkeypatch.setattr(core_module, "_BACKGROUND_JOBS_A_TURN", 2)
     bench = fleet_of(8, 7)
     core = Core(bench.rules, records.rebuild(bench.journal))
     out = core.handle(bench.now, bench.noticed("spot.reclaim", 120, node="n6"))

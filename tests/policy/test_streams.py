@@ -8,7 +8,7 @@ import pytest
 from decamp.events.api import Outcome
 from decamp.events.bus import TICKET, Address, Unanswered
 from decamp.events.connection import connect
-from decamp.policy.core.state import State
+from decamp.policy.core.state.durable import State
 from decamp.policy.engine import serve, streams
 from decamp.policy.engine.inbox import Inbox
 from decamp.policy.engine.journal.writer import Journal

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from decamp.events.notices import KINDS
+from decamp.events.kinds import KINDS
 from decamp.rules import EventFacts, Facts, JobFacts, NodeFacts, load_rules, parse_rules
 from decamp.rules.variables import VARIABLES
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from decamp.events.notices import KINDS
+from decamp.events.kinds import KINDS
 from decamp.rules import check_rules, json_schema, load_rules
 from decamp.rules.variables import VARIABLES
 

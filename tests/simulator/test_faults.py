@@ -9,11 +9,14 @@ from decamp.events.api import JobRequest
 from decamp.events.commands import Save
 from decamp.executors.protocol.lease_term import Term
 from decamp.policy.core.checkpoints import retention
+from decamp.policy.core.inputs import member_reports
 from decamp.policy.core.intents import move_checks
 from decamp.policy.core.nodes import leases, liveness
-from decamp.policy.core.recovery import rescan
-from decamp.policy.core.runs import endings, gangs, lifecycle, starts
+from decamp.policy.core.recovery import adoption, rescan
+from decamp.policy.core.runs import endings, gangs, transitions
+from decamp.policy.core.scheduler import scheduling
 from decamp.policy.core.state import lease_records
+from decamp.policy.core.state.intent import Intent
 from decamp.rules import load_rules, parse_rules
 from decamp.simulator.faults import run_seed
 from decamp.simulator.faults.__main__ import main
@@ -75,13 +78,13 @@ def test_a_seed_tells_the_same_story_however_closely_it_is_watched():
 
 
 def test_a_core_with_no_epoch_check_is_caught(monkeypatch):
-    plant(monkeypatch, lifecycle, "observe", " or run.epoch != report.member.epoch", "")
+    plant(monkeypatch, member_reports, "observe", " or run.epoch != report.member.epoch", "")
     assert re.search(A_SECOND_COPY, first_failure(14))
 
 
 def test_a_core_that_never_releases_a_reservation_is_caught(monkeypatch):
-    plant(monkeypatch, lifecycle, "observe", "job.strays.remove(stray)", "pass")
-    assert "still has cards reserved" in first_failure(1)
+    plant(monkeypatch, member_reports, "observe", "job.terminating.remove(old)", "pass")
+    assert "still has GPUs reserved" in first_failure(1)
 
 
 def test_retention_that_takes_the_last_good_image_is_caught(monkeypatch):
@@ -89,13 +92,13 @@ def test_retention_that_takes_the_last_good_image_is_caught(monkeypatch):
     assert re.search("(has lost (its newest good|the)|yet has no) checkpoint", first_failure(24))
 
 
-def test_a_sweep_that_takes_an_image_made_on_standing_orders_is_caught(monkeypatch):
-    plant(monkeypatch, retention, "sweep", "for each in finds for", "for each in () for")
+def test_a_prune_that_takes_an_image_made_offline_is_caught(monkeypatch):
+    plant(monkeypatch, retention, "prune", "for each in searches for", "for each in () for")
     assert re.search("has been pruned|deleted from the store", first_failure(27))
 
 
 def test_a_core_that_does_not_look_for_an_image_made_alone_is_caught(monkeypatch):
-    plant(monkeypatch, endings, "cut_short", "runs.unanswered(run)", "()")
+    plant(monkeypatch, endings, "cut_short", "run.unanswered", "()")
     assert "is started without a look at checkpoint" in first_failure(39)
 
 
@@ -125,7 +128,7 @@ def test_a_start_that_ignores_another_copys_lease_is_caught(monkeypatch):
 
 
 def test_a_core_that_starts_cold_unasked_is_caught(monkeypatch):
-    plant(monkeypatch, starts, "_last_rung", "elif way.may_start_cold:", "elif True:")
+    plant(monkeypatch, scheduling, "_without_checkpoint", "elif plan.may_start_cold:", "elif True:")
     assert "from zero unasked" in first_failure(8)
 
 
@@ -139,20 +142,23 @@ def test_a_core_that_leaves_a_dead_nodes_job_waiting_is_caught(monkeypatch):
     assert "which is dead" in first_failure(2)
 
 
-def test_a_brake_that_lets_the_first_node_of_a_partition_through_is_caught(monkeypatch):
-    plant(monkeypatch, liveness, "holding", "_near_onsets(fleet)", "[]")
+def test_a_partition_guard_that_lets_the_first_node_of_a_partition_through_is_caught(monkeypatch):
+    plant(monkeypatch, liveness, "why_held", "_near_onsets(fleet)", "[]")
     assert "fell silent at once" in first_failure(399, impatient=True)
 
 
 def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
-    resume = "runs.follow(fleet, job, None, runs.Intent('recover', 'manual'), fleet.now)"
-    suspend = "fleet.set_state(job, JobState.SUSPENDED, reason)"
-    plant(monkeypatch, rescan, "_revive", suspend, f"vouch(fleet, job); {resume}")
+    def resume(fleet, job):
+        adoption.confirm(fleet, job)
+        transitions.follow(fleet, job, None, Intent("recover", "manual"), fleet.now)
+
+    monkeypatch.setattr(rescan, "resume", resume, raising=False)
+    plant(monkeypatch, rescan, "_recover", "fleet.update(job)", "resume(fleet, job)")
     assert re.search(A_SECOND_COPY, first_failure(532))
 
 
 def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatch):
-    plant(monkeypatch, retention, "_unsure", " or job.recalling", "")
+    plant(monkeypatch, retention, "_records_incomplete", " or job.is_listing", "")
     assert re.search("has been pruned|deleted from the store", first_failure(57))
 
 
@@ -219,7 +225,7 @@ def test_a_finished_members_reboot_stops_its_gang_only_if_its_exit_was_unheard(h
 
 @pytest.mark.parametrize("planted", ["pass", "raise KeyError('oops')"])
 def test_a_failure_prints_its_story_and_a_command_that_replays_it(monkeypatch, planted):
-    plant(monkeypatch, lifecycle, "observe", "job.strays.remove(stray)", planted)
+    plant(monkeypatch, member_reports, "observe", "job.terminating.remove(old)", planted)
     result = CliRunner().invoke(main, ["--seeds", "100"])
     *story, verdict, replay = result.output.splitlines()
     assert result.exit_code == 1

@@ -141,4 +141,4 @@ def test_a_gang_pauses_for_one_members_reclaim_and_finishes_with_nothing_lost():
     account = world.accounts()[uid]
     assert (account.finished, account.kept, account.lost) == (True, 2000, {})
     assert (account.seconds["dumping"], account.seconds["restoring"]) == (60, 120)
-    assert world.core.fleet.state.tally.saved == 2 * 1000
+    assert world.core.fleet.state.stats.saved == 2 * 1000

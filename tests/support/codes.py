@@ -21,6 +21,8 @@ def reason_codes():
     codes = {"unavailable", *get_args(UnsupportedFeature)}
     for path in (path for part in _PARTS for path in (ROOT / part).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "fleet.record":
+                node.keywords.clear()  # A decision's own codes are in docs/messages.md.
             for expression in _gives_a_code(node):
                 codes.update(_values(expression))
     return {code for code in codes if _CODE.fullmatch(code)}

@@ -10,6 +10,7 @@ from decamp.cli import cli
 from decamp.events import api, commands, notices, reports
 from decamp.events.manifest import Manifest
 from decamp.jobfile import JobFile
+from decamp.policy.core.state import records
 
 
 def fields(title, adapter):
@@ -20,13 +21,13 @@ def fields(title, adapter):
         if "$ref" in node:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]]
         properties = node.get("properties", {})
-        if tag := properties.get("type", {}).get("const"):
+        if tag := properties.get("type", properties.get("name", {})).get("const"):
             path += f"({tag})"
         for value in node.get("enum", [node["const"]] if "const" in node else []):
             yield f"{path} = {value}"
         for name, each in properties.items():
             yield f"{path}.{name}"
-            if name != "type" or not tag:
+            if not tag or each.get("const") != tag:
                 yield from walk(each, f"{path}.{name}")
         inner = [node.get("items"), node.get("additionalProperties")]
         for each in (*node.get("anyOf", ()), *node.get("oneOf", ()), *inner):
@@ -71,5 +72,6 @@ def lines(manual):
         "job-file": TypeAdapter(JobFile),
         "rule-file": TypeAdapter(rules.schema.RuleFile),
     }
+    adapters |= {f"journal-{records.FORMAT} {name}": it for name, it in records.TABLES.items()}
     found = {line for title, adapter in adapters.items() for line in fields(title, adapter)}
     return sorted(found | set(_flags(cli, "decamp")) | _documented(manual))

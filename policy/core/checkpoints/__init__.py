@@ -1,1 +1,1 @@
-"""What is known of a job's checkpoints: their cost, their method, their drills and their expiry."""
+"""Methods, estimates, drills and retention of checkpoints."""

@@ -1,6 +1,7 @@
-"""Drills: a node restores a checkpoint, isolated, and never lets it run.
+"""Runs drills, in which a node restores a checkpoint, isolated, and never lets it run.
 
-They are asked for by hand, by `proof` and by `move_checks`. The result stays on the checkpoint.
+They are asked for by hand, by `intents.proof` and by `intents.move_checks`. The result stays on the
+checkpoint.
 """
 
 from typing import TypeVar
@@ -9,10 +10,11 @@ from decamp.events.reports import Failure, FailureKind, StoreReport
 from decamp.events.values import format_duration
 from decamp.policy.core.checkpoints import estimates
 from decamp.policy.core.outputs import outcomes
-from decamp.policy.core.scheduler import placement
-from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
-from decamp.policy.core.state import Checkpoint, DrillResult, Intent, Job, StoreTask, Waiter
-from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.backoff import backoff
+from decamp.policy.core.state.checkpoint import Checkpoint, DrillResult
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job, Waiter
+from decamp.policy.core.state.store_task import DrillTask
 
 _SHORTEST_TIMEOUT = 120.0
 _FIRST_RETRY = 10.0
@@ -22,72 +24,53 @@ _NODES_REMEMBERED = 16
 _T = TypeVar("_T")
 
 
-def begin(fleet: Fleet, job: Job, ticket: str, to: str | None) -> None:
-    """Drill the newest checkpoint, for someone who waits to hear."""
-    if not job.good_checkpoints:
-        raise Refused(f"{job.name} has no good checkpoint to drill; `decamp checkpoint` takes one")
-    checkpoint, found = job.good_checkpoints[0], PlacementResult()
-    names = [fleet.find_node(to).name] if to else fleet.index.reaching[checkpoint.store]
-    node = next((name for name in names if can_drill(fleet, job, checkpoint, name, found)), None)
-    if node is None:
-        why = found.summary if found.refusals else "none that reaches its store is in touch"
-        raise Refused(f"no node can restore checkpoint {checkpoint.number} of {job.name}: {why}")
-    serial = job.next_serial()
-    job.chores[serial] = StoreTask("drill", checkpoint.store, (checkpoint.number,), node)
-    fleet.say(job, "drill", f"drilling checkpoint {checkpoint.number} on {node}", cause="manual")
-    outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", errand=serial))])
+def start_by_hand(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, ticket: str) -> None:
+    """Begin a drill whose result someone waits for."""
+    serial = job.add_task(DrillTask(checkpoint.store, checkpoint.number, node))
+    fleet.record(job, "drill", f"drilling checkpoint {checkpoint.number} on {node}", cause="manual")
+    outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", drill=serial))])
 
 
 def start(
     fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, cause: str, rank: int | None = None
 ) -> None:
     """Begin a drill that nobody asked for. It has a timeout, since nobody would interrupt it."""
-    chore = StoreTask("drill", checkpoint.store, (checkpoint.number,), node, cause, rank)
     size = sum(image.size for image in checkpoint.images_of(rank))
     seconds = _SHORTEST_TIMEOUT + 5 * size / estimates.save_rate(fleet, fleet.nodes[node])
     # A node runs its drills one after another.
-    chore.timeout = seconds * (1 + len(fleet.index.drilling.get(node, ())))
-    chore.since = fleet.now
-    job.chores[job.next_serial()] = chore
+    timeout = seconds * (1 + len(fleet.index.drilling.get(node, ())))
+    job.add_task(
+        DrillTask(checkpoint.store, checkpoint.number, node, cause, rank, fleet.now, timeout)
+    )
     what = f"rank {rank} of " if job.is_gang and rank is not None else ""
-    fleet.say(job, "drill", f"drilling {what}checkpoint {checkpoint.number} on {node}", cause=cause)
-    fleet.touch(job)
+    fleet.record(
+        job, "drill", f"drilling {what}checkpoint {checkpoint.number} on {node}", cause=cause
+    )
+    fleet.update(job)
 
 
-def can_drill(
-    fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, found: PlacementResult
-) -> bool:
-    """The node must be able to restore the images, but needs no free card."""
-    wish = PlacementRequest(job, Intent("recover", "manual"), checkpoint.images, patient=True)
-    return all(placement.fits(fleet, wish, node, image, found) for image in checkpoint.images)
-
-
-def under_way(job: Job) -> list[StoreTask]:
-    return [chore for chore in job.chores.values() if chore.kind == "drill"]
-
-
-def call_off(fleet: Fleet, job: Job) -> None:
+def expire(fleet: Fleet, job: Job) -> None:
     """Give up the drills that will never be answered."""
-    for serial, chore in list(job.chores.items()):
-        if chore.kind != "drill":
+    for serial, task in list(job.store_tasks.items()):
+        if not isinstance(task, DrillTask):
             continue
-        node = fleet.nodes.get(chore.node or "")
+        node = fleet.nodes.get(task.node)
         if node is None or node.absent:
-            why = f"{chore.node} is out of touch"
-        elif chore.timeout is not None and fleet.now >= chore.since + chore.timeout:
-            why = f"{chore.node} has not answered in {format_duration(chore.timeout)}"
+            why = f"{task.node} is out of touch"
+        elif task.timeout is not None and fleet.now >= task.since + task.timeout:
+            why = f"{task.node} has not answered in {format_duration(task.timeout)}"
         else:
             fleet.wake(job, fleet.now + node.info.heartbeat)
-            if chore.timeout is not None:
-                fleet.wake(job, chore.since + chore.timeout)
+            if task.timeout is not None:
+                fleet.wake(job, task.since + task.timeout)
             continue
-        del job.chores[serial]
+        del job.store_tasks[serial]
         failure = Failure(code="drill_unanswered", message=why, kind=FailureKind.TRANSIENT)
-        _conclude(fleet, job, serial, chore, failure, f"the drill was given up: {why}")
+        _conclude(fleet, job, serial, task, failure, f"the drill was given up: {why}")
 
 
-def observe(fleet: Fleet, job: Job, chore: StoreTask, report: StoreReport) -> None:
-    checkpoint = _checkpoint(job, chore)
+def observe(fleet: Fleet, job: Job, task: DrillTask, report: StoreReport) -> None:
+    checkpoint = _checkpoint(job, task)
     failure = report.damaged.get(checkpoint.number)
     if failure and failure.kind is FailureKind.IMAGE:
         checkpoint.fault = failure.message
@@ -105,7 +88,7 @@ def observe(fleet: Fleet, job: Job, chore: StoreTask, report: StoreReport) -> No
             "only the job itself can load an application checkpoint"
         )
     message = f"checkpoint {checkpoint.number} {verdict}"
-    _conclude(fleet, job, report.serial, chore, failure, message)
+    _conclude(fleet, job, report.serial, task, failure, message)
 
 
 def record(
@@ -124,7 +107,7 @@ def record(
             proof.state, proof.reason, proof.tries = "restored", message, 0
             proof.elsewhere |= elsewhere
         return
-    proof.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(proof.tries, 10), _SLOWEST_RETRY)
+    proof.retry_at = fleet.now + backoff(_FIRST_RETRY, proof.tries, _SLOWEST_RETRY)
     proof.tries += 1
     if not result.conclusive:
         proof.reason = message if proof.state == "untested" else proof.reason
@@ -137,16 +120,13 @@ def record(
 
 
 def _conclude(
-    fleet: Fleet, job: Job, serial: int, chore: StoreTask, failure: Failure | None, message: str
+    fleet: Fleet, job: Job, serial: int, task: DrillTask, failure: Failure | None, message: str
 ) -> None:
-    record(fleet, job, _checkpoint(job, chore), chore.node or "", failure, message)
-    fleet.say(job, "drilled", message, cause=chore.cause)
-    outcomes.answer(fleet, job, failure is None, message, lambda waiter: waiter.errand == serial)
-    fleet.touch(job)
-
-
-def _checkpoint(job: Job, chore: StoreTask) -> Checkpoint:
-    return next(each for each in job.checkpoints if each.number in chore.numbers)
+    record(fleet, job, _checkpoint(job, task), task.node, failure, message)
+    code = failure.code if failure else None
+    fleet.record(job, "drilled", message, code=code, cause=task.cause, node=task.node)
+    outcomes.drilled(fleet, job, serial, failure is None, message)
+    fleet.update(job)
 
 
 def _remember(job: Job, by_node: dict[str, _T], node: str, value: _T) -> None:
@@ -154,3 +134,7 @@ def _remember(job: Job, by_node: dict[str, _T], node: str, value: _T) -> None:
     by_node[node] = value
     if len(by_node) > _NODES_REMEMBERED + 2 * job.spec.members:  # Their targets and sources.
         del by_node[next(iter(by_node))]
+
+
+def _checkpoint(job: Job, task: DrillTask) -> Checkpoint:
+    return next(each for each in job.checkpoints if each.number == task.checkpoint)

@@ -1,13 +1,14 @@
-"""How long a save will take, and how often one is worth taking. Both are learnt from the fleet."""
+"""Estimates how long a save will take and how often one is worth taking, from the fleet's past."""
 
 import math
 
 from decamp.events.model import Image, Method
 from decamp.events.reports import MemberReport
-from decamp.policy.core.state import Condition, Job, Node, Pool, Rate, Run
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node, Pool, Rate
+from decamp.policy.core.state.run import Run
 
-SPOT_NOTICE = 120.0
 SHORTEST_INTERVAL = 60.0
 LONGEST_INTERVAL = 6 * 3600.0
 
@@ -21,42 +22,20 @@ _RATE_KEPT = 0.7
 _QUICKEST_SAVE = 0.25
 
 
-def size(job: Job, run: Run) -> int:
-    measured = sum(member.size for member in run.members)
-    last = job.checkpoints[-1].size if job.checkpoints else 0
-    # Heartbeats count what the job wrote. All else in a directory or a layer shows in an image.
-    return max(measured, last) if job.spec.directories or job.spec.bundle else measured or last
-
-
-def work_at_risk(fleet: Fleet, job: Job) -> float:
-    return job.progress_at(fleet.now) - job.safe if job.live else 0.0
-
-
-def worth(fleet: Fleet, job: Job) -> float:
-    """What saving a job keeps. With nothing yet to lose, it is still worth a place that is free."""
+def value(fleet: Fleet, job: Job) -> float:
+    """Estimate what saving a job keeps. One with nothing yet to lose still has some value."""
     return (
-        (work_at_risk(fleet, job) + 1)
-        * max(job.cards, job.spec.members)
+        (job.work_at_risk(fleet.now) + 1)
+        * max(job.total_gpus, job.spec.members)
         * max(job.spec.priority, 1)
     )
 
 
-def notice_window(node: Node) -> float | None:
-    if node.info.notice is None and node.info.capacity == "spot":
-        return SPOT_NOTICE
-    return node.info.notice
-
-
-def taken_at(node: Node, condition: Condition) -> float:
-    """The deadline of a reclaim or a preemption. Some, such as a taint, come without one."""
-    return condition.deadline or condition.since + (notice_window(node) or SPOT_NOTICE)
-
-
 def save_rate(fleet: Fleet, node: Node) -> float:
-    """Bytes a second: the node's own record, leaning on its pool's, leaning on what it declares."""
+    """Estimate bytes a second from the node's record, then its pool's, then what it declares."""
     rate = node.info.save_rate
     pool = fleet.state.pools.get(node.pool)
-    for seen in (pool and pool.rates.get(node.info.host.store), node.rate):
+    for seen in (pool and pool.rates.get(node.store), node.rate):
         if seen and seen.seconds:
             rate = (seen.size + _ASSUMED_BYTES) / (seen.seconds + _ASSUMED_BYTES / rate)
     return min(rate, node.info.store_bandwidth or rate)
@@ -66,7 +45,7 @@ def save_seconds(fleet: Fleet, job: Job, run: Run, method: Method | None) -> flo
     # What a job writes of its own accord has little to do with its size in memory.
     if method == "application" and method in job.save_seconds:
         return job.save_seconds[method]
-    total = size(job, run)
+    total = job.size
     if method != "application" and (rate := _incremental_rate(job, run)):
         return max(total / rate, _QUICKEST_SAVE)
     bandwidth = fleet.nodes[run.node].info.store_bandwidth or math.inf
@@ -78,7 +57,7 @@ def save_seconds(fleet: Fleet, job: Job, run: Run, method: Method | None) -> flo
 
 
 def _incremental_rate(job: Job, run: Run) -> float | None:
-    """If this run's last two saves each shared most of their bytes, the slower one's rate."""
+    """If this run's last two saves each shared most of their bytes, return the slower rate."""
     rates = [
         each.size / each.seconds
         for each in job.checkpoints[-2:]
@@ -95,7 +74,7 @@ def _incremental_rate(job: Job, run: Run) -> float | None:
 def learn_save(
     fleet: Fleet, job: Job, run: Run, images: tuple[Image, ...], slowest: MemberReport
 ) -> None:
-    """A job's cost is how long it stood still. A node's rate is that of a whole, final save."""
+    """Learn how long the job stood still, and the node's rate for a whole, final save."""
     method, laps = images[0].method, slowest.laps
     job.save_seconds[method] = slowest.seconds - laps.get("behind", 0.0)
     took = slowest.seconds - laps.get("copy", 0.0) - laps.get("resume", 0.0)
@@ -104,13 +83,11 @@ def learn_save(
     # One that was mostly shared or empty would promise the next job a speed that no store has.
     if method == "criu" and 0 < size <= 2 * stored and took > 0 and "overtaken" not in laps:
         node = fleet.nodes[slowest.node]
-        shared = _pool(fleet, _pools(run)[slowest.node]).rates.setdefault(
-            node.info.host.store, Rate()
-        )
+        shared = _pool(fleet, _pools(run)[slowest.node]).rates.setdefault(node.store, Rate())
         for rate in (node.rate, shared):
             rate.size = rate.size * _RATE_KEPT + size
             rate.seconds = rate.seconds * _RATE_KEPT + took
-        fleet.out.records["nodes", node.name] = None
+        fleet.journal("nodes", node.name)
 
 
 def run_began(fleet: Fleet, run: Run) -> None:
@@ -118,21 +95,23 @@ def run_began(fleet: Fleet, run: Run) -> None:
         _pool(fleet, name).running += 1
 
 
-def run_ended(fleet: Fleet, run: Run, struck: str | None) -> None:
+def run_ended(fleet: Fleet, run: Run, lost_on: str | None) -> None:
     for node, name in _pools(run).items():
         pool = _pool(fleet, name)
         pool.running -= 1
-        pool.losses += node == struck
+        pool.losses += node == lost_on
         # Timers that were set in calmer times would now fire too late.
         lowest = fleet.lowest_loss_rate.get(name, math.inf)
-        if node == struck and _loss_rate(fleet, node, name) > 1.5 * lowest:
+        if node == lost_on and _loss_rate(fleet, node, name) > 1.5 * lowest:
             del fleet.lowest_loss_rate[name]
             jobs = fleet.jobs.values()
-            fleet.look_at(job for job in jobs if job.run and name in _pools(job.run).values())
+            fleet.reconcile_soon(
+                job for job in jobs if job.run and name in _pools(job.run).values()
+            )
 
 
 def interval(fleet: Fleet, job: Job, run: Run, method: Method) -> float:
-    """The running time between checkpoints that wastes least, by Daly's formula (2006)."""
+    """Compute the running time between checkpoints that wastes least, by Daly's formula (2006)."""
     rate = 0.0
     for node, name in _pools(run).items():  # A gang is lost with any of its members.
         own = _loss_rate(fleet, node, name)
@@ -161,9 +140,9 @@ def _experience(fleet: Fleet, pool: Pool) -> tuple[float, float]:
 
 
 def _pool(fleet: Fleet, name: str) -> Pool:
-    """The pool, brought up to now and about to be changed."""
+    """Return the pool, brought up to now and about to be changed."""
     pool = fleet.state.pools.setdefault(name, Pool(fleet.now))
     pool.exposure, pool.losses = _experience(fleet, pool)
     pool.at = fleet.now
-    fleet.out.records["pools", name] = None
+    fleet.journal("pools", name)
     return pool

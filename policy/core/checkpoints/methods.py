@@ -1,14 +1,16 @@
-"""Which method saves a job, and why."""
+"""Chooses the method that saves a job, and says why."""
 
 from typing import NamedTuple
 
 from decamp.events.compatibility import refuse_dump
 from decamp.events.model import JobSpec, Method
 from decamp.events.reports import Failure, FailureKind
-from decamp.policy.core.state import Intent, Job, Run
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import Run
 
-_TORN = Failure(
+_BROKEN_CONNECTIONS = Failure(
     code="gang_connections",
     message="criu would break the connections between its members; give them `addresses` of their "
     "own, declare `reconnects`, or use the application method",
@@ -23,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def choose(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Choice | Failure:
-    """The first method that may be used and has not just failed, or the last one's failure."""
+    """Return the first method that may be used and has not just failed, or else why none can."""
     for rank, member in enumerate(run.members):
         if member.gone:
             message = f"rank {rank} has ended, so no checkpoint could hold the whole gang"
@@ -32,7 +34,7 @@ def choose(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Choice | Failure
 
 
 def for_rescue(fleet: Fleet, job: Job, run: Run) -> Choice | Failure:
-    """The method that a rescue would succeed with, as far as is known."""
+    """Return the method that a rescue would succeed with, as far as is known."""
     choice = choose(fleet, job, run, _RESCUE)
     if isinstance(choice, Failure) or not run.lasting_failures:
         return choice
@@ -45,10 +47,10 @@ def why_unsavable(fleet: Fleet, job: Job, run: Run) -> Failure | None:
 
 
 def reported_refusal(fleet: Fleet, job: Job, run: Run) -> Failure | None:
-    """What the last heartbeats say would refuse a dump. Of a gang, the first member's."""
+    """Return what the last heartbeats say would refuse a dump, for the first such member."""
     for rank, member in enumerate(run.members):
-        pulse = fleet.pulses.get(member.node)
-        if refusals := pulse and pulse.refusals.get((job.uid, run.epoch)):
+        observed = fleet.liveness.get(member.node)
+        if refusals := observed and observed.refusals.get((job.uid, run.epoch)):
             where = f"rank {rank} on {member.node}: " if job.is_gang else ""
             messages = list(dict.fromkeys(each.message for each in refusals))
             message = where + "; ".join(messages[:_REFUSALS_SHOWN])
@@ -70,16 +72,16 @@ def _first_usable(
 
 
 def refuse_spec(spec: JobSpec) -> Failure | None:
-    """Why no method could ever save such a job."""
-    hopeless = _tears(spec) and (spec.method == "criu" or not spec.saves_itself)
-    return _TORN if hopeless else None
+    """Say why no method could ever save such a job, if that is so."""
+    hopeless = _breaks_connections(spec) and (spec.method == "criu" or not spec.saves_itself)
+    return _BROKEN_CONNECTIONS if hopeless else None
 
 
 def usual(spec: JobSpec) -> Method:
-    return "application" if spec.method == "application" or _tears(spec) else "criu"
+    return "application" if spec.method == "application" or _breaks_connections(spec) else "criu"
 
 
-def _tears(spec: JobSpec) -> bool:
+def _breaks_connections(spec: JobSpec) -> bool:
     return spec.members > 1 and not (spec.addresses or spec.reconnects)
 
 
@@ -92,19 +94,19 @@ def _candidates(fleet: Fleet, job: Job, run: Run, intent: Intent) -> list[Choice
         return [Choice("application", asked), *([Choice("criu", "")] if intent.rule else [])]
     if intent.method == "criu":
         return [Choice("criu", asked)]
-    if _tears(spec):
+    if _breaks_connections(spec):
         return [Choice("application", "criu would break the connections between its members")]
     # A job that never said it listens is signalled only when nothing else could rescue it.
-    last_hope = intent.cause != "periodic" and any(
+    only_way = intent.cause != "periodic" and any(
         fleet.nodes[name].info.host.criu is None for name in run.nodes
     )
-    fallback = [Choice("application", "")] if spec.saves_itself or last_hope else []
+    fallback = [Choice("application", "")] if spec.saves_itself or only_way else []
     return [Choice("criu", "it needs nothing of the job"), *fallback]
 
 
 def _refusal(fleet: Fleet, job: Job, run: Run, method: Method) -> Failure | None:
-    if method == "criu" and _tears(job.spec):
-        return _TORN
+    if method == "criu" and _breaks_connections(job.spec):
+        return _BROKEN_CONNECTIONS
     for member in run.members if method == "criu" else ():
         info = fleet.nodes[member.node].info
         if failure := refuse_dump(info.host, member.gpus):

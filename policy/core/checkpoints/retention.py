@@ -1,10 +1,16 @@
-"""Which checkpoints are kept, and when a finished job is forgotten."""
+"""Decides which checkpoints are kept, and when a finished job is forgotten."""
 
 from decamp.events.commands import SPEC_NUMBER
-from decamp.policy.core.runs import transitions
-from decamp.policy.core.scheduler import replicas
-from decamp.policy.core.state import Job, Step, StoreTask
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Discovered, Job
+from decamp.policy.core.state.run import Stopping
+from decamp.policy.core.state.store_task import (
+    DrillTask,
+    FindTask,
+    PruneTask,
+    PutSpecTask,
+    VerifyTask,
+)
 
 _REMEMBER_AT_LEAST = 3600.0
 """However short `max_age` is. A copy that turns up is stopped only if its job is still known."""
@@ -12,109 +18,104 @@ _REMEMBER_AT_LEAST = 3600.0
 
 def apply(fleet: Fleet, job: Job) -> None:
     over = job.state.ended and not (fleet.is_resumable(job) and job.checkpoints)
-    if job.borrowed and over and not (replicas.lent(fleet, job) or job.waiters):
-        _give_back(fleet, job)
+    if job.foreign and over and not (fleet.lent_checkpoints(job) or job.waiters):
+        _forget_foreign(fleet, job)
         return
-    if _unsure(fleet, job):
-        fleet.wake(job, job.hush_until)
+    if _records_incomplete(fleet, job):
+        fleet.wake(job, job.start_blocked_until)
         return
-    # A sweep while the writer lives would miss whatever it writes next.
-    if job.litter and not (job.strays or (job.run and job.run.step is Step.STOPPING)):
-        store, job.litter = job.litter, None
-        sweep(fleet, job, store)
-    _keep_note(fleet, job, over)
+    # A prune while the writer lives would miss whatever it writes next.
+    if job.gc_pending and not (
+        job.terminating or (job.run and isinstance(job.run.phase, Stopping))
+    ):
+        store, job.gc_pending = job.gc_pending, None
+        prune(fleet, job, store)
+    _back_up_spec(fleet, job, over)
     if over:
-        _sweep_leases(fleet, job)
-    wanted = fleet.wanted(job)
-    if job.comeback or (wanted and wanted.leaves):
-        return  # Any of them may yet be needed as a rung of the ladder.
+        _prune_leases(fleet, job)
+    wanted = fleet.saves.intent_of(job)
+    if job.plan or (wanted and wanted.leaves):
+        return  # Any of them may yet be needed as a fallback.
     max_age = fleet.rules.retention.max_age
     if over:
         fleet.wake(job, job.since + max_age)
     expired = over and fleet.now >= job.since + max_age
 
-    keep = _in_use(job) | replicas.lent(fleet, job)
+    keep = _in_use(job) | fleet.lent_checkpoints(job)
     keep |= set() if expired else _worth_keeping(fleet, job)
     if dropped := [each for each in job.checkpoints if each.number not in keep]:
         job.checkpoints = [each for each in job.checkpoints if each.number in keep]
-        fleet.out.records["images", job.uid] = None
+        fleet.journal("images", job.uid)
         for store in dict.fromkeys(each.store for each in dropped):
-            sweep(fleet, job, store)
-    if expired and not (job.checkpoints or job.chores or job.strays or job.leases):
+            prune(fleet, job, store)
+    if expired and not (job.checkpoints or job.store_tasks or job.terminating or job.leases):
         if fleet.now >= job.since + _REMEMBER_AT_LEAST:
             _forget(fleet, job)
         else:
             fleet.wake(job, job.since + _REMEMBER_AT_LEAST)
 
 
-def sweep(fleet: Fleet, job: Job, store: str) -> None:
-    """Have the store rid of all the job's images but those that count, half-written ones too."""
-    if _unsure(fleet, job):
-        job.litter = store
-        fleet.out.records["jobs", job.uid] = None
+def prune(fleet: Fleet, job: Job, store: str) -> None:
+    """Have all the job's images deleted that are not on record, half-written ones too."""
+    fleet.journal("jobs", job.uid)
+    if _records_incomplete(fleet, job):
+        job.gc_pending = store
         return
-    # Without a doubt, a search is either over or for what the run itself has left unanswered.
-    finds = [each for each in job.chores.values() if each.kind == "find" and job.doubt]
+    # With no unconfirmed checkpoint, a search is over or is for what the run has left unanswered.
+    searches = job.tasks(FindTask) if job.unconfirmed_checkpoint else []
+    spec_wanted = job.spec_backup == store or not job.state.ended  # It may yet be written.
     keep = (
         *(each.number for each in job.checkpoints),
-        *(transitions.unanswered(job.run) if job.run else ()),
-        *(number for each in finds for number in each.numbers),
-        *(
-            [SPEC_NUMBER] if job.noted == store or not job.state.ended else ()
-        ),  # It may yet be written.
+        *(job.run.unanswered if job.run else ()),
+        *(number for each in searches for number in each.checkpoints),
+        *([SPEC_NUMBER] if spec_wanted else ()),
     )
-    job.chores = {
-        serial: chore
-        for serial, chore in job.chores.items()
-        if (chore.kind, chore.store) != ("prune", store)
-    }
-    leases = _ended_leases(job, store) if job.state.ended else ()
-    job.chores[job.next_serial()] = StoreTask("prune", store, keep, leases=leases)
-    fleet.out.records["jobs", job.uid] = None
-    fleet.owing[job.uid] = None
+    job.drop_tasks(PruneTask, store=store)
+    job.add_task(PruneTask(store, keep, _ended_leases(job, store) if job.state.ended else ()))
+    fleet.due.commands[job.uid] = None
 
 
-def _unsure(fleet: Fleet, job: Job) -> bool:
-    """Records were lost, so we do not know which images count, or who is writing one."""
-    found = job.unvouched or job.borrowed or any(each.state == "found" for each in job.leases)
-    return found or fleet.now < job.hush_until or job.recalling
+def _records_incomplete(fleet: Fleet, job: Job) -> bool:
+    """Whether records were lost, so that it is unknown which images count or who is writing one."""
+    found = isinstance(job.phase, Discovered) or any(each.state == "found" for each in job.leases)
+    return found or job.foreign or fleet.now < job.start_blocked_until or job.is_listing
 
 
-def _give_back(fleet: Fleet, job: Job) -> None:
-    """It was found in the store and has never run here. Only our record of it is dropped."""
-    if job.checkpoints or job.chores or job.leases:
-        job.checkpoints, job.chores, job.leases = [], {}, []
+def _forget_foreign(fleet: Fleet, job: Job) -> None:
+    """Drop the record of a job that was found in the store and never ran here. Its images stay."""
+    if job.checkpoints or job.store_tasks or job.leases:
+        job.checkpoints, job.store_tasks, job.leases = [], {}, []
         fleet.out.records.update({("jobs", job.uid): None, ("images", job.uid): None})
-    if fleet.now >= job.since + _REMEMBER_AT_LEAST and not job.strays:
+    if fleet.now >= job.since + _REMEMBER_AT_LEAST and not job.terminating:
         _forget(fleet, job)
     else:
         fleet.wake(job, job.since + _REMEMBER_AT_LEAST)
 
 
-def _sweep_leases(fleet: Fleet, job: Job) -> None:
-    ordered = {name for chore in job.chores.values() for name in chore.leases}
+def _prune_leases(fleet: Fleet, job: Job) -> None:
+    ordered = {name for task in job.tasks(PruneTask) for name in task.leases}
     for store in dict.fromkeys(each.store for each in job.leases):
         if not ordered.issuperset(_ended_leases(job, store)):
-            sweep(fleet, job, store)
+            prune(fleet, job, store)
 
 
 def _ended_leases(job: Job, store: str) -> tuple[str, ...]:
     return tuple(it.lease.name for it in job.leases if (it.state, it.store) == ("ended", store))
 
 
-def _keep_note(fleet: Fleet, job: Job, over: bool) -> None:
-    """A spec lies in the store while the job has images worth coming back from, and no longer."""
+def _back_up_spec(fleet: Fleet, job: Job, over: bool) -> None:
+    """Keep the spec in the store while the job has images worth restoring, and no longer."""
     store = job.checkpoints[-1].store if job.checkpoints else None
     if job.run and job.run.offline_checkpoint is not None:
-        store = fleet.nodes[job.run.node].info.host.store
-    if over and job.noted:
-        store, job.noted = job.noted, None
-        job.chores = {serial: each for serial, each in job.chores.items() if each.kind != "note"}
-        sweep(fleet, job, store)
-    elif not over and store and store != job.noted:
-        job.noted = store
-        job.chores[job.next_serial()] = StoreTask("note", store, ())
-        fleet.out.records["jobs", job.uid] = None
+        store = fleet.nodes[job.run.node].store
+    if over and job.spec_backup:
+        store, job.spec_backup = job.spec_backup, None
+        job.drop_tasks(PutSpecTask)
+        prune(fleet, job, store)
+    elif not over and store and store != job.spec_backup:
+        job.spec_backup = store
+        job.add_task(PutSpecTask(store))
+        fleet.journal("jobs", job.uid)
 
 
 def _in_use(job: Job) -> set[int]:
@@ -123,9 +124,12 @@ def _in_use(job: Job) -> set[int]:
         keep.add(job.run.source.number)
     if job.run and job.run.checking and job.run.check and job.run.check.checkpoint is not None:
         keep.add(job.run.check.checkpoint)
-    unsettled = filter(None, (job.doubt, job.run.draft if job.run else None))
+    unsettled = filter(
+        None, (job.unconfirmed_checkpoint, job.run.pending_checkpoint if job.run else None)
+    )
     keep.update(each.base for each in unsettled if each.base is not None)
-    return keep.union(*(chore.numbers for chore in job.chores.values() if chore.awaited))
+    keep.update(task.checkpoint for task in job.tasks(DrillTask))
+    return keep.union(*(task.checkpoints for task in job.tasks(VerifyTask)))
 
 
 def _worth_keeping(fleet: Fleet, job: Job) -> set[int]:

@@ -1,1 +1,1 @@
-"""Handles each kind of message that the core is given."""
+"""Takes in notices, requests, reports and heartbeats."""

@@ -1,6 +1,6 @@
-"""What a node, and an operator who is bound to a Unix user, may ask for.
+"""Checks what a node, or an operator who is bound to a Unix user, may ask for.
 
-The NATS server vouches for who sent a message. It cannot read what the message is about.
+The NATS server establishes who sent a message, but cannot read what the message is about.
 """
 
 from urllib.parse import unquote
@@ -10,8 +10,8 @@ from decamp.events.model import JobSpec, JobState, Owner
 from decamp.events.subjects import token
 from decamp.policy.core.inputs import notices
 from decamp.policy.core.inputs.messages import Noticed
-from decamp.policy.core.state import Job
 from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.job import Job
 
 
 def check_notice(fleet: Fleet, noticed: Noticed) -> None:
@@ -57,10 +57,10 @@ def _check_submission(fleet: Fleet, spec: JobSpec, owner: Owner) -> None:
             f"these credentials do not include group {min(foreign)}; if user {owner.uid} has "
             "joined it, have `decamp access add` run again for them"
         )
-    elder = fleet.jobs.get(fleet.index.named.get(spec.name, ""))
-    if elder and elder.state is JobState.FAILED and elder.spec.owner.uid != owner.uid:
+    namesake = fleet.jobs.get(fleet.index.named.get(spec.name, ""))
+    if namesake and namesake.state is JobState.FAILED and namesake.spec.owner.uid != owner.uid:
         raise Refused(
-            f"user {elder.spec.owner.uid} may still resume the failed job named {spec.name!r}; "
+            f"user {namesake.spec.owner.uid} may still resume the failed job named {spec.name!r}; "
             "choose another name"
         )
     # A name wins over a UID when a job is looked up.

@@ -3,8 +3,8 @@
 from decamp.events.limits import oversized_spec
 from decamp.events.model import JobSpec
 from decamp.events.notices import Notice
-from decamp.policy.core.state import Condition, Node
 from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.node import Condition, Node
 
 MAX_UNFINISHED_JOBS = 100_000
 MAX_CONDITIONS = 64
@@ -24,8 +24,8 @@ def check_submission(fleet: Fleet, spec: JobSpec) -> None:
 def check_notice(node: Node, notice: Notice) -> None:
     if (sort := _sort(notice)) is None:
         return
-    standing = {(it.kind, it.xid) for it in node.conditions.values() if _sort(it) == sort}
-    if len(standing) >= MAX_CONDITIONS and (notice.kind, notice.xid or 0) not in standing:
+    present = {(it.kind, it.xid) for it in node.conditions.values() if _sort(it) == sort}
+    if len(present) >= MAX_CONDITIONS and (notice.kind, notice.xid or 0) not in present:
         raise Refused(
             f"{MAX_CONDITIONS} different {sort} already stand on {node.name}, which is the limit; "
             "withdraw some with notice.cancel"

@@ -11,12 +11,14 @@ from decamp.rules import RuleSet
 
 @dataclass(frozen=True, slots=True)
 class Noticed:
+    """A notice, with what the bus knows of its delivery."""
+
     notice: Notice
     ticket: str
     """The same whenever this one message is delivered again."""
     sender: str = ""
     from_node: bool = False
-    """The server vouches that the sender is a node, even one that has never said hello."""
+    """The server vouches that the sender is a node, even one that has never registered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +46,15 @@ class Listening:
 
 @dataclass(frozen=True, slots=True)
 class Reloaded:
+    """The rule files have changed, and these are the new rules."""
+
     rules: RuleSet
 
 
 @dataclass(frozen=True, slots=True)
 class ReloadFailed:
+    """The rule files have changed, and have mistakes."""
+
     cause: str
 
 

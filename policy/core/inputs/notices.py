@@ -1,15 +1,20 @@
-"""Turns notices into conditions. Copies of one event merge, and the earliest deadline holds."""
+"""Turns notices into conditions on nodes, which `intents.evaluation` then asks the rules about.
+
+Copies of one event merge, and the earliest deadline holds. The kinds of notice and their traits are
+in `events.kinds`.
+"""
 
 from decamp.events import xids
 from decamp.events.model import JobState
 from decamp.events.notices import Notice
-from decamp.policy.core.inputs import limits, membership
+from decamp.policy.core.inputs import dedupe, limits, membership
 from decamp.policy.core.intents import offline_saves
 from decamp.policy.core.nodes import conditions, leases
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.runs import late_faults
-from decamp.policy.core.state import Condition, Job, Node, Waiter
 from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.job import Job, Waiter
+from decamp.policy.core.state.node import Condition, Node
 
 _SAME_ROUND = 60.0
 """Notices without an id that come this close together are taken for copies."""
@@ -38,8 +43,8 @@ def receive(fleet: Fleet, notice: Notice, ticket: str, *, manual: bool = False) 
     deadline = notice.deadline.timestamp() if notice.deadline else None
     repeat = _seen_before(fleet, scope, notice.kind, identity, deadline)
     if not repeat:
-        outcomes.remember(fleet, scope, notice.kind, identity, deadline=deadline)
-        outcomes.forget(fleet, scope, "notice.cancel", identity)
+        dedupe.remember(fleet, scope, notice.kind, identity, deadline=deadline)
+        dedupe.forget(fleet, scope, "notice.cancel", identity)
 
     title = f"{notice.kind} on {node.name}"
     if notice.kind == "node.lost" and not repeat:
@@ -47,25 +52,32 @@ def receive(fleet: Fleet, notice: Notice, ticket: str, *, manual: bool = False) 
         return
     if notice.kind == "node.ready" and not repeat:
         now_it = membership.reopen(fleet, node)
-        fleet.say(node, "notice", f"node.ready: it {now_it}", cause=notice.kind)
+        fleet.record(node, "notice", f"node.ready: it {now_it}", cause=notice.kind)
     if notice.kind == "node.silent":
         key = notice.kind
         if not repeat:
             membership.fall_silent(fleet, node, notice.reason or "a node.silent notice says so")
     else:
         key = _merge(fleet, notice, node, job, identity, repeat=repeat, manual=manual)
-    _await(fleet, ticket, f"{title} (a repeat)" if repeat else title, node, job, key, manual)
+    _await(
+        fleet,
+        ticket,
+        f"{title} (a repeat)" if repeat else title,
+        node,
+        job,
+        key,
+        notice.kind,
+        manual,
+    )
 
 
 def declare_lost(fleet: Fleet, node: Node, why: str, ticket: str, *, by_hand: bool = False) -> None:
     title = f"{node.name} is lost"
     waits = [
-        (job, Waiter(ticket, job.epoch, "recover", "node.lost"))
+        (job, outcomes.until_running(job, ticket, "node.lost", "node.lost"))
         for job in fleet.jobs_at(node)
         if job.run and node.name in job.run.present
     ]
-    for job, waiter in waits:
-        waiter.epoch -= job.live is None
     if waits:
         outcomes.open_on(fleet, waits, title)
     else:
@@ -75,7 +87,7 @@ def declare_lost(fleet: Fleet, node: Node, why: str, ticket: str, *, by_hand: bo
 
 
 def _machine(fleet: Fleet, notice: Notice) -> Node | None:
-    """The one that a notice names, whatever it is called now, and never an heir to its name."""
+    """Find the machine that a notice names, whatever it is called now, and never its successor."""
     named, instance = fleet.nodes.get(notice.node or ""), notice.instance
     declared = named.info.instance_id if named else None
     if instance and instance != declared:
@@ -87,18 +99,20 @@ def _machine(fleet: Fleet, notice: Notice) -> Node | None:
 
 
 def _node_of(fleet: Fleet, job: Job | None) -> Node | None:
-    """Where a job is. One that is on its way still counts as being where it came from."""
-    if job and job.comeback and job.comeback.origin and job.state is JobState.RESTORING:
-        return fleet.nodes.get(job.comeback.origin.name)
+    """Find a job's node. One that is on its way still counts as being where it came from."""
+    if job and job.plan and job.plan.origin and job.state is JobState.RESTORING:
+        return fleet.nodes.get(job.plan.origin.name)
     return fleet.nodes[job.run.present[0]] if job and job.run else None
 
 
 def _seen_before(
     fleet: Fleet, scope: str, kind: str, identity: str, deadline: float | None
 ) -> bool:
-    """An old id is a new event if it brings a new deadline, once the old is past or withdrawn."""
-    withdrawn = outcomes.recall(fleet, scope, "notice.cancel", identity) is not None
-    seen = outcomes.recall(fleet, scope, kind, identity)
+    """Whether it is a copy. An old id with a new deadline is not, once the old is past or
+    withdrawn.
+    """
+    withdrawn = dedupe.lookup(fleet, scope, "notice.cancel", identity) is not None
+    seen = dedupe.lookup(fleet, scope, kind, identity)
     if seen is None or seen.deadline is None or deadline is None:
         return withdrawn or seen is not None
     if withdrawn:
@@ -117,19 +131,19 @@ def _merge(
     manual: bool,
 ) -> str:
     """Add a notice to the condition that it belongs to, and return that condition's key."""
-    kind, xid, card = notice.kind, notice.xid or 0, _card(node, notice)
+    kind, xid, gpu = notice.kind, notice.xid or 0, _faulty_gpu(node, notice)
     # A drain by hand stands apart, or it would take on the date of a scheduled one.
     whose = "manual" if manual else job.uid if job else ""
-    key = " ".join(filter(None, (kind, whose, str(xid or ""), card)))
+    key = " ".join(filter(None, (kind, whose, str(xid or ""), gpu)))
     condition = node.conditions.get(key)
     if repeat and not (condition and identity in condition.sources):
-        fleet.say(node, "repeat", f"a copy of a {kind} that is over or withdrawn", cause=kind)
+        fleet.record(node, "repeat", f"a copy of a {kind} that is over or withdrawn", cause=kind)
         return key
     if condition is None:
         condition = Condition(
-            kind, fleet.now, fleet.now, {}, job.uid if job else None, xid=xid, gpu=card
+            kind, fleet.now, fleet.now, {}, job.uid if job else None, xid=xid, gpu=gpu
         )
-        if not (notice.node and conditions.stands(kind, xid)):
+        if not (notice.node and conditions.is_about_machine(kind, xid)):
             condition.runs = {}
     if not repeat and (notice.id or fleet.now - condition.round > _SAME_ROUND):
         condition.round = fleet.now
@@ -140,28 +154,28 @@ def _merge(
     condition.labels = notice.labels or condition.labels
     _add_source(condition, identity, notice.deadline.timestamp() if notice.deadline else None)
 
-    present = _present(fleet, node, job, card)
+    present = _present(fleet, node, job, gpu)
     if condition.runs is not None and not repeat:
-        # Nearly every node.ready and notice.cancel has no rule, and is no part of a job's story.
+        # Nearly every node.ready and notice.cancel has no rule, and is no part of a job's history.
         if kind in ("node.ready", "notice.cancel") and not fleet.rules.on(kind):
             return key
         condition.runs |= {each.uid: each.epoch for each in present}
     if condition.runs != {}:
         node.conditions[key] = condition
-    fleet.touch_node(node, and_its_jobs=job is None)
+    fleet.update_node(node, and_its_jobs=job is None)
     if kind == offline_saves.kind_for(node):
-        fleet.orders_due[node.name] = None
+        fleet.due.offline_saves[node.name] = None
 
     what = conditions.describe(condition)
     note = " (a repeat)" if repeat else f": {notice.reason}" if notice.reason else ""
-    fleet.say(node, "notice", what + note, cause=kind)
+    fleet.record(node, "notice", what + note, cause=kind)
     for each in present:
-        fleet.say(each, "notice", f"{what}, on {node.name}{note}", cause=kind)
+        fleet.record(each, "notice", f"{what}, on {node.name}{note}", cause=kind)
         if repeat:
             each.retry_at = 0.0
         else:
             each.retry_now()
-        fleet.touch(each)
+        fleet.update(each)
     if kind == "gpu.fault" and (condition.runs is None or xids.action(xid) == "restart"):
         late_faults.reconsider(fleet, node, condition)
     return key
@@ -175,42 +189,48 @@ def _add_source(condition: Condition, identity: str, deadline: float | None) -> 
         del sources[max(sources, key=lambda each: sources[each] or float("inf"))]
 
 
-def _card(node: Node, notice: Notice) -> str:
-    """The UUID that a fault names. If it names none that we know, the whole node is suspect."""
+def _faulty_gpu(node: Node, notice: Notice) -> str:
+    """Find the UUID that a fault names. If it names no known GPU, the whole node is suspect."""
     for position, gpu in enumerate(node.info.host.gpus if notice.kind == "gpu.fault" else ()):
         if notice.gpu in (gpu.uuid, str(position)):
             return gpu.uuid
     return ""
 
 
-def _present(fleet: Fleet, node: Node, only: Job | None, card: str = "") -> list[Job]:
+def _present(fleet: Fleet, node: Node, only: Job | None, gpu: str = "") -> list[Job]:
     return [
         job
         for job in fleet.jobs_at(node)
         if job.live
         and (only is None or only is job)
         and any(
-            member.node == node.name and not member.gone and (not card or card in member.gpus)
+            member.node == node.name and not member.gone and (not gpu or gpu in member.gpus)
             for member in job.live.members
         )
     ]
 
 
 def _await(
-    fleet: Fleet, ticket: str, title: str, node: Node, only: Job | None, key: str, manual: bool
+    fleet: Fleet,
+    ticket: str,
+    title: str,
+    node: Node,
+    only: Job | None,
+    key: str,
+    kind: str,
+    manual: bool,
 ) -> None:
     """Wait on the jobs that a condition concerns, and on those already on their way from it."""
     condition = node.conditions.get(key)
     present, waits = {job.uid for job in _present(fleet, node, None)}, []
     for job in fleet.jobs_at(node):
-        way = job.comeback
+        plan = job.plan
         if condition and job.uid in present and job.live:
             if conditions.concerns(condition, job, job.live):
-                waits.append(
-                    (job, Waiter(ticket, job.epoch, None, conditions.key_for(job, node, key)))
-                )
-        elif way and way.leaves(node.name) and only in (None, job):
-            waits.append((job, Waiter(ticket, job.epoch - (job.run is not None), "recover", key)))
+                own_key = conditions.key_for(job, node, key)
+                waits.append((job, Waiter(ticket, job.epoch, None, own_key, kind)))
+        elif plan and plan.leaves(node.name) and only in (None, job):
+            waits.append((job, outcomes.until_running(job, ticket, key, kind)))
     if waits:
         outcomes.open_on(fleet, waits, title, node=node.name, must_empty=manual)
     else:
@@ -221,11 +241,11 @@ def _cancel(fleet: Fleet, notice: Notice, ticket: str, node: Node, job: Job | No
     """Withdraw the notice with this id, or with none, every notice about the target."""
     scope = job.uid if job else f"{node.name}/{node.info.incarnation}"
     identity = notice.id or ticket
-    if outcomes.recall(fleet, scope, "notice.cancel", identity):
+    if dedupe.lookup(fleet, scope, "notice.cancel", identity):
         outcomes.close(fleet, ticket, True, f"notice.cancel on {node.name} (a repeat)")
         return
     # This also swallows the notice itself, should it arrive after its cancellation.
-    outcomes.remember(fleet, scope, "notice.cancel", identity)
+    dedupe.remember(fleet, scope, "notice.cancel", identity)
     withdrawn = []
     for key, condition in list(node.conditions.items()):
         if not condition.sources or (job and condition.job != job.uid):
@@ -239,10 +259,10 @@ def _cancel(fleet: Fleet, notice: Notice, ticket: str, node: Node, job: Job | No
         f"withdrawn on {node.name}: {', '.join(withdrawn) or 'nothing, as no such notice stands'}"
     )
     for about in (node, *(_present(fleet, node, job) if withdrawn else ())):
-        fleet.say(about, "withdrawn", message, cause="notice.cancel")
-    fleet.touch_node(node)
+        fleet.record(about, "withdrawn", message, cause="notice.cancel")
+    fleet.update_node(node)
     if withdrawn and fleet.rules.on("notice.cancel"):
         key = _merge(fleet, notice, node, job, identity, repeat=False, manual=False)
-        _await(fleet, ticket, message, node, job, key, False)
+        _await(fleet, ticket, message, node, job, key, notice.kind, False)
     else:
         outcomes.close(fleet, ticket, True, message)

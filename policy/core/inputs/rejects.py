@@ -1,6 +1,6 @@
-"""Messages that are malformed or have no effect: a few are told in full, and the rest counted.
+"""Handles messages that are malformed or refused: a few are logged in full, and the rest counted.
 
-The counts are not journalled, so junk past its allowance costs no write at all.
+The counts are not journalled, so a sender that is past its allowance costs no write at all.
 """
 
 from collections import Counter
@@ -8,8 +8,8 @@ from collections import Counter
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.state.fleet import Fleet, Refused
 
-TOLD = 20
-"""How many of one sender's get a line of the story, in an hour."""
+LOGGED = 20
+"""How many of one sender's get a decision of their own, in an hour."""
 ANSWERED = 500
 """How many get an outcome, which someone may be waiting for."""
 FLOOD = 5000
@@ -23,43 +23,43 @@ _SENDERS = 100
 def malformed(fleet: Fleet, what: str, cause: str, ticket: str, sender: str) -> None:
     text = f"malformed {what} from {sender or 'a sender'}: {cause}"
     count = _count(fleet, sender)
-    if count <= TOLD:
-        fleet.say(None, "malformed", text)
+    if count <= LOGGED:
+        fleet.record(None, "malformed", text)
     if count <= ANSWERED:
         outcomes.close(fleet, ticket, False, text)
 
 
 def refused(fleet: Fleet, kind: str, refusal: Refused, ticket: str, sender: str) -> None:
     count = _count(fleet, sender)
-    if count <= TOLD:
+    if count <= LOGGED:
         text = f"{kind} from {sender or 'a sender'} has no effect: {refusal}"
-        fleet.say(None, "refused", text, cause=kind)
+        fleet.record(None, "refused", text, cause=kind)
         outcomes.close(fleet, ticket, False, str(refusal))
     elif count <= ANSWERED:
         outcomes.close(fleet, ticket, False, refusal.args[0])
 
 
 def summarise(fleet: Fleet) -> None:
-    for sender, count in fleet.junk.unpublished.items():
+    for sender, count in fleet.rejects.unpublished.items():
         message = f"{count} more from {sender or 'a sender'} were malformed or had no effect"
-        fleet.say(None, "junk", message, figures={"count": count})
-    fleet.junk.unpublished.clear()
+        fleet.record(None, "junk", message, figures={"count": count})
+    fleet.rejects.unpublished.clear()
 
 
 def flooders(fleet: Fleet) -> list[str]:
-    counts = fleet.junk.counts if fleet.now < fleet.junk.until else Counter()
+    counts = fleet.rejects.counts if fleet.now < fleet.rejects.until else Counter()
     return [sender for sender, count in counts.items() if count > FLOOD]
 
 
 def _count(fleet: Fleet, sender: str) -> int:
-    tally = fleet.junk
-    if fleet.now >= tally.until:
-        tally.until = fleet.now + _HOUR
-        tally.counts.clear()
-    if sender not in tally.counts and len(tally.counts) >= _SENDERS:
+    rejects = fleet.rejects
+    if fleet.now >= rejects.until:
+        rejects.until = fleet.now + _HOUR
+        rejects.counts.clear()
+    if sender not in rejects.counts and len(rejects.counts) >= _SENDERS:
         sender = "other senders"
-    tally.counts[sender] += 1
-    if tally.counts[sender] > TOLD:
-        tally.unpublished[sender] += 1
-        fleet.timers.set(("junk", ""), fleet.now + _SUMMARY_EVERY)
-    return tally.counts[sender]
+    rejects.counts[sender] += 1
+    if rejects.counts[sender] > LOGGED:
+        rejects.unpublished[sender] += 1
+        fleet.timers.set(("rejects", ""), fleet.now + _SUMMARY_EVERY)
+    return rejects.counts[sender]

@@ -1,1 +1,1 @@
-"""Works out what is wanted of a running job, and whether something blocks that for now."""
+"""Evaluates the rules, and holds back moves that can wait."""

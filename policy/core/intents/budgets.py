@@ -1,37 +1,39 @@
-"""What holds back a voluntary move. Nothing here touches a rescue or a manual command."""
+"""Holds back voluntary moves. Nothing here touches a rescue or a request made by hand."""
 
 from decamp.events.values import format_duration, format_instant
-from decamp.policy.core.state import Intent, Job, Run
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import Run
 
 
-def standing(fleet: Fleet) -> str | None:
-    """Why no voluntary move may begin anywhere, short of the budget being spent."""
-    brakes = fleet.state.brakes
-    if brakes.paused:
+def why_paused(fleet: Fleet) -> str | None:
+    """Say why no voluntary move may begin anywhere, short of the budget being spent."""
+    budget = fleet.state.budget
+    if budget.paused:
         return "voluntary moves are paused; `decamp unpause` lets them go on"
-    if fleet.now < brakes.tripped_until:
-        fleet.timers.set(("brakes", ""), brakes.tripped_until)
+    if fleet.now < budget.tripped_until:
+        fleet.timers.set(("budgets", ""), budget.tripped_until)
         return (
-            f"a storm of moves tripped the breaker until {format_instant(brakes.tripped_until)}; "
+            f"a storm of moves tripped the breaker until {format_instant(budget.tripped_until)}; "
             "`decamp unpause` resets it"
         )
     return None
 
 
-def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
-    """Why this intent must wait. The job is looked at again when that may have changed."""
+def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
+    """Say why this intent must wait. The job is reconciled again when that may have changed."""
     # A move that is being checked has its place in the budget, but can still be called off.
     counted = job.uid in fleet.index.moving
     if not intent.voluntary or (counted and not run.checking):
         return None
     least = fleet.rules.budgets.min_run_time
-    if (ripe := (fleet.now if run.started is None else run.started) + least) > fleet.now:
-        fleet.wake(job, ripe)
+    if (allowed := (fleet.now if run.started is None else run.started) + least) > fleet.now:
+        fleet.wake(job, allowed)
         return f"it has run for less than min_run_time ({format_duration(least)})"
     spent = not counted and _room(fleet) <= 0
-    if why := standing(fleet) or (spent and "the moves_at_once budget is spent"):
-        fleet.held[job.uid] = None
+    if why := why_paused(fleet) or (spent and "the moves_at_once budget is spent"):
+        fleet.awaiting_budget[job.uid] = None
         return why
     return None
 
@@ -40,33 +42,33 @@ def count(fleet: Fleet, intent: Intent) -> None:
     """Tell the breaker of a move that has just begun."""
     if not intent.voluntary:
         return
-    brakes, breaker = fleet.state.brakes, fleet.rules.budgets.breaker
-    brakes.moves = [at for at in brakes.moves if at > fleet.now - breaker.within] + [fleet.now]
-    fleet.out.records["brakes", ""] = None
-    if len(brakes.moves) >= breaker.moves.of(len(fleet.index.placed)):
-        message = f"{len(brakes.moves)} voluntary moves within {format_duration(breaker.within)}"
-        brakes.moves, brakes.tripped_until = [], fleet.now + breaker.rest
-        fleet.say(None, "breaker", f"{message}: no more for {format_duration(breaker.rest)}")
+    budget, breaker = fleet.state.budget, fleet.rules.budgets.breaker
+    budget.moves = [at for at in budget.moves if at > fleet.now - breaker.within] + [fleet.now]
+    fleet.journal("brakes")
+    if len(budget.moves) >= breaker.moves.of(len(fleet.index.placed)):
+        message = f"{len(budget.moves)} voluntary moves within {format_duration(breaker.within)}"
+        budget.moves, budget.tripped_until = [], fleet.now + breaker.rest
+        fleet.record(None, "breaker", f"{message}: no more for {format_duration(breaker.rest)}")
 
 
 def set_paused(fleet: Fleet, paused: bool) -> str:
-    brakes = fleet.state.brakes
-    brakes.paused = paused
+    budget = fleet.state.budget
+    budget.paused = paused
     if not paused:
-        brakes.moves, brakes.tripped_until = [], 0.0
-    fleet.out.records["brakes", ""] = None
+        budget.moves, budget.tripped_until = [], 0.0
+    fleet.journal("brakes")
     message = "voluntary moves are paused; rescues go on" if paused else "voluntary moves go on"
-    fleet.say(None, "paused" if paused else "unpaused", message, cause="manual")
+    fleet.record(None, "paused" if paused else "unpaused", message, cause="manual")
     return message
 
 
 def release(fleet: Fleet) -> None:
-    """Have as many held jobs looked at again as may now move, longest held first."""
-    if fleet.held and not standing(fleet):
-        for _ in range(min(_room(fleet), len(fleet.held))):
-            uid = next(iter(fleet.held))
-            del fleet.held[uid]
-            fleet.jobs_due[uid] = None
+    """Have as many held jobs reconciled as may now move, the longest held first."""
+    if fleet.awaiting_budget and not why_paused(fleet):
+        for _ in range(min(_room(fleet), len(fleet.awaiting_budget))):
+            uid = next(iter(fleet.awaiting_budget))
+            del fleet.awaiting_budget[uid]
+            fleet.due.jobs[uid] = None
 
 
 def _room(fleet: Fleet) -> int:

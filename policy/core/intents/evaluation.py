@@ -1,29 +1,32 @@
-"""Asks the rules what each condition means for a job, and records why."""
+"""Evaluates the rules: turns the conditions and timers that concern a job into intents."""
 
+from decamp.events.kinds import traits
 from decamp.events.reports import Failure
 from decamp.events.values import Instant, format_instant
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.intents import proof
 from decamp.policy.core.nodes import conditions, liveness
 from decamp.policy.core.outputs import outcomes, stats
-from decamp.policy.core.state import Condition, Intent, Job, Node, RuleMatch, Run, Step, facts
+from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Condition, Node
+from decamp.policy.core.state.run import RuleMatch, Run, Running
 from decamp.rules import EventFacts, Facts, Match, Rule
 
 RACE = 3600.0
 """A deadline nearer than this is raced. A further one leaves time to be held back."""
 
-_LOOK_AGAIN = 15.0
+_POLL = 15.0
 _WORTH_WAITING_FOR = 300.0
-_NEVER_LEISURELY = ("spot.reclaim", "job.preempt")
-RESCUES = (*_NEVER_LEISURELY, "gpu.fault", "node.silent", "job.failed")
 _SLACK = 1e-3
 _NEAR_ENOUGH = 0.02
 
 
 def intents(fleet: Fleet, job: Job, run: Run) -> list[Intent]:
-    """All that is wanted of a job now. For what will be wanted later, it sets a timer."""
-    wanted = [job.order]
+    """List all that is wanted of a job now, and set a timer for what will be wanted later."""
+    wanted = [job.manual_intent]
     current = {"periodic"}
     for name in run.present:
         node = fleet.nodes[name]
@@ -31,33 +34,27 @@ def intents(fleet: Fleet, job: Job, run: Run) -> list[Intent]:
             if conditions.concerns(condition, job, run):
                 current.add(conditions.key_for(job, node, key))
                 wanted.append(_on_condition(fleet, job, run, node, key, condition))
-    for key in [key for key in run.rulings if key not in current]:
-        del run.rulings[key]
-        fleet.out.records["jobs", job.uid] = None
-    if run.step is Step.RUNNING:
+    for key in [key for key in run.matches if key not in current]:
+        del run.matches[key]
+        fleet.journal("jobs", job.uid)
+    if isinstance(run.phase, Running):
         # A periodic save would lose to any intent that nothing can hold back.
         if run.check or all(intent is None or intent.voluntary for intent in wanted):
             wanted.append(_periodic(fleet, job, run))
-        outcomes.answer(
-            fleet,
-            job,
-            True,
-            "runs on: the notice no longer holds",
-            lambda waiter: waiter.condition and waiter.condition not in current,
-        )
+        outcomes.notices_over(fleet, job, current)
     return [intent for intent in wanted if intent]
 
 
-def after_the_fact(fleet: Fleet, job: Job, known: Facts, event: EventFacts) -> Intent | None:
-    """What to do about a run that is already over. It is too late to save it, or to wait."""
-    match = fleet.rules.match(known)
+def intent_after_loss(fleet: Fleet, job: Job, facts: Facts, event: EventFacts) -> Intent | None:
+    """Ask the rules about a run that is already over, when it is too late to save it or to wait."""
+    match = fleet.rules.match(facts)
     _record(fleet, job, event.kind, match, "")
     rule = match.rule
     stats.fired(fleet, rule.name if rule else None)
     if rule is None or rule.do == "ignore" or rule.do == "checkpoint":
         return None
     action = "recover" if rule.do == "migrate" else rule.do
-    return Intent(action, event.kind, rule.name, event, at=(known.node.name,))
+    return Intent(action, event.kind, rule.name, event, at=(facts.node.name,))
 
 
 def _on_condition(
@@ -65,32 +62,34 @@ def _on_condition(
 ) -> Intent | None:
     key = conditions.key_for(job, node, name)
 
-    def tell(message: str) -> None:
-        outcomes.answer(fleet, job, True, message, lambda waiter: waiter.condition == key)
-
-    event = facts.of_condition(condition)
+    event = rule_context.of_condition(condition)
     match = fleet.rules.match_for_all(condition.kind) or fleet.rules.match(
-        facts.about(fleet, job, facts.of_node(fleet, node), event)
+        rule_context.of_job(fleet, job, rule_context.of_node(fleet, node), event)
     )
     rule = match.rule
     at = _starts_at(fleet, job, node, condition, rule) if rule else fleet.now
     later = f" at {format_instant(at)}" if at > fleet.now else ""
-    ruling = run.rulings.get(key)
-    if not ruling or (ruling.rule, ruling.round) != (rule and rule.name, condition.round):
-        ruling = run.rulings[key] = RuleMatch(rule.name if rule else None, condition.round)
-        stats.fired(fleet, ruling.rule)
-    if ruling.told != (verdict := _verdict(rule, condition.kind) + later):
-        ruling.told = verdict
-        fleet.out.records["jobs", job.uid] = None
+    known = run.matches.get(key)
+    if not known or (known.rule, known.round) != (rule and rule.name, condition.round):
+        known = run.matches[key] = RuleMatch(rule.name if rule else None, condition.round)
+        stats.fired(fleet, known.rule)
+    if known.logged != (verdict := (rule.do if rule else None, int(at) if later else None)):
+        known.logged = verdict
+        fleet.journal("jobs", job.uid)
         _record(fleet, job, condition.kind, match, later)
     if fleet.rules.changes_with_time(condition.kind):
-        fleet.wake(job, fleet.now + max(_LOOK_AGAIN, _until_raced(fleet, condition) / 100))
+        fleet.wake(job, fleet.now + max(_POLL, _until_raced(fleet, condition) / 100))
 
     if rule is None or rule.do == "ignore":
-        tell(f"rule {rule.name} ignores the notice" if rule else "no rule matches the notice")
+        outcomes.settled_notice(
+            fleet,
+            job,
+            key,
+            f"rule {rule.name} ignores the notice" if rule else "no rule matches the notice",
+        )
         return None
-    if ruling.checkpoint == "done" and rule.do == "checkpoint":
-        tell("already checkpointed for this notice")
+    if known.checkpoint == "done" and rule.do == "checkpoint":
+        outcomes.settled_notice(fleet, job, key, "already checkpointed for this notice")
         conditions.release(fleet, node, job, name)
         return None
     for waiter in job.waiters:
@@ -100,15 +99,15 @@ def _on_condition(
         fleet.wake(job, at)
         if job.retry_at > at:  # Failures before its time must not make the rule late.
             job.retry_at = at
-            fleet.out.records["jobs", job.uid] = None
+            fleet.journal("jobs", job.uid)
         if at - fleet.now > _WORTH_WAITING_FOR:
-            tell(f"rule {rule.name} will {rule.do}{later}")
+            outcomes.settled_notice(fleet, job, key, f"rule {rule.name} will {rule.do}{later}")
         return None
-    if rule.do == "checkpoint" and ruling.checkpoint is None:
-        ruling.checkpoint = "wanted"
-        fleet.out.records["jobs", job.uid] = None
+    if rule.do == "checkpoint" and known.checkpoint is None:
+        known.checkpoint = "wanted"
+        fleet.journal("jobs", job.uid)
 
-    deadline = _race(fleet, job, node, condition)
+    deadline = _deadline(fleet, job, node, condition)
     fence = condition.kind == "node.silent" and rule.do in ("recover", "restart")
     return Intent(
         action=rule.do,
@@ -120,8 +119,8 @@ def _on_condition(
         voluntary=rule.do != "checkpoint"
         and deadline is None
         and not condition.manual
-        and condition.kind not in RESCUES,
-        shun=rule.do == "migrate" and condition.runs is not None,
+        and not traits(condition.kind).rescue,
+        exclude_source=rule.do == "migrate" and condition.runs is not None,
         fence=fence,
         at=tuple(run.present) if condition.everywhere and not fence else (node.name,),
     )
@@ -143,9 +142,9 @@ def _until_raced(fleet: Fleet, condition: Condition) -> float:
     return max((condition.deadline or 0.0) - RACE - fleet.now, 0.0)
 
 
-def _race(fleet: Fleet, job: Job, node: Node, condition: Condition) -> Instant | None:
-    if condition.kind in _NEVER_LEISURELY:
-        return estimates.taken_at(node, condition)
+def _deadline(fleet: Fleet, job: Job, node: Node, condition: Condition) -> Instant | None:
+    if traits(condition.kind).imminent:
+        return node.taken_at(condition)
     if wait := _until_raced(fleet, condition):
         fleet.wake(job, fleet.now + wait)
         return None
@@ -155,16 +154,21 @@ def _race(fleet: Fleet, job: Job, node: Node, condition: Condition) -> Instant |
 def _periodic(fleet: Fleet, job: Job, run: Run) -> Intent | None:
     node = fleet.nodes[run.node]
     match = fleet.rules.periodic_for_all or fleet.rules.match_periodic(
-        facts.about(fleet, job, facts.of_node(fleet, node), None)
+        rule_context.of_job(fleet, job, rule_context.of_node(fleet, node), None)
     )
     rule = match.rule
     if fleet.rules.changes_with_time(None):
-        fleet.wake(job, fleet.now + 4 * _LOOK_AGAIN)
-    if "periodic" not in run.rulings and any(each.code == "error" for each in match.passed):
-        run.rulings["periodic"] = RuleMatch(rule.name if rule else None, fleet.now)
-        fleet.out.records["jobs", job.uid] = None
+        fleet.wake(job, fleet.now + 4 * _POLL)
+    if "periodic" not in run.matches and any(each.code == "error" for each in match.passed):
+        run.matches["periodic"] = RuleMatch(rule.name if rule else None, fleet.now)
+        fleet.journal("jobs", job.uid)
         _record(fleet, job, "periodic", match, "")
-    if rule is None or rule.every is None or rule.do == "ignore" or liveness.among(fleet, run):
+    if (
+        rule is None
+        or rule.every is None
+        or rule.do == "ignore"
+        or liveness.silent_nodes(fleet, run)
+    ):
         return None
 
     intent = Intent("checkpoint", "periodic", rule.name, method=rule.method)
@@ -174,7 +178,7 @@ def _periodic(fleet: Fleet, job: Job, run: Run) -> Intent | None:
     every = (
         estimates.interval(fleet, job, run, choice.method) if rule.every == "auto" else rule.every
     )
-    left = every - estimates.work_at_risk(fleet, job)
+    left = every - job.work_at_risk(fleet.now)
     # A learnt interval creeps up while nothing fails, and is not worth chasing to the second.
     if left > (every * _NEAR_ENOUGH if rule.every == "auto" else _SLACK):
         fleet.wake(job, fleet.now + left)
@@ -182,12 +186,9 @@ def _periodic(fleet: Fleet, job: Job, run: Run) -> Intent | None:
     return intent
 
 
-def _verdict(rule: Rule | None, cause: str) -> str:
-    return f"rule {rule.name} says {rule.do}" if rule else f"no rule matches {cause}"
-
-
 def _record(fleet: Fleet, job: Job, cause: str, match: Match, later: str) -> None:
     fleet.rule_errors.update(each.about for each in match.passed if each.code == "error")
-    message = _verdict(match.rule, cause) + later
-    name = match.rule.name if match.rule else None
-    fleet.say(job, "ruled", message, cause=cause, rule=name, reasons=match.passed)
+    rule = match.rule
+    message = (f"rule {rule.name} says {rule.do}" if rule else f"no rule matches {cause}") + later
+    name = rule.name if rule else None
+    fleet.record(job, "ruled", message, cause=cause, rule=name, reasons=match.passed)

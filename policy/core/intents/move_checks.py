@@ -13,24 +13,21 @@ A job with no target, which is to wait in the store, is drilled on its own nodes
 import math
 from dataclasses import replace
 
+from decamp.events.kinds import traits
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import drills, estimates, methods
-from decamp.policy.core.intents import evaluation
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.scheduler import fallback, placement
+from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementResult
-from decamp.policy.core.state import (
-    Checkpoint,
-    FailedStart,
-    Intent,
-    Job,
-    MoveCheck,
-    Run,
-    Step,
-    name_nodes,
-)
+from decamp.policy.core.state.backoff import backoff
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.core.state.index import lane
+from decamp.policy.core.state.index import bandwidth_group
+from decamp.policy.core.state.intent import FailedStart, Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import MoveCheck, Run, Running, Stopping, name_nodes
+from decamp.policy.core.state.store_task import DrillTask
 
 _SPARE_TIME = 600.0
 """What must be left of a deadline, beyond the time for the saves that share the job's link."""
@@ -42,31 +39,31 @@ _SLOWEST_RETRY = 3600.0
 
 
 def advance(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> Intent | None:
-    """What to do now for an intent: itself, the plain checkpoint, or nothing while a drill runs."""
+    """Return what to do now: the intent itself, the plain checkpoint, or nothing during a drill."""
     if intent is None or not _needs_check(fleet, job, run, intent):
         if run.check and run.check.stage != "refused":
-            run.check, job.berth = None, []
-            fleet.touch(job)
+            run.check, job.reservation = None, []
+            fleet.update(job)
         return intent
     check = run.check
     if check is None or check.stage == "refused":
-        if run.step is Step.RUNNING and fleet.now < job.retry_at:
+        if isinstance(run.phase, Running) and fleet.now < job.retry_at:
             return intent  # Its last save failed, so nothing is reserved until the next is due.
         check = run.check = MoveCheck(intent, refusals=check.refusals if check else 0)
-        fleet.touch(job)
+        fleet.update(job)
     elif check.intent != intent:
-        check.intent, job.berth = intent, []
-        fleet.touch(job)
+        check.intent, job.reservation = intent, []
+        fleet.update(job)
 
-    checkpoint = next((each for each in job.checkpoints if each.number == check.checkpoint), None)
+    checkpoint = job.checkpoint(check.checkpoint)
     failures = _failures(fleet, job, run, check, checkpoint) if checkpoint else {}
     found = _targets(fleet, job, run, intent, failures)
-    if found.seats != job.berth:
-        job.berth = found.seats
-        fleet.touch(job)
+    if found.assignments != job.reservation:
+        job.reservation = found.assignments
+        fleet.update(job)
     if checkpoint is None:
         return replace(intent, action="checkpoint", deadline=None, voluntary=False)
-    if run.step is not Step.RUNNING:
+    if not isinstance(run.phase, Running):
         return None
     if why := _why_refuse(intent, checkpoint, failures, found):
         _refuse(fleet, job, run, check, why)
@@ -74,12 +71,12 @@ def advance(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> Intent |
     passed = checkpoint.method != "criu" or _drill(fleet, job, run, check, checkpoint)
     if passed != (check.stage == "passed"):
         check.stage = "passed" if passed else "drilling"
-        fleet.touch(job)
+        fleet.update(job)
     return intent if passed else None
 
 
-def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
-    """Why this move waits, if a check has lately refused it. Those who wait on it are told."""
+def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
+    """Say why this move waits, if a check has lately refused it, and tell those who wait on it."""
     check = run.check
     if not (check and check.stage == "refused" and fleet.now < check.retry_at):
         return None
@@ -87,17 +84,17 @@ def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
         return None
     fleet.wake(job, check.retry_at)
     message = f"stays on {run.where}: {check.reason}"
-    outcomes.answer(fleet, job, False, message, lambda waiter: waiter.want == intent.action)
+    outcomes.refused(fleet, job, [intent.action], message)
     return check.reason
 
 
 def _needs_check(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
-    if not (intent.saves and intent.leaves) or intent.force or intent.cause in evaluation.RESCUES:
+    if not (intent.saves and intent.leaves) or intent.force or traits(intent.cause).rescue:
         return False
     if intent.action == "suspend" and job.proof.state != "failed" and not run.checking:
         return False  # With no target to ask, a drill is worth its time only after one has failed.
-    going = run.step is Step.STOPPING or (run.intent and run.intent.leaves)
-    if going or not fleet.rules.proof or job.allocated or run.started is None:
+    going = isinstance(run.phase, Stopping) or (run.intent and run.intent.leaves)
+    if going or not (fleet.rules.proof and placer_of(job).plans_ahead) or run.started is None:
         return False
     # Only the job itself can load an application checkpoint, so a drill would show next to nothing.
     choice = methods.choose(fleet, job, run, intent)
@@ -106,7 +103,9 @@ def _needs_check(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     if intent.deadline is None:
         return True
     info = fleet.nodes[run.node_for(intent)].info
-    sharing = max(len(fleet.index.jobs_at[info.name]), len(fleet.lanes.get(lane(info), ())))
+    sharing = max(
+        len(fleet.index.jobs_at[info.name]), len(fleet.saves.in_group(bandwidth_group(info)))
+    )
     saving = sharing * estimates.save_seconds(fleet, job, run, "criu")
     last_moment = intent.deadline - _SPARE_TIME - 3 * saving
     fleet.wake(job, last_moment)
@@ -118,10 +117,12 @@ def _targets(
 ) -> PlacementResult:
     if intent.action != "migrate" or len(failures) >= _MOST_TARGETS:
         return PlacementResult()
-    wish = placement.rehearsal(fleet, job, run, intent, "criu")
-    wish.first = [seat.node for seat in job.berth]
-    wish.attempts = [FailedStart(None, node, each, math.inf, 1) for node, each in failures.items()]
-    return placement.search(fleet, wish)
+    request = placement.request_for_running(fleet, job, run, intent, "criu")
+    request.preferred = [place.node for place in job.reservation]
+    request.attempts = [
+        FailedStart(None, node, each, math.inf, 1) for node, each in failures.items()
+    ]
+    return placement.search(fleet, request)
 
 
 def _failures(
@@ -134,7 +135,9 @@ def _failures(
     words. So a target is not blamed for a file until the source has been drilled too.
     """
     failures = {}
-    sources = {seat.node: each.node for seat, each in zip(job.berth, run.members, strict=False)}
+    sources = {
+        place.node: each.node for place, each in zip(job.reservation, run.members, strict=False)
+    }
     at_sources = [result.failure for node, result in checkpoint.drills.items() if node in run.nodes]
     for node in checkpoint.drills:
         failure = _failure_on(fleet, job, check, checkpoint, node)
@@ -155,17 +158,19 @@ def _failure_on(
 
 
 def _about_a_file(failure: Failure | None) -> bool:
-    return failure is not None and fallback.is_mendable(failure)
+    return failure is not None and fallback.needs_file(failure)
 
 
 def _drill(fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Checkpoint) -> bool:
     """Begin the drills that are due, and say whether none is left to wait for."""
     awaited, own = [], set(run.nodes)
-    busy = {chore.node for chore in drills.under_way(job) if checkpoint.number in chore.numbers}
-    for rank, (member, seat) in enumerate(zip(run.members, job.berth or run.members, strict=True)):
-        if job.berth and seat.node in own:
+    busy = {task.node for task in job.tasks(DrillTask) if checkpoint.number == task.checkpoint}
+    for rank, (member, place) in enumerate(
+        zip(run.members, job.reservation or run.members, strict=True)
+    ):
+        if job.reservation and place.node in own:
             continue  # This member of a gang stays among its nodes.
-        node = seat.node
+        node = place.node
         if _about_a_file(_failure_on(fleet, job, check, checkpoint, node)):
             node = member.node
         result = checkpoint.drills.get(node)
@@ -176,10 +181,10 @@ def _drill(fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Check
                 fleet.wake(job, result.at + _RETRY_DRILL_AFTER)
             else:
                 drills.start(fleet, job, checkpoint, node, check.intent.cause, rank)
-        awaited.append(seat)
+        awaited.append(place)
     reason = f"drilling checkpoint {checkpoint.number} on {name_nodes(awaited)} before it stops"
-    if awaited and job.reason != reason:
-        fleet.set_state(job, job.state, reason)
+    if awaited and fleet.explain(job, reason):
+        fleet.update(job)
     return not awaited
 
 
@@ -191,27 +196,32 @@ def _may_retry(fleet: Fleet, check: MoveCheck) -> bool:
 def _why_refuse(
     intent: Intent, checkpoint: Checkpoint, failures: dict[str, Failure], found: PlacementResult
 ) -> str | None:
-    if checkpoint.fault or (failures and not found.seats):
+    if checkpoint.fault or (failures and not found.assignments):
         cause = checkpoint.fault or PlacementResult(refusals=failures).summary
         verb = "move" if intent.action == "migrate" else "suspend"
         return (
             f"its checkpoint did not restore in a drill ({cause}); "
             f"`decamp {verb} --force` goes ahead regardless"
         )
-    if (intent.cause, intent.action) == ("manual", "migrate") and not found.seats:
+    if (intent.cause, intent.action) == ("manual", "migrate") and not found.assignments:
         return f"no node can take it any more: {found.summary}"
     return None
 
 
 def _refuse(fleet: Fleet, job: Job, run: Run, check: MoveCheck, why: str) -> None:
-    check.stage, check.reason, job.berth = "refused", why, []
-    check.retry_at = fleet.now + min(_FIRST_RETRY * 2 ** min(check.refusals, 10), _SLOWEST_RETRY)
+    check.stage, check.reason, job.reservation = "refused", why, []
+    check.retry_at = fleet.now + backoff(_FIRST_RETRY, check.refusals, _SLOWEST_RETRY)
     check.refusals += 1
     refused = {check.intent.action}
-    if job.order and job.order.saves and job.order.leaves and not job.order.force:
-        job.order = None
+    if (
+        job.manual_intent
+        and job.manual_intent.saves
+        and job.manual_intent.leaves
+        and not job.manual_intent.force
+    ):
+        job.manual_intent = None
         refused.add("migrate")  # A suspend may have taken the place of a move.
     message = f"stays on {run.where}: {check.reason}"
-    fleet.say(job, "refused", message, intent=check.intent)
-    outcomes.answer(fleet, job, False, message, lambda waiter: waiter.want in refused)
-    fleet.touch(job)
+    fleet.record(job, "refused", message, code="drill_failed", intent=check.intent)
+    outcomes.refused(fleet, job, refused, message)
+    fleet.update(job)

@@ -9,10 +9,15 @@ from decamp.events.api import ProofState
 from decamp.events.model import Method
 from decamp.events.reports import FailureKind
 from decamp.policy.core.checkpoints import drills, estimates, methods
+from decamp.policy.core.scheduler import placement
+from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementResult
-from decamp.policy.core.state import Checkpoint, Job, Run, Step
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.core.state.index import lane
+from decamp.policy.core.state.index import bandwidth_group
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import Run, Running
+from decamp.policy.core.state.store_task import DrillTask
 
 FIRST_SAVE_AFTER = 20.0
 WAIT_FOR_CUDA = 180.0
@@ -26,7 +31,7 @@ _LOOK_LATER = 300.0
 
 
 def verdict(fleet: Fleet, job: Job) -> tuple[ProofState, str]:
-    """What is known of a job's checkpoints, and why."""
+    """Say what is known of a job's checkpoints, and why."""
     proof, run = job.proof, job.live
     if run and (failure := methods.why_unsavable(fleet, job, run)):
         return "unsavable", failure.message
@@ -34,8 +39,8 @@ def verdict(fleet: Fleet, job: Job) -> tuple[ProofState, str]:
         return "proven", proof.reason
     if proof.state == "failed":
         # An image that lacks only a file is still of use, once the file is there.
-        mendable = any(each.kind is FailureKind.CHANGED for each in proof.failed_on.values())
-        return "unproven" if mendable else "unsavable", proof.reason
+        fixable = any(each.kind is FailureKind.CHANGED for each in proof.failed_on.values())
+        return "unproven" if fixable else "unsavable", proof.reason
     return "unproven", proof.reason or _why_untested(job)
 
 
@@ -62,7 +67,10 @@ def drill_if_due(fleet: Fleet, job: Job) -> None:
     if proof.elsewhere or not _applies(fleet, job) or run is None or run.started is None:
         return
     busy = (
-        run.step is not Step.RUNNING or run.checking or fleet.wanted(job) or drills.under_way(job)
+        not isinstance(run.phase, Running)
+        or run.checking
+        or fleet.saves.intent_of(job)
+        or job.tasks(DrillTask)
     )
     if busy or not job.good_checkpoints or not _is_time(fleet, job, run.started):
         return
@@ -79,12 +87,12 @@ def drill_if_due(fleet: Fleet, job: Job) -> None:
 
 def _applies(fleet: Fleet, job: Job) -> bool:
     """An allocation has no other node, and its memory limit was chosen for the job alone."""
-    return fleet.rules.proof and not job.allocated
+    return fleet.rules.proof and placer_of(job).plans_ahead
 
 
 def _why_untested(job: Job) -> str:
-    if chores := drills.under_way(job):
-        return f"checkpoint {chores[0].numbers[0]} is being drilled on {chores[0].node}"
+    if tasks := job.tasks(DrillTask):
+        return f"checkpoint {tasks[0].checkpoint} is being drilled on {tasks[0].node}"
     if job.failed_saves and job.reason:
         return job.reason
     if not job.good_checkpoints:
@@ -100,18 +108,18 @@ def _is_time(fleet: Fleet, job: Job, started: float) -> bool:
 
 def _has_its_turn(fleet: Fleet, job: Job, run: Run) -> bool:
     """Jobs that start together take turns, spaced by how long each will use the store."""
-    proof, store = job.proof, fleet.nodes[run.node].info.host.store
+    proof, store = job.proof, fleet.nodes[run.node].store
     if proof.turn is None:
         proof.turn = max(fleet.now, fleet.next_proof_turn.get(store, 0.0))
         seconds = estimates.save_seconds(fleet, job, run, None)
         fleet.next_proof_turn[store] = proof.turn + seconds / _AT_ONCE
-        fleet.out.records["jobs", job.uid] = None
+        fleet.journal("jobs", job.uid)
     fleet.wake(job, proof.turn)
     return proof.turn <= fleet.now
 
 
 def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> str | None:
-    """Another node, the least tried first. The job's own only if no other could take it."""
+    """Choose another node, the least tried first, or the job's own if no other could take it."""
 
     def rank(name: str) -> tuple[bool, float, bool, bool]:
         tried = checkpoint.drills[name].at if name in checkpoint.drills else 0.0
@@ -123,7 +131,9 @@ def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> st
     if job.proof.state == "restored" or (at_home and at_home.failure is None):
         names.pop(checkpoint.node, None)
     for name in sorted(names, key=rank):
-        if name in reaching and drills.can_drill(fleet, job, checkpoint, name, PlacementResult()):
+        if name in reaching and placement.can_restore(
+            fleet, job, checkpoint, name, PlacementResult()
+        ):
             if len(reaching) > _NODES_ASKED:
                 reaching.move_to_end(name)
             return name
@@ -131,6 +141,6 @@ def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> st
 
 
 def _is_busy(fleet: Fleet, name: str) -> bool:
-    """The node has a drill already, or a rescue needs its link to the store."""
-    saves = fleet.lanes.get(lane(fleet.nodes[name].info), {})
-    return name in fleet.index.drilling or any(intent.deadline for intent in saves.values())
+    """Whether the node has a drill already, or a rescue needs its bandwidth."""
+    group = bandwidth_group(fleet.nodes[name].info)
+    return name in fleet.index.drilling or fleet.saves.has_deadline(group)

@@ -1,4 +1,4 @@
-"""Driver rollouts. A `criu` image with GPU state opens only on the driver that made it."""
+"""Keeps a driver rollout from stranding jobs, whose `criu` images open only on their own driver."""
 
 from collections.abc import Collection
 
@@ -7,35 +7,40 @@ from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import methods
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.state import Intent, Job, Node, Run
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Run
 
 _ONE_ROLLOUT = 24 * 3600.0
-_LOOK_AGAIN = 60.0
+_POLL = 60.0
 
 
-def holding(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
-    """Why a job that is bound to its driver is better left running where it is."""
+def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
+    """Say why a job that is bound to its driver is better left running where it is."""
     if not (intent.cause == "driver.upgrade" and intent.voluntary and intent.action == "migrate"):
         return None
     choice = methods.choose(fleet, job, run, intent)
     if not job.spec.gpus or isinstance(choice, Failure) or choice.method != "criu":
         return None
     driver = fleet.nodes[run.node_for(intent)].info.host.driver
-    if job.fled_upgrade is not None and fleet.now < job.fled_upgrade + _ONE_ROLLOUT:
-        fleet.wake(job, job.fled_upgrade + _ONE_ROLLOUT)
+    if job.moved_for_upgrade is not None and fleet.now < job.moved_for_upgrade + _ONE_ROLLOUT:
+        fleet.wake(job, job.moved_for_upgrade + _ONE_ROLLOUT)
         return (
             f"it needs driver {driver} and has moved once for this rollout; "
             "upgrade this node last, or use `decamp move`"
         )
-    if not placement.search(fleet, placement.rehearsal(fleet, job, run, intent, "criu")).seats:
-        fleet.wake(job, fleet.now + _LOOK_AGAIN)
+    if not placement.search(
+        fleet, placement.request_for_running(fleet, job, run, intent, "criu")
+    ).assignments:
+        fleet.wake(job, fleet.now + _POLL)
         return f"it needs driver {driver}, and no other node that has it can take the job"
     return None
 
 
 def stranded(fleet: Fleet, upgraded: Collection[str], version: str | None) -> list[Stranded]:
-    """What could no longer be restored if these nodes, and those already told, were upgraded."""
+    """List what could not be restored if these nodes, and those already told, were upgraded."""
     survivors = {
         node.info.host.driver
         for node in fleet.nodes.values()

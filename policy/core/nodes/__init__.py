@@ -1,1 +1,1 @@
-"""What is known of a node: the notices that apply to it, and whether it is still alive."""
+"""What a notice, a silence or a lease means for a node."""

@@ -1,25 +1,25 @@
-"""What a condition means: whom it concerns, when it closes its node to jobs, and when it lapses."""
+"""Says what a condition means: whom it concerns, when it closes its node, and when it lapses.
+
+A condition is all the notices that say the same thing about a node, or about a job on it.
+"""
 
 import math
 
 from decamp.events import xids
+from decamp.events.kinds import traits
 from decamp.events.values import Instant, format_instant
-from decamp.policy.core.state import Condition, Job, Node, Run
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Condition, Node
+from decamp.policy.core.state.run import Run
 
-# These describe the machine, and stand until withdrawn. Others concern the jobs that were there.
-_OF_THE_MACHINE = frozenset(
-    ("spot.reclaim", "spot.rebalance", "node.maintenance", "node.drain", "driver.upgrade")
-)
-_SCHEDULED = frozenset(("node.maintenance", "node.drain", "driver.upgrade"))
-_ENDS_IN_SHUTDOWN = frozenset(("spot.reclaim", "node.maintenance"))
 _SHUTDOWN_EARLY_BY, _SHUTDOWN_LATE_BY = 120.0, 600.0
 _DEFAULT_LEAD = 30 * 60.0
 _LAPSE = 3600.0
 
 
-def stands(kind: str, xid: int) -> bool:
-    return kind in _OF_THE_MACHINE or (kind == "gpu.fault" and xids.action(xid) == "distrust")
+def is_about_machine(kind: str, xid: int) -> bool:
+    return traits(kind).about_machine or (kind == "gpu.fault" and xids.action(xid) == "distrust")
 
 
 def concerns(condition: Condition, job: Job, run: Run) -> bool:
@@ -31,17 +31,17 @@ def concerns(condition: Condition, job: Job, run: Run) -> bool:
 
 
 def key_for(job: Job, node: Node, key: str) -> str:
-    """What a job calls a condition. A gang may be under the same one on several nodes."""
+    """Name a condition for one job. A gang may be under the same one on several nodes."""
     return f"{key} on {node.name}" if job.is_gang else key
 
 
 def closes_at(fleet: Fleet, condition: Condition) -> Instant | None:
-    """A date weeks ahead closes the node only when the first rule would begin to empty it."""
+    """Say from when it keeps jobs off its node. A distant date does so once a rule would act."""
     if condition.runs is not None or condition.gpu or condition.kind == "node.silent":
         return None
     deadline = condition.deadline
     at_once = min(condition.since, fleet.now)  # An earlier leader's clock may have been ahead.
-    if deadline is None or condition.kind not in _SCHEDULED:
+    if deadline is None or not traits(condition.kind).scheduled:
         return at_once
     leads = [rule.before for rule in fleet.rules.on(condition.kind) if rule.do != "ignore"]
     if None in leads:
@@ -57,8 +57,7 @@ def in_force(fleet: Fleet, condition: Condition) -> bool:
 
 def shutdown_expected(fleet: Fleet, node: Node) -> bool:
     return any(
-        each.kind in _ENDS_IN_SHUTDOWN and in_force(fleet, each)
-        for each in node.conditions.values()
+        traits(each.kind).shuts_down and in_force(fleet, each) for each in node.conditions.values()
     )
 
 
@@ -69,12 +68,12 @@ def shutdown_near(node: Node, at: Instant) -> bool:
         <= (each.deadline or each.since) - at
         <= (math.inf if each.labels.get("shutdown") == "begun" else _SHUTDOWN_EARLY_BY)
         for each in node.conditions.values()
-        if each.kind in _ENDS_IN_SHUTDOWN
+        if traits(each.kind).shuts_down
     )
 
 
 def lapses_at(fleet: Fleet, condition: Condition) -> Instant | None:
-    """An hour after the last moment at which a rule might begin to act on it."""
+    """Say when it is dropped: an hour after the last moment at which a rule might begin to act."""
     if condition.runs is None and condition.kind != "spot.rebalance":
         return None
     longest_for = max((rule.for_ or 0.0 for rule in fleet.rules.on(condition.kind)), default=0.0)
@@ -82,7 +81,7 @@ def lapses_at(fleet: Fleet, condition: Condition) -> Instant | None:
 
 
 def closed(fleet: Fleet, node: Node) -> tuple[str, str] | None:
-    """Why a node takes no jobs: a code and a message."""
+    """Say why a node takes no jobs, as a code and a message."""
     if node.lost_at is not None:
         return "node_lost", f"it is lost: {node.lost_why}"
     if node.silent:
@@ -90,9 +89,9 @@ def closed(fleet: Fleet, node: Node) -> tuple[str, str] | None:
     for condition in node.conditions.values():
         if in_force(fleet, condition):
             return "under_notice", f"it is under notice: {describe(condition)}"
-    if ("node", node.name) in fleet.aside:
+    if ("node", node.name) in fleet.quarantined:
         return "set_aside", "it trips a fault in the engine, whose log has more"
-    if node.spent:
+    if node.vacated:
         return "allocation_over", "its job has left it"
     if node.cordoned:
         return "cordoned", "it is cordoned"
@@ -111,10 +110,10 @@ def describe(condition: Condition) -> str:
 
 
 def release(fleet: Fleet, node: Node, job: Job, only: str | None = None) -> None:
-    """Have the passing conditions on a node, or only one of them, let go of a job."""
+    """Take a job out of a node's conditions that concern particular runs, or out of only one."""
     for key, condition in list(node.conditions.items()):
         if only in (None, key) and condition.runs and job.uid in condition.runs:
             del condition.runs[job.uid]
             if not condition.runs:
                 del node.conditions[key]
-            fleet.out.records["nodes", node.name] = None
+            fleet.journal("nodes", node.name)

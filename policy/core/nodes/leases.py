@@ -12,12 +12,15 @@ from decamp.events.commands import CheckLease, Probe
 from decamp.events.model import Lease, MemberId, NodeInfo
 from decamp.events.reports import LeaseReport, MemberReport, Phase
 from decamp.events.values import format_duration
+from decamp.policy.core.checkpoints import listings
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import commands
-from decamp.policy.core.recovery import rescan
-from decamp.policy.core.state import Job, LeaseRecord, Node, lease_records
-from decamp.policy.core.state.fleet import Fleet, LeaseWatch
+from decamp.policy.core.state import lease_records
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job, LeaseRecord
 from decamp.policy.core.state.lease_records import is_current
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.observations import LeaseWatch
 
 _CLOCK_DRIFT = 1.01
 _LEAST_MARGIN = 2.0
@@ -25,15 +28,15 @@ _SLACK = 1e-3
 
 
 def outlasts(seconds: float) -> float:
-    """How long after its last renewal the holder of a lease of this length is certainly frozen.
+    """Say how long after its last renewal the holder of such a lease is certainly frozen.
 
     The margin is for the freeze itself, before which a restored job is taken off its GPU.
     """
     return seconds * _CLOCK_DRIFT + max(seconds / 8, _LEAST_MARGIN)
 
 
-def in_the_way(fleet: Fleet, job: Job) -> str | None:
-    """Why a job that has no run may not begin one."""
+def why_blocked(fleet: Fleet, job: Job) -> str | None:
+    """Say why a job that has no run may not begin one."""
     for each in (it for it in job.leases if it.is_open):
         node = each.lease.node
         if not _is_given_up(job, each):
@@ -60,10 +63,10 @@ def shows_live_copy(fleet: Fleet, job: Job) -> bool:
     return any(name in watches and watches[name].renewing for name in found)
 
 
-def review(fleet: Fleet, job: Job) -> None:
+def reconcile(fleet: Fleet, job: Job) -> None:
     """Watch the leases of silent members, and those of copies that are not the job's run."""
     before = fleet.lease_watches.pop(job.uid, {})
-    if job.borrowed and job.state.ended:  # Another fleet may be running it.
+    if job.foreign and job.state.ended:  # Another fleet may be running it.
         return
     watches = {}
     for record in [each for each in job.leases if each.state != "ended"]:
@@ -72,7 +75,7 @@ def review(fleet: Fleet, job: Job) -> None:
         if heard or (job.run and not record.is_open):
             continue
         if (watch := before.get(lease.name)) is None:
-            watch = LeaseWatch(fleet.pulses[lease.node].heard if current else fleet.now)
+            watch = LeaseWatch(fleet.liveness[lease.node].heard if current else fleet.now)
             if not record.is_open:  # A start that comes at once will remove it.
                 watch.revoking, watch.next_check = True, fleet.now + lease.interval
         if not current and _is_over(fleet, job, record, watch):
@@ -85,7 +88,7 @@ def review(fleet: Fleet, job: Job) -> None:
 
 
 def observe(fleet: Fleet, report: LeaseReport) -> MemberReport | None:
-    """Returns the report that the holder's node would have sent, if the holder has succeeded."""
+    """Take in a reading of a lease. If its holder has succeeded, return the report of that exit."""
     job = fleet.jobs.get(report.job)
     watch = fleet.lease_watches.get(report.job, {}).get(report.lease)
     record = next((it for it in job.leases if it.lease.name == report.lease), None) if job else None
@@ -112,23 +115,24 @@ def observe(fleet: Fleet, report: LeaseReport) -> MemberReport | None:
     if is_current(job, record) and was != (watch.renewing, watch.expired):
         alive = f"{node} is silent, but the job runs on: it renews its lease in the store"
         dead = f"its lease has run out, so the copy on {node} is frozen or gone"
-        fleet.say(job, "lease", dead if watch.expired else alive, cause="node.silent", node=node)
+        state, message = ("expired", dead) if watch.expired else ("renewed", alive)
+        fleet.record(job, "lease", message, code=state, cause="node.silent", node=node)
     # This renewal was read after the revocation was written, so it is the last that counts.
     if report.revoked and quiet >= _quiet_needed(record):
         _end(fleet, job, record, "ended")
-    fleet.jobs_due[job.uid] = None
+    fleet.due.jobs[job.uid] = None
     return None
 
 
 def observe_member(fleet: Fleet, job: Job, report: MemberReport) -> None:
-    """A member that is gone needs its lease no more. It may have found others in its way."""
+    """End the lease of a member that is gone, and note any other leases that it found."""
     if not report.phase.gone:
         return
     own = [each for each in job.leases if _is_of(each.lease, report.member, report.incarnation)]
     for record in own:
         _end(fleet, job, record, "ended")
-    for rival in report.other_leases if own else ():
-        _note_found(fleet, job, rival, own[0].store)
+    for other in report.other_leases if own else ():
+        _note_found(fleet, job, other, own[0].store)
 
 
 def declare_lost(fleet: Fleet, node: Node, *, by_hand: bool) -> None:
@@ -145,15 +149,15 @@ def declare_lost(fleet: Fleet, node: Node, *, by_hand: bool) -> None:
         for record in [it for it in job.leases if it.is_open and it.lease.node == node.name]:
             watch = watches.get(record.lease.name)
             replaced = record.lease.incarnation != node.info.incarnation
-            doubtful = replaced or fleet.pulses[node.name].rival or (watch and watch.renewing)
+            doubtful = replaced or fleet.liveness[node.name].duplicate or (watch and watch.renewing)
             if not (by_hand or doubtful):
                 _end(fleet, job, record, "presumed")
             elif record.declared_lost or (replaced and not by_hand):
                 continue
             record.declared_lost = True
             message = f"its lease on {node.name} need not run out, since that node is declared lost"
-            fleet.say(job, "lease", message, cause="node.lost", node=node.name)
-            fleet.touch(job)
+            fleet.record(job, "lease", message, cause="node.lost", node=node.name)
+            fleet.update(job)
 
 
 def _quiet_needed(record: LeaseRecord) -> float:
@@ -189,11 +193,11 @@ def _is_over(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> 
 
 
 def _is_given_up(job: Job, record: LeaseRecord) -> bool:
-    """A copy that was only found may be the best that there is, unless a person says otherwise."""
+    """Whether nobody wants this copy. One that was only found may be the best that there is."""
     if record.state != "found" or record.declared_lost:
         return True
-    way = job.comeback
-    chosen = way is not None and (way.may_start_cold or way.checkpoint is not None)
+    plan = job.plan
+    chosen = plan is not None and (plan.may_start_cold or plan.checkpoint is not None)
     return chosen or job.state.ended or job.live is not None
 
 
@@ -201,16 +205,18 @@ def _note_found(fleet: Fleet, job: Job, lease: Lease, store: str) -> None:
     if all(each.lease.name != lease.name for each in job.leases):
         job.leases.append(LeaseRecord(lease, store, "found"))
         job.highest_epoch = max(job.highest_epoch, lease.member.epoch)
-        job.strays = [it for it in job.strays if (it.id, it.node) != (lease.member, lease.node)]
-        rescan.recall(fleet, job, store, 0)
+        job.terminating = [
+            it for it in job.terminating if (it.id, it.node) != (lease.member, lease.node)
+        ]
+        listings.request(fleet, job, store, 0)
 
 
 def _end(fleet: Fleet, job: Job, record: LeaseRecord, state: lease_records.Closed) -> None:
-    """A holder that was out of touch may have written checkpoints that a damaged journal lacks."""
+    """Close a lease. A holder that was out of touch may have saved more than the journal knows."""
     inherited = record.lease.member.epoch <= fleet.inherited.get(job.uid, 0)
     in_touch = state == "ended" and is_current(job, record)
     if record.state == "found" or (record.is_open and inherited and not in_touch):
-        rescan.recall(fleet, job, record.store, 0)
+        listings.request(fleet, job, record.store, 0)
     lease_records.close(fleet, job, record, state)
 
 
@@ -219,7 +225,7 @@ def _is_of(lease: Lease, member: MemberId, incarnation: str) -> bool:
 
 
 def _has_rebooted(lease: Lease, info: NodeInfo) -> bool:
-    """Another machine may have taken the node's name, but it has not its state folder."""
+    """Whether the holder's machine has booted again. Only the same machine has its state folder."""
     boot_id, _, state_id = lease.incarnation.partition("/")
     same_machine = (state_id, lease.instance_id) == (info.state_id, info.instance_id)
     return same_machine and boot_id != info.boot_id

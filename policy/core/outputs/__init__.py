@@ -1,1 +1,1 @@
-"""What the core gives out: commands to executors, outcomes to those who wait, and statistics."""
+"""Derives commands, outcomes and statistics."""

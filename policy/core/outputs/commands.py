@@ -1,4 +1,4 @@
-"""The commands that the state calls for. Sending, resending and taking over are all this."""
+"""Derives commands from the state, so that sending, resending and taking over are one path."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -10,51 +10,61 @@ from decamp.events.commands import (
     Find,
     ListImages,
     Prepare,
-    Probe,
     Prune,
     PutSpec,
     Release,
-    Renew,
     Save,
     Stop,
     Verify,
 )
 from decamp.events.model import Image, MemberId
-from decamp.events.reports import Heartbeat
-from decamp.policy.core.nodes import liveness
-from decamp.policy.core.scheduler import ports, replicas
-from decamp.policy.core.state import Checkpoint, Job, Node, Run, Step, StoreTask, lease_records
+from decamp.policy.core.state import lease_records
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.index import hosts
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Activating, Preparing, Releasing, Run, Running, Saving
+from decamp.policy.core.state.store_task import (
+    DrillTask,
+    FindTask,
+    ListTask,
+    PruneTask,
+    PutSpecTask,
+    StoreTask,
+    VerifyTask,
+)
 
 LIFETIME = 300.0
-_ERRAND_PATIENCE = {
+_RESEND_TASK_AFTER = {
     "find": 10.0,
     "prune": 60.0,
     "verify": 300.0,
     "drill": 30.0,
-    "note": 30.0,
-    "recall": 30.0,
+    "put_spec": 30.0,
+    "list": 30.0,
 }
 _SHORTEST_HOLD = 120.0
 _SILENT_SLOWDOWN = 6
 
 
 def send(fleet: Fleet, job: Job) -> None:
-    """Send what the job is owed and has not been sent lately."""
+    """Send each command that the job's state calls for, unless it was sent lately."""
     before = fleet.resend_at.pop(job.uid, {})
     after: dict[Hashable, float] = {}
-    for key, name, rank in _to_members(job):
+    for key, name, rank in _outstanding(job):
         node = fleet.nodes[name]
         if (at := before.get(key, 0.0)) <= fleet.now:
             fleet.out.commands.append(_member_command(fleet, job, node, key[0], rank))
             at = fleet.now + node.info.heartbeat * (_SILENT_SLOWDOWN if node.silent else 1)
         after[key] = at
-    for serial, chore in job.chores.items():
+    for serial, task in job.store_tasks.items():
         if (at := before.get(serial, 0.0)) <= fleet.now:
-            at = fleet.now + _patience(fleet, job, chore)
-            if not _run_errand(fleet, job, serial, chore):
-                fleet.cut_off.setdefault(chore.store, {})[job.uid] = None
+            at = fleet.now + _resend_after(fleet, job, task)
+            if (to := _address_task(fleet, task)) is None:
+                fleet.awaiting_store.setdefault(task.store, {})[job.uid] = None
                 continue
+            fleet.out.commands.append(_store_command(job, task, job=job.uid, serial=serial, **to))
         after[serial] = at
     if after:
         fleet.resend_at[job.uid] = after
@@ -62,70 +72,20 @@ def send(fleet: Fleet, job: Job) -> None:
 
 
 def resend(fleet: Fleet, node: Node) -> None:
-    """The node may have missed something: do not wait for the timers."""
+    """Send a node's commands again now, because it may have missed them."""
     for uid in fleet.index.jobs_at.get(node.name, ()):
         fleet.resend_at.pop(uid, None)
-        fleet.owing[uid] = None
+        fleet.due.commands[uid] = None
 
 
-def reconcile(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
-    """Compare what a node runs with what it should. Stop the extra, and ask after the missing."""
-    missing = {
-        (job.uid, job.run.epoch, rank): member
-        for job in fleet.jobs_at(node)
-        if job.run
-        for rank, member in enumerate(job.run.members)
-        if member.node == node.name and not member.gone
-    }
-    leased = []
-    for member_beat in beat.members:
-        who, usage = member_beat.member, member_beat.usage
-        job = fleet.jobs.get(who.job)
-        if member := missing.pop((who.job, who.epoch, who.rank), None):
-            # In a save the GPU's memory is counted as the host's, or twice.
-            if job and job.run and job.run.step is Step.RUNNING:
-                member.measure(usage)
-            if job and (fleet.now >= job.hush_until if job.spec.lease else member_beat.renew):
-                leased.append(who)
-        elif (
-            job is None
-            or who.epoch > job.last_epoch
-            or lease_records.is_found(job, who, beat.incarnation)
-        ):
-            ask_for_claim(fleet, node, who)
-        elif job.awaits(who):
-            if who.rank not in job.found:
-                ask_for_claim(fleet, node, who)
-        elif stray := next((each for each in job.strays if each.id == who), None):
-            # If records were lost, the node may take our stop for a repeat of another command.
-            stray.serial = job.next_serial()
-            fleet.out.records["jobs", job.uid] = fleet.owing[job.uid] = None
-        else:
-            stop = Stop(member=who, serial=job.next_serial(), **address(fleet, node))
-            fleet.out.commands.append(stop)
-            fleet.out.records["jobs", job.uid] = None
-    if leased:
-        renewal = Renew(members=tuple(leased), uptime=beat.uptime, **address(fleet, node))
-        fleet.out.commands.append(renewal)
-    for uid, epoch, rank in missing:
-        if (run := fleet.jobs[uid].run) and run.step is Step.RUNNING:
-            who = MemberId(job=uid, epoch=epoch, rank=rank)
-            fleet.out.commands.append(Probe(member=who, **address(fleet, node)))
-
-
-def ask_for_claim(fleet: Fleet, node: Node, member: MemberId) -> None:
-    """A member that is newer than our records is never stopped: it is they that are wrong."""
-    if job := fleet.jobs.get(member.job):
-        liveness.hush(fleet, job, liveness.all_heard_by(fleet, node))
-    fleet.out.commands.append(Probe(member=member, details=True, **address(fleet, node)))
-
-
-def base_of(job: Job, draft: Checkpoint, rank: int) -> Image | None:
-    return next((each.images[rank] for each in job.checkpoints if each.number == draft.base), None)
+def address(fleet: Fleet, node: Node) -> dict[str, Any]:
+    """Make the fields that every command to this node has."""
+    expires = fleet.now + fleet.liveness[node.name].skew + LIFETIME
+    return {"node": node.name, "incarnation": node.info.incarnation, "expires": expires}
 
 
 def to_store(fleet: Fleet, store: str, needs: str | None = None) -> dict[str, Any] | None:
-    """Address the nodes that reach a store in turn, so that one bad node cannot block an errand."""
+    """Address the nodes that reach a store in turn, so that one bad node cannot block a task."""
     reaching = fleet.index.reaching[store]
     able = (it for it in reaching if needs is None or needs in fleet.nodes[it].info.features)
     if (name := next(able, None)) is None:
@@ -134,20 +94,22 @@ def to_store(fleet: Fleet, store: str, needs: str | None = None) -> dict[str, An
     return address(fleet, fleet.nodes[name]) | {"store": store}
 
 
-def _patience(fleet: Fleet, job: Job, chore: StoreTask) -> float:
-    patience = _ERRAND_PATIENCE[chore.kind]
-    if chore.kind == "find" and job.live:
-        # A manifest that has not come in the first minutes of a silence is less and less likely to.
-        unheard = fleet.now - min(fleet.pulses[name].heard for name in job.live.nodes)
-        return min(max(patience, unheard / 10), _ERRAND_PATIENCE["verify"])
-    return patience
+def base_image(job: Job, pending: Checkpoint, rank: int) -> Image | None:
+    """Find the image whose chunks a member's next one may share."""
+    base = job.checkpoint(pending.base)
+    return base.images[rank] if base else None
 
 
-def _to_members(job: Job) -> Iterator[tuple[tuple[int, int, bool], str, int]]:
-    """A key that changes when the command does, the node, and the rank."""
-    for stray in job.strays:
-        yield (stray.serial, stray.id.rank, False), stray.node, stray.id.rank
-    if (run := job.run) and run.step is not Step.RUNNING:
+def peers(fleet: Fleet, job: Job, run: Run) -> tuple[str, ...]:
+    """List where each member is reached, by rank."""
+    return hosts(job.spec) or tuple(fleet.nodes[name].info.address or name for name in run.nodes)
+
+
+def _outstanding(job: Job) -> Iterator[tuple[tuple[int, int, bool], str, int]]:
+    """For each unanswered member, yield a key that changes with its command, its node and rank."""
+    for old in job.terminating:
+        yield (old.serial, old.id.rank, False), old.node, old.id.rank
+    if (run := job.run) and not isinstance(run.phase, Running):
         final = run.intent is not None and run.intent.leaves
         for rank, member in enumerate(run.members):
             if member.report is None:
@@ -158,56 +120,67 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
     common = address(fleet, node) | {"serial": serial}
     run = job.run
     if run is None or run.serial != serial:
-        return Stop(member=next(each.id for each in job.strays if each.serial == serial), **common)
+        return Stop(member=next(it.id for it in job.terminating if it.serial == serial), **common)
     common["member"] = member = MemberId(job=job.uid, epoch=run.epoch, rank=rank)
-    if run.step is Step.PREPARING:
-        source = replicas.checkpoint(fleet, job.seed) if run.warm and job.seed else run.source
-        image = source.images[rank] if source else None
-        gpus, peers = run.members[rank].gpus, ports.peers(fleet, job, run)
-        common["accept_files"] = job.comeback is not None and job.comeback.accept_files
-        common["lease"] = lease_records.granted_to(job, member)
-        common["ended_leases"] = lease_records.closed_names(job, rank)
-        return Prepare(spec=job.spec, gpus=gpus, image=image, peers=peers, **common)
-    if run.step is Step.ACTIVATING:
-        return Activate(**common)
-    if run.step is Step.SAVING and run.draft and run.intent:
-        base, hold = base_of(job, run.draft, rank), _hold(job, run)
-        return Save(
-            method=run.draft.method, final=run.intent.leaves, base=base, hold=hold, **common
-        )
-    return Release(**common) if run.step is Step.RELEASING else Stop(**common)
+    match run.phase:
+        case Preparing():
+            warm = job.warm_source if run.warm else None
+            source = fleet.checkpoint_of(warm) if warm else run.source
+            return Prepare(
+                spec=job.spec,
+                gpus=run.members[rank].gpus,
+                image=source.images[rank] if source else None,
+                peers=peers(fleet, job, run),
+                accept_files=job.plan is not None and job.plan.accept_files,
+                lease=lease_records.granted_to(job, member),
+                ended_leases=lease_records.closed_names(job, rank),
+                **common,
+            )
+        case Activating():
+            return Activate(**common)
+        case Saving(intent, pending, estimate):
+            # The hold allows for a gang's slowest member, and grows each time that a save fails.
+            hold = max(3 * estimate, _SHORTEST_HOLD) * 2.0 ** min(job.failed_saves, 4)
+            return Save(
+                method=pending.method,
+                final=intent.leaves,
+                base=base_image(job, pending, rank),
+                hold=hold if job.is_gang else None,
+                **common,
+            )
+        case Releasing():
+            return Release(**common)
+    return Stop(**common)
 
 
-def _hold(job: Job, run: Run) -> float | None:
-    """Time for a gang's slowest member, and more after each save for which it was too little."""
-    seconds = max(3 * run.estimate, _SHORTEST_HOLD) * 2.0 ** min(job.failed_saves, 4)
-    return seconds if job.is_gang else None
+def _resend_after(fleet: Fleet, job: Job, task: StoreTask) -> float:
+    seconds = _RESEND_TASK_AFTER[task.name]
+    if isinstance(task, FindTask) and job.live:
+        # A manifest that has not come in the first minutes of a silence is less and less likely to.
+        unheard = fleet.now - min(fleet.liveness[name].heard for name in job.live.nodes)
+        return min(max(seconds, unheard / 10), _RESEND_TASK_AFTER["verify"])
+    return seconds
 
 
-def _run_errand(fleet: Fleet, job: Job, serial: int, chore: StoreTask) -> bool:
-    if node := fleet.nodes.get(chore.node or ""):
-        common = address(fleet, node) | {"store": chore.store}
-    elif not (common := to_store(fleet, chore.store) or {}):
-        return False
-    common |= {"job": job.uid, "serial": serial}
-    command: Command
-    if chore.kind == "find":
-        first, *second = chore.numbers
-        command = Find(checkpoint=first, also=second[0] if second else None, **common)
-    elif chore.kind == "note":
-        command = PutSpec(spec=job.spec, **common)
-    elif chore.kind == "recall":
-        command = ListImages(**common)
-    elif chore.kind == "prune":
-        command = Prune(through=serial, keep=chore.numbers, leases=chore.leases, **common)
-    else:
-        wanted = [each for each in job.checkpoints if each.number in chore.numbers]
-        common["images"] = tuple(image for each in wanted for image in each.images_of(chore.rank))
-        command = Drill(spec=job.spec, **common) if chore.kind == "drill" else Verify(**common)
-    fleet.out.commands.append(command)
-    return True
+def _address_task(fleet: Fleet, task: StoreTask) -> dict[str, Any] | None:
+    if isinstance(task, DrillTask) and (node := fleet.nodes.get(task.node)):
+        return address(fleet, node) | {"store": task.store}
+    return to_store(fleet, task.store)
 
 
-def address(fleet: Fleet, node: Node) -> dict[str, Any]:
-    expires = fleet.now + fleet.pulses[node.name].skew + LIFETIME
-    return {"node": node.name, "incarnation": node.info.incarnation, "expires": expires}
+def _store_command(job: Job, task: StoreTask, /, **common: Any) -> Command:
+    match task:
+        case FindTask(checkpoints=numbers):
+            return Find(checkpoint=numbers[0], also=next(iter(numbers[1:]), None), **common)
+        case ListTask():
+            return ListImages(**common)
+        case PutSpecTask():
+            return PutSpec(spec=job.spec, **common)
+        case PruneTask(keep=keep, leases=leases):
+            return Prune(through=common["serial"], keep=keep, leases=leases, **common)
+        case VerifyTask(checkpoints=numbers):
+            wanted = (each for each in job.checkpoints if each.number in numbers)
+            return Verify(images=tuple(it for each in wanted for it in each.images), **common)
+        case DrillTask(checkpoint=number, rank=rank):
+            drilled = job.checkpoint(number)
+            return Drill(spec=job.spec, images=drilled.images_of(rank) if drilled else (), **common)

@@ -1,20 +1,24 @@
-"""Every request and notice gets one outcome, and acts once however often it is delivered."""
+"""Gives every request and notice exactly one outcome.
 
-import hashlib
-from collections.abc import Callable, Sequence
+An outcome that depends on jobs is put off, with a waiter on each of them. The functions that are
+named after what can happen to a job say which waiters that answers, and how.
+"""
+
+from collections.abc import Callable, Container, Sequence
 
 from decamp.events.api import JobOutcome, Outcome
-from decamp.events.values import Instant
-from decamp.policy.core.state import Job, Seen, Ticket, Waiter
+from decamp.events.model import JobState
+from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.durable import Ticket
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job, Waiter
 
-REMEMBER_FOR = 24 * 3600.0
-REMEMBER_AT_MOST = 20_000
 MAX_WAITERS = 256
 """On one job. Past it only the wait is refused, or a flood could keep a rescue out."""
 
 
 def close(fleet: Fleet, ticket: str, ok: bool, message: str) -> None:
+    """Give an outcome at once."""
     fleet.out.outcomes.append(Outcome(ticket=ticket, ok=ok, message=message))
 
 
@@ -30,28 +34,120 @@ def open_on(
     ticket = waits[0][1].ticket
     if crowded := next((job for job, _ in waits if len(job.waiters) >= MAX_WAITERS), None):
         for job, _ in waits:
-            fleet.touch(job)
+            fleet.update(job)
         refusal = f"{MAX_WAITERS} others already wait on {crowded.name}, which is the limit"
         close(fleet, ticket, False, f"it goes ahead, but {refusal}; follow it with `decamp status`")
         return
     fleet.state.tickets[ticket] = Ticket(message, len(waits), node, must_empty)
-    fleet.out.records["tickets", ticket] = None
+    fleet.journal("tickets", ticket)
     for job, waiter in waits:
         job.waiters.append(waiter)
-        fleet.touch(job)
+        fleet.update(job)
 
 
-def answer(
-    fleet: Fleet, job: Job, ok: bool, message: str, whom: Callable[[Waiter], object] | None = None
+def until_running(job: Job, ticket: str, key: str | None = None, kind: str | None = None) -> Waiter:
+    """Make a waiter for the job's next start, which may be the one that is under way."""
+    starting = job.run is not None and job.run.started is None
+    return Waiter(ticket, job.epoch - 1 if starting else job.epoch, "recover", key, kind)
+
+
+def started(fleet: Fleet, job: Job, ok: bool, message: str) -> None:
+    _answer(fleet, job, ok, message, lambda it: it.epoch < job.epoch and it.want != "verify")
+
+
+def adopted(fleet: Fleet, job: Job, message: str) -> None:
+    _answer(fleet, job, True, message, lambda it: it.want in ("start", "recover"))
+
+
+def moved_amiss(fleet: Fleet, job: Job, message: str) -> None:
+    """A move by hand has ended on the wrong node. A notice only asked for the job to be safe."""
+    _answer(fleet, job, False, message, lambda it: it.want == "migrate" and not it.condition)
+
+
+def left_allocation(fleet: Fleet, job: Job, message: str) -> None:
+    """The job is saved and stopped, which is all that a move can do for a scheduler's job."""
+    _answer(fleet, job, True, message, lambda it: it.want == "migrate")
+
+
+def queued(fleet: Fleet, job: Job, safe: bool) -> None:
+    """The job has to wait for nodes. Only those who wait for its first start keep waiting."""
+    _answer(fleet, job, safe, f"off the node, and waiting: {job.reason}", _is_for_notice)
+    if job.state is JobState.WAITING:
+        fail_all(fleet, job, f"waiting: {job.reason}")
+
+
+def saved(fleet: Fleet, job: Job, checkpoint: Checkpoint, message: str) -> None:
+    def is_served(waiter: Waiter) -> bool:
+        fresh = waiter.too_early != checkpoint.number or checkpoint.images[0].final
+        return waiter.want == "checkpoint" and fresh
+
+    _answer(fleet, job, True, message, is_served)
+
+
+def not_saved(fleet: Fleet, job: Job, message: str) -> None:
+    refused(fleet, job, ("checkpoint", "migrate", "suspend"), message)
+
+
+def refused(fleet: Fleet, job: Job, actions: Container[str | None], message: str) -> None:
+    _answer(fleet, job, False, message, lambda it: it.want in actions)
+
+
+def refused_notice(fleet: Fleet, job: Job, kind: str, message: str) -> None:
+    _answer(fleet, job, False, message, lambda it: it.kind == kind)
+
+
+def settled_notice(fleet: Fleet, job: Job, key: str, message: str) -> None:
+    """The rules want nothing more of the job for this condition, or nothing soon."""
+    _answer(fleet, job, True, message, lambda it: it.condition == key)
+
+
+def notices_over(fleet: Fleet, job: Job, remaining: Container[str]) -> None:
+    message = "runs on: the notice no longer holds"
+    _answer(fleet, job, True, message, lambda it: it.condition and it.condition not in remaining)
+
+
+def suspended(fleet: Fleet, job: Job) -> None:
+    _answer(fleet, job, True, job.reason, lambda it: it.want == "suspend" or it.condition)
+    fail_all(fleet, job, job.reason)
+
+
+def ended(fleet: Fleet, job: Job) -> None:
+    """A job that has finished needs no rescue, but it is too late to save or move it by hand."""
+    message = f"{job.state}: {job.reason}"
+    if job.state is JobState.CANCELLED:
+        _answer(fleet, job, True, "cancelled", lambda it: it.want == "cancel" or it.condition)
+    _answer(fleet, job, job.state is JobState.SUCCEEDED, message, _is_for_notice)
+    fail_all(fleet, job, message)
+
+
+def drilled(fleet: Fleet, job: Job, serial: int, ok: bool, message: str) -> None:
+    _answer(fleet, job, ok, message, lambda it: it.drill == serial)
+
+
+def verified(fleet: Fleet, job: Job, ok: bool, message: str) -> None:
+    _answer(fleet, job, ok, message, lambda it: it.want == "verify" and not it.drill)
+
+
+def fail_all(fleet: Fleet, job: Job, message: str) -> None:
+    """Fail everyone who waits on the job's run. A drill or a verification needs no run."""
+    _answer(fleet, job, False, message, lambda it: it.want != "verify")
+
+
+def _is_for_notice(waiter: Waiter) -> bool:
+    return waiter.condition is not None
+
+
+def _answer(
+    fleet: Fleet, job: Job, ok: bool, message: str, whom: Callable[[Waiter], object]
 ) -> None:
-    for waiter in [each for each in job.waiters if whom is None or whom(each)]:
+    for waiter in [each for each in job.waiters if whom(each)]:
         job.waiters.remove(waiter)
         ticket = fleet.state.tickets[waiter.ticket]
         left = job.live is not None and ticket.node in job.live.present
         fine = ok and not (left and ticket.must_empty)
         ticket.results.append(JobOutcome(job=job.name, ok=fine, message=message, left_behind=left))
-        fleet.out.records["jobs", job.uid] = None
-        fleet.out.records["tickets", waiter.ticket] = None
+        fleet.journal("jobs", job.uid)
+        fleet.journal("tickets", waiter.ticket)
         if len(ticket.results) == ticket.open:
             del fleet.state.tickets[waiter.ticket]
             outcome = Outcome(
@@ -61,28 +157,3 @@ def answer(
                 jobs=tuple(ticket.results) if ticket.message else (),
             )
             fleet.out.outcomes.append(outcome)
-
-
-def recall(fleet: Fleet, *identity: str) -> Seen | None:
-    seen = fleet.state.seen.get(_key(identity))
-    return seen if seen and fleet.now - seen.at < REMEMBER_FOR else None
-
-
-def remember(fleet: Fleet, *identity: str, deadline: Instant | None = None) -> None:
-    seen, key = fleet.state.seen, _key(identity)
-    seen.pop(key, None)
-    seen[key] = Seen(fleet.now, deadline)
-    fleet.out.records["seen", key] = None
-    if len(seen) > REMEMBER_AT_MOST:
-        for old in list(seen)[: REMEMBER_AT_MOST // 20]:
-            del seen[old]
-            fleet.out.records["seen", old] = None
-
-
-def forget(fleet: Fleet, *identity: str) -> None:
-    if fleet.state.seen.pop(key := _key(identity), None):
-        fleet.out.records["seen", key] = None
-
-
-def _key(identity: tuple[str, ...]) -> str:
-    return hashlib.blake2b(ascii(identity).encode(), digest_size=12).hexdigest()

@@ -1,52 +1,55 @@
-"""What decamp has done for the fleet, in figures."""
+"""Keeps the totals of what decamp has done for the fleet."""
 
-from decamp.policy.core.state import Intent, Job, Tally
+from decamp.policy.core.state.durable import Stats
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
 
 
 def fired(fleet: Fleet, rule: str | None) -> None:
     if rule:
-        counts = _open(fleet).fired
+        counts = _changing(fleet).fired
         counts[rule] = counts.get(rule, 0) + 1
 
 
-def keep_to_rules(fleet: Fleet) -> None:
-    for name in [name for name in fleet.state.tally.fired if fleet.rules.get(name) is None]:
-        del _open(fleet).fired[name]
+def forget_old_rules(fleet: Fleet) -> None:
+    for name in [name for name in fleet.state.stats.fired if fleet.rules.get(name) is None]:
+        del _changing(fleet).fired[name]
 
 
 def moved(fleet: Fleet, job: Job, intent: Intent | None, kept: float, lost: float) -> None:
-    """The last run's time splits into what is kept and what is lost, so none counts twice."""
-    tally = _open(fleet)
-    tally.moves += 1
-    tally.lost += lost * job.cards
+    """Count a move. The last run's time splits into kept and lost, so none is counted twice."""
+    totals = _changing(fleet)
+    totals.moves += 1
+    totals.lost += lost * job.total_gpus
     if intent and intent.cause != "manual":
-        tally.saved += max(kept - job.began_with, 0.0) * job.cards
+        totals.saved += max(kept - job.start_progress, 0.0) * job.total_gpus
 
 
-def race(fleet: Fleet, job: Job, intent: Intent | None) -> None:
-    """Note the deadline by which a running job is to be saved."""
+def set_deadline(fleet: Fleet, job: Job, intent: Intent | None) -> None:
+    """Note the deadline by which a running job is to be saved, or that it has none any more."""
     deadline = intent.deadline if intent and intent.saves else None
     if deadline is None:
-        end_race(fleet, job, won=in_time(fleet, job))
-    elif deadline != job.racing:
-        job.racing = deadline
-        fleet.out.records["jobs", job.uid] = None
+        clear_deadline(fleet, job, met=in_time(fleet, job))
+    elif deadline != job.save_deadline:
+        job.save_deadline = deadline
+        fleet.journal("jobs", job.uid)
 
 
 def in_time(fleet: Fleet, job: Job) -> bool:
-    return job.racing is None or fleet.now <= job.racing
+    return job.save_deadline is None or fleet.now <= job.save_deadline
 
 
-def end_race(fleet: Fleet, job: Job, *, won: bool) -> None:
-    if job.racing is not None:
-        job.racing = None
-        fleet.out.records["jobs", job.uid] = None
-        _open(fleet).missed += not won
+def clear_deadline(fleet: Fleet, job: Job, *, met: bool) -> None:
+    if job.save_deadline is not None:
+        job.save_deadline = None
+        fleet.journal("jobs", job.uid)
+        _changing(fleet).missed += not met
 
 
-def _open(fleet: Fleet) -> Tally:
-    tally = fleet.state.tally
-    tally.since = tally.since or fleet.now
-    fleet.out.records["tally", ""] = None
-    return tally
+def _changing(fleet: Fleet) -> Stats:
+    """Return the totals, which are about to change."""
+    totals = fleet.state.stats
+    totals.since = totals.since or fleet.now
+    fleet.journal("tally")
+    return totals

@@ -1,1 +1,1 @@
-"""Answers questions about the fleet, and changes nothing in it."""
+"""Answers questions about the fleet, and changes nothing."""

@@ -15,8 +15,8 @@ from decamp.policy.core.inputs.messages import Noticed
 from decamp.policy.core.intents import rollout
 from decamp.policy.core.queries import status
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.state import name_nodes
 from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.run import name_nodes
 
 LISTS = ("nodes", "jobs", "checkpoints")
 """The fields of an answer that go on from piece to piece."""
@@ -24,14 +24,14 @@ LISTS = ("nodes", "jobs", "checkpoints")
 
 def answer(core: Core, now: Instant, query: Query) -> Answer:
     if query.about in ("plan", "rollout"):
-        return spend(_twin(core), now, query)
+        return dry_run(_clone(core), now, query)
     pieces = list(in_pieces(core, now, query))
     lists = {name: tuple(row for each in pieces for row in getattr(each, name)) for name in LISTS}
     return pieces[0].model_copy(update=lists)
 
 
 def in_pieces(core: Core, now: Instant, query: Query) -> Iterator[Answer]:
-    """A `status` or `checkpoints`. The core may take turns between the pieces."""
+    """Answer a `status` or `checkpoints`. The core may take turns between the pieces."""
     fleet = core.fleet
     fleet.now = max(fleet.now, now)
     view = status.status if query.about == "status" else status.checkpoints
@@ -41,38 +41,38 @@ def in_pieces(core: Core, now: Instant, query: Query) -> Iterator[Answer]:
         yield Answer(error=str(refusal))
 
 
-def spend(twin: Core, now: Instant, query: Query) -> Answer:
-    """A `plan` or `rollout`, from a copy of the core that is of no use afterwards."""
-    twin.handle(now)
-    fleet = twin.fleet
+def dry_run(clone: Core, now: Instant, query: Query) -> Answer:
+    """Answer a `plan` or `rollout` from a copy of the core, which is of no use afterwards."""
+    clone.handle(now)
+    fleet = clone.fleet
     try:
         if query.about == "rollout":
             return Answer(stranded=tuple(rollout.stranded(fleet, fleet.nodes, query.driver)))
         if query.notice is None:
             raise Refused("a plan needs a notice")
-        return _plan(twin, query.notice)
+        return _plan(clone, query.notice)
     except Refused as refusal:
         return Answer(error=str(refusal))
 
 
-def _twin(core: Core) -> Core:
+def _clone(core: Core) -> Core:
     fleet = core.fleet
-    twin = Core(fleet.rules, pickle.loads(pickle.dumps(fleet.state)))  # Much faster than deepcopy.
-    twin.fleet.pulses = copy.deepcopy(fleet.pulses)
-    twin.handle(fleet.now)
-    twin.fleet.listening_since = fleet.listening_since
-    return twin
+    clone = Core(fleet.rules, pickle.loads(pickle.dumps(fleet.state)))  # Much faster than deepcopy.
+    clone.fleet.liveness = copy.deepcopy(fleet.liveness)
+    clone.handle(fleet.now)
+    clone.fleet.listening_since = fleet.listening_since
+    return clone
 
 
-def _plan(twin: Core, notice: Notice) -> Answer:
+def _plan(clone: Core, notice: Notice) -> Answer:
     """Give the notice to the core, so that the plan is the real decision."""
-    fleet = twin.fleet
+    fleet = clone.fleet
     _, node = notices.target(fleet, notice)
     stranded = []
     if notice.kind == "driver.upgrade" and notice.node and node:
         stranded = rollout.stranded(fleet, [node.name], notice.driver)
-    fleet.unhurried.clear()  # What they are due has nothing to do with the notice.
-    out = twin.handle(fleet.now, Noticed(notice, "plan"))
+    fleet.due.background.clear()  # What they are due has nothing to do with the notice.
+    out = clone.handle(fleet.now, Noticed(notice, "plan"))
     decisions = list(out.decisions)
     for uid in dict.fromkeys(each.uid for each in out.decisions if each.uid):
         decisions += _destination(fleet, uid)
@@ -80,28 +80,30 @@ def _plan(twin: Core, notice: Notice) -> Answer:
 
 
 def _destination(fleet: Fleet, uid: str) -> list[Decision]:
-    """Where a job that is leaving would go, reserving the place against the next one's plan."""
+    """Say where a leaving job would go, and reserve that place against the next one's plan."""
     job = fleet.jobs[uid]
     run = job.live
-    intent = run and (run.checking or run.intent or fleet.wanted(job))
+    intent = run and (run.checking or run.intent or fleet.saves.intent_of(job))
     if not (run and intent and intent.action in ("migrate", "recover", "restart")):
         return []
-    choice = run.draft or methods.choose(fleet, job, run, intent)
+    choice = run.pending_checkpoint or methods.choose(fleet, job, run, intent)
     method = "criu" if isinstance(choice, Failure) else choice.method
-    wish = placement.rehearsal(fleet, job, run, intent, method)
+    request = placement.request_for_running(fleet, job, run, intent, method)
     if not intent.saves:
         kept = job.good_checkpoints if intent.action == "recover" else []
-        wish.images, wish.shun = kept[0].images if kept else (), ()
-    found = placement.search(fleet, wish)
-    job.berth = job.berth or found.seats
-    fleet.touch(job)
+        request.images, request.excluded = kept[0].images if kept else (), ()
+    found = placement.search(fleet, request)
+    job.reservation = job.reservation or found.assignments
+    fleet.update(job)
     message = (
-        f"would go to {name_nodes(job.berth)}" if job.berth else "would wait: no node can take it"
+        f"would go to {name_nodes(job.reservation)}"
+        if job.reservation
+        else "would wait: no node can take it"
     )
     return [
         Decision(
             at=as_datetime(fleet.now),
-            event="placed" if job.berth else "waiting",
+            event="placed" if job.reservation else "waiting",
             message=message,
             job=job.name,
             uid=uid,

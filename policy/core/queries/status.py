@@ -1,4 +1,4 @@
-"""The state, as people and autoscalers read it."""
+"""Describes the state as people and autoscalers read it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,18 +18,23 @@ from decamp.events.values import as_datetime, format_duration
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.inputs import membership
 from decamp.policy.core.intents import budgets, proof
-from decamp.policy.core.nodes import conditions
-from decamp.policy.core.scheduler import allocations, fallback, placement, ports
-from decamp.policy.core.state import Checkpoint, Job, Node, Run
+from decamp.policy.core.nodes import allocations, conditions
+from decamp.policy.core.outputs import commands
+from decamp.policy.core.scheduler import fallback, placement
+from decamp.policy.core.scheduler.placers import placer_of
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import offered
+from decamp.policy.core.state.job import Job, Queued
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Run, Stopping
 
 _ROWS_A_PIECE = 64
 _STATES = {"node_lost": NodeState.LOST, "node_silent": NodeState.SILENT}
 
 
 def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
-    """In pieces, between which the fleet may change."""
+    """Describe the fleet or one job, in pieces between which the fleet may change."""
     if name is not None:
         yield Answer(jobs=(job_status(fleet, fleet.find_job(name)),))
         return
@@ -43,7 +48,7 @@ def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
     shown.sort(key=lambda job: job.spec.name)
     whole = Answer(
         needs=tuple(_needs(fleet)),
-        brake=budgets.standing(fleet),
+        brake=budgets.why_paused(fleet),
         rules=RulesStatus(
             names=tuple(rule.name for rule in fleet.rules.rules),
             errors=dict(fleet.rule_errors),
@@ -98,16 +103,16 @@ def _checkpoint(job: Job, checkpoint: Checkpoint) -> CheckpointStatus:
 def node_status(fleet: Fleet, node: Node) -> NodeStatus:
     info, gpus = node.info, offered(node.info)
     state, reason = node_state(fleet, node)
-    rival = membership.RIVAL if fleet.pulses[node.name].rival else ""
+    duplicate = membership.DUPLICATE if fleet.liveness[node.name].duplicate else ""
     return NodeStatus(
         name=node.name,
         state=state,
-        reason="; ".join(filter(None, (reason, rival))),
+        reason="; ".join(filter(None, (reason, duplicate))),
         capacity=info.capacity,
         pool=node.pool,
         labels=info.labels,
         gpus=len(gpus),
-        gpus_free=fleet.index.free_cards[node.name],
+        gpus_free=fleet.index.free_gpus[node.name],
         chip=gpus[0].chip if gpus else None,
         driver=info.host.driver,
         criu=info.host.criu,
@@ -129,7 +134,7 @@ def job_status(fleet: Fleet, job: Job) -> JobStatus:
     estimate, fits, warnings = _outlook(fleet, job)
     state, why = proof.verdict(fleet, job)
     kept = [each for each in job.good_checkpoints if not each.restore_failure]
-    at_risk = estimates.work_at_risk(fleet, job)
+    at_risk = job.work_at_risk(fleet.now)
     if job.live and kept[:1] != job.good_checkpoints[:1]:
         at_risk = max(at_risk, job.progress_at(fleet.now) - (kept[0].progress if kept else 0.0))
     if job.proof.state == "failed" and job.live:
@@ -148,13 +153,14 @@ def job_status(fleet: Fleet, job: Job) -> JobStatus:
         log=job.spec.log,
         exit_code=job.exit_code,
         dismissed=job.dismissed,
+        waits_for=job.phase.waits_for if isinstance(job.phase, Queued) else None,
         last_checkpoint=as_datetime(kept[0].at) if kept else None,
         work_at_risk=round(at_risk, 3),
         save_estimate=estimate,
         warnings=warnings,
         save_fits=fits and state != "unsavable",
         nodes=tuple(job.run.nodes) if job.run else (),
-        endpoint=ports.endpoint(fleet, job),
+        endpoint=_endpoint(fleet, job),
         proof=state,
         proof_reason=why,
         file_bytes=sum(member.file_bytes for member in job.run.members) if job.run else 0,
@@ -162,7 +168,7 @@ def job_status(fleet: Fleet, job: Job) -> JobStatus:
 
 
 def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[str, ...]]:
-    """How long a rescue's save would take, whether that is in time, and what would go wrong."""
+    """Say how long a rescue's save would take, whether that is in time, and what would go wrong."""
     if (run := job.live) is None:
         return None, None, ()
     places = [fleet.nodes[name] for name in run.present]
@@ -170,9 +176,7 @@ def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[s
         f"{each.name} is silent, so this may be out of date" for each in places if each.silent
     ]
     warnings += _reported_warnings(fleet, job, run)
-    windows = [
-        (each, window) for each in places if (window := estimates.notice_window(each)) is not None
-    ]
+    windows = [(each, window) for each in places if (window := each.notice_window) is not None]
     choice = methods.for_rescue(fleet, job, run)
     if isinstance(choice, Failure):
         return (
@@ -195,7 +199,7 @@ def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[s
 
 
 def _reported_warnings(fleet: Fleet, job: Job, run: Run) -> list[str]:
-    told = (fleet.pulses[name].warnings.get((job.uid, run.epoch), ()) for name in run.present)
+    told = (fleet.liveness[name].warnings.get((job.uid, run.epoch), ()) for name in run.present)
     return list(dict.fromkeys(warning for warnings in told for warning in warnings))
 
 
@@ -219,14 +223,14 @@ def _time_to_save_all(fleet: Fleet, node: Node) -> float:
 
 def _needs(fleet: Fleet) -> list[Need]:
     groups: defaultdict[Need, list[str]] = defaultdict(list)
-    for *_, uid in sorted(fleet.queued.values()):
+    for *_, uid in sorted(fleet.queue.keys.values()):
         job = fleet.jobs[uid]
-        if (way := job.comeback) is None or job.allocated:
+        if (plan := job.plan) is None or not placer_of(job).plans_ahead:
             continue
-        policy = placement.restore_policy(fleet, way.intent)
+        policy = placement.restore_policy(fleet, plan.intent)
         size = job.spec.model_dump(include={"gpus", "members"})
         need = Need(jobs=(), count=0, require=policy and policy.require_text, **size)
-        for checkpoint in fallback.rungs(fleet, job, way)[:1]:
+        for checkpoint in fallback.candidates(fleet, job, plan)[:1]:
             origin = checkpoint.images[0].origin
             host = origin.host
             bound: dict[str, object] = {"store": checkpoint.store}
@@ -241,3 +245,11 @@ def _needs(fleet: Fleet) -> list[Need]:
         need.model_copy(update={"jobs": tuple(names[:20]), "count": len(names)})
         for need, names in groups.items()
     ]
+
+
+def _endpoint(fleet: Fleet, job: Job) -> str | None:
+    run, port = job.run, job.spec.server and job.spec.server.port
+    if not (run and port) or run.started is None or isinstance(run.phase, Stopping):
+        return None
+    host = commands.peers(fleet, job, run)[0]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

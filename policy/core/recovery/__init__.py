@@ -1,1 +1,1 @@
-"""Recovers the jobs that a lost or damaged journal no longer has."""
+"""Adopts jobs whose records were lost."""

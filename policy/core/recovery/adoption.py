@@ -4,40 +4,45 @@ A gang is adopted once all its ranks have turned up. Until then it counts as sus
 that were found run on: the others may be on nodes that have yet to be heard from.
 """
 
-from decamp.events.commands import Stop
-from decamp.events.model import JobState, MemberId
+from decamp.events.commands import Probe, Stop
+from decamp.events.model import JobSpec, MemberId
 from decamp.events.reports import MemberDetails, MemberReport, Phase
-from decamp.policy.core.checkpoints import estimates, methods
+from decamp.policy.core.checkpoints import estimates, listings, methods
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import commands, outcomes
-from decamp.policy.core.recovery import rescan
-from decamp.policy.core.runs import gangs, saves, transitions
-from decamp.policy.core.state import (
-    Checkpoint,
-    DiscoveredMember,
-    Intent,
-    Job,
-    Member,
-    Node,
-    Run,
-    Step,
-    lease_records,
-)
+from decamp.policy.core.outputs.commands import address
+from decamp.policy.core.runs import gangs, transitions
+from decamp.policy.core.state import lease_records
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Discovered, Job, Placed, Suspended
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import (
+    DiscoveredMember,
+    Member,
+    Releasing,
+    Run,
+    Running,
+    RunPhase,
+    Saving,
+    Stopping,
+)
+from decamp.policy.core.state.store_task import FindTask, ListTask, PruneTask, PutSpecTask
 
 _BEGUN = (Phase.RUNNING, Phase.SAVING, Phase.HELD)
 
 
-def outdates(job: Job, report: MemberReport) -> bool:
-    """Whether a member has been told more than our records say."""
+def is_ahead(job: Job, report: MemberReport) -> bool:
+    """Whether a member has been told more than the records say."""
     who, run = report.member, job.run
     if who.epoch > job.last_epoch or report.answered > job.serial:
         return True
     if report.phase.gone:
         return False
-    stops = [each.serial for each in job.strays if (each.id, each.node) == (who, report.node)]
+    stops = [each.serial for each in job.terminating if (each.id, each.node) == (who, report.node)]
     if run and _is_of(run, who, report.node):
-        if run.step is not Step.STOPPING:
+        if not isinstance(run.phase, Stopping):
             return report.answered > run.serial
         stops.append(run.serial)
     # If it lives on, it had seen another command with the serial of our stop.
@@ -45,67 +50,77 @@ def outdates(job: Job, report: MemberReport) -> bool:
 
 
 def catch_up(fleet: Fleet, job: Job | None, node: Node, report: MemberReport) -> None:
+    """Find out what the records lack, now that a report has shown them to be out of date."""
     if not report.phase.gone:
-        commands.ask_for_claim(fleet, node, report.member)
+        ask_for_details(fleet, node, report.member)
     elif job:
-        # A later run may be about to be claimed elsewhere.
-        liveness.hush(fleet, job, liveness.all_heard_by(fleet, node))
-        rescan.recall(fleet, job, node.info.host.store, report.answered)
+        # A later run may be about to be reported elsewhere.
+        liveness.block_start(fleet, job, liveness.all_heard_by(fleet, node))
+        listings.request(fleet, job, node.store, report.answered)
         if job.run is None and report.member.epoch > job.last_epoch:
-            rescan.disown(job)
+            _stop_discovered(job)
             job.epoch = report.member.epoch
 
 
 def observe(fleet: Fleet, job: Job, report: MemberReport) -> None:
-    """A rank of a gang that is still being gathered is gone."""
+    """Note that a rank is gone of a gang whose other ranks are still being discovered."""
     who = report.member
-    if report.phase.gone and job.awaits(who) and who.rank < job.spec.members:
-        found = job.found.setdefault(who.rank, DiscoveredMember(report.node, ()))
+    awaited = job.awaits(who) and who.rank < job.spec.members
+    if report.phase.gone and awaited and isinstance(job.phase, Discovered):
+        found = job.phase.members.setdefault(who.rank, DiscoveredMember(report.node, ()))
         if found.node == report.node and not found.gone:
             found.report = report
-            _gathered(fleet, job)
+            _adopt_if_complete(fleet, job)
 
 
-def adopt(fleet: Fleet, claim: MemberDetails) -> None:
-    who, node, job = claim.member, fleet.nodes.get(claim.node), fleet.jobs.get(claim.member.job)
-    if node is None or node.info.incarnation != claim.incarnation or claim.phase.gone:
+def adopt(fleet: Fleet, details: MemberDetails) -> None:
+    """Take charge of a member that has described itself, or stop it if it has been replaced."""
+    who, node, job = (
+        details.member,
+        fleet.nodes.get(details.node),
+        fleet.jobs.get(details.member.job),
+    )
+    if node is None or node.info.incarnation != details.incarnation or details.phase.gone:
         return
     run = job.run if job else None
-    current = run is not None and run.step is not Step.STOPPING and _is_of(run, who, node.name)
+    current = (
+        run is not None and not isinstance(run.phase, Stopping) and _is_of(run, who, node.name)
+    )
     awaited = job is not None and job.awaits(who)
-    if (run and current and claim.serial <= run.serial) or who.rank >= claim.spec.members:
+    if (run and current and details.serial <= run.serial) or who.rank >= details.spec.members:
         return
-    expected = current or awaited or (job and lease_records.is_found(job, who, claim.incarnation))
+    expected = current or awaited or (job and lease_records.is_found(job, who, details.incarnation))
     superseded = job is not None and who.epoch <= job.last_epoch and not expected
     # If it never ran, nothing says that it is still meant to.
-    if superseded or claim.phase not in _BEGUN or node.lost_at is not None:
-        stop = Stop(member=who, serial=claim.serial + 1, **commands.address(fleet, node))
+    if superseded or details.phase not in _BEGUN or node.lost_at is not None:
+        stop = Stop(member=who, serial=details.serial + 1, **commands.address(fleet, node))
         fleet.out.commands.append(stop)
         return
-    if _contested(fleet, claim) or (job and awaited and who.rank in job.found):
+    if _contested(fleet, details) or (job and awaited and who.rank in job.discovered):
         return  # One of the two is gone. If it is the other, this one is asked again.
 
-    job = job or rescan.enrol(fleet, who.job, claim.spec)
-    job.serial = max(job.serial, claim.serial, who.epoch)
+    job = job or register(fleet, who.job, details.spec)
+    job.serial = max(job.serial, details.serial, who.epoch)
     if not awaited:
         _start_over(fleet, job, who.epoch)
-    job.strays = [stray for stray in job.strays if (stray.id, stray.node) != (who, node.name)]
-    _take_back_cards(fleet, job, claim.gpus)
+    job.terminating = [old for old in job.terminating if (old.id, old.node) != (who, node.name)]
+    _take_back_gpus(fleet, job, details.gpus)
     job.allocated = node.info.allocation is not None
-    job.found[who.rank] = DiscoveredMember(
+    assert isinstance(job.phase, Discovered)
+    job.phase.members[who.rank] = DiscoveredMember(
         node.name,
-        claim.gpus,
-        serial=claim.serial,
-        saving=claim.saving,
-        held=claim.phase is Phase.HELD,
-        offline_checkpoint=claim.offline_checkpoint,
+        details.gpus,
+        serial=details.serial,
+        saving=details.saving,
+        held=details.phase is Phase.HELD,
+        offline_checkpoint=details.offline_checkpoint,
     )
-    job.noted, job.borrowed = node.info.host.store, False
-    if claim.lease:
-        lease_records.adopt(job, claim.lease, job.noted)
-    rescan.recall(fleet, job, job.noted, claim.offline_checkpoint or 0)
-    liveness.hush(fleet, job, fleet.now)
-    _gathered(fleet, job)
+    job.spec_backup, job.foreign = node.store, False
+    if details.lease:
+        lease_records.adopt(job, details.lease, job.spec_backup)
+    listings.request(fleet, job, job.spec_backup, details.offline_checkpoint or 0)
+    liveness.block_start(fleet, job, fleet.now)
+    _adopt_if_complete(fleet, job)
 
 
 def _is_of(run: Run, who: MemberId, node: str) -> bool:
@@ -113,88 +128,120 @@ def _is_of(run: Run, who: MemberId, node: str) -> bool:
     return run.epoch == who.epoch and places == [node]
 
 
-def _contested(fleet: Fleet, claim: MemberDetails) -> bool:
-    holders = {fleet.index.holder.get(card) for card in claim.gpus} - {claim.member.job}
+def _contested(fleet: Fleet, details: MemberDetails) -> bool:
+    """Whether another job is on record as running on the same GPUs."""
+    holders = {fleet.index.holder.get(gpu) for gpu in details.gpus} - {details.member.job}
     return any(
-        member.node == claim.node
+        member.node == details.node
         and not member.gone
-        and not set(member.gpus).isdisjoint(claim.gpus)
+        and not set(member.gpus).isdisjoint(details.gpus)
         for job in (fleet.jobs[uid] for uid in holders if uid)
-        for member in (job.live.members if job.live else job.found.values())
+        for member in (job.live.members if job.live else job.discovered.values())
     )
 
 
-def _take_back_cards(fleet: Fleet, job: Job, cards: tuple[str, ...]) -> None:
-    """They may have been promised to another job while they looked free. The node refuses that."""
-    for uid in dict.fromkeys(fleet.index.holder.get(card, job.uid) for card in cards):
+def _take_back_gpus(fleet: Fleet, job: Job, gpus: tuple[str, ...]) -> None:
+    """Take back GPUs that were promised to another job while they looked free."""
+    for uid in dict.fromkeys(fleet.index.holder.get(gpu, job.uid) for gpu in gpus):
         if (other := fleet.jobs[uid]) is not job:
-            other.berth = []
+            other.reservation = []
             if other.run and other.live is None:
-                transitions.give_up(fleet, other, other.run)
-            for seat in other.seats:
-                seat.gpus = tuple(card for card in seat.gpus if card not in cards)
-            fleet.touch(other)
+                transitions.abandon_start(fleet, other, other.run)
+            for place in other.assignments:
+                place.gpus = tuple(gpu for gpu in place.gpus if gpu not in gpus)
+            fleet.update(other)
 
 
 def _start_over(fleet: Fleet, job: Job, epoch: int) -> None:
-    """Drop all that our records say of where the job is, and of what it is doing."""
+    """Drop all that the records say of where the job is, and of what it is doing."""
     if job.run:
-        transitions.give_up(fleet, job, job.run)
-    rescan.disown(job)
-    job.strays = [stray for stray in job.strays if stray.id.epoch != epoch]
-    saves.disappoint(fleet, job, "was not saved: the engine's records were out of date")
-    job.highest_epoch, job.epoch, job.unvouched = job.last_epoch, epoch, True
-    job.comeback, job.doubt, job.berth, job.exit_code = None, None, [], None
-    job.chores = {serial: each for serial, each in job.chores.items() if each.awaited}
+        transitions.end_run(fleet, job, job.run)
+    _stop_discovered(job)
+    transitions.enter(fleet, job, Discovered())
+    job.terminating = [old for old in job.terminating if old.id.epoch != epoch]
+    outcomes.not_saved(fleet, job, "was not saved: the engine's records were out of date")
+    job.highest_epoch, job.epoch = job.last_epoch, epoch
+    job.unconfirmed_checkpoint, job.reservation, job.exit_code = None, [], None
+    job.drop_tasks(FindTask, ListTask, PruneTask, PutSpecTask)
 
 
-def _gathered(fleet: Fleet, job: Job) -> None:
-    if len(job.found) == job.spec.members:
-        _begin(fleet, job)
+def _adopt_if_complete(fleet: Fleet, job: Job) -> None:
+    if len(job.discovered) == job.spec.members:
+        _adopt_run(fleet, job)
         return
     reason = (
-        f"{len(job.found)} of its {job.spec.members} members were found, with no record of this "
-        "run, and are left alone; the others may be out of touch. If they are gone, "
+        f"{len(job.discovered)} of its {job.spec.members} members were found, with no record of "
+        "this run, and are left alone; the others may be out of touch. If they are gone, "
         "`decamp resume` takes all back to its last checkpoint"
     )
-    job.order = None
-    fleet.set_state(job, JobState.SUSPENDED, reason)
-    fleet.say(job, "found", reason, cause="manual")
-    outcomes.answer(fleet, job, False, reason, lambda waiter: waiter.want != "verify")
+    job.manual_intent, job.reason = None, reason
+    fleet.update(job)
+    fleet.record(job, "found", reason, cause="manual")
+    outcomes.fail_all(fleet, job, reason)
 
 
-def _begin(fleet: Fleet, job: Job) -> None:
-    found = [job.found[rank] for rank in range(job.spec.members)]
+def _adopt_run(fleet: Fleet, job: Job) -> None:
+    found = [job.discovered[rank] for rank in range(job.spec.members)]
     latest = max(found, key=lambda each: (each.serial, each.saving is not None, each.held))
     members = [Member(each.node, each.gpus, pool=fleet.nodes[each.node].pool) for each in found]
-    job.found, job.unvouched, job.noted = {}, False, None
-    job.run = run = Run(
-        epoch=job.epoch,
-        members=members,
-        source=None,
-        step=Step.RUNNING,
-        serial=latest.serial,
-        since=fleet.now,
-        started=fleet.now,
-        offline_checkpoint=latest.offline_checkpoint,
-    )
+    phase: RunPhase = Running()
+    if latest.saving or latest.held:  # Otherwise a prune would delete the image being written.
+        node, method = fleet.nodes[members[0].node], latest.saving or methods.usual(job.spec)
+        pending = Checkpoint(latest.serial, fleet.now, node.name, node.store, method, job.progress)
+        phase = Saving(Intent("checkpoint", "manual"), pending)
+    run = Run(job.epoch, members, None, phase, latest.serial, fleet.now, started=fleet.now)
+    run.offline_checkpoint, job.spec_backup = latest.offline_checkpoint, None
+    transitions.enter(fleet, job, Placed(run), "")
     estimates.run_began(fleet, run)
-    if latest.saving or latest.held:  # Or a sweep would take its image for litter.
-        method = latest.saving or methods.usual(job.spec)
-        store = fleet.nodes[run.node].info.host.store
-        run.step, run.intent = Step.SAVING, Intent("checkpoint", "manual")
-        run.draft = Checkpoint(run.serial, fleet.now, run.node, store, method, job.progress)
-    elif any(each.saving or each.held for each in found):  # Another has been released.
-        gangs.release(fleet, job, run)
-    fleet.orders_due[run.node] = None
-    fleet.set_state(job, JobState.RUNNING, "")
+    if isinstance(phase, Running) and any(each.saving or each.held for each in found):
+        transitions.step(fleet, job, run, Releasing(None))  # Another has been released already.
+    fleet.due.offline_saves[run.node] = None
     message = (
-        f"found running on {run.where}, with no record of this run; its earlier story is lost, "
+        f"found running on {run.where}, with no record of this run; its earlier history is lost, "
         "and its checkpoints are taken from the store on trust"
     )
-    fleet.say(job, "adopted", message)
-    outcomes.answer(fleet, job, True, message, lambda waiter: waiter.want in ("start", "recover"))
+    fleet.record(job, "adopted", message)
+    outcomes.adopted(fleet, job, message)
     for member, each in zip(members, found, strict=True):
         if each.report and job.run is run:
             member.report = each.report
             gangs.observe(fleet, job, run, member, each.report)
+
+
+def register(fleet: Fleet, uid: str, spec: JobSpec) -> Job:
+    """Make a record for a job that was found."""
+    namesake = fleet.jobs.get(fleet.index.named.get(spec.name, ""))
+    # A job submitted since keeps the name. This one is then reached by its UID.
+    keeps_name = namesake is not None and not namesake.state.ended
+    submitted = namesake.submitted - 1 if namesake and keeps_name else fleet.now
+    job = fleet.jobs[uid] = Job(uid, spec, submitted, fleet.now, Discovered())
+    if not keeps_name:
+        fleet.index.named[spec.name] = uid
+    fleet.journal("specs", uid)
+    return job
+
+
+def confirm(fleet: Fleet, job: Job) -> None:
+    """Take an operator's request about a discovered job as word that no copy of it is wanted."""
+    if isinstance(job.phase, Discovered):
+        _stop_discovered(job)
+        job.epoch = job.serial
+        transitions.enter(fleet, job, Suspended())
+        if job.spec_backup:  # A copy that is out of touch may have saved since the rescan.
+            listings.request(fleet, job, job.spec_backup, job.serial)
+        job.spec_backup = None  # It is written again, as a gang that was found alive may have none.
+
+
+def ask_for_details(fleet: Fleet, node: Node, member: MemberId) -> None:
+    """Ask about a member that is newer than the records. It is never stopped: they are wrong."""
+    if job := fleet.jobs.get(member.job):
+        liveness.block_start(fleet, job, liveness.all_heard_by(fleet, node))
+    fleet.out.commands.append(Probe(member=member, details=True, **address(fleet, node)))
+
+
+def _stop_discovered(job: Job) -> None:
+    if isinstance(job.phase, Discovered):
+        for rank, member in job.phase.members.items():
+            if not member.gone:
+                job.terminate(member, job.epoch, rank)
+        job.phase.members.clear()

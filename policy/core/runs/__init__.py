@@ -1,1 +1,1 @@
-"""Starts, saves and stops jobs. `transitions` is the state machine, and the rest drives it."""
+"""The state machine, and the reconciler that drives each job through it."""

@@ -1,10 +1,10 @@
-"""Which saves to run over one link, when not all can finish in time.
+"""Selects the saves to run over one link, when not all can finish in time.
 
 This is the weighted number of late jobs on one machine, solved as Lawler and Moore (1969) did:
 go through the saves by deadline, and keep every subset that no quicker subset outweighs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _SLACK = 1e-6
@@ -18,20 +18,23 @@ class Candidate(NamedTuple):
     """For which it needs the link."""
     left: float
     """Seconds from when the link is free to its deadline."""
-    worth: float
+    value: float
+
+
+Selector = Callable[[Sequence[Candidate]], list[Candidate]]
 
 
 def choose(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The worthiest set that fits, in the order to run it.
+    """Choose the most valuable set that fits, in the order to run it.
 
-    Among equal deadlines the most worth per second goes first, in case the end comes early.
+    Among equal deadlines the most value per second goes first, in case the end comes early.
     """
     ordered = sorted(candidates, key=lambda each: (each.left, -density(each), each.name))
     most = max(_WORK // max(len(ordered), 1), 16)
-    subsets = [(0.0, 0.0, 0)]  # Seconds, worth negated, and the members as bits.
+    subsets = [(0.0, 0.0, 0)]  # Seconds, value negated, and the members as bits.
     for bit, each in enumerate(ordered):
         grown = [
-            (seconds + each.seconds, loss - each.worth, members | 1 << bit)
+            (seconds + each.seconds, loss - each.value, members | 1 << bit)
             for seconds, loss, members in subsets
             if seconds + each.seconds <= each.left + _SLACK
         ]
@@ -46,4 +49,4 @@ def choose(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def density(candidate: Candidate) -> float:
-    return candidate.worth / max(candidate.seconds, _SLACK)
+    return candidate.value / max(candidate.seconds, _SLACK)

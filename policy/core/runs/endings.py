@@ -1,13 +1,17 @@
-"""A run that is over without a final save: why, and what becomes of its job."""
+"""Ends a run that has no final save, and decides what becomes of its job."""
 
 from decamp.events.model import JobState
 from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
 from decamp.policy.core.intents import evaluation
 from decamp.policy.core.nodes import conditions
-from decamp.policy.core.outputs import stats
+from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import late_faults, saves, transitions
-from decamp.policy.core.state import Job, Loss, Node, Run, Step, StoreTask, facts
+from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Loss, Run, Running, Stopping
+from decamp.policy.core.state.store_task import FindTask
 from decamp.rules import EventFacts
 
 VANISHED = Failure(code="vanished", message="its executor no longer knows of it")
@@ -17,7 +21,7 @@ _SLOWEST_RESTART = 300.0
 
 
 def as_interruption(fleet: Fleet, node: Node, report: MemberReport) -> MemberReport:
-    """The same, unless it tells of an exit that the node's shutdown may well have caused.
+    """Turn an exit that the node's shutdown may well have caused into a failure of the node.
 
     A job that catches the shutdown's SIGTERM chooses its own exit code, and many choose 0.
     """
@@ -33,23 +37,23 @@ def as_interruption(fleet: Fleet, node: Node, report: MemberReport) -> MemberRep
 
 
 def loss_in(fleet: Fleet, report: MemberReport) -> Loss:
-    """What a report that a member is gone amounts to."""
+    """Describe a report that a member is gone as a loss."""
     code, failure = report.exit_code or 0, None
-    reason, story = "exited", f"exited with code {code}"
+    reason, message = "exited", f"exited with code {code}"
     if report.phase is not Phase.EXITED:
         failure = report.failure or VANISHED
-        reason, story = "broken", failure.message
+        reason, message = "broken", failure.message
     event = EventFacts(kind="job.failed", since=fleet.now, reason=reason, exit_code=code)
-    return Loss(report.node, event, story, failure)
+    return Loss(report.node, event, message, failure)
 
 
 def conclude(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
-    """Every member is gone."""
+    """End a run whose members are all gone."""
     if all(member.done for member in run.members):
         job.exit_code = 0
         if not (run.intent and run.intent.action == "cancel"):
             cut_short(fleet, job, run)
-            stats.end_race(fleet, job, won=True)
+            stats.clear_deadline(fleet, job, met=True)
             transitions.end(fleet, job, JobState.SUCCEEDED, "exited with code 0")
             return
     job.exit_code = loss.event.exit_code or job.exit_code
@@ -57,51 +61,63 @@ def conclude(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
 
 
 def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
-    """What was already decided stands; else the rules say."""
-    event, story = loss.event, loss.story
+    """End a run that has not succeeded. What was already decided stands, or else the rules say."""
+    event, message = loss.event, loss.message
     intent = run.intent or loss.during
-    paused = run.since if run.step is not Step.RUNNING else fleet.now
-    ordered = run.intent if run.step is Step.STOPPING else None
+    paused = run.since if not isinstance(run.phase, Running) else fleet.now
+    ordered = run.intent if isinstance(run.phase, Stopping) else None
     crashed = event.kind == "job.failed" and not ordered
     failed = crashed or (ordered and ordered.cause == "gpu.fault")
-    if run.step is not Step.STOPPING:
-        fleet.say(job, "notice", story, cause=event.kind)
+    if not isinstance(run.phase, Stopping):
+        fleet.record(job, "notice", message, cause=event.kind)
     # A job that exits after each of its own saves gets further with every run.
-    saved = loss.failure and loss.failure.code == "job_exited" and job.safe > job.began_with
+    saved = (
+        loss.failure
+        and loss.failure.code == "job_exited"
+        and job.saved_progress > job.start_progress
+    )
     if failed and run.started is not None and (saved or fleet.now - run.started >= _STEADY):
         job.restarts = 0
-    if job.order and job.order.action in ("cancel", "suspend") and event.reason != "exited":
-        intent = job.order
+    if (
+        job.manual_intent
+        and job.manual_intent.action in ("cancel", "suspend")
+        and event.reason != "exited"
+    ):
+        intent = job.manual_intent
     elif intent is None or not intent.leaves or crashed:
-        known = facts.about(fleet, job, facts.of_node(fleet, fleet.nodes[loss.node]), event)
-        intent = evaluation.after_the_fact(fleet, job, known, event)
+        facts = rule_context.of_job(
+            fleet, job, rule_context.of_node(fleet, fleet.nodes[loss.node]), event
+        )
+        intent = evaluation.intent_after_loss(fleet, job, facts, event)
 
     own_doing = event.reason == "exited" or (ordered and ordered.voluntary)
     unwarned = not own_doing and not (intent and intent.action == "cancel")
-    cut_short(fleet, job, run, struck=loss.node if unwarned else None)
+    cut_short(fleet, job, run, lost_on=loss.node if unwarned else None)
     if ordered and ordered.saves and run.started is None:
-        stats.end_race(fleet, job, won=True)  # It had done nothing that a save would have kept.
-    elif not job.doubt:
-        stats.end_race(fleet, job, won=False)
-        saves.disappoint(fleet, job, f"was not saved: {story}")
+        stats.clear_deadline(
+            fleet, job, met=True
+        )  # It had done nothing that a save would have kept.
+    elif not job.unconfirmed_checkpoint:
+        stats.clear_deadline(fleet, job, met=False)
+        outcomes.not_saved(fleet, job, f"was not saved: {message}")
     elif intent and intent.action == "suspend":  # It does not wait to hear from the store.
-        saves.disappoint(fleet, job, f"is suspended, but may not have been saved: {story}")
+        outcomes.not_saved(fleet, job, f"is suspended, but may not have been saved: {message}")
     if intent is None:
-        transitions.end(fleet, job, JobState.FAILED, story)
+        transitions.end(fleet, job, JobState.FAILED, message, event.reason if crashed else None)
         late_faults.note_crash(fleet, job, run)
         return
     transitions.follow(fleet, job, run, intent, paused)
-    if failed and job.comeback:
+    if failed and job.plan:
         delay = min(2.0 ** min(job.restarts, 10) - 1, _SLOWEST_RESTART)
-        job.comeback.not_before = fleet.now + delay
+        job.plan.not_before = fleet.now + delay
         job.restarts += 1
 
 
-def cut_short(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) -> None:
-    """Give up a run. If it was saving, the store may know more than we were told."""
-    draft = transitions.draft_of(fleet, job, run)
-    transitions.give_up(fleet, job, run, struck=struck)
-    if numbers := transitions.unanswered(run):
-        job.doubt, job.litter = draft, draft.store
-        job.chores = {serial: each for serial, each in job.chores.items() if each.kind != "find"}
-        job.chores[job.next_serial()] = StoreTask("find", draft.store, numbers)
+def cut_short(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -> None:
+    """End a run without its answer. If it was saving, have the store searched for the result."""
+    pending = saves.expected_checkpoint(fleet, job, run)
+    transitions.end_run(fleet, job, run, lost_on=lost_on)
+    if numbers := run.unanswered:
+        job.unconfirmed_checkpoint, job.gc_pending = pending, pending.store
+        job.drop_tasks(FindTask)
+        job.add_task(FindTask(pending.store, numbers))

@@ -1,9 +1,13 @@
-"""A faulty card often crashes its job before the fault is reported. The rules still apply."""
+"""Applies the rules for a GPU fault to a job that crashed before the fault was reported."""
 
-from decamp.events.model import JobState
 from decamp.policy.core.intents import evaluation
-from decamp.policy.core.state import Condition, Job, Node, Run, StartPlan, facts
+from decamp.policy.core.runs import transitions
+from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import StartPlan
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Condition, Node
+from decamp.policy.core.state.run import Run
 
 _RECENT = 300.0
 """Long enough for a fault to come by way of a scrape and an alert."""
@@ -14,26 +18,25 @@ def note_crash(fleet: Fleet, job: Job, run: Run) -> None:
         node = fleet.nodes[member.node]
         node.crashes = {each.uid: node.crashes[each.uid] for each in _still_failed(fleet, node)}
         node.crashes[job.uid] = member.gpus
-        fleet.out.records["nodes", node.name] = None
+        fleet.journal("nodes", node.name)
 
 
 def reconsider(fleet: Fleet, node: Node, fault: Condition) -> None:
-    event, origin = facts.of_condition(fault), facts.of_node(fleet, node)
+    event, origin = rule_context.of_condition(fault), rule_context.of_node(fleet, node)
     for job in _still_failed(fleet, node):
         if fault.job in (None, job.uid) and fault.gpu in ("", *node.crashes[job.uid]):
             del node.crashes[job.uid]
             message = f"a gpu.fault on {node.name} may be why it failed"
-            fleet.say(job, "notice", message, cause=fault.kind)
-            known = facts.about(fleet, job, origin, event)
-            intent = evaluation.after_the_fact(fleet, job, known, event)
+            fleet.record(job, "notice", message, cause=fault.kind)
+            facts = rule_context.of_job(fleet, job, origin, event)
+            intent = evaluation.intent_after_loss(fleet, job, facts, event)
             if intent and intent.action in ("recover", "restart"):
-                job.comeback = StartPlan(intent, fleet.now, origin, job.since)
                 job.restarts += 1
-                fleet.set_state(job, JobState.RESTORING, "looking for a node")
+                transitions.enqueue(fleet, job, StartPlan(intent, fleet.now, origin, job.since))
 
 
 def _still_failed(fleet: Fleet, node: Node) -> list[Job]:
-    """Not those that someone has since resumed, cancelled or submitted again."""
+    """List the jobs that lately crashed here, and were not since resumed, cancelled or replaced."""
     return [
         job
         for job in map(fleet.jobs.get, node.crashes)

@@ -1,170 +1,159 @@
-"""One look at one job: from all that is wanted of it to the one thing it does next.
+"""Reconciles one job: goes from all that is wanted of it to the one thing that it does next.
 
-A look changes nothing unless something is due, so it is always safe to take another.
+This is where a notice becomes a save. `intents.evaluation` turns the notices into intents, the
+strongest one that nothing holds back is chosen here, and `save_scheduler` starts its save. To
+reconcile a job changes nothing unless something is due, so it is always safe to do again.
 """
 
 from dataclasses import replace
-from typing import get_args
 
+from decamp.events.kinds import traits
 from decamp.events.model import Lease
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import drills, methods, retention
-from decamp.policy.core.inputs import store_reports
 from decamp.policy.core.intents import budgets, evaluation, move_checks, proof, rollout
-from decamp.policy.core.nodes import conditions, leases, liveness
+from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.outputs import outcomes, stats
-from decamp.policy.core.runs import gangs, lifecycle, save_scheduler, saves, starts, transitions
-from decamp.policy.core.scheduler import replicas
-from decamp.policy.core.state import (
-    Checkpoint,
-    Intent,
-    Job,
-    Run,
-    Step,
-    TerminatingMember,
-    Verb,
-    lease_records,
+from decamp.policy.core.runs import (
+    gangs,
+    lifecycle,
+    queued,
+    save_scheduler,
+    saves,
+    starts,
+    transitions,
+    unanswered_saves,
 )
+from decamp.policy.core.scheduler import replicas
+from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import (
+    Activating,
+    Run,
+    Running,
+    Saving,
+    Stopping,
+    TerminatingMember,
+)
 
 _NEAR = 300.0
-_STRENGTH = {verb: strength for strength, verb in enumerate(get_args(Verb))}
 
 
-def review(fleet: Fleet, job: Job) -> None:
-    fleet.owing[job.uid] = None
-    fleet.timers.cancel(("job", job.uid))  # This look sets it again, for what is still ahead.
-    save_scheduler.leave(fleet, job)
-    starts.dequeue(fleet, job)
-    _drop_strays(fleet, job)
-    replicas.wean(fleet, job)
-
+def reconcile(fleet: Fleet, job: Job) -> None:
+    """Do whatever is due for one job, and set its timer for what is still ahead."""
+    fleet.due.commands[job.uid] = None
+    fleet.timers.cancel(("job", job.uid))
+    fleet.saves.remove(job)
+    queued.remove(fleet, job)
+    _drop_terminating(fleet, job)
+    replicas.release_source(fleet, job)
     if run := job.live:
         _drive(fleet, job, run)
-    elif order := job.order:
+    elif asked := job.manual_intent:
         if job.run:
-            transitions.give_up(fleet, job, job.run)
-        transitions.follow(fleet, job, None, order, fleet.now)
+            transitions.end_run(fleet, job, job.run)
+        transitions.follow(fleet, job, None, asked, fleet.now)
     elif job.run:
-        _prepare(fleet, job, job.run)
-    elif job.comeback:
-        starts.enqueue(fleet, job, job.comeback)
-    drills.call_off(fleet, job)
+        starts.activate_if_ready(fleet, job, job.run)
+    elif job.plan:
+        queued.add(fleet, job, job.plan)
+    drills.expire(fleet, job)
     proof.drill_if_due(fleet, job)
-    store_reports.look_behind_silence(fleet, job)
-    leases.review(fleet, job)
+    unanswered_saves.watch(fleet, job)
+    leases.reconcile(fleet, job)
     retention.apply(fleet, job)
 
 
-def stronger(one: Intent, other: Intent) -> bool:
-    return _STRENGTH[one.action] > _STRENGTH[other.action]
-
-
-def _drop_strays(fleet: Fleet, job: Job) -> None:
-    for stray in [each for each in job.strays if each.until is not None]:
+def _drop_terminating(fleet: Fleet, job: Job) -> None:
+    for old in [each for each in job.terminating if each.until is not None]:
         # An earlier leader's clock may have been behind ours.
-        until = max(stray.until or 0.0, liveness.lease_outlasted(job, fleet.listening_since))
+        until = max(old.until or 0.0, liveness.lease_outlasted(job, fleet.listening_since))
         if until > fleet.now:
             fleet.wake(job, until)
         else:
-            job.strays.remove(stray)
-            fleet.touch(job)
-    for stray in [each for each in job.strays if _is_beyond_reach(fleet, job, each)]:
-        job.strays.remove(stray)
-        fleet.touch(job)
+            job.terminating.remove(old)
+            fleet.update(job)
+    for old in [each for each in job.terminating if _is_beyond_reach(fleet, job, each)]:
+        job.terminating.remove(old)
+        fleet.update(job)
 
 
-def _is_beyond_reach(fleet: Fleet, job: Job, stray: TerminatingMember) -> bool:
-    """A dead node never confirms a stop. A copy that is only frozen is stopped when it is heard."""
-    node = fleet.nodes[stray.node]
-    if stray.until or not node.silent or Lease.FEATURE not in node.info.features:
+def _is_beyond_reach(fleet: Fleet, job: Job, old: TerminatingMember) -> bool:
+    """Whether a dead node will never confirm the stop. A frozen copy is stopped when heard."""
+    node = fleet.nodes[old.node]
+    if old.until or not node.silent or Lease.FEATURE not in node.info.features:
         return False
-    neighbours = (name for card in stray.gpus for name in fleet.index.sharing.get(card, ()))
+    neighbours = (name for gpu in old.gpus for name in fleet.index.sharing.get(gpu, ()))
     unshared = all(fleet.nodes[name].absent for name in neighbours)
-    return unshared and not lease_records.is_held_by(job, stray.id)
-
-
-def _prepare(fleet: Fleet, job: Job, run: Run) -> None:
-    for member in run.members:
-        closed = conditions.closed(fleet, fleet.nodes[member.node])
-        faulty = any(card in cards for cards in fleet.faulty_gpus.values() for card in member.gpus)
-        if closed or faulty:
-            why = closed[1] if closed else "its card has a fault"
-            fleet.say(job, "abandoned", f"not starting on {member.node} after all: {why}")
-            transitions.give_up(fleet, job, run)
-            return
-    lifecycle.activate(fleet, job, run)
+    return unshared and not lease_records.is_held_by(job, old.id)
 
 
 def _drive(fleet: Fleet, job: Job, run: Run) -> None:
     intent, held = _merge(fleet, job, run, evaluation.intents(fleet, job, run))
-    if silent := liveness.among(fleet, run):
+    if silent := liveness.silent_nodes(fleet, run):
         gangs.heed_silence(fleet, job, run, silent[0])
-    if run.step is not Step.STOPPING:
-        stats.race(fleet, job, intent)
+    if not isinstance(run.phase, Stopping):
+        stats.set_deadline(fleet, job, intent)
     wanted, intent = intent, move_checks.advance(fleet, job, run, intent)
     if intent and (not intent.saves or _leaves_unready(fleet, job, run, intent)):
         # Nobody waits for a silent node to confirm a cancellation: nothing will replace the run.
         if silent and intent.action == "cancel":
             intent = replace(intent, fence=True, at=tuple(silent))
-        stopping = run.intent if run.step is Step.STOPPING else None
-        if intent.fence or stopping is None or stronger(intent, stopping):
+        stopping = run.intent if isinstance(run.phase, Stopping) else None
+        if intent.fence or stopping is None or intent.strength > stopping.strength:
             lifecycle.stop(fleet, job, run, intent)
-    elif run.step is Step.SAVING and run.intent and run.draft:
-        if intent and _upgrades(fleet, job, run, run.draft, run.intent, intent):
-            saves.upgrade(fleet, job, run, run.draft, intent)
-        save_scheduler.enter(fleet, job, run, run.intent)
-    elif run.step is Step.RUNNING and intent and silent and job.is_gang:
+    elif isinstance(saving := run.phase, Saving):
+        if intent and _upgrades(fleet, job, run, saving, intent):
+            saves.upgrade(fleet, job, run, saving, intent)
+        save_scheduler.add(fleet, job, run, saving.intent)
+    elif isinstance(run.phase, Running) and intent and silent and job.is_gang:
         fleet.hold(job, f"its save waits for {silent[0]}, which is silent", intent)
-    elif run.step is Step.RUNNING and intent:
+    elif isinstance(run.phase, Running) and intent:
         _ask_to_save(fleet, job, run, intent)
-    elif run.step is Step.RUNNING and job.reason and not (wanted or held or job.failed_saves):
-        fleet.set_state(job, job.state, "")
+    elif isinstance(run.phase, Running) and job.reason and not (wanted or held or job.failed_saves):
+        job.reason = ""
+        fleet.update(job)
 
     if silent and job.live and (wanted is None or wanted.saves):
         deadline = wanted.deadline if wanted else None
         if deadline is not None and deadline > fleet.now:
             fleet.wake(job, deadline)
         else:
-            saves.disappoint(fleet, job, f"is not saved yet: {silent[0]} has gone silent")
+            outcomes.not_saved(fleet, job, f"is not saved yet: {silent[0]} has gone silent")
 
 
 def _leaves_unready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
-    """A server that is not ready yet has nothing to save, and a near deadline will not wait."""
-    unready = run.step is Step.ACTIVATING and job.spec.server and job.spec.server.ready
+    """Whether to stop a server that has nothing to save yet, because its deadline is near."""
+    unready = isinstance(run.phase, Activating) and job.spec.server and job.spec.server.ready
     if not (unready and intent.leaves and intent.deadline):
         return False
     fleet.wake(job, intent.deadline - _NEAR)
-    return intent.cause in evaluation.RESCUES or fleet.now >= intent.deadline - _NEAR
+    return traits(intent.cause).rescue or fleet.now >= intent.deadline - _NEAR
 
 
 def _merge(fleet: Fleet, job: Job, run: Run, wanted: list[Intent]) -> tuple[Intent | None, bool]:
-    """The strongest intent that nothing holds back, with the earliest deadline of any."""
+    """Choose the strongest intent that nothing holds back, with the earliest deadline of any."""
     free, holds = [], []
     for intent in wanted:
-        if run.step is Step.RUNNING and (why := rollout.holding(fleet, job, run, intent)):
+        if isinstance(run.phase, Running) and (why := rollout.why_held(fleet, job, run, intent)):
             holds.append((why, intent))
-            outcomes.answer(
-                fleet,
-                job,
-                False,
-                f"stays: {why}",
-                lambda w: w.condition and w.condition.startswith("driver.upgrade"),
-            )
+            outcomes.refused_notice(fleet, job, intent.cause, f"stays: {why}")
         elif why := (
-            liveness.holding(fleet, job, run, intent)
-            or move_checks.holding(fleet, job, run, intent)
-            or budgets.holding(fleet, job, run, intent)
+            liveness.why_held(fleet, job, run, intent)
+            or move_checks.why_held(fleet, job, run, intent)
+            or budgets.why_held(fleet, job, run, intent)
         ):
             holds.append((why, intent))
         else:
             free.append(intent)
-    if holds and run.step is Step.RUNNING and not free:
+    if holds and isinstance(run.phase, Running) and not free:
         why, intent = holds[0]
         fleet.hold(job, f"its {intent.action} is held: {why}", intent)
     if not free:
         return None, bool(holds)
-    best = max(free, key=lambda each: (_STRENGTH[each.action], not each.voluntary))
+    best = max(free, key=lambda each: (each.strength, not each.voluntary))
     deadline = min((each.deadline for each in free if each.deadline is not None), default=None)
     if fenced := tuple(name for each in free if each.fence for name in each.at):
         best = replace(best, fence=True, at=fenced)
@@ -173,22 +162,22 @@ def _merge(fleet: Fleet, job: Job, run: Run, wanted: list[Intent]) -> tuple[Inte
     return best, bool(holds)
 
 
-def _upgrades(
-    fleet: Fleet, job: Job, run: Run, draft: Checkpoint, doing: Intent, intent: Intent
-) -> bool:
+def _upgrades(fleet: Fleet, job: Job, run: Run, saving: Saving, intent: Intent) -> bool:
+    """Whether the save in progress is to serve this intent. A nearer deadline applies anyway."""
+    doing, pending = saving.intent, saving.checkpoint
     sooner = intent.deadline is not None and intent.deadline < (doing.deadline or float("inf"))
-    if not stronger(intent, doing):
+    if intent.strength <= doing.strength:
         if sooner:
             doing.deadline = intent.deadline
-            fleet.touch(job)
+            fleet.update(job)
         return False
-    if rollout.holding(fleet, job, run, intent):
+    if rollout.why_held(fleet, job, run, intent):
         return False
     if intent.method == "auto":
         return True
     # One that asks for another method than this save's waits for a save of its own.
     choice = methods.choose(fleet, job, run, intent)
-    return not isinstance(choice, Failure) and choice.method == draft.method
+    return not isinstance(choice, Failure) and choice.method == pending.method
 
 
 def _ask_to_save(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
@@ -197,4 +186,4 @@ def _ask_to_save(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
     elif isinstance(choice := methods.choose(fleet, job, run, intent), Failure):
         saves.refuse(fleet, job, run, intent, choice)
     else:
-        save_scheduler.enter(fleet, job, run, intent)
+        save_scheduler.add(fleet, job, run, intent)

@@ -1,7 +1,8 @@
 """Decides which of the wanted saves start now. It runs again whenever one ends.
 
-Saves compete in a lane: their node's, or their store's if its bandwidth is the shared limit. A
-gang waits in the lane of the node that it must leave, and then takes up room in all its members'.
+Saves compete in a group: their node's, or their store's if its bandwidth is the shared limit. A
+gang waits in the group of the node that it must leave, and then takes up room in all its members'
+groups.
 """
 
 import math
@@ -15,10 +16,15 @@ from decamp.events.values import format_duration
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.intents import budgets
 from decamp.policy.core.runs import deadline_selection, saves
-from decamp.policy.core.state import Intent, Job, Node, Run, Step, index
+from decamp.policy.core.runs.deadline_selection import Selector
+from decamp.policy.core.state import index
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Run, Running, Saving
 
-_LOOK_AGAIN = 5.0
+_POLL = 5.0
 
 
 class _Rank(IntEnum):
@@ -26,7 +32,7 @@ class _Rank(IntEnum):
 
     RACING = 0
     UNLIKELY = 1
-    """It races over a shared link, and is expected to need more than twice the time left."""
+    """It races over shared bandwidth, and is expected to need more than twice the time left."""
     WANTED = 2
     PERIODIC = 3
 
@@ -36,13 +42,13 @@ class _Save:
     job: Job
     run: Run
     nodes: list[Node]
-    """Those of its members that save in this lane."""
+    """Those of its members that save in this group."""
     intent: Intent
     choice: methods.Choice | None
     """None once it has started."""
     seconds: float
     """Still to go."""
-    worth: float
+    value: float
     rank: _Rank
 
     @property
@@ -50,59 +56,51 @@ class _Save:
         return self.nodes[0]
 
 
-def enter(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
-    names = run.present if run.step is Step.SAVING else [run.node_for(intent)]
-    lanes = fleet.lanes_of[job.uid] = list({_lane(fleet.nodes[name]): None for name in names})
-    for lane in lanes:
-        fleet.lanes.setdefault(lane, {})[job.uid] = intent
-        fleet.lanes_due[lane] = None
+def add(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
+    """Queue a save that is wanted, or note one that is running."""
+    names = run.present if isinstance(run.phase, Saving) else [run.node_for(intent)]
+    fleet.saves.add(job, intent, (_group(fleet.nodes[name]) for name in names))
 
 
-def leave(fleet: Fleet, job: Job) -> None:
-    for lane in fleet.lanes_of.pop(job.uid, ()):
-        del fleet.lanes[lane][job.uid]
-        if fleet.lanes[lane]:
-            fleet.lanes_due[lane] = None
-        else:
-            del fleet.lanes[lane]
-
-
-def admit(fleet: Fleet, lane: str) -> None:
-    wanted = fleet.lanes.get(lane, {})
-    entries = [_entry(fleet, fleet.jobs[uid], intent, lane) for uid, intent in wanted.items()]
+def admit(fleet: Fleet, group: str, select: Selector) -> None:
+    """Start those of a group's saves that should run now, and say why the others wait."""
+    wanted = fleet.saves.in_group(group)
+    entries = [_entry(fleet, fleet.jobs[uid], intent, group) for uid, intent in wanted.items()]
     running = [each for each in entries if each and each.choice is None]
     waiting = [each for each in entries if each and each.choice is not None]
     if not waiting:
         return
     racing = [each for each in waiting if each.rank is _Rank.RACING]
-    chosen = _in_time(fleet, racing, [each for each in running if each.rank is _Rank.RACING])
+    chosen = _in_time(fleet, racing, [it for it in running if it.rank is _Rank.RACING], select)
     chosen_uids = {each.job.uid for each in chosen}
     rest = [each for each in waiting if each.job.uid not in chosen_uids]
-    rest.sort(key=lambda each: (each.rank, -each.worth / max(each.seconds, 1e-6)))
+    rest.sort(key=lambda each: (each.rank, -each.value / max(each.seconds, 1e-6)))
 
-    link = _Link(fleet, running)
+    bandwidth = _Bandwidth(fleet, running)
     blocked = False
     for save in chosen:
-        if not link.start(save):
+        if not bandwidth.start(save):
             blocked = True
             fleet.hold(save.job, "its save will be in time, and waits its turn", save.intent)
     for save in rest:
         if save.rank < _Rank.WANTED:
-            # It will probably be late, but with the link idle there is nothing to lose.
-            if blocked or not link.start(save):
+            # It will probably be late, but with the bandwidth idle there is nothing to lose.
+            if blocked or not bandwidth.start(save):
                 _report_late(fleet, save)
-        elif (blocked or not link.start(save)) and save.rank is _Rank.WANTED:
+        elif (blocked or not bandwidth.start(save)) and save.rank is _Rank.WANTED:
             fleet.hold(save.job, "its save waits for another to finish", save.intent)
 
 
-def admit_plainly(fleet: Fleet, lane: str) -> None:
-    """For a lane whose planning trips a fault: the earliest deadline first, with no estimates."""
-    wanted = fleet.lanes.get(lane, {})
+def admit_by_deadline(fleet: Fleet, group: str) -> None:
+    """Start the earliest deadlines first, with no estimates, in a group whose planning is
+    quarantined.
+    """
+    wanted = fleet.saves.in_group(group)
     running: Counter[tuple[str, bool]] = Counter()
 
     def place(uid: str) -> tuple[bool, float]:
         run = fleet.jobs[uid].run
-        return not (run and run.step is Step.SAVING), wanted[uid].deadline or math.inf
+        return not (run and isinstance(run.phase, Saving)), wanted[uid].deadline or math.inf
 
     for uid in fleet.each("job", sorted(wanted, key=place)):
         job, intent = fleet.jobs[uid], wanted[uid]
@@ -110,18 +108,18 @@ def admit_plainly(fleet: Fleet, lane: str) -> None:
             continue
         node = fleet.nodes[run.node_for(intent)]
         queue = node.name, intent.deadline is not None  # A rescue waits only for other rescues.
-        if run.step is Step.RUNNING:
+        if isinstance(run.phase, Running):
             choice = methods.choose(fleet, job, run, intent)
             if running[queue] >= node.info.parallel_saves or isinstance(choice, Failure):
                 continue
-            if budgets.holding(fleet, job, run, intent):
-                fleet.jobs_due[uid] = None
+            if budgets.why_held(fleet, job, run, intent):
+                fleet.due.jobs[uid] = None
                 continue
             saves.begin(fleet, job, run, intent, choice)
         running[queue] += 1
 
 
-class _Link:
+class _Bandwidth:
     """Counts the saves that are running, to know where there is room for another."""
 
     def __init__(self, fleet: Fleet, running: list[_Save]) -> None:
@@ -135,15 +133,15 @@ class _Link:
         fleet, info = self._fleet, save.node.info
         if self._on_node[info.name, save.rank] >= info.parallel_saves:
             return False
-        # Start while most of it fits: a link left half idle wastes more than a slight crowding.
-        used, bandwidth = self._bandwidth[save.rank], info.store_bandwidth or math.inf
-        if used and used + estimates.save_rate(fleet, save.node) / 2 > bandwidth:
+        # Start while most of it fits: bandwidth left half idle wastes more than a slight crowding.
+        used, limit = self._bandwidth[save.rank], info.store_bandwidth or math.inf
+        if used and used + estimates.save_rate(fleet, save.node) / 2 > limit:
             return False
         if save.rank is not _Rank.RACING and _would_crowd_a_rescue(fleet, save):
-            fleet.wake(save.job, fleet.now + _LOOK_AGAIN)
+            fleet.wake(save.job, fleet.now + _POLL)
             return False
-        if budgets.holding(fleet, save.job, save.run, save.intent):
-            fleet.jobs_due[save.job.uid] = None
+        if budgets.why_held(fleet, save.job, save.run, save.intent):
+            fleet.due.jobs[save.job.uid] = None
         elif save.choice:
             saves.begin(fleet, save.job, save.run, save.intent, save.choice)
             self._take(save)
@@ -158,29 +156,29 @@ class _Link:
                     self._bandwidth[rank] += rate
 
 
-def _lane(node: Node) -> str:
-    return index.lane(node.info)
+def _group(node: Node) -> str:
+    return index.bandwidth_group(node.info)
 
 
 def _would_crowd_a_rescue(fleet: Fleet, save: _Save) -> bool:
-    """In a lane that a gang does not wait in."""
-    others = {_lane(fleet.nodes[name]) for name in save.run.nodes} - {_lane(save.node)}
-    return any(each.deadline for lane in others for each in fleet.lanes.get(lane, {}).values())
+    """Whether a gang's save would slow a rescue in one of the groups that it does not wait in."""
+    others = {_group(fleet.nodes[name]) for name in save.run.nodes} - {_group(save.node)}
+    return any(map(fleet.saves.has_deadline, others))
 
 
-def _entry(fleet: Fleet, job: Job, intent: Intent, lane: str) -> _Save | None:
+def _entry(fleet: Fleet, job: Job, intent: Intent, group: str) -> _Save | None:
     if (run := job.run) is None:
         return None
     names = dict.fromkeys((run.node_for(intent), *run.nodes))
-    if not (nodes := [fleet.nodes[name] for name in names if _lane(fleet.nodes[name]) == lane]):
+    if not (nodes := [fleet.nodes[name] for name in names if _group(fleet.nodes[name]) == group]):
         return None
     choice = None
-    if run.step is Step.SAVING:
-        # One that overruns this far is stuck, or waits on its job. It is not using the link.
-        if (overrun := run.since + 2 * run.estimate + 2.0) <= fleet.now:
+    if isinstance(run.phase, Saving):
+        # One that overruns this far is stuck, or waits on its job. It is not using the bandwidth.
+        if (overrun := run.since + 2 * run.phase.estimate + 2.0) <= fleet.now:
             return None
         fleet.wake(job, overrun)
-        seconds = max(run.since + run.estimate - fleet.now, 0.0)
+        seconds = max(run.since + run.phase.estimate - fleet.now, 0.0)
     else:
         chosen = methods.choose(fleet, job, run, intent)
         if isinstance(chosen, Failure):
@@ -191,12 +189,14 @@ def _entry(fleet: Fleet, job: Job, intent: Intent, lane: str) -> _Save | None:
         left = intent.deadline - fleet.now
         unlikely = nodes[0].info.store_bandwidth and 0 < 2 * left < seconds
         rank = _Rank.UNLIKELY if unlikely else _Rank.RACING
-    worth = estimates.worth(fleet, job)
-    return _Save(job, run, nodes, intent, choice, seconds, worth, rank)
+    value = estimates.value(fleet, job)
+    return _Save(job, run, nodes, intent, choice, seconds, value, rank)
 
 
-def _in_time(fleet: Fleet, racing: list[_Save], running: list[_Save]) -> list[_Save]:
-    """The saves worth most that fit their own node's link, and then the store's."""
+def _in_time(
+    fleet: Fleet, racing: list[_Save], running: list[_Save], select: Selector
+) -> list[_Save]:
+    """Select the most valuable saves that fit their own node's bandwidth, and then the store's."""
     by_node: defaultdict[str, tuple[list[_Save], list[_Save]]] = defaultdict(lambda: ([], []))
     for save in (*racing, *running):
         if save.choice is None or save.seconds <= _left(fleet, save) + 1e-6:
@@ -204,25 +204,29 @@ def _in_time(fleet: Fleet, racing: list[_Save], running: list[_Save]) -> list[_S
     chosen = [
         save
         for waiting, started in by_node.values()
-        for save in _triage(fleet, waiting, started, _node_share)
+        for save in _select(fleet, waiting, started, _node_share, select)
     ]
     if chosen and chosen[0].node.info.store_bandwidth:
-        return _triage(fleet, chosen, running, _store_share)
+        return _select(fleet, chosen, running, _store_share, select)
     return chosen
 
 
-def _triage(
-    fleet: Fleet, waiting: list[_Save], started: list[_Save], share: Callable[[Fleet, _Save], float]
+def _select(
+    fleet: Fleet,
+    waiting: list[_Save],
+    started: list[_Save],
+    share: Callable[[Fleet, _Save], float],
+    select: Selector,
 ) -> list[_Save]:
     busy = sum(each.seconds * share(fleet, each) for each in started)
     by_uid = {each.job.uid: each for each in waiting}
     candidates = [
         deadline_selection.Candidate(
-            uid, each.seconds * share(fleet, each), _left(fleet, each) - busy, each.worth
+            uid, each.seconds * share(fleet, each), _left(fleet, each) - busy, each.value
         )
         for uid, each in by_uid.items()
     ]
-    return [by_uid[each.name] for each in fleet.triage(candidates)]
+    return [by_uid[each.name] for each in select(candidates)]
 
 
 def _node_share(fleet: Fleet, save: _Save) -> float:
@@ -243,9 +247,7 @@ def _report_late(fleet: Fleet, save: _Save) -> None:
     kept = job.good_checkpoints
     fallback = f"falls back on checkpoint {kept[0].number}" if kept else "has no checkpoint"
     why = f"its save is expected to miss the deadline; if the node goes first, it {fallback}"
-    if job.reason != why:
-        job.reason = why
-        fleet.out.records["jobs", job.uid] = None
+    if fleet.explain(job, why):
         need, left = format_duration(save.seconds), format_duration(_left(fleet, save))
         message = f"{why} (it needs {need}; {left} is left, for the saves that keep the most work)"
-        fleet.say(job, "late", message, intent=save.intent, figures={"estimate": save.seconds})
+        fleet.record(job, "late", message, intent=save.intent, figures={"estimate": save.seconds})

@@ -1,177 +1,195 @@
-"""The changes that a run goes through, whoever asks for them."""
+"""The state machine of a job and its run. No other module assigns a phase.
 
-from collections.abc import Iterable
+Each transition is checked against a table, and has the job journalled, indexed and reconciled.
+`docs/concepts.md` has a drawing.
+"""
 
-from decamp.events.model import Image, JobSpec, JobState, MemberId
-from decamp.events.reports import MemberReport
+from dataclasses import replace
+
+from decamp.events.api import WaitCode
+from decamp.events.model import JobState
 from decamp.events.values import Instant
 from decamp.policy.core.checkpoints import estimates
-from decamp.policy.core.nodes import conditions
+from decamp.policy.core.nodes import allocations, conditions
 from decamp.policy.core.outputs import outcomes
-from decamp.policy.core.scheduler import allocations, preemption
-from decamp.policy.core.state import (
-    Assignment,
-    Checkpoint,
-    Intent,
-    Job,
-    Member,
-    Run,
-    StartPlan,
-    Step,
-    TerminatingMember,
-    facts,
-    lease_records,
-)
+from decamp.policy.core.scheduler import preemption
+from decamp.policy.core.state import lease_records, rule_context
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent, StartPlan
+from decamp.policy.core.state.job import (
+    Discovered,
+    Ended,
+    Job,
+    JobPhase,
+    Placed,
+    Queued,
+    Stopped,
+    Suspended,
+)
+from decamp.policy.core.state.run import (
+    Activating,
+    Assignment,
+    Member,
+    Preparing,
+    Releasing,
+    Run,
+    Running,
+    RunPhase,
+    Saving,
+    Stopping,
+)
+
+JOB_TRANSITIONS: dict[type[JobPhase], tuple[type[JobPhase], ...]] = {
+    Queued: (Queued, Placed, Suspended, Discovered, Ended),
+    Placed: (Stopped,),
+    Stopped: (Queued, Suspended, Discovered, Ended),
+    Suspended: (Queued, Suspended, Discovered, Ended),
+    Discovered: (Placed, Suspended, Discovered),
+    Ended: (Queued, Discovered),
+}
+RUN_TRANSITIONS: dict[type[RunPhase], tuple[type[RunPhase], ...]] = {
+    Preparing: (Activating,),
+    Activating: (Running, Stopping),
+    Running: (Saving, Releasing, Stopping),
+    Saving: (Running, Releasing, Stopping),
+    Releasing: (Running, Stopping),
+    Stopping: (Stopping,),
+}
+"""A run can also end in any phase, by `end_run`."""
 
 
-def begin(fleet: Fleet, job: Job, seats: list[Assignment], source: Checkpoint | None) -> Run:
-    job.epoch = job.last_epoch + 1
-    job.berth = []
-    job.allocated |= any(fleet.nodes[seat.node].info.allocation for seat in seats)
-    members = [Member(seat.node, seat.gpus, pool=fleet.nodes[seat.node].pool) for seat in seats]
-    warm = source is not None and source.images[0].job != job.uid
-    job.run = run = Run(
-        epoch=job.epoch,
-        members=members,
-        source=None if warm else source,
-        warm=warm,
-        step=Step.PREPARING,
-        serial=job.next_serial(),
-        since=fleet.now,
-    )
-    for member, image in zip(run.members, source.images if source else (), strict=False):
-        # The best guess at its size until the first heartbeat.
+class IllegalTransition(Exception):
+    """The core has a bug. The engine discards the turn and quarantines the job."""
+
+
+def enter(fleet: Fleet, job: Job, phase: JobPhase, reason: str | None = None) -> None:
+    """Put a job in its next phase. Without a reason, the old one stays."""
+    if not isinstance(phase, JOB_TRANSITIONS[type(job.phase)]):
+        raise IllegalTransition(f"{job.name} is {job.phase.name}, and cannot be {phase.name} next")
+    before, job.phase = job.state, phase
+    _changed(fleet, job, before, reason)
+
+
+def step(fleet: Fleet, job: Job, run: Run, phase: RunPhase, reason: str | None = None) -> None:
+    """Put a run in its next phase. Each but `Running` sends the members a new command."""
+    if not isinstance(phase, RUN_TRANSITIONS[type(run.phase)]):
+        raise IllegalTransition(f"{job.name} is {run.phase.name}, and cannot be {phase.name} next")
+    before, job.progress = job.state, job.progress_at(fleet.now)
+    run.phase, run.since = phase, fleet.now
+    if isinstance(phase, Saving):
+        run.serial = phase.checkpoint.number
+    elif not isinstance(phase, Running):
+        run.serial = job.next_serial()
+    elif run.started is None:
+        run.started, job.phase = fleet.now, Placed(run)
+    for member in run.members:
+        member.report = member.report if member.gone else None
+        member.answer = member.answer if isinstance(phase, Releasing) else None
+    _changed(fleet, job, before, reason)
+
+
+def enqueue(fleet: Fleet, job: Job, plan: StartPlan) -> None:
+    if plan.first and isinstance(job.phase, Queued):  # It still waits for what it did before.
+        enter(fleet, job, replace(job.phase, plan=plan))
+    else:
+        enter(fleet, job, Queued(plan), "looking for a node")
+
+
+def wait(fleet: Fleet, job: Job, plan: StartPlan, code: WaitCode, reason: str) -> None:
+    enter(fleet, job, Queued(plan, code), reason)
+    del fleet.due.jobs[job.uid]  # To reconcile it would only lead to the same decision.
+
+
+def place(fleet: Fleet, job: Job, assignments: list[Assignment], source: Checkpoint | None) -> Run:
+    """Begin a queued job's next run, from this checkpoint or from the beginning."""
+    job.epoch, job.reservation = job.last_epoch + 1, []
+    job.allocated |= any(fleet.nodes[each.node].info.allocation for each in assignments)
+    members = [Member(it.node, it.gpus, pool=fleet.nodes[it.node].pool) for it in assignments]
+    for member, image in zip(members, source.images if source else (), strict=False):
+        # This is the best guess at its size until the first heartbeat.
         member.gpu_bytes = image.origin.gpu_bytes
         member.host_bytes = max(image.size - member.gpu_bytes, 0)
+    warm = source is not None and source.images[0].job != job.uid
+    own = None if warm else source
+    run = Run(job.epoch, members, own, Preparing(), job.next_serial(), fleet.now, warm=warm)
     lease_records.grant(fleet, job, run)
-    state = JobState.PENDING if job.state is JobState.PENDING else JobState.RESTORING
-    fleet.set_state(job, state, f"starting on {run.where}")
+    enter(fleet, job, Placed(run, job.plan), f"starting on {run.where}")
     return run
 
 
-def take_step(fleet: Fleet, job: Job, run: Run, step: Step, intent: Intent | None = None) -> None:
-    job.progress = job.progress_at(fleet.now)
-    run.step, run.since, run.intent, run.draft = step, fleet.now, intent, None
-    if step is not Step.RUNNING:
-        run.serial = job.next_serial()
-    for member in run.members:
-        member.report = member.report if member.gone else None
-        member.answer = member.answer if step is Step.RELEASING else None
-    fleet.touch(job)
+def run_on(fleet: Fleet, job: Job, run: Run) -> None:
+    """End a save after which the job stays where it is."""
+    job.reservation = job.reservation if run.checking else []
+    step(fleet, job, run, Running(), "")
 
 
-def go_on(fleet: Fleet, job: Job, run: Run) -> None:
-    """A save is over, and the job runs on where it is."""
-    job.berth = job.berth if run.checking else []
-    take_step(fleet, job, run, Step.RUNNING)
-    fleet.set_state(job, JobState.RUNNING, "")
+def end_run(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -> None:
+    """End a run, and have the members that may still exist stopped. The caller says what follows.
 
-
-def is_whole(spec: JobSpec, images: tuple[Image, ...]) -> bool:
-    """Whether these are one run's images of all the ranks, by one method."""
-    kinds = {(image.origin.epoch, image.method) for image in images}
-    return [image.rank for image in images] == list(range(spec.members)) and len(kinds) == 1
-
-
-def is_final(job: Job, images: tuple[Image, ...]) -> bool:
-    """Whether they prove that their run is over."""
-    return is_whole(job.spec, images) and all(image.final for image in images)
-
-
-def draft_of(fleet: Fleet, job: Job, run: Run) -> Checkpoint:
-    """The checkpoint being written, or else the one that the node may write unasked."""
-    if run.draft:
-        return run.draft
-    store, progress = fleet.nodes[run.node].info.host.store, job.progress_at(fleet.now)
-    return Checkpoint(run.offline_checkpoint or 0, fleet.now, run.node, store, "criu", progress)
-
-
-def unanswered(run: Run) -> tuple[int, ...]:
-    """The numbers under which an image may lie in the store that we have not been told of."""
-    numbers = (
-        run.draft.number if run.draft else None,
-        run.offline_checkpoint if run.present else None,
-    )
-    return tuple(number for number in numbers if number is not None)
-
-
-def slowest(reports: Iterable[MemberReport | None]) -> MemberReport | None:
-    return max(filter(None, reports), key=lambda report: report.seconds, default=None)
-
-
-def laps(reports: Iterable[MemberReport | None]) -> dict[str, float]:
-    """Where the slowest member's time went, as a decision's figures."""
-    report = slowest(reports)
-    return {f"lap.{name}": seconds for name, seconds in report.laps.items()} if report else {}
-
-
-def give_up(fleet: Fleet, job: Job, run: Run, *, struck: str | None = None) -> None:
-    """End a run. Members that may still exist become strays, and are told to stop.
-
-    `struck` is the node on which it was lost without time to save.
+    `lost_on` is the node on which it was lost without time to save.
     """
-    job.progress = job.progress_at(fleet.now)
-    job.run, job.last_node = None, run.node
+    job.progress, job.last_node = job.progress_at(fleet.now), run.node
     job.failed_saves, job.retry_at = 0, 0.0
-    if run.step is Step.PREPARING and fleet.inherited.get(job.uid) != run.epoch:
+    if isinstance(run.phase, Preparing) and fleet.inherited.get(job.uid) != run.epoch:
         lease_records.close_run(fleet, job, run.epoch)  # It was never told to run.
-    if (
-        run.offline_checkpoint is not None
-    ):  # A save that the node tried alone may have left something.
-        job.litter = fleet.nodes[run.node].info.host.store
+    if run.offline_checkpoint is not None:
+        job.gc_pending = fleet.nodes[run.node].store  # An offline save may have left something.
     if run.started is not None:
-        estimates.run_ended(fleet, run, struck)
+        estimates.run_ended(fleet, run, lost_on)
     for rank, member in enumerate(run.members):
         conditions.release(fleet, fleet.nodes[member.node], job)
         if run.intent and run.intent.action in ("migrate", "suspend", "cancel"):
-            allocations.leave(fleet, member.node)
+            allocations.vacate(fleet, member.node)
         if not member.gone:
-            identity = MemberId(job=job.uid, epoch=run.epoch, rank=rank)
-            job.strays.append(
-                TerminatingMember(member.node, member.gpus, identity, job.next_serial())
-            )
-    fleet.touch(job)
+            job.terminate(member, run.epoch, rank)
+    enter(fleet, job, Stopped(job.state, job.plan))
+
+
+def abandon_start(fleet: Fleet, job: Job, run: Run) -> None:
+    """End a run that has not computed, and put the job back in the queue with the same plan."""
+    end_run(fleet, job, run)
+    assert job.plan
+    enter(fleet, job, Queued(job.plan))
 
 
 def follow(fleet: Fleet, job: Job, run: Run | None, intent: Intent, paused: Instant) -> None:
-    """Go on with an intent now that the job has no run: hold it, end it or bring it back."""
-    order, job.order = job.order, None
-    if order and order.action in ("cancel", "suspend"):
-        intent = order
-    origin = facts.of_node(fleet, fleet.nodes[run.node_for(intent)]) if run else None
-    way = StartPlan(intent, fleet.now, origin, paused, former=tuple(run.nodes) if run else ())
+    """Go on with an intent now that the job has no run: end it, suspend it or queue it."""
+    asked, job.manual_intent = job.manual_intent, None
+    if asked and asked.action in ("cancel", "suspend"):
+        intent = asked
+    origin = rule_context.of_node(fleet, fleet.nodes[run.node_for(intent)]) if run else None
+    plan = StartPlan(intent, fleet.now, origin, paused, former=tuple(run.nodes) if run else ())
     if intent.action == "cancel":
         end(fleet, job, JobState.CANCELLED, "by hand")
     elif intent.action == "suspend":
-        job.parked = way
-        _suspend(fleet, job, intent)
+        _suspend(fleet, job, plan)
     else:
-        job.comeback = way
-        fleet.set_state(job, JobState.RESTORING, "looking for a node")
+        enqueue(fleet, job, plan)
 
 
-def end(fleet: Fleet, job: Job, state: JobState, reason: str) -> None:
-    job.order, job.comeback, job.parked, job.berth = None, None, None, []
-    allocations.leave(fleet, job.last_node)
+def end(fleet: Fleet, job: Job, state: JobState, reason: str, code: str | None = None) -> None:
+    job.manual_intent, job.reservation = None, []
+    allocations.vacate(fleet, job.last_node)
     if job.state is JobState.RUNNING:
         preemption.job_ended_on(fleet, job.last_node)
-    fleet.set_state(job, state, reason)
-    fleet.say(job, "ended", f"{state}: {reason}")
-    if state is JobState.CANCELLED:
-        outcomes.answer(fleet, job, True, "cancelled", lambda w: w.want == "cancel" or w.condition)
-    # A job that has finished needs no rescue, but it is too late to checkpoint or move it by hand.
-    fine = state is JobState.SUCCEEDED
-    outcomes.answer(fleet, job, fine, f"{state}: {reason}", lambda w: w.condition)
-    outcomes.answer(fleet, job, False, f"{state}: {reason}", lambda w: w.want != "verify")
+    enter(fleet, job, Ended(state), reason)
+    fleet.record(job, "ended", f"{state}: {reason}", code=code)
+    outcomes.ended(fleet, job)
 
 
-def _suspend(fleet: Fleet, job: Job, intent: Intent) -> None:
-    job.comeback, job.berth = None, []
-    by = f"rule {intent.rule}" if intent.rule else "hand"
-    kept = job.good_checkpoints
+def _suspend(fleet: Fleet, job: Job, plan: StartPlan) -> None:
+    by = f"rule {plan.intent.rule}" if plan.intent.rule else "hand"
+    kept, job.reservation = job.good_checkpoints, []
     reason = f"suspended by {by}, " + (f"at checkpoint {kept[0].number}" if kept else "unsaved")
-    fleet.set_state(job, JobState.SUSPENDED, reason)
-    fleet.say(job, "suspended", reason, intent=intent)
-    outcomes.answer(fleet, job, True, reason, lambda w: w.want == "suspend" or w.condition)
-    outcomes.answer(fleet, job, False, reason, lambda w: w.want != "verify")
+    enter(fleet, job, Suspended(plan), reason)
+    fleet.record(job, "suspended", reason, intent=plan.intent)
+    outcomes.suspended(fleet, job)
+
+
+def _changed(fleet: Fleet, job: Job, before: JobState, reason: str | None) -> None:
+    if job.state is not before:
+        job.since = fleet.now
+    if reason is not None:
+        job.reason = reason
+    fleet.update(job)

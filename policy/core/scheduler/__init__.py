@@ -1,1 +1,1 @@
-"""Chooses the nodes that a job runs on, and the checkpoint that it starts from."""
+"""Chooses the nodes and the checkpoint for a job's next run."""

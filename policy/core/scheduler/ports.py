@@ -1,27 +1,29 @@
-"""Ports and addresses, which two jobs can no more share than a card."""
+"""Keeps two jobs from having one port or one address."""
 
 from decamp.events.model import JobSpec
 from decamp.events.reports import Failure, FailureKind
-from decamp.policy.core.state import Assignment, Job, Node, Run, Step
 from decamp.policy.core.state.fleet import Fleet, Refused
 from decamp.policy.core.state.index import hosts, machine, node_port
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Assignment
 
 
 def refuse_port(fleet: Fleet, job: Job, node: Node, taken: list[Assignment]) -> Failure | None:
-    """A job may reserve the port that it is leaving, but not one that an old copy still holds."""
+    """Refuse a port that is taken. A job may reserve the one it leaves, but not an old copy's."""
     if (port := node_port(job.spec)) is None:
         return None
     names = fleet.index.machines[machine(node.info)]
     for other in (job, *(each for name in names for each in fleet.jobs_at(fleet.nodes[name]))):
-        seats = [*taken, *job.strays] if other is job else other.seats
-        if node_port(other.spec) == port and any(seat.node in names for seat in seats):
+        places = [*taken, *job.terminating] if other is job else other.assignments
+        if node_port(other.spec) == port and any(place.node in names for place in places):
             message = f"port {port} is taken there, by {other.name}"
             return Failure(code="port_busy", message=message, kind=FailureKind.TRANSIENT)
     return None
 
 
 def check_addresses(fleet: Fleet, spec: JobSpec) -> None:
-    """Before a job is submitted or resumed."""
+    """Refuse to submit or resume a job whose address another has."""
     for address, other in _users(fleet, spec):
         if not other.state.ended:
             raise Refused(
@@ -32,22 +34,9 @@ def check_addresses(fleet: Fleet, spec: JobSpec) -> None:
 
 def address_in_use(fleet: Fleet, job: Job) -> str | None:
     for address, other in _users(fleet, job.spec):
-        if other is not job and other.seats:
+        if other is not job and other.assignments:
             return f"its address {address} is still in use by {other.name}"
     return None
-
-
-def peers(fleet: Fleet, job: Job, run: Run) -> tuple[str, ...]:
-    """Where each member is reached, by rank."""
-    return hosts(job.spec) or tuple(fleet.nodes[name].info.address or name for name in run.nodes)
-
-
-def endpoint(fleet: Fleet, job: Job) -> str | None:
-    run, port = job.run, job.spec.server and job.spec.server.port
-    if not (run and port) or run.started is None or run.step is Step.STOPPING:
-        return None
-    host = peers(fleet, job, run)[0]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _users(fleet: Fleet, spec: JobSpec) -> list[tuple[str, Job]]:

@@ -1,4 +1,4 @@
-"""What a job asks of placement, and the answer that it gets."""
+"""The input and the output of a search for nodes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from decamp.events.api import Reason
 from decamp.events.model import Image
 from decamp.events.reports import Failure, FailureKind
-from decamp.policy.core.state import Assignment, FailedStart, Intent, Job
+from decamp.policy.core.state.intent import FailedStart, Intent
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.run import Assignment
 from decamp.rules import NodeFacts
 
 NAMED_UP_TO = 48
@@ -25,15 +27,15 @@ class PlacementRequest:
     origin: NodeFacts | None = None
     to: str | None = None
     """The only node for its first member."""
-    shun: Sequence[str] = ()
+    excluded: Sequence[str] = ()
     former: Sequence[str] = ()
     """Where each member was."""
-    first: Sequence[str] = ()
+    preferred: Sequence[str] = ()
     """The node to try first for each member."""
     attempts: Sequence[FailedStart] = ()
-    hurried: bool = False
-    """Something waits on the search, and no seat is better than one that takes long to find."""
-    patient: bool = False
+    bounded: bool = False
+    """Something waits on the search, and finding no node is better than searching long."""
+    ignore_usage: bool = False
     """Ask where it could run if other jobs were not there."""
 
     @property
@@ -44,18 +46,18 @@ class PlacementRequest:
 
 @dataclass(slots=True)
 class PlacementResult:
-    seats: list[Assignment] = field(default_factory=list)
+    assignments: list[Assignment] = field(default_factory=list)
     refusals: dict[str, Failure] = field(default_factory=dict)
     unasked: int = 0
     """Nodes of a large fleet that were full or closed."""
     shortfall: str = ""
-    """How far a gang got."""
+    """For a gang, how many of its members found a node."""
 
     @property
     def hopeful(self) -> bool:
         """Whether waiting may be all that it takes."""
-        passing = any(each.kind is FailureKind.TRANSIENT for each in self.refusals.values())
-        return passing or self.unasked > 0
+        transient = any(each.kind is FailureKind.TRANSIENT for each in self.refusals.values())
+        return transient or self.unasked > 0
 
     @property
     def reasons(self) -> list[Reason]:

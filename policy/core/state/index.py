@@ -7,34 +7,35 @@ from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
 from decamp.events.model import Gpu, JobSpec, NodeInfo
-from decamp.policy.core.state import Job
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.store_task import DrillTask
 
 
 class _Footprint(NamedTuple):
-    cards: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
     nodes: tuple[str, ...] = ()
     ports: tuple[str, ...] = ()
     """The nodes on which it holds its port."""
 
 
 def machine(info: NodeInfo) -> str:
-    """Executors that share a kernel and an address share its ports."""
+    """Identify a node's machine. Executors that share a kernel and an address share its ports."""
     return f"{info.boot_id} {info.address}"
 
 
-def lane(info: NodeInfo) -> str:
-    """What the node's saves compete for."""
+def bandwidth_group(info: NodeInfo) -> str:
+    """Name what the node's saves compete for: the store's bandwidth, or the node's own."""
     return f"store {info.host.store}" if info.store_bandwidth else f"node {info.name}"
 
 
 def offered(info: NodeInfo) -> tuple[Gpu, ...]:
     """The cards that jobs may be given."""
-    gpus, cards = info.host.gpus, info.offered_gpus
-    return gpus if cards is None else tuple(gpu for gpu in gpus if gpu.uuid in cards)
+    gpus, uuids = info.host.gpus, info.offered_gpus
+    return gpus if uuids is None else tuple(gpu for gpu in gpus if gpu.uuid in uuids)
 
 
 def node_port(spec: JobSpec) -> int | None:
-    """A job with addresses of its own takes no port of its node's."""
+    """The port that a job takes on its node. One with addresses of its own takes none."""
     return spec.server.port if spec.server and not spec.addresses else None
 
 
@@ -48,7 +49,7 @@ class Index:
         """The UID of the newest job of each name."""
         self.holder: dict[str, str] = {}
         """The job that each reserved card is promised to."""
-        self.free_cards: dict[str, int] = {}
+        self.free_gpus: dict[str, int] = {}
         """How many of each node's cards are promised to no job."""
         self.jobs_at: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that are on a node, bound for it, or on their way from it."""
@@ -62,7 +63,7 @@ class Index:
         """The nodes in touch with us that reach each store."""
         self.open: OrderedDict[str, None] = OrderedDict()
         """The nodes that take jobs."""
-        self.roomy: OrderedDict[str, None] = OrderedDict()
+        self.with_room: OrderedDict[str, None] = OrderedDict()
         """Those of them that may have a free card."""
         self.machines: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self.allocations: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -74,29 +75,29 @@ class Index:
         self.drilling: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that have a drill under way on each node."""
         self._drills: dict[str, list[str]] = {}
-        self._donors: dict[str, str] = {}
+        self._sources: dict[str, str] = {}
         self._footprints: dict[str, _Footprint] = {}
 
     def update(self, job: Job) -> tuple[list[str], list[str]]:
         """Follow a change to a job. Returns the cards it has let go, and where it freed a port."""
-        uid, run, comeback = job.uid, job.run, job.comeback
-        intent = run and (run.checking or run.intent or (comeback and comeback.intent))
+        uid, run, plan = job.uid, job.run, job.plan
+        intent = run and (run.checking or run.intent or (plan and plan.intent))
         (self.placed.add if run else self.placed.discard)(uid)
         (self.moving.add if intent and intent.voluntary else self.moving.discard)(uid)
         self._follow_drills(job)
 
-        seats = job.seats
+        places = job.assignments
         for address in hosts(job.spec):
             self.addresses[address][uid] = None
-            if job.state.ended and not seats:
+            if job.state.ended and not places:
                 _remove(self.addresses, address, uid)
-        origin = list(comeback.left) if comeback else []
-        cards = tuple([card for seat in seats for card in seat.gpus])
-        nodes = tuple([seat.node for seat in seats] + origin)
-        ports = nodes[: len(seats)] if node_port(job.spec) else ()
-        if self._footprints.get(uid) == (cards, nodes, ports):
+        origin = list(plan.left) if plan else []
+        gpus = tuple([gpu for place in places for gpu in place.gpus])
+        nodes = tuple([place.node for place in places] + origin)
+        ports = nodes[: len(places)] if node_port(job.spec) else ()
+        if self._footprints.get(uid) == (gpus, nodes, ports):
             return [], []
-        now, was = _Footprint(cards, nodes, ports), self._footprints.pop(uid, _Footprint())
+        now, was = _Footprint(gpus, nodes, ports), self._footprints.pop(uid, _Footprint())
         if nodes:
             self._footprints[uid] = now
         for node in was.nodes:
@@ -104,25 +105,25 @@ class Index:
                 _remove(self.jobs_at, node, uid)
         for node in now.nodes:
             self.jobs_at[node][uid] = None
-        for card in now.cards:
-            if card not in self.holder:
-                self._count(card, -1)
-            self.holder[card] = uid
-        freed = [card for card in dict.fromkeys(was.cards) if card not in now.cards]
-        for card in freed:
-            if self.holder.get(card) == uid:
-                del self.holder[card]
-                self._count(card, +1)
+        for gpu in now.gpus:
+            if gpu not in self.holder:
+                self._count(gpu, -1)
+            self.holder[gpu] = uid
+        freed = [gpu for gpu in dict.fromkeys(was.gpus) if gpu not in now.gpus]
+        for gpu in freed:
+            if self.holder.get(gpu) == uid:
+                del self.holder[gpu]
+                self._count(gpu, +1)
         return freed, [node for node in was.ports if node not in ports]
 
-    def follow_seed(self, job: Job) -> str | None:
-        """Returns the job whose checkpoint this one no longer needs."""
-        if job.seed:
-            self._donors[job.uid] = job.seed.job
-            self.replicas[job.seed.job][job.uid] = None
-        elif donor := self._donors.pop(job.uid, None):
-            _remove(self.replicas, donor, job.uid)
-            return donor
+    def follow_warm_source(self, job: Job) -> str | None:
+        """Follow a change to a replica, and return the job whose checkpoint it no longer needs."""
+        if job.warm_source:
+            self._sources[job.uid] = job.warm_source.job
+            self.replicas[job.warm_source.job][job.uid] = None
+        elif source_job := self._sources.pop(job.uid, None):
+            _remove(self.replicas, source_job, job.uid)
+            return source_job
         return None
 
     def add_node(self, info: NodeInfo) -> None:
@@ -133,9 +134,7 @@ class Index:
         self.machines[machine(info)][info.name] = None
         for gpu in offered(info):
             self.sharing[gpu.uuid][info.name] = None
-        self.free_cards[info.name] = len(
-            {gpu.uuid for gpu in offered(info)}.difference(self.holder)
-        )
+        self.free_gpus[info.name] = len({gpu.uuid for gpu in offered(info)}.difference(self.holder))
 
     def remove_node(self, info: NodeInfo) -> None:
         if info.instance_id and self.instances.get(info.instance_id) == info.name:
@@ -146,23 +145,22 @@ class Index:
         _remove(self.allocations, info.allocation or "", info.name)
         _remove(self.machines, machine(info), info.name)
         self.close(info.name)
-        self.free_cards.pop(info.name, None)
+        self.free_gpus.pop(info.name, None)
 
     def close(self, name: str) -> None:
         self.open.pop(name, None)
-        self.roomy.pop(name, None)
+        self.with_room.pop(name, None)
 
     def _follow_drills(self, job: Job) -> None:
         for node in self._drills.pop(job.uid, ()):
             _remove(self.drilling, node, job.uid)
-        for chore in job.chores.values():
-            if chore.kind == "drill" and chore.node:
-                self.drilling[chore.node][job.uid] = None
-                self._drills.setdefault(job.uid, []).append(chore.node)
+        for task in job.tasks(DrillTask):
+            self.drilling[task.node][job.uid] = None
+            self._drills.setdefault(job.uid, []).append(task.node)
 
-    def _count(self, card: str, change: int) -> None:
-        for name in self.sharing.get(card, ()):
-            self.free_cards[name] += change
+    def _count(self, gpu: str, change: int) -> None:
+        for name in self.sharing.get(gpu, ()):
+            self.free_gpus[name] += change
 
 
 def _remove(groups: dict[str, dict[str, None]], group: str, member: str) -> None:

@@ -1,11 +1,12 @@
-"""What must be true of the state after every turn. Tests and the simulator ask."""
+"""What must be true of the state after every turn. The tests and the simulator check it."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from decamp.events.model import JobState
-from decamp.policy.core.state import Job, Step
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job, Stopped
+from decamp.policy.core.state.run import Releasing, Saving
 
 _AT_REST = (JobState.SUSPENDED, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
 
@@ -14,13 +15,13 @@ def violations(fleet: Fleet) -> Iterator[str]:
     holders: dict[str, str] = {}
     waiters: Counter[str] = Counter()
     for job in fleet.jobs.values():
-        for card in (card for seat in job.seats for card in seat.gpus):
-            if holders.setdefault(card, job.uid) != job.uid:
-                yield f"{card} is promised to both {fleet.jobs[holders[card]].name} and {job.name}"
+        for gpu in (gpu for place in job.assignments for gpu in place.gpus):
+            if holders.setdefault(gpu, job.uid) != job.uid:
+                yield f"{gpu} is promised to both {fleet.jobs[holders[gpu]].name} and {job.name}"
         waiters.update(waiter.ticket for waiter in job.waiters)
         yield from (f"{job.name} {fault}" for fault in _faults(fleet, job))
-    for card in sorted(holders.keys() ^ fleet.index.holder.keys()):
-        yield f"{card} is {'held but not reserved' if card in holders else 'reserved for nobody'}"
+    for gpu in sorted(holders.keys() ^ fleet.index.holder.keys()):
+        yield f"{gpu} is {'held but not reserved' if gpu in holders else 'reserved for nobody'}"
     for name, ticket in fleet.state.tickets.items():
         if waiters[name] != ticket.open - len(ticket.results):
             yield f"ticket {name} waits on jobs that will never answer"
@@ -28,23 +29,25 @@ def violations(fleet: Fleet) -> Iterator[str]:
 
 def _faults(fleet: Fleet, job: Job) -> Iterator[str]:
     run = job.run
+    if isinstance(job.phase, Stopped):
+        yield "has stopped, and nothing follows"
     if job.state in _AT_REST:
-        if run or job.comeback or job.berth:
-            yield f"is {job.state}, yet has or awaits a node"
+        if job.reservation:
+            yield f"is {job.state}, yet has a reservation"
         if any(waiter.want != "verify" for waiter in job.waiters):
             yield f"is {job.state}, yet someone waits on it"
-    elif run is None and job.uid not in fleet.queued:
+    elif run is None and job.uid not in fleet.queue:
         yield f"is {job.state}, with no run and no place in the queue"
-    if job.berth and run and not (run.step in (Step.SAVING, Step.RELEASING) or run.checking):
+    if job.reservation and run and not (isinstance(run.phase, Saving | Releasing) or run.checking):
         yield "keeps a reservation that no move needs"
     for name in run.present if run else ():
         if fleet.nodes[name].lost_at is not None:
             yield f"has a run on {name}, which is lost"
-    for seats in (run.members if run else [], job.berth):
-        if seats and len({seat.node for seat in seats}) != job.spec.members:
+    for places in (run.members if run else [], job.reservation):
+        if places and len({place.node for place in places}) != job.spec.members:
             yield "lacks a node of its own for each member"
     for checkpoint in job.checkpoints:
         if len(checkpoint.images) != job.spec.members:
             yield f"lacks an image of each member in checkpoint {checkpoint.number}"
-    if job.safe and run and run.started is not None and not job.checkpoints:
+    if job.saved_progress and run and run.started is not None and not job.checkpoints:
         yield "counts work as saved, yet has no checkpoint"

@@ -1,119 +1,109 @@
-"""A job, and what it keeps between its runs."""
+"""A job, its phases, and what it keeps from one run to the next."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
+from decamp.events.api import WaitCode
 from decamp.events.model import JobSpec, JobState, Lease, MemberId, Method
-from decamp.events.reports import Failure
 from decamp.events.values import Instant
+from decamp.policy.core.state.checkpoint import Checkpoint, Proof, WarmSource
+from decamp.policy.core.state.intent import Intent, StartPlan, Verb
 from decamp.policy.core.state.run import (
     Assignment,
-    Checkpoint,
     DiscoveredMember,
-    Intent,
+    Preparing,
     Run,
-    Step,
+    Running,
+    Stopping,
     TerminatingMember,
-    Verb,
 )
-from decamp.rules import NodeFacts
+from decamp.policy.core.state.store_task import ListTask, StoreTask
+
+_Task = TypeVar("_Task")
 
 
 @dataclass(slots=True)
-class WarmSource:
-    """Another job's checkpoint, from which a replica starts."""
+class Queued:
+    """The job needs nodes."""
 
-    job: str
-    name: str
-    number: int
-    fault: str = ""
-    """Why it was passed over."""
-
-    def __str__(self) -> str:
-        return f"checkpoint {self.number} of {self.name}"
-
-
-@dataclass(slots=True)
-class FailedStart:
-    """A start that failed, and bars the same checkpoint from the same node for a while."""
-
-    checkpoint: int | None
-    node: str
-    failure: Failure
-    until: Instant
-    count: int
-
-
-@dataclass(slots=True)
-class StartPlan:
-    """A job's way to its next run."""
-
-    intent: Intent
-    since: Instant
-    origin: NodeFacts | None = None
-    paused: Instant | None = None
-    """When it last made progress."""
-    not_before: Instant = 0.0
-    may_start_cold: bool = False
-    accept_files: bool = False
-    attempts: list[FailedStart] = field(default_factory=list)
-    reached: Instant = 0.0
-    """When a node that reaches its store came in touch, after a time with none."""
-    former: tuple[str, ...] = ()
-    """Where each member last ran."""
-    checkpoint: int | None = None
-    """The only one to try, as chosen by hand."""
+    plan: StartPlan
+    waits_for: WaitCode | None = None
+    """What kept it in the queue when the scheduler last looked."""
+    name: Literal["queued"] = "queued"
+    run = None
 
     @property
-    def left(self) -> tuple[str, ...]:
-        """The nodes that it was taken off."""
-        return self.intent.at or ((self.origin.name,) if self.origin else ())
-
-    def leaves(self, node: str) -> bool:
-        return node in self.left
+    def state(self) -> JobState:
+        if self.plan.first:
+            return JobState.PENDING
+        return JobState.WAITING if self.waits_for else JobState.RESTORING
 
 
 @dataclass(slots=True)
-class StoreTask:
-    """An errand to the store that is still owed."""
+class Placed:
+    """The job has a run."""
 
-    kind: Literal["find", "verify", "drill", "prune", "note", "recall"]
-    store: str
-    numbers: tuple[int, ...]
-    """The checkpoints to find, to verify or to keep. For a recall, those already on record."""
-    node: str | None = None
-    """Set if not just any node that reaches the store will do."""
-    cause: str = "manual"
-    rank: int | None = None
-    """Set if a drill is of one member's image only."""
-    since: Instant = 0.0
-    timeout: float | None = None
-    leases: tuple[str, ...] = ()
-    """Those that a prune deletes."""
-    drafts: tuple[int, ...] = ()
-    """For a recall, the saves that were under way. A gang's may be whole and not of one instant."""
+    run: Run
+    plan: StartPlan | None = None
+    """Kept until the run computes, since a start that fails goes back to the queue."""
+    name: Literal["placed"] = "placed"
 
     @property
-    def awaited(self) -> bool:
-        return self.kind in ("verify", "drill")
+    def state(self) -> JobState:
+        phase, intent = self.run.phase, self.run.intent
+        if intent and not isinstance(phase, Stopping):
+            return JobState.CHECKPOINTING
+        if self.plan and (intent is None or intent.fence):
+            return JobState.PENDING if self.plan.first else JobState.RESTORING
+        return JobState.RUNNING
 
 
 @dataclass(slots=True)
-class Proof:
-    """What drills and restores have shown of a job's checkpoints."""
+class Stopped:
+    """The run has just ended. What follows is decided in the same turn, so this is never stored."""
 
-    state: Literal["untested", "restored", "failed"] = "untested"
-    reason: str = ""
-    elsewhere: bool = False
-    """One has restored on a node other than the one that made it."""
-    failed_on: dict[str, Failure] = field(default_factory=dict)
-    """The nodes where the last try failed for a lasting reason."""
-    tries: int = 0
-    retry_at: Instant = 0.0
-    turn: Instant | None = None
-    """When its first save, or its next drill, may use the store."""
+    state: JobState
+    plan: StartPlan | None
+    name: Literal["stopped"] = "stopped"
+    run = None
+
+
+@dataclass(slots=True)
+class Suspended:
+    """The job rests in the store until someone resumes it."""
+
+    resume_plan: StartPlan | None = None
+    name: Literal["suspended"] = "suspended"
+    run = plan = None
+    state = JobState.SUSPENDED
+
+
+@dataclass(slots=True)
+class Discovered:
+    """The job was found with no record of its run, and may be running on nodes not yet heard."""
+
+    members: dict[int, DiscoveredMember] = field(default_factory=dict)
+    """Those that have turned up, by rank."""
+    name: Literal["discovered"] = "discovered"
+    run = plan = None
+    state = JobState.SUSPENDED
+
+
+@dataclass(slots=True)
+class Ended:
+    """The job has succeeded, failed or been cancelled."""
+
+    state: JobState
+    dismissed: bool = False
+    """It has failed, and was then cancelled."""
+    name: Literal["ended"] = "ended"
+    run = plan = None
+
+
+JobPhase = Queued | Placed | Stopped | Suspended | Discovered | Ended
 
 
 @dataclass(slots=True)
@@ -135,14 +125,18 @@ class LeaseRecord:
 
 @dataclass(slots=True)
 class Waiter:
-    """Someone who waits to hear what becomes of a job's run."""
+    """Someone who waits to hear what becomes of a job."""
 
     ticket: str
     epoch: int
+    """A run answers this waiter by starting only if its epoch is higher."""
     want: Verb | Literal["start", "verify"] | None
     """None until the rules have been asked."""
     condition: str | None = None
-    errand: int | None = None
+    """The key of the condition, if it waits because of a notice."""
+    kind: str | None = None
+    """The kind of that notice."""
+    drill: int | None = None
     """The serial of the drill whose result it waits for."""
     too_early: int | None = None
     """The save that was under way when it asked for a checkpoint, and so cannot serve it."""
@@ -152,65 +146,66 @@ class Waiter:
 class Job:
     uid: str
     spec: Annotated[JobSpec, Field(exclude=True)]
-    """Journalled once, as a record of its own."""
+    """It is journalled once, as a record of its own."""
     submitted: Instant
     since: Instant
-    state: JobState = JobState.PENDING
+    """When its `state` last changed."""
+    phase: Annotated[JobPhase, Field(discriminator="name")]
+    """Only `runs.transitions` assigns it."""
     reason: str = ""
+    """A sentence for people to read about its state."""
+    allocated: bool = False
+    """An outside scheduler places it, so it runs only on the nodes allocated to its name."""
+    manual_intent: Intent | None = None
+    """A request that has not been carried out yet."""
+    waiters: list[Waiter] = field(default_factory=list)
+
+    # Its runs.
     epoch: int = 0
+    highest_epoch: int = 0
+    """Of a copy that was found, or of a start that was tried before an older run was adopted."""
     serial: int = 0
-    run: Run | None = None
-    berth: list[Assignment] = field(default_factory=list)
-    """Reserved for the next run while this one is saved."""
-    strays: list[TerminatingMember] = field(default_factory=list)
-    comeback: StartPlan | None = None
-    parked: StartPlan | None = None
-    """Its way back from a suspension, not taken until it is resumed."""
-    order: Intent | None = None
-    """A manual command not yet carried out."""
+    """It numbers the job's commands and checkpoints."""
+    reservation: list[Assignment] = field(default_factory=list)
+    """Held for the next run while this one is saved."""
+    terminating: list[TerminatingMember] = field(default_factory=list)
+    leases: list[LeaseRecord] = field(default_factory=list)
+    start_blocked_until: Instant = 0.0
+    """Records of it were lost, so it is started nowhere until every node has had time to report."""
+    warm_source: WarmSource | None = None
+    restarts: int = 0
+    moved_for_upgrade: Instant | None = None
+    last_node: str | None = None
+    exit_code: int | None = None
+
+    # Its progress, in seconds of running.
+    progress: float = 0.0
+    """Up to the start of the run's phase."""
+    saved_progress: float = 0.0
+    start_progress: float = 0.0
+    """What its latest run started from."""
+
+    # Its saves and checkpoints.
     checkpoints: list[Checkpoint] = field(default_factory=list)
     """Oldest first."""
-    doubt: Checkpoint | None = None
+    unconfirmed_checkpoint: Checkpoint | None = None
     """A save that was never answered, and may have finished."""
-    litter: str | None = None
-    """A store that a save which was given up may still be writing to."""
     restored: int | None = None
-    """The checkpoint that last came back to life."""
-    noted: str | None = None
-    """The store that holds its spec."""
-    hush_until: Instant = 0.0
-    """Records of it were lost. It is started nowhere until every node has had time to speak."""
-    unvouched: bool = False
-    """It was found in a store, and may still be running somewhere that has not been heard from."""
-    chores: dict[int, StoreTask] = field(default_factory=dict)
-    waiters: list[Waiter] = field(default_factory=list)
-    progress: float = 0.0
-    """Seconds of running, up to the start of the run's present step."""
-    safe: float = 0.0
-    """How much of that is saved."""
+    """The checkpoint that was last restored."""
+    proof: Proof = field(default_factory=Proof)
+    save_deadline: Instant | None = None
     save_seconds: dict[Method, float] = field(default_factory=dict)
     failed_saves: int = 0
     retry_at: Instant = 0.0
-    restarts: int = 0
-    fled_upgrade: Instant | None = None
-    last_node: str | None = None
-    exit_code: int | None = None
-    allocated: bool = False
-    """An outside scheduler places it: it runs only on the nodes allocated to its name."""
-    found: dict[int, DiscoveredMember] = field(default_factory=dict)
-    """By rank: the members of a gang that have turned up since its records were lost."""
-    seed: WarmSource | None = None
-    began_with: float = 0.0
-    """The progress that its latest run started from."""
-    racing: Instant | None = None
-    """The deadline by which it is to be saved."""
-    proof: Proof = field(default_factory=Proof)
-    dismissed: bool = False
-    """It has failed, and was then cancelled."""
-    leases: list[LeaseRecord] = field(default_factory=list)
-    highest_epoch: int = 0
-    """Of a copy that was found, or of a start that was tried before an older run was adopted."""
-    borrowed: bool = False
+
+    # Its part of the store.
+    store_tasks: dict[int, StoreTask] = field(default_factory=dict)
+    """By serial."""
+    gc_pending: str | None = None
+    """A store to prune once an abandoned save can no longer be writing to it."""
+    spec_backup: str | None = None
+    """The store that holds its spec."""
+    foreign: bool = False
     """It was found in a store and may be another fleet's, so nothing of it is changed there."""
 
     @property
@@ -218,15 +213,38 @@ class Job:
         return self.spec.name
 
     @property
-    def live(self) -> Run | None:
-        """Its run, if that may be computing."""
-        return self.run if self.run and self.run.step is not Step.PREPARING else None
+    def state(self) -> JobState:
+        """Its phase, as users see it."""
+        return self.phase.state
 
     @property
-    def seats(self) -> list[Assignment]:
-        """Every place that it holds."""
-        members = self.run.members if self.run else self.found.values()
-        return [*members, *self.berth, *self.strays]
+    def run(self) -> Run | None:
+        return self.phase.run
+
+    @property
+    def plan(self) -> StartPlan | None:
+        """The plan for its next run, until that run computes."""
+        return self.phase.plan
+
+    @property
+    def live(self) -> Run | None:
+        """Its run, if that may be computing."""
+        run = self.phase.run
+        return run if run and not isinstance(run.phase, Preparing) else None
+
+    @property
+    def discovered(self) -> Mapping[int, DiscoveredMember]:
+        return self.phase.members if isinstance(self.phase, Discovered) else {}
+
+    @property
+    def dismissed(self) -> bool:
+        return isinstance(self.phase, Ended) and self.phase.dismissed
+
+    @property
+    def assignments(self) -> list[Assignment]:
+        """Every node and GPU that it holds."""
+        members = run.members if (run := self.phase.run) else self.discovered.values()
+        return [*members, *self.reservation, *self.terminating]
 
     @property
     def last_epoch(self) -> int:
@@ -237,8 +255,19 @@ class Job:
         return self.spec.members > 1
 
     @property
-    def cards(self) -> int:
+    def total_gpus(self) -> int:
         return self.spec.gpus * self.spec.members
+
+    @property
+    def size(self) -> int:
+        """The bytes that a save of its run would hold."""
+        if (run := self.phase.run) is None:
+            return 0
+        measured = sum(member.size for member in run.members)
+        last = self.checkpoints[-1].size if self.checkpoints else 0
+        # Heartbeats count only what the job wrote. An image holds all of a directory or a layer.
+        whole = self.spec.directories or self.spec.bundle
+        return max(measured, last) if whole else measured or last
 
     @property
     def good_checkpoints(self) -> list[Checkpoint]:
@@ -247,16 +276,40 @@ class Job:
         return sorted(good, key=lambda each: each.passed_over)
 
     @property
-    def recalling(self) -> bool:
-        """The store may hold checkpoints of it that our records lack."""
-        return any(chore.kind == "recall" for chore in self.chores.values())
+    def is_listing(self) -> bool:
+        """Whether the store may hold checkpoints of it that the journal lacks."""
+        return bool(self.tasks(ListTask))
+
+    def checkpoint(self, number: int | None) -> Checkpoint | None:
+        return next((each for each in self.checkpoints if each.number == number), None)
+
+    def tasks(self, kind: type[_Task]) -> list[_Task]:
+        return [task for task in self.store_tasks.values() if isinstance(task, kind)]
+
+    def add_task(self, task: StoreTask) -> int:
+        self.store_tasks[serial := self.next_serial()] = task
+        return serial
+
+    def drop_tasks(self, *kinds: type, store: str | None = None) -> None:
+        self.store_tasks = {
+            serial: task
+            for serial, task in self.store_tasks.items()
+            if not (isinstance(task, kinds) and store in (None, task.store))
+        }
+
+    def terminate(self, member: Assignment, epoch: int, rank: int) -> None:
+        """Have a member stopped. It keeps its GPUs until it is known to be gone."""
+        who = MemberId(job=self.uid, epoch=epoch, rank=rank)
+        self.terminating.append(
+            TerminatingMember(member.node, member.gpus, who, self.next_serial())
+        )
 
     def awaits(self, member: MemberId) -> bool:
-        """Whether this is a rank of a gang that is being gathered."""
-        return self.is_gang and self.unvouched and member.epoch == self.epoch
+        """Whether this is a rank of a gang whose other ranks are still being discovered."""
+        return self.is_gang and isinstance(self.phase, Discovered) and member.epoch == self.epoch
 
     def retry_now(self) -> None:
-        """Someone has asked again, so earlier failures no longer make it wait."""
+        """Stop backing off after earlier failures, because someone has asked again."""
         self.retry_at = 0.0
         if self.run and self.run.check:
             self.run.check.retry_at = 0.0
@@ -266,7 +319,11 @@ class Job:
         return self.serial
 
     def progress_at(self, now: Instant) -> float:
-        if self.run is None or self.run.step is not Step.RUNNING:
+        run = self.phase.run
+        if run is None or not isinstance(run.phase, Running):
             return self.progress
-        # The step may have begun under a leader whose clock was ahead of ours.
-        return self.progress + max(now - self.run.since, 0.0)
+        # The phase may have begun under a leader whose clock was ahead of ours.
+        return self.progress + max(now - run.since, 0.0)
+
+    def work_at_risk(self, now: Instant) -> float:
+        return self.progress_at(now) - self.saved_progress if self.live else 0.0

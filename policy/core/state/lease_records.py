@@ -3,8 +3,9 @@
 from typing import Literal
 
 from decamp.events.model import Lease, MemberId
-from decamp.policy.core.state import Job, LeaseRecord, Run
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job, LeaseRecord
+from decamp.policy.core.state.run import Run
 
 Closed = Literal["presumed", "ended"]
 
@@ -60,7 +61,7 @@ def is_current(job: Job, record: LeaseRecord) -> bool:
     who, run = record.lease.member, job.run
     if record.state != "granted" or who.epoch != (run.epoch if run else job.epoch):
         return False
-    member = run.members[who.rank] if run else job.found.get(who.rank)
+    member = run.members[who.rank] if run else job.discovered.get(who.rank)
     return member is not None and member.node == record.lease.node and not member.gone
 
 
@@ -77,7 +78,7 @@ def close(fleet: Fleet, job: Job, record: LeaseRecord, state: Closed) -> None:
     """Its holder will never run again."""
     if record.state != state:
         record.state = state
-        fleet.touch(job)
+        fleet.update(job)
     if surplus := _closed(job)[job.spec.members : -_CLOSED_KEPT * job.spec.members]:
         job.leases = [each for each in job.leases if each not in surplus]
 

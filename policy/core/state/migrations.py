@@ -4,12 +4,99 @@ from typing import Any
 
 Row = dict[str, Any]
 
+_JOB_KEYS = {
+    "berth": "reservation",
+    "strays": "terminating",
+    "order": "manual_intent",
+    "doubt": "unconfirmed_checkpoint",
+    "litter": "gc_pending",
+    "noted": "spec_backup",
+    "hush_until": "start_blocked_until",
+    "safe": "saved_progress",
+    "began_with": "start_progress",
+    "fled_upgrade": "moved_for_upgrade",
+    "seed": "warm_source",
+    "racing": "save_deadline",
+}
+_NODE_KEYS = {"hello_at": "registered_at", "former": "past_incarnations", "spent": "vacated"}
+_TASKS = {
+    "find": ("find", "checkpoints"),
+    "verify": ("verify", "checkpoints"),
+    "prune": ("prune", "keep"),
+    "recall": ("list", "known"),
+}
+
 
 def from_format_3(table: str, row: Any) -> Any:
+    if table == "nodes":
+        return _renamed(row, _NODE_KEYS)
     if table != "jobs":
         return row
-    if run := row["run"]:
-        del run["pool"]
-    for each in filter(None, (run, *row["found"].values())):
-        each["offline_checkpoint"] = each.pop("last_resort")
-    return row
+    job = _renamed(row, _JOB_KEYS)
+    job["phase"] = _job_phase(job)
+    job["manual_intent"] = _intent(job["manual_intent"])
+    job["store_tasks"] = {serial: _task(each) for serial, each in job.pop("chores").items()}
+    job["waiters"] = [_renamed(each, {"errand": "drill"}) for each in job["waiters"]]
+    for waiter in job["waiters"]:
+        waiter["kind"] = waiter["condition"] and waiter["condition"].split()[0]
+    return job
+
+
+def _job_phase(job: Row) -> Row:
+    state, run, found, unvouched = map(job.pop, ("state", "run", "found", "unvouched"))
+    plan, parked = (_plan(job.pop(key), state) for key in ("comeback", "parked"))
+    if run:
+        return {"name": "placed", "run": _run(run), "plan": plan}
+    if plan:
+        return {"name": "queued", "plan": plan, "waits_for": "node" if state == "waiting" else None}
+    if state != "suspended":
+        return {"name": "ended", "state": state}
+    if not unvouched:
+        return {"name": "suspended", "resume_plan": parked}
+    keys = {"last_resort": "offline_checkpoint"}
+    return {"name": "discovered", "members": {k: _renamed(it, keys) for k, it in found.items()}}
+
+
+def _run(row: Row) -> Row:
+    run = _renamed(row, {"last_resort": "offline_checkpoint", "rulings": "matches"})
+    step, draft, laps, pool = map(run.pop, ("step", "draft", "laps", "pool"))
+    stop = {"intent": _intent(run.pop("intent")), "checkpoint": draft}
+    save = stop | {"estimate": run.pop("estimate")}
+    data: dict[str, Row] = {
+        "activating": {"laps": laps},
+        "saving": save,
+        "releasing": {"save": save if draft else None},
+        "stopping": stop,
+    }
+    run["phase"] = {"name": step, **data.get(step, {})}
+    run["members"] = [each | {"pool": each["pool"] or pool} for each in run["members"]]
+    # `told` was the sentence last logged. Without it, each match is logged once more.
+    run["matches"] = {
+        key: {name: value for name, value in each.items() if name != "told"}
+        for key, each in run["matches"].items()
+    }
+    if loss := run["loss"]:
+        run["loss"] = _renamed(loss, {"story": "message"}) | {"during": _intent(loss["during"])}
+    return run
+
+
+def _plan(row: Row | None, state: str) -> Row | None:
+    return row and row | {"intent": _intent(row["intent"]), "first": state == "pending"}
+
+
+def _intent(row: Row | None) -> Row | None:
+    return row and _renamed(row, {"shun": "exclude_source"})
+
+
+def _task(row: Row) -> Row:
+    task = {"store": row["store"]}
+    if row["kind"] == "note":
+        return task | {"name": "put_spec"}
+    if row["kind"] == "drill":
+        return task | {"name": "drill", "checkpoint": row["numbers"][0], "node": row["node"]}
+    name, numbers = _TASKS[row["kind"]]
+    return task | {"name": name, numbers: row["numbers"]}
+
+
+def _renamed(row: Row, keys: dict[str, str]) -> Row:
+    return {keys.get(key, key): value for key, value in row.items()}

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from decamp.events.model import NodeInfo
 from decamp.events.values import Instant
 
+SPOT_NOTICE = 120.0
+
 
 @dataclass(slots=True)
 class Condition:
@@ -35,7 +37,7 @@ class Condition:
 
 @dataclass(slots=True)
 class Rate:
-    """Sums over recent saves."""
+    """The bytes and seconds of recent saves, summed."""
 
     size: float = 0.0
     seconds: float = 0.0
@@ -44,18 +46,18 @@ class Rate:
 @dataclass(slots=True)
 class Node:
     info: NodeInfo
-    hello_at: Instant
+    registered_at: Instant
     conditions: dict[str, Condition] = field(default_factory=dict)
     cordoned: bool = False
     lost_at: Instant | None = None
     lost_why: str = ""
     rate: Rate = field(default_factory=Rate)
-    former: list[str] = field(default_factory=list)
+    past_incarnations: list[str] = field(default_factory=list)
     """Its last few incarnations, whose messages may still be on their way."""
     crashes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The jobs that have lately failed here, with the cards that they held."""
-    spent: bool = False
-    """An allocation that its job has left."""
+    """The jobs that have lately failed here, with the GPUs that they held."""
+    vacated: bool = False
+    """It is an allocation, and its job has left it."""
 
     @property
     def name(self) -> str:
@@ -74,6 +76,25 @@ class Node:
         info = self.info
         chip = info.host.gpus[0].chip if info.host.gpus else "cpu"
         return info.pool or f"{info.capacity}/{chip}"
+
+    @property
+    def store(self) -> str:
+        return self.info.host.store
+
+    @property
+    def reclaimed(self) -> bool:
+        return any(each.kind == "spot.reclaim" for each in self.conditions.values())
+
+    @property
+    def notice_window(self) -> float | None:
+        """How much warning it gets before it is taken away."""
+        if self.info.notice is None and self.info.capacity == "spot":
+            return SPOT_NOTICE
+        return self.info.notice
+
+    def taken_at(self, condition: Condition) -> Instant:
+        """The deadline of a reclaim or a preemption. Some, such as a taint, come without one."""
+        return condition.deadline or condition.since + (self.notice_window or SPOT_NOTICE)
 
 
 @dataclass(slots=True)

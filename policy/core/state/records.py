@@ -1,7 +1,10 @@
-"""The state as a set of records, each small enough to journal whole whenever it changes.
+"""The journal's schema: the state as records, each small enough to write whole when it changes.
 
 A job takes three. Its spec and its checkpoints' images are bulky and seldom change, and a rescue
 should not wait for them to be written again.
+
+A record's keys are its class's field names. `tests/upgrades/surface.txt` lists them, and any
+change to a released format's needs a new `FORMAT` and a step in `migrations`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,17 +13,10 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from decamp.events.model import Image, JobSpec
-from decamp.policy.core.state import (
-    Job,
-    MoveBudget,
-    Node,
-    Pool,
-    Seen,
-    State,
-    Tally,
-    Ticket,
-    migrations,
-)
+from decamp.policy.core.state import migrations
+from decamp.policy.core.state.durable import MoveBudget, Seen, State, Stats, Ticket
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node, Pool
 
 FORMAT = 4
 OLDEST_FORMAT = 3
@@ -28,7 +24,7 @@ OLDEST_FORMAT = 3
 Table = Literal["specs", "images", "jobs", "nodes", "pools", "tickets", "seen", "brakes", "tally"]
 Key = tuple[Table, str]
 
-_CODECS: dict[Table, TypeAdapter[Any]] = {
+TABLES: dict[Table, TypeAdapter[Any]] = {
     "specs": TypeAdapter(JobSpec),
     "images": TypeAdapter(list[tuple[Image, ...]]),
     "jobs": TypeAdapter(Job),
@@ -37,14 +33,15 @@ _CODECS: dict[Table, TypeAdapter[Any]] = {
     "tickets": TypeAdapter(Ticket),
     "seen": TypeAdapter(Seen),
     "brakes": TypeAdapter(MoveBudget),
-    "tally": TypeAdapter(Tally),
+    "tally": TypeAdapter(Stats),
 }
-_SINGLE = ("brakes", "tally")
+_SINGLE = {"brakes": "budget", "tally": "stats"}
+"""The tables that have one record, and the field of `State` that each holds."""
 _SPEC_TO_COME = {"spec": JobSpec.model_construct(command=("-",))}  # type: ignore[call-arg]
 
 
 def keys(state: State) -> Iterator[Key]:
-    for table in _CODECS:
+    for table in TABLES:
         if table in _SINGLE:
             yield table, ""
         else:
@@ -57,7 +54,7 @@ def encode(state: State, key: Key) -> bytes:
     table, name = key
     value: object
     if table in _SINGLE:
-        value = getattr(state, table)
+        value = getattr(state, _SINGLE[table])
     elif table == "specs":
         value = state.jobs[name].spec if name in state.jobs else None
     elif table == "images":
@@ -65,7 +62,7 @@ def encode(state: State, key: Key) -> bytes:
         value = [each.images for each in kept] or None
     else:
         value = getattr(state, table).get(name)
-    return b"null" if value is None else _CODECS[table].serializer.to_json(value)
+    return b"null" if value is None else TABLES[table].serializer.to_json(value)
 
 
 def decode(table: Table, parsed: Any, format: int = FORMAT) -> Any:
@@ -78,12 +75,12 @@ def decode(table: Table, parsed: Any, format: int = FORMAT) -> Any:
     if format == 3:
         parsed = migrations.from_format_3(table, parsed)
     row = parsed | _SPEC_TO_COME if table == "jobs" else parsed
-    return _CODECS[table].validate_python(row, extra="forbid")
+    return TABLES[table].validate_python(row, extra="forbid")
 
 
 def assemble(records: Mapping[Key, Any]) -> State:
     """The state, from the last version of each record, decoded."""
-    tables: dict[Table, dict[str, Any]] = {table: {} for table in _CODECS}
+    tables: dict[Table, dict[str, Any]] = {table: {} for table in TABLES}
     for (table, name), value in records.items():
         if value is not None:
             tables[table][name] = value
@@ -97,8 +94,8 @@ def assemble(records: Mapping[Key, Any]) -> State:
         pools=tables["pools"],
         tickets=tables["tickets"],
         seen=dict(sorted(tables["seen"].items(), key=lambda row: row[1].at)),
-        brakes=tables["brakes"].get("") or MoveBudget(),
-        tally=tables["tally"].get("") or Tally(),
+        budget=tables["brakes"].get("") or MoveBudget(),
+        stats=tables["tally"].get("") or Stats(),
     )
 
 

@@ -1,57 +1,22 @@
-"""One start or restore of a job: where its members sit, and what it is doing."""
+"""A run: one start or restore of a job, with its members and its phases."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from decamp.events.model import Image, MemberId, Method, MethodChoice
-from decamp.events.reports import Failure, FailureKind, MemberReport, Phase, Usage
+from decamp.events.model import MemberId, Method
+from decamp.events.reports import Failure, MemberReport, Phase, Usage
 from decamp.events.values import Instant
+from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.intent import Intent
 from decamp.rules import EventFacts
-
-Verb = Literal["checkpoint", "migrate", "suspend", "recover", "restart", "cancel"]
-"""From the weakest to the strongest."""
-
-
-@dataclass(slots=True)
-class Intent:
-    """What is wanted of a job. Rules, timers and manual commands all come down to this."""
-
-    action: Verb
-    cause: str
-    """A kind of notice, `periodic` or `manual`."""
-    rule: str | None = None
-    event: EventFacts | None = None
-    method: MethodChoice = "auto"
-    deadline: Instant | None = None
-    """Set only when the save races it."""
-    to: str | None = None
-    voluntary: bool = False
-    """Brakes may hold it back."""
-    shun: bool = False
-    """The job must not come back to the node it leaves, although others may go there."""
-    fence: bool = False
-    """The run is given up without waiting to hear that it has stopped."""
-    at: tuple[str, ...] = ()
-    """The nodes that it is about. A gang's other members may stay where they are."""
-    force: bool = False
-    """The job is stopped without a check that its checkpoint restores."""
-
-    @property
-    def saves(self) -> bool:
-        return self.action in ("checkpoint", "migrate", "suspend")
-
-    @property
-    def leaves(self) -> bool:
-        return self.action != "checkpoint"
 
 
 @dataclass(slots=True)
 class Assignment:
-    """A place for one member."""
+    """A node, and the GPUs on it, for one member."""
 
     node: str
     gpus: tuple[str, ...]
@@ -62,7 +27,7 @@ class Member(Assignment):
     host_bytes: int = 0
     gpu_bytes: int = 0
     report: MemberReport | None = None
-    """Its answer to the run's present step, or the news that it is gone."""
+    """Its answer to the command of the run's phase, or the news that it is gone."""
     answer: MemberReport | None = None
     """In a gang, its answer to the save that is being settled."""
     pool: str = ""
@@ -99,81 +64,12 @@ class DiscoveredMember(Member):
 
 @dataclass(slots=True)
 class TerminatingMember(Assignment):
-    """A member of a run that was given up. It keeps its cards until it is known to be gone."""
+    """A member of a run that was given up. It keeps its GPUs until it is known to be gone."""
 
     id: MemberId
     serial: int
     until: Instant | None = None
     """On a node that was declared lost: when to stop listening for a sign of life."""
-
-
-class Step(StrEnum):
-    PREPARING = "preparing"
-    ACTIVATING = "activating"
-    RUNNING = "running"
-    SAVING = "saving"
-    RELEASING = "releasing"
-    STOPPING = "stopping"
-
-
-@dataclass(slots=True)
-class DrillResult:
-    """What came of a drill, or of a real restore, on one node."""
-
-    at: Instant
-    failure: Failure | None
-
-    @property
-    def conclusive(self) -> bool:
-        """A drill that could not be made shows nothing."""
-        return self.failure is None or self.failure.kind is not FailureKind.TRANSIENT
-
-
-@dataclass(slots=True)
-class Checkpoint:
-    number: int
-    at: Instant
-    node: str
-    store: str
-    method: Method
-    progress: float
-    """The seconds of running that it holds."""
-    images: Annotated[tuple[Image, ...], Field(exclude=True)] = ()
-    """One for each member, once it is committed. They are journalled apart from their job."""
-    pinned: bool = False
-    fault: str | None = None
-    """Why it is never to be restored."""
-    base: int | None = None
-    """The checkpoint whose chunks it may share, which is kept until this one is settled."""
-    drills: dict[str, DrillResult] = field(default_factory=dict)
-    """By node."""
-    passed_over: bool = False
-    """Its job has since gone on from an older checkpoint, or from the beginning."""
-    seconds: float | None = None
-    """How long its save took."""
-
-    @property
-    def size(self) -> int:
-        return sum(image.size for image in self.images)
-
-    @property
-    def stored(self) -> int:
-        """The bytes that its save added to the store."""
-        return sum(image.stored for image in self.images)
-
-    @property
-    def restore_failure(self) -> str | None:
-        """Why it did not restore, unless it has done so away from the node that made it."""
-        latest = None
-        for node, result in self.drills.items():
-            if result.failure is None and node != self.node:
-                return None
-            if result.failure and result.conclusive:
-                latest = f"did not restore on {node}: {result.failure.message}"
-        return latest
-
-    def images_of(self, rank: int | None) -> tuple[Image, ...]:
-        return self.images if rank is None else (self.images[rank],)
 
 
 @dataclass(slots=True)
@@ -193,13 +89,13 @@ class MoveCheck:
 
 @dataclass(slots=True)
 class RuleMatch:
-    """Which rule was last found to apply to a job, for one condition."""
+    """The rule that was last found to apply to a job, for one condition."""
 
     rule: str | None
     round: Instant
     checkpoint: Literal["wanted", "done"] | None = None
-    told: str = ""
-    """What the job's story last said of it. A rule may be edited, or a deadline brought forward."""
+    logged: tuple[str | None, int | None] | None = None
+    """The action last put in the decision log, and its time if that lay ahead. Both may change."""
 
 
 @dataclass(slots=True)
@@ -208,7 +104,7 @@ class Loss:
 
     node: str
     event: EventFacts
-    story: str
+    message: str
     failure: Failure | None = None
     """Unless it exited, or went with its node."""
     during: Intent | None = None
@@ -216,41 +112,118 @@ class Loss:
 
 
 @dataclass(slots=True)
+class Preparing:
+    """The members fetch their images. None runs, so another node may still be chosen."""
+
+    name: Literal["preparing"] = "preparing"
+    intent = checkpoint = None
+
+
+@dataclass(slots=True)
+class Activating:
+    """The members were told to run, and may be computing."""
+
+    laps: dict[str, float] = field(default_factory=dict)
+    """The phase times of the preparation, which are logged once it runs."""
+    name: Literal["activating"] = "activating"
+    intent = checkpoint = None
+
+
+@dataclass(slots=True)
+class Running:
+    """The members compute, and no command is outstanding."""
+
+    name: Literal["running"] = "running"
+    intent = checkpoint = None
+
+
+@dataclass(slots=True)
+class Saving:
+    """The members write a checkpoint. It is final if the intent leaves the node."""
+
+    intent: Intent
+    checkpoint: Checkpoint
+    estimate: float = 0.0
+    name: Literal["saving"] = "saving"
+
+
+@dataclass(slots=True)
+class Releasing:
+    """The members of a gang, which kept still after a save, were told to go on."""
+
+    save: Saving | None
+    """None if the run was adopted after that save."""
+    name: Literal["releasing"] = "releasing"
+
+    @property
+    def intent(self) -> Intent | None:
+        return self.save.intent if self.save else None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.save.checkpoint if self.save else None
+
+
+@dataclass(slots=True)
+class Stopping:
+    """The members were told to stop without a save."""
+
+    intent: Intent | None
+    """None if they stop because another member is gone."""
+    checkpoint: Checkpoint | None = None
+    """A gang's final save, which may be whole although not every member has said so."""
+    name: Literal["stopping"] = "stopping"
+
+
+RunPhase = Preparing | Activating | Running | Saving | Releasing | Stopping
+
+
+@dataclass(slots=True)
 class Run:
-    """One start or restore of a job. It does one thing at a time: its `step`."""
+    """One start or restore of a job, with one member or many."""
 
     epoch: int
     members: list[Member]
     source: Checkpoint | None
-    step: Step
+    phase: Annotated[RunPhase, Field(discriminator="name")]
+    """Only `runs.transitions` assigns it."""
     serial: int
-    """Of the command that the step is waiting on."""
+    """The serial of the command that the phase waits on."""
     since: Instant
-    """When the step began."""
+    """When the phase began."""
     started: Instant | None = None
-    intent: Intent | None = None
-    """Why it is saving or stopping."""
-    draft: Checkpoint | None = None
-    """The checkpoint being written."""
     offline_checkpoint: int | None = None
-    """The checkpoint number of its standing order."""
-    estimate: float = 0.0
+    """The number that is reserved for a save that its node makes without the engine."""
     failed_methods: dict[Method, Failure] = field(default_factory=dict)
-    rulings: dict[str, RuleMatch] = field(default_factory=dict)
-    laps: dict[str, float] = field(default_factory=dict)
-    """Of its preparation, kept until it runs."""
-    loss: Loss | None = None
-    """Why the rest of its gang cannot go on."""
-    warm: bool = False
-    """It starts from its job's seed."""
     lasting_failures: dict[Method, Failure] = field(default_factory=dict)
     """The methods whose last save failed for a cause that will not pass by itself."""
+    matches: dict[str, RuleMatch] = field(default_factory=dict)
+    loss: Loss | None = None
+    """Why the run cannot go on."""
+    warm: bool = False
+    """It starts from another job's checkpoint."""
     check: MoveCheck | None = None
+
+    @property
+    def intent(self) -> Intent | None:
+        """Why it is saving or stopping."""
+        return self.phase.intent
+
+    @property
+    def pending_checkpoint(self) -> Checkpoint | None:
+        return self.phase.checkpoint
 
     @property
     def checking(self) -> Intent | None:
         """The move whose check is under way."""
         return self.check.intent if self.check and self.check.stage != "refused" else None
+
+    @property
+    def unanswered(self) -> tuple[int, ...]:
+        """The numbers under which the store may hold an image that no node has reported."""
+        pending, offline = self.pending_checkpoint, self.offline_checkpoint
+        numbers = (pending.number if pending else None, offline if self.present else None)
+        return tuple(number for number in numbers if number is not None)
 
     @property
     def node(self) -> str:
@@ -270,9 +243,20 @@ class Run:
         return name_nodes(self.members)
 
     def node_for(self, intent: Intent) -> str:
+        """The node that an intent is about, or else the first member's."""
         return intent.at[0] if intent.at and intent.at[0] in self.nodes else self.node
 
 
-def name_nodes(seats: Sequence[Assignment]) -> str:
-    names = [seat.node for seat in seats]
+def slowest(reports: Iterable[MemberReport | None]) -> MemberReport | None:
+    return max(filter(None, reports), key=lambda report: report.seconds, default=None)
+
+
+def lap_figures(reports: Iterable[MemberReport | None]) -> dict[str, float]:
+    """Say where the slowest member's time went, as a decision's figures."""
+    report = slowest(reports)
+    return {f"lap.{name}": seconds for name, seconds in report.laps.items()} if report else {}
+
+
+def name_nodes(places: Sequence[Assignment]) -> str:
+    names = [place.node for place in places]
     return ", ".join(names) if len(names) <= 8 else f"{names[0]} and {len(names) - 1} more nodes"

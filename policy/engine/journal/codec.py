@@ -14,7 +14,8 @@ import anyio.lowlevel
 from pydantic_core import from_json, to_json
 
 from decamp.events.bus import BusError
-from decamp.policy.core.state import State, records
+from decamp.policy.core.state import records
+from decamp.policy.core.state.durable import State
 
 PART = "Decamp-Part"
 """The header of each message: `<writer>.<batch> <index>/<count>`."""

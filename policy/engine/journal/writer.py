@@ -18,7 +18,8 @@ from nats.js.api import Header
 
 from decamp.events.bus import NO_SUCH_STREAM, Bus, split
 from decamp.events.retry import hedged, in_words
-from decamp.policy.core.state import State, records
+from decamp.policy.core.state import records
+from decamp.policy.core.state.durable import State
 from decamp.policy.engine.journal import codec
 from decamp.policy.engine.journal.codec import PART, LogEntry
 from decamp.policy.engine.journal.replay import Reader, describe

@@ -135,7 +135,7 @@ class Dashboard:
             deaf=tuple(self._watchers[:_DEAF_SHOWN]),
             aside=tuple(
                 f"{kind} {fleet.jobs[name].name if name in fleet.jobs else name}".strip()
-                for kind, name in sorted(fleet.aside)
+                for kind, name in sorted(fleet.quarantined)
             ),
         )
 

@@ -14,11 +14,12 @@ from pydantic import Field
 from decamp.events.api import Decision, JobStatus, NodeStatus, SourceStatus
 from decamp.events.model import JobState, NodeState
 from decamp.events.values import Instant, Model, format_duration
-from decamp.policy.core.checkpoints import estimates
+from decamp.policy.core.nodes import allocations
 from decamp.policy.core.queries import status
-from decamp.policy.core.scheduler import allocations
-from decamp.policy.core.state import Job, Node, Step
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Running
 from decamp.policy.engine.serving.background import Scan, steps
 from decamp.policy.engine.serving.fleet_stats import FleetStats, is_listed
 from decamp.rules import Rule
@@ -141,7 +142,7 @@ def rules(fleet: Fleet) -> tuple[RuleStatus, ...]:
             on=_occasion(rule),
             when=rule.when and rule.when.text,
             do=rule.do,
-            fired=fleet.state.tally.fired.get(rule.name, 0),
+            fired=fleet.state.stats.fired.get(rule.name, 0),
             errors=fleet.rule_errors[rule.name],
         )
         for rule in fleet.rules.rules
@@ -180,14 +181,14 @@ def _job_order(fleet: Fleet, job: Job, sort: str, unfit: set[str]) -> Place:
         case "name":
             return ()
         case "gpus":
-            return (-job.cards,)
+            return (-job.total_gpus,)
         case "since":
             return (-job.since,)
         case "risk":
             return (_unsaved_since(fleet, job),)
     if (run := job.live) is None:
         return _JOB_URGENCY.get(job.state, _OVER), -job.since
-    if run.step is not Step.RUNNING and (run.intent is None or run.intent.leaves):
+    if not isinstance(run.phase, Running) and (run.intent is None or run.intent.leaves):
         urgency = _ON_ITS_WAY
     elif any(name not in fleet.index.open for name in run.nodes):
         urgency = _UNDER_NOTICE
@@ -198,7 +199,7 @@ def _job_order(fleet: Fleet, job: Job, sort: str, unfit: set[str]) -> Place:
 
 def _unsaved_since(fleet: Fleet, job: Job) -> Instant:
     """Orders by work at risk, and unlike that does not grow while the walk goes on."""
-    return fleet.now - estimates.work_at_risk(fleet, job) if job.live else math.inf
+    return fleet.now - job.work_at_risk(fleet.now) if job.live else math.inf
 
 
 def _node_order(fleet: Fleet, node: Node, state: NodeState) -> Place:

@@ -7,12 +7,12 @@ from pydantic import Field
 from decamp.events.api import ProofState
 from decamp.events.model import JobState, NodeState
 from decamp.events.values import Model
-from decamp.policy.core.checkpoints import estimates
 from decamp.policy.core.intents import budgets, proof
+from decamp.policy.core.nodes import allocations
 from decamp.policy.core.queries import status
-from decamp.policy.core.scheduler import allocations
-from decamp.policy.core.state import Job, Tally
+from decamp.policy.core.state.durable import Stats
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
 from decamp.policy.engine.serving.background import Scan, steps
 
 
@@ -28,7 +28,7 @@ class FleetStats(Model):
     unfit: int = 0
     brake: str | None = None
     reload_error: str | None = None
-    tally: Tally = Field(default_factory=Tally)
+    tally: Stats = Field(default_factory=Stats)
 
 
 def is_listed(fleet: Fleet, job: Job) -> bool:
@@ -52,13 +52,13 @@ def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:
                 jobs[job.state] += 1
             if job.live:
                 proofs[proof.verdict(fleet, job)[0]] += 1
-            gpus = job.cards
+            gpus = job.total_gpus
             if job.run:
-                seconds = estimates.work_at_risk(fleet, job)
+                seconds = job.work_at_risk(fleet.now)
                 at_risk += seconds
                 gpu_at_risk += seconds * gpus
                 in_use += gpus
-            elif job.uid in fleet.queued:
+            elif job.uid in fleet.queue:
                 wanted += gpus
         yield
     return FleetStats(
@@ -70,9 +70,9 @@ def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:
         at_risk=at_risk,
         gpu_at_risk=gpu_at_risk,
         unfit=len(unfit),
-        brake=budgets.standing(fleet),
+        brake=budgets.why_paused(fleet),
         reload_error=fleet.reload_error,
-        tally=fleet.state.tally,
+        tally=fleet.state.stats,
     )
 
 

@@ -17,8 +17,10 @@ from decamp.events.model import Owner
 from decamp.events.senders import Sender
 from decamp.events.values import describe_invalid
 from decamp.policy.core.inputs import authorization
-from decamp.policy.core.state import Checkpoint, Job, Step
+from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.job import Job, Suspended
+from decamp.policy.core.state.run import Activating, Preparing
 
 _WAITING = 1024
 _OTHER_NODES = 2
@@ -113,10 +115,11 @@ def _check_reader(job: Job, sender: str, claimed: Owner) -> Owner | None:
 
 def _last_nodes(job: Job) -> tuple[str, ...]:
     """Where each member runs or last ran, by rank. A node where it only failed to start is not."""
-    if job.run and job.run.step not in (Step.PREPARING, Step.ACTIVATING):
+    if job.run and not isinstance(job.run.phase, Preparing | Activating):
         return tuple(job.run.nodes)
-    if (way := job.comeback or job.parked) and way.former:
-        return way.former
+    plan = job.phase.resume_plan if isinstance(job.phase, Suspended) else job.plan
+    if plan and plan.former:
+        return plan.former
     for newest in job.good_checkpoints[:1]:
         if not _has_run_since(job, newest):
             return (newest.node,)
@@ -124,7 +127,7 @@ def _last_nodes(job: Job) -> tuple[str, ...]:
 
 
 def _has_run_since(job: Job, checkpoint: Checkpoint) -> bool:
-    began_again = job.restored == checkpoint.number or job.safe < checkpoint.progress
+    began_again = job.restored == checkpoint.number or job.saved_progress < checkpoint.progress
     return began_again or job.exit_code is not None or not checkpoint.images[0].final
 
 

@@ -107,7 +107,7 @@ class QueryServer:
 
     async def _suppose(self, query: Query, packed: bytearray) -> Work:
         """Ask a forked copy of the core, which is made in milliseconds whatever its size."""
-        pid, pipe = _fork(lambda: pack(answers.spend(self._core, time.time(), query)))
+        pid, pipe = _fork(lambda: pack(answers.dry_run(self._core, time.time(), query)))
         try:
             while True:
                 with anyio.move_on_after(0.002):

@@ -1,12 +1,13 @@
-"""The state, as the rules' conditions see it."""
+"""Builds the variables that the rules' conditions see."""
 
-from decamp.policy.core.checkpoints import estimates
-from decamp.policy.core.state import Condition, Job, Node, lease_records
+from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Condition, Node
 from decamp.rules import EventFacts, Facts, JobFacts, NodeFacts
 
 
-def about(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) -> Facts:
+def of_job(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) -> Facts:
     spec, run = job.spec, job.run
     known = JobFacts(
         name=spec.name,
@@ -17,11 +18,11 @@ def about(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) -> 
         owner=spec.owner.uid,
         method=spec.method,
         saves_itself=spec.saves_itself,
-        size=estimates.size(job, run) if run else 0,
+        size=job.size,
         restarts=job.restarts,
         checkpoints=len(job.good_checkpoints),
         run_time=fleet.now - run.started if run and run.started is not None else 0.0,
-        work_at_risk=estimates.work_at_risk(fleet, job),
+        work_at_risk=job.work_at_risk(fleet.now),
         lease_expired=lease_records.has_expired(fleet, job, node.name),
     )
     return Facts(now=fleet.now, job=known, node=node, event=event)
@@ -38,7 +39,7 @@ def of_node(fleet: Fleet, node: Node) -> NodeFacts:
         gpu_type=gpus[0].chip if gpus else "",
         driver=info.host.driver or "",
         reclaimed=any(
-            each.kind == "spot.reclaim" and estimates.taken_at(node, each) <= fleet.now
+            each.kind == "spot.reclaim" and node.taken_at(each) <= fleet.now
             for each in node.conditions.values()
         ),
     )

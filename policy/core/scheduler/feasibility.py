@@ -1,0 +1,90 @@
+"""Checks whether one node can take one member, and with which of its GPUs."""
+
+from decamp.events.compatibility import refuse_job, refuse_restore
+from decamp.events.model import Gpu, Image, Origin
+from decamp.events.reports import Failure, FailureKind
+from decamp.policy.core.nodes import conditions
+from decamp.policy.core.scheduler import ports
+from decamp.policy.core.scheduler.placers import placer_of
+from decamp.policy.core.scheduler.request import PlacementRequest
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.index import offered
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.run import Assignment
+
+
+def refusal(
+    fleet: Fleet, request: PlacementRequest, node: Node, taken: list[Assignment]
+) -> Failure | None:
+    """Say why the node cannot take the member, leaving its GPUs aside."""
+    if closed := conditions.closed(fleet, node):
+        return Failure(code=closed[0], message=closed[1])
+    if node.name in request.excluded:
+        return Failure(code="leaving", message="it is the node that the job is leaving")
+    for attempt in request.attempts:
+        if attempt.node == node.name and attempt.until > fleet.now:
+            return attempt.failure
+    if failure := placer_of(request.job).refusal(node):
+        return failure
+    if taken and fleet.nodes[taken[0].node].info.host.store != node.store:
+        return Failure(code="other_store", message="it uses another store than the other members")
+    failure = refuse_job(request.job.spec, node.info)
+    if failure or request.ignore_usage:
+        return failure
+    return ports.refuse_port(fleet, request.job, node, taken)
+
+
+def choose_gpus(
+    fleet: Fleet,
+    request: PlacementRequest,
+    node: Node,
+    image: Image | None,
+    taken: list[Assignment],
+) -> tuple[str, ...] | Failure:
+    gpus, count = offered(node.info), request.job.spec.gpus
+    if len(gpus) < count:
+        message = f"it has {len(gpus) or 'no'} GPUs; the job needs {count}"
+        return Failure(code="too_few_gpus", message=message)
+    own = {gpu.uuid for gpu in gpus} if request.ignore_usage else own_gpus(request.job)
+    memory = {
+        gpu: free for gpu, free in fleet.liveness[node.name].gpu_free.items() if gpu not in own
+    }
+    unusable = {gpu for place in taken for gpu in place.gpus}
+    unusable.update(gpu for faulty in fleet.faulty_gpus.values() for gpu in faulty)
+    free = [
+        gpu
+        for gpu in gpus
+        if (gpu.uuid in own or gpu.uuid not in fleet.index.holder) and gpu.uuid not in unusable
+    ]
+    was = image.origin if image and image.method == "criu" else None
+    # A node that could never take the job should say that, rather than that it is busy.
+    choice = _pick(free if len(free) >= count else list(gpus), count, was, memory)
+    failure = image and refuse_restore(image, node.info.host, choice, gpu_free=memory)
+    if len(free) < count and (not failure or failure.kind is FailureKind.TRANSIENT):
+        message = f"{len(free)} of its {len(gpus)} GPUs are free; the job needs {count}"
+        return Failure(code="gpus_busy", message=message, kind=FailureKind.TRANSIENT)
+    return failure or choice
+
+
+def own_gpus(job: Job) -> dict[str, None]:
+    """Return the GPUs that a job may reserve although it holds them: those it leaves or goes to."""
+    assignments: list[Assignment] = [*(job.run.members if job.run else ()), *job.reservation]
+    return {gpu: None for place in assignments for gpu in place.gpus}
+
+
+def _pick(
+    free: list[Gpu], count: int, was: Origin | None, memory: dict[str, int]
+) -> tuple[str, ...]:
+    """Pick the GPUs that an image knew if they are free, or else the emptiest of their type."""
+    if was and {gpu.uuid for gpu in free}.issuperset(was.gpus):
+        return was.gpus
+    spare = sorted(free, key=lambda gpu: -memory.get(gpu.uuid, gpu.memory))
+    if was is None:
+        return tuple(gpu.uuid for gpu in spare[:count])
+    chips = {gpu.uuid: gpu.chip for gpu in was.host.gpus}
+    picked = []
+    for uuid in was.gpus:
+        picked.append(next((gpu for gpu in spare if gpu.chip == chips.get(uuid)), spare[0]))
+        spare.remove(picked[-1])
+    return tuple(gpu.uuid for gpu in picked)

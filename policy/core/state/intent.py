@@ -1,0 +1,92 @@
+"""What is wanted of a job, and the plan for its next start."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from decamp.events.model import MethodChoice
+from decamp.events.reports import Failure
+from decamp.events.values import Instant
+from decamp.rules import EventFacts, NodeFacts
+
+Verb = Literal["checkpoint", "migrate", "suspend", "recover", "restart", "cancel"]
+"""The actions, from the weakest to the strongest."""
+_STRENGTH = {verb: strength for strength, verb in enumerate(get_args(Verb))}
+
+
+@dataclass(slots=True)
+class Intent:
+    """What is wanted of a job. Rules, timers and manual commands all come down to this."""
+
+    action: Verb
+    cause: str
+    """A kind of notice, `periodic` or `manual`."""
+    rule: str | None = None
+    event: EventFacts | None = None
+    method: MethodChoice = "auto"
+    deadline: Instant | None = None
+    """Set only when the save races it."""
+    to: str | None = None
+    voluntary: bool = False
+    """A pause, a budget or the breaker may hold it back."""
+    exclude_source: bool = False
+    """The job must not come back to the node it leaves, although others may go there."""
+    fence: bool = False
+    """The run is given up without waiting to hear that it has stopped."""
+    at: tuple[str, ...] = ()
+    """The nodes that it is about. A gang's other members may stay where they are."""
+    force: bool = False
+    """The job is stopped without a check that its checkpoint restores."""
+
+    @property
+    def saves(self) -> bool:
+        return self.action in ("checkpoint", "migrate", "suspend")
+
+    @property
+    def leaves(self) -> bool:
+        return self.action != "checkpoint"
+
+    @property
+    def strength(self) -> int:
+        return _STRENGTH[self.action]
+
+
+@dataclass(slots=True)
+class FailedStart:
+    """A start that failed, and bars the same checkpoint from the same node for a while."""
+
+    checkpoint: int | None
+    node: str
+    failure: Failure
+    until: Instant
+    count: int
+
+
+@dataclass(slots=True)
+class StartPlan:
+    """How a job is to begin its next run, and what has been tried so far."""
+
+    intent: Intent
+    since: Instant
+    origin: NodeFacts | None = None
+    paused: Instant | None = None
+    """When it last made progress."""
+    not_before: Instant = 0.0
+    may_start_cold: bool = False
+    accept_files: bool = False
+    attempts: list[FailedStart] = field(default_factory=list)
+    reached: Instant = 0.0
+    """When a node that reaches its store came in touch, after a time with none."""
+    former: tuple[str, ...] = ()
+    """Where each member last ran."""
+    checkpoint: int | None = None
+    """The only one to try, as chosen by hand."""
+    first: bool = False
+    """The job has never run."""
+
+    @property
+    def left(self) -> tuple[str, ...]:
+        """The nodes that it was taken off."""
+        return self.intent.at or ((self.origin.name,) if self.origin else ())
+
+    def leaves(self, node: str) -> bool:
+        return node in self.left
