@@ -13,7 +13,7 @@ from decamp.policy.core.inputs import member_reports
 from decamp.policy.core.intents import move_checks
 from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.recovery import adoption, rescan
-from decamp.policy.core.runs import endings, gangs, transitions
+from decamp.policy.core.runs import endings, members, transitions
 from decamp.policy.core.scheduler import scheduling
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.intent import Intent
@@ -188,7 +188,7 @@ def test_a_gang_that_is_committed_although_a_hold_ran_out_is_caught(monkeypatch)
         return world.core.fleet.jobs[uid]
 
     assert "rank 0 on a: it was not held" in save_one_member_late().reason
-    plant(monkeypatch, gangs, "_flaw", "(*unsaved, *early)", "unsaved")
+    plant(monkeypatch, members, "_flaw", "(*unsaved, *early)", "unsaved")
     with pytest.raises(Broken, match="at one instant"):
         save_one_member_late()
 
@@ -202,7 +202,7 @@ def test_a_gang_that_is_blamed_for_its_first_exit_is_caught(monkeypatch):
         return world.core.fleet.jobs[uid].run.nodes, world.accounts()[uid].lost
 
     assert lose_a_node_quietly() == (["a", "c"], {"node lost": 100})
-    plant(monkeypatch, gangs, "_blame", "_remoteness(loss) > _remoteness(run.loss)", "False")
+    plant(monkeypatch, members, "_note_loss", "_remoteness(loss) > _remoteness(run.loss)", "False")
     with pytest.raises(Broken, match="is blamed for an exit"):
         lose_a_node_quietly()
 

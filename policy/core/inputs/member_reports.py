@@ -3,7 +3,7 @@
 from decamp.events.reports import MemberReport
 from decamp.policy.core.nodes import leases
 from decamp.policy.core.recovery import adoption
-from decamp.policy.core.runs import endings, lifecycle
+from decamp.policy.core.runs import endings, members
 from decamp.policy.core.state.fleet import Fleet
 
 
@@ -28,4 +28,4 @@ def observe(fleet: Fleet, report: MemberReport) -> None:
     member = run.members[rank]
     if member.node != report.node or member.gone:
         return
-    lifecycle.observe(fleet, job, run, member, endings.as_interruption(fleet, node, report))
+    members.observe(fleet, job, run, member, endings.as_interruption(fleet, node, report))

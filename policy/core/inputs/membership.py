@@ -6,7 +6,7 @@ from decamp.events.reports import Register
 from decamp.events.values import format_duration
 from decamp.policy.core.nodes import allocations, conditions, liveness
 from decamp.policy.core.outputs import commands
-from decamp.policy.core.runs import lifecycle
+from decamp.policy.core.runs import members
 from decamp.policy.core.scheduler.request import NAMED_UP_TO
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Discovered
@@ -83,7 +83,7 @@ def lose(fleet: Fleet, node: Node, why: str, *, certain: bool = False) -> None:
     event = EventFacts(kind="node.lost", since=fleet.now, reason=why)
     for job in fleet.jobs_at(node):
         if job.run and node.name in job.run.present:
-            lifecycle.lose(fleet, job, job.run, node, event)
+            members.lose(fleet, job, job.run, node, event)
         if isinstance(phase := job.phase, Discovered):
             phase.members = {rank: it for rank, it in phase.members.items() if it.node != node.name}
         for old in job.terminating:

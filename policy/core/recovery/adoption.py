@@ -11,7 +11,7 @@ from decamp.policy.core.checkpoints import estimates, listings, methods
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import commands, outcomes
 from decamp.policy.core.outputs.commands import address
-from decamp.policy.core.runs import gangs, transitions
+from decamp.policy.core.runs import members, transitions
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
@@ -183,13 +183,13 @@ def _adopt_if_complete(fleet: Fleet, job: Job) -> None:
 def _adopt_run(fleet: Fleet, job: Job) -> None:
     found = [job.discovered[rank] for rank in range(job.spec.members)]
     latest = max(found, key=lambda each: (each.serial, each.saving is not None, each.held))
-    members = [Member(each.node, each.gpus, pool=fleet.nodes[each.node].pool) for each in found]
+    adopted = [Member(each.node, each.gpus, pool=fleet.nodes[each.node].pool) for each in found]
     phase: RunPhase = Running()
     if latest.saving or latest.held:  # Otherwise a prune would delete the image being written.
-        node, method = fleet.nodes[members[0].node], latest.saving or methods.usual(job.spec)
+        node, method = fleet.nodes[adopted[0].node], latest.saving or methods.usual(job.spec)
         pending = Checkpoint(latest.serial, fleet.now, node.name, node.store, method, job.progress)
         phase = Saving(Intent("checkpoint", "manual"), pending)
-    run = Run(job.epoch, members, None, phase, latest.serial, fleet.now, started=fleet.now)
+    run = Run(job.epoch, adopted, None, phase, latest.serial, fleet.now, started=fleet.now)
     run.offline_checkpoint, job.spec_backup = latest.offline_checkpoint, None
     transitions.enter(fleet, job, Placed(run), "")
     estimates.run_began(fleet, run)
@@ -202,10 +202,9 @@ def _adopt_run(fleet: Fleet, job: Job) -> None:
     )
     fleet.record(job, "adopted", message)
     outcomes.adopted(fleet, job, message)
-    for member, each in zip(members, found, strict=True):
+    for member, each in zip(adopted, found, strict=True):
         if each.report and job.run is run:
-            member.report = each.report
-            gangs.observe(fleet, job, run, member, each.report)
+            members.observe(fleet, job, run, member, each.report)
 
 
 def register(fleet: Fleet, uid: str, spec: JobSpec) -> Job:

@@ -57,10 +57,10 @@ def conclude(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
             transitions.end(fleet, job, JobState.SUCCEEDED, "exited with code 0")
             return
     job.exit_code = loss.event.exit_code or job.exit_code
-    interrupt(fleet, job, run, loss)
+    _interrupt(fleet, job, run, loss)
 
 
-def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
+def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     """End a run that has not succeeded. What was already decided stands, or else the rules say."""
     event, message = loss.event, loss.message
     intent = run.intent or loss.during
@@ -68,8 +68,6 @@ def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     ordered = run.intent if isinstance(run.phase, Stopping) else None
     crashed = event.kind == "job.failed" and not ordered
     failed = crashed or (ordered and ordered.cause == "gpu.fault")
-    if not isinstance(run.phase, Stopping):
-        fleet.record(job, "notice", message, cause=event.kind)
     # A job that exits after each of its own saves gets further with every run.
     saved = (
         loss.failure

@@ -15,8 +15,7 @@ from decamp.policy.core.intents import budgets, evaluation, move_checks, proof, 
 from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import (
-    gangs,
-    lifecycle,
+    members,
     queued,
     save_scheduler,
     saves,
@@ -93,7 +92,7 @@ def _is_beyond_reach(fleet: Fleet, job: Job, old: TerminatingMember) -> bool:
 def _drive(fleet: Fleet, job: Job, run: Run) -> None:
     intent, held = _merge(fleet, job, run, evaluation.intents(fleet, job, run))
     if silent := liveness.silent_nodes(fleet, run):
-        gangs.heed_silence(fleet, job, run, silent[0])
+        members.note_silence(fleet, job, run, silent[0])
     if not isinstance(run.phase, Stopping):
         stats.set_deadline(fleet, job, intent)
     wanted, intent = intent, move_checks.advance(fleet, job, run, intent)
@@ -103,7 +102,7 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
             intent = replace(intent, fence=True, at=tuple(silent))
         stopping = run.intent if isinstance(run.phase, Stopping) else None
         if intent.fence or stopping is None or intent.strength > stopping.strength:
-            lifecycle.stop(fleet, job, run, intent)
+            members.stop(fleet, job, run, intent)
     elif isinstance(saving := run.phase, Saving):
         if intent and _upgrades(fleet, job, run, saving, intent):
             saves.upgrade(fleet, job, run, saving, intent)

@@ -29,9 +29,11 @@ class Member(Assignment):
     report: MemberReport | None = None
     """Its answer to the command of the run's phase, or the news that it is gone."""
     answer: MemberReport | None = None
-    """In a gang, its answer to the save that is being settled."""
+    """Its answer to the save that is being settled."""
     pool: str = ""
     file_bytes: int = 0
+    given_up: bool = False
+    """It counts as gone although its node has not said so."""
 
     @property
     def size(self) -> int:
@@ -47,9 +49,12 @@ class Member(Assignment):
         return self.report is not None and self.report.phase.gone
 
     @property
+    def exited(self) -> bool:
+        return self.report is not None and self.report.phase is Phase.EXITED
+
+    @property
     def done(self) -> bool:
-        report = self.report
-        return report is not None and report.phase is Phase.EXITED and not report.exit_code
+        return self.exited and self.report is not None and not self.report.exit_code
 
 
 @dataclass(slots=True)
@@ -222,7 +227,8 @@ class Run:
     def unanswered(self) -> tuple[int, ...]:
         """The numbers under which the store may hold an image that no node has reported."""
         pending, offline = self.pending_checkpoint, self.offline_checkpoint
-        numbers = (pending.number if pending else None, offline if self.present else None)
+        unheard = any(member.given_up or not member.gone for member in self.members)
+        numbers = (pending.number if pending else None, offline if unheard else None)
         return tuple(number for number in numbers if number is not None)
 
     @property
