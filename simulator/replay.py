@@ -162,8 +162,7 @@ class _Stage:
                     tally.deadlines_met += rescued
                 elif working and stint.ending in ("stopped", "survived"):
                     # Nothing was lost, as far as the record goes: the job was done.
-                    copy.exit_code = 0
-                    copy.end(Phase.EXITED, cause="")
+                    copy.end(Phase.EXITED, cause="", exit_code=0)
             jobs = len(self.world.machines[stint.name].live)
             self.world.vanish(stint.name, "unwarned" if stint.warned is None else "late")
             if stint.ending == "lost":

@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Collection, Hashable
 
 import anyio
 from anyio import to_thread
@@ -24,10 +24,11 @@ from decamp.events.reports import Heartbeat, Report
 from decamp.executors.agent.transport import Transport
 from decamp.executors.images import ImageError
 from decamp.executors.images.pruning import prune
-from decamp.policy.core import Core, Input, Listening, Noticed
+from decamp.policy.core import Core, Input, Listening, Noticed, Output
 from decamp.policy.core.queries import answers
 from decamp.policy.core.state import records
 from decamp.policy.core.state.durable import State
+from decamp.policy.turn import take_turn
 from decamp.rules import RuleSet
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _FOLLOWS_THE_ALLOCATION = ("gpus", "method", "signal", "priority", "owner")
 
 
 class EmbeddedEngine:
-    """It is its executor's `Transport` too."""
+    """It is also its executor's `Transport`, and the `Effects` of its own turns."""
 
     def __init__(self, options: ExecOptions, core: Core, lock: JobLock, hear: Hear) -> None:
         self._options = options
@@ -47,6 +48,8 @@ class EmbeddedEngine:
         self._hear = hear
         self._inputs: list[Input] = []
         self._undelivered: list[Hashable] = []
+        self._taken = 0
+        """How many of those reports the present turn has."""
         self._outcomes: dict[str, Outcome] = {}
         self._stirred = anyio.Event()
         self._turned = anyio.Event()
@@ -65,11 +68,12 @@ class EmbeddedEngine:
         self._undelivered.append(topic)
         self._give(report)
 
-    def __contains__(self, topic: Hashable) -> bool:
-        return topic in self._undelivered
+    @property
+    def waiting(self) -> Collection[Hashable]:
+        return self._undelivered
 
     async def heard(self) -> None:
-        """Inputs are taken in order, so no heartbeat can overtake the hello."""
+        """Inputs are taken in order, so no heartbeat can overtake the registration."""
 
     async def beat(self, beat: Heartbeat) -> None:
         self._give(beat)
@@ -119,19 +123,26 @@ class EmbeddedEngine:
         self._stirred.set()
 
     async def _take_turn(self) -> float:
-        inputs, self._inputs, taken = self._inputs, [], len(self._undelivered)
+        inputs, self._inputs, self._taken = self._inputs, [], len(self._undelivered)
         if time.time() > self._core.fleet.now + _STALLED_AFTER:  # A scheduler may suspend us.
             inputs.insert(0, Listening())
-        out = self._core.handle(time.time(), *inputs)
+        return (await take_turn(self._core, time.time(), inputs, self)).wake_at or math.inf
+
+    async def journal(self, out: Output) -> None:
         if out.records:
             await self._keep(_encode(self._core.fleet.state))
-        del self._undelivered[:taken]
-        for command in out.commands:
+
+    async def send(self, commands: list[Command]) -> None:
+        for command in commands:
             self._send.send_nowait(command)
+
+    async def publish(self, out: Output) -> None:
         for decision in out.decisions:
             self._hear(decision)
         self._outcomes |= {outcome.ticket: outcome for outcome in out.outcomes}
-        return out.wake_at or math.inf
+
+    async def acknowledge(self) -> None:
+        del self._undelivered[: self._taken]
 
     async def _keep(self, journal: bytes) -> None:
         def write() -> None:
@@ -161,7 +172,7 @@ async def start(
     options: ExecOptions, rules: RuleSet, lock: JobLock, hear: Hear
 ) -> AsyncIterator[EmbeddedEngine]:
     engine = EmbeddedEngine(
-        options, Core(rules, await to_thread.run_sync(_recall, options)), lock, hear
+        options, Core(rules, await to_thread.run_sync(_load, options)), lock, hear
     )
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.decide)
@@ -178,7 +189,7 @@ def _encode(state: State) -> bytes:
     return json.dumps({"format": records.FORMAT, "records": rows}).encode()
 
 
-def _recall(options: ExecOptions) -> State:
+def _load(options: ExecOptions) -> State:
     store = options.open_store()
     try:
         data = fetch(store, _key(options))

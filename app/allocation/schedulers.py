@@ -117,7 +117,7 @@ def read_term(shown: str, job: str, restarts: int) -> Term | None:
         "RUNNING",
         "CONFIGURING",
         "SUSPENDED",
-        "STOPPED",
+        "TERMINATED",
         "RESIZING",
         "SIGNALING",
     ):

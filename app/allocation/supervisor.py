@@ -1,4 +1,4 @@
-"""A job's stay in one allocation: from its start to knowing how the wrapper is to end."""
+"""Supervises a job in one allocation, from its start until it is known how the wrapper ends."""
 
 import contextlib
 import logging
@@ -12,7 +12,6 @@ from anyio.streams.memory import MemoryObjectSendStream
 from decamp.allocation.engine import Engine
 from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.schedulers import Scheduler
-from decamp.allocation.tap import STOPPED, Tap
 from decamp.allocation.termination import Cause, TerminationNotice, TerminationWatcher
 from decamp.errors import DecampError
 from decamp.events.api import JobStatus, Request
@@ -21,6 +20,7 @@ from decamp.events.model import JobState
 from decamp.events.notices import Notice
 from decamp.events.reports import MemberReport, Phase
 from decamp.events.values import as_datetime, format_duration
+from decamp.executors.agent.allocation import TERMINATED, Allocation
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,14 @@ class Supervisor:
         self,
         options: ExecOptions,
         engine: Engine,
-        tap: Tap,
+        allocation: Allocation,
         scheduler: Scheduler,
         seen: MemoryObjectSendStream[Notice],
         tasks: TaskGroup,
     ) -> None:
         self._options = options
         self._engine = engine
-        self._tap = tap
+        self._allocation = allocation
         self._scheduler = scheduler
         self._seen = seen
         self._tasks = tasks
@@ -71,7 +71,7 @@ class Supervisor:
             self._tasks.start_soon(self._start, request)
         active = anyio.current_time()
         while True:
-            termination, member = await watcher.termination(), self._tap.member
+            termination, member = await watcher.termination(), self._allocation.member
             if member and not member.phase.gone:
                 active = anyio.current_time()
                 ending = termination and self._depart(member, termination)
@@ -83,8 +83,13 @@ class Supervisor:
                 return ending
             await anyio.sleep(_LOOK_EVERY)
 
+    async def delivered(self) -> None:
+        """Wait until the engine is sure to learn all that the node has reported."""
+        while not self._allocation.registered or self._engine.transport.waiting:  # noqa: ASYNC110
+            await anyio.sleep(_LOOK_EVERY / 5)
+
     async def _start(self, request: Request) -> None:
-        await self._tap.delivered()
+        await self.delivered()
         outcome = await self._engine.ask(request)
         self._starting = False
         if not outcome.ok:
@@ -101,7 +106,7 @@ class Supervisor:
         retried_by = termination.deadline if termination.cause < Cause.DISMISSED else 0.0
         if time.time() < max(self._tried_by, retried_by):
             return None
-        if termination.cause is Cause.LIMIT and not self._tap.checkpointed:
+        if termination.cause is Cause.LIMIT and not self._allocation.checkpointed:
             return None  # To requeue it would only repeat this allocation, for ever.
         if member.phase is Phase.RUNNING:
             return self._leave(termination)
@@ -132,13 +137,13 @@ class Supervisor:
             await self._scheduler.requeue()
 
     def _leave(self, termination: TerminationNotice) -> Ending:
-        member, name = self._tap.member, self._options.name
+        member, name = self._allocation.member, self._options.name
         saved = member is not None and member.phase is Phase.SAVED
         words = f"{name} is saved and stopped" if saved else f"{name} is stopped without a save"
         if termination.cause >= Cause.DISMISSED:
             how = "the same command" + ("" if self._options.named else f", with --name {name},")
-            return Ending(STOPPED, f"{words}; {how} goes on with it", suspend=True)
-        if termination.cause < Cause.PREEMPTED and not self._tap.checkpointed:
+            return Ending(TERMINATED, f"{words}; {how} goes on with it", suspend=True)
+        if termination.cause < Cause.PREEMPTED and not self._allocation.checkpointed:
             return Ending(1, f"{words}, and is not requeued, since it has made no checkpoint here")
         return Ending(AGAIN, words)
 
@@ -155,15 +160,15 @@ class Supervisor:
         job = None
         with anyio.move_on_after(2):
             job = await self._engine.job()
-        if member is not self._tap.member:
+        if member is not self._allocation.member:
             return None
         if self._refusal and code is None:
-            raise DecampError(_with_remedy(name, f"cannot start: {self._refusal}"))
-        if job and job.uid == self._tap.uid and not self._starting:
+            raise DecampError(_with_remedy(name, f"cannot start: {self._refusal}", job))
+        if job and job.uid == self._allocation.uid and not self._starting:
             if job.state is JobState.FAILED:
                 return Ending(code or 1, f"{name} has failed: {job.reason}")
             if job.state in (JobState.CANCELLED, JobState.SUSPENDED):
-                return Ending(STOPPED, f"{name} is {job.state}: {job.reason}")
+                return Ending(TERMINATED, f"{name} is {job.state}: {job.reason}")
             if job.state is JobState.WAITING and member and member.phase is Phase.SAVED:
                 return Ending(AGAIN, f"{name} is saved and stopped, to be moved")
         return self._give_up(job, member) if overdue else None
@@ -173,15 +178,15 @@ class Supervisor:
         why = f"it is {job.state}: {job.reason}" if job else "the engine does not answer"
         if member and member.exit_code:
             return Ending(member.exit_code, f"{name} exited with code {member.exit_code}; {why}")
-        if self._tap.checkpointed:
+        if self._allocation.checkpointed:
             return Ending(AGAIN, f"{name} cannot go on here; {why}")
-        raise DecampError(_with_remedy(name, f"cannot run here; {why}"))
+        raise DecampError(_with_remedy(name, f"cannot run here; {why}", job))
 
 
-def _with_remedy(name: str, words: str) -> str:
-    """The core's own remedies are commands that need an engine."""
+def _with_remedy(name: str, words: str, job: JobStatus | None) -> str:
+    """Put the flags of `exec` in place of the core's own remedies, which need an engine."""
     words = words.replace("`decamp resume --accept-files`", "--accept-files")
     words = words.replace("`decamp resume --cold`", "--fresh")
-    if "no node can take" in words and "--fresh" not in words:
+    if job and job.waits_for == "node" and "--fresh" not in words:
         words += f"; submit it with --name {name} to a node that suits it, or --fresh to start over"
     return f"{name} {words}"

@@ -5,12 +5,12 @@ import logging
 from decamp.allocation.engine import Engine
 from decamp.allocation.exec_options import STORE, SUBMISSION, ExecOptions
 from decamp.allocation.supervisor import Ending
-from decamp.allocation.tap import STOPPED
 from decamp.errors import DecampError
 from decamp.events.api import JobRequest, JobStatus, Request, Submit
 from decamp.events.bus import new_ticket
 from decamp.events.model import JobState
 from decamp.events.notices import Notice
+from decamp.executors.agent.allocation import TERMINATED
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ async def take_over(
         job and not older and job.uid != finished and options.marks().items() <= job.labels.items()
     ):
         # It ended while its scheduler had it queued, or before its receipt could be written.
-        code = 0 if job.state is JobState.SUCCEEDED else STOPPED
+        code = 0 if job.state is JobState.SUCCEEDED else TERMINATED
         return Ending(
             code, f"{options.name} has ended ({job.state}); a new submission runs it again"
         )

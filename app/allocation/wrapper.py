@@ -20,7 +20,6 @@ from decamp.allocation.job_lock import JobLock, StoreLease, lock_for
 from decamp.allocation.schedulers import Scheduler
 from decamp.allocation.supervisor import AGAIN, PATIENCE, Ending, Supervisor
 from decamp.allocation.takeover import node_lost_notice, take_over
-from decamp.allocation.tap import STOPPED, Tap
 from decamp.allocation.termination import Cause, TerminationWatcher
 from decamp.allocation.workspace import Workspace, own_output
 from decamp.errors import DecampError
@@ -29,6 +28,7 @@ from decamp.events.bus import Address, new_ticket
 from decamp.events.notices import Notice
 from decamp.events.values import format_duration
 from decamp.executors.agent.agent import serve_over
+from decamp.executors.agent.allocation import TERMINATED, Allocation
 from decamp.executors.agent.node import Settings
 from decamp.executors.images import ImageError
 from decamp.executors.images.store import Store
@@ -172,10 +172,8 @@ class _Wrapper:
         request: Request | None,
     ) -> Ending:
         options = self._options
-        gpus = options.gpus or ()
-        tap = Tap(
-            engine.transport, uid, options.here(workspace.output, lock.lease), gpus, self._watcher
-        )
+        spec, gpus = options.here(workspace.output, lock.lease), options.gpus or ()
+        allocation = Allocation(uid, spec, gpus, lambda: self._watcher.terminated)
         settings = Settings(
             node=options.node,
             store=options.store,
@@ -191,21 +189,22 @@ class _Wrapper:
         see, seen = anyio.create_memory_object_stream[Notice](math.inf)
         with see, seen:
             async with anyio.create_task_group() as tasks:
-                # Standing orders are for an engine that can be out of reach.
-                tasks.start_soon(serve_over, tap, settings, seen if options.managed else None)
+                # Offline saves are for an engine that can be out of reach.
+                serve = partial(serve_over, engine.transport, settings, allocation=allocation)
+                tasks.start_soon(serve, seen if options.managed else None)
                 if isinstance(lock, StoreLease):
-                    tasks.start_soon(self._keep_lease, lock, tap)
-                supervisor = Supervisor(options, engine, tap, self._scheduler, see, tasks)
+                    tasks.start_soon(self._keep_lease, lock, allocation)
+                supervisor = Supervisor(options, engine, allocation, self._scheduler, see, tasks)
                 ending = await supervisor.attend(request, self._watcher)
                 if ending.code == 0:
                     self._patience = _PATIENT
                     await to_thread.run_sync(self._write_receipt, uid)
                 with self._last_words():
-                    await tap.delivered()
+                    await supervisor.delivered()
                 tasks.cancel_scope.cancel()
         return ending
 
-    async def _keep_lease(self, claim: StoreLease, tap: Tap) -> None:
+    async def _keep_lease(self, claim: StoreLease, allocation: Allocation) -> None:
         """While the store is away the job is frozen, since another wrapper may take it over."""
         while True:
             began = lease.uptime()
@@ -213,7 +212,7 @@ class _Wrapper:
                 if await to_thread.run_sync(
                     lambda: claim.renew(self._options.open_store()), abandon_on_cancel=True
                 ):
-                    tap.renew(began)
+                    allocation.renew(began)
             except ImageError as error:
                 log.error("the job is frozen if its claim cannot be renewed: %s", error)
             await anyio.sleep(claim.lease / 6)
@@ -242,7 +241,7 @@ class _Wrapper:
                 return result
         termination = await self._watcher.termination()
         assert termination
-        code = AGAIN if termination.cause is Cause.PREEMPTED else STOPPED
+        code = AGAIN if termination.cause is Cause.PREEMPTED else TERMINATED
         return Ending(code, f"{termination.why}, before {self._options.name} could start")
 
 

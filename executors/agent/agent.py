@@ -1,4 +1,4 @@
-"""The executor's agent: it judges the engine's commands, hands them to shims, and always reports.
+"""The executor's agent: it takes the engine's commands, hands them to shims, and reports.
 
 It touches no job itself, so it may be stopped, killed or upgraded at any moment.
 """
@@ -8,6 +8,7 @@ import errno
 import logging
 import os
 import time
+from collections.abc import Iterable
 
 import aiofiles.os
 import anyio
@@ -18,6 +19,7 @@ from decamp.events.bus import Bus
 from decamp.events.commands import (
     CheckLease,
     Command,
+    JobStoreCommand,
     ListJobs,
     MemberCommand,
     OfflineSaves,
@@ -25,24 +27,20 @@ from decamp.events.commands import (
     Prepare,
     Probe,
     Renew,
-    Reregister,
     Save,
-    Stop,
+    StoreCommand,
 )
-from decamp.events.compatibility import refuse_job
 from decamp.events.logs import FEATURE as LOGS
 from decamp.events.model import MemberId, NodeInfo
 from decamp.events.notices import Notice
 from decamp.events.reports import (
-    Failure,
-    FailureKind,
     Heartbeat,
     MemberDetails,
-    MemberReport,
     Phase,
     Register,
 )
 from decamp.events.values import format_duration
+from decamp.executors.agent.allocation import Allocation
 from decamp.executors.agent.departure import Departure
 from decamp.executors.agent.heartbeat import measure
 from decamp.executors.agent.log_reader import LogReader
@@ -55,10 +53,12 @@ from decamp.executors.agent.shim_pool import ShimPool, stop_members
 from decamp.executors.agent.store_worker import StoreWorker
 from decamp.executors.agent.transport import NatsTransport, Transport
 from decamp.executors.files import kept_layers, retention
-from decamp.executors.protocol.command_log import Verdict
+from decamp.executors.protocol import dispatch
+from decamp.executors.protocol.dispatch import Action
 from decamp.executors.protocol.failures import ExecutorError, state_full
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.shim import lease
-from decamp.executors.state.member_dir import MemberStatus, discard, member_folders, notify
+from decamp.executors.state.member_dir import discard, member_folders, notify
 from decamp.executors.state.reserve import FOR_A_RECORD, FOR_A_SAVE, is_lack_of_room
 from decamp.executors.state.state_dir import StateDir, open_state, read, write
 
@@ -95,6 +95,7 @@ async def serve_over(
     metrics: Metrics | None = None,
     logs: LogServer | None = None,
     departure: Departure | None = None,
+    allocation: Allocation | None = None,
 ) -> None:
     async with open_state(settings.state_dir.absolute(), settings.node) as state:
         with contextlib.closing(ShimPool()) as shims:
@@ -106,7 +107,7 @@ async def serve_over(
                 info = info.model_copy(update={"features": info.features | {LOGS}})
             node = Node(state.path, info, node_config)
             await node.open()
-            agent = Agent(transport, state, node, shims, metrics or Metrics())
+            agent = Agent(transport, state, node, shims, metrics or Metrics(), allocation)
             await agent.adopt()
             if departure:
                 agent.serve_during(departure)
@@ -121,13 +122,20 @@ class Agent:
     _tasks: TaskGroup
 
     def __init__(
-        self, transport: Transport, state: StateDir, node: Node, shims: ShimPool, metrics: Metrics
+        self,
+        transport: Transport,
+        state: StateDir,
+        node: Node,
+        shims: ShimPool,
+        metrics: Metrics,
+        allocation: Allocation | None,
     ) -> None:
         self._transport = transport
         self._state = state
         self._node = node
         self._shims = shims
         self._metrics = metrics
+        self._allocation = allocation
         self._store_worker = StoreWorker(node, transport)
         self._members: dict[MemberId, ShimHandle] = {}
         self._offline_saver = OfflineSaver(state, self._members, node.info.heartbeat)
@@ -163,6 +171,8 @@ class Agent:
             tasks.start_soon(self._beat)
             tasks.start_soon(self._housekeep)
             tasks.start_soon(self._remove_expired_files)
+            if self._allocation:
+                tasks.start_soon(self._renew_for, self._allocation)
             if seen is not None:
                 tasks.start_soon(self._offline_saver.follow, seen)
                 tasks.start_soon(self._offline_saver.stand_by)
@@ -174,58 +184,59 @@ class Agent:
                     log.error("cannot record a command, so it waits to be sent again: %s", error)
 
     async def _handle(self, command: Command) -> None:
-        if command.node != self._info.name:
-            return
-        if isinstance(command, Reregister):
-            self._announce()
-        elif command.incarnation != self._info.incarnation:
-            self._register()
-        elif isinstance(command, Probe) and command.details:
-            await self._describe(command.member)
-        elif isinstance(command, Probe):
-            self._report(command.member)
-        elif isinstance(command, OfflineSaves):
-            await self._offline_saver.take(command)
-        elif isinstance(command, Renew):
-            await self._renew(command)
-        elif isinstance(command, ListJobs):
-            self._tasks.start_soon(self._store_worker.survey, command)
-        elif isinstance(command, CheckLease):
-            self._tasks.start_soon(self._store_worker.check_lease, command)
-        elif isinstance(command, Prefetch):
-            self._tasks.start_soon(self._store_worker.prefetch, command)
-        elif isinstance(command, MemberCommand):
-            await self._judge(command)
-        elif time.time() > command.expires:
-            _log_expired(command.type, command.job, command.expires)
-        else:
-            self._tasks.start_soon(self._store_worker.run, command)
+        if self._allocation and isinstance(command, Prepare):
+            if (own := self._allocation.accept(command)) is None:
+                return
+            command = own
+        command_log, now = self._state.command_log, time.time()
+        if isinstance(command, MemberCommand):
+            self._metrics.judged(command, command_log.judge(command, self._info.incarnation, now))
+        for action in dispatch.dispatch(command, self._info, command_log, self._status_of, now):
+            match action, command:
+                case Action.ANNOUNCE, _:
+                    self._announce()
+                case Action.REGISTER, _:
+                    self._register()
+                case Action.REPORT, Probe() | MemberCommand():
+                    self._report(command.member)
+                case Action.DESCRIBE, Probe():
+                    await self._describe(command.member)
+                case Action.CREATE | Action.FORWARD, MemberCommand():
+                    await self._pass_on(command)
+                case Action.UPGRADE, MemberCommand():
+                    await self._forward(self._members[command.member], command)
+                case Action.ADMIT, MemberCommand():
+                    command_log.admit(command)
+                    await self._state.save_command_log()
+                case Action.EXECUTE, _:
+                    await self._execute(command)
+                case Action.EXPIRE, MemberCommand() | StoreCommand():
+                    _log_expired(command)
 
-    async def _judge(self, command: MemberCommand) -> None:
-        member, now = self._members.get(command.member), time.time()
-        verdict = self._state.command_log.judge(command, self._info.incarnation, now)
-        self._metrics.judged(command, verdict)
-        if verdict is Verdict.EXPIRED:
-            _log_expired(type(command).__name__.lower(), command.member, command.expires)
-        elif verdict is Verdict.NEW and (member or isinstance(command, Prepare | Stop)):
-            # The ledger comes last: what a kill cuts short is then new again when it is resent.
-            try:
-                await (self._order(member, command) if member else self._take_on(command))
-            except OSError as error:
-                if not (is_lack_of_room(error) and await self._refuse(member, command)):
-                    raise
-            self._state.command_log.admit(command)
-            await self._state.save_command_log()
-            if member and command.serial <= member.record.answered:
-                self._report(member.id)
-        elif verdict is Verdict.REPEAT and member and member.reported.answered < command.serial:
-            if isinstance(command, Save) and command.final and now <= command.expires:
-                await self._order(member, command)
-            self._report(member.id)
-        else:
-            self._report(command.member)
+    async def _execute(self, command: Command) -> None:
+        match command:
+            case OfflineSaves():
+                await self._offline_saver.take(command)
+            case Renew():
+                await self._renew(command.members, command.uptime)
+            case ListJobs():
+                self._tasks.start_soon(self._store_worker.list_jobs, command)
+            case CheckLease():
+                self._tasks.start_soon(self._store_worker.check_lease, command)
+            case Prefetch():
+                self._tasks.start_soon(self._store_worker.prefetch, command)
+            case _ if isinstance(command, JobStoreCommand):
+                self._tasks.start_soon(self._store_worker.run, command)
 
-    async def _order(self, member: ShimHandle, command: MemberCommand) -> None:
+    async def _pass_on(self, command: MemberCommand) -> None:
+        member = self._members.get(command.member)
+        try:
+            await (self._forward(member, command) if member else self._create(command))
+        except OSError as error:
+            if not (is_lack_of_room(error) and await self._refuse(member, command)):
+                raise
+
+    async def _forward(self, member: ShimHandle, command: MemberCommand) -> None:
         saves = isinstance(command, Save)
         room = await self._state.reserve.give_up(FOR_A_SAVE if saves else FOR_A_RECORD)
         if saves and room < FOR_A_RECORD:  # Its shim could not even record the failure.
@@ -241,21 +252,16 @@ class Agent:
         elif not member and isinstance(command, Prepare):
             await to_thread.run_sync(discard, self._state.folder(command.member).path)
             broken = MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=failure)
-            self._post(command.member, broken)
+            self._report(command.member, broken)
         else:
             return False
         about = {"uid": command.member.job, "code": failure.code}
         log.error("member %s: %s", command.member, failure.message, extra=about)
         return True
 
-    async def _take_on(self, command: MemberCommand) -> None:
-        if not isinstance(command, Prepare):
-            record = MemberStatus(phase=Phase.STOPPED, answered=command.serial)
-        elif refusal := refuse_job(command.spec, self._info) or self._refuse_gpus(command):
-            record = MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=refusal)
-        else:
-            record = MemberStatus(phase=Phase.PREPARING, gpus=command.gpus)
-            record = record.but(lease=command.spec.lease, store_lease=command.lease)
+    async def _create(self, command: MemberCommand) -> None:
+        live = {member.id: member.record for member in self._live()}
+        record = dispatch.first_status(command, self._info, live)
         folder = self._state.folder(command.member)
         await to_thread.run_sync(folder.create)
         if isinstance(command, Prepare):
@@ -268,29 +274,27 @@ class Agent:
         if record.phase.gone:
             self._changed(member)
 
-    def _refuse_gpus(self, command: Prepare) -> Failure | None:
-        present = {gpu.uuid for gpu in self._info.host.gpus}
-        held = {uuid: member.id for member in self._live() for uuid in member.record.gpus}
-        for uuid in command.gpus:
-            if uuid not in present:
-                return Failure(code="gpu_missing", message=f"this node has no card {uuid}")
-            if uuid in held:
-                message = f"{uuid} is still held by member {held[uuid]}"
-                return Failure(code="gpu_busy", message=message, kind=FailureKind.TRANSIENT)
-        return None
-
     async def _describe(self, who: MemberId) -> None:
         if member := self._members.get(who):
             offline_checkpoint = await self._offline_saver.number_for(member)
             if details := await member.details(self._info, offline_checkpoint):
                 self._transport.post((MemberDetails, who), details)
 
-    async def _renew(self, renewal: Renew) -> None:
-        for member in filter(None, map(self._members.get, renewal.members)):
-            if float(await read(member.folder.renewed) or 0) < renewal.uptime <= lease.uptime():
+    async def _renew(self, members: Iterable[MemberId], uptime: float) -> None:
+        for member in filter(None, map(self._members.get, members)):
+            if float(await read(member.folder.renewed) or 0) < uptime <= lease.uptime():
                 await self._state.reserve.give_up(FOR_A_RECORD)
-                await write(member.folder.renewed, repr(renewal.uptime))
+                await write(member.folder.renewed, repr(uptime))
                 notify(member.folder.shim_fifo)
+
+    async def _renew_for(self, allocation: Allocation) -> None:
+        while True:
+            uptime = await allocation.next_renewal()
+            try:
+                async with self._turn:
+                    await self._renew([each.id for each in self._live()], uptime)
+            except OSError as error:
+                log.error("cannot record the renewal of the lease: %s", error)
 
     def _live(self) -> list[ShimHandle]:
         return [member for member in self._members.values() if not member.record.phase.gone]
@@ -319,19 +323,22 @@ class Agent:
 
     def _register(self) -> None:
         self._transport.post(Register, Register(info=self._info, at=time.time()))
+        if self._allocation:
+            self._allocation.registered = True
 
     def _announce(self) -> None:
         self._register()
         for member in self._members:
             self._report(member)
 
-    def _report(self, member: MemberId) -> None:
-        known = self._members.get(member)
-        self._post(member, known.reported if known else MemberStatus(phase=Phase.STOPPED))
+    def _status_of(self, member: MemberId) -> MemberStatus | None:
+        return self._members[member].reported if member in self._members else None
 
-    def _post(self, member: MemberId, record: MemberStatus) -> None:
-        sender = {"node": self._info.name, "incarnation": self._info.incarnation, "member": member}
-        self._transport.post(member, MemberReport.model_validate(dict(record) | sender))
+    def _report(self, member: MemberId, status: MemberStatus | None = None) -> None:
+        report = dispatch.report(self._info, member, status or self._status_of(member))
+        self._transport.post(
+            member, self._allocation.observe(report) if self._allocation else report
+        )
 
     async def _beat(self) -> None:
         await self._transport.heard()
@@ -369,7 +376,7 @@ class Agent:
                 log.error("cannot keep the state folder in order: %s", error)
 
     async def _remove_expired_files(self) -> None:
-        """Apart from the other chores, since a file server may hold it up for good."""
+        """Apart from the other housekeeping, since a file server may hold it up for good."""
         while True:
             try:
                 await to_thread.run_sync(
@@ -382,7 +389,7 @@ class Agent:
     async def _forget_the_long_gone(self) -> None:
         async with self._turn:
             for member in list(self._members.values()):
-                if member.settled and member.id not in self._transport:
+                if member.settled and member.id not in self._transport.waiting:
                     age = time.time() - await aiofiles.os.path.getmtime(member.folder.record)
                     if age > KEEP_GONE:
                         del self._members[member.id]
@@ -391,11 +398,11 @@ class Agent:
                 await self._state.save_command_log()
 
 
-def _log_expired(verb: str, subject: object, expires: float) -> None:
+def _log_expired(command: MemberCommand | StoreCommand) -> None:
     log.warning(
         "ignored a %s for %s that expired %s ago; if this goes on, this node's clock or the "
         "engine's is wrong",
-        verb,
-        subject,
-        format_duration(time.time() - expires),
+        type(command).__name__.lower(),
+        command.member if isinstance(command, MemberCommand) else command.job,
+        format_duration(time.time() - command.expires),
     )

@@ -65,7 +65,7 @@ class Departure:
             log.warning("leaving with %s not saved", member.id, extra={"uid": member.id.job})
         # If the reports cannot be delivered, the engine finds the final images in the store.
         with anyio.move_on_after(_TO_REPORT):
-            while any(each in self._transport for each in members):  # noqa: ASYNC110
+            while any(each in self._transport.waiting for each in members):  # noqa: ASYNC110
                 await anyio.sleep(_LOOK_EVERY)
 
     async def _await_saves(self, members: Mapping[MemberId, ShimHandle]) -> None:

@@ -26,10 +26,11 @@ from decamp.executors.images.store import open_store
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.criu.method import Criu
 from decamp.executors.protocol.failures import Failed, raise_if
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.runtimes import drill_overlay
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.errors import explain
-from decamp.executors.state.member_dir import MemberFolder, MemberStatus, NodeConfig, member_folders
+from decamp.executors.state.member_dir import MemberFolder, NodeConfig, member_folders
 
 log = logging.getLogger(__name__)
 

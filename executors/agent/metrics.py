@@ -9,7 +9,7 @@ from decamp.events.commands import MemberCommand
 from decamp.events.model import MemberId
 from decamp.events.reports import Heartbeat, Phase
 from decamp.executors.protocol.command_log import Verdict
-from decamp.executors.state.member_dir import MemberStatus
+from decamp.executors.protocol.member import MemberStatus
 
 _SECONDS = (0.25, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900)
 _TIMED = ("prepare", "activate", "save")

@@ -44,7 +44,7 @@ class OfflineSaver:
 
     async def number_for(self, member: ShimHandle) -> int | None:
         """Under which it is being saved unasked, or would be."""
-        if begun := await state_dir.read(member.folder.offline_checkpoint):
+        if begun := await state_dir.read(member.folder.offline_save):
             return Save.model_validate_json(begun).serial
         return self.schedule.number_for(member.id)
 
@@ -81,7 +81,7 @@ class OfflineSaver:
                 if member.record.phase in (Phase.RUNNING, Phase.SAVING)
             }
             busy = any(
-                member.record.phase is Phase.SAVING and member.folder.offline_checkpoint.exists()
+                member.record.phase is Phase.SAVING and member.folder.offline_save.exists()
                 for member in running.values()
             )
             if not busy and (save := self.schedule.next_save(now, running)):
@@ -95,7 +95,7 @@ class OfflineSaver:
         )
         await self._reserve.give_up(FOR_A_SAVE)
         try:
-            await state_dir.write(member.folder.offline_checkpoint, save.model_dump_json())
+            await state_dir.write(member.folder.offline_save, save.model_dump_json())
         except OSError as error:
             log.error("cannot order %s saved: %s", member.id, error, extra=about)
         notify(member.folder.shim_fifo)

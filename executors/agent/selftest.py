@@ -27,10 +27,10 @@ from decamp.executors.images.store import Access, open_store
 from decamp.executors.isolation.launch import INIT_ENV
 from decamp.executors.linux import inventory
 from decamp.executors.protocol.failures import Failed, raise_if
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.shim.errors import explain
 from decamp.executors.state.member_dir import (
     MemberFolder,
-    MemberStatus,
     NodeConfig,
     member_folders,
     node_config_file,

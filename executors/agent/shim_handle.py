@@ -1,4 +1,4 @@
-"""One member as the agent sees it: orders go into its folder, and records come out."""
+"""The agent's handle on one member's shim: commands go into its folder, and statuses come out."""
 
 import contextlib
 import logging
@@ -10,14 +10,16 @@ import aiofiles.os
 import anyio
 from anyio import to_thread
 
-from decamp.events.commands import MemberCommand, Release, Save, Stop
+from decamp.events.commands import MemberCommand
 from decamp.events.model import JobSpec, NodeInfo
-from decamp.events.reports import Failure, FailureKind, MemberDetails, Phase
+from decamp.events.reports import Failure, MemberDetails, Phase
 from decamp.executors.agent.shim_pool import ShimPool
 from decamp.executors.linux import cgroup
-from decamp.executors.protocol.failures import HOLD_EXPIRED, Failed
+from decamp.executors.protocol import dispatch, member
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.state import state_dir
-from decamp.executors.state.member_dir import MemberFolder, MemberStatus, notify
+from decamp.executors.state.member_dir import MemberFolder, notify
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class ShimHandle:
     async def send(self, command: MemberCommand) -> None:
         async with self._lock:
             if self.settled:
-                await self._write(_answer(self.record, command))
+                await self._write(member.answer_when_gone(self.record, command))
             else:
                 await state_dir.write(
                     self.folder.command_file(command.serial), command.model_dump_json()
@@ -68,20 +70,9 @@ class ShimHandle:
         """None once it is gone."""
         if not (spec := await state_dir.read(self.folder.spec)):
             return None
-        commands, record = await to_thread.run_sync(self.folder.read_commands), self.record
-        last = commands[-1] if commands and commands[-1].serial > record.answered else None
-        return MemberDetails(
-            node=node.name,
-            incarnation=node.incarnation,
-            member=self.id,
-            phase=record.phase,
-            serial=last.serial if last else record.answered,
-            spec=JobSpec.model_validate_json(spec),
-            gpus=record.gpus,
-            saving=last.method if isinstance(last, Save) else None,
-            offline_checkpoint=offline_checkpoint,
-            lease=record.store_lease,
-        )
+        commands = await to_thread.run_sync(self.folder.read_commands)
+        parsed = JobSpec.model_validate_json(spec)
+        return dispatch.details(node, self.id, self.record, parsed, commands, offline_checkpoint)
 
     async def follow(self, shims: ShimPool) -> None:
         """See that a shim attends the member, and pass on its records, until it is gone."""
@@ -123,7 +114,7 @@ class ShimHandle:
         async with self._lock:
             record = self.record
             for command in await to_thread.run_sync(self.folder.read_commands):
-                record = _answer(record, command)
+                record = member.answer_when_gone(record, command)
             await self._write(record)
             self.settled = True
         with contextlib.suppress(OSError):
@@ -145,24 +136,6 @@ class ShimHandle:
         was, self.record = self.record, record
         if (record.phase, record.answered) != (was.phase, was.answered):
             self._on_change(self)
-
-
-def _answer(record: MemberStatus, command: MemberCommand) -> MemberStatus:
-    """A gone member's answer. What explains its end is kept, in case that report was lost."""
-    if command.serial <= record.answered:
-        return record
-    if record.phase in (Phase.SAVED, Phase.BROKEN):
-        image = record.image if record.phase is Phase.SAVED else None
-        return record.but(answered=command.serial, image=image)
-    if isinstance(command, Stop):
-        return record.answering(command.serial)
-    if isinstance(command, Release):
-        return record.answering(command.serial, failure=HOLD_EXPIRED)
-    verb = "be saved" if isinstance(command, Save) else "start"
-    message = f"the job has {record.phase} here, so it cannot {verb}"
-    return record.answering(
-        command.serial, failure=Failure(code="gone", message=message, kind=FailureKind.TRANSIENT)
-    )
 
 
 def _drain(fifo: int) -> bool:

@@ -24,7 +24,7 @@ class StoreWorker:
         self._checks = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
         """Apart, since a recovery must not wait behind a verification."""
 
-    async def survey(self, survey: ListJobs) -> None:
+    async def list_jobs(self, survey: ListJobs) -> None:
         node_config = self._node.node_config
         held = await to_thread.run_sync(
             list_jobs, node_config.store, survey, node_config.access, abandon_on_cancel=True

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Hashable
 from typing import Annotated, Protocol
 
 import anyio
@@ -32,8 +32,9 @@ class Transport(Protocol):
     def post(self, topic: Hashable, report: Report) -> None:
         """Reports arrive in order. One replaces any on its topic that is still waiting."""
 
-    def __contains__(self, topic: Hashable) -> bool:
-        """Whether a report on this topic is still waiting."""
+    @property
+    def waiting(self) -> Collection[Hashable]:
+        """The topics of the reports that have yet to be delivered."""
 
     async def heard(self) -> None:
         """Wait until the first report is delivered."""
@@ -80,8 +81,9 @@ class NatsTransport:
         self._waiting[topic] = payload
         self._posted.set()
 
-    def __contains__(self, topic: Hashable) -> bool:
-        return topic in self._waiting
+    @property
+    def waiting(self) -> Collection[Hashable]:
+        return self._waiting
 
     async def heard(self) -> None:
         await self._heard.wait()

@@ -17,8 +17,9 @@ from decamp.executors.files import retention
 from decamp.executors.images import threads
 from decamp.executors.isolation import sandbox
 from decamp.executors.protocol.failures import Failed
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.state import reserve
-from decamp.executors.state.member_dir import MemberFolder, MemberStatus, discard
+from decamp.executors.state.member_dir import MemberFolder, discard
 
 log = logging.getLogger(__name__)
 

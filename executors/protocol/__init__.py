@@ -1,1 +1,1 @@
-"""How an executor answers commands. It does no I/O, so the simulator runs the same code."""
+"""How a node answers its engine. It is pure, so the simulator runs it as executors do."""

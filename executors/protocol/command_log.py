@@ -1,7 +1,4 @@
-"""Which commands are new. They arrive twice, late and out of order, and must take effect once.
-
-It is pure, so that the simulator's executors judge as the real ones do.
-"""
+"""Tells new commands from repeated, late and overtaken ones, so that each takes effect once."""
 
 import json
 from collections.abc import Iterable
@@ -106,7 +103,7 @@ class CommandLog:
 
     @classmethod
     def load(cls, dumped: str | bytes) -> Self:
-        """Raises ValueError for a damaged ledger or a newer one."""
+        """Raises ValueError for a damaged log or a newer one."""
         command_log = cls()
         try:
             stored = json.loads(dumped)
@@ -116,10 +113,10 @@ class CommandLog:
                     command_log._note(*row)
                 return command_log
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"the ledger is damaged: {error}") from None
+            raise ValueError(f"the command log is damaged: {error}") from None
         raise ValueError(
-            f"the ledger has version {version}, and this decamp reads up to version {VERSION}; "
-            "upgrade decamp on this node"
+            f"the command log has version {version}, and this decamp reads up to version "
+            f"{VERSION}; upgrade decamp on this node"
         )
 
     def _note(

@@ -11,6 +11,17 @@ HOLD_EXPIRED = Failure(
     kind=FailureKind.TRANSIENT,
 )
 
+REBOOTED = Failure(code="rebooted", message="its machine was restarted", kind=FailureKind.TRANSIENT)
+REVOKED = Failure(
+    code="lease_revoked",
+    message="its lease was revoked while its node was out of touch, so it was ended",
+    kind=FailureKind.TRANSIENT,
+)
+OTHER_COPY = Failure(
+    code="other_copy",
+    message="the store holds the lease of another copy, which may be running",
+    kind=FailureKind.TRANSIENT,
+)
 _LONGEST = 2000
 
 

@@ -1,7 +1,4 @@
-"""For how long a member may still run, by its node's uptime.
-
-It is pure, so that the simulator's executors judge as the real ones do.
-"""
+"""Works out for how long a member may still run, by its node's uptime."""
 
 import math
 from typing import Literal

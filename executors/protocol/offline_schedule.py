@@ -1,7 +1,4 @@
-"""When a standing order falls due: a reclaim was seen here, and no engine attends to it.
-
-It is pure, so that the simulator's executors judge as the real ones do.
-"""
+"""Decides when an offline save is due: a reclaim was seen here, and no engine is handling it."""
 
 import math
 from collections.abc import Container, Iterable

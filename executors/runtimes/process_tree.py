@@ -21,9 +21,10 @@ from decamp.executors.linux import inventory, processes
 from decamp.executors.linux.affinity import Affinity
 from decamp.executors.linux.init import MAY_EXIT
 from decamp.executors.protocol.failures import CALLED_OFF, Failed, raise_if
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.runtimes.signals import Signals
 from decamp.executors.runtimes.stopwatch import Stopwatch
-from decamp.executors.state.member_dir import MemberFolder, MemberStatus, notify, replace
+from decamp.executors.state.member_dir import MemberFolder, notify, replace
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,11 @@ import anyio
 
 from decamp.events.commands import Prepare
 from decamp.events.model import Lease
-from decamp.events.reports import Failure, FailureKind, Phase, Success
+from decamp.events.reports import Phase, Success
 from decamp.events.sources.systemd import is_shutting_down
 from decamp.executors.images import leases
 from decamp.executors.images.store import Store, open_store
+from decamp.executors.protocol.failures import OTHER_COPY, REVOKED
 from decamp.executors.protocol.lease_term import RETRY, Term
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.teardown import end
@@ -26,16 +27,6 @@ log = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.1
 _STORE_PATIENCE = 5.0
-_REVOKED = Failure(
-    code="lease_revoked",
-    message="its lease was revoked while its node was out of touch, so it was ended",
-    kind=FailureKind.TRANSIENT,
-)
-_OTHER_COPY = Failure(
-    code="other_copy",
-    message="the store holds the lease of another copy, which may be running",
-    kind=FailureKind.TRANSIENT,
-)
 
 
 def uptime() -> float:
@@ -60,7 +51,7 @@ class LeaseKeeper:
                     self._job,
                     Phase.BROKEN,
                     command.serial,
-                    failure=_OTHER_COPY,
+                    failure=OTHER_COPY,
                     other_leases=tuple(other_leases),
                 )
             self._term.acquired(began)
@@ -95,7 +86,7 @@ class LeaseKeeper:
         job = self._job
         # The engine may never hear of the shutdown that made the job exit.
         if job.catches_sigterm and (
-            job.folder.offline_checkpoint.exists() or anyio.run(is_shutting_down)
+            job.folder.offline_save.exists() or anyio.run(is_shutting_down)
         ):
             return
         try:
@@ -141,7 +132,7 @@ class LeaseKeeper:
         began, store, term = uptime(), self._open_store(), self._term
         status = (leases.renew if term.shows_life(began) else leases.status)(store, lease)
         if status == "revoked" or term.is_abandoned(began, status):
-            end(self._job, Phase.BROKEN, failure=_REVOKED)
+            end(self._job, Phase.BROKEN, failure=REVOKED)
         if status == "missing" and term.is_vouched_for(uptime()):
             leases.acquire(store, lease, ())  # A bucket's lifecycle rule may have deleted it.
         with self._lock:

@@ -6,10 +6,11 @@ import shutil
 import time
 from typing import Any, NoReturn
 
-from decamp.events.reports import FailureKind, Phase
+from decamp.events.reports import Failure, FailureKind, Phase
 from decamp.executors.files import kept_layers
 from decamp.executors.linux import inventory
-from decamp.executors.protocol.failures import Failed
+from decamp.executors.protocol import member
+from decamp.executors.protocol.failures import REBOOTED, Failed
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim import commit_intent
 
@@ -28,9 +29,8 @@ def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any
     kept_layers.keep(job.folder, job.record, phase)
     if shutil.disk_usage(job.folder.path).free < 1024**2:
         job.folder.discard_data()
-    record = job.record if serial is None else job.record.answering(serial)
     result |= {"catches_sigterm": job.catches_sigterm, "ended": time.time()}
-    job.write(record.but(phase=phase, **result))
+    job.write(member.ended(job.record, phase, serial, **result))
     job.folder.discard_data()
     os._exit(0)
 
@@ -46,10 +46,11 @@ def clear_up(job: ProcessTree) -> NoReturn:
     """The exit status and any half-done work were lost with the last shim."""
     job.kill()
     if job.record.boot_id != inventory.boot_id():
-        lost = Failed("rebooted", "its machine was restarted", FailureKind.TRANSIENT)
+        lost = REBOOTED
     else:
-        lost = Failed("shim_killed", "its shim was killed, so it was ended", FailureKind.TRANSIENT)
+        message = "its shim was killed, so it was ended"
+        lost = Failure(code="shim_killed", message=message, kind=FailureKind.TRANSIENT)
     with contextlib.suppress(FileNotFoundError, ValueError):
         if image := commit_intent.keep(job):
             end(job, Phase.SAVED, image.checkpoint, image=image, **job.watch.read())
-    end(job, Phase.BROKEN, failure=lost.failure)
+    end(job, Phase.BROKEN, failure=lost)

@@ -10,16 +10,17 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from decamp.events.commands import COMMANDS, MemberCommand, Save
-from decamp.events.model import Host, Image, Lease, MemberId
-from decamp.events.reports import Failure, Phase
+from decamp.events.model import Host, MemberId
+from decamp.events.reports import Phase
 from decamp.events.values import Model
 from decamp.executors.images.store import Access
 from decamp.executors.protocol.failures import ExecutorError
+from decamp.executors.protocol.member import MemberStatus
 
 VERSION = 1
 
@@ -47,46 +48,6 @@ class NodeConfig(Model):
     """A restore here is a trial, which is never activated and touches no GPU or bridge."""
 
 
-class MemberStatus(Model):
-    """A member's whole state. While a shim attends the member, nobody else writes it."""
-
-    v: Literal[1] = 1
-    phase: Phase
-    answered: int = 0
-    failure: Failure | None = None
-    image: Image | None = None
-    seconds: float = 0.0
-    laps: dict[str, float] = Field(default_factory=dict)
-    remark: str = ""
-    exit_code: int | None = None
-    catches_sigterm: bool = False
-    ended: float | None = None
-    gpus: tuple[str, ...] = ()
-    lease: float | None = None
-    """The length that `--lease` gave."""
-    store_lease: Lease | None = None
-    other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
-    boot_id: str | None = None
-    """Set by the first shim. Any later one can only clear up after it."""
-    cgroups: tuple[Path, ...] = ()
-    restored_on_gpu: bool = False
-    """CRIU restored it and it may hold GPU memory now, so it is suspended before it is killed."""
-
-    def but(self, **changes: Any) -> "MemberStatus":
-        return self.model_copy(update=changes)
-
-    def answering(self, serial: int, **changes: Any) -> "MemberStatus":
-        """With a new command's result in place of the last one's."""
-        blank: dict[str, Any] = {
-            "failure": None,
-            "image": None,
-            "seconds": 0.0,
-            "laps": {},
-            "remark": "",
-        }
-        return self.but(answered=max(serial, self.answered), **(blank | changes))
-
-
 class FileUsage(Model):
     """What a shim knows of its job's files, for heartbeats."""
 
@@ -103,7 +64,7 @@ class MemberFolder:
         self.commands = path / "orders"
         self.spec = path / "spec.json"
         """Kept while the member lives, for an engine that has lost its records."""
-        self.offline_checkpoint = path / "last-resort.json"
+        self.offline_save = path / "last-resort.json"
         """A save on standing orders. It stands outside the engine's order of commands."""
         self.renewed = path / "renewed"
         """The uptime from which the engine's last renewal of the lease counts."""
@@ -180,7 +141,7 @@ class MemberFolder:
         """A save is upgraded by replacing its order, or by a standing order."""
         return (
             save.final
-            or self.offline_checkpoint.exists()
+            or self.offline_save.exists()
             or any(
                 isinstance(command, Save) and command.serial == save.serial and command.final
                 for command in self.read_commands()

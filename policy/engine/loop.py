@@ -1,26 +1,25 @@
-"""The engine's loop: take a batch, decide, journal, command, tell, acknowledge."""
+"""The engine's loop: it waits to lead, replays the journal, and then takes turns."""
 
 import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import anyio
-import nats.errors
-import nats.js.errors
 from nats.aio.msg import Msg
 
 from decamp.events.api import Decision
-from decamp.events.bus import Bus, BusError, Unanswered
+from decamp.events.bus import Bus, BusError
 from decamp.events.retry import in_words
 from decamp.policy.core import Core, Input, Listening, Output, Reloaded
 from decamp.policy.core.inputs import rejects
 from decamp.policy.core.state.durable import State
 from decamp.policy.engine import decision_log, election, gc_tuning, streams
+from decamp.policy.engine.effects import OUTAGE, NatsEffects, expect_stream, publish_entries
 from decamp.policy.engine.inbox import Inbox, ticket_of
-from decamp.policy.engine.journal.codec import LogEntry, Unencodable
+from decamp.policy.engine.journal.codec import Unencodable
 from decamp.policy.engine.journal.replay import Reader
 from decamp.policy.engine.journal.writer import Deposed, Journal
 from decamp.policy.engine.metrics import Metrics
@@ -31,6 +30,7 @@ from decamp.policy.engine.serving.background import Background
 from decamp.policy.engine.serving.dashboard import Dashboard
 from decamp.policy.engine.serving.query_server import QueryServer
 from decamp.policy.engine.source_health import Sources
+from decamp.policy.turn import CoreCrashed, take_turn
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,6 @@ _UNREADABLE_FOR = 300.0
 _MEMORY_KEEPS = 5.0
 """After a longer wait to lead, another engine may have moved things on."""
 _LOGGED = ("job", "uid", "node", "event", "cause", "rule")
-_OUTAGE = (nats.errors.Error, TimeoutError, Unanswered)
-
-
-class _CoreCrashed(Exception):
-    """A turn raised, so the core's state is in doubt. The journal's is not."""
 
 
 async def serve(bus: Bus, rules: Path | None, *, metrics: Metrics | None = None) -> None:
@@ -91,10 +86,10 @@ class _Engine:
                     await self._lead()
             except Deposed as cause:
                 log.warning("no longer leading: %s", cause)
-            except _CoreCrashed:
+            except CoreCrashed:
                 self._memory = None
                 log.exception("a fault in the core; starting again from the journal")
-            except _OUTAGE as cause:
+            except OUTAGE as cause:
                 if self.health.outage != (words := in_words(cause)):
                     log.warning("cannot lead yet, and will keep trying: %s", words)
                     self.health.outage = words
@@ -109,7 +104,7 @@ class _Engine:
             self._age_memory(since)
             try:
                 await self._reader.catch_up()
-            except _OUTAGE:
+            except OUTAGE:
                 continue
             except Exception as error:
                 log.warning("this standby cannot read the journal: %s", error)
@@ -129,7 +124,7 @@ class _Engine:
             await journal.rewrite(state)
         unpublished = list(await decision_log.unpublished(self.bus, unpublished))
         await journal.append(state, (), unpublished)  # From here on, no earlier leader can commit.
-        await self._tell(journal, unpublished)
+        await publish_entries(self.bus, journal, unpublished)
         core = Core(self.reloader.rules, state, self.quarantine.subjects)
         self._memory = journal, state
         log.info(
@@ -191,15 +186,10 @@ class _Engine:
     async def _rewind(self, inbox: Inbox) -> bool:
         try:
             await inbox.rewind()
-        except _OUTAGE:
-            await self._expect("inbox")
+        except OUTAGE:
+            await expect_stream(self.bus, "inbox")
             return False
         return True
-
-    async def _expect(self, stream: str) -> None:
-        """No wait brings back a stream that is gone. Beginning to lead again creates it."""
-        if await streams.is_gone(self.bus, stream):
-            raise Deposed(f"the {stream} stream is gone")
 
     async def _turn(self, core: Core, journal: Journal, inbox: Inbox, deaf: bool) -> Output:
         began = time.monotonic()
@@ -209,35 +199,27 @@ class _Engine:
             ahead = self.quarantine.withholds_records
             self.quarantine.forgive()
             if ahead:
-                raise _CoreCrashed("the state has changes that were withheld from the journal")
+                raise CoreCrashed("the state has changes that were withheld from the journal")
         inputs: list[Input] = [*news, *([Listening()] if deaf else ())]
-        read: list[Input] = []
         try:
-            read += [self._read(inbox, message) for message in stored]
-            out = core.handle(time.time(), *inputs, *read, *heartbeats)
+            read = [self._read(inbox, message) for message in stored]
         except Exception as error:
-            raise self._trip(core.fleet.working_on, stored, read) from error
-
-        lines = self._lines(out)
+            raise self._trip(None, stored) from error
+        inputs += [*read, *heartbeats]
+        effects = NatsEffects(self.bus, journal, self.quarantine, core.fleet.state, stored)
+        try:
+            out = await take_turn(core, time.time(), inputs, effects)
+        except CoreCrashed as error:
+            raise self._trip(core.fleet.working_on, stored, read) from error.__cause__
+        except Unencodable as error:
+            # A job's spec is the fault of the message that brought it.
+            culprit = None if error.key[0] == "specs" and stored else record_subject(error.key)
+            raise self._trip(culprit, stored, read) from error
         with self.quarantine.surviving("limits"):
             inbox.slow_down(rejects.flooders(core.fleet))
-        if out.records or out.commands or lines:
-            try:
-                await journal.append(
-                    core.fleet.state, self.quarantine.to_journal(out.records), lines
-                )
-            except Unencodable as error:
-                # A job's spec is the fault of the message that brought it.
-                new = error.key[0] == "specs" and stored
-                raise self._trip(
-                    None if new else record_subject(error.key), stored, read
-                ) from error
-        await self.bus.send_all(self._encoded(out))
-        await self._tell(journal, lines)
-        await self.bus.send_all((message.reply, b"") for message in stored)
         with self.quarantine.surviving("metrics"):
             took = time.monotonic() - began if stored else None
-            self.metrics.count([*inputs, *read, *heartbeats], out, took)
+            self.metrics.count(inputs, out, took)
         with self.quarantine.surviving("log"):
             for decision in out.decisions:
                 _log(decision)
@@ -245,7 +227,7 @@ class _Engine:
 
     def _trip(
         self, working_on: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
-    ) -> _CoreCrashed:
+    ) -> CoreCrashed:
         alike = class_of(stored[0], read[0]) if read else None
         # What trips the work on many things since a change of rules is likely to be that change.
         if self.quarantine.blame(working_on, stored, alike) and self.reloader.take_back(
@@ -253,7 +235,7 @@ class _Engine:
         ):
             self.quarantine.forgive()
             self.quarantine.subjects.add(("rules", "change"))
-        return _CoreCrashed()
+        return CoreCrashed()
 
     async def _sweep(self, core: Core, journal: Journal) -> None:
         """A sweep ends by purging the last good version of any record that it passed over."""
@@ -271,39 +253,6 @@ class _Engine:
             ):
                 return read
         return inbox.unreadable(message, "it trips a fault in the engine, whose log has more")
-
-    def _lines(self, out: Output) -> list[LogEntry]:
-        """A line that cannot be written is left out, since what it tells of is sound."""
-        with self.quarantine.surviving("history"):
-            return decision_log.lines(self.bus.subjects, out)
-        lines: list[LogEntry] = []
-        for one in decision_log.one_by_one(out):
-            with contextlib.suppress(Exception):
-                lines += decision_log.lines(self.bus.subjects, one)
-        return lines
-
-    def _encoded(self, out: Output) -> Iterator[tuple[str, bytes]]:
-        """To leave out a command is safe, since any may be lost."""
-        for command in out.commands:
-            encoded = None
-            with self.quarantine.surviving("commands"):
-                subject = self.bus.subjects.of("command", command.node)
-                encoded = subject, command.model_dump_json().encode()
-            if encoded:
-                yield encoded
-
-    async def _tell(self, journal: Journal, lines: Sequence[LogEntry]) -> None:
-        complaint = ""
-        while lines:
-            try:
-                await decision_log.publish(self.bus, lines)
-                return
-            except _OUTAGE as cause:
-                if complaint != (complaint := in_words(cause)):
-                    log.warning("nothing is decided until the story takes writes: %s", complaint)
-            await anyio.sleep(0.25)
-            if await journal.confirm():
-                await self._expect("story")
 
 
 def _log(decision: Decision) -> None:

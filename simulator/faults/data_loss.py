@@ -66,7 +66,9 @@ class DataLoss:
         run, copies = job.run, self._world.copies(job.uid)
         if run is None or not isinstance(run.phase, Running) or job.store_tasks or job.terminating:
             return False
-        truly = [(copy.node.name, copy.id.epoch, copy.phase, copy.answered) for copy in copies]
+        truly = [
+            (copy.node.name, copy.id.epoch, copy.phase, copy.status.answered) for copy in copies
+        ]
         caught_up = job.serial >= self._serials.get(job.uid, 0)
         believed = [(name, run.epoch, Phase.RUNNING, run.serial) for name in run.present]
         return caught_up and sorted(truly) == sorted(believed)

@@ -1,10 +1,11 @@
-"""An engine that journals, sends and acknowledges as the real one does, and dies in between."""
+"""An engine that keeps a journal, and dies between the steps of a turn."""
 
 import json
 import math
 from collections import deque
 from collections.abc import Iterator
 
+from decamp.events.commands import Command
 from decamp.events.reports import Heartbeat
 from decamp.events.values import Instant
 from decamp.policy.core import Core, Input, Listening, Output, Reloaded
@@ -19,6 +20,10 @@ _MOST_SKEW = 5.0
 _MOST_BATCHES_LOST = 12
 
 
+class _Crash(Exception):
+    """The engine dies here."""
+
+
 class FaultyEngine(Engine):
     def __init__(self, rules: RuleSet, rng: Rng, log: EventLog) -> None:
         super().__init__(rules)
@@ -27,7 +32,8 @@ class FaultyEngine(Engine):
         self._journal: dict[records.Key, bytes] = {}
         self._undo: deque[dict[records.Key, bytes]] = deque(maxlen=_MOST_BATCHES_LOST)
         """What each of the journal's last batches replaced."""
-        self._skew = 0.0
+        self._crash: str | None = None
+        """The stage of the present turn at which it dies."""
 
     @property
     def due(self) -> Instant:
@@ -73,29 +79,37 @@ class FaultyEngine(Engine):
         self.take(Reloaded(rules))
 
     def turn(self, now: Instant) -> Output:
-        rng = self._rng
-        inputs, self._inbox = self._inbox, []
         if now == self.back_at:  # Nobody was there to hear them.
-            inputs = [each for each in inputs if not isinstance(each, Heartbeat)]
+            self._inbox = [each for each in self._inbox if not isinstance(each, Heartbeat)]
         # The stream's messages come first, and then the heartbeats.
-        inputs.sort(key=lambda each: isinstance(each, Heartbeat))
-        output = self.core.handle(now + self._skew, *inputs)
-        self._wake_at = (output.wake_at or math.inf) - self._skew + 1e-6
+        self._inbox.sort(key=lambda each: isinstance(each, Heartbeat))
+        try:
+            return super().turn(now)
+        except _Crash:
+            self._fail_over(now, self._crash or "", self._inputs)
+            return self._output
 
-        crashes = (output.records or output.commands) and rng.happens(rng.odds.crash / 3)
-        stage = rng.choice(_STAGES) if crashes else None
-        if stage == "before the journal":
-            output = Output()
-        state = self.core.fleet.state
-        if output.records:
-            self._undo.append({key: self._journal.get(key, b"null") for key in output.records})
-        self._journal |= {key: records.encode(state, key) for key in output.records}
-        if stage == "while sending":
-            del output.commands[rng.randint(0, len(output.commands)) :]
-        if stage:
-            acknowledged = rng.randint(0, len(inputs)) if stage == _STAGES[-1] else 0
-            self._fail_over(now, stage, inputs[acknowledged:])
-        return output
+    async def journal(self, out: Output) -> None:
+        crashes = (out.records or out.commands) and self._rng.happens(self._rng.odds.crash / 3)
+        self._crash = self._rng.choice(_STAGES) if crashes else None
+        if self._crash == "before the journal":
+            raise _Crash
+        if out.records:
+            self._undo.append({key: self._journal.get(key, b"null") for key in out.records})
+        self._journal |= {key: records.encode(self.core.fleet.state, key) for key in out.records}
+        # The decisions are journalled too, so a successor would publish them.
+        self._output = out
+        self._wake_at = (out.wake_at or math.inf) - self._skew + 1e-6
+
+    async def send(self, commands: list[Command]) -> None:
+        if self._crash == "while sending":
+            del commands[self._rng.randint(0, len(commands)) :]
+            raise _Crash
+
+    async def acknowledge(self) -> None:
+        if self._crash:
+            del self._inputs[: self._rng.randint(0, len(self._inputs))]
+            raise _Crash
 
     def _fail_over(self, now: Instant, stage: str, unacknowledged: list[Input]) -> None:
         outage = self._rng.choice(_OUTAGES)

@@ -111,13 +111,13 @@ class SafetyChecker:
         self._saved_by.setdefault((uid, number), set()).add(copy.id)
         members, gang = self._world.context.accounts[uid].spec.members, self._gang(copy.id)
         if not self._written_off.isdisjoint(gang):
-            self.excused.update([(uid, number)] if copy.offline_checkpoint else ())
+            self.excused.update([(uid, number)] if copy.offline_save else ())
         elif self._condemned.isdisjoint(gang):
             unheard_of = uid not in fleet.jobs or isinstance(fleet.jobs[uid].phase, Discovered)
             final = sum(it.image.final for it in self._world.store.durable(uid, number) if it.image)
             if final == members or (unheard_of and members == 1):
                 self.durability.numbers[uid] = number
-        if copy.offline_checkpoint and copy.offline_checkpoint.serial == number:
+        if copy.offline_save and copy.offline_save.serial == number:
             self._unordered.add((uid, number))
 
     def _members(self, uid: str | None) -> list[MemberId]:

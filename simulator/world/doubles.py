@@ -1,5 +1,6 @@
 """The parts of the world that are flawless here, and that the fault simulation replaces."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from decamp.events.commands import Command
 from decamp.events.reports import Failure
 from decamp.events.values import Instant
 from decamp.policy.core import Core, Input, Output
+from decamp.policy.turn import take_turn
 from decamp.rules import RuleSet
 
 
@@ -32,7 +34,11 @@ class Engine:
     def __init__(self, rules: RuleSet) -> None:
         self.core = Core(rules)
         self._inbox: list[Input] = []
+        self._inputs: list[Input] = []
+        """Those of the present turn that are not acknowledged yet."""
+        self._output = Output()
         self._wake_at = math.inf
+        self._skew = 0.0
 
     @property
     def due(self) -> Instant:
@@ -42,7 +48,22 @@ class Engine:
         self._inbox.append(message)
 
     def turn(self, now: Instant) -> Output:
-        inputs, self._inbox = self._inbox, []
-        output = self.core.handle(now, *inputs)
-        self._wake_at = output.wake_at or math.inf
-        return output
+        """Take a turn, and return as much of its output as has left the engine."""
+        self._inputs, self._inbox = self._inbox, []
+        self._output = Output()
+        with contextlib.suppress(StopIteration):  # Nothing here waits, so one step finishes it.
+            take_turn(self.core, now + self._skew, self._inputs, self).send(None)
+        return self._output
+
+    async def journal(self, out: Output) -> None:
+        self._wake_at = out.wake_at or math.inf
+        self._output = out
+
+    async def send(self, commands: list[Command]) -> None:
+        """The world delivers the commands of the output."""
+
+    async def publish(self, out: Output) -> None:
+        """The world's watchers read the decisions of the output."""
+
+    async def acknowledge(self) -> None:
+        self._inputs = []

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from decamp.events.commands import MemberCommand, Release, Save
-from decamp.events.model import Image, MemberId, NodeInfo
-from decamp.events.reports import Failure, FailureKind, Phase
+from decamp.events.model import MemberId, NodeInfo
+from decamp.events.reports import Phase
 from decamp.simulator.world.accounting import Activity
 from decamp.simulator.world.member import Context, Copy, Gang
-
-_EXPIRED = Failure(code="hold_expired", message="it was not held", kind=FailureKind.TRANSIENT)
 
 
 class Rank(Copy):
@@ -59,24 +56,3 @@ class Rank(Copy):
             super()._close(gang.cause)
         for each in left if cause and patience is not None else ():
             self._context.clock.after(patience or 0.0, partial(each.exit, 1))
-
-    def _obey(self, order: MemberCommand) -> None:
-        if not isinstance(order, Release):
-            super()._obey(order)
-        elif self.phase is Phase.HELD:
-            self._answer(order, Phase.RUNNING)
-        else:
-            self._answer(order, self.phase, failure=_EXPIRED)
-
-    def _saved(self, order: Save, image: Image) -> None:
-        if self._context.store.is_one_instant(
-            image.job, image.checkpoint, self._account.spec.members
-        ):
-            self._account.bank(self.id.epoch)
-        self._answer(order, Phase.HELD, image=image)
-        if self.phase is Phase.HELD and order.hold and not image.final:
-            self._task = self._context.clock.after(order.hold, self._go_on)
-
-    def _go_on(self) -> None:
-        self._enter(Phase.RUNNING)
-        self._changed(self.id)

@@ -1,4 +1,4 @@
-"""A machine and its executor's agent, which judges commands with the real ledger and vigil."""
+"""A simulated machine and its agent, which follows the real `executors.protocol`."""
 
 from collections.abc import Callable
 
@@ -10,29 +10,24 @@ from decamp.events.commands import (
     ListJobs,
     MemberCommand,
     OfflineSaves,
-    Prepare,
     Probe,
     Renew,
-    Reregister,
-    Save,
-    Stop,
 )
-from decamp.events.compatibility import refuse_job
 from decamp.events.model import MemberId, NodeInfo
 from decamp.events.notices import Notice
 from decamp.events.reports import (
-    Failure,
     FailureKind,
     Heartbeat,
-    MemberDetails,
     MemberHeartbeat,
-    MemberReport,
     Phase,
     Register,
     Report,
 )
 from decamp.events.values import Instant
-from decamp.executors.protocol.command_log import CommandLog, Verdict
+from decamp.executors.protocol import dispatch
+from decamp.executors.protocol.command_log import CommandLog
+from decamp.executors.protocol.dispatch import Action
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.protocol.offline_schedule import OfflineSchedule
 from decamp.simulator.world.bandwidth import Transfer
 from decamp.simulator.world.clock import Timer
@@ -63,7 +58,7 @@ class Machine:
         self._command_log = CommandLog()
         self._schedule: OfflineSchedule | None = None
         """None while no agent runs."""
-        self._orders_on_disk: OfflineSaves | None = None
+        self._saves_on_disk: OfflineSaves | None = None
         self._reclaim: Notice | None = None
         """What its cloud shows it, and so each agent that starts."""
         self._next_beat: Timer | None = None
@@ -80,7 +75,7 @@ class Machine:
             return
         self.connected = True
         if self._schedule is None:
-            self._schedule = OfflineSchedule(self.info.heartbeat, self._orders_on_disk)
+            self._schedule = OfflineSchedule(self.info.heartbeat, self._saves_on_disk)
             if self._reclaim:
                 self.see(self._reclaim)
         self._announce()
@@ -119,52 +114,52 @@ class Machine:
     def receive(self, command: Command) -> None:
         if not self.connected:
             return
-        if isinstance(command, Reregister):
-            self._announce()
-        elif command.incarnation != self.info.incarnation:
-            self._register()
-        elif isinstance(command, MemberCommand):
-            self._judge(command)
-        elif isinstance(command, Probe):
-            (self._describe if command.details else self._report)(command.member)
-        elif isinstance(command, OfflineSaves) and self._schedule:
-            self._schedule.take(command, self._now)
-            self._orders_on_disk = self._schedule.offline_saves
-        elif isinstance(command, Renew):
-            for copy in self.live:
-                if copy.id in command.members:
-                    copy.keeper.engine_renewed(command.uptime)
-        elif isinstance(command, ListJobs):
-            self._send(self._context.store.survey(command))
-        elif isinstance(command, CheckLease):
-            if self._context.store.answers(self.info.incarnation) and self._now <= command.expires:
-                self._send(self._context.store.check_lease(command))
-        elif isinstance(command, Drill) and self._now <= command.expires:
-            self._drill(command)
-        elif isinstance(command, JobStoreCommand) and self._now <= command.expires:
-            self._send(self._context.store.run(command))
+        log = self._command_log
+        for action in dispatch.dispatch(command, self.info, log, self._status_of, self._now):
+            match action, command:
+                case Action.ANNOUNCE, _:
+                    self._announce()
+                case Action.REGISTER, _:
+                    self._register()
+                case Action.REPORT, Probe() | MemberCommand():
+                    self._report(command.member)
+                case Action.DESCRIBE, Probe():
+                    self._describe(command.member)
+                case Action.CREATE, MemberCommand():
+                    self._create(command)
+                case Action.FORWARD | Action.UPGRADE, MemberCommand():
+                    self.copies[command.member].take(command)
+                case Action.ADMIT, MemberCommand():
+                    log.admit(command)
+                case Action.EXECUTE, _:
+                    self._execute(command)
+
+    def _execute(self, command: Command) -> None:
+        store = self._context.store
+        match command:
+            case OfflineSaves() if self._schedule:
+                self._schedule.take(command, self._now)
+                self._saves_on_disk = self._schedule.offline_saves
+            case Renew():
+                for copy in self.live:
+                    if copy.id in command.members:
+                        copy.keeper.engine_renewed(command.uptime)
+            case ListJobs():
+                self._send(store.list_jobs(command))
+            case CheckLease():
+                if store.answers(self.info.incarnation) and self._now <= command.expires:
+                    self._send(store.check_lease(command))
+            case Drill():
+                self._drill(command)
+            case _ if isinstance(command, JobStoreCommand):
+                self._send(store.run(command))
+
+    def _status_of(self, member: MemberId) -> MemberStatus | None:
+        return self.copies[member].status if member in self.copies else None
 
     @property
     def _now(self) -> Instant:
         return self._context.clock.now + self.skew
-
-    def _judge(self, command: MemberCommand) -> None:
-        copy = self.copies.get(command.member)
-        verdict = self._command_log.judge(command, self.info.incarnation, self._now)
-        if verdict is Verdict.NEW and (copy or isinstance(command, Prepare | Stop)):
-            self._command_log.admit(command)
-            if copy is None:
-                self._take_on(command)
-            elif command.serial <= copy.answered:
-                self._report(copy.id)
-            else:
-                copy.order(command)
-        elif verdict is not Verdict.EXPIRED:
-            in_hand = verdict is Verdict.REPEAT and copy and copy.answered < command.serial
-            upgrades = isinstance(command, Save) and command.final and self._now <= command.expires
-            if copy and in_hand and upgrades:
-                copy.order(command)
-            self._report(command.member)
 
     def _drill(self, drill: Drill) -> None:
         """It takes as long as a restore, and shares the link with real ones."""
@@ -201,27 +196,17 @@ class Machine:
             task.cancel()
         self._drills.clear()
 
-    def _take_on(self, command: MemberCommand) -> None:
+    def _create(self, command: MemberCommand) -> None:
         self._forget_the_long_gone()
-        refusal = self._refuse(command) if isinstance(command, Prepare) else None
+        status = dispatch.first_status(command, self.info, {it.id: it.status for it in self.live})
         kind = Rank if self._context.accounts[command.member.job].spec.members > 1 else Copy
         copy = kind(self._context, self.info, command.member, self._changed, lambda: self._now)
         self.copies[copy.id] = copy
-        if refusal:
-            copy.end(Phase.BROKEN, command.serial, failure=refusal)
+        if status.phase.gone:
+            copy.end(status.phase, command.serial, failure=status.failure)
         else:
-            copy.order(command)
-
-    def _refuse(self, command: Prepare) -> Failure | None:
-        present = {gpu.uuid for gpu in self.info.host.gpus}
-        held = {uuid for copy in self.live for uuid in copy.gpus}
-        for uuid in command.gpus:
-            if uuid not in present:
-                return Failure(code="gpu_missing", message=f"this node has no card {uuid}")
-            if uuid in held:
-                message = f"{uuid} is still held by another member"
-                return Failure(code="gpu_busy", message=message, kind=FailureKind.TRANSIENT)
-        return refuse_job(command.spec, self.info)
+            copy.status = status
+            copy.take(command)
 
     def _forget_the_long_gone(self) -> None:
         horizon = self._context.clock.now - _KEEP_GONE
@@ -239,29 +224,18 @@ class Machine:
             self._next_look.cancel()
         running = {c.id: c for c in self.live if c.phase in (Phase.RUNNING, Phase.SAVING)}
         if self.live and self._schedule and self._schedule.threatened(self._now):
-            busy = any(copy.offline_checkpoint for copy in running.values())
+            busy = any(copy.offline_save for copy in running.values())
             if not busy and (save := self._schedule.next_save(self._now, running)):
-                running[save.member].save_unasked(save)
+                running[save.member].save_offline(save)
             self._next_look = self._context.clock.after(_LOOK_EVERY, self._stand_by)
 
     def _describe(self, member: MemberId) -> None:
         copy = self.copies.get(member)
-        if copy is None or copy.phase.gone or self._schedule is None:
-            return
-        last, begun = copy.last_order, copy.offline_checkpoint
-        details = MemberDetails(
-            node=self.info.name,
-            incarnation=self.info.incarnation,
-            member=member,
-            phase=copy.phase,
-            serial=last.serial if last else copy.answered,
-            spec=self._context.accounts[member.job].spec,
-            gpus=copy.gpus,
-            saving=last.method if isinstance(last, Save) else None,
-            offline_checkpoint=begun.serial if begun else self._schedule.number_for(member),
-            lease=copy.keeper.lease,
-        )
-        self._send(details)
+        if copy and not copy.phase.gone and self._schedule:
+            begun, spec = copy.offline_save, self._context.accounts[member.job].spec
+            number = begun.serial if begun else self._schedule.number_for(member)
+            commands = copy.commands.values()
+            self._send(dispatch.details(self.info, member, copy.status, spec, commands, number))
 
     def _changed(self, member: MemberId) -> None:
         self._report(member)
@@ -281,20 +255,11 @@ class Machine:
         if not self.connected:
             return
         copy = self.copies.get(member)
+        report = dispatch.report(self.info, member, copy.status if copy else None)
         # A job's size travels in heartbeats, so without them it needs another way.
-        measured = copy and copy.phase is Phase.RUNNING and self.info.heartbeat >= NO_HEARTBEAT
-        self._send(
-            MemberReport(
-                node=self.info.name,
-                incarnation=self.info.incarnation,
-                member=member,
-                phase=copy.phase if copy else Phase.STOPPED,
-                answered=copy.answered if copy else 0,
-                exit_code=copy.exit_code if copy else None,
-                usage=copy.usage if copy and measured else None,
-                **(copy.result if copy else {}),
-            )
-        )
+        if copy and copy.phase is Phase.RUNNING and self.info.heartbeat >= NO_HEARTBEAT:
+            report = report.model_copy(update={"usage": copy.usage})
+        self._send(report)
 
     def _beat(self) -> None:
         info, clock, live = self.info, self._context.clock, self.live

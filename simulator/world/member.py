@@ -1,5 +1,6 @@
-"""One member of a job on one machine: its processes and its shim, as the agent sees them."""
+"""A simulated member: its processes, and a shim that follows the real `executors.protocol`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,9 @@ from decamp.events.commands import Activate, Drill, MemberCommand, Prepare, Save
 from decamp.events.compatibility import refuse_dump, refuse_restore
 from decamp.events.model import Image, MemberId, NodeInfo, Origin
 from decamp.events.reports import Failure, FailureKind, Phase, Usage
+from decamp.executors.protocol import member
+from decamp.executors.protocol.failures import OTHER_COPY, REBOOTED, REVOKED
+from decamp.executors.protocol.member import MemberStatus
 from decamp.simulator.world.accounting import Account, Activity
 from decamp.simulator.world.bandwidth import Link, Transfer
 from decamp.simulator.world.clock import Action, Clock, Timer
@@ -21,19 +25,6 @@ _NO_HANDLER = Failure(
     code="no_handler", message="the job does not handle the signal", kind=FailureKind.TRANSIENT
 )
 _LAPSED = Failure(code="lease_lapsed", message="it is frozen", kind=FailureKind.TRANSIENT)
-_OUT_OF_TURN = Failure(
-    code="out_of_turn", message="it cannot do that now", kind=FailureKind.TRANSIENT
-)
-_REVOKED = Failure(
-    code="lease_revoked", message="its lease was revoked", kind=FailureKind.TRANSIENT
-)
-_OTHER_COPY = Failure(
-    code="other_copy", message="another may be running", kind=FailureKind.TRANSIENT
-)
-_GONE = Failure(code="gone", message="the job is gone from here", kind=FailureKind.TRANSIENT)
-_REBOOTED = Failure(
-    code="rebooted", message="its machine was restarted", kind=FailureKind.TRANSIENT
-)
 _ACTIVITIES: dict[Phase, Activity] = {
     Phase.PREPARING: "restoring",
     Phase.PREPARED: "restoring",
@@ -72,42 +63,46 @@ class Context:
 
 
 class Copy:
-    """It obeys orders in turn, but a stop at once. `changed` is called when there is news."""
+    """It carries out commands in turn, but a stop at once. It calls `changed` with any news."""
 
     def __init__(
         self,
         context: Context,
         node: NodeInfo,
-        member: MemberId,
+        who: MemberId,
         changed: Callable[[MemberId], None],
         local_time: Callable[[], float],
     ) -> None:
-        self.id, self.node = member, node
-        self.gpus: tuple[str, ...] = ()
-        self.phase = Phase.PREPARING
-        self.answered = 0
-        self.result: dict[str, Any] = {}
-        """The fields of its report that tell how the last command went."""
-        self.exit_code: int | None = None
+        self.id, self.node = who, node
+        self.status = MemberStatus(phase=Phase.PREPARING)
+        self.commands: dict[int, MemberCommand] = {}
+        """Those that it has yet to answer, by serial."""
         self.progress = 0.0
         self.source: Image | None = None
         self.since = context.clock.now
         self.frozen = False
         """For want of a lease."""
-        self.offline_checkpoint: Save | None = None
-        """The standing order that it has been given to carry out."""
+        self.offline_save: Save | None = None
+        """The save that it has been told to make without the engine."""
         self._context, self._changed, self._local_time = context, changed, local_time
-        self._account = context.accounts[member.job]
+        self._account = context.accounts[who.job]
         self.keeper = LeaseKeeper(
             context.clock, context.store, self._account.spec.lease, self._heed_lease, self._revoked
         )
-        self._orders: dict[int, MemberCommand] = {}
         self._began = self.since
         self._task: Timer | Transfer | None = None
-        """The order in hand or, while it runs, the end of its work."""
+        """The command in hand or, while it runs, the end of its work."""
         self._busy = self._final = False
         self._account.count_copies(+1, self.since)
-        context.copies.setdefault(member.job, []).append(self)
+        context.copies.setdefault(who.job, []).append(self)
+
+    @property
+    def phase(self) -> Phase:
+        return self.status.phase
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.status.gpus
 
     @property
     def usage(self) -> Usage:
@@ -126,58 +121,54 @@ class Copy:
     @property
     def keeps_up(self) -> bool:
         """Its gang need not wait for it."""
-        return (self.phase is Phase.RUNNING and not self.frozen) or self.exit_code == 0
+        return (self.phase is Phase.RUNNING and not self.frozen) or self.status.exit_code == 0
 
-    @property
-    def last_order(self) -> MemberCommand | None:
-        """Of those that it has yet to answer."""
-        return self._orders[max(self._orders)] if self._orders else None
-
-    def save_unasked(self, order: Save) -> None:
-        self.offline_checkpoint = order
+    def save_offline(self, command: Save) -> None:
+        self.offline_save = command
         self._next()
 
-    def order(self, command: MemberCommand) -> None:
+    def take(self, command: MemberCommand) -> None:
+        if member.is_answered(self.status, command):
+            return
         if self.phase.gone:
-            self._answer_when_gone(command)
+            self.status = member.answer_when_gone(self.status, command)
+            self._changed(self.id)
         elif isinstance(command, Stop):
-            self.end(Phase.STOPPED, command.serial)
+            self.end(member.phase_after(command), command.serial)
         else:
-            self._orders[command.serial] = command
+            self.commands[command.serial] = command
             self._next()
 
     def exit(self, code: int) -> None:
         if self.phase is Phase.RUNNING and not self.frozen:
-            self.exit_code = code
             if code == 0:
                 self.keeper.note_success()
-            self.end(Phase.EXITED, cause="exited" if code else "")
+            self.end(Phase.EXITED, cause="exited" if code else "", exit_code=code)
 
     def terminate(self) -> None:
         """It catches its machine's SIGTERM, and exits with 0 although its work is not done."""
         if self.phase is Phase.RUNNING and not self.frozen:
-            self.exit_code = 0
             self._account.shut_down_on.setdefault(self.id.epoch, []).append(self.node.name)
-            self.end(Phase.EXITED, cause="shutdown", catches_sigterm=True, ended=self._local_time())
+            result = {"exit_code": 0, "catches_sigterm": True, "ended": self._local_time()}
+            self.end(Phase.EXITED, None, cause="shutdown", **result)
 
     def power_off(self, cause: str) -> None:
         if not self.phase.gone:
-            self.end(Phase.BROKEN, cause=cause, failure=_REBOOTED)
+            self.end(Phase.BROKEN, cause=cause, failure=REBOOTED)
 
     def end(
         self, phase: Phase, serial: int | None = None, *, cause: str | None = None, **result: Any
     ) -> None:
+        self.status = self.status.but(exit_code=result.get("exit_code"))
         self._enter(phase)
         self.keeper.stop()
         self._close(phase.value if cause is None else cause)
         self._account.count_copies(-1, self.since)
         self._context.copies[self.id.job].remove(self)
-        self.result = self.result | result if serial is None else result
-        self.answered = max(self.answered, serial or 0)
+        self.status = member.ended(self.status, phase, serial, **result)
         self._changed(self.id)
-        for _, order in sorted(self._orders.items()):
-            self._answer_when_gone(order)
-        self._orders.clear()
+        for serial in sorted(self.commands):
+            self.take(self.commands.pop(serial))
 
     def book(self) -> None:
         """Bring its job's account up to now."""
@@ -208,7 +199,7 @@ class Copy:
 
     def _enter(self, phase: Phase) -> None:
         self.book()
-        self.phase = phase
+        self.status = self.status.but(phase=phase)
         if self._task:
             self._task.cancel()
         self._task = None
@@ -226,53 +217,42 @@ class Copy:
             self.frozen = True  # It thaws only between saves.
 
     def _revoked(self) -> None:
-        self.end(Phase.BROKEN, cause="stopped", failure=_REVOKED)
+        self.end(Phase.BROKEN, cause="stopped", failure=REVOKED)
 
     def _next(self) -> None:
-        unasked = self.offline_checkpoint if self.phase is Phase.RUNNING else None
-        order = self._orders[min(self._orders)] if self._orders else unasked
-        if self._busy or order is None:
+        unasked = self.offline_save if self.phase is Phase.RUNNING else None
+        command = self.commands[min(self.commands)] if self.commands else unasked
+        if self._busy or command is None:
             return
-        starts = isinstance(order, Activate) and self.phase is Phase.PREPARED
+        starts = isinstance(command, Activate) and self.phase is Phase.PREPARED
         if starts and not self.keeper.holds:
             return
         self._busy, self._began = True, self._context.clock.now
-        self._obey(order)
+        self._obey(command)
 
-    def _obey(self, order: MemberCommand) -> None:
-        match order, self.phase:
-            case Prepare(), Phase.PREPARING:
-                self._prepare(order)
-            case Activate(), Phase.PREPARED:
-                self._activate(order)
-            case Save(), Phase.RUNNING:
-                self._save(order)
-            case _:
-                self._answer(order, self.phase, failure=_OUT_OF_TURN)
-
-    def _answer(self, order: MemberCommand, phase: Phase, **result: Any) -> None:
-        self._enter(phase)
-        if (
-            order is self.offline_checkpoint
-        ):  # Its failure is no answer to any command of the engine's.
-            self.offline_checkpoint = None
+    def _obey(self, command: MemberCommand) -> None:
+        if failure := member.refusal(self.status, command):
+            self._answer(command, self.phase, failure=failure)
+        elif isinstance(command, Prepare):
+            self._prepare(command)
+        elif isinstance(command, Activate):
+            self._activate(command)
+        elif isinstance(command, Save):
+            self._save(command)
         else:
-            self.answered = max(self.answered, order.serial)
-            self.result = result | {"seconds": self.since - self._began}
-            del self._orders[order.serial]
+            self._answer(command)
+
+    def _answer(self, command: MemberCommand, phase: Phase | None = None, **result: Any) -> None:
+        self._enter(phase or member.phase_after(command))
+        if command is self.offline_save:  # Its failure answers no command of the engine's.
+            self.offline_save = None
+        else:
+            seconds = self.since - self._began
+            self.status = self.status.answering(command.serial, seconds=seconds, **result)
+            del self.commands[command.serial]
         self._busy = False
         self._changed(self.id)
         self._next()
-
-    def _answer_when_gone(self, order: MemberCommand) -> None:
-        if order.serial <= self.answered:
-            return
-        self.answered = order.serial
-        if self.phase is Phase.BROKEN:
-            self.result.pop("image", None)
-        elif self.phase is not Phase.SAVED:
-            self.result = {} if isinstance(order, Stop) else {"failure": _GONE}
-        self._changed(self.id)
 
     def _work(self, seconds: float | None, link: Link, then: Action) -> None:
         def done() -> None:
@@ -284,37 +264,39 @@ class Copy:
         else:
             self._task = self._context.clock.after(seconds, done)
 
-    def _prepare(self, order: Prepare) -> None:
+    def _prepare(self, command: Prepare) -> None:
         store, workload = self._context.store, self._account.workload
-        self.gpus, self.source = order.gpus, order.image
-        if order.lease and not self._reaches_store:
-            self.end(Phase.BROKEN, order.serial, failure=UNAVAILABLE)
+        self.source = command.image
+        if command.lease and not self._reaches_store:
+            self.end(Phase.BROKEN, command.serial, failure=UNAVAILABLE)
             return
-        if order.lease and (other_leases := self.keeper.acquire(order.lease, order.ended_leases)):
-            self.end(Phase.BROKEN, order.serial, failure=_OTHER_COPY, other_leases=other_leases)
+        if command.lease and (
+            other_leases := self.keeper.acquire(command.lease, command.ended_leases)
+        ):
+            self.end(Phase.BROKEN, command.serial, failure=OTHER_COPY, other_leases=other_leases)
             return
-        injected = self._context.injected(order)
-        refusal = order.image and refuse_restore(order.image, self.node.host, order.gpus)
+        injected = self._context.injected(command)
+        refusal = command.image and refuse_restore(command.image, self.node.host, command.gpus)
 
         def loaded() -> None:
             failure = refusal or (injected.failure if injected else None)
-            if order.image and not failure:
-                stored = store.read(order.image) if self._reaches_store else UNAVAILABLE
+            if command.image and not failure:
+                stored = store.read(command.image) if self._reaches_store else UNAVAILABLE
                 if isinstance(stored, Failure):
                     failure = stored
-                elif order.image.job == self.id.job:  # A replica's work begins at nothing.
+                elif command.image.job == self.id.job:  # A replica's work begins at nothing.
                     self.progress = stored.progress
             if failure:
-                self.end(Phase.BROKEN, order.serial, failure=failure)
+                self.end(Phase.BROKEN, command.serial, failure=failure)
             else:
-                self._answer(order, Phase.PREPARED)
+                self._answer(command)
 
-        seconds = workload.restore if order.image else workload.start
+        seconds = workload.restore if command.image else workload.start
         self._work(_REFUSAL_SECONDS if refusal else seconds, store.reads, loaded)
 
-    def _activate(self, order: Activate) -> None:
-        if injected := self._context.injected(order):
-            self.end(Phase.BROKEN, order.serial, failure=injected.failure)
+    def _activate(self, command: Activate) -> None:
+        if injected := self._context.injected(command):
+            self.end(Phase.BROKEN, command.serial, failure=injected.failure)
             return
         self.keeper.enforce()
         for copy in self._context.copies[self.id.job]:
@@ -322,55 +304,57 @@ class Copy:
         self._account.take_over(self.id.epoch, self.progress if self.source else None)
         if self.source and self.source.job == self.id.job:
             self._account.revived = self.source.checkpoint
-        self._answer(order, Phase.RUNNING)
+        self._answer(command)
 
-    def _save(self, order: Save) -> None:
+    def _save(self, command: Save) -> None:
         store = self._context.store
         self._enter(Phase.SAVING)
         if not self._reaches_store:
             refusal: Failure | None = UNAVAILABLE
         elif self.frozen:
             refusal = _LAPSED
-        elif order.method == "criu":
+        elif command.method == "criu":
             refusal = refuse_dump(self.node.host, self.gpus)
         else:
             refusal = None if self._account.spec.saves_itself else _NO_HANDLER
         if refusal:
             self._work(
-                _REFUSAL_SECONDS, store.writes, lambda: self._fail(order, InjectedFailure(refusal))
+                _REFUSAL_SECONDS,
+                store.writes,
+                lambda: self._fail(command, InjectedFailure(refusal)),
             )
             return
-        injected = self._context.injected(order)
-        draft = store.begin(self.id, order.serial, self.progress)
+        injected = self._context.injected(command)
+        pending = store.begin(self.id, command.serial, self.progress)
         self._work(
             self._account.workload.dump,
             store.writes,
-            lambda: self._fail(order, injected) if injected else self._commit(order, draft),
+            lambda: self._fail(command, injected) if injected else self._commit(command, pending),
         )
 
-    def _fail(self, order: Save, injected: InjectedFailure) -> None:
-        if order is self.offline_checkpoint and self._reaches_store:
-            self._context.store.discard(self.id, order.serial)
+    def _fail(self, command: Save, injected: InjectedFailure) -> None:
+        if command is self.offline_save and self._reaches_store:
+            self._context.store.discard(self.id, command.serial)
         if injected.fatal:
-            self.end(Phase.BROKEN, order.serial, failure=injected.failure)
+            self.end(Phase.BROKEN, command.serial, failure=injected.failure)
         else:
-            self._answer(order, Phase.RUNNING, failure=injected.failure)
+            self._answer(command, failure=injected.failure)
 
-    def _commit(self, order: Save, draft: Stored) -> None:
-        store, latest = self._context.store, self.offline_checkpoint or self._orders[order.serial]
+    def _commit(self, command: Save, pending: Stored) -> None:
+        store, latest = self._context.store, self.offline_save or self.commands[command.serial]
         final = isinstance(latest, Save) and latest.final
         if not self._reaches_store:
             if final:  # A write that failed may yet land, so the job stays frozen.
-                self._work(_COMMIT_RETRY, store.writes, lambda: self._commit(order, draft))
+                self._work(_COMMIT_RETRY, store.writes, lambda: self._commit(command, pending))
             else:
-                self._fail(order, InjectedFailure(UNAVAILABLE))
+                self._fail(command, InjectedFailure(UNAVAILABLE))
             return
         image = Image(
             job=self.id.job,
-            checkpoint=order.serial,
+            checkpoint=command.serial,
             rank=self.id.rank,
-            method=order.method,
-            digest=f"{self.id}-{order.serial}",
+            method=command.method,
+            digest=f"{self.id}-{command.serial}",
             size=self._account.workload.size,
             stored=self._account.workload.size,
             final=final,
@@ -382,15 +366,23 @@ class Copy:
                 versions=self._account.spec.versions,
             ),
         )
-        store.commit(image, draft, self._local_time())
+        store.commit(image, pending, self._local_time())
         self._context.committed(self, image)
         self._final = final
-        self._saved(order, image)
+        self._saved(command, image)
 
-    def _saved(self, order: Save, image: Image) -> None:
-        self._account.bank(self.id.epoch)
-        if image.final:
-            seconds = self._context.clock.now - self._began
-            self.end(Phase.SAVED, order.serial, image=image, seconds=seconds)
-        else:
-            self._answer(order, Phase.RUNNING, image=image)
+    def _saved(self, command: Save, image: Image) -> None:
+        clock, members = self._context.clock, self._account.spec.members
+        if self._context.store.is_one_instant(image.job, image.checkpoint, members):
+            self._account.bank(self.id.epoch)
+        phase = member.phase_after(command, image)
+        if phase.gone:
+            self.end(phase, command.serial, image=image, seconds=clock.now - self._began)
+            return
+        self._answer(command, phase, image=image)
+        if self.phase is Phase.HELD and math.isfinite(hold := member.hold_seconds(command, image)):
+            self._task = clock.after(hold, self._end_hold)
+
+    def _end_hold(self) -> None:
+        self._enter(Phase.RUNNING)
+        self._changed(self.id)

@@ -1,4 +1,4 @@
-"""The image store, and the errands that are run on it."""
+"""The image store, and the tasks that nodes run on it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Store:
     def __init__(self, clock: Clock, bandwidth: float | None) -> None:
         self.images: dict[str, dict[int, dict[int, Stored]]] = {}
         """By job, checkpoint number and rank."""
-        self.notes: dict[str, JobSpec] = {}
+        self.specs: dict[str, JobSpec] = {}
         self.leases = LeaseFolder()
         self.available = True
         self.cut_off: set[str] = set()
@@ -90,14 +90,14 @@ class Store:
             return _MISSING
         return _DAMAGED if stored.damaged or stored.image.digest != image.digest else stored
 
-    def survey(self, survey: ListJobs) -> JobList:
-        answers = self.answers(survey.incarnation)
-        jobs = {*self.notes, *(job for job, held in self.images.items() if held)}
+    def list_jobs(self, command: ListJobs) -> JobList:
+        answers = self.answers(command.incarnation)
+        jobs = {*self.specs, *(job for job, held in self.images.items() if held)}
         return JobList(
-            node=survey.node,
-            incarnation=survey.incarnation,
-            ticket=survey.ticket,
-            store=survey.store,
+            node=command.node,
+            incarnation=command.incarnation,
+            ticket=command.ticket,
+            store=command.store,
             jobs=tuple(sorted(jobs)) if answers else (),
             failure=None if answers else UNAVAILABLE,
         )
@@ -125,11 +125,11 @@ class Store:
             case Find(checkpoint=number, also=also):
                 wanted = filter(None, (number, also))
             case ListImages():
-                wanted, spec = sorted(held), self.notes.get(command.job)
+                wanted, spec = sorted(held), self.specs.get(command.job)
                 created = {n: each.created for n in held for each in self.durable(command.job, n)}
                 leases = self.leases.read_all(command.job)
             case PutSpec(spec=noted):
-                self.notes[command.job] = noted
+                self.specs[command.job] = noted
             case Verify(images=images) | Drill(images=images):
                 for image in images:
                     if isinstance(failure := self.read(image), Failure):
@@ -139,7 +139,7 @@ class Store:
                 for number in [each for each in held if each <= through and each not in keep]:
                     del held[number]
                 if SPEC_NUMBER not in keep:
-                    self.notes.pop(command.job, None)
+                    self.specs.pop(command.job, None)
         return StoreReport(
             node=command.node,
             incarnation=command.incarnation,

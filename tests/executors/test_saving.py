@@ -17,9 +17,10 @@ from decamp.executors.images.store import open_store
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.method import Capture
 from decamp.executors.protocol.failures import Failed
+from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim.saving import Saving
-from decamp.executors.state.member_dir import MemberFolder, MemberStatus, replace
+from decamp.executors.state.member_dir import MemberFolder, replace
 from support.bench import until
 from support.jobs import python
 from support.programs import need_criu

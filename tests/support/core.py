@@ -35,6 +35,8 @@ from decamp.events.reports import (
     Usage,
 )
 from decamp.events.values import as_datetime
+from decamp.executors.protocol import dispatch, member
+from decamp.executors.protocol.member import MemberStatus
 from decamp.policy.core import Core, Noticed
 from decamp.policy.core.queries import answers
 from decamp.policy.core.state import invariants, records
@@ -53,14 +55,14 @@ class Bench:
         self.journal = {}
         self.infos, self.sizes, self.cards, self.versions = {}, {}, {}, {}
         self.sent, self.decisions, self.outcomes = [], [], {}
-        self.unanswered = []
+        self.statuses, self.unanswered = {}, []
         self.slow = lambda command: False
         """Commands to leave in `unanswered`."""
         self.fail = lambda command: None
         """The Failure with which to answer a command."""
         self.damage = lambda command: {}
         self.cannot = lambda command: None
-        """The Failure that keeps an errand from being done at all."""
+        """The Failure that keeps a store task from being done at all."""
         self.stored, self.notes = {}, {}
         self._tickets = (f"t{n}" for n in itertools.count(1))
 
@@ -105,31 +107,30 @@ class Bench:
 
     def answer(self, command, seconds=0.0):
         if isinstance(command, StoreCommand):
-            self._errand(command)
+            self._store_task(command)
             return
         if isinstance(command, ListJobs):
             held = {job for job, _ in self.stored}
             self.give(JobList(ticket=command.ticket, store="s", jobs=held, **_sender(command)))
         if not isinstance(command, Prepare | Activate | Save | Release | Stop):
             return
-        failure = self.fail(command)
-        fields = {"answered": command.serial, "failure": failure, "seconds": seconds}
+        status = self.statuses.get(command.member) or MemberStatus(phase=Phase.PREPARING)
+        result = {"failure": self.fail(command), "seconds": seconds}
         if isinstance(command, Prepare):
             self.cards[command.member] = command.gpus
             self.versions[command.member] = command.spec.versions
-            phase = Phase.BROKEN if failure else Phase.PREPARED
-        elif isinstance(command, Activate):
-            phase = Phase.BROKEN if failure else Phase.RUNNING
-            fields["usage"] = Usage(host_bytes=self.sizes[command.member.job])
-        elif isinstance(command, Save):
-            after = Phase.HELD if command.hold else Phase.SAVED if command.final else Phase.RUNNING
-            phase = Phase.RUNNING if failure else after
-            fields["image"] = None if failure else self.write(command)
-        elif isinstance(command, Release):
-            phase = Phase.RUNNING
-        else:
-            phase = Phase.STOPPED
-        self.give(MemberReport(member=command.member, phase=phase, **_sender(command), **fields))
+        elif isinstance(command, Save) and not result["failure"]:
+            result["image"] = self.write(command)
+        phase = member.phase_after(command, result.get("image"))
+        if result["failure"] and isinstance(command, Prepare | Activate):
+            phase = Phase.BROKEN
+        status = status.answering(command.serial, phase=phase, **result)
+        self.statuses[command.member] = status
+        report = dispatch.report(self.infos[command.node], command.member, status)
+        news = _sender(command)
+        if isinstance(command, Activate):
+            news["usage"] = Usage(host_bytes=self.sizes[command.member.job])
+        self.give(report.model_copy(update=news))
 
     def write(self, save):
         image = self.stored.setdefault((save.member.job, save.serial), {})[save.member.rank] = (
@@ -152,7 +153,7 @@ class Bench:
         )
         return image
 
-    def _errand(self, command):
+    def _store_task(self, command):
         held = {number: each for (job, number), each in self.stored.items() if job == command.job}
         fields = {"damaged": self.damage(command), "failure": self.cannot(command)}
         if isinstance(command, Find):

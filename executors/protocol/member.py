@@ -1,0 +1,124 @@
+"""A member's state machine: which commands it takes in each phase, and what it answers.
+
+    preparing --Prepare--> prepared --Activate--> running --Save--> saving
+    saving --> running, or saved after a final image, or held until a gang's Release
+    any phase --> stopped by a Stop, exited with the job, or broken by a failure
+
+The shim, the simulator and the core's tests do the work of a command in their own ways, and all
+ask this module what to do and what to report.
+"""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from decamp.events.commands import Activate, MemberCommand, Prepare, Release, Save, Stop
+from decamp.events.model import Image, Lease
+from decamp.events.reports import Failure, FailureKind, Phase
+from decamp.events.values import Model
+from decamp.executors.protocol.failures import HOLD_EXPIRED
+
+_PHASE_FOR: dict[type[MemberCommand], Phase] = {
+    Prepare: Phase.PREPARING,
+    Activate: Phase.PREPARED,
+    Save: Phase.RUNNING,
+    Release: Phase.HELD,
+}
+
+
+class MemberStatus(Model):
+    """A member's whole state. While a shim attends the member, nobody else writes it."""
+
+    v: Literal[1] = 1
+    phase: Phase
+    answered: int = 0
+    failure: Failure | None = None
+    image: Image | None = None
+    seconds: float = 0.0
+    laps: dict[str, float] = Field(default_factory=dict)
+    remark: str = ""
+    exit_code: int | None = None
+    catches_sigterm: bool = False
+    ended: float | None = None
+    gpus: tuple[str, ...] = ()
+    lease: float | None = None
+    """The length that `--lease` gave."""
+    store_lease: Lease | None = None
+    other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
+    boot_id: str | None = None
+    """Set by the first shim. Any later one can only clear up after it."""
+    cgroups: tuple[Path, ...] = ()
+    restored_on_gpu: bool = False
+    """CRIU restored it and it may hold GPU memory now, so it is suspended before it is killed."""
+
+    def but(self, **changes: Any) -> "MemberStatus":
+        return self.model_copy(update=changes)
+
+    def answering(self, serial: int, **changes: Any) -> "MemberStatus":
+        """With a new command's result in place of the last one's."""
+        blank: dict[str, Any] = {
+            "failure": None,
+            "image": None,
+            "seconds": 0.0,
+            "laps": {},
+            "remark": "",
+        }
+        return self.but(answered=max(serial, self.answered), **(blank | changes))
+
+
+def is_answered(status: MemberStatus, command: MemberCommand) -> bool:
+    preparing = isinstance(command, Prepare) and status.phase is Phase.PREPARING
+    return command.serial <= status.answered and not preparing
+
+
+def refusal(status: MemberStatus, command: MemberCommand) -> Failure | None:
+    """Say why a live member cannot carry out a command in its phase. A stop is never refused."""
+    if status.phase is _PHASE_FOR.get(type(command), status.phase):
+        return None
+    if isinstance(command, Release):
+        return HOLD_EXPIRED
+    message = f"a {status.phase} member cannot {type(command).__name__.lower()}"
+    return Failure(code="out_of_turn", message=message, kind=FailureKind.TRANSIENT)
+
+
+def phase_after(command: MemberCommand, image: Image | None = None) -> Phase:
+    """Give the phase of a member that has survived a command. Only a save makes an image."""
+    match command:
+        case Prepare():
+            return Phase.PREPARED
+        case Stop():
+            return Phase.STOPPED
+        case Save() if image and command.hold:
+            return Phase.HELD
+        case Save() if image and image.final:
+            return Phase.SAVED
+    return Phase.RUNNING
+
+
+def hold_seconds(save: Save, image: Image) -> float:
+    """Say how long a held member waits for its release. A final image promises never to run."""
+    return math.inf if image.final else save.hold or 0.0
+
+
+def ended(status: MemberStatus, phase: Phase, serial: int | None, **result: Any) -> MemberStatus:
+    """Record a member's end. With a serial, the result is also the answer to that command."""
+    return (status if serial is None else status.answering(serial)).but(phase=phase, **result)
+
+
+def answer_when_gone(status: MemberStatus, command: MemberCommand) -> MemberStatus:
+    """Answer for a member that is gone. What explains its end stays, in case that was not heard."""
+    if command.serial <= status.answered:
+        return status
+    if status.phase in (Phase.SAVED, Phase.BROKEN):
+        image = status.image if status.phase is Phase.SAVED else None
+        return status.but(answered=command.serial, image=image)
+    if isinstance(command, Stop):
+        return status.answering(command.serial)
+    if isinstance(command, Release):
+        return status.answering(command.serial, failure=HOLD_EXPIRED)
+    verb = "be saved" if isinstance(command, Save) else "start"
+    message = f"the job has {status.phase} here, so it cannot {verb}"
+    failure = Failure(code="gone", message=message, kind=FailureKind.TRANSIENT)
+    return status.answering(command.serial, failure=failure)

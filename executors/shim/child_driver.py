@@ -1,0 +1,173 @@
+"""The driver for a job that runs as the shim's own child."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from decamp.events.commands import Prepare, Save
+from decamp.events.model import Image, Origin
+from decamp.events.reports import Phase
+from decamp.executors.images import transfer
+from decamp.executors.images.store import open_store
+from decamp.executors.isolation import visible_gpus
+from decamp.executors.linux import cgroup, inventory
+from decamp.executors.methods.application import clear_marker
+from decamp.executors.protocol.failures import CALLED_OFF
+from decamp.executors.protocol.member import MemberStatus
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.runtimes.signals import LEFT
+from decamp.executors.runtimes.stopwatch import Stopwatch
+from decamp.executors.shim import commit_intent
+from decamp.executors.shim.errors import explain
+from decamp.executors.shim.lease import LeaseKeeper
+from decamp.executors.shim.saving import Saving
+from decamp.executors.shim.standby import start_standby
+from decamp.executors.shim.start import METHODS, Start
+from decamp.executors.shim.teardown import clear_up, end, exited
+from decamp.executors.state.member_dir import MemberFolder, NodeConfig
+
+_CUDA_FAILURES = ("lock_failed", "suspend_failed", "driver_failed")
+_CRASHES_WITHIN = 1.0
+"""How long a job that the GPU's driver has damaged may take to end."""
+_TEARDOWN = 3.0
+"""How long a job that exits after its marker may take over that."""
+
+
+class ChildDriver:
+    _start: Start
+    _saving: Saving
+
+    def __init__(self, folder: MemberFolder) -> None:
+        self._folder = folder
+        self._job = ProcessTree(folder)
+        self._lease = LeaseKeeper(self._job)
+        self._may_exit = False
+        """The job was asked to save itself, and may take that for its end."""
+        self._waits_for_marker = False
+        """The job has been seen to wait after saving itself, so later saves need not watch it."""
+
+    @property
+    def status(self) -> MemberStatus:
+        return self._job.record
+
+    def update(self, serial: int | None = None, **changes: Any) -> None:
+        job = self._job
+        with job.lock:
+            if serial is None:
+                job.write(job.record.but(**changes))
+            else:
+                job.write(job.record.answering(serial, **job.watch.read() | changes))
+
+    def open(self) -> None:
+        if allocated := self._folder.read_node_config().allocated:
+            _outlive_signals()
+        cgroups = () if allocated else cgroup.plan(f"decamp-{self._folder.member}-{os.getpid()}")
+        self.update(boot_id=inventory.boot_id(), cgroups=cgroups)
+        cgroup.enter(cgroups)
+        if self.status.store_lease:
+            self._standby = start_standby(self._folder)
+
+    def attach(self) -> NoReturn:
+        """End the processes, since only their parent could have learnt how they exit."""
+        clear_up(self._job)
+
+    def prepare(self, command: Prepare) -> None:
+        self._job.watch = Stopwatch()
+        self._start = Start(self._job, command, self._lease)
+        self._start.prepare()
+
+    def activate(self, serial: int, on_exit: Callable[[], None]) -> None:
+        def watch() -> None:
+            self._job.await_exit()
+            on_exit()
+
+        self._job.watch = Stopwatch()
+        self._start.activate(serial)
+        threading.Thread(target=watch, daemon=True).start()
+
+    def save(self, command: Save) -> dict[str, Any]:
+        job, prepare, node_config = self._job, self._start.command, self._folder.read_node_config()
+        job.watch = Stopwatch()
+        self.update(phase=Phase.SAVING)
+        job.note_handlers(now=True)
+        origin = Origin(
+            host=node_config.host,
+            gpus=job.record.gpus,
+            own_gpus_only=visible_gpus.is_restricted(prepare, node_config),
+            epoch=command.member.epoch,
+            versions=prepare.spec.versions,
+        )
+        method = METHODS[command.method](job, prepare, node_config)
+        self._saving = Saving(job, command, method, self._start.hooks, origin)
+        self._may_exit = command.method == "application" and not self._waits_for_marker
+        image = failure = None
+        try:
+            image = self._store(node_config)
+        except Exception as error:
+            failure = explain(error)
+        if self._folder.commit_intent.exists():
+            image = commit_intent.keep(job)
+            failure = None if image else CALLED_OFF
+        if failure and failure.code == "exited_on_signal":
+            self.end(Phase.BROKEN, command.serial, failure=failure)
+        return {"image": image, "failure": failure} | job.watch.read()
+
+    def resume(self, serial: int | None, **result: Any) -> dict[str, Any]:
+        job, image, failure = self._job, result.get("image"), result.get("failure")
+        if self.status.phase is Phase.HELD:
+            job.watch = Stopwatch()
+        commit_intent.withdraw(job)
+        try:
+            if self._may_exit and os.path.lexists(self._folder.saved):
+                # A job that exits without waiting for its marker to go has not done its work.
+                job.thaw()
+                if job.exit_code(_TEARDOWN) is not None:
+                    self.end(Phase.BROKEN, serial, image=image, failure=failure or LEFT)
+                self._waits_for_marker = True
+            self._saving.release()
+        except Exception as error:
+            if job.exit_code(_CRASHES_WITHIN) != 0:
+                self.end(Phase.BROKEN, serial, image=image, failure=explain(error))
+        if failure and failure.code in _CUDA_FAILURES and job.exit_code(_CRASHES_WITHIN):
+            self.end(Phase.BROKEN, serial, failure=failure)
+        return {"remark": job.watch.remark}
+
+    def poll(self, *, held: bool) -> None:
+        job = self._job
+        # What a held member's exit means depends on what becomes of its gang's save.
+        if not held and (code := job.exit_code()) is not None:
+            clear_marker(job)  # It may answer a save that has been given up.
+            if failure := job.signals.interruption(code):
+                self.end(Phase.BROKEN, failure=failure)
+            if code == 0 and job.record.phase is Phase.RUNNING:
+                self._lease.note_success()
+            exited(job, code)
+        self._lease.honour_renewal(thaw=not held)
+
+    def idle(self) -> None:
+        clear_marker(self._job)  # It may answer a save that has been given up.
+        self._start.hooks.post_ready()
+        self._job.note_handlers()
+
+    def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
+        end(self._job, phase, serial, **result)
+
+    def _store(self, node_config: NodeConfig) -> Image | None:
+        """Commit an image that is not final. For a final one, record the intent to commit it."""
+        store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
+        store.check()
+        manifest = self._saving.run(store)
+        if manifest.final:
+            commit_intent.make(self._job, node_config.store, manifest)
+            return None
+        image = transfer.commit(store, manifest)
+        self._job.watch.lap("commit")
+        return image
+
+
+def _outlive_signals() -> None:
+    """A scheduler may warn every process of a job. A handler, unlike SIG_IGN, is not inherited."""
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], lambda *_: None)

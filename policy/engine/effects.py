@@ -1,0 +1,88 @@
+"""The I/O of one of the engine's turns, over NATS."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import anyio
+import nats.errors
+from nats.aio.msg import Msg
+
+from decamp.events.bus import Bus, Unanswered
+from decamp.events.commands import Command
+from decamp.events.retry import in_words
+from decamp.policy.core import Output
+from decamp.policy.core.state.durable import State
+from decamp.policy.engine import decision_log, streams
+from decamp.policy.engine.journal.codec import LogEntry
+from decamp.policy.engine.journal.writer import Deposed, Journal
+from decamp.policy.engine.quarantine import Quarantine
+
+log = logging.getLogger(__name__)
+
+OUTAGE = (nats.errors.Error, TimeoutError, Unanswered)
+
+
+class NatsEffects:
+    def __init__(
+        self, bus: Bus, journal: Journal, quarantine: Quarantine, state: State, taken: list[Msg]
+    ) -> None:
+        self._bus, self._journal, self._quarantine = bus, journal, quarantine
+        self._state, self._taken = state, taken
+        self._entries: list[LogEntry] = []
+
+    async def journal(self, out: Output) -> None:
+        self._entries = self._log_entries(out)
+        if out.records or out.commands or self._entries:
+            keys = self._quarantine.to_journal(out.records)
+            await self._journal.append(self._state, keys, self._entries)
+
+    async def send(self, commands: list[Command]) -> None:
+        await self._bus.send_all(self._encoded(commands))
+
+    async def publish(self, out: Output) -> None:
+        await publish_entries(self._bus, self._journal, self._entries)
+
+    async def acknowledge(self) -> None:
+        await self._bus.send_all((message.reply, b"") for message in self._taken)
+
+    def _log_entries(self, out: Output) -> list[LogEntry]:
+        """Leave out an entry that cannot be written, since the change that it tells of is sound."""
+        with self._quarantine.surviving("history"):
+            return decision_log.lines(self._bus.subjects, out)
+        entries: list[LogEntry] = []
+        for one in decision_log.one_by_one(out):
+            with contextlib.suppress(Exception):
+                entries += decision_log.lines(self._bus.subjects, one)
+        return entries
+
+    def _encoded(self, commands: list[Command]) -> Iterator[tuple[str, bytes]]:
+        """Leave out a command that cannot be encoded, which is safe since any may be lost."""
+        for command in commands:
+            encoded = None
+            with self._quarantine.surviving("commands"):
+                subject = self._bus.subjects.of("command", command.node)
+                encoded = subject, command.model_dump_json().encode()
+            if encoded:
+                yield encoded
+
+
+async def publish_entries(bus: Bus, journal: Journal, entries: Sequence[LogEntry]) -> None:
+    """Keep trying for as long as this engine leads."""
+    complaint = ""
+    while entries:
+        try:
+            await decision_log.publish(bus, entries)
+            return
+        except OUTAGE as cause:
+            if complaint != (complaint := in_words(cause)):
+                log.warning("nothing is decided until the decision log takes writes: %s", complaint)
+        await anyio.sleep(0.25)
+        if await journal.confirm():
+            await expect_stream(bus, "story")
+
+
+async def expect_stream(bus: Bus, stream: str) -> None:
+    """Step down if a stream is gone. No wait brings it back, but beginning to lead creates it."""
+    if await streams.is_gone(bus, stream):
+        raise Deposed(f"the {stream} stream is gone")

@@ -1,0 +1,44 @@
+"""One turn: the order in which the core's decisions take effect.
+
+Nothing is sent that is not in the journal, and no input is acknowledged before that. A crash at
+any point therefore loses nothing: a successor gets the inputs again, and derives the commands.
+"""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from decamp.events.commands import Command
+from decamp.events.values import Instant
+from decamp.policy.core import Core, Input, Output
+
+
+class CoreCrashed(Exception):
+    """The core raised, so its state is in doubt. The journal's is not."""
+
+
+class Effects(Protocol):
+    """The I/O of a turn. The engine, `decamp exec` and the simulator each have their own."""
+
+    async def journal(self, out: Output) -> None:
+        """Return once the changed records are durable."""
+
+    async def send(self, commands: list[Command]) -> None:
+        """Send the commands, any of which may be lost."""
+
+    async def publish(self, out: Output) -> None:
+        """Make the decisions and outcomes known."""
+
+    async def acknowledge(self) -> None:
+        """Let go of the turn's inputs."""
+
+
+async def take_turn(core: Core, now: Instant, inputs: Iterable[Input], effects: Effects) -> Output:
+    try:
+        out = core.handle(now, *inputs)
+    except Exception as error:
+        raise CoreCrashed(repr(error)) from error
+    await effects.journal(out)
+    await effects.send(out.commands)
+    await effects.publish(out)
+    await effects.acknowledge()
+    return out
