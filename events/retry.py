@@ -1,15 +1,16 @@
-"""Talking to a JetStream cluster that has lost a server, and is choosing new leaders.
+"""Retries, above all through the election of a JetStream cluster that has lost a server.
 
-That takes it 4 to 9 seconds. Meanwhile a stream seems not to exist to those who publish, and drops
-questions without a word.
+An election takes 4 to 9 seconds. Meanwhile a stream seems not to exist to those who publish, and
+drops questions without a word.
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-import anyio
 import nats.errors
+import tenacity
 
 T = TypeVar("T")
 
@@ -35,20 +36,55 @@ async def hedged(ask: Callable[[], Awaitable[T]]) -> T:
             each.add_done_callback(lambda over: over.cancelled() or over.exception())
 
 
+async def keep_trying(
+    attempt: Callable[[], Awaitable[T]],
+    passes: Callable[[BaseException], bool],
+    *,
+    pause: float,
+    longest_pause: float | None = None,
+    patience: float = math.inf,
+    warn: Callable[[str], None] = lambda _: None,
+) -> T:
+    """Repeat an attempt that fails with an error that `passes`, and warn once of each cause.
+
+    With a `longest_pause`, the pause doubles up to that. After `patience`, the error is raised.
+    """
+    said = ""
+
+    def complain(state: tenacity.RetryCallState) -> None:
+        nonlocal said
+        error = state.outcome.exception() if state.outcome else None
+        if error and said != (said := in_words(error)):
+            warn(said)
+
+    async def once() -> T:
+        return await attempt()
+
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(passes),
+        wait=tenacity.wait_exponential(pause, longest_pause or pause),
+        stop=tenacity.stop_after_delay(patience),
+        before_sleep=complain,
+        reraise=True,
+    )
+    return await retrying(once)
+
+
+def is_a(*kinds: type[Exception]) -> Callable[[BaseException], bool]:
+    return lambda error: isinstance(error, kinds)
+
+
 async def retry_publish(publish: Callable[[], Awaitable[T]]) -> T:
     """Publish again for as long as an election could explain the failure."""
-    give_up = anyio.current_time() + _TWO_ELECTIONS
-    while True:
-        try:
-            return await publish()
-        except (nats.errors.Error, TimeoutError) as error:
-            code = getattr(error, "err_code", None)
-            if code not in (None, _TEMPORARILY_UNAVAILABLE) or anyio.current_time() > give_up:
-                raise
-        await anyio.sleep(0.1)
+
+    def passes(error: BaseException) -> bool:
+        unavailable = getattr(error, "err_code", None) in (None, _TEMPORARILY_UNAVAILABLE)
+        return isinstance(error, nats.errors.Error | TimeoutError) and unavailable
+
+    return await keep_trying(publish, passes, pause=0.1, patience=_TWO_ELECTIONS)
 
 
-def in_words(error: Exception) -> str:
+def in_words(error: BaseException) -> str:
     if getattr(error.__cause__ or error, "err_code", None) == _TEMPORARILY_UNAVAILABLE:
         return "the NATS cluster has no leader; if this lasts, too few of its servers are up"
     return getattr(error, "description", None) or str(error) or "NATS did not answer"

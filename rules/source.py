@@ -1,6 +1,6 @@
 """The text of a file, however an editor saved it, and the positions in it."""
 
-import codecs
+import json
 import re
 from bisect import bisect_right
 from pathlib import Path
@@ -9,14 +9,6 @@ from typing import Self
 from decamp.rules.problems import DocumentError, Problem, Severity
 
 MAX_BYTES = 256 * 1024
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 
 
 class Source:
@@ -38,12 +30,11 @@ class Source:
         if len(content) > MAX_BYTES:
             message = f"the file is larger than the limit of {MAX_BYTES // 1024} KiB"
             raise DocumentError([Problem(name, 1, 1, message)])
-        encoding = encoding_of(content)
         try:
-            return cls(content.decode(encoding), name)
+            return cls(content.decode(json.detect_encoding(content)), name)
         except UnicodeDecodeError as error:
-            start = cls(content[: error.start].decode(encoding), name)
-            message = f"this is not {encoding.upper()} text; save the file as UTF-8"
+            start = cls(error.object[: error.start].decode(error.encoding), name)
+            message = f"this is not {error.encoding.upper()} text; save the file as UTF-8"
             raise DocumentError([start.problem(len(start.text), message)]) from None
 
     def problem(self, index: int, message: str, severity: Severity = "error") -> Problem:
@@ -59,14 +50,3 @@ def read_start(path: Path) -> bytes:
 
 def unreadable(path: Path, error: OSError) -> Problem:
     return Problem(str(path), 1, 1, f"cannot be read: {(error.strerror or str(error)).lower()}")
-
-
-def encoding_of(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    # YAML is mostly ASCII, which UTF-16 pads with a zero byte on one side.
-    before, after = content[0:256:2].count(0), content[1:256:2].count(0)
-    if max(before, after) * 4 > len(content[:256]):
-        return "utf-16-be" if before > after else "utf-16-le"
-    return "utf-8"

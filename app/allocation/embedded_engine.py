@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Hashable
+from functools import partial
 
 import anyio
 from anyio import to_thread
@@ -21,6 +22,7 @@ from decamp.events.commands import Command
 from decamp.events.model import JobState
 from decamp.events.notices import Notice
 from decamp.events.reports import Heartbeat, Report
+from decamp.events.retry import is_a, keep_trying
 from decamp.executors.agent.transport import Transport
 from decamp.executors.images import ImageError
 from decamp.executors.images.pruning import prune
@@ -150,15 +152,13 @@ class EmbeddedEngine:
             store.put(_key(self._options), journal)
             store.sync(self._options.folder)
 
-        trouble = None
-        while True:
-            try:
-                if self._lock.holds():  # Or the journal may be a successor's by now.
-                    return await to_thread.run_sync(write, abandon_on_cancel=True)
-            except ImageError as error:
-                if trouble != (trouble := str(error)):
-                    log.error("nothing is saved until the store takes writes: %s", error)
-            await anyio.sleep(_RETRY)
+        async def attempt() -> None:
+            while not self._lock.holds():  # noqa: ASYNC110
+                await anyio.sleep(_RETRY)  # The journal may be a successor's by now.
+            await to_thread.run_sync(write, abandon_on_cancel=True)
+
+        warn = partial(log.error, "nothing is saved until the store takes writes: %s")
+        await keep_trying(attempt, is_a(ImageError), pause=_RETRY, warn=warn)
 
     def _erase(self) -> None:
         store = self._options.open_store()

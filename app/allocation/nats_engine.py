@@ -1,6 +1,7 @@
 """A fleet's engine, over NATS."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -15,13 +16,14 @@ from decamp.events.api import Decision, JobStatus, Outcome, Request
 from decamp.events.bus import Address, Bus, BusError, Forbidden
 from decamp.events.connection import connect
 from decamp.events.notices import Notice
+from decamp.events.retry import keep_trying
 from decamp.events.sources import delivery
 from decamp.executors.agent.transport import NatsTransport
 
 T = TypeVar("T")
 
 _RETRY = 0.5
-_STORY_EVERY = 2.0
+_POLL = 2.0
 _TO_CONNECT = 30.0
 
 
@@ -36,12 +38,12 @@ class NatsEngine:
         self._reading = anyio.Lock()
 
     async def job(self) -> JobStatus | None:
-        job = await _insist(partial(self._client.find_job, self._options.name))
+        job = await _retry(partial(self._client.find_job, self._options.name))
         await self._catch_up()
         return job
 
     async def ask(self, request: Request) -> Outcome:
-        await _insist(partial(self._client.send, request))
+        await _retry(partial(self._client.send, request))
         return await self._client.outcome(request.ticket)
 
     async def tell(self, notice: Notice) -> str:
@@ -55,9 +57,9 @@ class NatsEngine:
     async def finish(self) -> None:
         await self._catch_up()
 
-    async def follow_story(self) -> None:
+    async def follow_decisions(self) -> None:
         while True:
-            await anyio.sleep(_STORY_EVERY)
+            await anyio.sleep(_POLL)
             await self._catch_up()
 
     async def _catch_up(self) -> None:
@@ -76,23 +78,19 @@ class NatsEngine:
 @contextlib.asynccontextmanager
 async def start(options: ExecOptions, address: Address, hear: Hear) -> AsyncIterator[NatsEngine]:
     async with contextlib.AsyncExitStack() as stack:
-        bus = await _insist(
+        bus = await _retry(
             lambda: stack.enter_async_context(connect(address, f"decamp exec {options.name}")),
             patience=_TO_CONNECT,
         )
         engine = NatsEngine(bus, options, hear)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(engine.follow_story)
+            tasks.start_soon(engine.follow_decisions)
             yield engine
             tasks.cancel_scope.cancel()
 
 
-async def _insist(attempt: Callable[[], Awaitable[T]], patience: float = float("inf")) -> T:
-    give_up = anyio.current_time() + patience
-    while True:
-        try:
-            return await attempt()
-        except BusError as error:
-            if isinstance(error, Forbidden) or anyio.current_time() > give_up:
-                raise
-        await anyio.sleep(_RETRY)
+async def _retry(attempt: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
+    def passes(error: BaseException) -> bool:
+        return isinstance(error, BusError) and not isinstance(error, Forbidden)
+
+    return await keep_trying(attempt, passes, pause=_RETRY, patience=patience)

@@ -21,7 +21,6 @@ from decamp.api.arguments import (
     seconds,
     sendable,
 )
-from decamp.api.settings import find_address
 from decamp.client import Client, Describe, plain_errors, stamp
 from decamp.errors import Failed
 from decamp.events.api import (
@@ -44,6 +43,7 @@ from decamp.events.notices import Notice
 from decamp.events.values import Model
 from decamp.jobfile import JobFile
 from decamp.logs import read_log
+from decamp.settings import find_address
 
 TIMEOUT = 600.0
 

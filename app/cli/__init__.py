@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from decamp.cli import output
-from decamp.cli.options import Group
+from decamp.cli.command import Group
 from decamp.errors import DecampError, FileError
 
 # Under each heading: a command's name, its module, and its line in `decamp --help`.

@@ -11,7 +11,8 @@ import click
 from decamp.access.credentials_dir import ROUTE_PORT_OFFSET, Folder, Server
 from decamp.access.roles import Role
 from decamp.cli import output
-from decamp.cli.options import common, group, json_option, option
+from decamp.cli.command import group
+from decamp.cli.options import common, json_option, option
 from decamp.events.model import Owner
 
 _ENDPOINT = re.compile(r"(?:([A-Za-z0-9][A-Za-z0-9.-]*)|\[([0-9a-fA-F:]+)\])(?::([0-9]{1,5}))?")

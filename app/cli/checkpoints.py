@@ -5,8 +5,9 @@ import time
 import click
 
 from decamp.cli import output, session
+from decamp.cli.command import group
 from decamp.cli.jobs import ask, job_verb
-from decamp.cli.options import group, json_option, option
+from decamp.cli.options import json_option, option
 from decamp.cli.output import Piece, Toned
 from decamp.cli.values import JOB, NODE, build, timeout_option
 from decamp.client import stamp

@@ -13,16 +13,15 @@ from typing import Any, Literal
 import click
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from decamp.cli.options import CREDENTIALS, Common, Option
+from decamp.cli.options import Common, Option
 from decamp.cli.values import LABEL
 from decamp.errors import FileError
 from decamp.rules import DocumentError
 from decamp.rules.documents import Document, Where
 from decamp.rules.source import Source
+from decamp.settings import BESIDE_THE_FILE
 
 _NOT_IN_A_FILE = ("config",)
-_BESIDE_THE_FILE = [key for key, (metavar, _) in CREDENTIALS.items() if metavar == "FILE"]
-"""Paths that start at the file's folder, so that it can be copied along with them."""
 _ONLY_IN_ITS_SECTION = {("executor", key) for key in ("http", "http-token", "http-token-file")}
 """At the top of a file these are the engine's."""
 
@@ -49,7 +48,7 @@ def apply(path: Path, ctx: click.Context) -> None:
             value = _as_option(section[key], key, ctx)
             if value is not None:
                 place = document.problem((*where, key), "")
-                if key in _BESIDE_THE_FILE:
+                if key in BESIDE_THE_FILE:
                     value = str(path.parent / str(value))
                 defaults[names[key]] = value
                 places[names[key]] = f"{place.file}:{place.line}:{place.column}"

@@ -10,8 +10,9 @@ import click
 
 from decamp import programs, sources
 from decamp.cli import session
+from decamp.cli.command import command
 from decamp.cli.logging import log_options, start_logging
-from decamp.cli.options import F, command, common, option
+from decamp.cli.options import F, common, option
 from decamp.cli.sources import make_watchers, node_source_options, take_settings
 from decamp.cli.values import DURATION, ENDPOINT, LABEL, NAME, PERIOD, RATE
 from decamp.errors import DecampError, FileError, sole

@@ -11,7 +11,8 @@ import click
 from pydantic import AliasChoices, Field, ValidationError
 
 from decamp.cli import output
-from decamp.cli.options import command, option
+from decamp.cli.command import command
+from decamp.cli.options import option
 from decamp.cli.values import NAME
 from decamp.errors import DecampError
 from decamp.events import files

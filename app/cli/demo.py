@@ -8,8 +8,9 @@ import click
 
 from decamp import programs
 from decamp.cli import output, session
+from decamp.cli.command import command
 from decamp.cli.explain import decision_lines
-from decamp.cli.options import command, json_option, option
+from decamp.cli.options import json_option, option
 from decamp.cli.output import Toned
 from decamp.cli.values import method_option
 from decamp.demo.check import Step

@@ -8,8 +8,9 @@ import click
 
 from decamp import programs
 from decamp.cli import output, session
+from decamp.cli.command import command
 from decamp.cli.demo import run_drill
-from decamp.cli.options import command, json_option, option
+from decamp.cli.options import json_option, option
 from decamp.cli.output import Tone, Toned
 from decamp.cli.sources import (
     ALL_SOURCES,

@@ -15,7 +15,8 @@ from decamp import programs
 from decamp.allocation import gpus, schedulers, wrapper
 from decamp.allocation.exec_options import ExecOptions
 from decamp.cli import output, session
-from decamp.cli.options import command, common, option
+from decamp.cli.command import command
+from decamp.cli.options import common, option
 from decamp.cli.values import (
     LABEL,
     NAME,

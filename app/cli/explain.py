@@ -9,7 +9,8 @@ import click
 
 from decamp.api.fleet import AsyncFleet
 from decamp.cli import output, session
-from decamp.cli.options import command, json_option, option, was_typed
+from decamp.cli.command import command
+from decamp.cli.options import json_option, option, was_typed
 from decamp.cli.output import Piece, Tone, Toned
 from decamp.cli.values import JOB, NODE
 from decamp.client import Client

@@ -13,7 +13,8 @@ import click
 
 from decamp import exports
 from decamp.cli import output, session
-from decamp.cli.options import command, common
+from decamp.cli.command import command
+from decamp.cli.options import common
 from decamp.errors import DecampError
 
 

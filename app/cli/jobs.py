@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from decamp.cli import session
-from decamp.cli.options import F, command, json_option, option
+from decamp.cli.command import command
+from decamp.cli.options import F, json_option, option
 from decamp.cli.values import JOB, NODE, accept_files_option, method_option, timeout_option
 from decamp.events.api import JobRequest, Pin, Rescan
 from decamp.events.model import MethodChoice

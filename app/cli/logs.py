@@ -7,7 +7,8 @@ import click
 from anyio import to_thread
 
 from decamp.cli import output, session
-from decamp.cli.options import command, option
+from decamp.cli.command import command
+from decamp.cli.options import option
 from decamp.cli.output import Toned
 from decamp.cli.values import JOB
 from decamp.events.api import JobStatus

@@ -3,7 +3,8 @@
 import click
 
 from decamp.cli import session
-from decamp.cli.options import command, group, json_option, option
+from decamp.cli.command import command, group
+from decamp.cli.options import json_option, option
 from decamp.cli.values import NODE, timeout_option
 
 

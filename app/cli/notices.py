@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from decamp.cli import output, session
+from decamp.cli.command import command
 from decamp.cli.explain import decision_lines
-from decamp.cli.options import F, command, json_option, option
+from decamp.cli.options import F, json_option, option
 from decamp.cli.output import Toned
 from decamp.cli.values import DEADLINE, JOB, KIND, LABEL, NAME, NODE, build, timeout_option
 from decamp.events.api import Answer, Query

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from decamp.cli import output
-from decamp.cli.options import group, json_option, option
+from decamp.cli.command import group
+from decamp.cli.options import json_option, option
 from decamp.cli.output import Toned
 from decamp.events.values import format_duration
 from decamp.rules import check_rules, json_schema

@@ -9,7 +9,8 @@ import click
 from decamp.api.arguments import sendable
 from decamp.api.fleet import AsyncFleet
 from decamp.cli import output, session
-from decamp.cli.options import command, json_option, option, was_typed
+from decamp.cli.command import command
+from decamp.cli.options import json_option, option, was_typed
 from decamp.cli.output import Toned
 from decamp.cli.values import (
     DURATION,

@@ -2,7 +2,8 @@
 
 from decamp import debian, programs
 from decamp.cli import output
-from decamp.cli.options import command, json_option
+from decamp.cli.command import command
+from decamp.cli.options import json_option
 from decamp.cli.output import Toned
 from decamp.errors import DecampError
 from decamp.folders import tools_folder

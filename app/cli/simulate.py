@@ -12,7 +12,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from decamp.cli import output
-from decamp.cli.options import command, json_option, option, was_typed
+from decamp.cli.command import command
+from decamp.cli.options import json_option, option, was_typed
 from decamp.cli.output import Toned
 from decamp.cli.values import DURATION, PERIOD
 from decamp.errors import DecampError, FileError

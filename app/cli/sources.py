@@ -12,8 +12,9 @@ import click
 
 from decamp import sources
 from decamp.cli import session
+from decamp.cli.command import command
 from decamp.cli.logging import log_options, start_logging
-from decamp.cli.options import F, command, option
+from decamp.cli.options import F, option
 from decamp.cli.values import DURATION, NAME, PERIOD
 from decamp.events.api import SourceName
 from decamp.events.connection import connect

@@ -7,7 +7,8 @@ import click
 
 from decamp.api.fleet import Status
 from decamp.cli import output, session
-from decamp.cli.options import command, json_option
+from decamp.cli.command import command
+from decamp.cli.options import json_option
 from decamp.cli.output import Piece, Tone, Toned
 from decamp.cli.values import JOB
 from decamp.events.api import Answer, JobStatus, Need, NodeStatus, NoticeStatus

@@ -8,9 +8,10 @@ import anyio
 import click
 
 from decamp.cli import output, session
+from decamp.cli.command import command
 from decamp.cli.daemons import http_options
 from decamp.cli.explain import decision_lines
-from decamp.cli.options import command, common, option, was_typed
+from decamp.cli.options import common, option, was_typed
 from decamp.cli.output import Toned
 from decamp.cli.values import timeout_option
 from decamp.client import Client, stamp

@@ -9,7 +9,7 @@ from click.shell_completion import CompletionItem
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from decamp.api import arguments
-from decamp.cli import completion
+from decamp.cli import name_completion
 from decamp.cli.options import F, option
 from decamp.events import values
 from decamp.events.kinds import KINDS
@@ -75,8 +75,8 @@ def _above_zero(parse: Callable[[str], float]) -> Callable[[str], float]:
 
 
 NAME = _parsed("name", _NAME.validate_python)
-JOB = _parsed("job", _NAME.validate_python, partial(completion.names, "jobs"))
-NODE = _parsed("node", _NAME.validate_python, partial(completion.names, "nodes"))
+JOB = _parsed("job", _NAME.validate_python, partial(name_completion.names, "jobs"))
+NODE = _parsed("node", _NAME.validate_python, partial(name_completion.names, "nodes"))
 KIND = _parsed("kind", check_kind, lambda _: KINDS)
 LABEL = _parsed("key=value", _label)
 DURATION = _parsed("duration", values.parse_duration)

@@ -7,7 +7,7 @@ from tables import table
 
 from decamp.executors.agent import metrics as executor
 from decamp.policy.engine import metrics as engine
-from decamp.policy.engine.serving.fleet_stats import FleetStats
+from decamp.policy.engine.fleet_stats import FleetStats
 
 _OF_A_HISTOGRAM = {"le"}
 

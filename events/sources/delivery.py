@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from functools import partial
 
 import anyio
 import nats.errors
@@ -10,6 +11,7 @@ import nats.errors
 from decamp.events.api import Outcome
 from decamp.events.bus import Bus, BusError, new_ticket
 from decamp.events.notices import Notice
+from decamp.events.retry import is_a, keep_trying
 from decamp.events.subjects import token
 
 log = logging.getLogger(__name__)
@@ -28,15 +30,11 @@ async def store(bus: Bus, sender: str, notice: Notice, ticket: str) -> None:
 
 async def deliver(bus: Bus, sender: str, notice: Notice) -> str:
     """Try until it is stored. Returns a ticket whose outcome even a node may read."""
-    ticket, waits, complaint = f"{token(sender)}.{new_ticket()}", pauses(0.1, 2), ""
-    while True:
-        try:
-            await store(bus, sender, notice, ticket)
-            return ticket
-        except BusError as error:
-            if complaint != (complaint := str(error)):
-                log.warning("%s is not yet stored, and will be tried again: %s", notice.kind, error)
-        await anyio.sleep(next(waits))
+    ticket = f"{token(sender)}.{new_ticket()}"
+    warn = partial(log.warning, "%s is not yet stored, and will be tried again: %s", notice.kind)
+    attempt = partial(store, bus, sender, notice, ticket)
+    await keep_trying(attempt, is_a(BusError), pause=0.1, longest_pause=2, warn=warn)
+    return ticket
 
 
 async def outcome(bus: Bus, ticket: str) -> Outcome:

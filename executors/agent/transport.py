@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Hashable
+from functools import partial
 from typing import Annotated, Protocol
 
 import anyio
@@ -13,6 +14,7 @@ from decamp.events.bus import PART, Bus, BusError
 from decamp.events.commands import Command
 from decamp.events.logs import ReadLog
 from decamp.events.reports import Heartbeat, Report
+from decamp.events.retry import is_a, keep_trying
 from decamp.events.values import describe_invalid
 
 log = logging.getLogger(__name__)
@@ -92,23 +94,19 @@ class NatsTransport:
         await self._bus.send(self._bus.subjects.of("heartbeat", self._node), beat)
 
     async def _deliver(self) -> None:
-        subject, trouble = self._bus.subjects.of("report", self._node), None
+        warn = partial(log.warning, "reports will wait: %s")
         while True:
             while not self._waiting:
                 await self._posted.wait()
                 self._posted = anyio.Event()
-            topic, payload = next(iter(self._waiting.items()))
-            try:
-                await self._bus.store(subject, payload)
-            except BusError as error:
-                if str(error) != trouble:
-                    log.warning("reports will wait: %s", trouble := str(error))
-                await anyio.sleep(_RETRY)
-                continue
-            trouble = None
-            self._heard.set()
-            if self._waiting[topic] is payload:
-                del self._waiting[topic]
+            await keep_trying(self._deliver_first, is_a(BusError), pause=_RETRY, warn=warn)
+
+    async def _deliver_first(self) -> None:
+        topic, payload = next(iter(self._waiting.items()))
+        await self._bus.store(self._bus.subjects.of("report", self._node), payload)
+        self._heard.set()
+        if self._waiting[topic] is payload:
+            del self._waiting[topic]
 
 
 async def _readable(

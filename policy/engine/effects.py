@@ -3,14 +3,14 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-import anyio
 import nats.errors
 from nats.aio.msg import Msg
 
 from decamp.events.bus import Bus, Unanswered
 from decamp.events.commands import Command
-from decamp.events.retry import in_words
+from decamp.events.retry import is_a, keep_trying
 from decamp.policy.core import Output
 from decamp.policy.core.state.durable import State
 from decamp.policy.engine import decision_log, streams
@@ -69,17 +69,18 @@ class NatsEffects:
 
 async def publish_entries(bus: Bus, journal: Journal, entries: Sequence[LogEntry]) -> None:
     """Keep trying for as long as this engine leads."""
-    complaint = ""
-    while entries:
+
+    async def attempt() -> None:
         try:
             await decision_log.publish(bus, entries)
-            return
-        except OUTAGE as cause:
-            if complaint != (complaint := in_words(cause)):
-                log.warning("nothing is decided until the decision log takes writes: %s", complaint)
-        await anyio.sleep(0.25)
-        if await journal.confirm():
-            await expect_stream(bus, "story")
+        except OUTAGE:
+            if await journal.confirm():
+                await expect_stream(bus, "story")
+            raise
+
+    if entries:
+        warn = partial(log.warning, "nothing is decided until the decision log takes writes: %s")
+        await keep_trying(attempt, is_a(*OUTAGE), pause=0.25, warn=warn)
 
 
 async def expect_stream(bus: Bus, stream: str) -> None:

@@ -17,6 +17,7 @@ from decamp.policy.core import Core, Input, Listening, Output, Reloaded
 from decamp.policy.core.inputs import rejects
 from decamp.policy.core.state.durable import State
 from decamp.policy.engine import decision_log, election, gc_tuning, streams
+from decamp.policy.engine.background import Background
 from decamp.policy.engine.effects import OUTAGE, NatsEffects, expect_stream, publish_entries
 from decamp.policy.engine.inbox import Inbox, ticket_of
 from decamp.policy.engine.journal.codec import Unencodable
@@ -26,7 +27,6 @@ from decamp.policy.engine.metrics import Metrics
 from decamp.policy.engine.quarantine import SUSPECT_FOR, Subject, class_of, record_subject
 from decamp.policy.engine.rule_reloader import RuleReloader
 from decamp.policy.engine.serving import log_routes
-from decamp.policy.engine.serving.background import Background
 from decamp.policy.engine.serving.dashboard import Dashboard
 from decamp.policy.engine.serving.query_server import QueryServer
 from decamp.policy.engine.source_health import Sources

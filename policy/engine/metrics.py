@@ -12,8 +12,8 @@ from decamp.events.api import ProofState, SourceName, SourceState, SourceStatus
 from decamp.events.kinds import KINDS
 from decamp.events.model import JobState, NodeState
 from decamp.policy.core import Input, Noticed, Output
+from decamp.policy.engine.fleet_stats import FleetStats
 from decamp.policy.engine.health import Health
-from decamp.policy.engine.serving.fleet_stats import FleetStats
 
 _SECONDS = (0.25, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900)
 _TURN_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10)

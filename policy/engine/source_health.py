@@ -15,7 +15,7 @@ from decamp.events.bus import Bus
 from decamp.events.subjects import token
 from decamp.events.values import Instant, as_datetime, format_instant
 from decamp.policy.core import Core
-from decamp.policy.engine.serving.background import Scan, steps
+from decamp.policy.engine.background import Scan, steps
 
 _VANISHED_AFTER = 20.0
 _FORGOTTEN_AFTER = 24 * 3600.0

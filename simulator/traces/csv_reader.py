@@ -1,6 +1,5 @@
-"""A table as a spreadsheet saved it: any encoding, separator and line ending."""
+"""Reads a table as a spreadsheet saved it, with any separator and line ending."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,14 +8,17 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
+
 from decamp.rules import DocumentError, Problem
-from decamp.rules.source import encoding_of, unreadable
+from decamp.rules.source import unreadable
 
 MAX_BYTES = 256 * 2**20
 
 _SEPARATORS = ";\t|,"
 """The comma loses a tie, since it also turns up in numbers and dates."""
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -34,13 +36,10 @@ def read_text(path: Path) -> str:
         raise mistake(str(path), 1, f"the file is over the limit of {MAX_BYTES >> 20} MiB")
     if content.startswith(_WORKBOOKS):
         raise mistake(str(path), 1, "this is a workbook or an archive; save the sheet as CSV")
-    try:
-        text = content.decode(encoding_of(content))
-    except UnicodeDecodeError:
-        # Only names and titles can be affected, and Latin-1 keeps different names apart.
-        text = content.removeprefix(codecs.BOM_UTF8).decode("latin-1")
-    if "\0" in text:
-        raise mistake(str(path), 1, "this is not text; a trace is CSV or JSON, uncompressed")
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        message = "this is not text in UTF or Windows-1252; save it as CSV UTF-8, uncompressed"
+        raise mistake(str(path), 1, message)
     return re.sub(r"\r\n?", "\n", _INVISIBLE.sub("", text))
 
 

@@ -4,12 +4,13 @@ A column is read whole, under each convention. `13/02/2024` further down settles
 means; where nothing does and it matters, the file is refused.
 """
 
-import calendar
 import math
 import re
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, datetime
 from functools import partial
+
+import dateutil.parser
 
 from decamp.events.values import parse_duration
 from decamp.rules.problems import quote
@@ -20,19 +21,9 @@ Cell = tuple[Row, str]
 
 DAY_NUMBER = "looks like a spreadsheet's number for a date; format the column as dates"
 
-_MONTHS = {
-    name[:length].lower(): number
-    for number, name in enumerate(calendar.month_name)
-    for length in (3, 4, 9)
-    if number
-}
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ")
-_CLOCK = re.compile(
-    r"(?:^|,? (?:at )?|t)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
-    r" ?(?:z|utc|gmt)? ?(?:([+-])(\d\d):?(\d\d)?)?$",
-    re.ASCII,
-)
-_DATE = re.compile(r"(\w+)[-/., ]+(\w+)[-/., ]+(\d+)\.?", re.ASCII)
+_CLOCK = re.compile(r"\d\d?:\d\d(?::[\d.,]+)? ?(?:[ap]\.?m\.?)? ?(?:z|utc|gmt)? ?(?:[+-][\d:]+)?")
+_DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([-/. ])+(\d\d?)[-/. ]+(?:\d\d){1,2}(?![\d:])")
+_DEFAULTS = datetime(2000, 1, 1, tzinfo=UTC), datetime(2004, 3, 3, tzinfo=UTC)
 _NUMBERS = {
     point: re.compile(
         rf"\+?(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+)(?:[{point}]\d*)?(?:e[+-]?\d+)?",
@@ -143,37 +134,21 @@ def _span(text: str, point: str, unit: float) -> float | None:
 
 
 def _date(text: str, day_first: bool) -> float | None:
-    text = _WEEKDAY.sub("", text.lower())
-    clock = _CLOCK.search(text)
-    day = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", text[: clock.start()] if clock else text)
-    if not (parts := _DATE.fullmatch(day)):
-        return None
-    day_first |= day.count(".") >= 2  # Nobody who writes dots puts the month first.
+    def zone(name: str | None, offset: int | None) -> int:
+        if name and offset is None:
+            raise ValueError(name)  # Such as CST, which is three different zones.
+        return offset or 0
+
+    # dateutil would read UTC+2 as POSIX does, as two hours behind.
+    text = re.sub(r"(?i)(utc|gmt) ?(?=[+-])", "", text)
+    numeric = _DAY_AND_MONTH.search(text)
+    # Nobody who writes dots puts the month first.
+    day_first = numeric is not None and (day_first or numeric[2] == ".")
+    parse = partial(dateutil.parser.parse, text, dayfirst=day_first, tzinfos=zone)
     try:
-        midnight = datetime(*_year_month_day(parts, day_first), tzinfo=UTC)
-        return (_at(midnight, clock) if clock else midnight).timestamp()
+        date, other = (parse(default=default) for default in _DEFAULTS)
     except (ValueError, OverflowError):
         return None
-
-
-def _year_month_day(parts: re.Match[str], day_first: bool) -> tuple[int, int, int]:
-    first, second, third = parts.groups()
-    if len(first) == 4 and first.isdigit():
-        year, month, day = first, second, third
-    elif second in _MONTHS or (day_first and first not in _MONTHS):
-        day, month, year = first, second, third
-    else:
-        month, day, year = first, second, third
-    if len(year) not in (2, 4):
-        raise ValueError(year)
-    return int(year) + 2000 * (len(year) == 2), _MONTHS.get(month) or int(month), int(day)
-
-
-def _at(midnight: datetime, clock: re.Match[str]) -> datetime:
-    hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups("")
-    hour = int(hours) % 12 + 12 * (half == "p") if half and int(hours) <= 12 else int(hours)
-    offset = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
-    zone = timezone(-offset if sign == "-" else offset)
-    second, fraction = divmod(float(seconds.replace(",", ".") or 0), 1)
-    whole = midnight.replace(hour=hour, minute=int(minutes), second=int(second), tzinfo=zone)
-    return whole + timedelta(seconds=fraction)
+    # dateutil fills in a missing part, and swaps a day and a month that do not fit its convention.
+    swapped = numeric and date.day != int(numeric[1 if day_first else 3])
+    return None if date != other or swapped or is_number(text) else date.timestamp()

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
+import click
 import pytest
 
 import decamp
 from decamp.api.arguments import JobOptions, instant
-from decamp.api.settings import find_address
+from decamp.cli import cli
+from decamp.cli import config as config_file
 from decamp.jobfile import JobFile
+from decamp.settings import find_address
 
 NAMES = """
     connect connect_async Fleet AsyncFleet Status NodeStatus JobStatus Outcome JobOutcome Decision
@@ -78,7 +81,7 @@ def test_importing_the_package_needs_only_the_standard_library():
 def test_a_hook_reads_its_config_without_importing_the_daemons(tmp_path):
     (config := tmp_path / "decamp.yaml").write_text("version: 1\nnats: there\nnats-user: hook\n")
     script = (
-        "import sys; from decamp.api.settings import find_address\n"
+        "import sys; from decamp.settings import find_address\n"
         "print(find_address(config=sys.argv[1]).url, *sys.modules)"
     )
     said = subprocess.check_output([sys.executable, "-Pc", script, config], text=True).split()
@@ -94,6 +97,16 @@ def test_an_argument_beats_the_environment_which_beats_the_file(tmp_path, monkey
     assert (found.url, found.fleet) == ("from-variable", "filed")
     assert found.credentials.password_file == tmp_path / "word"
     assert find_address(nats="given").url == "given"
+
+
+def test_a_client_passes_over_other_commands_keys_but_not_a_misspelt_one_of_its_own(tmp_path):
+    root = click.Context(cli)
+    keys = {option.key for option in config_file._options(cli, root)} | {*cli.list_commands(root)}
+    (config := tmp_path / "decamp.yaml").write_text("".join(f"{key}: 7\n" for key in keys))
+    assert find_address(config=config).fleet == "7"
+    config.write_text("nats: there\nflet: production\n")
+    with pytest.raises(decamp.DecampError, match=r":2:1: .*did you mean 'fleet'"):
+        find_address(config=config)
 
 
 def test_a_failure_to_connect_names_the_fix(tmp_path, monkeypatch):

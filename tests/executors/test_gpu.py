@@ -106,10 +106,11 @@ def test_a_restored_job_claims_no_socket_name_that_cuda_needs_for_another(bench,
 def test_cuda_sockets_of_one_pid_in_two_namespaces_stay_two(tmp_path):
     names = [b"\0cuda-uvmfd-%d-2\0" % (FIRST_NAMESPACE_INODE + each) for each in (0, 1, 0)]
     (files := tmp_path / "files.img").write_bytes(bytes(8))
-    protobuf.write_all(files, [protobuf.field(16, protobuf.field(11, name)) for name in names])
+    with protobuf.amending(files) as entries:
+        entries += [protobuf.MESSAGES["file"](usk={"name": name}) for name in names]
     sockets.rename_cudas(tmp_path)
-    first, second, third = protobuf.read_all(files)
-    assert first == third != second and names[0] not in first
+    first, second, third = (entry.usk.name for entry in protobuf.read_all(files))
+    assert first == third != second and first != names[0]
 
 
 @pytest.mark.skipif(Path("/dev/nvidia-uvm").exists(), reason="this needs a driver that is unused")

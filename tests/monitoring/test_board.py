@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from decamp.policy.engine.serving import background, dashboard_view, fleet_stats
+from decamp.policy.engine import background, fleet_stats
+from decamp.policy.engine.serving import dashboard_view
 from support.core import GB, Bench, rules
 
 

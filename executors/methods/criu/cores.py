@@ -1,17 +1,13 @@
 """Corrections to CRIU's core files, which hold a process's timers and limits."""
 
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 
 from decamp.executors.isolation import limits
 from decamp.executors.linux import processes
 from decamp.executors.methods.criu import protobuf
 
-_TASK, _TIMERS, _LIMITS = 3, 7, 8
-_POSIX_TIMER, _TIMER_ID, _NOTIFIED_THREAD = 4, 1, 11
-_LIMIT, _SOFT, _HARD = 1, 1, 2
 _TIMER = re.compile(rb"^ID: (\d+)\n.*\nnotify: \w+/tid\.(\d+)$", re.M)
 
 
@@ -31,43 +27,20 @@ def aim_timers(images: Path, pids: Iterable[int]) -> None:
     for pid in pids:
         if timers := _timers_of_main_thread(pid):
             inner = processes.inner_pid(pid)
-            _amend(images / f"core-{inner}.img", _TIMERS, partial(_aimed, timers, inner))
+            with protobuf.amending(images / f"core-{inner}.img") as (core,):
+                for timer in core.tc.timers.posix:
+                    if timer.it_id in timers:
+                        timer.notify_thread_id = inner
 
 
 def cap_limits(images: Path) -> None:
     """Lower the job's limits to this executor's. CRIU would exceed those, or fail to."""
-    for core in images.glob("core-*.img"):
-        _amend(core, _LIMITS, _capped)
+    for path in images.glob("core-*.img"):
+        with protobuf.amending(path) as (core,):
+            for resource, limit in enumerate(core.tc.rlimits.rlimits):
+                limit.cur, limit.max = limits.capped(resource, limit.cur, limit.max)
 
 
 def _timers_of_main_thread(pid: int) -> set[int]:
     aimed = _TIMER.findall(processes.read(pid, "timers"))
     return {int(timer) for timer, thread in aimed if int(thread) == pid}
-
-
-def _amend(path: Path, number: int, change: Callable[[bytes], bytes]) -> None:
-    core = protobuf.read(path)
-    task = protobuf.part(core, _TASK)
-    if (old := protobuf.part(task, number)) and (new := change(old)) != old:
-        protobuf.write(path, protobuf.replace(core, _TASK, protobuf.replace(task, number, new)))
-
-
-def _aimed(ids: set[int], thread: int, timers: bytes) -> bytes:
-    parts = []
-    for number, timer, encoded in protobuf.fields(timers):
-        assert isinstance(timer, bytes)
-        if number == _POSIX_TIMER and protobuf.numbers(timer)[_TIMER_ID] in ids:
-            encoded = protobuf.field(number, protobuf.replace(timer, _NOTIFIED_THREAD, thread))
-        parts.append(encoded)
-    return b"".join(parts)
-
-
-def _capped(all_limits: bytes) -> bytes:
-    parts = []
-    for resource, (_, limit, _) in enumerate(protobuf.fields(all_limits)):
-        assert isinstance(limit, bytes)
-        was = protobuf.numbers(limit)
-        soft, hard = limits.capped(resource, was[_SOFT], was[_HARD])
-        pair = protobuf.field(_SOFT, soft) + protobuf.field(_HARD, hard)
-        parts.append(protobuf.field(_LIMIT, pair))
-    return b"".join(parts)

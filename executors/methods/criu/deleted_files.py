@@ -22,30 +22,20 @@ HANDSHAKE = sandbox.ROOT / sandbox.HOME.relative_to("/")
 """A folder that every node has, as CRIU knows it."""
 
 _COPIES = "deleted"
-_FILE, _ID, _NAME = 3, 1, 6
-_ORIGINAL, _STAND_IN, _KIND = 1, 2, 3
-"""The fields of a record in `remap-fpath.img`. The kind of a link is 0."""
 
 
 def carry(images: Path, links: Collection[str], owner: Owner) -> None:
     """After a dump. `links` are those of CRIU's own that stand for no lasting name."""
-    entries = list(protobuf.read_all(images / "files.img"))
-    records = filter(None, (protobuf.part(entry, _FILE) for entry in entries))
-    names = {protobuf.numbers(it)[_ID]: os.fsdecode(protobuf.part(it, _NAME)) for it in records}
-    names = {number: "/" + name.lstrip("/") for number, name in names.items()}
     stand_ins = _stand_ins(images)
     folders: dict[str, str] = {}
-    for number, entry in enumerate(entries):
-        if record := protobuf.part(entry, _FILE):
-            own = protobuf.numbers(record)[_ID]
-            source = names.get(stand_ins.get(own, own), "")
-            if source in links or (is_deleted(source) and own not in stand_ins):
+    with protobuf.amending(images / "files.img") as entries:
+        files = protobuf.files(entries, "reg")
+        names = {file.id: "/" + os.fsdecode(file.name).lstrip("/") for file in files}
+        for file in files:
+            source = names.get(stand_ins.get(file.id, file.id), "")
+            if source in links or (is_deleted(source) and file.id not in stand_ins):
                 folders[source] = folders.get(source) or _copy(source, images / _COPIES, owner)
-                name = HANDSHAKE / folders[source] / Path(names[own]).name
-                record = protobuf.replace(record, _NAME, bytes(name))
-                entries[number] = protobuf.replace(entry, _FILE, record)
-    if folders:
-        protobuf.write_all(images / "files.img", entries)
+                file.name = bytes(HANDSHAKE / folders[source] / Path(names[file.id]).name)
 
 
 def provide(images: Path, handshake: Path) -> list[Path]:
@@ -61,8 +51,8 @@ def new_folder() -> str:
 def _stand_ins(images: Path) -> dict[int, int]:
     """By each deleted file's id, the id of the link that CRIU made for it, or 0 if it has none."""
     path = images / "remap-fpath.img"
-    remaps = map(protobuf.numbers, protobuf.read_all(path) if path.exists() else ())
-    return {each[_ORIGINAL]: 0 if each.get(_KIND) else each[_STAND_IN] for each in remaps}
+    remaps = protobuf.read_all(path) if path.exists() else []
+    return {each.orig_id: 0 if each.remap_type else each.remap_id for each in remaps}
 
 
 def _copy(source: str, into: Path, owner: Owner) -> str:

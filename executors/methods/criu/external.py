@@ -14,9 +14,6 @@ from decamp.events.model import Owner
 from decamp.executors.linux import as_user, processes
 from decamp.executors.methods.criu import protobuf
 
-_UNIX_SOCKET = 16
-_INODE, _TYPE, _FLAGS, _PEER, _NAME, _SHUTDOWN = 2, 3, 6, 8, 11, 12
-_OF_ITS_NAME = (13, 14, 15)
 _ANOTHERS, _BOTH_WAYS = 1, 3
 
 
@@ -40,18 +37,17 @@ def terminals(pids: Iterable[int]) -> list[str]:
 
 def close_connections(images: Path) -> None:
     """Amend a dump, so that each connection to the outside looks as if its peer had closed it."""
-    entries = list(protobuf.read_all(images / "files.img"))
-    records = [protobuf.part(entry, _UNIX_SOCKET) for entry in entries]
-    facts = list(map(protobuf.numbers, records))
-    own = {each[_INODE] for each in facts if each and not each[_FLAGS] & _ANOTHERS}
-    gone = set()
-    for number, each in enumerate(facts):
-        if each and each[_TYPE] != socket.SOCK_DGRAM and each[_PEER] and each[_PEER] not in own:
-            gone.add(each[_PEER])
-            entries[number] = protobuf.replace(
-                entries[number], _UNIX_SOCKET, _closed(records[number])
-            )
-    _write_without(images, entries, gone)
+    with protobuf.amending(images / "files.img") as entries:
+        socks = protobuf.files(entries, "usk")
+        own, gone = {sock.ino for sock in socks if not sock.uflags & _ANOTHERS}, set()
+        for sock in socks:
+            if sock.type != socket.SOCK_DGRAM and sock.peer and sock.peer not in own:
+                gone.add(sock.peer)
+                # An accepted connection bears its listener's name, which it must not bind again.
+                for field in ("file_perms", "name_dir", "deleted"):
+                    sock.ClearField(field)
+                sock.name, sock.peer, sock.shutdown = b"", 0, _BOTH_WAYS
+        _remove(entries, gone)
 
 
 def disconnect_absent(images: Path, owner: Owner) -> None:
@@ -60,20 +56,14 @@ def disconnect_absent(images: Path, owner: Owner) -> None:
     Call it from a thread in the job's network. The job's next send fails, as after a restart of
     the service. CRIU connects as root, so a service that is closed to the owner counts as absent.
     """
-    entries = list(protobuf.read_all(images / "files.img"))
-    records = [protobuf.part(entry, _UNIX_SOCKET) for entry in entries]
-    facts = list(map(protobuf.numbers, records))
-    with as_user.of(owner):
-        absent = {
-            each[_INODE]
-            for record, each in zip(records, facts, strict=True)
-            if each and each[_FLAGS] & _ANOTHERS and not _listens(protobuf.part(record, _NAME))
-        }
-    for number, each in enumerate(facts):
-        if each.get(_PEER) in absent:
-            record = protobuf.replace(records[number], _PEER, 0)
-            entries[number] = protobuf.replace(entries[number], _UNIX_SOCKET, record)
-    _write_without(images, entries, absent)
+    with protobuf.amending(images / "files.img") as entries:
+        socks = protobuf.files(entries, "usk")
+        with as_user.of(owner):
+            absent = {it.ino for it in socks if it.uflags & _ANOTHERS and not _listens(it.name)}
+        for sock in socks:
+            if sock.peer in absent:
+                sock.peer = 0
+        _remove(entries, absent)
 
 
 @contextlib.contextmanager
@@ -88,12 +78,8 @@ def stand_ins(names: Iterable[str]) -> Iterator[dict[str, int]]:
         yield opened
 
 
-def _write_without(images: Path, entries: list[bytes], sockets: set[int]) -> None:
-    def is_kept(entry: bytes) -> bool:
-        return protobuf.numbers(protobuf.part(entry, _UNIX_SOCKET)).get(_INODE) not in sockets
-
-    if sockets:
-        protobuf.write_all(images / "files.img", filter(is_kept, entries))
+def _remove(entries: list[protobuf.Message], sockets: set[int]) -> None:
+    entries[:] = [it for it in entries if not (it.HasField("usk") and it.usk.ino in sockets)]
 
 
 def _listens(name: bytes) -> bool:
@@ -101,13 +87,3 @@ def _listens(name: bytes) -> bool:
         probe.connect(name.partition(b"\0")[0] or name)  # An abstract name begins with a NUL.
         return True
     return False
-
-
-def _closed(record: bytes) -> bytes:
-    """An accepted connection bears its listener's name, which it must not bind again."""
-    for number in _OF_ITS_NAME:
-        record = protobuf.without(record, number)
-    record = protobuf.replace(record, _NAME, b"")
-    for number, value in ((_PEER, 0), (_SHUTDOWN, _BOTH_WAYS)):
-        record = protobuf.replace(record, number, value)
-    return record

@@ -17,8 +17,6 @@ _LEAST = 8 * 1024**2
 _FULL = 0.95
 """A mapping that is any emptier might take much more memory than it did."""
 
-_MAPPING = 14
-_START, _END, _ADVICE = 1, 2, 9
 _HUGE, _NOT_HUGE = 1 << 14, 1 << 15
 
 
@@ -29,17 +27,12 @@ def advise(images: Path, manifest: Manifest) -> None:
         path = images / f"mm-{inner_pid}.img"
         starts = [start for start, _ in chunks]
         below = [0, *itertools.accumulate(size for _, size in chunks)]
-        parts = []
-        for number, value, encoded in protobuf.fields(protobuf.read(path)):
-            if number == _MAPPING and isinstance(value, bytes):
-                mapping = protobuf.numbers(value)
-                start, end, advice = mapping[_START], mapping[_END], mapping.get(_ADVICE, 0)
-                first, last = (below[bisect.bisect_left(starts, at)] for at in (start, end))
-                if last - first >= max(_LEAST, _FULL * (end - start)) and not advice & _NOT_HUGE:
-                    advised = value + protobuf.field(_ADVICE, advice | _HUGE)
-                    encoded = protobuf.field(_MAPPING, advised)
-            parts.append(encoded)
-        protobuf.write(path, b"".join(parts))
+        with protobuf.amending(path) as (mm,):
+            for vma in mm.vmas:
+                first, last = (below[bisect.bisect_left(starts, at)] for at in (vma.start, vma.end))
+                full = last - first >= max(_LEAST, _FULL * (vma.end - vma.start))
+                if full and not vma.madv & _NOT_HUGE:
+                    vma.madv |= _HUGE
 
 
 def available() -> bool:

@@ -29,9 +29,6 @@ from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
 
-_FILE = 3
-_NAME, _SIZE = 6, 8
-
 
 class _Layout(Model):
     links: dict[str, str]
@@ -41,12 +38,8 @@ class OpenFiles:
     def __init__(
         self, job: ProcessTree, command: Prepare, node_config: NodeConfig, place: Environment
     ) -> None:
-        self._job, self._owner, self._node_config, self._environment = (
-            job,
-            command.spec.owner,
-            node_config,
-            place,
-        )
+        self._job, self._owner = job, command.spec.owner
+        self._node_config, self._environment = node_config, place
         self._links: dict[str, str] = {}
         self._copies: dict[str, Path] = {}
         """By the host's path that each stands in for, relative to the handshake folder."""
@@ -81,8 +74,9 @@ class OpenFiles:
             self._fetch_copies(manifest)
         if plan.private or plan.as_found:
             mounts, path = Mounts(), self._job.folder.data / program.IMAGES / "files.img"
-            records = [self._amended(each, mounts) for each in protobuf.read_all(path)]
-            protobuf.write_all(path, records)
+            with protobuf.amending(path) as entries:
+                for file in protobuf.files(entries, "reg"):
+                    self._amend(file, mounts)
 
     @contextlib.contextmanager
     def provided(self, manifest: Manifest) -> Iterator[None]:
@@ -96,11 +90,8 @@ class OpenFiles:
 
     def _fetch_copies(self, manifest: Manifest) -> None:
         """Each keeps its name, by which programs find a library among their mappings."""
-        node_config, folder, private = (
-            self._node_config,
-            self._job.folder.handshake,
-            self._environment.files.plan.private,
-        )
+        node_config, folder = self._node_config, self._job.folder.handshake
+        private = self._environment.files.plan.private
         for entry in private:
             self._copies[entry.path] = Path(deleted_files.new_folder(), Path(entry.path).name)
             (folder / self._copies[entry.path].parent).mkdir()
@@ -112,13 +103,9 @@ class OpenFiles:
             for each in (path, Path(path).parent):
                 os.chown(each, self._owner.uid, self._owner.gid)
 
-    def _amended(self, entry: bytes, mounts: Mounts) -> bytes:
-        record = protobuf.part(entry, _FILE)
-        name = os.fsdecode(protobuf.part(record, _NAME))
-        path = mounts.on_host(name) if name else None
+    def _amend(self, file: protobuf.Message, mounts: Mounts) -> None:
+        path = mounts.on_host(os.fsdecode(file.name)) if file.name else None
         if copy := self._copies.get(path or ""):
-            inside = deleted_files.HANDSHAKE / copy
-            return protobuf.replace(entry, _FILE, protobuf.replace(record, _NAME, bytes(inside)))
-        if path in self._environment.files.plan.as_found:
-            return protobuf.replace(entry, _FILE, protobuf.without(record, _SIZE))
-        return entry
+            file.name = bytes(deleted_files.HANDSHAKE / copy)
+        elif path in self._environment.files.plan.as_found:
+            file.ClearField("size")

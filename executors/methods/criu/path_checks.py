@@ -10,8 +10,7 @@ import fcntl
 import os
 import socket
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import starmap
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from decamp.events.manifest import escape
@@ -23,10 +22,6 @@ from decamp.executors.linux.descriptors import opened
 from decamp.executors.methods.criu import protobuf
 from decamp.executors.protocol.failures import Failed
 
-_FILE, _UNIX_SOCKET = 3, 16
-_FILE_FLAGS, _FILE_NAME = 2, 6
-_SOCKET_INODE, _SOCKET_FLAGS, _SOCKET_NAME = 2, 6, 11
-_SOCKET_RIGHTS, _SOCKET_FOLDER, _SOCKET_DELETED = 13, 14, 15
 _SIOCUNIXFILE = 0x89E0
 _LONGEST_NAME = 107
 _ANOTHERS = 1
@@ -45,30 +40,27 @@ def confine_sockets(images: Path, pids: Iterable[int]) -> None:
     holders = {
         target: (pid, fd) for pid in pids for fd, target in processes.descriptors(pid).items()
     }
-    entries = list(protobuf.read_all(images / "files.img"))
-    for number, entry in enumerate(entries):
-        record = protobuf.part(entry, _UNIX_SOCKET)
-        name = protobuf.part(record, _SOCKET_NAME).partition(b"\0")[0]
-        if name.startswith(b"/"):
-            holder = holders.get(f"socket:[{protobuf.numbers(record)[_SOCKET_INODE]}]")
-            if holder and (found := _bound_elsewhere(name, *holder)):
-                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, _rename(record, *found))
+    with protobuf.amending(images / "files.img") as entries:
+        for sock in protobuf.files(entries, "usk"):
+            name, holder = sock.name.partition(b"\0")[0], holders.get(f"socket:[{sock.ino}]")
+            if name.startswith(b"/") and holder and (found := _bound_elsewhere(name, *holder)):
+                (real, status), rights = found, sock.file_perms
+                rights.mode, rights.uid, rights.gid = status.st_mode, status.st_uid, status.st_gid
+                sock.name = real + b"\0"
+                sock.ClearField("deleted")
             elif (path := Path(os.fsdecode(name))).is_relative_to(_SHORTCUTS):
-                moved = _moved(record, _real(path))
-                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, moved)
-    protobuf.write_all(images / "files.img", entries)
+                _move(sock, _real(path))
 
 
 def refuse_links(images: Path, existing: Collection[str], replaced: Collection[str]) -> None:
     """`existing` has the paths, escaped, of those files that the job had not deleted."""
     paths = set()
-    for record in _records(images, _FILE):
-        name = protobuf.part(record, _FILE_NAME)
-        path = Path(os.fsdecode(name))
+    for file in protobuf.files(protobuf.read_all(images / "files.img"), "reg"):
+        path = Path(os.fsdecode(file.name))
         if str(path) not in replaced and not path.is_relative_to(sandbox.ROOT / "proc"):
-            may_be_a_link = protobuf.numbers(record)[_FILE_FLAGS] & os.O_PATH
+            may_be_a_link = file.flags & os.O_PATH
             paths |= {*path.parents}
-            paths |= {path} if escape(name) in existing and not may_be_a_link else set()
+            paths |= {path} if escape(file.name) in existing and not may_be_a_link else set()
     if links := sorted(filter(os.path.islink, map(str, paths))):
         names = ", ".join(map(sandbox.outside, links[:5]))
         message = f"on this node, links lie on paths that the job had open: {names}; remove them"
@@ -77,24 +69,21 @@ def refuse_links(images: Path, existing: Collection[str], replaced: Collection[s
 
 def admit_sockets(images: Path, owner: Owner) -> None:
     """CRIU binds each again, in place of whatever it finds there, or connects to it."""
-    entries = list(protobuf.read_all(images / "files.img"))
-    for number, entry in enumerate(entries):
-        record = protobuf.part(entry, _UNIX_SOCKET)
-        if name := protobuf.part(record, _SOCKET_NAME).partition(b"\0")[0]:
-            path = Path(os.fsdecode(protobuf.part(record, _SOCKET_FOLDER)), os.fsdecode(name))
-            real = _admit(path, protobuf.numbers(record), owner)
-            if real != path or len(name) > _LONGEST_NAME:
-                moved = _moved(record, _shortened(real))
-                entries[number] = protobuf.replace(entry, _UNIX_SOCKET, moved)
-    protobuf.write_all(images / "files.img", entries)
+    with protobuf.amending(images / "files.img") as entries:
+        for sock in protobuf.files(entries, "usk"):
+            if name := sock.name.partition(b"\0")[0]:
+                path = Path(os.fsdecode(sock.name_dir), os.fsdecode(name))
+                real = _admit(path, sock, owner)
+                if real != path or len(name) > _LONGEST_NAME:
+                    _move(sock, _shortened(real))
 
 
-def _admit(path: Path, facts: Mapping[int, int], owner: Owner) -> Path:
+def _admit(path: Path, sock: protobuf.Message, owner: Owner) -> Path:
     """Return a path without links, at which CRIU is to find or make the socket."""
-    if facts[_SOCKET_FLAGS] & _ANOTHERS:
+    if sock.uflags & _ANOTHERS:
         return Path(os.path.realpath(path))
     real = _real(path)
-    if facts.get(_SOCKET_DELETED):
+    if sock.deleted:
         if not _may_write(next(filter(os.path.exists, real.parents)), owner):
             return _DELETED_SOCKET
     else:
@@ -111,9 +100,9 @@ def _real(path: Path) -> Path:
     return Path(os.path.realpath(path.parent), path.name)
 
 
-def _moved(record: bytes, path: Path) -> bytes:
-    record = protobuf.without(record, _SOCKET_FOLDER)
-    return protobuf.replace(record, _SOCKET_NAME, bytes(path) + b"\0")
+def _move(sock: protobuf.Message, path: Path) -> None:
+    sock.ClearField("name_dir")
+    sock.name = bytes(path) + b"\0"
 
 
 def _shortened(path: Path) -> Path:
@@ -136,13 +125,6 @@ def _bound_elsewhere(name: bytes, pid: int, fd: int) -> tuple[bytes, os.stat_res
         if os.path.samestat(real.lstat(), status) and len(bytes(real)) <= _LONGEST_NAME:
             return bytes(real), status
     return None
-
-
-def _rename(record: bytes, name: bytes, status: os.stat_result) -> bytes:
-    facts = enumerate((status.st_mode, status.st_uid, status.st_gid), 1)
-    record = protobuf.replace(record, _SOCKET_RIGHTS, b"".join(starmap(protobuf.field, facts)))
-    record = protobuf.replace(record, _SOCKET_NAME, name + b"\0")
-    return protobuf.without(record, _SOCKET_DELETED)
 
 
 def _provide_folder(path: Path, owner: Owner) -> None:
@@ -180,8 +162,3 @@ def _refuse_taken(path: Path, owner: Owner) -> None:
                 raise Failed(
                     "restore_failed", f"{listens} another process does", FailureKind.TRANSIENT
                 )
-
-
-def _records(images: Path, kind: int) -> Iterator[bytes]:
-    entries = protobuf.read_all(images / "files.img")
-    return filter(None, (protobuf.part(entry, kind) for entry in entries))

@@ -1,87 +1,101 @@
-"""As much of protocol buffers as it takes to read and amend CRIU's files."""
+"""The fields of CRIU's protocol buffers that decamp uses, under the names in CRIU's own schema.
 
-import itertools
+A message that is parsed and written again keeps the fields that are not declared here.
+"""
+
+import contextlib
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from google.protobuf import descriptor_pb2, message_factory
+
+Message = Any
+
+REGISTERS = (
+    *("r15", "r14", "r13", "r12", "bp", "bx", "r11", "r10", "r9", "r8", "ax", "cx", "dx", "si"),
+    *("di", "orig_ax", "ip", "cs", "flags", "sp", "ss", "fs_base", "gs_base"),
+    *("ds", "es", "fs", "gs"),
+)
+"""In the order of the kernel's `user_regs_struct`, which is also CRIU's."""
+
+# Each field is `number name type`. A type that ends in `*` is repeated.
+_SCHEMA = {
+    "file": "3 reg reg_file, 4 isk inet_sk, 16 usk unix_sk",
+    "reg_file": "1 id int, 2 flags int, 6 name bytes, 8 size int",
+    "inet_sk": "1 id int, 3 family int, 7 src_port int, 8 dst_port int, 11 src_addr int*",
+    "unix_sk": "2 ino int, 3 type int, 6 uflags int, 8 peer int, 11 name bytes, 12 shutdown int, "
+    "13 file_perms file_perms, 14 name_dir bytes, 15 deleted int",
+    "file_perms": "1 mode int, 2 uid int, 3 gid int",
+    "remap": "1 orig_id int, 2 remap_id int, 3 remap_type int",
+    "mm": "14 vmas vma*",
+    "vma": "1 start int, 2 end int, 9 madv int",
+    "core": "2 thread_info thread_info, 3 tc task_core, 5 thread_core thread_core",
+    "thread_info": "2 gpregs gpregs",
+    "gpregs": ", ".join(f"{n} {name} int" for n, name in enumerate((*REGISTERS, "mode"), 1)),
+    "task_core": "7 timers timers, 8 rlimits rlimits",
+    "timers": "4 posix posix_timer*",
+    "posix_timer": "1 it_id int, 11 notify_thread_id int",
+    "rlimits": "1 rlimits rlimit*",
+    "rlimit": "1 cur int, 2 max int",
+    "thread_core": "7 sas sas, 10 creds creds, 15 rseq_entry rseq",
+    "sas": "2 ss_size int",
+    "creds": "9 cap_inh int*, 10 cap_prm int*, 11 cap_eff int*, 12 cap_bnd int*, 19 cap_amb int*",
+    "rseq": "1 rseq_abi_pointer int, 2 rseq_abi_size int",
+    "request": "1 type int, 2 opts options, 3 notify_success int",
+    "options": "1 images_dir_fd int, 12 notify_scripts int",
+    "response": "1 type int, 5 notify notify",
+    "notify": "1 script bytes, 2 pid int",
+}
+_SCALARS = {"int": "TYPE_UINT64", "bytes": "TYPE_BYTES"}
 _MAGIC = 8
 _SIZE = struct.Struct("<I")
-_VARINT, _BYTES = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def read_all(path: Path) -> Iterator[bytes]:
-    data, at = path.read_bytes(), _MAGIC
+def _classes() -> dict[str, type[Message]]:
+    schema = descriptor_pb2.FileDescriptorProto(name="criu.proto")
+    for message, fields in _SCHEMA.items():
+        declared = schema.message_type.add(name=message).field
+        for number, name, kind in map(str.split, fields.split(",")):
+            label, kind = "LABEL_REPEATED" if "*" in kind else "LABEL_OPTIONAL", kind.rstrip("*")
+            typed = {"type": _SCALARS[kind]} if kind in _SCALARS else {"type_name": f".{kind}"}
+            declared.add(name=name, number=int(number), label=label, **typed)
+    return dict(message_factory.GetMessages([schema]))
+
+
+MESSAGES = _classes()
+
+
+def read_all(path: Path) -> list[Message]:
+    """Parse an image file, whose name begins with the type of its entries."""
+    kind = MESSAGES[path.stem.partition("-")[0].removesuffix("s")]
+    data, at, entries = path.read_bytes(), _MAGIC, []
     while at < len(data):
         start = at + _SIZE.size
         at = start + _SIZE.unpack_from(data, at)[0]
-        yield data[start:at]
+        entries.append(kind.FromString(data[start:at]))
+    return entries
 
 
-def write_all(path: Path, messages: Iterable[bytes]) -> None:
-    framed = b"".join(_SIZE.pack(len(each)) + each for each in messages)
-    path.write_bytes(path.read_bytes()[:_MAGIC] + framed)
+def core(images: Path, thread: int) -> Message:
+    return read_all(images / f"core-{thread}.img")[0]
 
 
-def read(path: Path) -> bytes:
-    """A file of one message."""
-    return path.read_bytes()[_MAGIC + _SIZE.size :]
+def files(entries: list[Message], kind: str) -> list[Message]:
+    """Pick one kind of record, such as `usk`, from the entries of `files.img`."""
+    return [getattr(entry, kind) for entry in entries if entry.HasField(kind)]
 
 
-def write(path: Path, message: bytes) -> None:
-    write_all(path, [message])
+@contextlib.contextmanager
+def amending(path: Path) -> Iterator[list[Message]]:
+    """Yield an image file's entries, and write them back if they have changed."""
+    before = _encode(entries := read_all(path))
+    yield entries
+    if (after := _encode(entries)) != before:
+        path.write_bytes(path.read_bytes()[:_MAGIC] + after)
 
 
-def numbers(message: bytes) -> dict[int, int]:
-    return {number: value for number, value, _ in fields(message) if isinstance(value, int)}
-
-
-def part(message: bytes, number: int) -> bytes:
-    """An inner message. It is empty if it is absent."""
-    found = (value for each, value, _ in fields(message) if each == number)
-    return next((value for value in found if isinstance(value, bytes)), b"")
-
-
-def fields(message: bytes) -> Iterator[tuple[int, int | bytes, bytes]]:
-    """Each one's number, its value, and the bytes that held it."""
-    at = 0
-    while at < len(message):
-        start = at
-        tag, at = _read_varint(message, at)
-        number, kind = divmod(tag, 8)
-        if kind == _VARINT:
-            value, at = _read_varint(message, at)
-            yield number, value, message[start:at]
-        else:
-            size, at = _read_varint(message, at) if kind == _BYTES else (_FIXED_WIDTHS[kind], at)
-            at += size
-            yield number, message[at - size : at], message[start:at]
-
-
-def field(number: int, value: int | bytes) -> bytes:
-    """Added to a message, it overrides an earlier integer of that number."""
-    if isinstance(value, int):
-        return _varint(number * 8 + _VARINT) + _varint(value)
-    return _varint(number * 8 + _BYTES) + _varint(len(value)) + value
-
-
-def without(message: bytes, unwanted: int) -> bytes:
-    return b"".join(whole for number, _, whole in fields(message) if number != unwanted)
-
-
-def replace(message: bytes, number: int, value: int | bytes) -> bytes:
-    return without(message, number) + field(number, value)
-
-
-def _read_varint(message: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for place in itertools.count():
-        value |= (message[at + place] & 0x7F) << 7 * place
-        if message[at + place] < 0x80:
-            break
-    return value, at + place + 1
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+def _encode(entries: list[Message]) -> bytes:
+    messages = (each.SerializeToString() for each in entries)
+    return b"".join(_SIZE.pack(len(each)) + each for each in messages)

@@ -13,12 +13,8 @@ from decamp.executors.methods.criu import protobuf
 
 NAMESPACES_MADE, MEMORY_MAPPED, CLEANED_UP = b"setup-namespaces", b"post-restore", b"pre-resume"
 
-_TYPE, _RESTORE, _NOTIFY = 1, 2, 6
-_REQUEST_OPTIONS, _REQUEST_GO_ON = 2, 3
-_OPTION_IMAGES, _OPTION_NOTIFY = 1, 12
-_RESPONSE_STEP = 5
-_STEP_NAME, _STEP_INIT = 1, 2
-_GO_ON = protobuf.field(_TYPE, _NOTIFY) + protobuf.field(_REQUEST_GO_ON, 1)
+_RESTORE, _NOTIFY = 2, 6
+_Request, _Response = protobuf.MESSAGES["request"], protobuf.MESSAGES["response"]
 _LONGEST_RESPONSE = 64 * 1024
 
 
@@ -30,8 +26,8 @@ class Restore:
         self._connection = connection
         self._ended = os.pidfd_open(criu)
         self._images = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
-        options = protobuf.field(_OPTION_IMAGES, self._images) + protobuf.field(_OPTION_NOTIFY, 1)
-        self._next = protobuf.field(_TYPE, _RESTORE) + protobuf.field(_REQUEST_OPTIONS, options)
+        options = {"images_dir_fd": self._images, "notify_scripts": 1}
+        self._next = _Request(type=_RESTORE, opts=options)
         self._concluded = False
         self.init = 0
         """The pid of the new init, once it is there."""
@@ -41,18 +37,17 @@ class Restore:
     def run_until(self, step: bytes | None) -> bool:
         """Return True with CRIU waiting at that step, or False once it has ended."""
         while not self._concluded:
-            response = self._exchange()
-            self.cut_short = not response
-            self._concluded = protobuf.numbers(response).get(_TYPE) != _NOTIFY
-            announced = protobuf.part(response, _RESPONSE_STEP)
-            self.init = protobuf.numbers(announced).get(_STEP_INIT, self.init)
-            if protobuf.part(announced, _STEP_NAME) == step:
+            data = self._exchange()
+            response, self.cut_short = _Response.FromString(data), not data
+            self._concluded = response.type != _NOTIFY
+            self.init = response.notify.pid or self.init
+            if response.notify.script == step:
                 return True
         return False
 
     def abandon(self) -> None:
         """Have CRIU remove what it has made, unless it has ended."""
-        self._next = protobuf.field(_TYPE, _NOTIFY)
+        self._next = _Request(type=_NOTIFY)
         self.run_until(None)
 
     def close(self) -> None:
@@ -62,8 +57,8 @@ class Restore:
     def _exchange(self) -> bytes:
         connection = self._connection
         with contextlib.suppress(ConnectionError):
-            connection.send(self._next)
-            self._next = _GO_ON
+            connection.send(self._next.SerializeToString())
+            self._next = _Request(type=_NOTIFY, notify_success=1)
             # Its children may keep the connection open after it has been killed.
             ready = select.select([connection.fileno(), self._ended], [], [])[0]
             if connection.fileno() in ready:

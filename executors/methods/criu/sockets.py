@@ -6,16 +6,12 @@ import secrets
 import socket
 import struct
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
 from decamp.executors.linux import tcp
 from decamp.executors.methods.criu import protobuf
 
 _WORD = struct.Struct("=I")
-_INET_SOCKET, _UNIX_SOCKET = 4, 16
-_ID, _FAMILY, _PORT, _PEER_PORT, _ADDRESS = 1, 3, 7, 8, 11
-_NAME = 11
 _NAMESPACE_IN_CUDAS = re.compile(rb"(?<=^\0cuda-uvmfd-)\d+")
 _FIRST_NAMESPACE = 0xE0000000
 """The kernel numbers no namespace below this."""
@@ -27,16 +23,22 @@ def readdress(images: Path, host: str) -> list[str]:
 
     Call it from a thread in the job's network. It returns a line for each change.
     """
-    changes = list[str]()
-    _amend(images, _INET_SOCKET, lambda record: _moved(record, host, changes))
+    changes = []
+    with protobuf.amending(images / "files.img") as entries:
+        for sock in _bound(entries):
+            family = socket.AddressFamily(sock.family)
+            old = socket.inet_ntop(family, b"".join(map(_WORD.pack, sock.src_addr)))
+            if _lacks(family, old):
+                new = _own_address(family, host)
+                changes.append(f"port {sock.src_port} of {old} is now on {new}")
+                words = _WORD.iter_unpack(socket.inet_pton(family, new))
+                sock.src_addr[:] = [word for (word,) in words]
     return changes
 
 
 def ports(images: Path) -> dict[int, int]:
     """Those that CRIU will bind, by its ids for their sockets."""
-    records = (protobuf.part(it, _INET_SOCKET) for it in protobuf.read_all(images / "files.img"))
-    sockets = map(protobuf.numbers, filter(None, records))
-    return {it[_ID]: it[_PORT] for it in sockets if it[_PORT] and not it[_PEER_PORT]}
+    return {sock.id: sock.src_port for sock in _bound(protobuf.read_all(images / "files.img"))}
 
 
 def free_ports(images: Path) -> None:
@@ -58,37 +60,13 @@ def rename_cudas(images: Path) -> None:
     handles, which no image holds.
     """
     unused = defaultdict[bytes, bytes](lambda: b"%d" % secrets.randbelow(_FIRST_NAMESPACE))
-
-    def renamed(record: bytes) -> bytes | None:
-        was = protobuf.part(record, _NAME)
-        name, count = _NAMESPACE_IN_CUDAS.subn(lambda space: unused[space[0]], was)
-        return protobuf.replace(record, _NAME, name) if count else None
-
-    _amend(images, _UNIX_SOCKET, renamed)
+    with protobuf.amending(images / "files.img") as entries:
+        for sock in protobuf.files(entries, "usk"):
+            sock.name = _NAMESPACE_IN_CUDAS.sub(lambda space: unused[space[0]], sock.name)
 
 
-def _amend(images: Path, kind: int, change: Callable[[bytes], bytes | None]) -> None:
-    entries = list(protobuf.read_all(path := images / "files.img"))
-    for number, entry in enumerate(entries):
-        if (old := protobuf.part(entry, kind)) and (new := change(old)):
-            entries[number] = protobuf.replace(entry, kind, new)
-    protobuf.write_all(path, entries)
-
-
-def _moved(record: bytes, host: str, changes: list[str]) -> bytes | None:
-    facts = protobuf.numbers(record)
-    family, port = socket.AddressFamily(facts[_FAMILY]), facts[_PORT]
-    if not port or facts[_PEER_PORT]:
-        return None
-    words = (value for number, value, _ in protobuf.fields(record) if number == _ADDRESS)
-    old = socket.inet_ntop(family, b"".join(map(_WORD.pack, words)))
-    if not _lacks(family, old):
-        return None
-    new = _own_address(family, host)
-    changes.append(f"port {port} of {old} is now on {new}")
-    packed = _WORD.iter_unpack(socket.inet_pton(family, new))
-    address = b"".join(protobuf.field(_ADDRESS, *each) for each in packed)
-    return protobuf.without(record, _ADDRESS) + address
+def _bound(entries: list[protobuf.Message]) -> list[protobuf.Message]:
+    return [it for it in protobuf.files(entries, "isk") if it.src_port and not it.dst_port]
 
 
 def _own_address(family: socket.AddressFamily, host: str) -> str:

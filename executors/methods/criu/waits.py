@@ -19,27 +19,24 @@ from decamp.executors.linux import processes
 from decamp.executors.linux.init import call
 from decamp.executors.methods.criu import protobuf
 
-# The kernel's `user_regs_struct` has this order. So has CRIU's record, which counts from 1.
-_R10, _AX, _DX, _SI, _DI, _CALL, _IP, _SP, _REGISTERS = 7, 10, 12, 13, 14, 15, 16, 19, 27
-_THREAD_INFO, _GENERAL_REGISTERS = 2, 2
 _INTERRUPTED = -errno.EINTR % 2**64
 _RESTART_UNLESS_HANDLED = -514 % 2**64
 _GETREGS, _SETREGS, _DETACH, _SEIZE, _INTERRUPT = 12, 13, 17, 0x4206, 0x4207
 _ANY_CHILD = 0x40000000
 
 _RESTART_SYSCALL, _FUTEX, _SEMOP = 219, 202, 65
-_SLEEPS = {35: (_DI, _SI), 230: (_DX, _R10)}
+_SLEEPS = {35: ("di", "si"), 230: ("dx", "r10")}
 """nanosleep and clock_nanosleep, with the registers that point to the time asked and left."""
-_TIMEOUT_IN_MS = {7: _DX, 232: _R10, 281: _R10}
+_TIMEOUT_IN_MS = {7: "dx", 232: "r10", 281: "r10"}
 """poll, epoll_wait and epoll_pwait."""
-_TIMEOUT_POINTER = {128: _DX, 220: _R10, 441: _R10} | {it: at[0] for it, at in _SLEEPS.items()}
+_TIMEOUT_POINTER = {128: "dx", 220: "r10", 441: "r10"} | {it: at[0] for it, at in _SLEEPS.items()}
 """rt_sigtimedwait, semtimedop, epoll_pwait2 and the sleeps."""
 _FUTEX_COMMAND, _FUTEX_WAIT_UNTIL = 0x7F, 9
 _BRIEF = 1.0
 """A longer wait is not started over, since frequent checkpoints would keep it from ever ending."""
 _OF_THE_C_LIBRARY = 0b11 << 31
 
-_Registers = dict[int, int]
+_Registers = dict[str, int]
 
 
 def resume(images: Path, pids: Iterable[int]) -> list[int]:
@@ -50,13 +47,13 @@ def resume(images: Path, pids: Iterable[int]) -> list[int]:
         for thread, saved in _interrupted(images, pid):
             with contextlib.suppress(OSError):  # It has been killed.
                 number = _original_call(pid, saved)
-                asked, left = _SLEEPS.get(number, (0, 0))
+                asked, left = _SLEEPS.get(number, ("", ""))
                 if left and saved[left]:
-                    _restart(thread, saved, {_CALL: number, asked: saved[left]})
+                    _restart(thread, saved, {"orig_ax": number, asked: saved[left]})
                 elif handles_signals:
                     continue
                 elif _can_start_over(pid, number, saved):
-                    _restart(thread, saved, {_CALL: number})
+                    _restart(thread, saved, {"orig_ax": number})
                 elif number != _FUTEX:  # Its callers expect to be woken for no reason.
                     surprised.append(pid)
     return list(dict.fromkeys(surprised))
@@ -64,21 +61,20 @@ def resume(images: Path, pids: Iterable[int]) -> list[int]:
 
 def _interrupted(images: Path, pid: int) -> Iterator[tuple[int, _Registers]]:
     for thread in processes.threads(pid):
-        core = protobuf.read(images / f"core-{processes.inner_pid(thread)}.img")
-        record = protobuf.part(protobuf.part(core, _THREAD_INFO), _GENERAL_REGISTERS)
-        saved = {number - 1: value for number, value in protobuf.numbers(record).items()}
-        native = saved.get(_REGISTERS, 1) == 1
-        if native and saved[_AX] == _INTERRUPTED and saved[_CALL] < 2**31:
+        record = protobuf.core(images, processes.inner_pid(thread)).thread_info.gpregs
+        saved = {name: getattr(record, name) for name in protobuf.REGISTERS}
+        native = record.mode in (0, 1)
+        if native and saved["ax"] == _INTERRUPTED and saved["orig_ax"] < 2**31:
             yield thread, saved
 
 
 def _original_call(pid: int, saved: _Registers) -> int:
     """After an earlier stop, only the instruction before the call still has its number."""
-    if saved[_CALL] == _RESTART_SYSCALL:
-        move, number, system_call = _read(pid, saved[_IP] - 7, "<BI2s")
+    if saved["orig_ax"] == _RESTART_SYSCALL:
+        move, number, system_call = _read(pid, saved["ip"] - 7, "<BI2s")
         if (move, system_call) == (0xB8, b"\x0f\x05"):
             return int(number)
-    return saved[_CALL]
+    return saved["orig_ax"]
 
 
 def _can_start_over(pid: int, number: int, saved: _Registers) -> bool:
@@ -88,18 +84,19 @@ def _can_start_over(pid: int, number: int, saved: _Registers) -> bool:
         address = saved[_TIMEOUT_POINTER[number]]
         seconds, nanoseconds = _read(pid, address, "<qq") if address else (0, 0)
         return int(seconds) + int(nanoseconds) / 1e9 <= _BRIEF
-    until = number == _FUTEX and saved[_SI] & _FUTEX_COMMAND == _FUTEX_WAIT_UNTIL
+    until = number == _FUTEX and saved["si"] & _FUTEX_COMMAND == _FUTEX_WAIT_UNTIL
     return until or number == _SEMOP
 
 
 def _restart(thread: int, saved: _Registers, changes: _Registers) -> None:
     """Have the kernel make the call again, unless a signal's handler runs first."""
-    registers = (ctypes.c_uint64 * _REGISTERS)()
+    registers = (ctypes.c_uint64 * len(protobuf.REGISTERS))()
+    at = protobuf.REGISTERS.index
     with _traced(thread):
         call("ptrace", _GETREGS, thread, 0, ctypes.addressof(registers))
-        if all(registers[each] == saved[each] for each in (_AX, _IP, _SP)):
-            for register, value in (changes | {_AX: _RESTART_UNLESS_HANDLED}).items():
-                registers[register] = value
+        if all(registers[at(each)] == saved[each] for each in ("ax", "ip", "sp")):
+            for register, value in (changes | {"ax": _RESTART_UNLESS_HANDLED}).items():
+                registers[at(register)] = value
             call("ptrace", _SETREGS, thread, 0, ctypes.addressof(registers))
 
 

@@ -35,7 +35,6 @@ _SPILL, _SPILLED_BYTES = b"\x48\x89\x5c\x24\xe8", 24  # mov %rbx, -24(%rsp)
 _ALIGNMENT = 64
 _STOP_PATIENCE = 30.0
 
-_THREAD_CORE, _SIGNAL_STACK, _STACK_SIZE = 5, 7, 2
 _TILE_DATA = 8192
 """AMX's share of a signal's frame, which only a process that asks for AMX pays."""
 
@@ -70,9 +69,8 @@ def check_signal_stacks(pids: Iterable[int], images: Path) -> None:
         if not 0 < (was := _signal_frame(pid)) < needed:
             continue
         for thread in processes.entries(pid, "task"):
-            core = protobuf.read(images / f"core-{processes.inner_pid(int(thread.name))}.img")
-            stack = protobuf.part(protobuf.part(core, _THREAD_CORE), _SIGNAL_STACK)
-            if was <= (size := protobuf.numbers(stack).get(_STACK_SIZE, 0)) < needed:
+            core = protobuf.core(images, processes.inner_pid(int(thread.name)))
+            if was <= (size := core.thread_core.sas.ss_size) < needed:
                 cause = f"they need a signal stack of {needed} bytes, and it has one of {size}"
                 raise _refusal(pid, cause)
 

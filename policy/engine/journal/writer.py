@@ -10,14 +10,14 @@ import logging
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import anyio
 import nats.errors
 import nats.js.errors
 from nats.js.api import Header
 
 from decamp.events.bus import NO_SUCH_STREAM, Bus, split
-from decamp.events.retry import hedged, in_words
+from decamp.events.retry import hedged, is_a, keep_trying
 from decamp.policy.core.state import records
 from decamp.policy.core.state.durable import State
 from decamp.policy.engine.journal import codec
@@ -146,19 +146,18 @@ class Journal:
 
     async def _put(self, part: bytes, label: str) -> None:
         headers = {PART: label, Header.EXPECTED_LAST_SEQUENCE.value: str(self._last)}
-        complaint = ""
-        while True:
+
+        async def attempt() -> None:
             try:
                 await self._bus.jetstream.publish(self._subject, part, headers=headers, timeout=2)
-                break
             except (nats.errors.Error, TimeoutError) as error:
                 # It may have been stored even so, now or by an earlier try. The journal knows.
                 refused = getattr(error, "err_code", None) == _WRONG_SEQUENCE
-                if await self._is_next(label, refused):
-                    break
-                if complaint != (complaint := in_words(error)):
-                    log.warning("nothing is decided until the journal takes writes: %s", complaint)
-                await anyio.sleep(0.1)
+                if not await self._is_next(label, refused):
+                    raise
+
+        warn = partial(log.warning, "nothing is decided until the journal takes writes: %s")
+        await keep_trying(attempt, is_a(nats.errors.Error, TimeoutError), pause=0.1, warn=warn)
         self._last += 1
 
     async def _is_next(self, label: str, refused: bool) -> bool:

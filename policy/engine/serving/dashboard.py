@@ -19,9 +19,10 @@ from decamp.events.api import Answer, Decision, SourceStatus
 from decamp.events.bus import Bus, is_inbox
 from decamp.events.values import describe_invalid
 from decamp.policy.core import Core
+from decamp.policy.engine import fleet_stats
+from decamp.policy.engine.background import Background, steps
 from decamp.policy.engine.metrics import Metrics
-from decamp.policy.engine.serving import dashboard_view, fleet_stats
-from decamp.policy.engine.serving.background import Background, steps
+from decamp.policy.engine.serving import dashboard_view
 from decamp.policy.engine.source_health import Sources
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.run import Running
-from decamp.policy.engine.serving.background import Scan, steps
-from decamp.policy.engine.serving.fleet_stats import FleetStats, is_listed
+from decamp.policy.engine.background import Scan, steps
+from decamp.policy.engine.fleet_stats import FleetStats, is_listed
 from decamp.rules import Rule
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from decamp.policy.core.queries import status
 from decamp.policy.core.state.durable import Stats
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
-from decamp.policy.engine.serving.background import Scan, steps
+from decamp.policy.engine.background import Scan, steps
 
 
 class FleetStats(Model):
