@@ -1,6 +1,6 @@
 """How the engine scales, beside a bare JetStream relay on the same server in the same run.
 
-    python benchmarks/engine.py [--nodes 10000] [--notices 100000]
+    python benchmarks/engine.py [--nodes 10000] [--notices 100000] [--against COMMIT]
 
 docs/scale.md has the method. Exits 1 if a target is missed.
 """
@@ -13,8 +13,11 @@ import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import anyio
 from scale.population import JOBS_A_NODE
@@ -31,11 +34,13 @@ NOTICES_AT_ONCE = 100
 class Report:
     def __init__(self) -> None:
         self.missed = False
+        self.lines: list[str] = []
 
     def __call__(self, what: str, figure: float, unit: str, most: float | None = None) -> None:
         met = most is None or figure <= most
         verdict = "" if most is None else f"at most {most:g}: {'met' if met else 'MISSED'}"
-        print(f"  {what:<56}{figure:>9.2f} {unit:<6}{verdict}".rstrip(), flush=True)
+        self.lines.append(f"  {what:<56}{figure:>9.2f} {unit:<6}{verdict}".rstrip())
+        print(self.lines[-1], flush=True)
         self.missed |= not met
 
 
@@ -188,14 +193,41 @@ async def measure(options: argparse.Namespace, report: Report) -> None:
         report("nodes wrongly called silent", len(fleet.silent), "", 0)
 
 
+def compare(options: argparse.Namespace, ours: list[str]) -> None:
+    """Run another commit's own benchmark with the same sizes, and divide our figures by its."""
+    with tempfile.TemporaryDirectory() as folder:
+        tree, root = Path(folder), Path(__file__).parents[1]
+        archive = subprocess.check_output(["git", "archive", options.against], cwd=root)
+        subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)
+        for part in ("events", "rules", "policy", "executors", "simulator"):
+            (tree / part).rename(tree / "app" / part)
+        (tree / "app").rename(tree / "decamp")
+        sizes = (
+            f"--{it}={getattr(options, it)}" for it in ("nodes", "few", "notices", "heartbeat")
+        )
+        command = [sys.executable, "benchmarks/engine.py", *sizes]
+        env = os.environ | {"PYTHONPATH": folder}
+        output = subprocess.run(
+            command, cwd=tree, env=env, stdout=subprocess.PIPE, text=True
+        ).stdout
+    print(f"{options.against}, and today's figure against it")
+    theirs = (line for line in output.splitlines() if line.startswith("  "))
+    for our, their in zip(ours, theirs, strict=True):
+        now, then = float(our[58:67]), float(their[58:67])
+        print(f"{their[:74]:<74}{now / then if then else math.nan:6.2f} times")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--nodes", type=int, default=10_000, help="of the large fleet")
     parser.add_argument("--few", type=int, default=100, help="nodes of the small fleet")
     parser.add_argument("--notices", type=int, default=100_000, help="for the test of memory")
     parser.add_argument("--heartbeat", type=float, default=7.0, help="the executors' default")
-    report = Report()
-    asyncio.run(measure(parser.parse_args(), report))
+    parser.add_argument("--against", metavar="COMMIT", help="measure it too, and give the ratios")
+    options, report = parser.parse_args(), Report()
+    asyncio.run(measure(options, report))
+    if options.against:
+        compare(options, report.lines)
     return int(report.missed)
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -86,6 +87,7 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+@lru_cache(maxsize=16)  # All the decisions of a turn have one time.
 def as_datetime(instant: float) -> datetime:
     return datetime.fromtimestamp(instant, UTC)
 

@@ -17,11 +17,11 @@ from decamp.events.reports import (
     Heartbeat,
     MemberHeartbeat,
     MemberReport,
-    Phase,
     StoreReport,
     Usage,
 )
 from decamp.events.sources.health import REPORT_EVERY
+from decamp.executors.protocol.member import phase_after
 from decamp.policy.core.state.durable import State
 
 _USAGE = Usage(host_bytes=population.HOST_BYTES, gpu_bytes=population.GPU_BYTES)
@@ -31,7 +31,7 @@ _USAGE = Usage(host_bytes=population.HOST_BYTES, gpu_bytes=population.GPU_BYTES)
 class Executor:
     info: NodeInfo
     members: dict[MemberId, tuple[str, ...]] = field(default_factory=dict)
-    """With the cards of each."""
+    """With the GPUs of each."""
     mute: bool = False
     beat: bytes = b""
     """Kept until the members change, to leave the processor to the engine."""
@@ -57,22 +57,20 @@ class Executor:
             case StoreCommand():
                 return StoreReport(**self._sender, job=command.job, serial=command.serial)
             case Prepare():
-                self.members[command.member], phase = command.gpus, Phase.PREPARED
+                self.members[command.member] = command.gpus
             case Activate():
-                phase = Phase.RUNNING
+                pass
             case Save(member=member, final=final) if member in self.members:
                 uuids = self.members.pop(member) if final else self.members[member]
                 made = population.image(
                     member.job, command.serial, self.info.host, uuids, final=final
                 )
-                phase = Phase.SAVED if final else Phase.RUNNING
                 result = {"image": made, "seconds": 60.0}
             case Stop():
                 self.members.pop(command.member, None)
-                phase = Phase.STOPPED
             case _:
                 return None
-        self.beat = b""
+        self.beat, phase = b"", phase_after(command, result.get("image"))
         return MemberReport(
             **self._sender, member=command.member, phase=phase, answered=command.serial, **result
         )

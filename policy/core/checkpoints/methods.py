@@ -1,5 +1,6 @@
 """Chooses the method that saves a job, and says why."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from decamp.events.compatibility import refuse_dump
@@ -85,23 +86,23 @@ def _breaks_connections(spec: JobSpec) -> bool:
     return spec.members > 1 and not (spec.addresses or spec.reconnects)
 
 
-def _candidates(fleet: Fleet, job: Job, run: Run, intent: Intent) -> list[Choice]:
+def _candidates(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Iterator[tuple[Method, str]]:
+    """Yield the methods in the order to try them, each with the reason for it."""
     spec = job.spec
     if spec.method == "application" or (spec.method == "criu" and not spec.saves_itself):
-        return [Choice(spec.method, "the job asks for it")]
-    asked = "the rule asks for it" if intent.rule else "the command asks for it"
-    if intent.method == "application":
-        return [Choice("application", asked), *([Choice("criu", "")] if intent.rule else [])]
-    if intent.method == "criu":
-        return [Choice("criu", asked)]
-    if _breaks_connections(spec):
-        return [Choice("application", "criu would break the connections between its members")]
-    # A job that never said it listens is signalled only when nothing else could rescue it.
-    only_way = intent.cause != "periodic" and any(
-        fleet.nodes[name].info.host.criu is None for name in run.nodes
-    )
-    fallback = [Choice("application", "")] if spec.saves_itself or only_way else []
-    return [Choice("criu", "it needs nothing of the job"), *fallback]
+        yield spec.method, "the job asks for it"
+    elif intent.method != "auto":
+        yield intent.method, "the rule asks for it" if intent.rule else "the command asks for it"
+        if intent.method == "application" and intent.rule:
+            yield "criu", ""
+    elif _breaks_connections(spec):
+        yield "application", "criu would break the connections between its members"
+    else:
+        yield "criu", "it needs nothing of the job"
+        # A job that never said it listens is signalled only when nothing else could rescue it.
+        no_criu = any(fleet.nodes[name].info.host.criu is None for name in run.nodes)
+        if spec.saves_itself or (no_criu and intent.cause != "periodic"):
+            yield "application", ""
 
 
 def _refusal(fleet: Fleet, job: Job, run: Run, method: Method) -> Failure | None:

@@ -175,7 +175,7 @@ def _merge(
             each.retry_at = 0.0
         else:
             each.retry_now()
-        fleet.update(each)
+        fleet.revisit(each)
     if kind == "gpu.fault" and (condition.runs is None or xids.action(xid) == "restart"):
         late_faults.reconsider(fleet, node, condition)
     return key

@@ -34,7 +34,7 @@ def open_on(
     ticket = waits[0][1].ticket
     if crowded := next((job for job, _ in waits if len(job.waiters) >= MAX_WAITERS), None):
         for job, _ in waits:
-            fleet.update(job)
+            fleet.revisit(job)
         refusal = f"{MAX_WAITERS} others already wait on {crowded.name}, which is the limit"
         close(fleet, ticket, False, f"it goes ahead, but {refusal}; follow it with `decamp status`")
         return
@@ -42,7 +42,7 @@ def open_on(
     fleet.journal("tickets", ticket)
     for job, waiter in waits:
         job.waiters.append(waiter)
-        fleet.update(job)
+        fleet.revisit(job)
 
 
 def until_running(job: Job, ticket: str, key: str | None = None, kind: str | None = None) -> Waiter:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from decamp.events.reports import Failure
-from decamp.events.values import format_duration
+from decamp.events.values import Instant, format_duration
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.intents import budgets
 from decamp.policy.core.runs import deadline_selection, saves
@@ -145,6 +145,7 @@ class _Bandwidth:
         elif save.choice:
             saves.begin(fleet, save.job, save.run, save.intent, save.choice)
             self._take(save)
+            _spare_second_pass(fleet, save)
         return True
 
     def _take(self, save: _Save) -> None:
@@ -154,6 +155,22 @@ class _Bandwidth:
                 if rank >= save.rank:
                     self._on_node[node.name, rank] += 1
                     self._bandwidth[rank] += rate
+
+
+def _spare_second_pass(fleet: Fleet, save: _Save) -> None:
+    """Skip reconciling a job whose save has just begun, and so planning its group again.
+
+    Both would come to the same result, unless the save reaches other groups or a silent node.
+    """
+    job, run = save.job, save.run
+    if isinstance(run.phase, Saving) and not (job.is_gang or save.node.silent):
+        del fleet.due.jobs[job.uid]
+        fleet.due.commands[job.uid] = None
+        fleet.wake(job, _overruns_at(run, run.phase))
+
+
+def _overruns_at(run: Run, saving: Saving) -> Instant:
+    return run.since + 2 * saving.estimate + 2.0
 
 
 def _group(node: Node) -> str:
@@ -175,7 +192,7 @@ def _entry(fleet: Fleet, job: Job, intent: Intent, group: str) -> _Save | None:
     choice = None
     if isinstance(run.phase, Saving):
         # One that overruns this far is stuck, or waits on its job. It is not using the bandwidth.
-        if (overrun := run.since + 2 * run.phase.estimate + 2.0) <= fleet.now:
+        if (overrun := _overruns_at(run, run.phase)) <= fleet.now:
             return None
         fleet.wake(job, overrun)
         seconds = max(run.since + run.phase.estimate - fleet.now, 0.0)

@@ -128,10 +128,13 @@ class Fleet:
         """Have a record journalled, after a change that nothing else needs to react to."""
         self.out.records[table, name] = None
 
+    def revisit(self, job: Job) -> None:
+        """Have a job journalled and reconciled, after a change that no index depends on."""
+        self.out.records["jobs", job.uid] = self.due.jobs[job.uid] = None
+
     def update(self, job: Job) -> None:
         """Have a job that has changed journalled, indexed and reconciled."""
-        self.out.records["jobs", job.uid] = None
-        self.due.jobs[job.uid] = None
+        self.revisit(job)
         if source_job := self.index.follow_warm_source(job):
             self.due.jobs[source_job] = None
         gpus, ports = self.index.update(job)

@@ -284,7 +284,8 @@ class Job:
         return next((each for each in self.checkpoints if each.number == number), None)
 
     def tasks(self, kind: type[_Task]) -> list[_Task]:
-        return [task for task in self.store_tasks.values() if isinstance(task, kind)]
+        tasks = self.store_tasks
+        return [task for task in tasks.values() if isinstance(task, kind)] if tasks else []
 
     def add_task(self, task: StoreTask) -> int:
         self.store_tasks[serial := self.next_serial()] = task
