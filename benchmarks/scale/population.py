@@ -8,7 +8,7 @@ import uuid
 from decamp.events.bus import Bus
 from decamp.events.model import Gpu, Host, Image, JobSpec, NodeInfo, Origin, Owner
 from decamp.policy.core.state import records
-from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.checkpoint import Checkpoint, Proof
 from decamp.policy.core.state.durable import State
 from decamp.policy.core.state.job import Job, Placed
 from decamp.policy.core.state.node import Node, Pool
@@ -113,6 +113,7 @@ def _job(name: str, node: Node, gpus: tuple[str, ...], now: float) -> Job:
         )
     run.source = source = job.checkpoints[0]
     job.spec_backup = host.store
+    job.proof = Proof("restored", f"checkpoint 1 restored on {node.name}", elsewhere=True)
     job.restored, job.save_seconds = source.number, {"criu": 60.0}
     run.started, run.offline_checkpoint = source.at, job.next_serial()
     return job

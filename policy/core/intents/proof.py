@@ -74,6 +74,9 @@ def drill_if_due(fleet: Fleet, job: Job) -> None:
     )
     if busy or not job.good_checkpoints or not _is_time(fleet, job, run.started):
         return
+    if proof.turn is not None and proof.turn > fleet.now:  # To choose a node costs far more.
+        fleet.wake(job, proof.turn)
+        return
     checkpoint = job.good_checkpoints[0]
     if (node := _choose_node(fleet, job, run, checkpoint)) is None:
         if proof.state != "restored":

@@ -55,11 +55,12 @@ def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
             reload_error=fleet.reload_error,
         ),
     )
+    totals: dict[str, float] = {}
     for rows in _pieces(max(len(names), len(shown))):
         some_nodes = tuple(
             node_status(fleet, each) for each in map(fleet.nodes.get, names[rows]) if each
         )
-        some_jobs = tuple(job_status(fleet, job) for job in shown[rows])
+        some_jobs = tuple(job_status(fleet, job, totals) for job in shown[rows])
         yield whole.model_copy(update={"nodes": some_nodes, "jobs": some_jobs})
 
 
@@ -130,8 +131,9 @@ def node_status(fleet: Fleet, node: Node) -> NodeStatus:
     )
 
 
-def job_status(fleet: Fleet, job: Job) -> JobStatus:
-    estimate, fits, warnings = _outlook(fleet, job)
+def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -> JobStatus:
+    """`totals` keeps each node's time to save all its jobs, for the next job on that node."""
+    estimate, fits, warnings = _outlook(fleet, job, {} if totals is None else totals)
     state, why = proof.verdict(fleet, job)
     kept = [each for each in job.good_checkpoints if not each.restore_failure]
     at_risk = job.work_at_risk(fleet.now)
@@ -167,7 +169,9 @@ def job_status(fleet: Fleet, job: Job) -> JobStatus:
     )
 
 
-def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[str, ...]]:
+def _outlook(
+    fleet: Fleet, job: Job, totals: dict[str, float]
+) -> tuple[float | None, bool | None, tuple[str, ...]]:
     """Say how long a rescue's save would take, whether that is in time, and what would go wrong."""
     if (run := job.live) is None:
         return None, None, ()
@@ -194,7 +198,7 @@ def _outlook(fleet: Fleet, job: Job) -> tuple[float | None, bool | None, tuple[s
         )
         warnings.append(f"{effect}: {refusal.message}")
     seconds = estimates.save_seconds(fleet, job, run, choice.method)
-    late = next(filter(None, (_too_slow(fleet, seconds, *each) for each in windows)), None)
+    late = next(filter(None, (_too_slow(fleet, seconds, *it, totals) for it in windows)), None)
     return round(seconds, 3), not late if windows else None, (*warnings, *filter(None, [late]))
 
 
@@ -203,11 +207,15 @@ def _reported_warnings(fleet: Fleet, job: Job, run: Run) -> list[str]:
     return list(dict.fromkeys(warning for warnings in told for warning in warnings))
 
 
-def _too_slow(fleet: Fleet, seconds: float, node: Node, window: float) -> str | None:
+def _too_slow(
+    fleet: Fleet, seconds: float, node: Node, window: float, totals: dict[str, float]
+) -> str | None:
     notice = f"the {format_duration(window)} of notice that {node.name} gets"
     if seconds > window:
         return f"its save needs {format_duration(seconds)}: more than {notice}"
-    if (together := _time_to_save_all(fleet, node)) > window:
+    if node.name not in totals:
+        totals[node.name] = _time_to_save_all(fleet, node)
+    if (together := totals[node.name]) > window:
         return f"its node's saves need {format_duration(together)} in all: more than {notice}"
     return None
 

@@ -264,10 +264,10 @@ class Job:
         if (run := self.phase.run) is None:
             return 0
         measured = sum(member.size for member in run.members)
-        last = self.checkpoints[-1].size if self.checkpoints else 0
         # Heartbeats count only what the job wrote. An image holds all of a directory or a layer.
-        whole = self.spec.directories or self.spec.bundle
-        return max(measured, last) if whole else measured or last
+        if self.checkpoints and (self.spec.directories or self.spec.bundle or not measured):
+            return max(measured, self.checkpoints[-1].size)
+        return measured
 
     @property
     def good_checkpoints(self) -> list[Checkpoint]:
