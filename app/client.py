@@ -182,19 +182,19 @@ class Client:
             return f"still on {name}: {', '.join(there)}"
         return f"the engine has not yet finished with {name}"
 
-    async def story(self, *about: str) -> list[Decision]:
+    async def history(self, *about: str) -> list[Decision]:
         """What is on record about ("job", NAME), ("node", NAME) or ("fleet"). Needs no engine."""
         stored = self._bus.read("story", self._subjects.of("decision", *about))
         return [Decision.model_validate_json(message.data or b"") async for message in stored]
 
     async def new_decisions(self) -> AsyncIterator[Decision]:
         """Every decision made after this call returns, for ever."""
-        stored = self._follow(self._subjects.under("decision"), await self._end_of_story() + 1)
+        stored = self._follow(self._subjects.under("decision"), await self._end_of_log() + 1)
         return (Decision.model_validate_json(message.data or b"") async for message in stored)
 
     async def past_decisions(self) -> AsyncIterator[Decision]:
         """Every decision on record now, from the oldest on."""
-        end = await self._end_of_story()
+        end = await self._end_of_log()
         async for message in self._bus.read("story", self._subjects.under("decision")):
             if (message.seq or 0) > end:
                 return
@@ -221,7 +221,7 @@ class Client:
         # Not the bare host name, which may be a node's, and a node speaks only of itself.
         return self._bus.address.credentials.user or f"cli-{socket.gethostname()}"
 
-    async def _end_of_story(self) -> int:
+    async def _end_of_log(self) -> int:
         name = self._subjects.stream("story")
         try:
             with self._bus.permitted(f"$JS.API.STREAM.INFO.{name}"):

@@ -71,7 +71,7 @@ def examine_gpus(host_free: int) -> Iterator[Finding]:
             yield Finding("gpu", "ok", card)
     yield _examine_driver(driver)
     needed = max(gpu.memory for gpu in gpus)
-    memory = f"{format_size(host_free)} free, and a full card stages {format_size(needed)} in it"
+    memory = f"{format_size(host_free)} free, and a full GPU stages {format_size(needed)} in it"
     if host_free < needed:
         yield Finding("memory", "limit", f"{memory}; larger jobs must save themselves")
     else:
@@ -87,7 +87,7 @@ def _examine_driver(driver: str) -> Finding:
     if major < _CHECKPOINT_DRIVER:
         words = f"GPU jobs must save themselves; {_CHECKPOINT_DRIVER} or newer can freeze them"
     elif major < _REMAP_DRIVER:
-        words = f"a frozen job can return only to the same cards; {_REMAP_DRIVER} lifts that"
+        words = f"a frozen job can return only to the same GPUs; {_REMAP_DRIVER} lifts that"
     else:
         return Finding("driver", "ok", f"{driver} can freeze a job and restore it on other cards")
     return Finding("driver", "limit", f"{driver}: {words}")

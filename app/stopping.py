@@ -68,7 +68,7 @@ class Stopping:
             telling.cancel_scope.deadline = anyio.current_time() + _TO_TELL
 
     async def _note_shutdown(self) -> Notice:
-        """It is a reclaim to the rules, since standing orders must do the same without them."""
+        """It is a reclaim to the rules, since offline saves must do the same without them."""
         now = datetime.now(UTC)
         notice = Notice(
             kind="spot.reclaim",

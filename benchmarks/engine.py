@@ -71,7 +71,7 @@ async def rescue_latency(fleet: Rig, samples: int, report: Report) -> dict[str, 
 
 
 async def heartbeats(fleet: Rig, interval: float, report: Report) -> None:
-    """Twelve of them take in a renewal of standing orders. One node falls silent just after one."""
+    """Twelve of them take in a renewal of offline saves. One node falls silent just after one."""
     await asyncio.sleep(2 * interval)
     node = list(fleet.executors.nodes.values())[-1]
     node.beat = b""

@@ -5,7 +5,7 @@
 Each program runs on nodes that differ, and is submitted with no flag but its name and `--gpus 1`.
 It loses its node, goes back to an older checkpoint, and is moved by two reclaims. Its losses,
 weights and files must be those of a run that was left alone. The exception is `two-ranks`, whose
-NCCL ranks share a card: decamp must say that it cannot save them, and leave them untouched.
+NCCL ranks share a GPU: decamp must say that it cannot save them, and leave them untouched.
 """
 
 import argparse

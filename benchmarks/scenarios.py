@@ -129,7 +129,7 @@ def lose_node(job: Job) -> int:
         before = after
         job.trains()
         after = job.status()
-    # A host can hang if a restored CUDA process is killed on its card.
+    # A host can hang if a restored CUDA process is killed on its GPU.
     assert after["epoch"] == 1, "the job has been restored, so its node must not be killed"
     fleet.crash(after["node"])
     done, files = job.steps(), job.files_on(fleet.hosts[after["node"]])
@@ -253,7 +253,7 @@ def run(workload: Workload, folder: Path, python: str, device: str, report: Path
             steps = move_about(job) if workload.movable else leave_untouched(job)
             compare(job, reference, steps, device)
         finally:
-            # Nothing may cut the fleet's end short, since it takes jobs off the card first.
+            # Nothing may cut the fleet's end short, since it takes jobs off the GPU first.
             for number in _INTERRUPTIONS:
                 signal.signal(number, signal.SIG_IGN)
             failure = traceback.format_exc() if sys.exception() else "It passed."

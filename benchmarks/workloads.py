@@ -73,7 +73,7 @@ WORKLOADS = {
     "jax": Workload(
         '"$0" with_jax.py',
         {"/tmp/train.log": _read_log},
-        # By default JAX takes 75% of the card, and chooses kernels by their timings.
+        # By default JAX takes 75% of the GPU, and chooses kernels by their timings.
         {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01", "XLA_FLAGS": "--xla_gpu_autotune_level=0"},
     ),
     "two-ranks": Workload(_TORCHRUN.format(2), {}, movable=False),

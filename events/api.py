@@ -121,7 +121,7 @@ WaitCode = Literal[
 
 
 class Decision(Model):
-    """One line of a job's or a node's story. Inaction is a decision too."""
+    """One line of a job's or a node's history. Inaction is a decision too."""
 
     v: Literal[1] = 1
     at: AwareDatetime

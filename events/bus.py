@@ -4,7 +4,7 @@ Under `decamp.<fleet>.`, three streams keep what must not be lost:
 
 - inbox: `notice.<sender>`, `request.<sender>` and `report.<node>`, in one order;
 - journal: `journal`, the engine's state;
-- story: `decision.job.<name>`, `decision.node.<name>` and `outcome.<ticket>`.
+- history: `decision.job.<name>`, `decision.node.<name>` and `outcome.<ticket>`.
 
 The rest, such as commands, heartbeats, queries and logs, are not kept, since they are sent again.
 """

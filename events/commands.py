@@ -111,7 +111,7 @@ class OfflineSave(Model):
 
 
 class OfflineSaves(_Command):
-    """All of a node's standing orders, the most valuable first. Those that expire last count."""
+    """All of a node's offline saves, the most valuable first. Those that expire last count."""
 
     type: Literal["orders"] = "orders"
     saves: tuple[OfflineSave, ...] = Field(alias="orders")
@@ -150,7 +150,7 @@ class Find(StoreCommand):
     type: Literal["find"] = "find"
     checkpoint: int
     also: int | None = None
-    """A second number to look under: that of a standing order."""
+    """A second number to look under: that of an offline save."""
 
 
 class Verify(StoreCommand):

@@ -49,7 +49,7 @@ def refuse_dump(
     gpu_bytes: int = 0,
     host_free: int | None = None,
 ) -> Failure | None:
-    """Why CRIU must not touch a member that holds these cards."""
+    """Why CRIU must not touch a member that holds these GPUs."""
     if host.criu is None:
         return Failure(code="no_criu", message=f"CRIU cannot run on this node; {INSTEAD}")
     if gpus and _version(host.driver)[:1] < (CHECKPOINT_DRIVER,):
@@ -75,7 +75,7 @@ def refuse_restore(
     gpu_free: Mapping[str, int] | None = None,
     changed_files: Sequence[str] = (),
 ) -> Failure | None:
-    """Why this image cannot be restored on these cards of this host."""
+    """Why this image cannot be restored on these GPUs of this host."""
     origin = image.origin
     if origin.host.store != host.store:
         return Failure(code="other_store", message="it uses another store than the image is in")
@@ -90,10 +90,10 @@ def refuse_restore(
 
 
 def gpu_map(origin: Origin, host: Host, gpus: Sequence[str]) -> dict[str, str]:
-    """Old UUID to new, for every card the job sees, as the driver demands. Empty if none changes.
+    """Old UUID to new, for every GPU the job sees, as the driver demands. Empty if none changes.
 
-    A job that sees only its own cards numbers them in the driver's order. The map keeps that order,
-    so that a number means the same card to a moved process and to one that starts later.
+    A job that sees only its own GPUs numbers them in the driver's order. The map keeps that order,
+    so that a number means the same GPU to a moved process and to one that starts later.
     """
     saw, sees = _seen(origin, origin.host, origin.gpus), _seen(origin, host, gpus)
     pairs: dict[str, str] = {}
@@ -146,7 +146,7 @@ def _refuse_gpus(origin: Origin, host: Host, gpus: Sequence[str]) -> Failure | N
         message = f"it has driver {host.driver}; the image needs {was.driver}"
         return Failure(code="driver_version", message=message)
     if _version(host.driver)[:1] < (REMAP_DRIVER,) and gpu_map(origin, host, gpus):
-        message = f"other cards need driver {REMAP_DRIVER} or later, not {host.driver}"
+        message = f"other GPUs need driver {REMAP_DRIVER} or later, not {host.driver}"
         return Failure(code="no_remap", message=message)
     return refuse_dump(host, gpus)
 
@@ -175,7 +175,7 @@ def _refuse_memory(origin: Origin, gpus: Sequence[str], free: Mapping[str, int])
 
 
 def _seen(origin: Origin, host: Host, gpus: Sequence[str]) -> list[str]:
-    """The cards that an image's job sees where it holds these, in the driver's order."""
+    """The GPUs that an image's job sees where it holds these, in the driver's order."""
     order = {gpu.uuid: position for position, gpu in enumerate(host.gpus)}
     if origin.own_gpus_only:
         return sorted(gpus, key=lambda uuid: order.get(uuid, len(order)))

@@ -1,6 +1,6 @@
 """Sizes that keep a `Prepare` within one message.
 
-It holds a job's spec and the `Host` that made its image, and twice a list of that host's cards.
+It holds a job's spec and the `Host` that made its image, and twice a list of that host's GPUs.
 """
 
 from decamp.events.model import Host, JobSpec
@@ -27,7 +27,7 @@ def oversized_host(host: Host) -> str | None:
     if (size := _size(host)) <= MAX_HOST_BYTES:
         return None
     return (
-        f"the node's cards and declared versions take {format_size(size)}, over the limit of "
+        f"the node's GPUs and declared versions take {format_size(size)}, over the limit of "
         f"{format_size(MAX_HOST_BYTES)}; give it fewer or shorter --declare values"
     )
 

@@ -84,7 +84,7 @@ class JobSpec(Interned):
     lease: float | None = Field(default=None, ge=1)
     """Only the engine renews its lease, which then lasts for this many seconds."""
     members: int = Field(default=1, ge=1, le=MAX_MEMBERS)
-    """More than one make a gang. Each runs the command on a node of its own, with `gpus` cards."""
+    """More than one make a gang. Each runs the command on a node of its own, with `gpus` GPUs."""
     addresses: tuple[str, ...] = ()
     """One for each member, such as `10.8.0.2/24`. It follows the member, with its connections."""
     reconnects: bool = False
@@ -183,14 +183,14 @@ class Host(Model):
     """CRIU's version, or None where it cannot run."""
     driver: str | None = None
     gpus: tuple[Gpu, ...] = ()
-    """Every card that the kernel driver exposes, in its order."""
+    """Every GPU that the kernel driver exposes, in its order."""
     store: str
     """The id that the store gives itself, the same by whatever path it is reached."""
     versions: Labels = Field(default_factory=dict)
     """What the operator declares to be installed, such as an inference engine and a model."""
 
     def can_isolate(self, gpus: Collection[str]) -> bool:
-        """Whether a job can be kept to these cards by their device files."""
+        """Whether a job can be kept to these GPUs by their device files."""
         return all(gpu.minor is not None for gpu in self.gpus if gpu.uuid in gpus)
 
 
@@ -224,7 +224,7 @@ class NodeInfo(Model):
     store_bandwidth: float | None = Field(default=None, gt=0)
     """Bytes a second that all the store's nodes share, where that is the narrower limit."""
     watches: bool = False
-    """It can see a reclaim for itself, and so takes standing orders."""
+    """It can see a reclaim for itself, and so takes offline saves."""
     address: str = ""
     """The host name or address by which its jobs' peers and clients reach it."""
     features: Annotated[frozenset[str], AfterValidator(common)] = frozenset()
@@ -244,9 +244,9 @@ class Origin(Interned):
 
     host: SharedHost
     gpus: tuple[str, ...] = ()
-    """The UUIDs of the cards that the member held."""
+    """The UUIDs of the GPUs that the member held."""
     own_gpus_only: bool = False
-    """It saw those cards, and none of the host's others."""
+    """It saw those GPUs, and none of the host's others."""
     gpu_bytes: int = 0
     """Its memory on all of them together."""
     epoch: int = 0

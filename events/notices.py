@@ -61,7 +61,7 @@ class Notice(Model):
     xid: int | None = Field(default=None, ge=0, lt=2**31)
     """The code of a `gpu.fault`."""
     gpu: Name | None = None
-    """The faulty card's UUID or index."""
+    """The faulty GPU's UUID or index."""
     driver: Name | None = None
     """The version that a `driver.upgrade` installs."""
     labels: Labels = Field(default_factory=dict)

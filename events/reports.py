@@ -36,7 +36,7 @@ class FailureKind(StrEnum):
     """What a failure says about trying again."""
 
     TRANSIENT = "passing"
-    """The same may work later: a store out of reach, a busy card, a lock that timed out."""
+    """The same may work later: a store out of reach, a busy GPU, a lock that timed out."""
     NODE = "node"
     """It will not work on this node, or with this method."""
     CHANGED = "changed"
@@ -81,7 +81,7 @@ class Register(Model):
     type: Literal["hello"] = "hello"
     info: NodeInfo
     at: Instant
-    """By the node's clock. It orders one node's hellos."""
+    """By the node's clock. It orders one node's registrations."""
 
     @property
     def node(self) -> str:
@@ -119,7 +119,7 @@ class StoreReport(_Report):
     job: Uid
     serial: int
     failure: Failure | None = None
-    """The errand itself could not be done."""
+    """The store task itself could not be done."""
     found: tuple[Image, ...] = ()
     damaged: dict[int, Failure] = Field(default_factory=dict)
     """By checkpoint number."""
@@ -174,7 +174,7 @@ class MemberDetails(_Report):
     saving: Method | None = None
     """Set if `serial` is a save that has yet to finish."""
     offline_checkpoint: int | None = Field(default=None, alias="last_resort")
-    """The checkpoint number of its standing order."""
+    """The checkpoint number of its offline save."""
     lease: Lease | None = None
 
 

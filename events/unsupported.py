@@ -30,7 +30,7 @@ _FEATURES = {
         "several live NCCL ranks",
         "submit it with `profile: dumpable`, destroy its communicators in `pre_stop`",
     ),
-    "nccl_shared_card": ("NCCL ranks that share a card", "give each rank a card of its own"),
+    "nccl_shared_card": ("NCCL ranks that share a card", "give each rank a GPU of its own"),
     "forked_gpu": ("a GPU without CUDA", "end that process or close the device in `pre_stop`"),
 }
 

@@ -31,7 +31,7 @@ _UNKNOWN: tuple[Action, str] = ("distrust", "card")
 
 
 def action(xid: int) -> Action:
-    """`restart` means that the application's state is spoilt, and the card is sound."""
+    """`restart` means that the application's state is spoilt, and the GPU is sound."""
     return _TABLE.get(xid, _UNKNOWN)[0]
 
 

@@ -211,7 +211,7 @@ class RuleFile(_Section):
     rules: tuple[RuleSpec, ...] = ()
     """For each job, the first rule that matches wins."""
     budgets: Budgets = Budgets()
-    """Brakes on voluntary moves. They never hold back a rescue or a manual command."""
+    """Limits on voluntary moves. They never hold back a rescue or a manual command."""
     retention: Retention = Retention()
     """Which checkpoints to keep."""
     proof: bool = True

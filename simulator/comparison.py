@@ -20,7 +20,7 @@ _SHORTEST_INTERVAL = 60.0
 _MOST_DOUBLINGS = 8
 _REFINEMENTS = (2 ** (1 / 2), 2 ** (1 / 4), 2 ** (1 / 8))
 
-# A team without decamp: it heeds no notice, and starts again from what it has when a node is gone.
+# A team without decamp: it ignores notices, and starts again from what it has when a node is gone.
 _UNAIDED = """
 defaults: false
 proof: false
@@ -73,7 +73,7 @@ class Comparison:
     scripts: dict[int, Script]
     """By seed."""
     contenders: list[Contender] = field(default_factory=list)
-    """The one that is on trial comes first."""
+    """The one that is under test comes first."""
     intervals: dict[float, float] = field(default_factory=dict)
     """The goodput of every fixed interval that was tried."""
     without_triage: Contender | None = None
@@ -105,26 +105,26 @@ class Comparison:
             return self.intervals[every]
 
         best = _best_interval(goodput_at, interval)
-        about = "The best of the fixed intervals tried, chosen in hindsight. It heeds no notice."
+        about = "The best of the fixed intervals tried, chosen in hindsight. It ignores notices."
         name = f"best interval, {format_duration(best)}"
         self.contenders.append(Contender(name, tried[best], about, best))
-        about = "Saves at a fixed interval, and heeds no notice."
+        about = "Saves at a fixed interval, and ignores notices."
         name = f"every {format_duration(interval)}"
         self.contenders.append(Contender(name, tried[interval], about, interval))
         runs = self._runs("restart from zero", parse_rules(_UNAIDED), progress)
         self.contenders.append(Contender("restart from zero", runs, "Never saves."))
 
     def refusals(self, min_goodput: float | None, max_drop: float | None) -> list[str]:
-        """Why the rules on trial fall short. Models are no rivals."""
+        """Why the rules under test fall short. They are not compared with models."""
         first, *others = self.contenders
         has = f"{first.name} has a goodput of {first.goodput:.4f}"
         found = []
         if min_goodput is not None and first.goodput < min_goodput:
             found.append(f"{has}, below the minimum of {min_goodput:g}")
-        for rival in others:
-            drop = rival.goodput - first.goodput
-            if max_drop is not None and not rival.model and drop > max_drop + 1e-9:
-                found.append(f"{has}, {drop:.4f} below {rival.name}; {max_drop:g} is allowed")
+        for other in others:
+            drop = other.goodput - first.goodput
+            if max_drop is not None and not other.model and drop > max_drop + 1e-9:
+                found.append(f"{has}, {drop:.4f} below {other.name}; {max_drop:g} is allowed")
         return found
 
     def _runs(

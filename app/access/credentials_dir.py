@@ -1,8 +1,8 @@
 """The folder that `decamp access` keeps.
 
-roster.json           the servers, the parties and every password
+roster.json           the servers, the accounts and every password
 servers/HOST-PORT/    for that server: nats.conf, and with TLS its certificate and key
-parties/NAME/         for that party: decamp.yaml, its password, and with TLS the CA
+parties/NAME/         for that account: decamp.yaml, its password, and with TLS the CA
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from decamp.access.roles import Party, Role, accounts
+from decamp.access.roles import Account, Role, accounts
 from decamp.errors import DecampError
 from decamp.events.model import Owner
 from decamp.events.subjects import Subjects
@@ -51,7 +51,7 @@ class Server(Model):
         return f"0.0.0.0:{self.port + offset}"
 
 
-class Roster(Model):
+class Registry(Model):
     v: Literal[1] = 1
     fleet: str
     servers: tuple[Server, ...]
@@ -59,29 +59,29 @@ class Roster(Model):
     """Where a server has its folder, if not where it is written."""
     route_password: str
     ca: str | None
-    parties: dict[str, Party]
+    parties: dict[str, Account]
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._roster = self.path / "roster.json"
+        self._registry = self.path / "roster.json"
 
     def of_server(self, server: Server) -> Path:
         return self.path / "servers" / server.name
 
-    def config_of(self, party: str) -> Path:
-        return self.path / "parties" / party / "decamp.yaml"
+    def config_of(self, account: str) -> Path:
+        return self.path / "parties" / account / "decamp.yaml"
 
     def create(
         self, fleet: str, servers: Sequence[Server], *, tls: bool, server_dir: Path | None
-    ) -> Roster:
-        """Begin with two parties: `engine`, and the operator `admin`."""
+    ) -> Registry:
+        """Begin with two accounts: `engine`, and the operator `admin`."""
         self.path.mkdir(parents=True, exist_ok=True)
         if any(self.path.iterdir()):
             raise DecampError(f"{self.path} is not empty; name a new folder, or use `access add`")
         self.path.chmod(0o700)
-        roster = Roster(
+        registry = Registry(
             fleet=fleet,
             servers=tuple(servers),
             server_dir=str(server_dir) if server_dir else None,
@@ -89,66 +89,68 @@ class Folder:
             ca=self._certify(servers) if tls else None,
             parties={},
         )
-        self._admit(roster, "engine", ["engine"], None)
-        self._admit(roster, "operator", ["admin"], None)
-        self._save(roster)
-        return roster
+        self._admit(registry, "engine", ["engine"], None)
+        self._admit(registry, "operator", ["admin"], None)
+        self._save(registry)
+        return registry
 
     def add(self, role: Role, names: Sequence[str], owner: Owner | None) -> None:
-        """A party that is there already keeps its password."""
-        with self._changing() as roster:
-            self._admit(roster, role, names, owner)
+        """An account that is there already keeps its password."""
+        with self._changing() as registry:
+            self._admit(registry, role, names, owner)
 
     def remove(self, names: Sequence[str]) -> None:
-        with self._changing() as roster:
+        with self._changing() as registry:
             for name in dict.fromkeys(names):
-                if roster.parties.pop(name, None) is None:
-                    hint = did_you_mean(name, roster.parties)
-                    raise DecampError(f"there is no party named {name!r}{hint}")
+                if registry.parties.pop(name, None) is None:
+                    hint = did_you_mean(name, registry.parties)
+                    raise DecampError(f"there is no account named {name!r}{hint}")
         for name in names:
             shutil.rmtree(self.config_of(name).parent, ignore_errors=True)
 
-    def read(self) -> Roster:
+    def read(self) -> Registry:
         try:
-            return Roster.model_validate_json(self._roster.read_bytes())
+            return Registry.model_validate_json(self._registry.read_bytes())
         except FileNotFoundError:
             raise DecampError(f"{self.path} has no roster; begin with `access init`") from None
         except ValidationError as error:
             newer = any(fault["loc"] == ("v",) for fault in error.errors())
             cause = "its version is newer; upgrade decamp" if newer else describe_invalid(error)
-            raise DecampError(f"cannot read {self._roster}: {cause}") from None
+            raise DecampError(f"cannot read {self._registry}: {cause}") from None
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[Roster]:
+    def _changing(self) -> Iterator[Registry]:
         self.read()  # A missing folder is explained before it is locked.
         lock = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # An autoscaler may add several nodes at once.
-            roster = self.read()
-            yield roster
-            self._save(roster)
+            registry = self.read()
+            yield registry
+            self._save(registry)
         finally:
             os.close(lock)
 
-    def _admit(self, roster: Roster, role: Role, names: Sequence[str], owner: Owner | None) -> None:
+    def _admit(
+        self, registry: Registry, role: Role, names: Sequence[str], owner: Owner | None
+    ) -> None:
         for name in names:
             if not _NAME.fullmatch(name):
                 raise DecampError(
-                    f"{name!r} cannot name a party; use letters and digits, and . _ @ - between"
+                    f"{name!r} cannot name an account; use letters and digits, and . _ @ - between"
                 )
-            known = roster.parties.get(name)
+            known = registry.parties.get(name)
             if known and known.role != role:
                 raise DecampError(f"{name} has the role {known.role}; remove it first")
             if known and known.owner and not owner:
                 raise DecampError(f"{name} is bound to a user; give --owner, or remove it first")
         for name in names:
-            password = roster.parties[name].password if name in roster.parties else _password()
-            roster.parties[name] = Party(role=role, password=password, owner=owner)
+            password = registry.parties[name].password if name in registry.parties else _password()
+            registry.parties[name] = Account(role=role, password=password, owner=owner)
             config = self.config_of(name)
-            _write(config, _party_config(roster, name))
+            _write(config, _account_config(registry, name))
             _write(config.with_name("password"), password + "\n")
-            if roster.ca:
-                _write(config.with_name("ca.pem"), roster.ca)
+            if registry.ca:
+                _write(config.with_name("ca.pem"), registry.ca)
 
     def _certify(self, servers: Sequence[Server]) -> str:
         """The authority's key is never written, so it can sign nothing more."""
@@ -162,18 +164,20 @@ class Folder:
             _write(folder / "key.pem", issued.key)
         return authority.certificate
 
-    def _save(self, roster: Roster) -> None:
-        _write(self._roster, roster.model_dump_json(indent=1))
-        shared = {"accounts": accounts(Subjects(roster.fleet), roster.parties)}
-        for server in roster.servers:
+    def _save(self, registry: Registry) -> None:
+        _write(self._registry, registry.model_dump_json(indent=1))
+        shared = {"accounts": accounts(Subjects(registry.fleet), registry.parties)}
+        for server in registry.servers:
             folder = self.of_server(server)
-            settings = _server_settings(roster, server, Path(roster.server_dir or folder)) | shared
+            settings = (
+                _server_settings(registry, server, Path(registry.server_dir or folder)) | shared
+            )
             _write(folder / "nats.conf", json.dumps(settings, indent=1, ensure_ascii=False) + "\n")
 
 
-def _server_settings(roster: Roster, server: Server, home: Path) -> dict[str, Any]:
+def _server_settings(registry: Registry, server: Server, home: Path) -> dict[str, Any]:
     files = {f"{each}_file": str(home / f"{each}.pem") for each in ("cert", "key", "ca")}
-    tls = {"tls": files} if roster.ca else {}
+    tls = {"tls": files} if registry.ca else {}
     settings: dict[str, Any] = {
         "server_name": server.name,
         "listen": server.listens_on(),
@@ -181,31 +185,31 @@ def _server_settings(roster: Roster, server: Server, home: Path) -> dict[str, An
         "jetstream": {"store_dir": str(home / "data"), "sync_interval": "always"},
         **tls,
     }
-    if len(roster.servers) > 1:
-        login = f"route:{roster.route_password}"
+    if len(registry.servers) > 1:
+        login = f"route:{registry.route_password}"
         settings["cluster"] = {
-            "name": f"decamp-{roster.fleet}",
+            "name": f"decamp-{registry.fleet}",
             "listen": server.listens_on(ROUTE_PORT_OFFSET),
             "advertise": server.endpoint(ROUTE_PORT_OFFSET),  # By the name in its certificate.
-            "authorization": {"user": "route", "password": roster.route_password},
-            "routes": [f"nats://{login}@{s.endpoint(ROUTE_PORT_OFFSET)}" for s in roster.servers],
+            "authorization": {"user": "route", "password": registry.route_password},
+            "routes": [f"nats://{login}@{s.endpoint(ROUTE_PORT_OFFSET)}" for s in registry.servers],
             "no_advertise": True,  # Clients have every server, by the name in its certificate.
             **tls,
         }
     return settings
 
 
-def _party_config(roster: Roster, name: str) -> str:
-    scheme = "tls" if roster.ca else "nats"
+def _account_config(registry: Registry, name: str) -> str:
+    scheme = "tls" if registry.ca else "nats"
     settings = {
-        "nats": ",".join(f"{scheme}://{server.endpoint()}" for server in roster.servers),
-        "fleet": roster.fleet,
+        "nats": ",".join(f"{scheme}://{server.endpoint()}" for server in registry.servers),
+        "fleet": registry.fleet,
         "nats-user": name,
         "nats-password-file": "password",
-    } | ({"nats-ca": "ca.pem"} if roster.ca else {})
+    } | ({"nats-ca": "ca.pem"} if registry.ca else {})
     lines = [f"{key}: {json.dumps(value)}\n" for key, value in settings.items()]
-    if (party := roster.parties[name]).is_node:
-        command = "exec" if party.operates else "executor"
+    if (account := registry.parties[name]).is_node:
+        command = "exec" if account.operates else "executor"
         lines.append(f"{command}:\n  node: {json.dumps(name)}\n")
     return "".join(lines)
 

@@ -2,7 +2,7 @@
 
 Permissions alone are not enough: the server does not check a message's reply subject, so any
 sender could have JetStream's acknowledgement put in the journal. So the streams live in the
-engine's account, and every other party has an account of its own, which imports just the subjects
+engine's account, and every other account has an account of its own, which imports just the subjects
 of its role. A reply can only land in the account that asked, and inboxes are private for free.
 Permissions repeat the imports, because they refuse aloud.
 """
@@ -21,7 +21,7 @@ Role = Literal["engine", "operator", "sender", "node", "allocation"]
 _FLEET = "fleet"
 
 
-class Party(Model):
+class Account(Model):
     role: Role
     password: str
     owner: Owner | None = None
@@ -43,50 +43,55 @@ class _Rights:
     hears: list[str] = field(default_factory=list)
     """What the engine publishes."""
     receives: list[str] = field(default_factory=list)
-    """What other parties send to it. The server passes that on to services, but not to streams."""
+    """What other accounts send to it. The server passes that on to services, but not to streams."""
 
     def allow(self, *subjects: str) -> None:
         self.sends.update((subject, subject) for subject in subjects)
 
 
-def accounts(subjects: Subjects, parties: dict[str, Party]) -> dict[str, Any]:
+def accounts(subjects: Subjects, parties: dict[str, Account]) -> dict[str, Any]:
     """The value of `accounts` in a server's configuration."""
-    engines = [_user(name, party) for name, party in parties.items() if party.role == "engine"]
+    engines = [
+        _user(name, account) for name, account in parties.items() if account.role == "engine"
+    ]
     imports: list[dict[str, Any]] = []
     fleet = {"jetstream": "enabled", "users": engines, "exports": _exports(subjects)}
     found = {_FLEET: fleet | {"imports": imports}}
-    for name, party in parties.items():
-        if party.role != "engine":
-            account, rights = f"{party.role}-{token(name)}", _rights(subjects, name, party)
-            found[account] = _account(name, party, rights)
-            imports += [{"service": {"account": account, "subject": it}} for it in rights.receives]
+    for name, account in parties.items():
+        if account.role != "engine":
+            nats_account, rights = f"{account.role}-{token(name)}", _rights(subjects, name, account)
+            found[nats_account] = _account(name, account, rights)
+            imports += [
+                {"service": {"account": nats_account, "subject": it}} for it in rights.receives
+            ]
     return found
 
 
-def _rights(subjects: Subjects, name: str, party: Party) -> _Rights:
-    rights, story = _Rights(), subjects.stream("story")
+def _rights(subjects: Subjects, name: str, account: Account) -> _Rights:
+    rights, log_stream = _Rights(), subjects.stream("story")
     outcomes, own_outcomes = (
-        f"$JS.API.DIRECT.GET.{story}.{subjects.of('outcome', *whose)}.*" for whose in ((), (name,))
+        f"$JS.API.DIRECT.GET.{log_stream}.{subjects.of('outcome', *whose)}.*"
+        for whose in ((), (name,))
     )
-    if party.is_node or party.owner is None:  # Any other's notice concerns everyone's jobs.
-        stamp = Sender(name, party.is_node).stamp
+    if account.is_node or account.owner is None:  # Any other's notice concerns everyone's jobs.
+        stamp = Sender(name, account.is_node).stamp
         rights.sends[subjects.of("notice", name)] = subjects.of("notice", name, *stamp)
         rights.allow(own_outcomes)
-    if party.is_node:
+    if account.is_node:
         rights.allow(*(subjects.of(each, name) for each in ("report", "heartbeat", "source")))
         rights.hears.append(subjects.of("command", name))
-    if party.role == "node":  # To any reader, who listens only under a ticket that it has chosen.
+    if account.role == "node":  # To any reader, who listens only under a ticket that it has chosen.
         rights.allow(f"{subjects.of('output')}.*.*")
-    if party.role == "sender":
+    if account.role == "sender":
         rights.allow(subjects.of("source", name), outcomes)
         rights.hears.append(subjects.under("outcome"))
-    if party.operates:
-        stamp = Sender(name, owner=party.owner).stamp
+    if account.operates:
+        stamp = Sender(name, owner=account.owner).stamp
         rights.sends[subjects.of("request", name)] = subjects.of("request", name, *stamp)
         rights.sends[subjects.of("log", name)] = subjects.of("log", name, *(stamp or [ALL_JOBS]))
         rights.receives.append(f"{subjects.of('output', name)}.*")
         rights.allow(subjects.of("query"), outcomes)
-        rights.allow(f"$JS.API.STREAM.MSG.GET.{story}", f"$JS.API.STREAM.INFO.{story}")
+        rights.allow(f"$JS.API.STREAM.MSG.GET.{log_stream}", f"$JS.API.STREAM.INFO.{log_stream}")
         rights.hears += [subjects.under("outcome"), subjects.under("decision")]
     return rights
 
@@ -102,9 +107,9 @@ def _exports(subjects: Subjects) -> list[dict[str, str]]:
     ]
 
 
-def _account(name: str, party: Party, rights: _Rights) -> dict[str, Any]:
+def _account(name: str, account: Account, rights: _Rights) -> dict[str, Any]:
     services = dict(rights.sends)
-    if party.operates:
+    if account.operates:
         # Without this one the server answers every call first: "JetStream not enabled".
         services["$JS.API.INFO"] = "$JS.API.INFO"
     imports: list[dict[str, Any]] = [
@@ -117,11 +122,11 @@ def _account(name: str, party: Party, rights: _Rights) -> dict[str, Any]:
         "subscribe": {"allow": [*rights.hears, *rights.receives, "_INBOX.>"]},
     }
     return {
-        "users": [_user(name, party) | {"permissions": permissions}],
+        "users": [_user(name, account) | {"permissions": permissions}],
         "imports": imports,
         "exports": [{"service": each} for each in rights.receives],
     }
 
 
-def _user(name: str, party: Party) -> dict[str, Any]:
-    return {"user": name, "password": party.password}
+def _user(name: str, account: Account) -> dict[str, Any]:
+    return {"user": name, "password": account.password}

@@ -8,7 +8,7 @@ from decamp.events.notices import Notice
 from decamp.executors.agent.transport import Transport
 
 Hear = Callable[[Decision], None]
-"""Is given the job's story as it goes on."""
+"""Is given the job's history as it goes on."""
 
 
 class Engine(Protocol):

@@ -1,4 +1,4 @@
-"""Which cards an allocation was given."""
+"""Which GPUs an allocation was given."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ from decamp.events.model import Gpu
 
 
 def allotted(visible: str | None, present: Sequence[Gpu]) -> tuple[str, ...] | None:
-    """The UUIDs that a CUDA_VISIBLE_DEVICES names, or None unless all are whole cards of ours.
+    """The UUIDs that a CUDA_VISIBLE_DEVICES names, or None unless all are whole GPUs of ours.
 
-    Without the variable, the scheduler has hidden every card that is not the job's.
+    Without the variable, the scheduler has hidden every GPU that is not the job's.
     """
     if visible is None:
         chosen = list(present)

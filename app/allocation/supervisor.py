@@ -31,7 +31,7 @@ PATIENCE = 45.0
 
 _LOOK_EVERY = 0.1
 _TO_TRY = 15.0
-"""By then a save has begun, on a standing order if need be."""
+"""By then a save has begun, offline if need be."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Supervisor:
         if termination != self._announced:
             self._tasks.start_soon(self._announce, termination, self._announced is None)
             self._announced, self._tried_by = termination, time.time() + _TO_TRY
-        # However late the summons, one save is tried. Only a job that will return waits for more.
+        # However late the notice, one save is tried. Only a job that will return waits for more.
         retried_by = termination.deadline if termination.cause < Cause.DISMISSED else 0.0
         if time.time() < max(self._tried_by, retried_by):
             return None

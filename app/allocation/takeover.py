@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 async def take_over(
     options: ExecOptions, engine: Engine, store: str, finished: str | None, submitted: float | None
 ) -> tuple[str, Request | None] | Ending:
-    """The UID of the job to run, and what to ask so that it does. Only custody makes this safe.
+    """The UID of the job to run, and what to ask so that it does. It needs the lock.
 
-    `finished` is the UID on the job's last receipt, of whose end the engine may not have heard.
+    `finished` is the UID on the completion marker, of whose end the engine may not have heard.
     """
     job = await engine.job()
     older = job is not None and submitted is not None and job.since.timestamp() < submitted
@@ -45,7 +45,7 @@ async def take_over(
     elif (
         job and not older and job.uid != finished and options.marks().items() <= job.labels.items()
     ):
-        # It ended while its scheduler had it queued, or before its receipt could be written.
+        # It ended while its scheduler had it queued, or before its marker could be written.
         code = 0 if job.state is JobState.SUCCEEDED else TERMINATED
         return Ending(
             code, f"{options.name} has ended ({job.state}); a new submission runs it again"

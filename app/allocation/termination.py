@@ -22,7 +22,7 @@ _LOOK_AT_LEAST_EVERY = 60.0
 
 
 class Cause(IntEnum):
-    """A later summons counts only if its cause is stronger."""
+    """A later notice counts only if its cause is stronger."""
 
     LIMIT = 1
     TIMED_OUT = 2
@@ -52,8 +52,8 @@ class TerminationWatcher:
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         # What `nohup` has told us to ignore stays ignored.
-        heeded = [each for each in _INTERRUPTS if signal.getsignal(each) is not signal.SIG_IGN]
-        with anyio.open_signal_receiver(signal.SIGTERM, *heeded, *_WARNINGS) as received:
+        handled = [each for each in _INTERRUPTS if signal.getsignal(each) is not signal.SIG_IGN]
+        with anyio.open_signal_receiver(signal.SIGTERM, *handled, *_WARNINGS) as received:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._listen, received)
                 await tasks.start(self._keep_time)
@@ -75,7 +75,7 @@ class TerminationWatcher:
             async with self._asking:
                 term = await self._scheduler.look() or Term()
                 if term.state != "running" or (number in _WARNINGS and term.end):
-                    self._heed(term, number.name)
+                    self._note(term, number.name)
                 else:
                     self._summon(Cause.PREEMPTED, number.name)
 
@@ -89,11 +89,11 @@ class TerminationWatcher:
             # A short allocation gives at least half of its time to the job.
             left = end - min(self._grace, (end - started) / 2) - time.time()
             if term.state != "running" or left <= 0:
-                return self._heed(term, "the time limit is near")
+                return self._note(term, "the time limit is near")
             await anyio.sleep(min(left, max(self._grace / 2, 1), _LOOK_AT_LEAST_EVERY))
             term = await self._scheduler.look() or term
 
-    def _heed(self, term: Term, otherwise: str) -> None:
+    def _note(self, term: Term, otherwise: str) -> None:
         cause, why = {
             "running": (Cause.LIMIT, otherwise),
             "timed_out": (Cause.TIMED_OUT, "the time limit has passed"),

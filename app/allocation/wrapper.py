@@ -198,7 +198,7 @@ class _Wrapper:
                 ending = await supervisor.attend(request, self._watcher)
                 if ending.code == 0:
                     self._patience = _PATIENT
-                    await to_thread.run_sync(self._write_receipt, uid)
+                    await to_thread.run_sync(self._write_marker, uid)
                 with self._last_words():
                     await supervisor.delivered()
                 tasks.cancel_scope.cancel()
@@ -217,7 +217,7 @@ class _Wrapper:
                 log.error("the job is frozen if its claim cannot be renewed: %s", error)
             await anyio.sleep(claim.lease / 6)
 
-    def _write_receipt(self, uid: str) -> None:
+    def _write_marker(self, uid: str) -> None:
         options = self._options
         marker = CompletionMarker(
             job=uid, submission=options.submission, attempt=self._scheduler.attempt

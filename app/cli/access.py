@@ -1,4 +1,4 @@
-"""`decamp access`: the NATS servers' configuration, and each party's credentials."""
+"""`decamp access`: the NATS servers' configuration, and each account's credentials."""
 
 import os
 import pwd
@@ -53,7 +53,7 @@ def access() -> None:
 @option("--tls", is_flag=True, help="Make a CA and certificates, and demand TLS.")
 @option("--server-dir", type=Path, metavar="DIR", help="Where each server will have its folder.")
 def init(folder: Path, endpoints: tuple[str, ...], tls: bool, server_dir: Path | None) -> None:
-    """Begin a folder, with the parties `engine` and `admin`.
+    """Begin a folder, with the accounts `engine` and `admin`.
 
     \b
     Example:
@@ -65,12 +65,12 @@ def init(folder: Path, endpoints: tuple[str, ...], tls: bool, server_dir: Path |
     if server_dir and not server_dir.is_absolute():
         raise click.UsageError("--server-dir must be an absolute path")
     home = Folder(folder)
-    roster = home.create(common().fleet, servers, tls=tls, server_dir=server_dir)
+    registry = home.create(common().fleet, servers, tls=tls, server_dir=server_dir)
     for server in servers:
         here = home.of_server(server)
         copy = f"copy {here} to {server_dir}, then " if server_dir else ""
         output.say(f"On {server.host}: {copy}nats-server --config {server_dir or here}/nats.conf")
-    for name in roster.parties:
+    for name in registry.parties:
         output.say(f"{name}: decamp --config {home.config_of(name)}")
     if not tls:
         output.remark("warning: without --tls, passwords and jobs' environments travel in clear")
@@ -82,7 +82,7 @@ def init(folder: Path, endpoints: tuple[str, ...], tls: bool, server_dir: Path |
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 @option("--owner", metavar="USER", help="Bind an operator to a Unix user, or UID:GID[:GROUP...].")
 def add(folder: Path, role: Role, names: tuple[str, ...], owner: str | None) -> None:
-    """Add parties in a role: engine, operator, sender, node or allocation.
+    """Add accounts in a role: engine, operator, sender, node or allocation.
 
     No other's secret changes. An operator or allocation without --owner is an administrator, who
     can run jobs as anyone.
@@ -105,7 +105,7 @@ def add(folder: Path, role: Role, names: tuple[str, ...], owner: str | None) -> 
 @_folder
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def remove(folder: Path, names: tuple[str, ...]) -> None:
-    """Remove parties. Added again, they get new passwords.
+    """Remove accounts. Added again, they get new passwords.
 
     \b
     Example:
@@ -119,7 +119,7 @@ def remove(folder: Path, names: tuple[str, ...]) -> None:
 @_folder
 @json_option
 def list_parties(folder: Path, as_json: bool) -> None:
-    """List the parties and their roles.
+    """List the accounts and their roles.
 
     \b
     Example:
@@ -128,7 +128,7 @@ def list_parties(folder: Path, as_json: bool) -> None:
     parties = sorted(Folder(folder).read().parties.items())
     if as_json:
         shown = [
-            {"name": name, **party.model_dump(exclude={"password"})} for name, party in parties
+            {"name": name, **account.model_dump(exclude={"password"})} for name, account in parties
         ]
         output.say_json({"v": 1, "parties": shown})
     else:

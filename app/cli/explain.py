@@ -61,8 +61,8 @@ def decision_lines(
     ]
 
 
-def story_lines(decisions: Sequence[Decision], *, fold: bool = True) -> Iterator[Line]:
-    """A story under a heading for each day, with long runs of routine checkpoints folded."""
+def history_lines(decisions: Sequence[Decision], *, fold: bool = True) -> Iterator[Line]:
+    """A history under a heading for each day, with long runs of routine checkpoints folded."""
     day = rule = None
     for routine, run in itertools.groupby(decisions, _is_routine):
         told = list(run)
@@ -88,7 +88,7 @@ def _is_routine(decision: Decision) -> bool:
 
 @command()
 @click.argument("job", type=JOB, required=False)
-@option("--node", type=NODE, help="Tell a node's story instead.")
+@option("--node", type=NODE, help="Tell a node's history instead.")
 @option("--all", "unfolded", is_flag=True, help="Show every periodic checkpoint.")
 @option("--journal", type=Path, metavar="FILE", help="Read what `export` wrote, offline.")
 @json_option
@@ -97,8 +97,8 @@ def explain(
 ) -> None:
     """Tell what happened to a job or a node, and why.
 
-    JOB is a name or a UID. With neither it nor --node, tell the fleet's own story: malformed
-    notices, reloads and brakes. It works while the engine is down.
+    JOB is a name or a UID. With neither it nor --node, tell the fleet's own history: malformed
+    notices, reloads, pauses and the breaker. It works while the engine is down.
 
     \b
     Examples:
@@ -112,7 +112,7 @@ def explain(
     if as_json:
         output.say_json({"v": 1, "decisions": [each.model_dump(mode="json") for each in decisions]})
         return
-    for line in story_lines(decisions, fold=not unfolded):
+    for line in history_lines(decisions, fold=not unfolded):
         output.say(*line)
     if not decisions:
         output.say("Nothing is on record.")
@@ -134,10 +134,10 @@ def _after(reason: str) -> str:
 async def _fetch(job: str | None, node: str | None) -> tuple[JobStatus | None, list[Decision]]:
     async with session.connect() as client:
         if job:
-            return await _job_story(client, job)
+            return await _job_history(client, job)
         if node:
-            return None, await _node_story(client, node)
-        decisions = [*await client.story("fleet"), *await client.story("junk")]
+            return None, await _node_history(client, node)
+        decisions = [*await client.history("fleet"), *await client.history("junk")]
     return None, sorted(decisions, key=lambda decision: decision.at)
 
 
@@ -164,23 +164,23 @@ def _read(journal: Path, job: str | None, node: str | None) -> list[Decision]:
 
 
 def _of_one_job(decisions: list[Decision], uid: str | None = None) -> list[Decision]:
-    """Names are reused: by default, the story is the newest job's."""
+    """Names are reused: by default, the history is the newest job's."""
     uid = uid or next((each.uid for each in reversed(decisions) if each.uid), None)
     return [decision for decision in decisions if decision.uid in (uid, None)]
 
 
-async def _job_story(client: Client, name: str) -> tuple[JobStatus | None, list[Decision]]:
+async def _job_history(client: Client, name: str) -> tuple[JobStatus | None, list[Decision]]:
     job = None
     with contextlib.suppress(BusError):
         job = await client.find_job(name)
-    decisions = await client.story("job", job.name if job else name)
+    decisions = await client.history("job", job.name if job else name)
     if not decisions:
         return await client.job(name), []
     return job, _of_one_job(decisions, job.uid if job else None)
 
 
-async def _node_story(client: Client, name: str) -> list[Decision]:
-    if decisions := await client.story("node", name):
+async def _node_history(client: Client, name: str) -> list[Decision]:
+    if decisions := await client.history("node", name):
         return decisions
     names = [node.name for node in (await client.status()).nodes]
     if name not in names:

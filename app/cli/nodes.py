@@ -1,4 +1,4 @@
-"""Taking nodes out of service, and the fleet's brake."""
+"""Taking nodes out of service, and pausing voluntary moves."""
 
 import click
 

@@ -21,7 +21,7 @@ def _notice_options(function: F) -> F:
     for decorate in (
         option("--label", "labels", type=LABEL, multiple=True, help="For rules to read."),
         option("--driver", type=NAME, metavar="VERSION", help="What a driver.upgrade installs."),
-        option("--gpu", type=NAME, metavar="UUID", help="The card of a gpu.fault, or its index."),
+        option("--gpu", type=NAME, metavar="UUID", help="The GPU of a gpu.fault, or its index."),
         option("--xid", type=int, help="The Xid code of a gpu.fault."),
         option("--reason", help="Why, in words."),
         option("--id", help="The same for each copy of one event. With notice.cancel, which one."),

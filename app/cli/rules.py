@@ -11,9 +11,9 @@ from decamp.cli.options import json_option, option
 from decamp.cli.output import Toned
 from decamp.events.values import format_duration
 from decamp.rules import check_rules, json_schema
-from decamp.simulator.ruletests import Result, StoryLine, run_tests
+from decamp.simulator.ruletests import HistoryLine, Result, run_tests
 
-_STORY_LINES = 40
+_HISTORY_LINES = 40
 
 
 @group()
@@ -91,7 +91,7 @@ def _result_json(result: Result) -> dict[str, object]:
         "failures": list(map(dataclasses.asdict, result.failures)),
         "story": [
             dataclasses.asdict(line) | {"reasons": [each.model_dump() for each in line.reasons]}
-            for line in result.story
+            for line in result.history
         ],
     }
 
@@ -100,14 +100,14 @@ def _say_result(result: Result) -> None:
     output.say(Toned("FAIL", "bad") if result.failures else Toned("ok  ", "good"), " ", result.name)
     for failure in result.failures:
         output.say(str(failure))
-    if (hidden := len(result.story) - _STORY_LINES) > 0:
+    if (hidden := len(result.history) - _HISTORY_LINES) > 0:
         output.say(Toned(f"  ... {hidden} earlier lines; --json has them", "faint"))
-    named = len({line.job for line in result.story} - {None}) > 1
-    for line in result.story[-_STORY_LINES:]:
+    named = len({line.job for line in result.history} - {None}) > 1
+    for line in result.history[-_HISTORY_LINES:]:
         _say_line(line, named)
 
 
-def _say_line(line: StoryLine, named: bool) -> None:
+def _say_line(line: HistoryLine, named: bool) -> None:
     margin = f"{format_duration(line.at):>8}  {line.event:<12}  "
     message = f"{line.job}: {line.message}" if named and line.job else line.message
     output.say(

@@ -101,8 +101,8 @@ class Interruptions:
 @contextlib.asynccontextmanager
 async def interruptions(*more: signal.Signals) -> AsyncIterator[Interruptions]:
     # What `nohup` has told us to ignore stays ignored.
-    heeded = [each for each in more if signal.getsignal(each) is not signal.SIG_IGN]
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *heeded) as received:
+    handled = [each for each in more if signal.getsignal(each) is not signal.SIG_IGN]
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *handled) as received:
         yield Interruptions(received)
 
 

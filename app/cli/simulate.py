@@ -79,7 +79,7 @@ def simulate(
     """Show what rules would lose, on a trace of interruptions or in a scenario.
 
     SCENARIO is a file, or one that comes with decamp: spot, shared-link or driver-rollout.
-    The first --rules is on trial. Alone, it is compared with the default rules.
+    The first --rules is under test. Alone, it is compared with the default rules.
 
     \b
     Example:

@@ -48,7 +48,7 @@ class Audience:
 class Result:
     proof: Proof
     gpu: str | None
-    """The card that the job computed on."""
+    """The GPU that the job computed on."""
     rule: str | None
 
 

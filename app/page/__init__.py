@@ -41,7 +41,7 @@ _LINES_AT_ONCE = 200
 
 
 def routes(front: Front, health: Health) -> list[Route]:
-    one_story_at_a_time = anyio.Lock()
+    one_at_a_time = anyio.Lock()
 
     def file(name: str) -> Route:
         content = resources.files(__name__).joinpath(name).read_bytes()
@@ -65,18 +65,18 @@ def routes(front: Front, health: Health) -> list[Route]:
             raise HTTPException(503, health.trouble() or "no leader answers yet") from None
         return _json(answer, {"Decamp-Fleet": bus.address.fleet, "Decamp-Role": health.role})
 
-    async def story(request: Request) -> Response:
+    async def history(request: Request) -> Response:
         front.admit_reader(request)
         kind, name, after = (request.query_params.get(key, "") for key in ("of", "name", "after"))
         if kind not in ("job", "node") or not (after.isdecimal() and len(after) < 19):
             raise HTTPException(400, "ask for ?of=job&name=NAME&after=0")
         try:
-            async with one_story_at_a_time:
-                return _json(await _read_story(front.connection(), kind, name, int(after)))
+            async with one_at_a_time:
+                return _json(await _read_history(front.connection(), kind, name, int(after)))
         except BusError as error:
             raise HTTPException(503, str(error)) from None
 
-    return [*map(file, _FILES), Route("/page/board", board), Route("/page/story", story)]
+    return [*map(file, _FILES), Route("/page/board", board), Route("/page/story", history)]
 
 
 async def _ask_the_leader(bus: Bus, asked: DashboardQuery) -> bytes:
@@ -87,7 +87,7 @@ async def _ask_the_leader(bus: Bus, asked: DashboardQuery) -> bytes:
                 return await bus.ask(bus.subjects.of("board"), asked)
 
 
-async def _read_story(bus: Bus, kind: str, name: str, last: int) -> bytes:
+async def _read_history(bus: Bus, kind: str, name: str, last: int) -> bytes:
     """From the stream, so that it costs the leader nothing and outlives it."""
     lines = []
     stored = bus.read("story", bus.subjects.of("decision", kind, name), start=last + 1)

@@ -8,7 +8,7 @@ from torch_common import DEVICE, make_model, print_weights, train_step
 
 rank = int(os.environ["RANK"])
 if int(os.environ["WORLD_SIZE"]) > 1:
-    # NCCL lets ranks share a card only if it takes them to be on different hosts.
+    # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
     os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 if DEVICE == "cuda":
     torch.cuda.set_device(0)

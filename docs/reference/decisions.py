@@ -36,7 +36,7 @@ MEANINGS = {
     "found": "A checkpoint, or a part of a gang, that the engine had no record of was found",
     "adopted": "The engine took charge of a running job that it had no record of",
     "verified": "Its checkpoints were read and checked",
-    "drill": "A node was asked to restore a checkpoint, as a trial",
+    "drill": "A node was asked to restore a checkpoint, as a test",
     "drilled": "What came of that",
     "pinned": "A checkpoint was pinned or unpinned",
     "refused": "A request or a notice was refused, or a move failed its check",

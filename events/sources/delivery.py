@@ -42,15 +42,15 @@ async def outcome(bus: Bus, ticket: str) -> Outcome:
 
     It asks ever less often, since a whole fleet's watchers may be waiting at once.
     """
-    story, subject = bus.subjects.stream("story"), bus.subjects.outcome(ticket)
+    log_stream, subject = bus.subjects.stream("story"), bus.subjects.outcome(ticket)
     waits = pauses(0.1, 3)
     while True:
         await anyio.sleep(next(waits))
         with (
             contextlib.suppress(nats.errors.Error, TimeoutError),
-            bus.permitted(f"$JS.API.DIRECT.GET.{story}.{subject}"),
+            bus.permitted(f"$JS.API.DIRECT.GET.{log_stream}.{subject}"),
         ):
-            message = await bus.jetstream.get_msg(story, subject=subject, direct=True)
+            message = await bus.jetstream.get_msg(log_stream, subject=subject, direct=True)
             return Outcome.model_validate_json(message.data or b"")
 
 

@@ -1,4 +1,4 @@
-"""Keeps a watcher's loops going through any failure, and tells the engine when one is deaf."""
+"""Keeps a watcher's loops going through any failure, and tells the engine when one fails."""
 
 import contextlib
 import logging

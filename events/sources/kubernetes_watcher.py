@@ -130,7 +130,7 @@ class ClusterWatcher:
     ) -> str | None:
         """Watch for one stretch, and return the version to go on from."""
 
-        async def vouch() -> None:
+        async def report_health() -> None:
             await anyio.sleep(1)  # An account that may list but not watch is refused before this.
             publisher.health.heard(f"{kind.name}s")
 
@@ -138,7 +138,7 @@ class ClusterWatcher:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.cancel_scope.deadline = anyio.current_time() + _STRETCH
-                tasks.start_soon(vouch)
+                tasks.start_soon(report_health)
                 async for change, item in events:
                     version = item["metadata"]["resourceVersion"]
                     topic = self._take(publisher, kind, item)

@@ -19,7 +19,7 @@ from decamp.events.xids import blame
 
 _OFF_THE_BUS = 79
 _STORM = timedelta(minutes=1)
-"""A broken card repeats its Xid thousands of times."""
+"""A broken GPU repeats its Xid thousands of times."""
 _LOG_LINE = re.compile(r"NVRM: Xid \([^)]*\): (\d{1,9})\b(.*)")
 _CORRECTED = re.compile(r"\bNon-?fatal\b", re.IGNORECASE)
 _OF_NVLINK = range(144, 151)
@@ -50,12 +50,12 @@ def decode(payload: bytes, context: Context) -> Iterator[Notice]:
 
 
 class Registration:
-    """Every card's Xid events from now on. All of it blocks, so use it from a thread."""
+    """Every GPU's Xid events from now on. All of it blocks, so use it from a thread."""
 
     def __init__(self) -> None:
         self.handles: dict[str, Any] = {}
         self.trouble: SourceError | None = None
-        """About a card that will report nothing."""
+        """About a GPU that will report nothing."""
         with contextlib.ExitStack() as cleanup:
             pynvml.nvmlInit()
             cleanup.callback(pynvml.nvmlShutdown)
@@ -68,18 +68,18 @@ class Registration:
             self._cleanup = cleanup.pop_all()
 
     def wait(self) -> list[tuple[int, str | None]]:
-        """The Xids of the next half second, each with its card."""
+        """The Xids of the next half second, each with its GPU."""
         try:
             event = pynvml.nvmlEventSetWait_v2(self._events, 500)
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_TIMEOUT:
                 return []
-            # A card that leaves the bus may take its own Xid with it.
+            # A GPU that leaves the bus may take its own Xid with it.
             if lost := [uuid for uuid, handle in self.handles.items() if _is_lost(handle)]:
                 self.handles = {uuid: it for uuid, it in self.handles.items() if uuid not in lost}
                 return [(_OFF_THE_BUS, uuid) for uuid in lost]
             raise
-        # The card is known by its handle, since a broken one no longer gives its UUID.
+        # The GPU is known by its handle, since a broken one no longer gives its UUID.
         named = (
             uuid for uuid, handle in self.handles.items() if bytes(handle) == bytes(event.device)
         )

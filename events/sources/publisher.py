@@ -144,12 +144,12 @@ class Publisher:
                 if is_withdrawal(notice):
                     self.active.owed = [each for each in self.active.owed if each != notice]
                 elif topic and not notice.job and notice.kind != "node.lost":
-                    self.tasks.start_soon(self._insist, topic, notice, ticket)
+                    self.tasks.start_soon(self._keep_sending, topic, notice, ticket)
             await self._save()
             self._drained.set()
             self._drained = anyio.Event()
 
-    async def _insist(self, topic: str, notice: Notice, ticket: str) -> None:
+    async def _keep_sending(self, topic: str, notice: Notice, ticket: str) -> None:
         """Repeat a notice that came before its node did, for as long as it stands."""
         waits = delivery.pauses(1, 900)
         while True:

@@ -88,7 +88,7 @@ class Departure:
             return False
         if schedule.number_for(member.id) is not None:
             return True
-        # A gang has no standing order, and only an engine can save it.
+        # A gang has no offline save, and only an engine can save it.
         spec = await to_thread.run_sync(lambda: member.spec)
         return spec is not None and spec.members > 1 and schedule.is_handled(time.time())
 

@@ -148,7 +148,7 @@ def _restore(task: _Task) -> None:
     job.network.isolate()
     store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
     manifest = transfer.read_manifest(store, image)
-    # Its GPU memory stays in its host memory, so the node's cards do not matter.
+    # Its GPU memory stays in its host memory, so the node's GPUs do not matter.
     cardless = image.model_copy(update={"origin": image.origin.model_copy(update={"gpus": ()})})
     raise_if(refuse_restore(cardless, node_config.host, ()))
     command = Prepare(

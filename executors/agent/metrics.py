@@ -24,7 +24,7 @@ class Metrics:
         self._beat_due: float | None = None
         self._commands = Counter(
             "decamp_executor_commands",
-            "Commands for members, by what the ledger made of them.",
+            "Commands for members, by what the command log made of them.",
             ["verdict"],
             registry=registry,
         )

@@ -77,7 +77,7 @@ class Node:
         await self._offer(self._host)
 
     async def look_again(self) -> bool:
-        """Whether its cards or their driver have changed."""
+        """Whether its GPUs or their driver have changed."""
         driver, gpus = await to_thread.run_sync(inventory.read_gpus, abandon_on_cancel=True)
         host = self._host.model_copy(update={"driver": driver, "gpus": gpus})
         if changed := host != self._host:
@@ -85,7 +85,7 @@ class Node:
         return changed
 
     async def _offer(self, found: Host) -> None:
-        """CRIU is on offer only if it passes its trial."""
+        """CRIU is on offer only if it passes the self-test."""
         if found.gpus:
             await to_thread.run_sync(checkpoint.make_devices, abandon_on_cancel=True)
         unproven = await selftest.prove(

@@ -1,4 +1,4 @@
-"""Saves jobs on standing orders, when this node sees a reclaim and no engine attends to it."""
+"""Saves jobs offline, when this node sees a reclaim and no engine attends to it."""
 
 import contextlib
 import logging

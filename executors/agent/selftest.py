@@ -1,4 +1,4 @@
-"""A node's trial: a small job makes a round trip whenever the driver, kernel or CRIU is new.
+"""A node's self-test: a small job makes a round trip whenever the driver, kernel or CRIU is new.
 
 It goes through real shims, in a state folder and a store of its own.
 """
@@ -93,13 +93,13 @@ def _prove(state_dir: Path, node_config: NodeConfig) -> str | None:
             _SelfTest(scratch, node_config, free).run()
         except Exception as error:
             stop_members(scratch)  # Its logs stay, for whoever looks into it.
-            why = f"with {now.since(was)}, a trial move failed: {explain(error).message}"
+            why = f"with {now.since(was)}, a test move failed: {explain(error).message}"
             log.error("jobs can only save themselves: %s", why)
             return f"{why}; mend that, and restart the executor"
         _clear(scratch)
-        log.info("with %s, a trial move on the %s worked", now.since(was), "GPU" if free else "CPU")
+        log.info("with %s, a test move on the %s worked", now.since(was), "GPU" if free else "CPU")
         if uuids and not free:
-            return None  # The next start tries again, and may find a card.
+            return None  # The next start tries again, and may find a GPU.
     replace(file, now.model_dump_json().encode())
     return None
 
@@ -144,7 +144,7 @@ class _SelfTest:
     def run(self) -> None:
         source = self._start(1, None)
         self._await(source, lambda _: (source.save_dir / "ready").exists())
-        saved = self._obey(source, Save, method="criu", final=True)
+        saved = self._command(source, Save, method="criu", final=True)
         target = self._start(2, saved.image)
         (target.save_dir / "moved").touch()
         self._await(target, lambda record: record.exit_code == 0)
@@ -155,11 +155,13 @@ class _SelfTest:
         record = MemberStatus(phase=Phase.PREPARING, gpus=self._gpus)
         replace(folder.record, record.model_dump_json().encode())
         ShimPool().attend(folder)
-        self._obey(folder, Prepare, spec=self._spec, gpus=self._gpus, image=image)
-        self._obey(folder, Activate)
+        self._command(folder, Prepare, spec=self._spec, gpus=self._gpus, image=image)
+        self._command(folder, Activate)
         return folder
 
-    def _obey(self, folder: MemberFolder, kind: type[MemberCommand], **fields: Any) -> MemberStatus:
+    def _command(
+        self, folder: MemberFolder, kind: type[MemberCommand], **fields: Any
+    ) -> MemberStatus:
         self._serial = serial = self._serial + 1
         command = kind(
             node="-", incarnation="", expires=0, member=folder.member, serial=serial, **fields

@@ -1,4 +1,4 @@
-"""The job of a node's trial. It exits with 0 if its memory, and its card's, came through a move.
+"""The job of a node's self-test. It exits with 0 if its memory, and its GPU's, came through a move.
 
 It runs as a script under `python -I -S`, so it imports nothing of ours.
 """

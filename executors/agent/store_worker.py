@@ -12,7 +12,7 @@ from decamp.executors.agent.prefetch import prefetch
 from decamp.executors.agent.store_tasks import list_jobs, run_lease_check, run_store_command
 from decamp.executors.agent.transport import Transport
 
-_ERRANDS_AT_ONCE = 4
+_TASKS_AT_ONCE = 4
 
 
 class StoreWorker:
@@ -20,8 +20,8 @@ class StoreWorker:
         self._node = node
         self._transport = transport
         self._under_way: set[tuple[str, str, int]] = set()
-        self._threads = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
-        self._checks = anyio.CapacityLimiter(_ERRANDS_AT_ONCE)
+        self._threads = anyio.CapacityLimiter(_TASKS_AT_ONCE)
+        self._checks = anyio.CapacityLimiter(_TASKS_AT_ONCE)
         """Apart, since a recovery must not wait behind a verification."""
 
     async def list_jobs(self, survey: ListJobs) -> None:

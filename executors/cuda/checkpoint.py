@@ -61,7 +61,7 @@ class Cuda:
         self.held: list[int] = []
         """The processes that may be locked or suspended, and that `resume` will see to."""
         self.hidden_devices: Sequence[Path] = ()
-        """What the helper must not open. It sees the job's cards when it maps them to new ones."""
+        """What the helper must not open. It sees the job's GPUs when it maps them to new ones."""
         self.ranks_on_one_card: list[int] = []
         """Remembered, since a suspend harms them even after their communicators are destroyed."""
         self._helper: subprocess.Popen[bytes] | None = None
@@ -159,7 +159,7 @@ class Cuda:
         return pids
 
     def suspend(self) -> None:
-        """Take the processes last locked off their cards."""
+        """Take the processes last locked off their GPUs."""
         _require(self._call("Checkpoint", self._locked), "suspend_failed", "suspend")
 
     def resume(self, remap: Mapping[str, str] | None = None) -> None:
@@ -208,7 +208,7 @@ def _outer_tid(pid: int, thread: int) -> int:
 
 
 def _is_exiting(pid: int) -> bool:
-    """The driver's threads end well before a process has let go of its card."""
+    """The driver's threads end well before a process has let go of its GPU."""
     give_up = time.monotonic() + _EXIT_PATIENCE
     while (threads := cuda_threads.of_driver(pid)) and time.monotonic() < give_up:
         time.sleep(0.01)

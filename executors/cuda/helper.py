@@ -60,7 +60,7 @@ def _serve(cuda: ctypes.CDLL, request: dict[str, Any]) -> list[Result]:
 
 def main() -> None:
     cuda = ctypes.CDLL("libcuda.so.1")
-    cuda.cuInit(0)  # Without persistence mode, a restore needs the cards to be awake.
+    cuda.cuInit(0)  # Without persistence mode, a restore needs the GPUs to be awake.
     for line in sys.stdin:
         print(json.dumps(_serve(cuda, json.loads(line))), flush=True)
 

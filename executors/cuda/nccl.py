@@ -64,9 +64,9 @@ def obstacle(
 
 
 def share_a_gpu(spec: JobSpec, ranks: Sequence[Rank]) -> bool:
-    """Whether these ranks, with any other member's on their cards, outnumber the cards in use.
+    """Whether these ranks, with any other member's on their GPUs, outnumber the GPUs in use.
 
-    Only a count tells, since a rank often has an idle context on its neighbour's card too.
+    Only a count tells, since a rank often has an idle context on its neighbour's GPU too.
     """
     if not _are_several(spec, ranks):
         return False

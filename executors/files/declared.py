@@ -12,7 +12,7 @@ from decamp.executors.files.mounts import within
 
 @dataclass
 class Declared:
-    annexes: dict[str, str] = field(default_factory=dict)
+    side_folder_of: dict[str, str] = field(default_factory=dict)
     """By each directory's real path: the folder that takes what is set aside from it."""
     entries: dict[str, Entry] = field(default_factory=dict)
     """All that the image holds in them, by path."""
@@ -31,4 +31,4 @@ class Declared:
         return any(within(path, each) for each in self.bare)
 
     def directory_of(self, path: str) -> str | None:
-        return next((each for each in self.annexes if path.startswith(f"{each}/")), None)
+        return next((each for each in self.side_folder_of if path.startswith(f"{each}/")), None)

@@ -92,7 +92,7 @@ class JobFiles:
                 self._announce(store, self._this_run(Mounts()))
             return []
         target, later = (
-            self._target(manifest, self._scope(elsewhere, declared.annexes)),
+            self._target(manifest, self._scope(elsewhere, declared.side_folder_of)),
             self._later,
         )
         index.runs[-1].moved_on = manifest.final or target.purpose != "run"

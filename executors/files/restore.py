@@ -169,7 +169,7 @@ class Restore:
 
     def _own_folder(self, purpose: str, path: str) -> str:
         if directory := self._declared.directory_of(path):
-            return f"{self._declared.annexes[directory]}/{purpose}-{self._label}"
+            return f"{self._declared.side_folder_of[directory]}/{purpose}-{self._label}"
         return f"{self._base(path).rstrip('/')}/.decamp-{purpose}-{self._label}"
 
     def _base(self, path: str) -> str:

@@ -1,7 +1,7 @@
 """Members' leases, as they lie in the store.
 
 A lease is written once, when its member is prepared, and its holder then keeps writing a new token
-beside it. Every party writes before it reads, so that of two who act at once, one sees the other.
+beside it. Every account writes before it reads, so that of two who act at once, one sees the other.
 No clocks are compared.
 """
 

@@ -1,6 +1,6 @@
 """Chunks that a node has fetched ahead of their restore, as they lie in the store.
 
-Nothing depends on it. A chunk that is missing from the shelf, or fails its check, is fetched again.
+Nothing depends on it. A chunk that is missing from the cache, or fails its check, is fetched again.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ class PrefetchCache:
         self._path(key).write_bytes(data)
 
     def take(self, key: str, buffer: memoryview) -> memoryview | None:
-        """Read a chunk and remove it, so that the shelf shrinks as the job's memory grows."""
+        """Read a chunk and remove it, so that the cache shrinks as the job's memory grows."""
         path = self._path(key)
         with contextlib.suppress(OSError), path.open("rb") as file:
             path.unlink()

@@ -36,14 +36,14 @@ _WRITE = os.O_WRONLY | os.O_NOFOLLOW
 
 
 def read_tree(
-    folder: Path, piece_size: int, skip: Container[bytes] = (), vouched: bool = False
+    folder: Path, piece_size: int, skip: Container[bytes] = (), as_owner: bool = False
 ) -> Generator[Entry, None, None]:
     """Everything in a folder, parents first. Sockets, FIFOs and devices hold no state to keep.
 
-    `skip` has relative paths. `vouched` says that entries are drawn with the owner's own rights.
+    `skip` has relative paths. `as_owner` says that entries are drawn with the owner's own rights.
     """
     with _reading(folder), opened(folder, _READ | os.O_DIRECTORY) as root:
-        owner = 0 if vouched else os.fstat(root).st_uid
+        owner = 0 if as_owner else os.fstat(root).st_uid
         yield from _Reader(folder, owner, piece_size, skip).below(root, b"")
 
 

@@ -44,7 +44,7 @@ def environment(command: Prepare, folder: MemberFolder, handshake: Path) -> dict
     if spec.server and spec.server.port:
         told["DECAMP_PORT"] = str(spec.server.port)
     if spec.gpus and spec.method != "application":
-        # Open MPI's daemon lists the hardware with hwloc, whose OpenCL would keep the cards open.
+        # Open MPI's daemon lists the hardware with hwloc, whose OpenCL would keep the GPUs open.
         told["HWLOC_COMPONENTS"] = f"{spec.env.get('HWLOC_COMPONENTS', '')},-opencl".lstrip(",")
     return spec.env | _PROFILES[spec.profile] | told
 

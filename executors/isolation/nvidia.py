@@ -15,7 +15,7 @@ _OF_THE_DRIVER = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-[\w-]
 
 
 def devices() -> list[Path]:
-    """Every card's and the driver's own. `visible_gpus` bars those that a job must not open."""
+    """Every GPU's and the driver's own. `visible_gpus` bars those that a job must not open."""
     return sorted(path for path in Path("/dev").glob("nvidia*") if path.is_char_device())
 
 

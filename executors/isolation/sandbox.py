@@ -35,9 +35,9 @@ def obstacle() -> str | None:
         HOME.mkdir(exist_ok=True)
     except OSError as error:
         return f"cannot create {HOME}: {error.strerror}; make {HOME.parent} writable"
-    trial = subprocess.run([*INIT, "probe"], capture_output=True, text=True, env=INIT_ENV)
-    if trial.returncode:
-        cause = trial.stderr.strip().rpartition("] ")[2]
+    probe = subprocess.run([*INIT, "probe"], capture_output=True, text=True, env=INIT_ENV)
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("] ")[2]
         return f"cannot create namespaces ({cause}); in a container, give it full privileges"
     return None
 

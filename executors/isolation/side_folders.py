@@ -42,8 +42,8 @@ def overlapping(directory: Path, exempt: Container[bytes], owner: Owner) -> Path
 
 def at_work_within(directory: Path, exempt: Container[bytes], owner: Owner) -> list[Path]:
     with as_user.of(owner):
-        annexed = list(_annexed_within(directory, exempt))
-    return [each for each in annexed if _is_at_work(each, owner)]
+        locked = list(_locked_within(directory, exempt))
+    return [each for each in locked if _is_at_work(each, owner)]
 
 
 def is_side_folder(name: bytes) -> bool:
@@ -62,7 +62,7 @@ def _share_a_mount(one: Path, other: Path) -> bool:
     return False
 
 
-def _annexed_within(directory: Path, exempt: Container[bytes]) -> Iterator[Path]:
+def _locked_within(directory: Path, exempt: Container[bytes]) -> Iterator[Path]:
     unseen = [b""]
     while unseen:
         folder = directory / os.fsdecode(prefix := unseen.pop())

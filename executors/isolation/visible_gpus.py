@@ -1,6 +1,6 @@
-"""Which of the node's cards a job can see.
+"""Which of the node's GPUs a job can see.
 
-A moved process keeps its environment, so the environment cannot name cards. The job can open only
+A moved process keeps its environment, so the environment cannot name GPUs. The job can open only
 its own cards' devices instead, and CUDA and NVML then number those from 0, on every node.
 """
 
@@ -16,12 +16,12 @@ from decamp.executors.protocol.failures import Failed
 from decamp.executors.state.member_dir import NodeConfig
 
 _MARKER = sandbox.HOME / "own-gpus-only"
-"""It exists only in the mount namespace of a shim that has hidden the other cards."""
+"""It exists only in the mount namespace of a shim that has hidden the other GPUs."""
 _MS_NODEV, _MS_REMOUNT = 0x4, 0x20
 
 
 def restrict(command: Prepare, node_config: NodeConfig) -> None:
-    """Hide the other cards from a job that starts anew. A CRIU image's manifest decides for it."""
+    """Hide the other GPUs from a job that starts anew. A CRIU image's manifest decides for it."""
     if (command.image and command.image.method == "criu") or not node_config.sandboxed:
         return
     if (
@@ -33,12 +33,12 @@ def restrict(command: Prepare, node_config: NodeConfig) -> None:
 
 
 def is_restricted(command: Prepare, node_config: NodeConfig) -> bool:
-    """Whether the run that this order began sees only its own cards."""
+    """Whether the run that this order began sees only its own GPUs."""
     return node_config.sandboxed and _MARKER.exists()
 
 
 def variables(command: Prepare, node_config: NodeConfig) -> dict[str, str]:
-    """What tells a job its cards. Programs such as vLLM accept only integers."""
+    """What tells a job its GPUs. Programs such as vLLM accept only integers."""
     if is_restricted(command, node_config):
         return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(command.gpus))))}
     if node_config.sandboxed or not command.gpus or _may_use_mps(command.spec):
@@ -59,7 +59,7 @@ def hide_others(gpus: Sequence[str], host: Host) -> None:
 
 
 def other_devices(gpus: Sequence[str], host: Host) -> list[Path]:
-    """A job without cards gets none of the driver's devices, and so can never come to hold one."""
+    """A job without GPUs gets none of the driver's devices, and so can never come to hold one."""
     if not gpus:
         return nvidia.devices()
     own = {f"nvidia{gpu.minor}" for gpu in host.gpus if gpu.uuid in gpus}
@@ -68,7 +68,7 @@ def other_devices(gpus: Sequence[str], host: Host) -> list[Path]:
 
 
 def hide_from_self(devices: Sequence[Path]) -> None:
-    """Give the calling process, which is about to exec, the job's view of the cards."""
+    """Give the calling process, which is about to exec, the job's view of the GPUs."""
     if devices:
         init.call("unshare", init.CLONE_NEWNS)
         sandbox.mount(None, Path("/"), None, init.MS_REC | init.MS_SLAVE)
@@ -83,6 +83,6 @@ def _bar(devices: Iterable[Path]) -> None:
 
 
 def _may_use_mps(spec: JobSpec) -> bool:
-    """A client of MPS finds its server's cards under the server's numbers, so it needs UUIDs."""
+    """A client of MPS finds its server's GPUs under the server's numbers, so it needs UUIDs."""
     pipes = Path(spec.env.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
     return bool(spec.gpus) and os.path.lexists(pipes / "control")

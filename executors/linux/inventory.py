@@ -121,7 +121,7 @@ def _complaint(status: int, said: str) -> str:
 
 
 def read_gpus() -> tuple[str | None, tuple[Gpu, ...]]:
-    """The driver's version and its cards, in its order."""
+    """The driver's version and its GPUs, in its order."""
     with _nvml():
         driver = _or_else(None, pynvml.nvmlSystemGetDriverVersion)
         return driver, tuple(_from_each_gpu(_describe))
@@ -138,7 +138,7 @@ def gpu_free() -> dict[str, int]:
 
 
 def gpu_bytes_by_pid() -> dict[int, int]:
-    """Each process's memory on all cards together, by the id that the driver knows it by."""
+    """Each process's memory on all GPUs together, by the id that the driver knows it by."""
     used: Counter[int] = Counter()
     with _nvml():
         for processes in _from_each_gpu(pynvml.nvmlDeviceGetComputeRunningProcesses):
@@ -148,7 +148,7 @@ def gpu_bytes_by_pid() -> dict[int, int]:
 
 
 def gpus_by_pid() -> dict[int, set[str]]:
-    """The UUIDs of the cards on which each process has a context."""
+    """The UUIDs of the GPUs on which each process has a context."""
 
     def users(handle: Any) -> tuple[str, Any]:
         return pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
@@ -162,7 +162,7 @@ def gpus_by_pid() -> dict[int, set[str]]:
 
 
 def mps_clients() -> set[int]:
-    """The processes that reach a card through the MPS server."""
+    """The processes that reach a GPU through the MPS server."""
     with _nvml():
         by_gpu = _from_each_gpu(pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
         return {process.pid for processes in by_gpu for process in processes}
@@ -185,7 +185,7 @@ def _describe(handle: Any) -> Gpu:
 def _nvml() -> Iterator[None]:
     """NVML for one question. Held open, it would keep the driver from being upgraded.
 
-    Where it cannot start, every call inside fails, which reads as a machine without cards.
+    Where it cannot start, every call inside fails, which reads as a machine without GPUs.
     """
     with contextlib.ExitStack() as stack:
         try:
@@ -197,7 +197,7 @@ def _nvml() -> Iterator[None]:
 
 
 def _from_each_gpu(read: Callable[[Any], T]) -> Iterator[T]:
-    """A card that has fallen off the bus is left out, and hides none of the others."""
+    """A GPU that has fallen off the bus is left out, and hides none of the others."""
     for index in range(_or_else(0, pynvml.nvmlDeviceGetCount)):
         try:
             yield read(pynvml.nvmlDeviceGetHandleByIndex(index))

@@ -30,7 +30,7 @@ class Process:
     @classmethod
     def parse(cls, stat: bytes) -> "Process":
         fields = stat.rpartition(b")")[2].split()
-        # A zombie's other threads may still run, and hold its memory, ports and cards.
+        # A zombie's other threads may still run, and hold its memory, ports and GPUs.
         dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
         forked = bool(int(fields[6]) & _FORKED)
         return cls(int(stat.partition(b" ")[0]), int(fields[1]), int(fields[19]), dead, forked)

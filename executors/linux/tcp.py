@@ -119,10 +119,10 @@ def read_receiving(sock: socket.socket, end: End) -> None:
 
 def could_connect(local: Address, peer: Address) -> bool:
     """Whether this node has that address, and no live connection just like it."""
-    with contextlib.suppress(OSError), socket.socket(family(local)) as trial:
-        trial.setsockopt(IPPROTO_TCP, _REPAIR, _ON)
-        trial.bind(local)
-        trial.connect(peer)
+    with contextlib.suppress(OSError), socket.socket(family(local)) as probe:
+        probe.setsockopt(IPPROTO_TCP, _REPAIR, _ON)
+        probe.bind(local)
+        probe.connect(peer)
         return peer[1] != 0
     return False
 

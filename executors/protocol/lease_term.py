@@ -40,7 +40,7 @@ class Term:
     def wants_engine(self, now: float) -> bool:
         return self._strict is not None or runs_low(self._seconds, self.ends - now)
 
-    def is_vouched_for(self, now: float) -> bool:
+    def engine_renewal_holds(self, now: float) -> bool:
         """Whether the engine's last renewal still counts."""
         return now < self._by_engine
 

@@ -3,7 +3,7 @@
 The job works in the directory itself, so that its owner sees the results there, and a lock keeps
 other members out. A restore treats its files as it does the job's others, if it knows who wrote
 what there. If not, it swaps the contents for the image's: it fetches only what differs, moves what
-is in the way to the directory's annex, and puts that back if the member is never activated.
+is in the way to the directory's side folder, and puts that back if the member is never activated.
 A note marks the directory for as long as it is half restored.
 """
 
@@ -105,7 +105,7 @@ class Directory:
         streams, owner = [each for each in tree.streams if each.path not in exempt], self._owner
         leaves = [each for each in streams if each.kind != "folder"]
         lacking = tree.lacking(owner, leaves, self.path, modes=False)
-        into.annexes[str(self.path)] = str(self.side_folder)
+        into.side_folder_of[str(self.path)] = str(self.side_folder)
         into.lacking.update(str(self._at(each.path)) for each in lacking)
         for each in streams:
             assert each.kind != "range"

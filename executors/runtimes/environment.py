@@ -105,7 +105,7 @@ class Environment:
                 Tree(store, manifest, _RUNTIME).download(self._job.folder.spool)
                 self.runtime.unpack(self._job.folder.spool)
                 self._job.folder.discard_spool()
-            elsewhere = self._elsewhere(declared.annexes)
+            elsewhere = self._elsewhere(declared.side_folder_of)
             for remark in self.files.restore(store, manifest, declared, elsewhere):
                 self.remark(remark)
         taken = {_RUNTIME, *job_files.STREAMS, *(each.tree for each in carried)}
@@ -169,7 +169,7 @@ class Environment:
         return main
 
     def remark(self, agent_fifo: str) -> None:
-        """Tell the job's owner, through its story, of something that is not as it was."""
+        """Tell the job's owner, through its history, of something that is not as it was."""
         watch = self._job.watch
         watch.remark = "; ".join(filter(None, (watch.remark, printable(agent_fifo))))
 
@@ -220,7 +220,7 @@ class Environment:
             )
 
     def _elsewhere(self, tracked: Collection[str]) -> list[Path | str]:
-        """The annexes, and the directories that are not tracked, each under both its names."""
+        """The side folders, and the directories that are not tracked, each under both its names."""
         paths: list[Path | str] = [each.side_folder for each in self._directories]
         for path, home in self._job.directories.items():
             paths += () if str(home) in tracked else (path, home)

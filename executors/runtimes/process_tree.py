@@ -50,7 +50,7 @@ class ProcessTree:
         """Where each of its directories lies on this node, by the path that it knows."""
         self.directory_locks: list[DirectoryLock] = []
         self._relocking = threading.Lock()
-        """Held while those change. It is not the gate, since a file server may hang."""
+        """Held while those change. It is not `lock`, since a file server may hang."""
         self._kept_frozen_by = ""
         self.cleanup = contextlib.ExitStack()
         """What is to be undone once its processes are gone."""
@@ -141,7 +141,7 @@ class ProcessTree:
                 processes.send([init], MAY_EXIT)
 
     def suspend_gpu(self, before_freezing: Callable[[], None] = lambda: None) -> list[int]:
-        """Return the CUDA processes, none of which is on its card any more.
+        """Return the CUDA processes, none of which is on its GPU any more.
 
         If there are any, the job is left frozen, since they must not run until they are resumed.
         """

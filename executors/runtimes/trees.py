@@ -21,7 +21,7 @@ def add(
     name: str, folder: Path, owner: Owner | None, skip: Container[bytes], upload: transfer.Upload
 ) -> None:
     """Upload a folder as `name`. With an owner, only what that user may read can be had."""
-    reader = tree.read_tree(folder, chunks.SIZE, skip, vouched=True)
+    reader = tree.read_tree(folder, chunks.SIZE, skip, as_owner=True)
 
     def entries() -> Iterator[tree.Entry]:
         yield Stream(name=name, kind="folder", mode=0o700), iter(())

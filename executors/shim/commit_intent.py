@@ -1,7 +1,7 @@
 """A final manifest, and the promise that goes with it: this run is over.
 
 Whoever finds such a manifest in the store may start the job elsewhere. So from before the first try
-to write it the job stays frozen, and a shim that inherits the pledge writes it too.
+to write it the job stays frozen, and a shim that inherits the commit intent writes it too.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def keep(job: ProcessTree) -> Image | None:
 
 
 def withdraw(job: ProcessTree) -> None:
-    """Before a released member goes on. Not even a power failure may bring the pledge back."""
+    """Remove it before a released member goes on, so that no power failure brings it back."""
     with contextlib.suppress(FileNotFoundError):
         job.folder.commit_intent.unlink()
         folder = os.open(job.folder.path, os.O_RDONLY)

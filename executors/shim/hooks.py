@@ -44,20 +44,20 @@ class Hooks:
         self._job = job
         self._prepare = command
         self._node_config = node_config
-        self._owed: Return | None = None
+        self._due: Return | None = None
 
     def pre_stop(self, *, final: bool) -> None:
-        """However it ends, a `post_ready` is owed for it."""
-        self._owed = "resume"
+        """However it ends, a `post_ready` is due for it."""
+        self._due = "resume"
         self._run("pre_stop", self._prepare.spec.pre_stop, "final" if final else "checkpoint")
 
     def post_ready(self, cause: Return | None = None) -> None:
-        """Run it for this cause, or if it is owed. A job without its lease must wait for it."""
-        self._owed = cause or self._owed
-        if self._owed and not self._job.lapsed and self._job.exit_code() is None:
-            owed, self._owed = self._owed, None
+        """Run it for this cause, or if it is due. A job without its lease must wait for it."""
+        self._due = cause or self._due
+        if self._due and not self._job.lapsed and self._job.exit_code() is None:
+            due, self._due = self._due, None
             try:
-                self._run("post_ready", self._prepare.spec.post_ready, owed)
+                self._run("post_ready", self._prepare.spec.post_ready, due)
             except Failed as error:
                 log.warning("%s", error)
                 self._job.watch.remark = str(error)

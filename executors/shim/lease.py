@@ -109,7 +109,7 @@ class LeaseKeeper:
             if renewed:
                 self._term.engine_renewed(renewed, now)
             holds = self._term.holds(now)
-            if not holds and self._term.is_vouched_for(now):
+            if not holds and self._term.engine_renewal_holds(now):
                 self._look_now.set()
             return holds
 
@@ -133,7 +133,7 @@ class LeaseKeeper:
         status = (leases.renew if term.shows_life(began) else leases.status)(store, lease)
         if status == "revoked" or term.is_abandoned(began, status):
             end(self._job, Phase.BROKEN, failure=REVOKED)
-        if status == "missing" and term.is_vouched_for(uptime()):
+        if status == "missing" and term.engine_renewal_holds(uptime()):
             leases.acquire(store, lease, ())  # A bucket's lifecycle rule may have deleted it.
         with self._lock:
             term.not_revoked(began, status)

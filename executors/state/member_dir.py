@@ -1,7 +1,7 @@
 """A member's folder, through which the agent and the shim talk.
 
 Either may be killed at any instant, so all that they say is a file, replaced whole. The agent
-writes orders and the shim writes the record. Two FIFOs carry no meaning but "look again".
+writes commands and the shim writes the record. Two FIFOs carry no meaning but "look again".
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class NodeConfig(Model):
     allocated: bool = False
     """An outside scheduler gave the node to its job, and keeps track of the job's processes."""
     drill: bool = False
-    """A restore here is a trial, which is never activated and touches no GPU or bridge."""
+    """A restore here is a drill, which is never activated and touches no GPU or bridge."""
 
 
 class FileUsage(Model):
@@ -65,7 +65,7 @@ class MemberFolder:
         self.spec = path / "spec.json"
         """Kept while the member lives, for an engine that has lost its records."""
         self.offline_save = path / "last-resort.json"
-        """A save on standing orders. It stands outside the engine's order of commands."""
+        """An offline save. It stands outside the engine's order of commands."""
         self.renewed = path / "renewed"
         """The uptime from which the engine's last renewal of the lease counts."""
         self.lease_ends = path / "lease-ends"
@@ -74,9 +74,9 @@ class MemberFolder:
         self.lock = path / "lock"
         self.log = path / "shim.log"
         self.shim_fifo = path / "bell"
-        """Rung for the shim after each order."""
+        """Wakes the shim after each command."""
         self.agent_fifo = path / "news"
-        """Rung for the agent after each record. A shim holds it open for as long as it lives."""
+        """Wakes the agent after each record. A shim holds it open for as long as it lives."""
         self.init = path / "init.stat"
         """A copy of /proc/PID/stat, made before the job can run."""
         self.data = path / "data"
@@ -138,7 +138,7 @@ class MemberFolder:
         return sorted(commands, key=lambda command: command.serial)
 
     def wants_final(self, save: Save) -> bool:
-        """A save is upgraded by replacing its order, or by a standing order."""
+        """A save is upgraded by replacing its command, or by an offline save."""
         return (
             save.final
             or self.offline_save.exists()
@@ -205,7 +205,7 @@ def discard(folder: Path) -> None:
 
 
 def notify(fifo: Path) -> None:
-    """A bell that nobody listens to, or that is already ringing, needs nothing more."""
+    """Wake the reader of a FIFO. If there is none, or it is already full, that is no error."""
     with contextlib.suppress(OSError):
         descriptor = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
         try:

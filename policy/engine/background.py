@@ -28,7 +28,7 @@ _ROWS_A_STEP = 32
 
 @dataclass(slots=True)
 class _Task:
-    walk: Scan[Any]
+    scan: Scan[Any]
     done: anyio.Event = field(default_factory=anyio.Event)
     result: Any = None
     error: Exception | None = None
@@ -44,18 +44,18 @@ def steps(rows: Iterable[T], size: int = _ROWS_A_STEP) -> Iterator[list[T]]:
 class Background:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._errands: deque[_Task] = deque()
+        self._tasks: deque[_Task] = deque()
         self._credit = _SAVED_UP
         self._reckoned = time.monotonic()
 
-    async def run(self, walk: Scan[T]) -> tuple[T, float]:
+    async def run(self, scan: Scan[T]) -> tuple[T, float]:
         """What the walk returns, and how many of the engine's seconds it took."""
-        self._errands.append(errand := _Task(walk))
+        self._tasks.append(task := _Task(scan))
         self._wake()
-        await errand.done.wait()
-        if errand.error:
-            raise errand.error
-        return errand.result, errand.seconds
+        await task.done.wait()
+        if task.error:
+            raise task.error
+        return task.result, task.seconds
 
     def advance(self, turn: float) -> float:
         """Go on for a moment, or for its share of a long `turn`. Returns how soon to call again."""
@@ -63,25 +63,25 @@ class Background:
         self._credit = min(self._credit + _SHARE * (now - self._reckoned), _SAVED_UP)
         self._reckoned = now
         allowed = max(_MOMENT, _SHARE_WHEN_BUSY * turn)
-        while self._errands and self._credit > 0 and allowed > 0:
-            spent = self._step(self._errands.popleft())
+        while self._tasks and self._credit > 0 and allowed > 0:
+            spent = self._step(self._tasks.popleft())
             self._credit -= spent
             allowed -= spent
-        if not self._errands:
+        if not self._tasks:
             return math.inf
         return 0.0 if self._credit > 0 else (_MOMENT - self._credit) / _SHARE
 
-    def _step(self, errand: _Task) -> float:
+    def _step(self, task: _Task) -> float:
         began = time.thread_time()
         try:
-            next(errand.walk)
-            self._errands.append(errand)
+            next(task.scan)
+            self._tasks.append(task)
         except StopIteration as end:
-            errand.result = end.value
-            errand.done.set()
+            task.result = end.value
+            task.done.set()
         except Exception as error:
-            errand.error = error
-            errand.done.set()
+            task.error = error
+            task.done.set()
         spent = time.thread_time() - began
-        errand.seconds += spent
+        task.seconds += spent
         return spent

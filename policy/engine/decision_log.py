@@ -19,7 +19,7 @@ from decamp.policy.engine.journal.codec import LogEntry
 
 _ID = Header.MSG_ID.value
 _AT_ONCE = 512
-_JUNK = ("malformed", "refused", "junk")
+_REJECTS = ("malformed", "refused", "junk")
 
 
 def lines(subjects: Subjects, out: Output) -> list[LogEntry]:
@@ -35,23 +35,23 @@ def one_by_one(out: Output) -> list[Output]:
     return singles + [Output(outcomes=[each]) for each in out.outcomes]
 
 
-async def publish(bus: Bus, story: Sequence[LogEntry]) -> None:
-    for start in range(0, len(story), _AT_ONCE):
-        await _publish(bus, story[start : start + _AT_ONCE])
+async def publish(bus: Bus, entries: Sequence[LogEntry]) -> None:
+    for start in range(0, len(entries), _AT_ONCE):
+        await _publish(bus, entries[start : start + _AT_ONCE])
 
 
-async def _publish(bus: Bus, story: Sequence[LogEntry]) -> None:
+async def _publish(bus: Bus, entries: Sequence[LogEntry]) -> None:
     """Counting the receipts costs a third of what the client's future for each would."""
     inbox, receipts, complete = bus.client.new_inbox(), [], anyio.Event()
 
     async def on_receipt(receipt: Msg) -> None:
         receipts.append(receipt.data)
-        if len(receipts) == len(story):
+        if len(receipts) == len(entries):
             complete.set()
 
     subscription = await bus.client.subscribe(inbox, cb=on_receipt)
     try:
-        for line in story:
+        for line in entries:
             await bus.client.publish(line.subject, line.body.encode(), inbox, {_ID: line.id})
         with anyio.fail_after(5):
             await complete.wait()
@@ -63,16 +63,16 @@ async def _publish(bus: Bus, story: Sequence[LogEntry]) -> None:
             raise Unanswered(receipt.decode(errors="replace") or "its stream does not answer")
 
 
-async def unpublished(bus: Bus, story: Sequence[LogEntry]) -> Sequence[LogEntry]:
+async def unpublished(bus: Bus, entries: Sequence[LogEntry]) -> Sequence[LogEntry]:
     """What a predecessor left of its last batch. The server forgets ids too soon to rely on."""
     stream = bus.subjects.stream("story")
     try:
         last = await hedged(lambda: bus.jetstream.get_last_msg(stream, ">"))
     except nats.js.errors.NotFoundError:
-        return story
-    ids = [line.id for line in story]
+        return entries
+    ids = [line.id for line in entries]
     newest = (last.headers or {}).get(_ID)
-    return story[ids.index(newest) + 1 :] if newest in ids else story
+    return entries[ids.index(newest) + 1 :] if newest in ids else entries
 
 
 def _subject(subjects: Subjects, decision: Decision) -> str:
@@ -81,7 +81,7 @@ def _subject(subjects: Subjects, decision: Decision) -> str:
     if decision.node is not None:
         return subjects.of("decision", "node", decision.node)
     # Each subject keeps only its latest lines, so junk has one of its own.
-    return subjects.of("decision", "junk" if decision.event in _JUNK else "fleet")
+    return subjects.of("decision", "junk" if decision.event in _REJECTS else "fleet")
 
 
 def _fitted(outcome: Outcome) -> str:

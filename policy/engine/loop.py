@@ -149,10 +149,10 @@ class _Engine:
             await inbox.rewind()
             last_turn = last_confirmed = time.monotonic()
             while True:
-                deaf = await self._stay_connected(journal, inbox)
+                was_away = await self._stay_connected(journal, inbox)
                 began = time.monotonic()
                 out = await self._turn(
-                    core, journal, inbox, deaf or began - last_turn > _STALLED_AFTER
+                    core, journal, inbox, was_away or began - last_turn > _STALLED_AFTER
                 )
                 last_turn, took = began, time.monotonic() - began
                 self.health.last_turn = time.time()
@@ -191,7 +191,7 @@ class _Engine:
             return False
         return True
 
-    async def _turn(self, core: Core, journal: Journal, inbox: Inbox, deaf: bool) -> Output:
+    async def _turn(self, core: Core, journal: Journal, inbox: Inbox, was_away: bool) -> Output:
         began = time.monotonic()
         stored, heartbeats = self.quarantine.take(inbox, _BATCH)
         news, self.reloader.news = self.reloader.news, []
@@ -200,7 +200,7 @@ class _Engine:
             self.quarantine.forgive()
             if ahead:
                 raise CoreCrashed("the state has changes that were withheld from the journal")
-        inputs: list[Input] = [*news, *([Listening()] if deaf else ())]
+        inputs: list[Input] = [*news, *([Listening()] if was_away else ())]
         try:
             read = [self._read(inbox, message) for message in stored]
         except Exception as error:

@@ -32,7 +32,7 @@ class Metrics:
             "decamp_notices", "Notices taken, copies included.", ["kind"], registry=registry
         )
         self._decisions = Counter(
-            "decamp_decisions", "Lines added to the story.", ["event"], registry=registry
+            "decamp_decisions", "Lines added to the history.", ["event"], registry=registry
         )
         self._rule_errors = Counter(
             "decamp_rule_errors", "Rules' conditions that failed at run time.", registry=registry

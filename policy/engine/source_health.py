@@ -58,7 +58,7 @@ class Sources:
     def status(self, core: Core, now: Instant) -> tuple[SourceStatus, ...]:
         return tuple(filter(None, (self._judge(core, now, key) for key in sorted(self._heard))))
 
-    def walk(self, core: Core, now: Instant) -> Scan[list[SourceStatus]]:
+    def scan(self, core: Core, now: Instant) -> Scan[list[SourceStatus]]:
         found: list[SourceStatus] = []
         for keys in steps(self._heard):
             found += filter(None, (self._judge(core, now, key) for key in keys))

@@ -12,9 +12,9 @@ from decamp.events.retry import hedged
 log = logging.getLogger(__name__)
 
 BACKLOG_PER_SENDER = 10_000
-STORY_PER_SUBJECT = 2_000
-STORY_AGE = 30 * 86400.0
-STORY_BYTES = 4 * 2**30
+ENTRIES_PER_SUBJECT = 2_000
+LOG_AGE = 30 * 86400.0
+LOG_BYTES = 4 * 2**30
 REPLICAS = 3
 _NO_ROOM = 10047
 _NOT_ENABLED = (10039, 10076)
@@ -40,9 +40,9 @@ async def create(bus: Bus) -> None:
         StreamConfig(
             name=subjects.stream("story"),
             subjects=[subjects.under("decision"), subjects.under("outcome")],
-            max_msgs_per_subject=STORY_PER_SUBJECT,
-            max_age=STORY_AGE,
-            max_bytes=STORY_BYTES,
+            max_msgs_per_subject=ENTRIES_PER_SUBJECT,
+            max_age=LOG_AGE,
+            max_bytes=LOG_BYTES,
             duplicate_window=600,
             allow_direct=True,  # So that a sender of notices can be let read outcomes alone.
         ),

@@ -41,7 +41,7 @@ rules:
     before: 30m
     do: migrate
 
-  # The Xid is harmless, the echo of another, or a bug in one process. The card is sound.
+  # The Xid is harmless, the echo of another, or a bug in one process. The GPU is sound.
   - name: default-gpu-noise
     on: gpu.fault
     when: event.xid_action == 'ignore'
@@ -62,7 +62,7 @@ rules:
     do: ignore
 
   # After any other fault the job's GPU memory cannot be trusted, so no new checkpoint is taken.
-  # If NVIDIA only asks for the application to be restarted, the job may return to that card.
+  # If NVIDIA only asks for the application to be restarted, the job may return to that GPU.
   - name: default-gpu-fault
     on: gpu.fault
     do: recover

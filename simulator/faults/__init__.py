@@ -1,5 +1,5 @@
 """The fault simulation: from a seed, a fleet in which everything goes wrong, and then heals."""
 
-from decamp.simulator.faults.runner import Trial, run_seed
+from decamp.simulator.faults.runner import SeedResult, run_seed
 
-__all__ = ["Trial", "run_seed"]
+__all__ = ["SeedResult", "run_seed"]

@@ -13,22 +13,22 @@ _COMMAND = "python -m decamp.simulator.faults"
 @click.command()
 @click.option("--seeds", type=click.IntRange(1), default=100, help="How many to try.")
 @click.option("--first", type=click.IntRange(0), default=0, help="The seed to begin with.")
-@click.option("--verbose", is_flag=True, help="Tell each seed's story, with every message.")
-@click.option("--keep-going", is_flag=True, help="Name every seed that fails, without its story.")
+@click.option("--verbose", is_flag=True, help="Tell each seed's history, with every message.")
+@click.option("--keep-going", is_flag=True, help="Name every seed that fails, without its history.")
 def main(seeds: int, first: int, verbose: bool, keep_going: bool) -> None:
     """Check decamp's promises in random fleets under random faults."""
     tally: Counter[str] = Counter()
     exemptions: Counter[Exemption] = Counter()
     failed = 0
     for seed in range(first, first + seeds):
-        trial = run_seed(seed, verbose=verbose)
-        tally += trial.tally
-        exemptions += trial.exemptions
-        if verbose or (trial.broken and not keep_going):
-            click.echo("\n".join(trial.story))
-        if trial.broken:
+        result = run_seed(seed, verbose=verbose)
+        tally += result.tally
+        exemptions += result.exemptions
+        if verbose or (result.broken and not keep_going):
+            click.echo("\n".join(result.history))
+        if result.broken:
             failed += 1
-            click.echo(f"seed {seed} failed: {trial.broken}")
+            click.echo(f"seed {seed} failed: {result.broken}")
             if not keep_going:
                 click.echo(f"To replay it: {_COMMAND} --first {seed} --seeds 1 --verbose")
                 raise SystemExit(1)

@@ -16,7 +16,7 @@ class DurabilityChecker:
     def __init__(self, world: World, data_loss: DataLoss) -> None:
         self.numbers: dict[str, int] = {}
         self.ages: dict[tuple[str, int], tuple[int, float]] = {}
-        """Each image's epoch and time. Numbers do not order them: a standing order's is early."""
+        """Each image's epoch and time. Numbers do not order them: an offline save's is early."""
         self._world, self._data_loss = world, data_loss
 
     def age(self, uid: str, number: int) -> tuple[int, float]:

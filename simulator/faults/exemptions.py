@@ -9,7 +9,7 @@ class Exemption(StrEnum):
     LOST_RECORDS = "a job's checkpoints and stops went unchecked, since its records were lost"
     STALE_PRUNE = "a checkpoint was deleted on an order that the journal had lost"
     LEFT_IN_STORE = "an image that nobody awaited stayed in the store"
-    SHARED_GPU = "a card was used by a copy that had been given up, and by another job"
+    SHARED_GPU = "a GPU was used by a copy that had been given up, and by another job"
     UNKNOWN_COPY = "a job's only copy was left alone, since the journal and its executor were lost"
     UNKNOWN_SHUTDOWN = "an exit with 0 was a success, since no notice of the shutdown stood"
     GANG_AHEAD = "a gang that could start waited behind another"

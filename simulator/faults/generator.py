@@ -11,7 +11,7 @@ DRIVERS = ("580.95", "580.95", "580.95", "570.86", "590.44")
 class Generator:
     def __init__(self, rng: Rng) -> None:
         self.watching = rng.choice((0, 0.8, 1))
-        """The share of nodes that hold standing orders."""
+        """The share of nodes that hold offline saves."""
         self._rng = rng
         self._gpus, self._driver = rng.choice((1, 1, 2, 4)), rng.choice(DRIVERS)
         self._bandwidth = rng.choice((None, None, 6e8))

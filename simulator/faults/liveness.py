@@ -120,7 +120,7 @@ def _starts(job: Job, plan: StartPlan) -> Sequence[Checkpoint | None]:
 def _could_take(
     world: World, machine: Machine, job: Job, plan: StartPlan, image: Image | None
 ) -> bool:
-    """By the cards that are truly free, and erring towards no."""
+    """By the GPUs that are truly free, and erring towards no."""
     fleet, info = world.core.fleet, machine.info
     node, policy = fleet.nodes.get(info.name), placement.restore_policy(fleet, plan.intent)
     if node is None or node.conditions or node.cordoned or node.lost_at is not None:

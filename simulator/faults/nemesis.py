@@ -52,7 +52,7 @@ class Nemesis:
     ) -> None:
         self.tickets: dict[str, str] = {}
         """Every notice and request that was sent, in words."""
-        self.orders: Counter[str] = Counter()
+        self.requests: Counter[str] = Counter()
         """How many verbs each job's name was given."""
         self._world, self._engine, self._network = world, engine, network
         self._rng, self._log, self._safety = rng, log, safety
@@ -123,7 +123,7 @@ class Nemesis:
         for job in fleet.jobs.values():
             if job.discovered and fleet.now > job.since + _SEARCH and job.uid not in self._handled:
                 self._handled.add(job.uid)
-                self.orders[job.name] += 1
+                self.requests[job.name] += 1
                 self._request(JobRequest, verb="resume", job=job.uid)
         for machine in self._world.displaced:  # Its jobs run on, and will never have an executor.
             info, node = machine.info, fleet.nodes.get(machine.info.name)
@@ -154,13 +154,13 @@ class Nemesis:
         self._sent(uid, "request", f"run {name} with {spec.members} x {spec.gpus} GPUs")
 
     def _replicate(self) -> None:
-        donor = self._rng.choice(list(self._world.context.accounts.values()))
-        self._request(Pin, job=donor.spec.name)
+        source = self._rng.choice(list(self._world.context.accounts.values()))
+        self._request(Pin, job=source.spec.name)
         self._jobs.append(name := f"j{len(self._jobs)}")
-        spec = donor.spec.model_copy(update={"name": name})
-        uid = self._world.submit(spec, donor.workload, warm_from=donor.spec.name)
-        self._sent(uid, "request", f"run {name}, warm from {donor.spec.name}")
-        self._later(1, lambda: self._request(Pin, job=donor.spec.name, pinned=False))
+        spec = source.spec.model_copy(update={"name": name})
+        uid = self._world.submit(spec, source.workload, warm_from=source.spec.name)
+        self._sent(uid, "request", f"run {name}, warm from {source.spec.name}")
+        self._later(1, lambda: self._request(Pin, job=source.spec.name, pinned=False))
 
     def _notify(self) -> None:
         rng = self._rng
@@ -216,7 +216,7 @@ class Nemesis:
         rng, name = self._rng, self._job()
         verb = verb or rng.choice(_JOB_VERBS)
         to = self._node() if verb in ("move", "resume") and rng.happens(0.3) else None
-        self.orders[name] += 1
+        self.requests[name] += 1
         if (cold := rng.happens(0.2)) and verb == "resume":
             self._safety.worst.resume_cold(name)
         self._request(JobRequest, verb=verb, job=name, to=to, cold=cold)

@@ -91,9 +91,9 @@ def _describe(message: Command | Input) -> str:
             state = f"{message.phase} after #{message.answered}{failure}"
             return f"from {message.node}: {message.member} is {state}"
         case StoreReport():
-            return f"from {message.node}: errand #{message.serial} of {message.job} is over"
+            return f"from {message.node}: store task #{message.serial} of {message.job} is over"
         case MemberDetails():
             return f"from {message.node}: claim of {message.member}, {message.phase}"
         case Register():
-            return f"from {message.node}: Hello as {message.info.incarnation}"
+            return f"from {message.node}: registers as {message.info.incarnation}"
     return f"{kind} {getattr(message, 'ticket', None) or getattr(message, 'node', '')}"

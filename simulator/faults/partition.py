@@ -1,4 +1,4 @@
-"""A partition that cuts off many nodes at once, and the brake that must then hold."""
+"""A partition that cuts off many nodes at once, and the guard that must then hold."""
 
 from decamp.policy.core import Output
 from decamp.policy.core.state.fleet import Fleet
@@ -21,12 +21,12 @@ class Partition:
                 self._last_heard[name] = pulse.heard
         self._together = set(self._last_heard)
         self._expired: set[tuple[str | None, str | None]] = set()
-        """By job and node. The brake need not hold a job whose lease has run out."""
+        """By job and node. The guard need not hold a job whose lease has run out."""
 
     def check_turn(self, output: Output) -> None:
         fleet, now = self._world.core.fleet, self._world.clock.now
         if fleet.listening_since != self._listening_since:
-            self._together.clear()  # An engine that was deaf cannot tell when a silence began.
+            self._together.clear()  # An engine that was away cannot tell when a silence began.
         # A node that is back still counts for a heartbeat: the others may be just behind it.
         self._together = {
             name

@@ -34,7 +34,7 @@ _BUDGETS = (
 )
 _RETENTION = ("{}", "{keep_last: 1}", "{keep_last: 2, max_age: 2m}")
 _BOOKS = 256
-"""Parsing a file takes as long as much of a trial, so seeds share this many."""
+"""Parsing a file takes as long as much of a seed, so seeds share this many."""
 
 
 def draw(rng: Rng) -> tuple[str, RuleSet]:

@@ -24,10 +24,10 @@ _LOOK_EVERY = 7.0
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class SeedResult:
     broken: str | None
     """The promise that was not kept."""
-    story: list[str]
+    history: list[str]
     tally: Counter[str]
     """How often each kind of fault and event came about."""
     exemptions: Counter[Exemption]
@@ -36,8 +36,8 @@ class Trial:
 
 def run_seed(
     seed: int, *, verbose: bool = False, watch: Callable[[World, Output], None] | None = None
-) -> Trial:
-    """The same seed tells the same story, on the same version of decamp."""
+) -> SeedResult:
+    """The same seed tells the same history, on the same version of decamp."""
     run = _Run(seed, verbose)
     if watch:
         run.world.watchers.append(partial(watch, run.world))
@@ -47,10 +47,12 @@ def run_seed(
         run.settle()
     except (Broken, Livelock) as error:
         broken = str(error)
-    except Exception as error:  # A crash needs its seed and its story as much as any other failure.
+    except (
+        Exception
+    ) as error:  # A crash needs its seed and its history as much as any other failure.
         broken = f"{type(error).__name__}: {error}"
         run.log.write("exception", traceback.format_exc())
-    return Trial(broken, run.log.lines, run.log.tally, run.exemptions.count())
+    return SeedResult(broken, run.log.lines, run.log.tally, run.exemptions.count())
 
 
 class _Run:
@@ -87,7 +89,7 @@ class _Run:
                 self.exemptions.grant(*each)
         if difference := next(self._engine.unjournalled(), None):
             raise Broken(difference)
-        twice = self._safety.obeyed - self._nemesis.orders
+        twice = self._safety.obeyed - self._nemesis.requests
         if twice and not self._safety.data_loss.rolled_back:
             raise Broken(f"a request about {min(twice)} was obeyed twice")
 

@@ -46,14 +46,14 @@ class SafetyChecker:
         """Given up by a rule on silence, or on someone's word. They may yet be running."""
         self._condemned: set[MemberId] = set()
         self._lost_a_node: set[MemberId] = set()
-        """The members of runs whose story says so."""
+        """The members of runs whose history says so."""
         self._may_start_cold: set[str] = set()
         self._has_run: set[str] = set()
         self._saved_by: dict[tuple[str, int], set[MemberId]] = {}
         self._newest_good: dict[str, int] = {}
         self._last_restored: dict[str, int] = {}
         self._unordered: set[tuple[str, int]] = set()
-        """Images that were written on a standing order alone."""
+        """Images that were written offline alone."""
         self._found: set[str] = set()
         """By a rescan, and not yet adopted."""
         self._failed_drills: set[tuple[str, str]] = set()
@@ -204,9 +204,9 @@ class SafetyChecker:
                 self._sent_to[member] = command.node
             case Save(member=member):
                 self._saved_by.setdefault((member.job, command.serial), set()).add(member)
-            case OfflineSaves(saves=orders):
-                for order in orders:
-                    self._saved_by[order.member.job, order.checkpoint] = {order.member}
+            case OfflineSaves(saves=saves):
+                for save in saves:
+                    self._saved_by[save.member.job, save.checkpoint] = {save.member}
             case Stop(member=member) if member not in self._written_off | self._condemned:
                 for copy in self._world.copies(member.job):
                     if copy.id == member and _begun(copy) and not self._cannot_go_on(copy):
@@ -223,9 +223,9 @@ class SafetyChecker:
             job = self._world.core.fleet.jobs[uid]
             intent = job.run and job.run.intent
             if intent and intent.leaves and intent.cause == "node.drain" and not intent.deadline:
-                for seat in job.reservation:
-                    if (uid, seat.node) in self._failed_drills:
-                        yield f"{job.name} leaves for {seat.node}, where its drill has just failed"
+                for target in job.reservation:
+                    if (uid, target.node) in self._failed_drills:
+                        yield f"{job.name} goes to {target.node}, where its drill has just failed"
             self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
 
     def _cannot_go_on(self, copy: Copy) -> bool:

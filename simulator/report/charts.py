@@ -76,7 +76,7 @@ def spread(comparison: Comparison) -> Markup:
 
 
 def intervals(comparison: Comparison) -> Markup:
-    """Goodput by fixed interval, beside the level that the rules on trial reach."""
+    """Goodput by fixed interval, beside the level that the rules under test reach."""
     points, first, height = sorted(comparison.intervals.items()), comparison.contenders[0], 200
     values = [first.goodput, *comparison.intervals.values()]
     margin = max((max(values) - min(values)) * 0.15, 0.002)
@@ -120,7 +120,7 @@ def timeline(run: Tally, until: float) -> Markup:
         for bar in rows[job]:
             if bar.start < until:
                 right = x(min(bar.end, until))
-                marks.append(_box(x(bar.start), right, y, pitch - 4, bar.doing, _story(job, bar)))
+                marks.append(_box(x(bar.start), right, y, pitch - 4, bar.doing, _history(job, bar)))
     return _figure("What each job did over time", len(rows) * pitch + _AXIS, marks)
 
 
@@ -130,7 +130,7 @@ def _dwarfing(comparison: Comparison) -> Contender | None:
     return worst if worst.model and worst.hours_lost() > 2.5 * rest[-1].hours_lost() else None
 
 
-def _story(job: str, bar: Bar) -> str:
+def _history(job: str, bar: Bar) -> str:
     where = f" on {bar.node}" if bar.node else ""
     length, start = format_duration(bar.end - bar.start), format_duration(bar.start)
     return f"{job}{where}: {length} {bar.doing}, from {start}"

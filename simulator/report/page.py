@@ -79,7 +79,7 @@ def _sections(comparison: Comparison) -> Iterator[Markup]:
         )
         yield _section("Spread over seeds", about, charts.spread(comparison))
     if comparison.intervals:
-        about = "The goodput of each fixed interval that was tried, heeding no notice."
+        about = "The goodput of each fixed interval that was tried, ignoring notices."
         yield _section("Would a fixed interval do?", about, charts.intervals(comparison))
     yield _timelines(comparison)
     if models := [each for each in comparison.contenders if each.model]:

@@ -84,15 +84,15 @@ def loss_table(comparison: Comparison, *, in_money: bool = False) -> Table:
 
 
 def findings(comparison: Comparison) -> list[str]:
-    """How the rules on trial did against their rivals, and what triage was worth."""
+    """How the rules under test did against the others, and what triage was worth."""
     first, *others = comparison.contenders
     hindsight = [each for each in others if each.interval][:1]
     found = [
-        f"With {first.name}, {_gain(first, rival)} with {rival.label}."
-        for rival in [each for each in others if not each.model] + hindsight
+        f"With {first.name}, {_gain(first, other)} with {other.label}."
+        for other in [each for each in others if not each.model] + hindsight
     ]
-    if (rival := comparison.without_triage) and rival.goodputs != first.goodputs:
-        found.append(f"With deadline triage, {_gain(first, rival)} in arrival order.")
+    if (other := comparison.without_triage) and other.goodputs != first.goodputs:
+        found.append(f"With deadline triage, {_gain(first, other)} in arrival order.")
     return found
 
 

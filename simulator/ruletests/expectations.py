@@ -23,14 +23,14 @@ def unmet(expect: Expect, world: World, told: Sequence[Decision]) -> Iterator[tu
         yield (), f"{lead}, the engine does not know of {name}"
         return
     if expect.job:
-        story = [each for each in told if each.uid == answer.jobs[0].uid]
+        history = [each for each in told if each.uid == answer.jobs[0].uid]
     else:
-        story = [each for each in told if each.node == name and not each.job]
+        history = [each for each in told if each.node == name and not each.job]
     for key in expect.claims:
         if key == "says":
-            difference = _says(expect.says or "", story)
+            difference = _says(expect.says or "", history)
         elif expect.job:
-            difference = _of_job(key, expect, world, answer.jobs[0], story)
+            difference = _of_job(key, expect, world, answer.jobs[0], history)
         else:
             state, why = status.node_state(world.core.fleet, world.core.fleet.nodes[str(name)])
             difference = _state(expect, state, why)
@@ -39,7 +39,7 @@ def unmet(expect: Expect, world: World, told: Sequence[Decision]) -> Iterator[tu
 
 
 def _of_job(
-    key: str, expect: Expect, world: World, job: JobStatus, story: list[Decision]
+    key: str, expect: Expect, world: World, job: JobStatus, history: list[Decision]
 ) -> _Difference:
     account, kept = world.accounts()[job.uid], world.core.fleet.jobs[job.uid].good_checkpoints
     match key:
@@ -52,14 +52,14 @@ def _of_job(
             where = f"on {', '.join(job.nodes)}" if job.nodes else f"{job.state}, on no node"
             return f"to be on {', '.join(expect.nodes or ()) or 'no node'}", f"it is {where}"
         case "rule":
-            return _rule(expect.rule or "", story)
+            return _rule(expect.rule or "", history)
         case "method" if not kept or kept[0].method != expect.method:
             found = f"that was by {kept[0].method}" if kept else "it has no checkpoint"
             return f"to have last been saved by {expect.method}", found
         case "checkpoints":
             return _within(expect.checkpoints, len(kept), "checkpoint")
         case "saves":
-            return _within(expect.saves, sum(each.event == "saved" for each in story), "save")
+            return _within(expect.saves, sum(each.event == "saved" for each in history), "save")
         case "cold_starts":
             return _within(expect.cold_starts, account.cold_starts, "cold start")
         case "lost":
@@ -73,11 +73,11 @@ def _state(expect: Expect, state: str, why: str) -> _Difference:
     return f"to be {expect.state}", f"it is {state}" + (f": {why}" if why else "")
 
 
-def _rule(name: str, story: list[Decision]) -> _Difference:
+def _rule(name: str, history: list[Decision]) -> _Difference:
     """The rule for its latest notice will do, and so will that of its latest periodic save."""
     latest = {
         each.cause == "periodic": each
-        for each in story
+        for each in history
         if each.event == ("save" if each.cause == "periodic" else "ruled")
     }
     if any(each.rule == name for each in latest.values()):
@@ -90,8 +90,8 @@ def _rule(name: str, story: list[Decision]) -> _Difference:
     return f"to follow rule {name}", found
 
 
-def _says(text: str, story: list[Decision]) -> _Difference:
-    for decision in story:
+def _says(text: str, history: list[Decision]) -> _Difference:
+    for decision in history:
         reasons = (f"{each.about}: {each.message} [{each.code}]" for each in decision.reasons)
         if any(text in line for line in (decision.message, *reasons)):
             return None

@@ -23,7 +23,7 @@ class Impossible(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class StoryLine:
+class HistoryLine:
     at: float
     """Seconds from the start."""
     event: str
@@ -38,7 +38,7 @@ class Result:
     name: str
     failures: list[Problem] = field(default_factory=list)
     """Of the first step that failed. Later ones would mostly fail for the same cause."""
-    story: list[StoryLine] = field(default_factory=list)
+    history: list[HistoryLine] = field(default_factory=list)
     """Up to that step, for the job that it is about."""
 
 
@@ -51,7 +51,7 @@ class Play:
         self._world.watchers.append(self._listen)
         self._world.context.injected = self._injected
         self._decisions: list[Decision] = []
-        self._story: list[StoryLine] = []
+        self._history: list[HistoryLine] = []
         self._commands: set[str] = set()
         self._uids: dict[str, str] = {}
         self._doomed: Counter[tuple[str, str]] = Counter()
@@ -76,7 +76,9 @@ class Play:
                 here = (*where, "steps", index, key)
                 result.failures = [document.problem((*here, *path), text) for path, text in faults]
                 job = getattr(action, "job", None)
-                result.story = [each for each in self._story if not job or each.job in (job, None)]
+                result.history = [
+                    each for each in self._history if not job or each.job in (job, None)
+                ]
                 break
         return result
 
@@ -84,7 +86,7 @@ class Play:
         world = self._world
         if isinstance(action, schema.Expect):
             return list(expectations.unmet(action, world, self._decisions))
-        self._story.append(StoryLine(world.elapsed, "step", f"{key}: {_words(action)}"))
+        self._history.append(HistoryLine(world.elapsed, "step", f"{key}: {_words(action)}"))
         match key, action:
             case _, schema.NoticeSpec():
                 world.notify(**dict(action))
@@ -174,14 +176,16 @@ class Play:
         self._decisions += output.decisions
         for each in output.decisions:
             if each.job:
-                self._story.append(StoryLine(at, each.event, each.message, each.job, each.reasons))
+                self._history.append(
+                    HistoryLine(at, each.event, each.message, each.job, each.reasons)
+                )
             elif each.event not in ("joined", "notice"):
-                self._story.append(
-                    StoryLine(at, each.event, f"{each.node or 'fleet'}: {each.message}")
+                self._history.append(
+                    HistoryLine(at, each.event, f"{each.node or 'fleet'}: {each.message}")
                 )
         for outcome in output.outcomes:
             if outcome.ticket in self._commands and not outcome.ok:
-                self._story.append(StoryLine(at, "refused", outcome.message))
+                self._history.append(HistoryLine(at, "refused", outcome.message))
 
 
 def _silenced_by(step: schema.Step) -> str | None:

@@ -44,7 +44,7 @@ class LeaseKeeper:
 
     def engine_renewed(self, since: Instant) -> None:
         self._term.engine_renewed(since, self._clock.now)
-        if self.lease and not self.holds and self._term.is_vouched_for(self._clock.now):
+        if self.lease and not self.holds and self._term.engine_renewal_holds(self._clock.now):
             self._renew_after(self.lease, 0.0)
         self._note_end()
 
@@ -73,7 +73,7 @@ class LeaseKeeper:
         if status == "revoked" or self._term.is_abandoned(now, status):
             self._revoked()
             return
-        if status == "missing" and self._term.is_vouched_for(now):
+        if status == "missing" and self._term.engine_renewal_holds(now):
             folder.acquire(lease, ())
         self._term.not_revoked(now, status)
         self._renew_after(lease, lease.interval)

@@ -87,7 +87,11 @@ class Copy:
         self._context, self._changed, self._local_time = context, changed, local_time
         self._account = context.accounts[who.job]
         self.keeper = LeaseKeeper(
-            context.clock, context.store, self._account.spec.lease, self._heed_lease, self._revoked
+            context.clock,
+            context.store,
+            self._account.spec.lease,
+            self._on_lease_change,
+            self._revoked,
         )
         self._began = self.since
         self._task: Timer | Transfer | None = None
@@ -208,7 +212,7 @@ class Copy:
             self.frozen = not self.keeper.holds
             self.pace()
 
-    def _heed_lease(self) -> None:
+    def _on_lease_change(self) -> None:
         if self.phase is Phase.PREPARED:
             self._next()
         elif self.phase is Phase.RUNNING and self.frozen == self.keeper.holds:
@@ -228,9 +232,9 @@ class Copy:
         if starts and not self.keeper.holds:
             return
         self._busy, self._began = True, self._context.clock.now
-        self._obey(command)
+        self._carry_out(command)
 
-    def _obey(self, command: MemberCommand) -> None:
+    def _carry_out(self, command: MemberCommand) -> None:
         if failure := member.refusal(self.status, command):
             self._answer(command, self.phase, failure=failure)
         elif isinstance(command, Prepare):

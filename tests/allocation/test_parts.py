@@ -29,7 +29,7 @@ CARDS = [Gpu(uuid=f"GPU-{name}", chip="H100", memory=1) for name in ("aa", "ab",
         ("NoDevFiles", None),
     ],
 )
-def test_only_cards_that_are_certainly_the_allocations_are_used(visible, expected):
+def test_only_gpus_that_are_certainly_the_allocations_are_used(visible, expected):
     assert allotted(visible, CARDS) == expected
 
 

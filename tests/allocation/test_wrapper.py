@@ -198,7 +198,7 @@ def test_a_job_that_exits_with_0_on_the_schedulers_sigterm_has_not_finished(term
     assert not list(terminal.folder.glob("store/allocations/*/finished-*"))
 
 
-def test_the_job_gets_the_allocations_cards_and_environment_and_no_store_does(terminal):
+def test_the_job_gets_the_allocations_gpus_and_environment_and_no_store_does(terminal):
     driver = FakeDriver(terminal.folder / "driver", cards=4)
     job = ("--", "sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $TOKEN" >/dev/stderr; exit 3')
     for visible, seen in [("3,1", f"{driver.cards[3]},{driver.cards[1]}"), ("MIG-7", "MIG-7")]:
@@ -209,7 +209,7 @@ def test_the_job_gets_the_allocations_cards_and_environment_and_no_store_does(te
     assert kept and not any(b"secret-" in each.read_bytes() for each in kept)
 
 
-def test_a_job_gets_integers_for_the_allocations_cards_and_a_mig_instance_stays_open(terminal):
+def test_a_job_gets_integers_for_the_allocations_gpus_and_a_mig_instance_stays_open(terminal):
     need_criu()
     driver = FakeDriver(terminal.folder / "driver", cards=4)
     script = "for each in /dev/nvidia?; do true 2>/dev/null <$each && printf ${each#*a}; done"
@@ -244,7 +244,7 @@ def test_with_an_engine_a_move_stops_it_and_an_outage_does_not_prevent_its_save(
 
         start(fleet, "job", *arguments, env=env)
         fleet.wait_for_job("job", state="running")
-        fleet.decamp("checkpoint", "job")  # By its end, the standing order has surely arrived.
+        fleet.decamp("checkpoint", "job")  # By its end, the offline save has surely arrived.
         (server,) = servers.processes
         server.send_signal(signal.SIGSTOP)
         assert fleet.kill("job", signal.SIGTERM) == 75

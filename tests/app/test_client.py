@@ -383,7 +383,7 @@ def test_completion_is_silent_where_no_fleet_answers(terminal):
         assert terminal.decamp(env=asked | {"_DECAMP_COMPLETE": "bash_complete"}).text == "\n"
 
 
-def test_an_export_made_while_the_engine_is_down_tells_the_same_story(site, admin, tmp_path):
+def test_an_export_made_while_the_engine_is_down_tells_the_same_history(site, admin, tmp_path):
     decisions = admin.watch("secretive")
     admin.run("secretive", "true", cwd=tmp_path, env={"API_KEY": "hunter2"})
     assert "ended" in (decision.event for decision in decisions)

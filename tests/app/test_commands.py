@@ -39,7 +39,7 @@ def test_a_job_goes_through_every_verb(shared):
         assert shared.job("verbs")["state"] == state
 
 
-def test_logs_follows_a_job_to_its_end_and_a_reused_name_tells_only_the_newest_story(shared):
+def test_logs_follows_a_job_to_its_end_and_a_reused_name_tells_only_the_newest_history(shared):
     name = "[red]a.b */é"
     for word in ("first", "second"):
         script = 'echo "$WORD in $PWD $DECAMP_NATS"; sleep 1; printf end'

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from decamp.cli import output, progress, status
-from decamp.cli.explain import story_lines
+from decamp.cli.explain import history_lines
 from decamp.cli.output import Toned
 from decamp.events.api import Answer, Decision, JobStatus, Need, Reason, RulesStatus
 
@@ -20,7 +20,7 @@ def job(**changes):
 
 
 def told(decisions, capsys, **how):
-    for line in story_lines(decisions, **how):
+    for line in history_lines(decisions, **how):
         output.say(*line)
     return capsys.readouterr().out.splitlines()
 

@@ -14,7 +14,7 @@ MIXED = ["H100", "H100", "A100", "A100"]
 
 
 def host(name, chips=("H100",) * 4, mig=False, **changes):
-    """Its cards are called `a0`, `a1` and so on, after its name."""
+    """Its GPUs are called `a0`, `a1` and so on, after its name."""
     gpus = [
         Gpu(uuid=f"{name}{index}", chip=chip, memory=80 * GIB, mig=mig)
         for index, chip in enumerate(chips)
@@ -83,22 +83,22 @@ def test_an_eight_gpu_node_refuses_a_four_gpu_image_and_says_both_numbers():
 
 
 @pytest.mark.parametrize("gpus", [[], ["b0"], ["b0", "b1", "b2"]])
-def test_a_member_comes_back_on_as_many_cards_as_it_held(gpus):
+def test_a_member_comes_back_on_as_many_gpus_as_it_held(gpus):
     assert code(refuse_restore(image(), host("b"), gpus)) == "gpu_count"
 
 
-def test_mixed_cards_must_be_in_the_same_order_on_the_host_and_in_the_job():
+def test_mixed_gpus_must_be_in_the_same_order_on_the_host_and_in_the_job():
     mixed = image(host("a", MIXED), ["a0", "a2"])
     assert refuse_restore(mixed, host("b", MIXED), ["b1", "b3"]) is None
     assert code(refuse_restore(mixed, host("b", MIXED), ["b3", "b1"])) == "gpu_order"
     assert code(refuse_restore(mixed, host("b", MIXED[::-1]), ["b2", "b0"])) == "gpu_order"
 
 
-def test_a_job_without_gpus_does_not_mind_cards_or_drivers():
+def test_a_job_without_gpus_does_not_mind_gpus_or_drivers():
     assert refuse_restore(image(gpus=[]), host("b", [], driver=None), []) is None
 
 
-def test_on_driver_580_other_cards_are_reached_by_a_map_of_every_uuid():
+def test_on_driver_580_other_gpus_are_reached_by_a_map_of_every_uuid():
     assert refuse_restore(image(), host("b"), ["b3", "b2"]) is None
     pairs = gpu_map(image().origin, host("b"), ["b3", "b2"])
     assert pairs == {"a0": "b3", "a1": "b2", "a2": "b0", "a3": "b1"}
@@ -110,7 +110,7 @@ def isolating(name, chips):
     return plain.model_copy(update={"gpus": tuple(gpus)})
 
 
-def test_only_its_own_cards_matter_to_a_job_that_saw_no_others():
+def test_only_its_own_gpus_matter_to_a_job_that_saw_no_others():
     saved = image(isolating("a", MIXED[:3]), ["a2", "a0"])
     origin = saved.origin.model_copy(update={"own_gpus_only": True})
     saved, larger = saved.model_copy(update={"origin": origin}), isolating("b", MIXED * 2)
@@ -123,7 +123,7 @@ def test_only_its_own_cards_matter_to_a_job_that_saw_no_others():
     assert code(refuse_restore(saved, host("b", MIXED), ["b0", "b2"])) == "gpu_isolation"
 
 
-def test_on_driver_570_only_the_very_same_cards_will_do():
+def test_on_driver_570_only_the_very_same_gpus_will_do():
     here, there = host("a", driver="570.86.15"), host("b", driver="570.86.15")
     assert refuse_restore(image(here), here, ["a0", "a1"]) is None
     assert gpu_map(image(here).origin, here, ["a0", "a1"]) == {}
@@ -132,7 +132,7 @@ def test_on_driver_570_only_the_very_same_cards_will_do():
 
 
 @given(st.permutations(range(4)), st.permutations(range(4)), st.integers(1, 4), st.booleans())
-def test_a_map_pairs_every_card_with_one_of_its_own_type(old, new, count, moves):
+def test_a_map_pairs_every_gpu_with_one_of_its_own_type(old, new, count, moves):
     source, target = host("a", MIXED), host("b" if moves else "a", MIXED)
     held = [source.gpus[index].uuid for index in old[:count]]
     given = [target.gpus[index].uuid for index in new[:count]]
@@ -155,7 +155,7 @@ def test_changed_files_or_versions_make_the_checkpoint_invalid():
     assert versions.message == "it declares engine 1.0; the image ran with 0.9"
 
 
-def test_a_restore_needs_free_memory_on_the_cards_that_it_is_given():
+def test_a_restore_needs_free_memory_on_the_gpus_that_it_is_given():
     free = {"b0": 20 * GIB, "b1": 20 * GIB, "b2": 19 * GIB, "b3": 80 * GIB}
     assert refuse_restore(image(), host("b"), ["b0", "b1"], gpu_free=free) is None
     refusal = refuse_restore(image(), host("b"), ["b1", "b2"], gpu_free=free)
@@ -177,7 +177,7 @@ def test_a_dump_needs_host_memory_for_all_the_gpu_memory_and_a_little_more():
         (host("a", criu=None), "no_criu", "no_criu"),
     ],
 )
-def test_a_dump_needs_criu_and_for_a_gpu_job_a_whole_card_on_driver_570(source, with_gpu, without):
+def test_a_dump_needs_criu_and_for_a_gpu_job_a_whole_gpu_on_driver_570(source, with_gpu, without):
     assert code(refuse_dump(source, ["a0"])) == with_gpu
     assert code(refuse_dump(source, [])) == without
 

@@ -40,7 +40,7 @@ def refusal_to_start(node):
     return node.output.read_text().splitlines()[-1]
 
 
-def test_an_executor_says_hello_before_it_beats_and_again_when_asked(bench, node, running):
+def test_an_executor_says_registration_before_it_beats_and_again_when_asked(bench, node, running):
     assert isinstance(bench.reports[0], Register)
     assert until(lambda: bench.heartbeats)[0].incarnation == node.info.incarnation
     since = len(bench.reports)
@@ -125,7 +125,7 @@ def test_a_stop_does_not_wait_for_a_save(bench, node):
     until(lambda: not any(map(processes.alive, pids)))
 
 
-def test_errands_are_run_and_answered(bench, node, running):
+def test_store_tasks_are_run_and_answered(bench, node, running):
     image = running.save("application").image
     node.send(Find, job="j1", serial=9, store=node.info.host.store, checkpoint=image.checkpoint)
     assert until(lambda: node.said(StoreReport))[0].found == (image,)

@@ -252,7 +252,7 @@ int main(void) {
     }
 }
 """
-# A /dev of the executor's own, with a card that has no driver. A barred one would give EPERM.
+# A /dev of the executor's own, with a GPU that has no driver. A barred one would give EPERM.
 _WITH_A_CARD = """
 mkdir -p "$0"; mount -t tmpfs dev "$0"; cp -ax /dev/. "$0"; mount --bind /dev/pts "$0/pts"
 rm -f "$0"/nvidia[0-9]*; mknod "$0/nvidia0" c 60 0

@@ -136,7 +136,7 @@ def test_a_node_makes_a_trial_move_when_its_driver_is_new_and_heeds_the_result(b
     driver.fail("Restore", OS_CALL_FAILED)
     node.restart()
     assert node.info.host.criu is None
-    assert "with driver 580.1.1, a trial move failed" in node.info.no_criu
+    assert "with driver 580.1.1, a test move failed" in node.info.no_criu
     assert "could not restore the GPU memory" in node.info.no_criu
 
     node.restart()

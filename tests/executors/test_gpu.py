@@ -1,4 +1,4 @@
-"""Real CRIU and a fake driver, for the failures that must not be provoked on a real card."""
+"""Real CRIU and a fake driver, for the failures that must not be provoked on a real GPU."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def start(bench, driver, node):
     return start
 
 
-def test_a_job_moves_to_another_card_and_is_suspended_before_it_is_killed(bench, driver, start):
+def test_a_job_moves_to_another_gpu_and_is_suspended_before_it_is_killed(bench, driver, start):
     member = start()
     member = member.move(member.node, gpus=driver.cards[1:])
     bench.assert_counted()
@@ -153,7 +153,7 @@ def test_when_one_process_fails_all_are_rolled_back(bench, driver, start, call, 
     bench.assert_counted()
 
 
-def test_four_ranks_roll_back_together_and_then_move_to_four_other_cards(bench):
+def test_four_ranks_roll_back_together_and_then_move_to_four_other_gpus(bench):
     need_criu()
     driver = FakeDriver(bench.folder / "driver", cards=8)
     node = bench.start("a", env=driver.env)
@@ -230,7 +230,7 @@ def test_too_little_gpu_memory_is_refused_before_the_restore(bench, driver, star
     assert report.failure.kind is FailureKind.TRANSIENT
 
 
-def test_a_card_is_not_given_to_two_members_even_across_a_restart(bench, driver, start):
+def test_a_gpu_is_not_given_to_two_members_even_across_a_restart(bench, driver, start):
     holder = start()
     holder.node.restart()
     report = bench.member(holder.node, holder.spec, holder.gpus, job="j2").prepare()
@@ -248,7 +248,7 @@ def test_a_restored_job_whose_shim_is_killed_is_suspended_before_it_is_ended(dri
     assert driver.calls() == SUSPEND + RESUME + SUSPEND
 
 
-def test_an_executor_says_hello_again_when_its_cards_change(bench, driver, node):
+def test_an_executor_says_registration_again_when_its_gpus_change(bench, driver, node):
     since = len(bench.reports)
     driver.set_cards(1)
     hello = until(lambda: node.said(Register, since))[0]

@@ -119,9 +119,7 @@ def test_workers_and_helpers_are_released_and_compute_on_through_saves(bench, dr
     bench.assert_counted()
 
 
-def test_children_that_start_cuda_before_and_after_a_move_use_the_present_card(
-    bench, driver, nodes
-):
+def test_children_that_start_cuda_before_and_after_a_move_use_the_present_gpu(bench, driver, nodes):
     spec = bench.spec(*python(LATE), driver.library, gpus=1)
     member = bench.member(nodes[0], spec, driver.cards[:1]).start()
     until(lambda: len(bench.lines()) == 3)

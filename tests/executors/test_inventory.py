@@ -133,7 +133,7 @@ def test_a_machine_without_a_driver_has_no_gpus_and_says_nothing(monkeypatch, ca
     assert not caplog.records
 
 
-def test_cards_are_read_past_one_that_is_lost_and_the_driver_is_let_go(monkeypatch):
+def test_gpus_are_read_past_one_that_is_lost_and_the_driver_is_let_go(monkeypatch):
     lost, unsupported = map(
         failing, (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_SUPPORTED)
     )

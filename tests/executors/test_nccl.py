@@ -92,7 +92,7 @@ def test_a_dumpable_job_is_kept_from_network_plugins_such_as_efa(bench):
     ("command", "fields", "warning"),
     [
         ("torchrun --nproc-per-node 1 a.py", {"gpus": 1}, None),
-        ("torchrun --nproc_per_node=2 a.py", {"gpus": 1, **DUMPABLE}, "share a card"),
+        ("torchrun --nproc_per_node=2 a.py", {"gpus": 1, **DUMPABLE}, "share a GPU"),
         ("python a.py", {"gpus": 2}, "profile: dumpable"),
         ("python a.py", {"gpus": 1, "members": 2}, "profile: dumpable"),
         ("python a.py", {"gpus": 2, **DUMPABLE}, None),

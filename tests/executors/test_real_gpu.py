@@ -1,4 +1,4 @@
-"""The real driver, where there is a card and PyTorch."""
+"""The real driver, where there is a GPU and PyTorch."""
 
 import importlib.util
 import os
@@ -116,7 +116,7 @@ def test_an_everyday_job_moves_with_no_flag(bench, cards, command):
     assert member.stop().phase is Phase.STOPPED
 
 
-def test_two_nccl_ranks_on_one_card_are_never_suspended(bench, cards):
+def test_two_nccl_ranks_on_one_gpu_are_never_suspended(bench, cards):
     member = bench.member(bench.start("a"), quietly(bench, *torchrun(2)), cards).start()
     bench.await_progress()
     # No save is asked for until it is certain to be refused.

@@ -1,4 +1,4 @@
-"""Which cards a job sees, with real CRIU and a fake driver that has device files."""
+"""Which GPUs a job sees, with real CRIU and a fake driver that has device files."""
 
 import os
 import subprocess
@@ -53,7 +53,7 @@ def start(bench, driver, name, cards=None, env=None):
     return bench.start(name, env=driver.env | (env or {}), wrapper=driver.wrapper(cards))
 
 
-def test_a_job_and_its_hooks_get_integers_and_can_open_only_its_own_cards(bench, driver):
+def test_a_job_and_its_hooks_get_integers_and_can_open_only_its_own_gpus(bench, driver):
     a = start(bench, driver, "a")
     spec = bench.spec("sh", "-c", f"{SAY[2]}; exec sleep 600", gpus=2, post_ready=SAY)
     member = bench.member(a, spec, driver.cards[1:3]).start()
@@ -66,8 +66,8 @@ def test_a_job_and_its_hooks_get_integers_and_can_open_only_its_own_cards(bench,
     assert until(lambda: bench.lines()[3:]) == ["[]"]
 
 
-def test_a_process_that_starts_cuda_after_a_move_gets_the_present_cards(bench, driver):
-    """The first node has lost a card, which no longer matters to the second."""
+def test_a_process_that_starts_cuda_after_a_move_gets_the_present_gpus(bench, driver):
+    """The first node has lost a GPU, which no longer matters to the second."""
     a, b = start(bench, driver, "a", driver.cards[:3]), start(bench, driver, "b")
     spec = bench.spec(*python(STEPS), driver.library, gpus=2)
     member = bench.member(a, spec, driver.cards[:2]).start()
@@ -93,7 +93,7 @@ def test_the_manifest_decides_when_an_old_engine_drops_the_field(bench, driver):
     assert bench.lines()[-1].split()[1] == "2" and member.save().image.origin.own_gpus_only
 
 
-def test_a_job_that_saw_every_card_goes_on_seeing_them_through_later_saves(bench, driver):
+def test_a_job_that_saw_every_gpu_goes_on_seeing_them_through_later_saves(bench, driver):
     as_released = bench.patched("runtimes.visible_gpus", "it.restrict = lambda *_: None")
     old, new = start(bench, driver, "a", env=as_released), start(bench, driver, "b")
     member = bench.member(old, bench.spec(*driver.job(), gpus=1), driver.cards[:1]).start()
@@ -106,7 +106,7 @@ def test_a_job_that_saw_every_card_goes_on_seeing_them_through_later_saves(bench
 
 
 @pytest.mark.parametrize(("own", "given"), [(None, "-opencl"), ("-gl", "-gl,-opencl")])
-def test_hwloc_is_kept_from_opening_the_cards(bench, driver, own, given):
+def test_hwloc_is_kept_from_opening_the_gpus(bench, driver, own, given):
     env = {"PATH": os.defpath} | ({"HWLOC_COMPONENTS": own} if own else {})
     spec = bench.spec("printenv", "HWLOC_COMPONENTS", gpus=1, env=env)
     bench.member(start(bench, driver, "a"), spec, driver.cards[:1]).start()
@@ -120,7 +120,7 @@ def test_without_a_sandbox_a_job_gets_the_nodes_own_numbers(bench, driver):
     assert until(bench.lines) == ["3,2 PCI_BUS_ID"]
 
 
-def test_a_container_with_a_worker_moves_and_loses_its_old_card(bench, driver):
+def test_a_container_with_a_worker_moves_and_loses_its_old_gpu(bench, driver):
     program("runc")
     bundle = make_bundle(bench.folder / "bundle")
     compiler = [program("gcc"), "-xc", "-", "-o", bench.folder / "compute", "-ldl"]

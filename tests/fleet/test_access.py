@@ -43,7 +43,7 @@ def fleet(tmp_path_factory):
 
 
 async def tell(fleet, party, **fields):
-    """Send a notice as a party, and read its outcome as the administrator."""
+    """Send a notice as an account, and read its outcome as the administrator."""
     async with fleet.nats.connect(party) as bus, fleet.nats.connect("admin") as admin:
         ticket = await Client(bus, print).notify(Notice(**fields))
         with anyio.fail_after(60):
@@ -144,7 +144,7 @@ async def test_without_accounts_the_engine_still_answers_only_into_inboxes(fleet
 
 
 @pytest.mark.parametrize("party", ["b.rack-1", "unborn"])
-async def test_a_node_tells_of_no_other_even_before_it_has_said_hello(fleet, party):
+async def test_a_node_tells_of_no_other_even_before_it_has_said_registration(fleet, party):
     outcome = await tell(fleet, party, kind="node.lost", node="a")
     assert "is a node, which may tell only of itself" in outcome.message and not outcome.ok
 
@@ -270,7 +270,7 @@ def test_the_folder_is_private_and_a_slip_changes_nothing(tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")])
     assert (folder / "parties/alice/password").read_text().strip() not in before
     for words, complaint in [
-        ("add node ok ../up", "cannot name a party"),
+        ("add node ok ../up", "cannot name an account"),
         ("add node admin", "has the role operator"),
         ("add operator alice", "is bound to a user"),
         ("remove alice admni", "did you mean 'admin'"),

@@ -128,7 +128,7 @@ async def test_what_waits_aside_is_bounded_in_bytes(nats_server, monkeypatch):
         assert "from it were waiting; send less" in taken[-1].cause
 
 
-async def test_the_story_makes_do_with_a_small_disk(tmp_path):
+async def test_the_history_makes_do_with_a_small_disk(tmp_path):
     servers = Servers(tmp_path / "access")
     settings = json.loads(servers.configs[0].read_text())
     settings["jetstream"]["max_file_store"] = 2**29

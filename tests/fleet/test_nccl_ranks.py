@@ -15,14 +15,14 @@ rules:
 """
 
 
-def test_two_ranks_on_one_card_run_to_their_end_through_a_timer_and_a_reclaim(fleet, tmp_path):
+def test_two_ranks_on_one_gpu_run_to_their_end_through_a_timer_and_a_reclaim(fleet, tmp_path):
     driver = FakeDriver(tmp_path / "driver")
     fleet.start(rules=EVERY_SECOND)
     for node in "ab":
         fleet.start_executor(node, env=driver.env)
     job = (sys.executable, "-Sc", RANKS, driver.library, "0", "1", "--nproc-per-node=2")
     ran = fleet.decamp("run", "--name", "pair", "--node", "a", "--gpus", 1, "--", *job)
-    assert "NCCL ranks that share a card" in ran.err
+    assert "NCCL ranks that share a GPU" in ran.err
 
     def says(command, *words):
         wait_for(lambda: all(each in " ".join(tell(command).split()) for each in words), tell)
@@ -30,11 +30,11 @@ def test_two_ranks_on_one_card_run_to_their_end_through_a_timer_and_a_reclaim(fl
     def tell(command="explain"):
         return fleet.decamp(command, "pair").out
 
-    says("status", "NCCL ranks that share a card", "application method")
+    says("status", "NCCL ranks that share a GPU", "application method")
     says("explain", "could not be saved, and runs on")
     fleet.decamp("notify", "spot.reclaim", "--node", "a")
     says("explain", "spot.reclaim")
-    assert "share a card" in fleet.decamp("checkpoint", "pair", code=1).text
+    assert "share a GPU" in fleet.decamp("checkpoint", "pair", code=1).text
     (fleet.folder / "finish").touch()
     fleet.wait_for_job("pair", state="succeeded")
     assert driver.calls() == []

@@ -157,7 +157,7 @@ def test_a_name_or_label_is_only_text_to_the_store_the_state_folder_and_the_subj
     assert {decision["job"] for decision in fleet.story(name)} == {name}
 
 
-def test_a_secret_in_the_environment_is_in_no_log_status_story_or_error(fleet, moved):
+def test_a_secret_in_the_environment_is_in_no_log_status_history_or_error(fleet, moved):
     # CRIU refuses half of a datagram, and its log is then kept.
     cork = """
         socket S, AF_INET, SOCK_DGRAM, 0; setsockopt S, 17, 1, 1;

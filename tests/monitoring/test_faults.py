@@ -46,7 +46,7 @@ async def test_what_trips_a_fault_is_set_aside(
     innocent = bench.run("innocent", node="a")
     talker = MemberId(job=bench.run("talker", node="c"), epoch=1)
     bench.run("queued", gpus=1)
-    monkeypatch.setattr(scheduling, "has_room", lambda *_: True)  # As if a card had come free.
+    monkeypatch.setattr(scheduling, "has_room", lambda *_: True)  # As if a GPU had come free.
     monkeypatch.setattr(scheduling, "might_fit", lambda *_: True)
 
     def faulty(fleet, subject, *more):

@@ -151,7 +151,7 @@ def test_users_text_stays_text_and_no_environment_arrives(moved):
         assert status == 200 and SECRET not in text
 
 
-def test_the_keyboard_closes_the_story_and_filters(moved):
+def test_the_keyboard_closes_the_history_and_filters(moved):
     page = moved.page
     page.keyboard.press("Escape")
     expect(page.locator("#story")).to_be_hidden()

@@ -55,7 +55,7 @@ def test_an_allocation_that_cannot_restore_the_image_is_vetoed():
     assert bench.refusals("train") == {"first": "allocation_over", "second": "gpu_type"}
 
 
-def test_a_finished_allocation_is_forgotten_with_the_cards_that_it_held():
+def test_a_finished_allocation_is_forgotten_with_the_gpus_that_it_held():
     bench = allocated(heartbeat=1)
     bench.notify("job.preempt", 30, job="train")
     bench.slow = lambda command: True
@@ -90,7 +90,7 @@ def test_a_save_that_nobody_confirmed_is_looked_for_by_the_next_allocation():
     assert bench.commands(Prepare)[-1].image == image
 
 
-def test_an_allocation_gives_only_its_own_cards_and_holds_orders_for_a_preemption():
+def test_an_allocation_gives_only_its_own_gpus_and_holds_orders_for_a_preemption():
     bench = Bench(rules("name: r, on: spot.reclaim, do: ignore"))
     bench.node("first", 2, allocation="train")
     info = bench.infos["first"].model_copy(

@@ -98,7 +98,7 @@ def test_a_notice_for_one_node_holds_all_and_moves_that_member():
     ticket = bench.notify("spot.reclaim", 120, node="b")
     number = bench.checkpoints("g")[-1]
     assert all(each.final and each.hold for each in bench.commands(Save)[-2:])
-    assert len(bench.commands(Prepare)) == 2  # Its card on a is not free yet.
+    assert len(bench.commands(Prepare)) == 2  # Its GPU on a is not free yet.
     bench.restart()
     bench.finish()
     assert (bench.job("g").nodes, restored(bench)) == (("a", "c"), [(number, 0), (number, 1)])

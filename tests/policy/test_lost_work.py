@@ -173,7 +173,7 @@ def test_a_preempted_job_returns_when_the_job_that_took_its_place_ends():
 
 
 @pytest.mark.parametrize("busy_for", [0, DAY])
-def test_a_preempted_job_returns_after_an_hour_once_no_outsider_uses_the_card(busy_for):
+def test_a_preempted_job_returns_after_an_hour_once_no_outsider_uses_the_gpu(busy_for):
     bench = training(nodes="a")
     bench.notify("job.preempt", job="train")
     bench.beat("a", gpu_free={"GPU-a-0": (60 if busy_for else 79) * GB})
@@ -254,7 +254,7 @@ def test_an_exit_with_0_that_a_shutdown_may_have_caused_is_no_success(kind, due,
         ((109,), None, 1, 1),
     ],
 )
-def test_xids_are_ignored_restart_the_job_or_close_its_card(xids, node, epoch, saves):
+def test_xids_are_ignored_restart_the_job_or_close_its_gpu(xids, node, epoch, saves):
     bench = training(saves=1, nodes="a")
     for xid in xids:
         bench.notify("gpu.fault", node="a", gpu="0", xid=xid)

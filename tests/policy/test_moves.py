@@ -20,7 +20,7 @@ def bench():
     return bench
 
 
-def test_a_reclaim_moves_the_job_and_the_story_names_the_rule(bench):
+def test_a_reclaim_moves_the_job_and_the_history_names_the_rule(bench):
     ticket = bench.notify("spot.reclaim", 120, node="a")
     assert bench.where("train") == ("running", "b")
     assert bench.outcomes[ticket].ok
@@ -94,7 +94,7 @@ def test_the_target_is_reserved_while_the_save_runs(bench):
     assert bench.where("train") == ("running", "b")
 
 
-def test_executors_on_one_machine_share_its_card_and_a_job_may_keep_it():
+def test_executors_on_one_machine_share_its_gpu_and_a_job_may_keep_it():
     bench = Bench(rules())
     bench.node("a", cards=["GPU-0"])
     bench.node("b", cards=["GPU-0"])
@@ -187,7 +187,7 @@ def test_a_lost_report_of_an_exit_is_asked_for(bench):
 
 
 @pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (7, "failed")])
-def test_the_exit_status_is_kept_and_the_name_and_card_are_free_again(bench, code, state):
+def test_the_exit_status_is_kept_and_the_name_and_gpu_are_free_again(bench, code, state):
     bench.notify("spot.reclaim", node="a")
     bench.report("train", Phase.EXITED, exit_code=code)
     assert (bench.job("train").state, bench.job("train").exit_code) == (state, code)

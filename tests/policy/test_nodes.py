@@ -127,7 +127,7 @@ def test_a_node_that_was_only_declared_lost_gets_a_moment_to_stop_its_copy():
     assert bench.where("train") == ("running", "b")
 
 
-def test_a_new_boot_id_loses_the_jobs_and_a_late_hello_from_the_old_boot_does_not():
+def test_a_new_boot_id_loses_the_jobs_and_a_late_registration_from_the_old_boot_does_not():
     bench = fleet()
     bench.ask("checkpoint", "train")
     bench.node("a", boot_id="second")
@@ -169,7 +169,7 @@ def test_drain_succeeds_only_when_no_job_is_left():
     assert bench.node_state("a") == "ready"
 
 
-def test_a_fault_of_one_card_moves_only_its_job_and_keeps_others_off_it():
+def test_a_fault_of_one_gpu_moves_only_its_job_and_keeps_others_off_it():
     bench = Bench(rules())
     bench.node("a", gpus=3)
     for name in ("first", "second"):

@@ -53,7 +53,7 @@ def test_each_refused_node_is_named_with_its_reason():
 
 
 @pytest.mark.parametrize("saw_every_gpu", [False, True])
-def test_a_move_is_planned_by_the_cards_that_the_job_can_see(saw_every_gpu):
+def test_a_move_is_planned_by_the_gpus_that_the_job_can_see(saw_every_gpu):
     bench = Bench()
     for name, count in (("seven", 7), ("eight", 8)):
         gpus = [Gpu(uuid=f"{name}{n}", chip="H100", memory=GB, minor=n) for n in range(count)]
@@ -109,7 +109,7 @@ def test_prefer_chooses_among_those_that_fit():
     assert bench.job("train").node == "c"
 
 
-def test_a_card_that_others_have_filled_is_passed_over_until_it_empties():
+def test_a_gpu_that_others_have_filled_is_passed_over_until_it_empties():
     bench = on_a(gpus=1)
     bench.node("b", gpus=1)
     bench.slow = is_save

@@ -36,7 +36,7 @@ def fail_drills(bench, failure, nodes="abc"):
     )
 
 
-def test_a_new_job_is_saved_once_and_drilled_on_another_node_whose_card_is_busy():
+def test_a_new_job_is_saved_once_and_drilled_on_another_node_whose_gpu_is_busy():
     bench = fleet()
     bench.run("other", node="b", gpus=1)
     bench.wait(19)
@@ -265,7 +265,7 @@ def test_resume_cold_gives_up_a_checkpoint_that_lacks_a_file():
 
 
 @pytest.mark.parametrize("crash_first", [True, False])
-def test_after_a_contained_error_the_job_returns_to_the_same_card(crash_first):
+def test_after_a_contained_error_the_job_returns_to_the_same_gpu(crash_first):
     bench = fleet("a", gpus=1)
     bench.ask("checkpoint", "train")
     if crash_first:

@@ -66,7 +66,7 @@ def test_an_image_that_a_fenced_copy_finishes_is_swept_when_its_node_returns():
     assert bench.stored == {}
 
 
-def test_a_late_hello_from_an_earlier_boot_displaces_nobody():
+def test_a_late_registration_from_an_earlier_boot_displaces_nobody():
     bench = Bench(rules())
     bench.node("a")
     bench.run("train")
@@ -75,7 +75,9 @@ def test_a_late_hello_from_an_earlier_boot_displaces_nobody():
 
 
 @pytest.mark.parametrize(("present", "earlier"), [(600, 60), (0, -600)])
-def test_a_late_hello_displaces_nobody_although_the_clock_has_since_been_set_back(present, earlier):
+def test_a_late_registration_displaces_nobody_although_the_clock_has_since_been_set_back(
+    present, earlier
+):
     bench = Bench(rules())
     bench.node("a", heartbeat=5)
     bench.run("train")

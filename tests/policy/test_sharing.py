@@ -51,7 +51,7 @@ def test_a_base_outlasts_its_age_limit_until_the_save_ends():
     assert base not in bench.checkpoints("job")
 
 
-def test_the_story_tells_what_a_checkpoint_added_to_the_store():
+def test_the_history_tells_what_a_checkpoint_added_to_the_store():
     bench = running()
     write = bench.write
     bench.write = lambda save: write(save).model_copy(update={"stored": 5 * 2**20})

@@ -80,7 +80,7 @@ async def test_the_engine_outlives_an_outage_in_the_middle_of_its_replay(bus, ca
         assert "cannot lead yet" in caplog.text
 
 
-async def test_a_story_that_is_deleted_under_the_engine_is_created_again(bus, caplog):
+async def test_a_history_that_is_deleted_under_the_engine_is_created_again(bus, caplog):
     async with leading(bus, caplog):
         await bus.jetstream.delete_stream(bus.subjects.stream("story"))
         assert "no node named 'a'" in await outcome_of_a_notice(bus)

@@ -70,10 +70,10 @@ def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
     assert exemptions.total() < 60, exemptions
 
 
-def test_a_seed_tells_the_same_story_however_closely_it_is_watched():
-    story = run_seed(7).story
-    assert run_seed(7).story == story
-    watched = iter(run_seed(7, verbose=True).story)
+def test_a_seed_tells_the_same_history_however_closely_it_is_watched():
+    story = run_seed(7).history
+    assert run_seed(7).history == story
+    watched = iter(run_seed(7, verbose=True).history)
     assert all(line in watched for line in story)
 
 
@@ -224,7 +224,7 @@ def test_a_finished_members_reboot_stops_its_gang_only_if_its_exit_was_unheard(h
 
 
 @pytest.mark.parametrize("planted", ["pass", "raise KeyError('oops')"])
-def test_a_failure_prints_its_story_and_a_command_that_replays_it(monkeypatch, planted):
+def test_a_failure_prints_its_history_and_a_command_that_replays_it(monkeypatch, planted):
     plant(monkeypatch, member_reports, "observe", "job.terminating.remove(old)", planted)
     result = CliRunner().invoke(main, ["--seeds", "100"])
     *story, verdict, replay = result.output.splitlines()

@@ -82,7 +82,7 @@ def test_the_manual_shows_what_the_command_prints():
             "to have 1 to 2 cold starts, but it has 0",
         ),
         ("lost: 5m", "to have lost 5m of work, but it has lost 0s"),
-        ("says: hello", "to have 'hello' in its story, but no line has that"),
+        ("says: hello", "to have 'hello' in its history, but no line has that"),
     ],
 )
 def test_an_unmet_expectation_says_where_what_was_wanted_and_what_is_so(claim, complaint):
@@ -276,7 +276,7 @@ def test_a_path_with_no_tests_fails(path, complaint):
     assert complaint in result.output
 
 
-def test_json_has_each_tests_verdict_and_a_failures_story():
+def test_json_has_each_tests_verdict_and_a_failures_history():
     write(RUNS, name="good.test.yaml")
     write(RECLAIM, RUNS, name="bad.test.yaml")
     result = decamp(".", "--json")

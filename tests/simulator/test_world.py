@@ -110,7 +110,7 @@ def test_the_wait_that_a_replay_imposes_is_that_of_real_heartbeats_and_leases():
     assert world.accounts()[uid].seconds["waiting"] == approx(DEAD_AFTER, abs=0.1)
 
 
-def test_a_reboot_ends_the_jobs_and_the_core_learns_it_from_the_hello():
+def test_a_reboot_ends_the_jobs_and_the_core_learns_it_from_the_registration():
     world, uid = two_nodes()
     world.at(300, lambda: world.reboot("a", down=100))
     world.run(1000)

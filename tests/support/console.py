@@ -58,7 +58,7 @@ class Console:
         return wait_for(lambda: self.attempt(self.client.find_job, name), f"the status of {name}")
 
     def story(self, job):
-        return wait_for(lambda: self.attempt(self.client.story, "job", job, timeout=20), job)
+        return wait_for(lambda: self.attempt(self.client.history, "job", job, timeout=20), job)
 
     def on_notice(self, topic):
         """A list that gains each JSON message on a topic, from now on."""

@@ -56,12 +56,12 @@ class FakeDriver:
     def job(self, gpu_bytes=2**20, processes=1):
         """The command of a job that claims this much GPU memory in each of its processes.
 
-        They take the job's cards in turn.
+        They take the job's GPUs in turn.
         """
         return (sys.executable, "-Sc", _JOB, *map(str, (self.library, gpu_bytes, processes)))
 
     def wrapper(self, cards=None):
-        """The words that give the command after them the devices of these cards, or of all."""
+        """The words that give the command after them the devices of these GPUs, or of all."""
         minors = (len(self.cards) - 1 - self.cards.index(card) for card in cards or self.cards)
         script = (_WITH_DEVICES, str(self.folder / "dev"), " ".join(map(str, minors)))
         return ("unshare", "--mount", "sh", "-ec", *script)

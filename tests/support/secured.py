@@ -81,7 +81,7 @@ class Servers:
 
 
 class SecuredFleet(Fleet):
-    """Every process has only its own party's --config. Commands are `admin`'s by default."""
+    """Every process has only its own account's --config. Commands are `admin`'s by default."""
 
     def __init__(self, folder, servers):
         super().__init__(folder, servers)

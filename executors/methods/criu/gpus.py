@@ -28,7 +28,7 @@ _MOST_NAMED = 4
 @dataclass(frozen=True)
 class Suspended:
     pids: list[int]
-    """The CUDA processes, none of which is on its card any more."""
+    """The CUDA processes, none of which is on its GPU any more."""
     staging: Mapping[int, set[int]]
     """By pid, where the mappings that hold its GPU memory begin."""
 
@@ -110,7 +110,7 @@ class Gpus:
                 _release(holder.pid, last_try=time.monotonic() > give_up)
 
     def before_restore(self, manifest: Manifest, *, on_gpu: bool) -> None:
-        """Raise if the cards have no room. It comes before the sandbox is built."""
+        """Raise if the GPUs have no room. It comes before the sandbox is built."""
         job, image, host = self._job, self._prepare.image, self._node_config.host
         if image and job.record.gpus:
             raise_if(refuse_restore(image, host, job.record.gpus, gpu_free=inventory.gpu_free()))
@@ -131,7 +131,7 @@ class Gpus:
         self._job.restored_cuda = bool(self._job.cuda.held)
 
     def resume(self) -> None:
-        """Let the restored job run, on its present cards."""
+        """Let the restored job run, on its present GPUs."""
         self._job.thaw(self._remap)
 
 

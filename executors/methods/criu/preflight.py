@@ -75,8 +75,8 @@ def before_activation(
 ) -> None:
     """CRIU reopens files as root, so a link put in one's place could hand a job any other."""
     expected = {*paths_at_dump, *(escape(os.fsencode(path)) for path in given)}
-    if strays := sorted(set(held_paths(pids)) - expected):
-        names = ", ".join(map(sandbox.outside, strays[:5]))
+    if unexpected := sorted(set(held_paths(pids)) - expected):
+        names = ", ".join(map(sandbox.outside, unexpected[:5]))
         message = f"on this node, paths that the job had open lead through links to {names}"
         raise Failed("paths_redirected", message)
 

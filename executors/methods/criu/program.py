@@ -157,7 +157,7 @@ def _dumper(program: str, job: ProcessTree) -> list[str]:
 def _start(
     job: ProcessTree, verb: str, command: Sequence[str], *inherited: int
 ) -> subprocess.Popen[bytes]:
-    # CRIU's CUDA plugin hides failed restores and cannot remap cards, so it is shown no plugins.
+    # CRIU's CUDA plugin hides failed restores and cannot remap GPUs, so it is shown no plugins.
     no_plugins = sandbox.HOME / "no-plugins"
     no_plugins.mkdir(exist_ok=True)
     places = (f"--work-dir={sandbox.HOME}", f"--libdir={no_plugins}", f"--log-file={verb}.log")

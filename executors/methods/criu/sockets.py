@@ -80,8 +80,8 @@ def _own_address(family: socket.AddressFamily, host: str) -> str:
 
 def _lacks(family: socket.AddressFamily, address: str) -> bool:
     try:
-        with socket.socket(family, socket.SOCK_DGRAM) as trial:
-            trial.bind((address, 0))
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
     except OSError as error:
         return error.errno == errno.EADDRNOTAVAIL
     return False

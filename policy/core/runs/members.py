@@ -62,8 +62,8 @@ def observe(fleet: Fleet, job: Job, run: Run, member: Member, report: MemberRepo
     if images:
         saves.finish(fleet, job, run, images, slowest(each.report for each in run.members))
         return
-    obeyed = isinstance(phase, Stopping) and report.phase in (Phase.STOPPED, Phase.SAVED)
-    if member.gone and not (member.done or obeyed):
+    as_told = isinstance(phase, Stopping) and report.phase in (Phase.STOPPED, Phase.SAVED)
+    if member.gone and not (member.done or as_told):
         loss = endings.loss_in(fleet, report)
         loss.message = f"{where}: {loss.message}" if job.is_gang else loss.message
         _note_loss(fleet, job, run, loss)

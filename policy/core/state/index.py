@@ -29,7 +29,7 @@ def bandwidth_group(info: NodeInfo) -> str:
 
 
 def offered(info: NodeInfo) -> tuple[Gpu, ...]:
-    """The cards that jobs may be given."""
+    """The GPUs that jobs may be given."""
     gpus, uuids = info.host.gpus, info.offered_gpus
     return gpus if uuids is None else tuple(gpu for gpu in gpus if gpu.uuid in uuids)
 
@@ -48,9 +48,9 @@ class Index:
         self.named: dict[str, str] = {}
         """The UID of the newest job of each name."""
         self.holder: dict[str, str] = {}
-        """The job that each reserved card is promised to."""
+        """The job that each reserved GPU is promised to."""
         self.free_gpus: dict[str, int] = {}
-        """How many of each node's cards are promised to no job."""
+        """How many of each node's GPUs are promised to no job."""
         self.jobs_at: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that are on a node, bound for it, or on their way from it."""
         self.placed: set[str] = set()
@@ -58,13 +58,13 @@ class Index:
         """Jobs in the middle of a voluntary move."""
         self.instances: dict[str, str] = {}
         self.sharing: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        """The nodes that see each card: several, if executors share a machine."""
+        """The nodes that see each GPU: several, if executors share a machine."""
         self.reaching: defaultdict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)
         """The nodes in touch with us that reach each store."""
         self.open: OrderedDict[str, None] = OrderedDict()
         """The nodes that take jobs."""
         self.with_room: OrderedDict[str, None] = OrderedDict()
-        """Those of them that may have a free card."""
+        """Those of them that may have a free GPU."""
         self.machines: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self.allocations: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The nodes that a scheduler has given to each job name."""
@@ -79,7 +79,7 @@ class Index:
         self._footprints: dict[str, _Footprint] = {}
 
     def update(self, job: Job) -> tuple[list[str], list[str]]:
-        """Follow a change to a job. Returns the cards it has let go, and where it freed a port."""
+        """Follow a change to a job. Returns the GPUs it has let go, and where it freed a port."""
         uid, run, plan = job.uid, job.run, job.plan
         intent = run and (run.checking or run.intent or (plan and plan.intent))
         (self.placed.add if run else self.placed.discard)(uid)

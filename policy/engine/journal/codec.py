@@ -39,10 +39,10 @@ class Unencodable(Exception):
 
 
 async def encode(
-    state: State, keys: Iterable[records.Key], story: Sequence[LogEntry], **marks: int
+    state: State, keys: Iterable[records.Key], entries: Sequence[LogEntry], **marks: int
 ) -> bytes:
     """A snapshot's JSON may be larger than the state, so it is never held whole."""
-    head = {"format": records.FORMAT, "snapshot": False, **marks, "story": story}
+    head = {"format": records.FORMAT, "snapshot": False, **marks, "story": entries}
     packer = zlib.compressobj(1)
     packed = [packer.compress(b'%s,"records":[' % to_json(head)[:-1])]
     for count, key in enumerate(keys):

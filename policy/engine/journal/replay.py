@@ -46,7 +46,7 @@ class Reading:
     last_part: _Part | None = None
     parts: list[bytes] = field(default_factory=list)
     rows: dict[records.Key, Any] = field(default_factory=dict)
-    story: list[LogEntry] = field(default_factory=list)
+    last_entries: list[LogEntry] = field(default_factory=list)
     format: int = records.FORMAT
     sealed: int = 1
     """Once this sequence is purged, what is stored no longer has every record."""
@@ -157,5 +157,5 @@ async def _take(reading: Reading, part: _Part, data: bytes) -> None:
         reading.size += sum(map(len, reading.parts))
         reading.entries += len(head["story"])
         reading.format, reading.parts = head["format"], []
-        reading.story = [LogEntry(*line) for line in head["story"]]
+        reading.last_entries = [LogEntry(*line) for line in head["story"]]
     reading.last_part = part

@@ -59,7 +59,7 @@ class Journal:
         """What is stored is in an older format, or has lost its beginning."""
 
     async def replay(self, reader: Reader | None = None) -> tuple[State, list[LogEntry]]:
-        """The state, and the last batch's story, which may never have been published."""
+        """The state, and the last batch's log entries, which may never have been published."""
         reading, extent = await (reader or Reader(self._bus)).finish()
         # Without its beginning: NATS kept a purge, and lost the end of the sweep that allowed it.
         rows = reading.rows if reading.whole else {}
@@ -68,21 +68,21 @@ class Journal:
         self._outdated = reading.format < records.FORMAT or self._first > reading.sealed
         self._swept_size = reading.size * len(rows) // (reading.entries or 1)
         self._growth = extent.bytes - self._swept_size
-        return records.assemble(rows), reading.story
+        return records.assemble(rows), reading.last_entries
 
     async def append(
-        self, state: State, changed: Iterable[records.Key], story: Sequence[LogEntry]
+        self, state: State, changed: Iterable[records.Key], entries: Sequence[LogEntry]
     ) -> None:
         """Commit a batch, however long NATS is away. Only `Deposed` says that it did not."""
         if self._outdated:
-            await self.rewrite(state, story)
+            await self.rewrite(state, entries)
             return
         keys = list(changed)
-        self._growth += await self._write(state, keys, story)
+        self._growth += await self._write(state, keys, entries)
         self._last_rows = len(keys)
 
     async def sweep(self, state: State) -> None:
-        """Go on with a sweep, if one is due. The last batch's story must have been published."""
+        """Go on with a sweep, if one is due. The last batch's log entries must be published."""
         if self._outdated:
             await self.rewrite(state)
         if self._sweep is None and self._growth > max(_SWEEP_AFTER, self._swept_size):
@@ -97,10 +97,10 @@ class Journal:
         if swept:
             await self._purge(sweep.first, sweep.size)
 
-    async def rewrite(self, state: State, story: Sequence[LogEntry] = ()) -> None:
+    async def rewrite(self, state: State, entries: Sequence[LogEntry] = ()) -> None:
         """Replace all that the journal holds, in one step."""
         first = self._last + 1
-        size = await self._write(state, records.keys(state), story, snapshot=True)
+        size = await self._write(state, records.keys(state), entries, snapshot=True)
         self._growth, self._outdated = 0, False
         await self._purge(first, size)
 
@@ -131,9 +131,9 @@ class Journal:
         return True
 
     async def _write(
-        self, state: State, keys: Iterable[records.Key], story: Sequence[LogEntry], **marks: int
+        self, state: State, keys: Iterable[records.Key], entries: Sequence[LogEntry], **marks: int
     ) -> int:
-        payload = await codec.encode(state, keys, story, **marks)
+        payload = await codec.encode(state, keys, entries, **marks)
         batch, parts = f"{self._writer}.{self._last + 1}", split(payload)
         for index, part in enumerate(parts, start=1):
             await self._put(part, f"{batch} {index}/{len(parts)}")

@@ -144,7 +144,7 @@ class Dashboard:
         fleet = self._core.fleet
         self._stats, of_fleet = await self._background.run(fleet_stats.take(fleet, self._too_slow))
         watchers, of_watchers = await self._background.run(
-            self._sources.walk(self._core, time.time())
+            self._sources.scan(self._core, time.time())
         )
         self._watchers = [each for each in watchers if each.state != "listening"]
         self._stats_keep = time.monotonic() + _IDLE_FOR_A_PAGE * (of_fleet + of_watchers)

@@ -54,7 +54,7 @@ class DashboardQuery(Model):
     node_page: int = Field(default=0, ge=0, le=10**6)
     rows: int = Field(default=12, ge=1, le=100)
     job: str | None = Field(default=None, max_length=253)
-    """The one whose story is open."""
+    """The one whose history is open."""
     node: str | None = Field(default=None, max_length=253)
 
 
@@ -88,14 +88,14 @@ class DashboardView(Model):
     aside: tuple[str, ...]
 
 
-def jobs(fleet: Fleet, asked: DashboardQuery, unfit: set[str]) -> Scan[Rows[JobStatus]]:
+def jobs(fleet: Fleet, asked: DashboardQuery, too_slow: set[str]) -> Scan[Rows[JobStatus]]:
     words = asked.text.lower().split()
 
     def place(job: Job) -> Place | None:
-        chosen = job.uid in unfit if asked.jobs == "unfit" else asked.jobs in (None, job.state)
+        chosen = job.uid in too_slow if asked.jobs == "unfit" else asked.jobs in (None, job.state)
         if not (chosen and is_listed(fleet, job)) or (words and not _holds(_of_job(job), words)):
             return None
-        return *_job_order(fleet, job, asked.sort, unfit), job.spec.name, job.uid
+        return *_job_order(fleet, job, asked.sort, too_slow), job.spec.name, job.uid
 
     places, matching, page = yield from _page(fleet.jobs.values(), place, asked.job_page, asked)
     rows = []
@@ -176,7 +176,7 @@ def _page(
     return best[page * asked.rows :], matching, page
 
 
-def _job_order(fleet: Fleet, job: Job, sort: str, unfit: set[str]) -> Place:
+def _job_order(fleet: Fleet, job: Job, sort: str, too_slow: set[str]) -> Place:
     match sort:
         case "name":
             return ()
@@ -193,7 +193,7 @@ def _job_order(fleet: Fleet, job: Job, sort: str, unfit: set[str]) -> Place:
     elif any(name not in fleet.index.open for name in run.nodes):
         urgency = _UNDER_NOTICE
     else:
-        urgency = _TOO_SLOW if job.uid in unfit else _JOB_URGENCY[JobState.RUNNING]
+        urgency = _TOO_SLOW if job.uid in too_slow else _JOB_URGENCY[JobState.RUNNING]
     return urgency, _unsaved_since(fleet, job)
 
 

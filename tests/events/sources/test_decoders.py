@@ -267,7 +267,7 @@ def test_a_workload_that_finished_as_it_was_evicted_moves_nothing():
     assert decode("kubernetes", workload) == []
 
 
-def test_an_alert_gives_its_card_and_firing_again_is_a_new_event():
+def test_an_alert_gives_its_gpu_and_firing_again_is_a_new_event():
     group = sample("alertmanager-xid79-firing")
     group["alerts"].append(group["alerts"][0] | {"startsAt": "2026-03-03T11:00:00Z"})
     first, second = decode("alertmanager", group)

@@ -1,4 +1,4 @@
-"""The real NVML, where there is a card. No fault is provoked."""
+"""The real NVML, where there is a GPU. No fault is provoked."""
 
 import anyio
 import pytest
@@ -7,7 +7,7 @@ from decamp.events.sources.nvml import NvmlWatcher, Registration
 from decamp.executors.linux import inventory
 
 
-def test_every_card_is_registered_for_xid_events_and_nvml_works_afterwards():
+def test_every_gpu_is_registered_for_xid_events_and_nvml_works_afterwards():
     cards = [gpu.uuid for gpu in inventory.read_gpus()[1]]
     if not cards:
         pytest.skip("this needs an NVIDIA GPU")

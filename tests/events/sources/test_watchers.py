@@ -193,7 +193,7 @@ def test_a_notice_that_gets_no_outcome_is_repeated_while_it_stands(listener, mon
 
 
 class FakeNvml:
-    """Two cards. `events` takes (card, Xid), or an NVML error code."""
+    """Two GPUs. `events` takes (GPU, Xid), or an NVML error code."""
 
     def __init__(self, monkeypatch):
         self.events, self.lost = queue.Queue(), set()
@@ -226,7 +226,7 @@ class FakeNvml:
         return types.SimpleNamespace(device=ctypes.c_void_p(event[0] + 1), eventData=event[1])
 
 
-def test_xids_are_told_once_with_their_card_and_a_vanished_card_is_a_fault(listener, monkeypatch):
+def test_xids_are_told_once_with_their_gpu_and_a_vanished_gpu_is_a_fault(listener, monkeypatch):
     nvml = FakeNvml(monkeypatch)
     assert "2 GPUs" in anyio.run(NvmlWatcher("a").check)
     listener.start(NvmlWatcher("a"))
@@ -240,7 +240,7 @@ def test_xids_are_told_once_with_their_card_and_a_vanished_card_is_a_fault(liste
     listener.stop()
 
 
-def test_a_card_that_cannot_be_registered_shows_and_the_others_are_heard(listener, monkeypatch):
+def test_a_gpu_that_cannot_be_registered_shows_and_the_others_are_heard(listener, monkeypatch):
     nvml = FakeNvml(monkeypatch)
     nvml.lost.add(0)
     with pytest.raises(SourceError, match="GPU 0 reports no faults"):

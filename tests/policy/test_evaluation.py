@@ -228,7 +228,7 @@ def test_a_plan_places_a_job_that_waits_its_turn_by_the_method_that_will_save_it
     assert [each.message for each in plan[-2:]] == ["would go to b", "would go to b"]
 
 
-def test_the_story_tells_of_a_rule_that_was_edited_while_its_notice_stood():
+def test_the_history_tells_of_a_rule_that_was_edited_while_its_notice_stood():
     bench = fleet("name: mine, on: node.drain, do: ignore")
     bench.notify("node.drain", node="a")
     bench.give(Reloaded(parse_rules(rules("name: mine, on: node.drain, do: migrate"))))

@@ -110,7 +110,7 @@ def test_an_old_copy_stays_fenced_after_its_successor_is_forgotten():
 @pytest.mark.parametrize(
     ("dumped", "cause"), [('{"v": 2}', "version 2"), ("", "damaged"), ('{"v": 1}', "damaged")]
 )
-def test_a_newer_or_damaged_ledger_is_refused(dumped, cause):
+def test_a_newer_or_damaged_command_log_is_refused(dumped, cause):
     with pytest.raises(ValueError, match=cause):
         CommandLog.load(dumped)
 

@@ -33,7 +33,7 @@ def beat(bench, name, job, **fields):
     return bench.beat(name, members=[present], **fields).commands
 
 
-def test_standing_orders_follow_the_rules_and_put_the_most_valuable_first():
+def test_offline_saves_follow_the_rules_and_put_the_most_valuable_first():
     bench = watching("name: leave, on: spot.reclaim, when: job.priority < 10, do: ignore")
     bench.run("scratch", node="a", priority=1)
     bench.run("dear", node="a", priority=99)

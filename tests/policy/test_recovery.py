@@ -114,7 +114,7 @@ def test_an_adopted_job_is_not_started_again_until_the_store_has_been_read(bench
     assert bench.where("train") == ("running", "b") and bench.commands(Prepare)[-1].image
 
 
-def test_a_save_in_hand_and_a_standing_order_keep_their_numbers_through_an_adoption(bench):
+def test_a_save_in_hand_and_a_offline_save_keep_their_numbers_through_an_adoption(bench):
     (prepare,), (save,) = bench.commands(Prepare), bench.commands(Save)
     alone = bench.write(save.model_copy(update={"serial": 7, "final": True}))
     forget(bench)

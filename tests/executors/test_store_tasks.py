@@ -74,7 +74,9 @@ def test_verify_names_each_bad_checkpoint_and_no_good_one(run, store, root, sour
 
 
 @pytest.mark.parametrize("replaced", [False, True])
-def test_without_its_store_an_errand_fails_and_condemns_nothing(run, store, root, source, replaced):
+def test_without_its_store_a_store_task_fails_and_condemns_nothing(
+    run, store, root, source, replaced
+):
     image = save(store, source)
     shutil.rmtree(root)
     if replaced:
