@@ -25,7 +25,7 @@ from decamp.events.values import did_you_mean, format_duration
 _RESTART = 5.0
 """How long an engine or a server that is only restarting may take to answer."""
 _QUIET = 2.0
-"""How long a wait goes unremarked."""
+"""Seconds to wait before printing what is being waited for."""
 _LOG_PATIENCE = 10.0
 """How long the engine, and then a node, may take over one piece of a log."""
 
@@ -122,7 +122,7 @@ class Client:
         return Outcome.model_validate_json(stored)
 
     async def acceptance(self, ticket: str, begun: Callable[[], Awaitable[str | None]]) -> Outcome:
-        """Wait only until `begun` has words for how a request has begun, or it is refused."""
+        """Wait until `begun` reports that the request has started, or its outcome arrives."""
         while True:
             with contextlib.suppress(BusError):
                 words = await begun()
@@ -136,13 +136,13 @@ class Client:
     async def waiting(
         self, timeout: float, describe: Describe, ticket: str = ""
     ) -> AsyncIterator[None]:
-        """Bound a wait, and remark on what it is waiting for whenever that changes."""
+        """Limit a wait to `timeout`, and report what it is waiting for whenever that changes."""
 
         async def state() -> str:
             with anyio.move_on_after(_QUIET), contextlib.suppress(BusError):
                 try:
                     return await describe()
-                except Forbidden:  # A sender of notices may wait, but not look.
+                except Forbidden:  # The sender role may wait for outcomes, but not query status.
                     return "there is no outcome yet"
             return "no engine answers"
 
@@ -183,7 +183,7 @@ class Client:
         return f"the engine has not yet finished with {name}"
 
     async def history(self, *about: str) -> list[Decision]:
-        """What is on record about ("job", NAME), ("node", NAME) or ("fleet"). Needs no engine."""
+        """Read the decisions on ("job", NAME), ("node", NAME) or ("fleet"). Needs no engine."""
         stored = self._bus.read("story", self._subjects.of("decision", *about))
         return [Decision.model_validate_json(message.data or b"") async for message in stored]
 
@@ -218,7 +218,7 @@ class Client:
 
     @property
     def _sender(self) -> str:
-        # Not the bare host name, which may be a node's, and a node speaks only of itself.
+        # Not the bare host name: that may be a node's, and a node may only report on itself.
         return self._bus.address.credentials.user or f"cli-{socket.gethostname()}"
 
     async def _end_of_log(self) -> int:

@@ -81,7 +81,7 @@ def _download(names: Sequence[str], mirror: str, work: Path) -> list[Path]:
         "APT::Sandbox::User": "root",
         "Acquire::Languages": "none",
     }
-    # The machine's hooks look after the machine's own lists.
+    # Disable apt's hooks, which maintain the machine's own package lists.
     hooks = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success")
     (work / "apt.conf").write_text("".join(f"#clear APT::Update::{hook};\n" for hook in hooks))
     apt = ["apt-get", "-qq", "-c", str(work / "apt.conf")]

@@ -28,12 +28,12 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 class Finding:
     about: str
     verdict: Literal["ok", "limit", "fault"]
-    """A limit leaves decamp useful here. A fault does not."""
+    """With a limit, decamp is still useful on this machine. With a fault, it is not."""
     message: str
 
 
 def examine_server(*, needed: bool) -> Finding:
-    """`needed` unless the fleet's server runs elsewhere."""
+    """Check for a usable nats-server. `needed` is false if the fleet's server runs elsewhere."""
     found = programs.find(programs.NATS_SERVER)
     if found is None:
         words = "missing, and `up` and `demo` need it; run `decamp setup`"
@@ -77,7 +77,7 @@ def examine_gpus(host_free: int) -> Iterator[Finding]:
     else:
         yield Finding("memory", "ok", memory)
     with contextlib.suppress(OSError):
-        if "[never]" in _HUGE_PAGES.read_text():  # A move asks for them wherever they help.
+        if "[never]" in _HUGE_PAGES.read_text():  # A move uses huge pages wherever they help.
             words = f"they are off, which slows a move; write `madvise` to {_HUGE_PAGES}"
             yield Finding("huge pages", "limit", words)
 

@@ -30,7 +30,7 @@ class TimedOut(DecampError, TimeoutError):
     """The wait is over, but what the engine has taken on goes ahead."""
 
     ticket: str = ""
-    """Under which its outcome will come."""
+    """The ticket under which the outcome will be published."""
 
 
 class Failed(DecampError):
@@ -46,7 +46,7 @@ class Failed(DecampError):
 
 
 def sole(error: BaseException) -> BaseException:
-    """The one exception that task groups have wrapped, or the group if they differ in kind."""
+    """Unwrap an exception group to its first exception, unless it holds different types."""
     if not isinstance(error, BaseExceptionGroup):
         return error
     inner = [sole(each) for each in error.exceptions]

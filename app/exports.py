@@ -37,14 +37,14 @@ async def write(file: IO[bytes], header: Header, decisions: AsyncIterator[Decisi
 
 
 class Export:
-    """Reads one, a decision at a time."""
+    """Reads an exported journal, one decision at a time."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._lines = iter(lambda: file.readline(_LONGEST_LINE), b"")
         self._name = name
         self.header = self._read_header(next(self._lines, b""))
         self.whole = False
-        """Known once it has been read to its end."""
+        """Whether the file is complete. It is set once the file has been read to its end."""
 
     def __iter__(self) -> Iterator[Decision]:
         for count, line in enumerate(self._lines):

@@ -35,7 +35,7 @@ class FleetFolder:
     """The files of one local fleet."""
 
     home: Path
-    """What its processes are given as XDG_STATE_HOME."""
+    """The folder that the fleet's processes get as XDG_STATE_HOME."""
     fleet: str
 
     @property
@@ -44,12 +44,12 @@ class FleetFolder:
 
     @property
     def private(self) -> Path:
-        """Credentials, and the server's data, which holds every job's environment."""
+        """The folder for credentials and the server's data, which holds every job's environment."""
         return self.path / "private"
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Be the one process that runs this fleet. The claim dies with it, however it ends."""
+        """Lock the fleet for this process. The lock is released however the process ends."""
         self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.private.chmod(0o700)
         with (self.private / "lock").open("w") as lock:
@@ -71,7 +71,7 @@ class FleetFolder:
                 self.forget("address")
 
     def url(self) -> str | None:
-        """The running fleet's server, with its credentials. One that has died is not found."""
+        """Return the running fleet's server URL with its credentials, or None if it is not up."""
         try:
             with (self.private / "lock").open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

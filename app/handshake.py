@@ -24,7 +24,7 @@ __all__ = ["Handshake"]
 
 _POLL = 0.02
 _SIZES = ("DECAMP_MEMBERS", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-"""Where launchers say how many ranks there are."""
+"""The environment variables in which launchers give the number of ranks."""
 
 
 class Handshake:
@@ -61,12 +61,12 @@ class Handshake:
             return False
         folder, asked, saved = self._paths
         everyone = self._everyone = self._everyone or _usual_agreement()
-        # Each of a node's ranks signs in before the vote, and the last to sign out tells decamp.
-        # No collective call may stand in for that, since decamp may freeze another node at once.
+        # Each local rank makes a folder before the vote. The last to remove its own tells decamp.
+        # A collective call cannot replace that, since decamp may freeze another node at once.
         writing = saved.with_name("writing") / str(os.getpid())
         if mine := _request(asked):
             _sign_in(writing)
-        # The second vote shows that all mean one request, and not one since called off.
+        # The second vote checks that all ranks saw the same request, and not a cancelled one.
         if agreed := everyone(bool(mine)) and everyone(_request(asked) == mine):
             save(folder)
         if mine:
@@ -79,7 +79,7 @@ class Handshake:
             if _request(asked) == mine:
                 saved.with_name("waits").touch()  # So that an exit soon after is the job's own.
                 saved.touch()
-        # In short turns, since an upload may take longer than one collective call is allowed to.
+        # Poll, since an upload may take longer than the timeout of one collective call.
         while not everyone(not saved.exists()):
             time.sleep(_POLL)
         return True
@@ -90,13 +90,13 @@ def _do_nothing(*_: object) -> None:
 
 
 def _decline(number: int, asked: Path, pid: int) -> None:
-    """Tell decamp that it is not its signal that ends the job."""
+    """Delete the save request at exit, so that decamp does not blame the exit on its signal."""
     if os.getpid() == pid and signal.getsignal(number) is _do_nothing:
         asked.unlink(missing_ok=True)
 
 
 def _request(asked: Path) -> tuple[int, int] | None:
-    """What tells the request that stands, if one does, from the next."""
+    """Identify the pending save request by its file's inode and mtime, or return None."""
     try:
         status = asked.stat()
     except FileNotFoundError:
@@ -105,7 +105,7 @@ def _request(asked: Path) -> tuple[int, int] | None:
 
 
 def _sign_in(writing: Path) -> None:
-    """And sign out any rank that died in an earlier save, and that its launcher has replaced."""
+    """Mark this rank as writing, and remove the marks of ranks that died in an earlier save."""
     writing.mkdir(parents=True, exist_ok=True)
     for other in writing.parent.iterdir():
         if not Path("/proc", other.name).exists():

@@ -41,7 +41,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
 
 
 class Front:
-    """It serves before NATS is in reach, so that its probes can say so."""
+    """A daemon's HTTP server. It starts before NATS is reachable, so that probes can say so."""
 
     def __init__(self, host: str, port: int, token: str | None) -> None:
         self.bus: Bus | None = None
@@ -62,7 +62,7 @@ class Front:
         trouble: Callable[[], str | None],
         routes: Sequence[Route] = (),
     ) -> AsyncIterator[None]:
-        """`trouble` says why the daemon is not ready."""
+        """Serve metrics, probes and `routes` in a block. `trouble` says why it is not ready."""
 
         async def metrics(request: Request) -> Response:
             self.admit_reader(request)
@@ -110,7 +110,7 @@ class Front:
         return self.bus
 
     def admit_reader(self, request: Request) -> None:
-        """A browser sends the token as a password, and unasked, so that counts only for reading."""
+        """Authorise a read. Basic auth is valid only for reads, as browsers send it unprompted."""
         site, mode = (request.headers.get(f"sec-fetch-{each}") for each in ("site", "mode"))
         if site in ("cross-site", "same-site") and mode != "navigate":
             raise HTTPException(403, "another site's page may not ask for this")
@@ -137,7 +137,7 @@ class Front:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They are the daemon's.
+        yield  # The daemon handles signals itself.
 
 
 def _credentials(request: Request, wanted: str) -> bytes:

@@ -64,7 +64,7 @@ def _url(text: str) -> str:
 
 
 def _is_unicode(text: str) -> bool:
-    """Python holds the system's undecodable bytes as surrogates, which JSON cannot carry."""
+    """Whether text has no surrogates, which stand for undecodable bytes and cannot go in JSON."""
     return not re.search("[\ud800-\udfff]", text)
 
 
@@ -184,7 +184,7 @@ def _from(cwd: Path, paths: list[str]) -> tuple[str, ...]:
 
 
 def _umask() -> int:
-    """Read it from /proc if possible, since `os.umask` changes it for every thread meanwhile."""
+    """Read the umask, from /proc if possible: `os.umask` briefly changes it for all threads."""
     with contextlib.suppress(OSError):
         if found := re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.M):
             return int(found[1], 8)

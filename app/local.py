@@ -41,8 +41,8 @@ class Child:
         prctl = ctypes.CDLL(None).prctl
         with self.log.open("ab") as log:
             self._log_start = log.tell()
-            # Its own session keeps Ctrl-C from it, so that jobs can be saved first. The death
-            # signal ends it even if we are killed outright.
+            # A separate session shields the child from Ctrl-C, so that jobs can be saved first. The
+            # parent-death signal ends it even if this process is killed.
             self.process = subprocess.Popen(
                 self.command,
                 env=self.env,
@@ -54,7 +54,7 @@ class Child:
             )
 
     def death(self) -> str | None:
-        """How it ended, with its last words, or None while it runs."""
+        """Return the child's exit status and last log lines, or None while it runs."""
         if self.process is None or self.process.poll() is None:
             return None
         with self.log.open("rb") as log:
@@ -100,7 +100,7 @@ class LocalFleet:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[Client]:
-        """Start it and wait for its nodes. Afterwards nothing of it runs, its jobs included."""
+        """Start the fleet and wait for its nodes. On exit, stop all its processes and jobs."""
         server = programs.find(programs.NATS_SERVER)
         if server is None:
             raise DecampError("nats-server is missing; `decamp setup` obtains it")
@@ -122,7 +122,7 @@ class LocalFleet:
                 yield connection
 
     async def supervise(self, tell: Callable[[str], None]) -> None:
-        """Start again whatever dies, for ever."""
+        """Restart any child that dies, until cancelled."""
         while True:
             await anyio.sleep(1)
             for child in self._children:
@@ -138,7 +138,7 @@ class LocalFleet:
             _stop(self._children[1:])
             _stop(self._children[:1])
             for state_dir in self.folder.path.glob("nodes/*"):
-                Reserve(state_dir).drop()  # First, since an order to stop needs room too.
+                Reserve(state_dir).drop()  # First, since a stop command needs disk space too.
                 stop_members(state_dir)
             for secret in ("nats.conf", "http-token"):
                 (self.folder.private / secret).unlink(missing_ok=True)
@@ -161,7 +161,7 @@ class LocalFleet:
         self._start_decamp("engine", "engine", *flags)
 
     async def _start_server(self, server: programs.Found) -> int:
-        """Let the server pick a free port, and keep it there should it be started again."""
+        """Start NATS on a free port, and write that port to its configuration for restarts."""
         private = self.folder.private
         for stale in private.glob("*.ports"):
             stale.unlink()

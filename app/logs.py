@@ -67,7 +67,7 @@ async def read_log(
 
 
 def _has_started(job: JobStatus) -> bool:
-    """Until then it has no log. It may have been cancelled while it waited."""
+    """Whether the job has ever run, and so has a log. It may have been cancelled while queued."""
     return job.epoch > 0 and job.state is not JobState.PENDING
 
 
@@ -82,11 +82,11 @@ class _Found(NamedTuple):
     source: int | None
     """As in `LogQuery`. None is this machine's file."""
     doubt: str = ""
-    """Why it may not be the whole log."""
+    """Why the piece may come from an incomplete log. Empty if the log is complete."""
 
 
 class _Reading:
-    """One job's log. A gang's members may each append to a file on their own node's disk."""
+    """Reads one job's log. A gang's members may each append to a file on their own node's disk."""
 
     def __init__(self, client: Client, job: JobStatus, warn: Warn) -> None:
         self._client = client
@@ -123,9 +123,9 @@ class _Reading:
                 self.warn_once(str(error))
 
     async def _read_member(self, rank: int) -> AsyncIterator[bytes]:
-        """Stop at the size that it first has, since a job may write faster than this reads."""
+        """Yield a member's new output, up to the size first seen: the job may outpace this."""
         cursor, goal = self._cursors.get(rank) or Cursor(), math.inf
-        source: int | None = 0  # One that fails is not waited for again at every piece.
+        source: int | None = 0  # A source that fails is skipped for the later pieces.
         while rank not in self._sharing and cursor.position < goal:
             piece, source, doubt = await self._find(rank, cursor.offset, source)
             if self._is_shared(rank, piece):
@@ -177,7 +177,7 @@ class _Reading:
         raise Unavailable(f"cannot read {self._name(rank)}: {cause}")
 
     async def _ask(self, rank: int, offset: int, source: int) -> tuple[LogRoute, LogPiece]:
-        """Raise if the reader is refused. Any other failure is in the piece's `error`."""
+        """Ask one source for a piece. A refusal raises; other failures set the piece's `error`."""
         try:
             route, piece = await self._client.log_piece(self._job.uid, rank, offset, source)
         except Forbidden:
@@ -196,7 +196,7 @@ class _Reading:
 
 
 def _read_local(path: Path, offset: int) -> LogPiece:
-    """Open it for each piece: NFS may hide another node's writes from an open file."""
+    """Read a piece of a local log, reopening it since NFS may hide writes from an open file."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(0, "not a regular file")
     with path.open("rb") as file:
@@ -218,7 +218,7 @@ class Cursor:
         """The last piece replaced some of what was printed."""
         self._start = 0
         self._printed = bytearray()
-        """From `_start` on."""
+        """The printed bytes, from offset `_start` on."""
 
     @property
     def offset(self) -> int:

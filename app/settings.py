@@ -24,7 +24,7 @@ CREDENTIALS = {
     "nats-key": ("FILE", "Its key, if that is not in the same file."),
 }
 BESIDE_THE_FILE = [key for key, (metavar, _) in CREDENTIALS.items() if metavar == "FILE"]
-"""Paths that start at the config file's folder, so that it can be copied along with them."""
+"""Options whose paths are relative to the config file, so that the files can be moved together."""
 _KEYS = ("nats", "fleet", *CREDENTIALS)
 
 
@@ -33,7 +33,7 @@ class FleetSettings:
     nats: str | None = None
     fleet: str = "default"
     credentials: dict[str, Any] = field(default_factory=dict)
-    """By the fields of `Credentials`."""
+    """The keyword arguments for `Credentials`."""
 
     def set(self, key: str, value: str) -> None:
         """Take an option's value. Raises ValueError for a name that no fleet can have."""
@@ -84,7 +84,7 @@ def find_address(**given: object) -> "Address":
 
 
 def _read(path: Path) -> dict[str, str]:
-    """Read our keys from a config file. The others are commands' options, unless misspelt ours."""
+    """Read the connection settings from a config file. Other keys are ignored unless misspelt."""
     from pydantic import create_model
 
     from decamp.rules.documents import Document

@@ -46,7 +46,7 @@ class _OnACloud(Protocol):
     async def identify(self) -> str: ...
 
     async def ask(self) -> list[Notice]:
-        """Read at once the part of the service that would tell of a reclaim."""
+        """Query the metadata service for a reclaim now, without waiting for the next poll."""
 
 
 def make_watcher(name: SourceName, settings: SourceSettings) -> Watcher:
@@ -97,7 +97,7 @@ async def identify(watchers: Sequence[Watcher]) -> str | None:
 
 
 async def ask_for_reclaims(watchers: Sequence[Watcher]) -> list[Notice]:
-    """What a cloud says now, which its watcher's next poll would learn too late."""
+    """Ask the cloud for reclaim notices now, since the watcher's next poll would be too late."""
     for cloud in (each for each in watchers if isinstance(each, _OnACloud)):
         cause = "timed out"
         with anyio.move_on_after(_TO_ANSWER):
@@ -110,7 +110,7 @@ async def ask_for_reclaims(watchers: Sequence[Watcher]) -> list[Notice]:
 
 
 def earshot() -> tuple[Callable[[Notice], None], ObjectReceiveStream[Notice]]:
-    """Both ends of the way from watchers to their executor, which needs no NATS."""
+    """Create the in-process channel that carries notices from watchers to their executor."""
     send, receive = anyio.create_memory_object_stream[Notice](_UNREAD_AT_MOST)
 
     def on_notice(notice: Notice) -> None:

@@ -1,4 +1,4 @@
-"""What an executor does between being told to stop and stopping: a shutdown is a notice."""
+"""Delays an executor's exit to save its jobs when the machine is shutting down or reclaimed."""
 
 import contextlib
 import logging
@@ -43,7 +43,7 @@ class Stopping:
             tasks.cancel_scope.cancel()
 
     async def prepare(self) -> None:
-        """Return once the executor may stop. Unless the machine is going, that is at once."""
+        """Wait until the executor may stop: at once, unless the machine is going down."""
         if (bus := self._bus) is None:
             return
         heard: list[Notice] = []
@@ -68,7 +68,7 @@ class Stopping:
             telling.cancel_scope.deadline = anyio.current_time() + _TO_TELL
 
     async def _note_shutdown(self) -> Notice:
-        """It is a reclaim to the rules, since offline saves must do the same without them."""
+        """Record the shutdown as a `spot.reclaim`, so that rules and offline saves act alike."""
         now = datetime.now(UTC)
         notice = Notice(
             kind="spot.reclaim",
@@ -84,7 +84,7 @@ class Stopping:
         return notice
 
     async def _withdraw_last(self, bus: Bus) -> None:
-        """A new boot ends the notice of a shutdown, but a soft reboot keeps the boot's id."""
+        """Withdraw the last shutdown's notice after a soft reboot, which keeps the boot id."""
         with contextlib.suppress(OSError, ValueError):
             notice = Notice.model_validate_json(await self._file.read_bytes())
             if await systemd.is_shutting_down():

@@ -4,7 +4,7 @@ Under `decamp.<fleet>.`, three streams keep what must not be lost:
 
 - inbox: `notice.<sender>`, `request.<sender>` and `report.<node>`, in one order;
 - journal: `journal`, the engine's state;
-- history: `decision.job.<name>`, `decision.node.<name>` and `outcome.<ticket>`.
+- story (the decision log): `decision.job.<name>`, `decision.node.<name>` and `outcome.<ticket>`.
 
 The rest, such as commands, heartbeats, queries and logs, are not kept, since they are sent again.
 """
@@ -51,7 +51,7 @@ class BusError(Exception):
 
 
 class Unanswered(BusError):
-    """NATS is away, or between leaders. The same may work later."""
+    """NATS is unreachable or electing a leader. A retry may succeed."""
 
 
 class Forbidden(BusError):
@@ -61,7 +61,7 @@ class Forbidden(BusError):
 @dataclass(frozen=True)
 class Address:
     url: str
-    """One or more, with commas between. A user and password, or a token, may be part of each."""
+    """Server URLs, separated by commas. Each may include a user and password, or a token."""
     fleet: str = "default"
     credentials: Credentials = Credentials()  # noqa: RUF009 (it is frozen)
 
@@ -71,7 +71,7 @@ class Address:
         return [url if "://" in url else f"nats://{url}" for url in urls]
 
     def __repr__(self) -> str:
-        """Without secrets."""
+        """Show the servers' URLs without their credentials."""
         return ",".join(
             f"{url.partition('://')[0]}://{url.partition('://')[2].rpartition('@')[2]}"
             for url in self.servers
@@ -102,9 +102,9 @@ class Bus:
 
     @contextlib.contextmanager
     def permitted(self, subject: str | None = None) -> Iterator[None]:
-        """End a block with `Forbidden` once the server refuses this subject, or with none, any.
+        """Raise `Forbidden` from a block if the server refuses `subject`, or with None, any.
 
-        The server tells of a refusal apart from the request, which would only time out.
+        The server reports a refusal separately from the request, which would only time out.
         """
         refused = []
 
@@ -132,13 +132,13 @@ class Bus:
     async def send(
         self, subject: str, message: Model | bytes, headers: dict[str, str] | None = None
     ) -> None:
-        """Publish with no promise of delivery. What must arrive is sent again by its owner."""
+        """Publish with no delivery guarantee. The caller resends whatever must arrive."""
         with contextlib.suppress(nats.errors.OutboundBufferLimitError):
             await self.client.publish(subject, _encode(message), headers=headers)
         await anyio.lowlevel.checkpoint()  # nats-py's publish swallows cancellation.
 
     async def send_all(self, messages: Iterable[tuple[str, Model | bytes]]) -> None:
-        """Like `send`, in fewer writes. One that is too large is logged, and the rest go."""
+        """Like `send`, in fewer writes. A message that is too large is logged and skipped."""
         for count, (subject, message) in enumerate(messages, start=1):
             try:
                 with contextlib.suppress(nats.errors.OutboundBufferLimitError):
@@ -242,7 +242,7 @@ class Bus:
         )
 
     async def answer(self, question: Msg, answer: Model | bytes) -> None:
-        """Bytes are taken for its JSON, already compressed with zlib."""
+        """Reply to a question, in parts if needed. Bytes must be zlib-compressed JSON."""
         *most, last = split(answer if isinstance(answer, bytes) else pack(answer))
         for part in most:
             await self.send(question.reply, part, {MORE: "1"})
@@ -261,9 +261,9 @@ def new_ticket() -> str:
 
 
 def is_inbox(subject: str) -> bool:
-    """Whether a reply may go there. Its sender names it, and could name a command's subject.
+    """Whether a subject is a reply inbox. A sender could otherwise ask for a reply on any subject.
 
-    The second kind is the server's own, for a question from another account.
+    The server uses the prefix `_R_.` for a question from another account.
     """
     return subject.startswith(("_INBOX", "_R_."))
 
@@ -277,7 +277,7 @@ def split(payload: bytes) -> list[bytes]:
 
 
 async def join(messages: AsyncIterator[Msg]) -> bytes:
-    """Put together the next payload that was split. It is empty if nobody was there to answer."""
+    """Reassemble the next split payload. It is empty if there were no responders."""
     parts = []
     async for message in messages:
         parts.append(message.data)

@@ -1,6 +1,6 @@
 """What the engine tells an executor to do.
 
-The engine derives what it owes from its state and sends it again until it is answered, so any
+The engine derives the pending commands from its state and resends each until it is answered, so any
 command may arrive twice, late or out of order.
 """
 
@@ -18,7 +18,7 @@ class _Command(Model):
     v: Literal[1] = 1
     node: Name
     incarnation: str
-    """Only the executor with this boot and state directory may obey."""
+    """Only the executor with this boot and state directory may run the command."""
     expires: Instant
     """Work that has not begun by then is not begun."""
 
@@ -40,14 +40,14 @@ class Prepare(MemberCommand):
     spec: JobSpec
     gpus: tuple[str, ...] = ()
     image: Image | None = None
-    """Another job's, for a replica that starts warm."""
+    """The image to restore. For a replica that starts warm, it is another job's."""
     peers: tuple[str, ...] = ()
     """Where each member of a gang is reached in this run, by rank."""
     accept_files: bool = False
-    """A file that cannot be put back as the image knew it is taken as it is."""
+    """Use a file as it is if it cannot be restored to its state in the image."""
     lease: Lease | None = None
     ended_leases: tuple[LeaseName, ...] = ()
-    """These are removed from the store. Any other of the same rank there fails the command."""
+    """Leases to remove from the store. Any other lease of the same rank fails the command."""
 
 
 class Activate(MemberCommand):
@@ -58,7 +58,7 @@ class Save(MemberCommand):
     """Write checkpoint number `serial`. If `final`, the member never runs again.
 
     A save in progress is upgraded by a repeat that has `final` set. When that comes too late, the
-    answer's image is not final and the engine orders another.
+    answer's image is not final and the engine sends another `Save`.
     """
 
     type: Literal["save"] = "save"
@@ -67,7 +67,7 @@ class Save(MemberCommand):
     base: Image | None = None
     """An earlier image whose chunks this one may share. The engine keeps it until the save ends."""
     hold: float | None = Field(default=None, gt=0)
-    """For a gang: keep still after the save, in the phase `held`, until a `Release` or a `Stop`.
+    """For a gang: stay paused after the save, in the phase `held`, until a `Release` or a `Stop`.
 
     After an image that is not final, the member goes on by itself when it has been held for this
     many seconds. After a final one it never does.
@@ -99,11 +99,11 @@ class Probe(_Command):
 
 
 class OfflineSave(Model):
-    """A final save, to be made without being told if the node is reclaimed."""
+    """A final save that the node makes on its own if it is reclaimed and no engine answers."""
 
     member: MemberId
     checkpoint: int
-    """A number kept for it, under which the engine will look."""
+    """The checkpoint number reserved for this save, under which the engine will look for it."""
     method: Method
     after: float = 0.0
     before: float | None = None
@@ -111,7 +111,7 @@ class OfflineSave(Model):
 
 
 class OfflineSaves(_Command):
-    """All of a node's offline saves, the most valuable first. Those that expire last count."""
+    """All of a node's offline saves, most valuable first. The list that expires last is used."""
 
     type: Literal["orders"] = "orders"
     saves: tuple[OfflineSave, ...] = Field(alias="orders")
@@ -125,11 +125,11 @@ class Renew(_Command):
     type: Literal["renew"] = "renew"
     members: tuple[MemberId, ...]
     uptime: float
-    """That heartbeat's. So a renewal that is delayed grants no more than one that is not."""
+    """The uptime in that heartbeat, so that a delayed renewal does not extend the lease further."""
 
 
 class Reregister(Model):
-    """Send a `Register`: the engine hears heartbeats from an executor that it does not know."""
+    """Ask for a `Register`, because the engine gets heartbeats from an unknown executor."""
 
     v: Literal[1] = 1
     type: Literal["introduce"] = "introduce"
@@ -145,7 +145,7 @@ class StoreCommand(_Command):
 
 
 class Find(StoreCommand):
-    """Say which images of a checkpoint are durable. Its source went away before it could tell."""
+    """Report which images of a checkpoint are durable, when the saving node vanished mid-save."""
 
     type: Literal["find"] = "find"
     checkpoint: int
@@ -161,7 +161,7 @@ class Verify(StoreCommand):
 
 
 class Drill(StoreCommand):
-    """Restore these images, each cut off from the world, and end them without letting them run."""
+    """Restore these images in isolation, and kill them without letting them run."""
 
     type: Literal["drill"] = "drill"
     spec: JobSpec
@@ -178,7 +178,7 @@ class Prune(StoreCommand):
     through: int
     keep: tuple[int, ...]
     leases: tuple[LeaseName, ...] = ()
-    """These have ended, and are deleted too."""
+    """Leases that have ended, and are deleted too."""
 
 
 SPEC_NUMBER = 0
@@ -193,7 +193,7 @@ class PutSpec(StoreCommand):
 
 
 class ListImages(StoreCommand):
-    """Say all that the store holds of a job: its note, and every durable image."""
+    """Report all that the store holds of a job: its spec, its leases and every durable image."""
 
     type: Literal["recall"] = "recall"
 
@@ -224,9 +224,9 @@ class CheckLease(_Command):
     store: str
     lease: LeaseName
     revoke: bool
-    """Do that first."""
+    """Revoke the lease before reading it."""
     asked: Instant
-    """By the engine's clock. It comes back in the answer."""
+    """When this was sent, by the engine's clock. The answer echoes it."""
 
 
 JobStoreCommand = Find | Verify | Drill | Prune | PutSpec | ListImages

@@ -1,6 +1,6 @@
-"""What no rule can override. Placement asks here, and the executor asks again before it acts.
+"""Compatibility checks that no rule can override. Placement runs them, and so does the executor.
 
-Everything is pure: callers bring what they measured. Each refusal has a stable code.
+All are pure functions of what the caller measured. Each refusal has a stable code.
 """
 
 import re
@@ -90,7 +90,7 @@ def refuse_restore(
 
 
 def gpu_map(origin: Origin, host: Host, gpus: Sequence[str]) -> dict[str, str]:
-    """Old UUID to new, for every GPU the job sees, as the driver demands. Empty if none changes.
+    """Map old UUIDs to new for every GPU the job sees, as the driver requires. Empty if unchanged.
 
     A job that sees only its own GPUs numbers them in the driver's order. The map keeps that order,
     so that a number means the same GPU to a moved process and to one that starts later.
@@ -175,7 +175,7 @@ def _refuse_memory(origin: Origin, gpus: Sequence[str], free: Mapping[str, int])
 
 
 def _seen(origin: Origin, host: Host, gpus: Sequence[str]) -> list[str]:
-    """The GPUs that an image's job sees where it holds these, in the driver's order."""
+    """List the GPUs visible to an image's job when it holds `gpus`, in the driver's order."""
     order = {gpu.uuid: position for position, gpu in enumerate(host.gpus)}
     if origin.own_gpus_only:
         return sorted(gpus, key=lambda uuid: order.get(uuid, len(order)))

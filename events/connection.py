@@ -15,7 +15,7 @@ from nats.aio.client import Client
 from decamp.events.bus import Address, Bus, BusError
 
 log = logging.getLogger(__name__)
-# asyncio says this whenever a connection closes that nats-py had raised to TLS.
+# asyncio logs this whenever a connection closes that nats-py had upgraded to TLS.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 _VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(.*?)"', re.I)
@@ -107,5 +107,5 @@ async def connect(address: Address, name: str, *, patient: bool = False) -> Asyn
         yield bus
     finally:
         with anyio.move_on_after(2, shield=True):
-            # nats-py may await a future that it has cancelled, which must not pass for our own end.
+            # nats-py may await a future that it cancelled. That must not cancel this task.
             await asyncio.gather(client.close(), return_exceptions=True)

@@ -1,4 +1,4 @@
-"""Who a process is to NATS, and whom it trusts. Secrets come from files."""
+"""A process's NATS credentials and TLS settings. Secrets are read from files."""
 
 import importlib.util
 import ssl
@@ -29,7 +29,7 @@ class Credentials:
         return tuple(file for file in files if file)
 
     def options(self) -> dict[str, Any]:
-        """For nats-py's `connect`. Raises ValueError with the cause and the fix."""
+        """Build the options for nats-py's `connect`, or raise ValueError with cause and fix."""
         options: dict[str, Any] = {"tls": self._tls()}
         if self.password_file:
             if not self.user:

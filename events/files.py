@@ -16,7 +16,7 @@ def read_file(path: Path, limit: int) -> bytes:
 
 
 def read_stream(stream: BinaryIO, limit: int) -> bytes:
-    """Raise an OSError, whose `strerror` names the limit, if there is more."""
+    """Read up to `limit` bytes. If there are more, raise an OSError that names the limit."""
     if len(content := stream.read(limit + 1)) > limit:
         raise OSError(errno.EFBIG, f"it is over the limit of {format_size(limit)}")
     return content

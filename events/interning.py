@@ -18,18 +18,18 @@ _set_of: Callable[[frozenset[str]], set[str]] = lru_cache(maxsize=256)(set)
 
 
 class Interned(Model):
-    """Of these the engine holds hundreds of thousands."""
+    """A base for models that must be small, as the engine holds hundreds of thousands of them."""
 
     @model_validator(mode="after")
     def _share_field_names(self) -> Self:
-        """Pydantic's note of which fields were given would outweigh the fields themselves."""
+        """Share pydantic's set of given field names, which would be larger than the fields."""
         given = _set_of(frozenset(self.__pydantic_fields_set__))
         object.__setattr__(self, "__pydantic_fields_set__", given)
         return self
 
 
 def common(value: T) -> T:
-    """An equal value that was seen lately, or else this one."""
+    """Return a recently seen equal value, or else this one, so that copies share memory."""
     return cast(T, _first_copy(value))
 
 
@@ -38,7 +38,7 @@ def intern_texts(texts: dict[str, str]) -> dict[str, str]:
 
 
 def read_once() -> WrapValidator:
-    """For one model: the same JSON gives the same object, for as long as anything holds it."""
+    """Make a validator that returns the same object for the same JSON, while that object lives."""
     alive: WeakValueDictionary[bytes, BaseModel] = WeakValueDictionary()
 
     def read(given: Any, validate: Callable[[Any], BaseModel]) -> BaseModel:

@@ -10,7 +10,7 @@ class Traits:
     needs_node: bool = False
     """The notice must name a node."""
     about_machine: bool = False
-    """It closes its node until it is withdrawn. Other kinds concern the jobs that were there."""
+    """The node takes no new jobs until it is withdrawn. Other kinds affect only current jobs."""
     scheduled: bool = False
     """If its deadline is far off, it closes the node only when a rule would begin to act."""
     shuts_down: bool = False
@@ -18,7 +18,7 @@ class Traits:
     rescue: bool = False
     """A move that it causes is forced, so no budget or check holds that move back."""
     imminent: bool = False
-    """The save races a deadline even if the notice names none, or a distant one."""
+    """The save is urgent even if the notice has no deadline, or a distant one."""
     essential: bool = False
     """Work may be lost without it, so the engine never quarantines this kind as a whole."""
 
@@ -41,5 +41,5 @@ _NONE = Traits()
 
 
 def traits(kind: str) -> Traits:
-    """Look up a kind of notice, or a cause that is none, such as `manual`."""
+    """Return the traits of a kind of notice. Other causes, such as `manual`, have no traits."""
     return KINDS.get(kind, _NONE)

@@ -2,7 +2,7 @@
 
 1. The reader sends a `LogQuery` on `log.<reader>`.
 2. The engine checks the reader's rights, sends a `ReadLog` to a node, and answers a `LogRoute`.
-3. The node sends a `LogPiece` on `output.<reader>.<ticket>`, which only that reader may hear.
+3. The node sends a `LogPiece` on `output.<reader>.<ticket>`, which only that reader may receive.
 
 So the log's bytes pass through neither the engine nor a stream.
 """
@@ -34,7 +34,7 @@ class LogQuery(Model):
     source: int = Field(default=0, ge=0)
     """0 is the node where the member runs or last ran. Higher numbers are other nodes to try."""
     user: Owner
-    """Who the reader says it is. This counts only where the server does not say."""
+    """The user that the reader claims to be. It is used only if the server identifies none."""
 
 
 class LogRoute(Model):
@@ -44,9 +44,9 @@ class LogRoute(Model):
     node: str | None = None
     """The node that will send the piece."""
     members: int = 1
-    """How many the job has."""
+    """The number of members that the job has."""
     error: str = ""
-    """Why no node will."""
+    """Why no node will send the piece."""
     refusal: Literal["forbidden", "no_log"] | None = None
     """Set if the error is final, and no other source may be tried."""
     more: bool = False
@@ -62,7 +62,7 @@ class ReadLog(Model):
     type: Literal["read_log"] = "read_log"
     node: Name
     reader: Annotated[str, Field(pattern=r"^[A-Za-z0-9_%~-]{1,255}$")]
-    """As it stands in a subject."""
+    """The reader's name, escaped as a subject token."""
     ticket: Uid
     job: Uid
     path: str
@@ -71,7 +71,7 @@ class ReadLog(Model):
     """A user besides the owner, who must be allowed to read the file too."""
     offset: Offset
     ran_here: bool
-    """If not, only the image or a file on a network file system can be the job's log."""
+    """The member ran on this node. If not, only the image or a network file can be its log."""
     image: Image | None = None
 
 
@@ -79,7 +79,7 @@ class LogPiece(Model):
     v: Literal[1] = 1
     data: bytes = Field(default=b"", exclude=True, repr=False)
     size: int = 0
-    """Of the whole log."""
+    """The size of the whole log, in bytes."""
     found_in: Literal["disk", "network", "image"] = "disk"
     file_id: str = ""
     """The same for members of a gang that append to one file."""
@@ -88,12 +88,12 @@ class LogPiece(Model):
     """As in `LogRoute`."""
 
     def pack(self) -> bytes:
-        """zlib's checksum also shows whether a part of the message was lost."""
+        """Serialise and compress the piece. zlib's checksum also detects a lost message part."""
         return zlib.compress(self.model_dump_json().encode() + b"\n" + self.data, 1)
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        """Raises `zlib.error` or ValueError if it is damaged."""
+        """Decode the output of `pack`. Raise `zlib.error` or ValueError if it is damaged."""
         inflater = zlib.decompressobj()
         fields, _, data = inflater.decompress(packed, 2 * PIECE).partition(b"\n")
         if not inflater.eof:

@@ -57,11 +57,11 @@ def _inside(name: str) -> str:
 
 class Chunk(Model):
     key: Annotated[str, AfterValidator(check_key)] | None = None
-    """Where it lies in the store. Nothing ties that to this image, so images can share chunks."""
+    """The chunk's key in the store. It is not tied to this image, so images can share chunks."""
     hash: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
-    """BLAKE3 of the original bytes, so that it holds whatever the codec. Keyed if encrypted."""
+    """BLAKE3 of the original bytes, so it is independent of the codec. Keyed if encrypted."""
     size: int = Field(gt=0, le=MAX_CHUNK)
-    """Of the original bytes."""
+    """The length of the original bytes."""
     codec: Literal["raw", "zstd", "zero"]
     key_id: str | None = None
     """Names the key it is encrypted with."""
@@ -88,7 +88,7 @@ class Stream(Model):
     target: str = ""
     """A link's text, escaped. It may point anywhere, since nothing here follows it."""
     attributes: dict[str, str] | None = None
-    """Its ACLs and `user.` attributes, in base 64."""
+    """The file's ACLs and `user.` extended attributes, in base 64."""
     chunks: tuple[Chunk, ...] = ()
 
     @property
@@ -148,7 +148,7 @@ class Manifest(Model):
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
-        """With this, no name leads through a link, and so none leads out of the target folder."""
+        """Require each path to be in a listed folder, so that none can escape through a link."""
         kinds = {b"": "folder"}
         for stream in self.streams:
             path = stream.path
@@ -204,10 +204,10 @@ class Manifest(Model):
 def signed_part(data: bytes) -> tuple[bytes, bytes]:
     """The bytes of an encoded manifest that were signed, and their signature."""
     signed, _, signature = data.rpartition(b',"seal":')[0].rpartition(_SIGNATURE)
-    # Taking in all that follows it means that no field can be slipped in after a signature.
+    # Everything up to the seal counts as the signature, so no field can be added after it.
     return signed, signature.strip(b'"')
 
 
 def _sealed(opening: bytes) -> bytes:
-    """Close the JSON with a hash of itself, which shows damage where no digest is pinned yet."""
+    """End the JSON with a hash of itself, to detect damage before any digest has been recorded."""
     return b'%b,"seal":"%b"}\n' % (opening, hash_of(opening).encode())

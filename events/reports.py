@@ -10,20 +10,20 @@ from decamp.events.values import Instant, Model, Name, Uid
 
 
 class Phase(StrEnum):
-    """Where a member stands. Once its processes are gone, its phase never changes again."""
+    """A member's phase. Once its processes are gone, the phase never changes again."""
 
     PREPARING = "preparing"
     PREPARED = "prepared"
     RUNNING = "running"
     SAVING = "saving"
     HELD = "held"
-    """Its image is durable, and it keeps still until the rest of its gang has one."""
+    """Its image is durable, and it stays paused until the rest of its gang has saved."""
     SAVED = "saved"
     """Gone, after a final image."""
     EXITED = "exited"
     """Gone by itself, with an exit code."""
     STOPPED = "stopped"
-    """Gone by order, or never known here."""
+    """Stopped by a command, or never known on this node."""
     BROKEN = "broken"
     """Gone for a reason that is not the job's: a failed restore, the driver, a killed shim."""
 
@@ -59,13 +59,13 @@ class Usage(Model):
     host_bytes: int = Field(default=0, ge=0)
     gpu_bytes: int = Field(default=0, ge=0)
     file_bytes: int = Field(default=0, ge=0)
-    """Of the files that the job has written, as far as a save would store them."""
+    """The bytes of the files that the job has written and that a save would store."""
     refusal_codes: tuple[str, ...] = Field(default=(), alias="obstacles")
     """The codes of `refusals`. An executor of the first release sends only these."""
     refusals: tuple[Failure, ...] = ()
-    """What would refuse a dump now, each with its process and its remedy."""
+    """What would prevent a dump now, each with its process and its remedy."""
     warnings: tuple[str, ...] = ()
-    """What its owner should know, although it can be saved."""
+    """Warnings for the job's owner that do not prevent a save."""
 
 
 class _Report(Model):
@@ -75,13 +75,13 @@ class _Report(Model):
 
 
 class Register(Model):
-    """Sent on starting, on a change of inventory, and when asked."""
+    """Registers a node. It is sent on start, when the inventory changes, and on request."""
 
     v: Literal[1] = 1
     type: Literal["hello"] = "hello"
     info: NodeInfo
     at: Instant
-    """By the node's clock. It orders one node's registrations."""
+    """When this was sent, by the node's clock. It orders one node's registrations."""
 
     @property
     def node(self) -> str:
@@ -100,18 +100,18 @@ class MemberReport(_Report):
     image: Image | None = None
     seconds: float = Field(default=0.0, ge=0)
     laps: dict[str, float] = Field(default_factory=dict)
-    """Those seconds, by what was being done."""
+    """`seconds`, broken down by step."""
     remark: str = ""
-    """Why it took longer than it might have."""
+    """Why the command was slower than it could have been."""
     exit_code: int | None = None
     """128 plus the signal's number, if one killed it."""
     catches_sigterm: bool = False
-    """With an exit: one of its processes had a handler for that signal."""
+    """Set on exit: one of the member's processes had a SIGTERM handler."""
     ended: Instant | None = None
-    """By the node's clock. The engine may read the report much later."""
+    """When the member ended, by the node's clock. The engine may read the report much later."""
     usage: Usage | None = None
     other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
-    """The leases that it found in the store, and for which it was not prepared."""
+    """The other leases found in the store that made its `Prepare` fail."""
 
 
 class StoreReport(_Report):
@@ -122,17 +122,17 @@ class StoreReport(_Report):
     """The store task itself could not be done."""
     found: tuple[Image, ...] = ()
     damaged: dict[int, Failure] = Field(default_factory=dict)
-    """By checkpoint number."""
+    """The damaged checkpoints, by number."""
     spec: JobSpec | None = None
-    """From the job's note, for a `ListImages`."""
+    """For a `ListImages`: the spec that `PutSpec` stored."""
     created: dict[int, Instant] = Field(default_factory=dict)
     """When each checkpoint that a `ListImages` found was written."""
     leases: tuple[Lease, ...] = ()
-    """For a `ListImages`."""
+    """For a `ListImages`: the job's leases in the store."""
 
 
 class Success(Model):
-    """A member has exited with 0. It leaves this beside its lease, in case its node is silent."""
+    """Records an exit with 0. It is stored beside the lease, in case the node is silent."""
 
     catches_sigterm: bool
     ended: Instant | None = None
@@ -168,7 +168,7 @@ class MemberDetails(_Report):
     member: MemberId
     phase: Phase
     serial: int
-    """The highest that the member has been sent."""
+    """The highest command serial that the member has been sent."""
     spec: JobSpec
     gpus: tuple[str, ...]
     saving: Method | None = None
@@ -182,15 +182,15 @@ class MemberHeartbeat(Model):
     member: MemberId
     usage: Usage = Usage()
     renew: bool = False
-    """The store has failed to renew its lease, so it asks the engine to."""
+    """Asks the engine to renew the lease, because renewing it in the store has failed."""
 
 
 class Heartbeat(_Report):
-    """Neither stored nor journalled."""
+    """A node's periodic status. It is neither stored nor journalled."""
 
     at: Instant
     uptime: float = 0.0
-    """A clock that is never set, on which leases run."""
+    """The node's CLOCK_BOOTTIME, by which leases are timed, since nobody can set it."""
     members: tuple[MemberHeartbeat, ...] = ()
     """Every member that is not gone."""
     gpu_free: dict[str, int] = Field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Retries, above all through the election of a JetStream cluster that has lost a server.
 
-An election takes 4 to 9 seconds. Meanwhile a stream seems not to exist to those who publish, and
-drops questions without a word.
+An election takes 4 to 9 seconds. Meanwhile a stream seems not to exist to publishers, and
+drops requests without an error.
 """
 
 import asyncio
@@ -20,9 +20,9 @@ _TEMPORARILY_UNAVAILABLE = 10008
 
 
 async def hedged(ask: Callable[[], Awaitable[T]]) -> T:
-    """The first answer or error, of a request that is repeated until there is one.
+    """Repeat a request until one attempt ends, and return its answer or raise its error.
 
-    Earlier tries stay open, so a server that is merely slow is heard too.
+    Earlier attempts stay open, so the answer of a server that is only slow still counts.
     """
     tries: list[asyncio.Future[T]] = []
     try:
@@ -45,7 +45,7 @@ async def keep_trying(
     patience: float = math.inf,
     warn: Callable[[str], None] = lambda _: None,
 ) -> T:
-    """Repeat an attempt that fails with an error that `passes`, and warn once of each cause.
+    """Retry an attempt while `passes` accepts its error, and warn each time the cause changes.
 
     With a `longest_pause`, the pause doubles up to that. After `patience`, the error is raised.
     """

@@ -1,4 +1,4 @@
-"""Who sent a stored message, as far as the NATS server vouches for it.
+"""Identifies who sent a stored message, from the subject that the NATS server enforces.
 
 The server's permissions tie each user to one `<topic>.<name>`. The configuration that
 `decamp access` writes also has the server add what the name stands for, so that the engine needs
@@ -13,7 +13,7 @@ from decamp.events.model import Owner
 @dataclass(frozen=True, slots=True)
 class Sender:
     name: str = ""
-    """As it stands in the subject."""
+    """The sender's name, escaped as in the subject."""
     is_node: bool = False
     owner: Owner | None = None
     """The one Unix user that it may act as. Without one, a request is an administrator's."""
@@ -27,7 +27,7 @@ class Sender:
 
     @classmethod
     def read(cls, topic: str, tokens: str) -> "Sender":
-        """Raises ValueError for an owner that cannot be read, who must not pass for no owner."""
+        """Parse a subject's sender. A bad owner raises ValueError, as no owner means an admin."""
         name, *stamp = tokens.split(".")
         if topic != "request" or not stamp:
             is_node = stamp == ["node"]

@@ -12,7 +12,7 @@ _ONE_TOKEN = re.compile(r"[^\x00-\x20.*>]+")
 
 
 def token(text: str) -> str:
-    """Any text as one subject token. Dots, wildcards and the rest become `%XX`."""
+    """Escape any text as one subject token. Dots, wildcards and the like become `%XX`."""
     if _PLAIN.fullmatch(text):
         return text
     raw = text.encode(errors="surrogatepass")
@@ -36,7 +36,7 @@ class Subjects:
         return ".".join(("decamp", self.fleet, topic, *map(token, names)))
 
     def outcome(self, ticket: str) -> str:
-        """A ticket may begin with its sender's token and a dot, to be readable by that sender."""
+        """Return an outcome's subject. A `<sender>.` prefix on the ticket lets that sender read."""
         sender, _, own = ticket.rpartition(".")
         if not _ONE_TOKEN.fullmatch(sender):
             return self.of("outcome", ticket)

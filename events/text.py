@@ -15,7 +15,7 @@ def is_printable(text: str) -> bool:
 
 
 def spell_out(text: str) -> str:
-    """With an escape in place of each character that is not printable."""
+    """Replace each unprintable character with its escape sequence."""
     if text.isprintable():
         return text
     return "".join(each if is_printable(each) else ascii(each)[1:-1] for each in text)

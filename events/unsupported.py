@@ -36,7 +36,7 @@ _FEATURES = {
 
 
 def refusal_for(obstacle: str, culprits: str = "") -> Failure:
-    """A later executor may name one that we do not know. `culprits` names the processes."""
+    """Build the failure for a feature, which may be unknown here. `culprits` names processes."""
     what, remedy = _FEATURES.get(obstacle, (obstacle, "do without it"))
     what += f" in {culprits}" if culprits else ""
     message = f"the job uses {what}, which cannot be checkpointed; {remedy}, or {INSTEAD}"
@@ -44,7 +44,7 @@ def refusal_for(obstacle: str, culprits: str = "") -> Failure:
 
 
 def warnings_for(spec: JobSpec) -> list[str]:
-    """Warnings of what a job's description suggests will stand in the way of a dump."""
+    """Warn of anything in a job's spec that is likely to prevent a dump."""
     if spec.method == "application" or not spec.gpus:
         return []
     opted_in = spec.profile == "dumpable" or spec.pre_stop

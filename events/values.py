@@ -128,4 +128,4 @@ Name = Annotated[str, Field(min_length=1, max_length=253), AfterValidator(_print
 LabelValue = Annotated[str, Field(max_length=1024), AfterValidator(_printable)]
 Labels = Annotated[dict[Name, LabelValue], Field(max_length=MAX_LABELS)]
 Uid = Annotated[str, Field(pattern=r"^[0-9a-z][0-9a-z_]{0,63}$")]
-"""An id of our own making: safe in a path and in a subject as it stands."""
+"""An id that decamp generates. It is safe in a path and in a subject without escaping."""

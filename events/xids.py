@@ -9,10 +9,10 @@ from typing import Literal
 Action = Literal["ignore", "checkpoint", "restart", "distrust"]
 
 _FOLLOW_ANOTHER = (43, 45, 154)
-"""They come after another Xid, or a job's own end, and say nothing of their own."""
+"""These follow another Xid or a job's own exit, and add no information."""
 _HARMLESS = (14, 37, 38, 44, 66, 67, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161)
 _WEAR = (63, 92)
-"""The catalogue ignores these too. The memory is still right, but a save is cheap."""
+"""The catalogue ignores these too. The memory is still correct, but a save is cheap."""
 _BUGS = (13, 31, 68)
 """The catalogue restarts the application. But they are mostly a bug in one process, which is told
 of it by CUDA, and need not be the job's main one. NVIDIA's device plugin ignores them too."""
@@ -31,7 +31,7 @@ _UNKNOWN: tuple[Action, str] = ("distrust", "card")
 
 
 def action(xid: int) -> Action:
-    """`restart` means that the application's state is spoilt, and the GPU is sound."""
+    """Look up an Xid's action. `restart` means the job's state is corrupt but the GPU is fine."""
     return _TABLE.get(xid, _UNKNOWN)[0]
 
 

@@ -1,4 +1,4 @@
-"""The one module that knows cel-expr-python, and its traps."""
+"""Wraps cel-expr-python and works around its quirks. No other module imports it."""
 
 import re
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class EvaluationError(Exception):
 @dataclass(frozen=True, slots=True)
 class Program:
     type: str
-    """Of its result, such as `bool`."""
+    """The type of the expression's result, such as `bool`."""
     reads: tuple[str, ...]
     _expression: Any
 
@@ -58,7 +58,7 @@ class Program:
 
 class Compiler:
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """Takes dotted names, such as `job.priority`: as a map, `job` would accept any typo."""
+        """Declare variables by dotted name, like `job.priority`. A `job` map would accept typos."""
         self._names = tuple(variables)
         self._environment = cel.NewEnv(
             variables={name: _TYPES[type_] for name, type_ in variables.items()},

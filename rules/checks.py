@@ -41,7 +41,7 @@ def check_rule(document: Document, where: Where, rule: dict[str, Any]) -> None:
 
 
 def shadows(rule: Rule, earlier: Sequence[Rule]) -> list[Rule]:
-    """The earlier rules that between them take every job that this one could match."""
+    """Return the earlier rules that together match every job that this rule could match."""
     wider = [other for other in earlier if other.when is None or other.when == rule.when]
     if rule.every is not None:
         return [other for other in wider if other.every is not None][:1]

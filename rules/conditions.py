@@ -29,7 +29,7 @@ class Condition:
         return not DRIFTING.isdisjoint(self._program.reads)
 
     def test(self, facts: Facts, target: NodeFacts | None = None) -> bool | str:
-        """True, false, or why it is neither. Only `is True` is a match."""
+        """Return True, False or an error message. Callers must test for a match with `is True`."""
         data = {}
         for name in self._program.reads:
             if (value := VARIABLES[name].read(facts, target)) is not None:
@@ -60,7 +60,7 @@ class Condition:
 
 
 def compile_condition(text: str, *, event: bool = True, target: bool = True) -> Condition:
-    """Raises CompileError. The flags say whether `event` and `target` may be used."""
+    """Compile a condition, or raise CompileError. The flags allow `event` and `target` in it."""
     if len(text) > MAX_LENGTH:
         raise CompileError([Mistake(0, f"longer than the limit of {MAX_LENGTH:,} characters")])
     mistakes = diagnosis.misuses(text, _compiler(), event=event, target=target)

@@ -1,4 +1,4 @@
-"""Finds the mistakes in a condition that CEL's checker lets by, and rewords those it reports."""
+"""Finds the mistakes in a condition that CEL's checker misses, and rewords those it reports."""
 
 import re
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ _WORDS = {"True": "true", "False": "false"}
 
 
 def misuses(text: str, compiler: Compiler, *, event: bool, target: bool) -> list[Mistake]:
-    """What would compile, and then fail or be wrong each time it ran."""
+    """Find mistakes that would compile, but then fail or give a wrong result on every run."""
     masked = _mask(text)
     return [
         *_out_of_place(masked, event=event, target=target),
@@ -75,7 +75,7 @@ def not_boolean(type_: str) -> Mistake:
 
 
 def on_one_line(text: str) -> str:
-    """Without comments and line breaks, and with every string as it was."""
+    """Remove a condition's comments and line breaks, leaving its strings unchanged."""
     return "".join(
         " " if part[0].isspace() else text[part.start() : part.end()]
         for part in re.finditer(r"\s+|\S+", _mask(text))
@@ -152,7 +152,7 @@ def _duration_hint(literal: str) -> str:
 
 
 def _impossible_values(text: str, masked: str) -> Iterator[Mistake]:
-    """`node.capacity == 'ondemand'` is well typed, and would be false for ever."""
+    """Find comparisons that are well typed but never true, like `node.capacity == 'ondemand'`."""
     for comparison in _COMPARISON.finditer(masked):
         name = comparison[1]
         for found in re.compile(r"\$+").finditer(masked, *comparison.span()):

@@ -38,7 +38,7 @@ _WANT_TEXT = ("string_type", "path_type")
 
 
 def read_document(path: Path, model: type[M]) -> M:
-    """Raises DocumentError. Give the model `extra="forbid"`, or misspelt keys go unnoticed."""
+    """Read YAML into a model, or raise DocumentError. Use `extra="forbid"` to catch typos."""
     return Document(Source.read(path)).read(model)
 
 
@@ -131,7 +131,7 @@ class Document:
         return None
 
     def _follow(self, steps: Where) -> tuple[Where, Node]:
-        """Go as far as the file does. pydantic adds steps of its own, such as a union's branch."""
+        """Follow a path as far as the file has it. pydantic adds steps, as for union branches."""
         where: Where = ()
         node = self._root
         for step in steps:
@@ -152,7 +152,7 @@ class Document:
             self.report(where, message)
 
     def _refuse_coercions(self, node: Node, where: Where, value: object) -> None:
-        """Catch what a lenient model lets by: `true` taken as 1, and 580.10 as "580.1"."""
+        """Report values that a lenient model coerces: `true` to 1, or 580.10 to "580.1"."""
         if isinstance(value, BaseModel):
             fields = type(value).model_fields
             value = {field.alias or name: getattr(value, name) for name, field in fields.items()}
@@ -169,7 +169,7 @@ class Document:
                 self.report(where, f"{_subject(where)} must be a number, not {node.text}")
 
     def _report_faults(self, model: type[BaseModel], faults: list[ErrorDetails]) -> None:
-        """One message for each mistake."""
+        """Report pydantic's errors, with one message for each mistake."""
         explained: set[Where] = set()
         # Of the faults that a union's branches find in one value, the deepest says the most.
         for fault in sorted(faults, key=lambda f: (-len(f["loc"]), f["type"] == "missing")):

@@ -30,7 +30,7 @@ def rule_files(path: Path) -> list[Path]:
 
 
 def fingerprint(*paths: Path) -> str:
-    """Changes when what `load_rules` would read changes, by content. It never raises."""
+    """Hash the content that `load_rules` would read, to detect changes. It never raises."""
     digest = hashlib.sha256()
     for path in paths:
         try:

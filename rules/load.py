@@ -1,4 +1,4 @@
-"""From files to a rule set: all of it, or every reason why not."""
+"""Loads rule files into a rule set, or reports every mistake in them."""
 
 import re
 from functools import cache
@@ -118,7 +118,7 @@ class _Loader:
 
 
 def _refuse_newer_version(document: Document) -> None:
-    """Alone, since the file's other keys may be right in the version it was written for."""
+    """Reject a newer file with only that error, as its other keys may be valid in its version."""
     data = document.data()
     version = str(data.get("version")) if isinstance(data, dict) else ""
     if re.fullmatch("[0-9]{1,9}", version) and int(version) > VERSION:

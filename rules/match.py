@@ -36,7 +36,7 @@ class Restore:
         return _why_not(self.require, result)
 
     def score(self, facts: Facts, target: NodeFacts) -> float:
-        """A preference that fails at run time adds nothing."""
+        """Sum the weights of the preferences that the target meets. An error counts as unmet."""
         return sum(
             (weight for when, weight in self.prefer if when.test(facts, target) is True), 0.0
         )
@@ -74,7 +74,7 @@ class RuleSet:
     retention: Retention = field(default_factory=Retention)
     proof: bool = True
     periodic_for_all: Match | None = field(init=False, compare=False, repr=False)
-    """What `match_periodic` gives whatever the facts, if it needs none."""
+    """The result of `match_periodic` if that does not depend on the facts, or else None."""
     _by_name: Mapping[str, Rule] = field(init=False, compare=False, repr=False)
     _by_kind: Mapping[str | None, tuple[Rule, ...]] = field(init=False, compare=False, repr=False)
 
@@ -96,11 +96,11 @@ class RuleSet:
         return self._covering(kind) if rules is None else rules
 
     def match(self, facts: Facts) -> Match:
-        """The first `on` rule that matches. Waiting out its `before` and `for` is the caller's."""
+        """Return the first `on` rule that matches. The caller applies its `before` and `for`."""
         return _first(() if facts.event is None else self.on(facts.event.kind), facts)
 
     def match_for_all(self, kind: str) -> Match | None:
-        """What `match` gives whatever the facts, if it needs none."""
+        """Return the result of `match` if that does not depend on the facts, or else None."""
         first = next(iter(self.on(kind)), None)
         return None if first and first.when else Match(first)
 

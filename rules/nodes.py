@@ -32,7 +32,7 @@ class Scalar:
 
     @property
     def value(self) -> str | int | float | bool | None:
-        """What YAML 1.2 makes of it: `on`, `no` and dates are text."""
+        """The value as YAML 1.2 reads it, in which `on`, `no` and dates are text."""
         if self.style:
             return self.text
         if _INTEGER.fullmatch(self.text):

@@ -9,7 +9,7 @@ Severity = Literal["error", "warning"]
 
 @dataclass(frozen=True, order=True)
 class Problem:
-    """Lines and columns count from 1. A problem with a whole file is at 1:1."""
+    """A mistake in a file. Lines and columns count from 1. One about the whole file is at 1:1."""
 
     file: str
     line: int
@@ -38,5 +38,5 @@ class RulesError(DocumentError):
 
 
 def quote(text: str) -> str:
-    """Someone's text, fit for a one-line message."""
+    """Quote and shorten a user's text for a one-line message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -40,7 +40,7 @@ class Amount:
     percent: bool = False
 
     def of(self, total: int) -> int:
-        """A percentage is rounded down, but allows at least one."""
+        """Apply the amount to a total. A percentage is rounded down, but to no less than one."""
         return max(1, int(self.value * total / 100)) if self.percent else int(self.value)
 
     def __str__(self) -> str:
@@ -83,7 +83,7 @@ def _kind_or_pattern(kind: str) -> str:
 
 
 def _number(value: object) -> object:
-    """Templates quote their numbers, which is harmless. A boolean is a mistake."""
+    """Accept a quoted whole number, since templates quote theirs. Reject a boolean."""
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {str(value).lower()}")
     return int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value) else value

@@ -43,7 +43,7 @@ class Source:
 
 
 def read_start(path: Path) -> bytes:
-    """All of a file that is within the limit, and enough of any other to tell that it is not."""
+    """Read up to one byte over the size limit, which is enough to tell that a file is too large."""
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
 

@@ -90,7 +90,7 @@ def _syntax_problems(source: Source, error: MarkedYAMLError) -> list[Problem]:
 
 
 def _odd_space_near(text: str, index: int) -> re.Match[str] | None:
-    """Pasted from a web page, it looks like a space, and YAML trips on that line or the next."""
+    """Find a non-ASCII space, as pasted from a web page, on the error's line or the one before."""
     start = text.rfind("\n", 0, max(text.rfind("\n", 0, index), 0)) + 1
     return _ODD_SPACE.search(text, start, index + 2)
 

@@ -101,4 +101,4 @@ VARIABLES = {
 DRIFTING = frozenset(
     {"now", "job.run_time", "job.work_at_risk", "job.size", "job.checkpoints", "node.reclaimed"}
 )
-"""These change while a job runs, with no notice to say so."""
+"""The variables that change while a job runs, with no notice to report the change."""

@@ -1,1 +1,1 @@
-"""Who may do what on a fleet's NATS servers, and the files that make it so."""
+"""Access control for a fleet's NATS servers: roles, credentials and configuration files."""

@@ -19,7 +19,7 @@ _EITHER_END = x509.ExtendedKeyUsage(
 
 
 class Issued(NamedTuple):
-    """In PEM."""
+    """A certificate and its private key, both in PEM."""
 
     certificate: str
     key: str

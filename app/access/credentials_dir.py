@@ -44,7 +44,7 @@ class Server(Model):
         return f"{f'[{self.host}]' if ':' in self.host else self.host}:{self.port + offset}"
 
     def listens_on(self, offset: int = 0) -> str:
-        """A name may stand for an address that the machine does not have, as behind NAT."""
+        """Return the bind address. A host name binds 0.0.0.0, since it may be a NAT address."""
         with contextlib.suppress(ValueError):
             ipaddress.ip_address("::1" if self.host == "localhost" else self.host)
             return self.endpoint(offset)
@@ -56,7 +56,7 @@ class Registry(Model):
     fleet: str
     servers: tuple[Server, ...]
     server_dir: str | None
-    """Where a server has its folder, if not where it is written."""
+    """The path of each server's folder on its own machine, if it is copied elsewhere."""
     route_password: str
     ca: str | None
     parties: dict[str, Account]
@@ -76,7 +76,7 @@ class Folder:
     def create(
         self, fleet: str, servers: Sequence[Server], *, tls: bool, server_dir: Path | None
     ) -> Registry:
-        """Begin with two accounts: `engine`, and the operator `admin`."""
+        """Create the folder with two accounts: `engine`, and the operator `admin`."""
         self.path.mkdir(parents=True, exist_ok=True)
         if any(self.path.iterdir()):
             raise DecampError(f"{self.path} is not empty; name a new folder, or use `access add`")
@@ -95,7 +95,7 @@ class Folder:
         return registry
 
     def add(self, role: Role, names: Sequence[str], owner: Owner | None) -> None:
-        """An account that is there already keeps its password."""
+        """Add accounts in a role. An account that already exists keeps its password."""
         with self._changing() as registry:
             self._admit(registry, role, names, owner)
 
@@ -120,7 +120,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Registry]:
-        self.read()  # A missing folder is explained before it is locked.
+        self.read()  # Report a missing folder before trying to lock it.
         lock = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # An autoscaler may add several nodes at once.
@@ -153,7 +153,7 @@ class Folder:
                 _write(config.with_name("ca.pem"), registry.ca)
 
     def _certify(self, servers: Sequence[Server]) -> str:
-        """The authority's key is never written, so it can sign nothing more."""
+        """Issue the servers' certificates and return the CA's. The CA's key is never saved."""
         from decamp.access.certificates import Authority
 
         authority = Authority()
@@ -190,10 +190,10 @@ def _server_settings(registry: Registry, server: Server, home: Path) -> dict[str
         settings["cluster"] = {
             "name": f"decamp-{registry.fleet}",
             "listen": server.listens_on(ROUTE_PORT_OFFSET),
-            "advertise": server.endpoint(ROUTE_PORT_OFFSET),  # By the name in its certificate.
+            "advertise": server.endpoint(ROUTE_PORT_OFFSET),  # The name in its certificate.
             "authorization": {"user": "route", "password": registry.route_password},
             "routes": [f"nats://{login}@{s.endpoint(ROUTE_PORT_OFFSET)}" for s in registry.servers],
-            "no_advertise": True,  # Clients have every server, by the name in its certificate.
+            "no_advertise": True,  # Clients already list each server by its certificate's name.
             **tls,
         }
     return settings

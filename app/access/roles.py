@@ -2,9 +2,9 @@
 
 Permissions alone are not enough: the server does not check a message's reply subject, so any
 sender could have JetStream's acknowledgement put in the journal. So the streams live in the
-engine's account, and every other account has an account of its own, which imports just the subjects
-of its role. A reply can only land in the account that asked, and inboxes are private for free.
-Permissions repeat the imports, because they refuse aloud.
+engine's account, and every other user has a separate account, which imports only the subjects of
+its role. A reply can only reach the account that asked, which also keeps inboxes private.
+Permissions repeat the imports, because only a permission violation returns an error.
 """
 
 from dataclasses import dataclass, field
@@ -39,11 +39,11 @@ class Account(Model):
 @dataclass
 class _Rights:
     sends: dict[str, str] = field(default_factory=dict)
-    """Each subject that it may publish on, and what that becomes in the fleet's account."""
+    """Maps each subject that the account may publish on to its name in the fleet's account."""
     hears: list[str] = field(default_factory=list)
-    """What the engine publishes."""
+    """The engine's subjects that the account may subscribe to."""
     receives: list[str] = field(default_factory=list)
-    """What other accounts send to it. The server passes that on to services, but not to streams."""
+    """Subjects that other accounts send to it on. The server forwards services, not streams."""
 
     def allow(self, *subjects: str) -> None:
         self.sends.update((subject, subject) for subject in subjects)
@@ -73,14 +73,14 @@ def _rights(subjects: Subjects, name: str, account: Account) -> _Rights:
         f"$JS.API.DIRECT.GET.{log_stream}.{subjects.of('outcome', *whose)}.*"
         for whose in ((), (name,))
     )
-    if account.is_node or account.owner is None:  # Any other's notice concerns everyone's jobs.
+    if account.is_node or account.owner is None:  # Not bound users: a notice affects all jobs.
         stamp = Sender(name, account.is_node).stamp
         rights.sends[subjects.of("notice", name)] = subjects.of("notice", name, *stamp)
         rights.allow(own_outcomes)
     if account.is_node:
         rights.allow(*(subjects.of(each, name) for each in ("report", "heartbeat", "source")))
         rights.hears.append(subjects.of("command", name))
-    if account.role == "node":  # To any reader, who listens only under a ticket that it has chosen.
+    if account.role == "node":  # Any reader; each subscribes only to a ticket that it chose.
         rights.allow(f"{subjects.of('output')}.*.*")
     if account.role == "sender":
         rights.allow(subjects.of("source", name), outcomes)
@@ -97,11 +97,11 @@ def _rights(subjects: Subjects, name: str, account: Account) -> _Rights:
 
 
 def _exports(subjects: Subjects) -> list[dict[str, str]]:
-    """Only this configuration can import them."""
+    """List the fleet account's exports. Only accounts in this configuration can import them."""
     topics = ("notice", "request", "report", "heartbeat", "source", "log", "output")
     return [
         *({"service": subjects.under(topic)} for topic in topics),
-        {"service": subjects.of("query"), "response_type": "stream"},  # An answer has parts.
+        {"service": subjects.of("query"), "response_type": "stream"},  # Multi-part answers.
         {"service": "$JS.API.>"},
         *({"stream": subjects.under(topic)} for topic in ("command", "outcome", "decision")),
     ]

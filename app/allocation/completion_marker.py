@@ -1,4 +1,4 @@
-"""Proof that a job has finished, which needs no engine and outlives its checkpoints."""
+"""A record in the store that a job has finished. It needs no engine and outlives checkpoints."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from decamp.executors.images.store import Store
 class CompletionMarker(Model):
     v: Literal[1] = 1
     job: str
-    """Its UID."""
+    """The job's UID."""
     submission: str
     attempt: str
 
@@ -35,12 +35,12 @@ def write(store: Store, options: ExecOptions, marker: CompletionMarker) -> None:
 
 
 def withdraw(store: Store, options: ExecOptions) -> None:
-    """The job is being run again, and a requeue must not take it for finished."""
+    """Delete the marker when the job is run again, so that a requeue does not skip the job."""
     store.delete(_key(options))
     store.sync(options.folder)
 
 
 def _key(options: ExecOptions) -> str:
-    """One for each command, since the steps of one batch script share its name."""
+    """Return the marker's key. It is per command, as a batch script's steps share one job name."""
     marks = options.marks()
     return f"{options.folder}/finished-{digest(marks[COMMAND], marks[VERSIONS])}.json"

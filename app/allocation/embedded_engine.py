@@ -41,7 +41,7 @@ _FOLLOWS_THE_ALLOCATION = ("gpus", "method", "signal", "priority", "owner")
 
 
 class EmbeddedEngine:
-    """It is also its executor's `Transport`, and the `Effects` of its own turns."""
+    """An in-process engine. It also implements its executor's `Transport` and its own `Effects`."""
 
     def __init__(self, options: ExecOptions, core: Core, lock: JobLock, hear: Hear) -> None:
         self._options = options
@@ -51,7 +51,7 @@ class EmbeddedEngine:
         self._inputs: list[Input] = []
         self._undelivered: list[Hashable] = []
         self._taken = 0
-        """How many of those reports the present turn has."""
+        """How many of the undelivered reports the current turn is handling."""
         self._outcomes: dict[str, Outcome] = {}
         self._stirred = anyio.Event()
         self._turned = anyio.Event()
@@ -75,7 +75,7 @@ class EmbeddedEngine:
         return self._undelivered
 
     async def heard(self) -> None:
-        """Inputs are taken in order, so no heartbeat can overtake the registration."""
+        """Return at once: inputs are handled in order, so no heartbeat passes the registration."""
 
     async def beat(self, beat: Heartbeat) -> None:
         self._give(beat)
@@ -102,10 +102,10 @@ class EmbeddedEngine:
         return self._outcomes[ticket]
 
     async def finish(self) -> None:
-        """No engine stays behind to delete a finished job's checkpoints when they are old."""
+        """Delete a succeeded or cancelled job's checkpoints, as no engine remains to prune them."""
         job = await self.job()
         if job and job.state in (JobState.SUCCEEDED, JobState.CANCELLED):
-            await self._turn.acquire()  # For good: another turn would write the journal again.
+            await self._turn.acquire()  # Never released: another turn would rewrite the journal.
             with contextlib.suppress(ImageError):
                 await to_thread.run_sync(self._erase, abandon_on_cancel=True)
 
@@ -154,7 +154,7 @@ class EmbeddedEngine:
 
         async def attempt() -> None:
             while not self._lock.holds():  # noqa: ASYNC110
-                await anyio.sleep(_RETRY)  # The journal may be a successor's by now.
+                await anyio.sleep(_RETRY)  # Another wrapper may own the journal by now.
             await to_thread.run_sync(write, abandon_on_cancel=True)
 
         warn = partial(log.error, "nothing is saved until the store takes writes: %s")

@@ -8,25 +8,25 @@ from decamp.events.notices import Notice
 from decamp.executors.agent.transport import Transport
 
 Hear = Callable[[Decision], None]
-"""Is given the job's history as it goes on."""
+"""A callback that receives each decision about the job."""
 
 
 class Engine(Protocol):
-    """While it is out of reach, every method waits for it."""
+    """The engine as a wrapper uses it. Every method waits while the engine is unreachable."""
 
     @property
     def transport(self) -> Transport:
-        """The executor's end."""
+        """The transport that connects the executor to this engine."""
 
     async def job(self) -> JobStatus | None:
-        """The newest job of the wrapper's name."""
+        """Return the newest job with the wrapper's job name."""
 
     async def ask(self, request: Request) -> Outcome: ...
 
     async def tell(self, notice: Notice) -> str:
-        """Returns its ticket, as soon as it cannot be lost."""
+        """Send a notice, and return its ticket as soon as the notice cannot be lost."""
 
     async def outcome(self, ticket: str) -> Outcome: ...
 
     async def finish(self) -> None:
-        """The job's processes are gone, and nothing more will be asked."""
+        """Clean up, once the job's processes are gone and no more requests will be sent."""

@@ -14,7 +14,7 @@ from decamp.executors.images import bucket_config
 from decamp.executors.images.store import Access, Store, open_store
 from decamp.rules import RuleSet
 
-# Labels by which a wrapper knows its job again, whichever engine has kept it.
+# Labels by which a wrapper recognises its job, whichever engine holds the job's record.
 COMMAND = "decamp/command"
 VERSIONS = "decamp/versions"
 STORE = "decamp/store"
@@ -27,17 +27,17 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 class ExecOptions:
     spec: JobSpec
     named: bool
-    """By its user, who may then mean to go on with it under another submission."""
+    """The user chose the name, and so may intend to resume the job in another submission."""
     node: str
     gpus: tuple[str, ...] | None
-    """None where decamp cannot tell, as with MIG. The job then sees what the wrapper does."""
+    """GPU UUIDs, or None if unknown, as with MIG. The job then sees the wrapper's GPUs."""
     store: str
     key_file: Path | None
     grace: float
     submission: str
     fresh: bool
     decider: Address | RuleSet
-    """A fleet's engine, or the rules for doing without one."""
+    """The address of a fleet's engine, or the rules for an embedded engine."""
     accept_files: bool = False
 
     @property
@@ -50,7 +50,7 @@ class ExecOptions:
 
     @property
     def folder(self) -> str:
-        """In the store. It holds all that is kept of the job, other than its images."""
+        """The folder in the store that holds all of the job's data except its images."""
         safe = re.sub(r"[^A-Za-z0-9_-]+", "_", self.name)[:64]
         return f"allocations/{safe}-{digest(self.name)[:8]}"
 
@@ -59,7 +59,7 @@ class ExecOptions:
         return open_store(self.store, access, create=create)
 
     def here(self, log: Path, lease: float | None) -> JobSpec:
-        """The job as it is started in this allocation."""
+        """Return the job's spec, adjusted for this allocation."""
         command = self.spec.command
         if self.gpus is None:  # The executor would hide them all.
             visible = self.spec.env.get(_VISIBLE)
@@ -76,7 +76,7 @@ class ExecOptions:
         }
 
     def objection(self, job: JobStatus) -> str | None:
-        """Why an unfinished job of this name is to be given up. Raises if nobody asked for that."""
+        """Say why the unfinished job must start over, or raise if that needs the user's consent."""
         was, now = job.labels, self.marks()
         if was.get(VERSIONS) != now[VERSIONS]:
             old, new = (each.get(VERSIONS) or "nothing" for each in (was, now))

@@ -6,7 +6,7 @@ from decamp.events.model import Gpu
 
 
 def allotted(visible: str | None, present: Sequence[Gpu]) -> tuple[str, ...] | None:
-    """The UUIDs that a CUDA_VISIBLE_DEVICES names, or None unless all are whole GPUs of ours.
+    """Return the UUIDs that CUDA_VISIBLE_DEVICES names, or None unless all are whole local GPUs.
 
     Without the variable, the scheduler has hidden every GPU that is not the job's.
     """

@@ -1,4 +1,4 @@
-"""The right to be a job's only wrapper. It lies in the store, which its allocations share."""
+"""The lock that makes a wrapper its job's only one. It is in the store, which allocations share."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class FileLock:
-    """The kernel ends it with the last process that holds it, so it needs no lease."""
+    """A `flock`. The kernel releases it when its last holder exits, so it needs no lease."""
 
     lease = None
 
@@ -39,9 +39,9 @@ class FileLock:
 
 
 class StoreLease:
-    """For a store without locks: a key that its holder keeps rewriting. No clocks are compared.
+    """A lock for stores without `flock`: a key that its holder keeps rewriting.
 
-    Each writes its own key before it looks for others, so of two at least one sees the other.
+    No clocks are compared. Each side writes its key, then lists the rest, so one sees the other.
     """
 
     descriptors = ()
@@ -55,7 +55,7 @@ class StoreLease:
         self._renewed = 0.0
 
     def take(self) -> bool:
-        if self._any_live(self._other_leases()):  # A look that costs the holder no renewal.
+        if self._any_live(self._other_leases()):  # Read first, so the holder can still renew.
             return False
         began = self._write()
         other_leases = self._other_leases()
@@ -67,7 +67,7 @@ class StoreLease:
         return True
 
     def renew(self, store: Store) -> bool:
-        """Whether it holds for another lease from before the call. Raises if it never will."""
+        """Try to renew the lease as of the start of this call. Raise if it has been taken over."""
         self._store = store
         if self._key in store.list(self._folder):
             began = self._write()
@@ -93,7 +93,7 @@ class StoreLease:
         return [key for key in self._store.list(self._folder) if key != self._key]
 
     def _any_live(self, other_leases: list[str]) -> bool:
-        """A claim that has stayed the same for well over a lease has a frozen job, or none."""
+        """Whether any lease is live. One unchanged for 1.2 periods has a frozen job or none."""
         seen = []
         for key in other_leases:
             with contextlib.suppress(KeyError):
@@ -105,7 +105,7 @@ JobLock = FileLock | StoreLease
 
 
 def lock_for(store: Store, folder: str) -> JobLock:
-    """Not yet taken."""
+    """Return a file lock if the store supports one, or else a lease. The caller must `take` it."""
     if not bucket_config.is_bucket(location := store.locate(f"{folder}/lock")):
         lock = FileLock(Path(location))
         try:
@@ -119,7 +119,7 @@ def lock_for(store: Store, folder: str) -> JobLock:
 
 
 def fetch(store: Store, key: str) -> bytes:
-    """Raises KeyError if the store is there and the key is not."""
+    """Read a key. Raise KeyError if the store is reachable and the key is missing."""
     try:
         return store.get(key)
     except ImageError as error:

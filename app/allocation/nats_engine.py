@@ -47,7 +47,7 @@ class NatsEngine:
         return await self._client.outcome(request.ticket)
 
     async def tell(self, notice: Notice) -> str:
-        # A node may speak only of itself, and a wrapper also speaks of the one before it.
+        # Not the node's name: a node may only report on itself, and this also reports the last one.
         sender = self._bus.address.credentials.user or "decamp-exec"
         return await delivery.deliver(self._bus, sender, notice)
 

@@ -1,4 +1,4 @@
-"""Who gave this process its place, and what they can be asked. Only Slurm can be asked anything."""
+"""Detects and queries the scheduler that started this process. Only Slurm can be queried."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from decamp.executors.linux import processes
 _PATIENCE = 10.0
 
 AllocationState = Literal["running", "preempted", "timed_out", "dismissed"]
-"""A job is dismissed when it is ended for good. Slurm does not say whether its owner did that."""
+"""`dismissed` means ended permanently. Slurm does not say whether the job's owner did that."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Term:
     """When the allocation ends, unless it is already ending."""
     requeued: bool = False
     submitted: float | None = None
-    """Only in a first allocation. What is older belongs to another job that had the same id."""
+    """The submit time, in a first allocation only. Older records are another job's with this id."""
 
 
 class Scheduler:
-    """One that only sends signals, or none at all."""
+    """The default scheduler: one that only sends signals, or no scheduler at all."""
 
     grace = 120.0
     keeps_home = True
@@ -39,17 +39,17 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.name: str | None = None
-        """For a job that is given none."""
+        """The default name for a job that the user did not name."""
         self.submission = secrets.token_hex(8)
-        """The same in every allocation that one act of a user's leads to."""
+        """An id shared by all the allocations that result from one submission."""
         self.attempt = self.submission
-        """The same throughout one allocation."""
+        """An id of this allocation."""
 
     async def look(self) -> Term | None:
         return None
 
     async def requeue(self) -> bool:
-        """Whether the job is now in a queue. Raises DecampError if that was refused."""
+        """Requeue the job, and return whether it is now queued. Raise DecampError if refused."""
         return False
 
 
@@ -88,7 +88,7 @@ class Slurm(Scheduler):
             return None
 
     async def requeue(self) -> bool:
-        # Slurm would put even a cancelled job back in the queue, so it is not asked blindly.
+        # Slurm would requeue even a cancelled job, so check its state first.
         if (term := await self.look()) is None:
             raise DecampError(f"`scontrol show job {self._job}` gives no answer")
         if term.state == "dismissed":
@@ -105,7 +105,7 @@ def detect() -> Scheduler:
 
 
 def read_term(shown: str, job: str, restarts: int) -> Term | None:
-    """From `scontrol -o show job`. An array's last task has the id that lists them all."""
+    """Parse `scontrol -o show job`. The id of an array's last task lists all of its tasks."""
     line = next((each for each in shown.splitlines() if each.startswith(f"JobId={job} ")), "")
     fields = dict(reversed(re.findall(r" (\w+)=(\S*)", line.partition(" UserId=")[2])))
     if "JobState" not in fields:
@@ -124,7 +124,7 @@ def read_term(shown: str, job: str, restarts: int) -> Term | None:
         state: AllocationState = "preempted" if "PreemptTime" in times else "running"
         submitted = None if restarts else times.get("SubmitTime")
         return Term(state, times.get("EndTime"), submitted=submitted)
-    # While we live, a job shows as COMPLETING however it has ended.
+    # While this process runs, the job shows as COMPLETING however it ended.
     return Term("timed_out" if fields.get("Reason") == "TimeLimit" else "dismissed")
 
 

@@ -31,7 +31,7 @@ PATIENCE = 45.0
 
 _LOOK_EVERY = 0.1
 _TO_TRY = 15.0
-"""By then a save has begun, offline if need be."""
+"""Seconds within which a save will have begun, as an offline save if necessary."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Supervisor:
         self._overtime = False
 
     async def attend(self, request: Request | None, watcher: TerminationWatcher) -> Ending:
-        """`request` is what `take_over` has left to be asked once the executor is there."""
+        """Supervise the job until the wrapper must exit. `request`, from `take_over`, starts it."""
         if request:
             self._starting = True
             self._tasks.start_soon(self._start, request)
@@ -84,7 +84,7 @@ class Supervisor:
             await anyio.sleep(_LOOK_EVERY)
 
     async def delivered(self) -> None:
-        """Wait until the engine is sure to learn all that the node has reported."""
+        """Wait until the node has registered and all its reports are delivered."""
         while not self._allocation.registered or self._engine.transport.waiting:  # noqa: ASYNC110
             await anyio.sleep(_LOOK_EVERY / 5)
 
@@ -96,13 +96,13 @@ class Supervisor:
             self._refusal = outcome.jobs[0].message if outcome.jobs else outcome.message
 
     def _depart(self, member: MemberReport, termination: TerminationNotice) -> Ending | None:
-        """The job is alive, and must go. A save is waited for as long as the scheduler allows."""
+        """Wait for a live job's save as long as the scheduler allows. None means keep waiting."""
         if termination.cause is Cause.ABORTED or member.phase not in (Phase.RUNNING, Phase.SAVING):
             return self._leave(termination)
         if termination != self._announced:
             self._tasks.start_soon(self._announce, termination, self._announced is None)
             self._announced, self._tried_by = termination, time.time() + _TO_TRY
-        # However late the notice, one save is tried. Only a job that will return waits for more.
+        # One save is always tried. Retries until the deadline are only for a job that is requeued.
         retried_by = termination.deadline if termination.cause < Cause.DISMISSED else 0.0
         if time.time() < max(self._tried_by, retried_by):
             return None
@@ -132,7 +132,7 @@ class Supervisor:
         self._tried_by = 0.0
 
     async def _requeue_now(self) -> None:
-        """Past its limit it would not be requeued. This way the save gets Slurm's KillWait."""
+        """Requeue before the time limit, as later is too late. The save gets Slurm's KillWait."""
         with contextlib.suppress(DecampError):
             await self._scheduler.requeue()
 
@@ -150,7 +150,7 @@ class Supervisor:
     async def _idle(
         self, member: MemberReport | None, termination: TerminationNotice | None, overdue: bool
     ) -> Ending | None:
-        """Nothing runs here: not yet, not just now, or no longer."""
+        """Decide how to exit while no member is running here. None means keep waiting."""
         name, code = self._options.name, member.exit_code if member else None
         if code == 0:
             return Ending(0, f"{name} has finished")

@@ -1,4 +1,4 @@
-"""What a new allocation makes of the job that the one before it left."""
+"""Decides whether a new allocation resumes the job that the previous one left, or starts over."""
 
 import logging
 
@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 async def take_over(
     options: ExecOptions, engine: Engine, store: str, finished: str | None, submitted: float | None
 ) -> tuple[str, Request | None] | Ending:
-    """The UID of the job to run, and what to ask so that it does. It needs the lock.
+    """Return the UID of the job to run and the request that starts it. The caller holds the lock.
 
-    `finished` is the UID on the completion marker, of whose end the engine may not have heard.
+    `finished` is the UID on the completion marker. The engine may not know that this job ended.
     """
     job = await engine.job()
     older = job is not None and submitted is not None and job.since.timestamp() < submitted
@@ -65,7 +65,7 @@ def node_lost_notice(node: str) -> Notice:
 
 
 def _resumption(job: JobStatus, accept_files: bool) -> Request | None:
-    """One that is waiting needs none, and would lose what its rule says of its restore."""
+    """Build a resume request if needed. A waiting job would lose its rule's restore settings."""
     if job.state not in (JobState.SUSPENDED, JobState.FAILED) and not accept_files:
         return None
     cold = job.last_checkpoint is None and job.state is JobState.FAILED

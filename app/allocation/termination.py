@@ -1,4 +1,4 @@
-"""Hears that the allocation is ending: from a signal, from the scheduler, or from the clock."""
+"""Detects that the allocation is ending, from a signal, the scheduler or the clock."""
 
 import contextlib
 import math
@@ -22,13 +22,13 @@ _LOOK_AT_LEAST_EVERY = 60.0
 
 
 class Cause(IntEnum):
-    """A later notice counts only if its cause is stronger."""
+    """Why the allocation is ending. A later notice replaces an earlier one with a lower cause."""
 
     LIMIT = 1
     TIMED_OUT = 2
     PREEMPTED = 3
     DISMISSED = 4
-    """From here on, the job is not requeued."""
+    """With this cause or a higher one, the job is not requeued."""
     ABORTED = 5
 
 
@@ -61,7 +61,7 @@ class TerminationWatcher:
                 tasks.cancel_scope.cancel()
 
     async def termination(self) -> TerminationNotice | None:
-        """If a signal has come, this waits to learn what it meant."""
+        """Return the termination notice, if any, after any pending signal has been interpreted."""
         async with self._asking:
             return self._termination
 
@@ -80,7 +80,7 @@ class TerminationWatcher:
                     self._summon(Cause.PREEMPTED, number.name)
 
     async def _keep_time(self, task_status: TaskStatus[None]) -> None:
-        """By default Slurm tells a batch script of a preemption only when the grace is over."""
+        """Poll the scheduler. By default Slurm signals a preemption only after the grace period."""
         started = time.time()
         term = self.first_term = await self._scheduler.look() or Term()
         task_status.started()  # Nothing is begun in an allocation that is already ending.

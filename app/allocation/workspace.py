@@ -1,4 +1,4 @@
-"""What a job needs on this machine, and the certainty that all of it ends with the wrapper.
+"""A job's temporary files and output pipe, which are cleaned up however the wrapper ends.
 
 Run as a program, it is the guard that clears up after a wrapper that was killed.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 from decamp.executors.agent.shim_pool import stop_members
 
 _PIPES = Path("/run/decamp-exec")
-# Until it is needed the guard is only a shell. It shares the lock, which so outlasts the job.
+# The guard is only a shell until needed. It inherits the lock, so the lock outlasts the job.
 _GUARD = 'trap "" HUP INT TERM USR1 USR2 XCPU; read -r _ || exec "$@"'
 _TO_DRAIN = 10.0
 
@@ -27,7 +27,7 @@ class Workspace:
         self._path = Path(tempfile.mkdtemp(prefix="decamp-exec-"))
         self.state_dir = self._path / "state"
         self.output = _pipe_for(key, self._path)
-        """The job's log, which leads to our stdout."""
+        """The job's log: a named pipe that is copied to the wrapper's stdout."""
         clear = (sys.executable, "-P", "-m", __name__, self._path, self.output)
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "decamp-guard", *clear],
@@ -38,13 +38,13 @@ class Workspace:
         )
         self.output.unlink(missing_ok=True)
         os.mkfifo(self.output, 0o600)
-        self._mouth = os.open(self.output, os.O_RDWR)  # So that no end is read between two runs.
+        self._mouth = os.open(self.output, os.O_RDWR)  # Held open to avoid EOF between two runs.
         source = os.open(self.output, os.O_RDONLY)
         self._relay = threading.Thread(target=_relay, args=(source,), daemon=True)
         self._relay.start()
 
     def close(self) -> None:
-        """Call it once the executor has stopped. It returns when the job is certainly gone."""
+        """Stop the job's processes, wait for them and clean up. Stop the executor first."""
         _clear(self._path, self.output)
         self._guard.communicate(b"\n")
         os.close(self._mouth)
@@ -52,13 +52,13 @@ class Workspace:
 
 
 def own_output() -> tuple[Path, ...]:
-    """The files that we write to. Slurm's may well lie in a directory that a restore rewinds."""
+    """Return the files behind stdout and stderr. Slurm's may be where a restore reverts files."""
     paths = (Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2))
     return tuple({path for path in paths if os.path.isfile(path)})  # noqa: PTH113
 
 
 def _pipe_for(key: str, workspace: Path) -> Path:
-    """A CRIU image holds the path, so where CRIU may run it is the same in every allocation."""
+    """Return the output pipe's path. As root it never varies, since CRIU images record it."""
     with contextlib.suppress(OSError):
         if os.geteuid() == 0:
             _PIPES.mkdir(mode=0o700, exist_ok=True)
@@ -68,7 +68,7 @@ def _pipe_for(key: str, workspace: Path) -> Path:
 
 def _relay(source: int) -> None:
     while data := os.read(source, 2**16):
-        with contextlib.suppress(OSError):  # That nobody reads it is no reason to lose the job.
+        with contextlib.suppress(OSError):  # A closed stdout must not kill the job.
             while data:
                 select.select([], [1], [])  # It may have been left non-blocking.
                 data = data[os.write(1, data) :]

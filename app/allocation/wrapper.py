@@ -1,4 +1,4 @@
-"""`decamp exec` from start to end. Each layer of it is undone before the one around it."""
+"""`decamp exec` from start to end. Resources are released in the reverse order of acquisition."""
 
 import contextlib
 import logging
@@ -41,11 +41,11 @@ T = TypeVar("T")
 _WORTH_A_LINE = ("cold_start", "start_failed", "remark", "running", "saved", "save_failed")
 _PATIENT = 30.0
 _HURRIED = 5.0
-"""For a fleet's engine, while a requeue may be waiting."""
+"""Seconds to wait for a fleet's engine on exit. It is short, since a requeue may be waiting."""
 
 
 async def run(options: ExecOptions, scheduler: Scheduler) -> int:
-    """Returns the exit status."""
+    """Run the job in this allocation, and return the exit status."""
     return await _Wrapper(options, scheduler).run()
 
 
@@ -101,7 +101,7 @@ class _Wrapper:
         return ours and marker.attempt != self._scheduler.attempt
 
     async def _await_lock(self, lock: JobLock) -> None:
-        """The last wrapper may still be saving, as when a pod is replaced."""
+        """Wait for the job's lock. The last wrapper may still be saving, as in a replaced pod."""
         if await to_thread.run_sync(lock.take):
             return
         name, patience = self._options.name, 2 * max(self._options.grace, lock.lease or 0)
@@ -148,7 +148,7 @@ class _Wrapper:
 
     @contextlib.contextmanager
     def _last_words(self) -> Iterator[None]:
-        """An engine that is away is waited for once. The next allocation makes up for the rest."""
+        """Time-limit an engine call on exit, to zero after one timeout. The next run catches up."""
         with anyio.move_on_after(self._patience, shield=True) as limit:
             yield
         if limit.cancelled_caught:
@@ -205,7 +205,7 @@ class _Wrapper:
         return ending
 
     async def _keep_lease(self, claim: StoreLease, allocation: Allocation) -> None:
-        """While the store is away the job is frozen, since another wrapper may take it over."""
+        """Keep renewing the lock's lease. Without it the job freezes, as another may take over."""
         while True:
             began = lease.uptime()
             try:
@@ -247,5 +247,5 @@ class _Wrapper:
 
 def _relate(decision: Decision) -> None:
     first_start = decision.event == "running" and "lost" not in decision.figures
-    if decision.event in _WORTH_A_LINE and not first_start:  # That has had a line, which said why.
+    if decision.event in _WORTH_A_LINE and not first_start:  # `take_over` has already logged that.
         log.info("%s: %s", decision.job, decision.message)

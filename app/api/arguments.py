@@ -55,7 +55,7 @@ class JobOptions(TypedDict, total=False):
 
 @contextlib.contextmanager
 def plain_faults() -> Iterator[None]:
-    """pydantic's own message would echo the input, which may hold an environment."""
+    """Turn a ValidationError into a ValueError without the input, which may hold an environment."""
     try:
         yield
     except ValidationError as error:
@@ -63,7 +63,7 @@ def plain_faults() -> Iterator[None]:
 
 
 def build(model: type[M], **fields: object) -> M:
-    """Fields that are None keep the model's defaults."""
+    """Validate fields into a model. Fields that are None keep the model's defaults."""
     with plain_faults():
         return model.model_validate({k: _plain(v) for k, v in fields.items() if v is not None})
 
@@ -85,7 +85,7 @@ def _plain(value: object) -> object:
 
 
 def name_of(kind: str, value: object) -> str:
-    """In a query, None would stand for every job."""
+    """Validate a name. This rejects None, which in a query would mean every job."""
     try:
         return _NAME.validate_python(value)
     except ValidationError as error:
@@ -106,7 +106,7 @@ def instant(when: datetime | Duration) -> datetime:
                 f"{when!r} is not a time; write it like 2027-01-05T10:02:00Z"
             ) from None
     if isinstance(left := _plain(when), int | float) and left < 0:
-        when = 0  # A handler that is late must still be heard.
+        when = 0  # A notice whose deadline has passed must still be sent.
     if not isinstance(when, datetime):
         # Taken for a duration, it would put off the rescue by fifty years.
         if (ahead := seconds(when)) >= _LIKE_A_UNIX_TIME:

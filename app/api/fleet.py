@@ -48,7 +48,7 @@ from decamp.settings import find_address
 TIMEOUT = 600.0
 
 _Until = Callable[[str], Awaitable[Outcome]]
-"""Waits, given a ticket. By default, for the outcome itself."""
+"""Waits for a result, given a ticket. The default waits for the outcome."""
 
 
 class Status(Model):

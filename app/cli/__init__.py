@@ -69,7 +69,7 @@ class _Commands(Group):
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        """From the table, since click would import every command for its line."""
+        """Complete command names from the table, since click would import every command."""
         rows = (row for rows in _SECTIONS.values() for row in rows if row[0].startswith(incomplete))
         commands = [CompletionItem(name, help=line) for name, _, line in rows]
         return commands + click.Command.shell_complete(self, ctx, incomplete)

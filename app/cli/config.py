@@ -23,7 +23,7 @@ from decamp.settings import BESIDE_THE_FILE
 
 _NOT_IN_A_FILE = ("config",)
 _ONLY_IN_ITS_SECTION = {("executor", key) for key in ("http", "http-token", "http-token-file")}
-"""At the top of a file these are the engine's."""
+"""At the top level of a file, these keys apply to the engine and not to the executor."""
 
 
 def apply(path: Path, ctx: click.Context) -> None:
@@ -63,7 +63,7 @@ def _command_path(ctx: click.Context) -> list[str]:
 
 
 def _sections(content: dict[str, Any], path: list[str]) -> Iterator[tuple[Where, dict[str, Any]]]:
-    """Those that apply to a command, the most general first."""
+    """Yield the sections that apply to a command, the most general first."""
     yield (), content
     for depth, name in enumerate(path, start=1):
         if not isinstance(content.get(name), dict):
@@ -97,7 +97,7 @@ def _subcommands(command: click.Command, ctx: click.Context) -> dict[str, click.
 
 
 def _options(command: click.Command, ctx: click.Context) -> Iterator[Option]:
-    """A command's own, and those of all the commands under it."""
+    """Yield the options of a command and of all its subcommands."""
     for parameter in command.params:
         if isinstance(parameter, Option) and parameter.key not in _NOT_IN_A_FILE:
             yield parameter
@@ -106,7 +106,7 @@ def _options(command: click.Command, ctx: click.Context) -> Iterator[Option]:
 
 
 def _model(command: click.Command, ctx: click.Context, **more: Any) -> type[BaseModel]:
-    """The shape of a command's section. Values stay text, for the options' own types to read."""
+    """Build the model of a command's section. Values stay text, for the options' types to parse."""
     shapes = {key: [shape] for key, shape in more.items()}
     for option in _options(command, ctx):
         if option.type is LABEL:

@@ -58,7 +58,7 @@ async def engine(rules: Path | None, log_level: str, log_format: str, **given: A
     start_logging(log_level, log_format)
     try:
         if rules:
-            load_rules(rules)  # Mistakes are told at once, even while NATS is out of reach.
+            load_rules(rules)  # Report mistakes at once, even if NATS is unreachable.
         front, metrics = _take_front(given), Metrics()
         address = session.address()
         routes = [*page.routes(front, metrics.health), *webhooks.routes(front)] if front else []
@@ -174,7 +174,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
     settings["state_dir"] = given["state_dir"].absolute()
     private = [*given["private"], common().secret_config]
     private += Credentials(**common().credentials).secrets
-    if not common().nats:  # All of it, or a job's directory could carry off other nodes' state.
+    if not common().nats:  # The whole folder, or a job could save other nodes' state in its image.
         private.append(session.local_folder().path)
     settings["private"] = tuple(dict.fromkeys(path.resolve() for path in private if path))
     return settings

@@ -104,7 +104,7 @@ def read_context(file: Path, payloads: Path) -> Context:
 
 
 def _previous(said: object, *folders: Path) -> bytes | None:
-    """The reply itself, as JSON or text, or the name of a file that holds it."""
+    """Return the previous reply, given as JSON, as text, or as the name of a file."""
     if not isinstance(said, str):
         return None if said is None else json.dumps(said).encode()
     if said.endswith((".json", ".txt")) and said.isprintable():

@@ -1,4 +1,4 @@
-"""`decamp demo`: the drill, told as it happens."""
+"""`decamp demo`: runs the demo and prints each step as it happens."""
 
 import dataclasses
 import os

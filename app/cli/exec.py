@@ -117,7 +117,7 @@ def _options(
 
 
 def _spec(name: str, words: tuple[str, ...], gpus: int, given: dict[str, Any]) -> JobSpec:
-    if not shutil.which(words[0]):  # Before a slip of the pen can count as a changed command.
+    if not shutil.which(words[0]):  # Check first, so that a typo is not taken for a new command.
         raise DecampError(f"cannot run {words[0]!r}; check its name, and PATH")
     as_given = ("method", "signal", "priority", "directories", "exclude", "io_uring")
     fields = {key: given[key] for key in as_given}
@@ -152,7 +152,7 @@ class _Remarks(logging.Handler):
 
 
 def _log_plainly() -> None:
-    """The executor's warnings are for those who run a node, and would only alarm a user."""
+    """Set up logging without the executor's warnings, which are meant for a node's operator."""
     logging.basicConfig(level=logging.ERROR, handlers=[_Remarks()])
     logging.getLogger("decamp.allocation").setLevel(logging.INFO)
     logging.getLogger("decamp.executors.agent.offline_saver").setLevel(logging.WARNING)

@@ -39,9 +39,9 @@ _FEWEST_FOLDED = 3
 def decision_lines(
     decision: Decision, *, timed: bool = True, named: bool = False, known_rule: str | None = None
 ) -> list[Line]:
-    """A decision's own line, then one for each reason that was weighed.
+    """Format a decision as one line, then one line for each reason that was considered.
 
-    Its rule is named, unless the reader has just been told of it as `known_rule`.
+    The rule is named unless it is `known_rule`, which the reader has just seen.
     """
     margin = f"{decision.at.astimezone():%H:%M:%S}  " if timed else "  "
     line: Line = [
@@ -164,7 +164,7 @@ def _read(journal: Path, job: str | None, node: str | None) -> list[Decision]:
 
 
 def _of_one_job(decisions: list[Decision], uid: str | None = None) -> list[Decision]:
-    """Names are reused: by default, the history is the newest job's."""
+    """Keep the decisions of one job, by default the newest, since job names are reused."""
     uid = uid or next((each.uid for each in reversed(decisions) if each.uid), None)
     return [decision for decision in decisions if decision.uid in (uid, None)]
 

@@ -40,7 +40,7 @@ async def export(file: Path) -> None:
 
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[BinaryIO]:
-    """An earlier file is replaced only by a whole one."""
+    """Open an output file. An existing regular file is replaced only by a complete one."""
     if str(path) == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()

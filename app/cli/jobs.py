@@ -1,4 +1,4 @@
-"""The verbs that act on one job by hand. Each returns when it is done."""
+"""The commands that act on one job. Each returns when the action is done."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,7 @@ def _force_option(function: F) -> F:
 
 @session.asynchronous
 async def ask(request: JobRequest | Pin | Rescan, timeout: float, as_json: bool) -> None:
-    """The public client offers none of these requests."""
+    """Send a request that the public client does not offer, and print its outcome."""
 
     async def describe() -> str:
         if isinstance(request, Rescan):

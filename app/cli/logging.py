@@ -12,9 +12,9 @@ from decamp.cli.options import F, option
 
 _LEVELS = click.Choice(("debug", "info", "warning", "error"), case_sensitive=False)
 _FIELDS = ("job", "uid", "node", "event", "cause", "rule", "code")
-"""What a record may be given as `extra`."""
+"""The fields that a log record may be given as `extra`."""
 _FIELDS_IN_TEXT = ("cause", "rule", "code")
-"""The message itself names the job or the node."""
+"""Text logs show only these fields, since the message already names the job or the node."""
 
 
 def _fields(record: logging.LogRecord, names: tuple[str, ...]) -> dict[str, str]:

@@ -60,7 +60,7 @@ def _warn(words: str) -> None:
 
 
 def _standing(job: JobStatus) -> str:
-    """Enough to say why the output has stopped. A save passes unremarked."""
+    """Describe the job's state, to explain a gap in its output. A save counts as running."""
     if job.state in (JobState.RUNNING, JobState.CHECKPOINTING):
         return f"running on {job.node}"
     return job.state

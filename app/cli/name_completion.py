@@ -1,4 +1,4 @@
-"""The names of jobs and nodes that a shell is offered."""
+"""Shell completion of job and node names."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ _HARMLESS = re.compile(r"\w[\w@%+./-]*")
 
 
 def names(of: Literal["jobs", "nodes"], ctx: click.Context) -> list[str]:
-    """None, and no complaint, unless the fleet answers at once."""
+    """List the fleet's job or node names. Return an empty list on any error or a slow answer."""
     import anyio
 
     from decamp import client

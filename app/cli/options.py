@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _PATHS = {"FILE": "file", "PATH": "file", "DIR": "dir", "URL_OR_DIR": "dir"}
 _TOLD_TO_JOBS = ("job", "signal", "members", "port", "address")
-"""Inside a job or its hooks, these variables describe that job, and are no settings."""
+"""Inside a job or its hooks, these DECAMP_ variables describe the job and do not set options."""
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Common(FleetSettings):
     places: Mapping[str, str] | None = None
     """The FILE:LINE:COL of each value that the config file gave."""
     unread: dict[str, str] = field(default_factory=dict)
-    """While a shell completes a word, the values as given: most words do not need them read."""
+    """The unparsed values during shell completion, which seldom needs them."""
 
 
 def common() -> Common:
@@ -62,7 +62,7 @@ class Option(click.Option):
     def handle_parse_result(
         self, ctx: click.Context, opts: Mapping[str, Any], args: list[str]
     ) -> tuple[Any, list[str]]:
-        """Blame a bad value on the place it came from."""
+        """Parse the option, and report a bad value against the variable or file that set it."""
         try:
             return super().handle_parse_result(ctx, opts, args)
         except click.BadParameter as error:

@@ -1,4 +1,4 @@
-"""All that commands print goes through here, so that users' text stays text.
+"""Prints all command output, escaping control characters in text that users supplied.
 
 Nothing is wrapped or cut short. Colour is for terminals only, and NO_COLOR turns it off.
 """
@@ -29,7 +29,7 @@ Piece = str | Toned
 
 
 def clean(text: str) -> str:
-    """Text with its control characters spelt out, and without the login of any URL in it."""
+    """Escape control characters, and remove the credentials from any URL."""
     return spell_out(_LOGIN.sub("", text))
 
 
@@ -38,12 +38,12 @@ def painted(*pieces: Piece) -> str:
 
 
 def say(*pieces: Piece) -> None:
-    """One line on stdout."""
+    """Print one line on stdout."""
     click.echo(painted(*pieces))
 
 
 def remark(*pieces: Piece) -> None:
-    """One line on stderr. That nobody reads it is no reason to abandon the work in hand."""
+    """Print one line on stderr. Errors are ignored, so that they do not abort the command."""
     with contextlib.suppress(OSError):
         click.echo(painted(*pieces), err=True)
 
@@ -53,7 +53,7 @@ def say_json(value: object, *, indent: int | None = 2) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Piece]]) -> None:
-    """Aligned columns. One that is empty in every row is left out."""
+    """Print aligned columns, leaving out any column that is empty in every row."""
     body = list(rows)
     shown = [column for column in range(len(headings)) if any(row[column] for row in body)]
     lines: list[list[Piece]] = [[Toned(headings[column], "faint") for column in shown]]

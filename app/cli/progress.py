@@ -26,7 +26,7 @@ _BAR = 16
 
 
 class Progress:
-    """Follows one job, or those on one node."""
+    """Shows the progress of one job, or of the jobs on one node."""
 
     def __init__(self, *, job: str | None = None, node: str | None = None) -> None:
         self._job, self._node = job, node
@@ -55,12 +55,12 @@ class Progress:
             await anyio.sleep(_POLL)
             jobs = []
             try:
-                # The whole fleet is asked for once. After that, questions are cheap at any size.
+                # Query the whole fleet only once. Queries for one job are cheap at any size.
                 if names is None:
                     names = await self._names(client)
                 jobs = [await client.find_job(name) for name in names[:_MOST_ROWS]]
                 self._unshown = len(names[_MOST_ROWS:])
-            except Forbidden:  # A sender of notices may wait, but not look.
+            except Forbidden:  # The sender role may wait for outcomes, but not query status.
                 return
             except (BusError, DecampError):
                 self._unshown = 0
@@ -72,7 +72,7 @@ class Progress:
         return [job.uid for job in await client.jobs_on(self._node)]
 
     async def _draw(self) -> None:
-        await anyio.sleep(_POLL + _FRAME)  # What is done at once shows nothing.
+        await anyio.sleep(_POLL + _FRAME)  # Show nothing for a command that finishes at once.
         from rich.console import Console, Group
         from rich.live import Live
         from rich.text import Text
@@ -94,7 +94,7 @@ class Progress:
 
 
 def job_line(job: JobStatus, now: float) -> list[Piece]:
-    """What matters least comes last, since a narrow terminal cuts the line short."""
+    """Format a job's progress, least important part last, as a narrow terminal truncates it."""
     spent = max(now - job.since.timestamp(), 0)
     doing = _VERBS.get(job.state, job.state) + (f" on {job.node}" if job.node else "")
     line: list[Piece] = [Toned(job.name, "strong"), f"  {doing}"]
@@ -109,7 +109,7 @@ def job_line(job: JobStatus, now: float) -> list[Piece]:
 
 
 def _owns_a_terminal() -> bool:
-    """A command in the background would draw over the prompt."""
+    """Whether this is a terminal's foreground process. Any other would draw over the prompt."""
     try:
         in_front = os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
     except (OSError, ValueError, AttributeError):

@@ -90,13 +90,13 @@ def run(
     try:
         warnings += warnings_for(
             sendable(job, "uid")
-        )  # Its mistakes are told with no fleet in reach.
+        )  # Report mistakes before connecting to the fleet.
     except ValueError as error:
         raise DecampError(str(error)) from None
 
     async def submit(fleet: AsyncFleet) -> Outcome:
         outcome = await fleet.run(**fields, warm_from=warm_from, wait=not no_wait, timeout=timeout)
-        with contextlib.suppress(DecampError):  # It has been started, whatever comes of this.
+        with contextlib.suppress(DecampError):  # The job has started even if this query fails.
             warnings.extend((await fleet.job(outcome.ticket)).warnings)
         return outcome
 
@@ -108,7 +108,7 @@ def run(
 
 
 def _describe(words: tuple[str, ...], file: Path | None, options: dict[str, Any]) -> JobFile:
-    """Flags win over the job file, which wins over settings meant for every job."""
+    """Merge a job's settings. Flags override the job file, which overrides shared settings."""
     from_file = _read(file) if file else {}
     options |= {"labels": dict(options["labels"])}
     options |= {key: list(options[key]) for key in ("directories", "exclude")}

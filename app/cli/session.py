@@ -71,7 +71,7 @@ async def carry_out(
 
 
 class Interruptions:
-    """Signals that ask a command to stop. Each ends one phase, and none cuts the clean-up short."""
+    """Handles stop signals. Each signal cancels one `phase` block, and none interrupts clean-up."""
 
     def __init__(self, received: AsyncIterator[Any]) -> None:
         self._received = received
@@ -82,7 +82,7 @@ class Interruptions:
     ) -> AsyncIterator[None]:
         """Run a block until it ends or the next signal comes.
 
-        After that signal it runs on beside `first`, until that returns or another signal comes.
+        With `first`, the signal calls it, and the block runs on until it returns or another signal.
         """
 
         async def cancel_on_signal() -> None:

@@ -128,7 +128,7 @@ def simulate(
 
 
 def _check_destination(html: Path, inputs: Sequence[Path]) -> None:
-    """Before the work, which may take minutes."""
+    """Check that the report can be written, before a simulation that may take minutes."""
     if html.is_dir() or not html.absolute().parent.is_dir():
         raise DecampError(f"cannot write {html}; name a file in a folder that exists")
     if html.exists() and any(each.exists() and html.samefile(each) for each in inputs):
@@ -178,7 +178,7 @@ def _of_scenario(name: str, seed: int, seeds: int | None) -> Comparison:
 
 @contextmanager
 def _progress_bar() -> Iterator[Progress]:
-    """On a terminal only, and gone once it is done."""
+    """Show a progress bar on a terminal, and remove it when the block ends."""
     with bars.Progress(
         bars.BarColumn(),
         bars.TaskProgressColumn(),

@@ -128,7 +128,7 @@ async def source(
         node = node if all(local) else None
         instance = await sources.identify(watchers)
         post = SourceConfig(
-            # Not the bare host name, which may be a node's, and a node speaks only of itself.
+            # Not the bare host name: that may be a node's, and a node may only report on itself.
             sender=address.credentials.user or node or f"source-{socket.gethostname()}",
             folder=(state_dir or session.local_folder().path) / "sources",
             node=node or (instance and socket.gethostname()),

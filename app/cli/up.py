@@ -110,7 +110,7 @@ async def _narrate(decisions: AsyncIterator[Decision]) -> None:
 
 
 async def _resume_jobs(client: Client, folder: FleetFolder, timeout: float) -> None:
-    """Only those that `up` itself suspended: a job suspended by hand stays so."""
+    """Resume the jobs that `up` itself suspended. A job suspended by hand stays suspended."""
     ours = folder.recall("suspended").get("jobs", ())
     for job in (await client.status()).jobs:
         if job.uid in ours and job.state is JobState.SUSPENDED:
@@ -121,7 +121,7 @@ async def _resume_jobs(client: Client, folder: FleetFolder, timeout: float) -> N
 async def _suspend_jobs(
     client: Client, folder: FleetFolder, timeout: float, unsaved: set[str]
 ) -> None:
-    """`unsaved` says at every moment which jobs are not safe yet, since this may be cut short."""
+    """Suspend all jobs. `unsaved` always lists those not yet saved, since this may be cancelled."""
 
     async def suspend(job: JobStatus) -> None:
         request = JobRequest(verb="suspend", job=job.name, **stamp(timeout))
@@ -142,7 +142,7 @@ async def _suspend_jobs(
         _warn(str(error))
         unsaved.add("every running job")
         return
-    # Those that wait are held too, or they would start on the GPUs that the others free.
+    # Suspend waiting jobs too, or they would start on the GPUs that the others free.
     jobs = tuple(job for job in jobs if not job.state.ended and job.state != JobState.SUSPENDED)
     unsaved |= {job.name for job in jobs if job.state in _LIVE}
     earlier = folder.recall("suspended").get("jobs", ())

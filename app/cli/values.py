@@ -119,7 +119,7 @@ def io_uring_option(function: F) -> F:
 
 
 def build(model: type[M], **fields: object) -> M:
-    """A message made of options. Those that were not given keep the model's defaults."""
+    """Build a message from options. Options that were not given keep the model's defaults."""
     try:
         return arguments.build(model, **fields)
     except ValueError as error:

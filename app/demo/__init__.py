@@ -1,1 +1,1 @@
-"""One job's move through a reclaim, on a fleet of its own, checked: `demo` and `doctor --drill`."""
+"""Moves one job on a temporary fleet and checks the result, for `demo` and `doctor --drill`."""

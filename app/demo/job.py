@@ -21,7 +21,7 @@ from pathlib import Path
 
 LANES = 256
 DARTS = 16
-"""For each lane, in each step."""
+"""The darts thrown by each lane in each step."""
 PACE = 0.04
 
 # Knuth's MMIX generator. A dart's coordinates are two 24-bit fields of its state.
@@ -94,7 +94,7 @@ class Cpu:
 
 
 class Gpu:
-    """The same, with the only copy of the state that is ever stepped held in GPU memory."""
+    """Like `Cpu`, but the working state exists only in GPU memory."""
 
     def __init__(self, state: bytes) -> None:
         self._cuda = ctypes.CDLL("libcuda.so.1")

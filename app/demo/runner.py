@@ -31,7 +31,7 @@ _PATIENCE = 120.0
 
 
 class Audience:
-    """Is told what happens, as it happens. This one says nothing."""
+    """Receives the demo's events as they happen. This base class ignores them."""
 
     def fleet_is_up(self, source: NodeStatus, on_gpu: bool) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The page: a few static files, and the two routes that they poll."""
+"""The dashboard: a few static files, and the two routes that they poll."""
 
 import contextlib
 from importlib import resources
@@ -80,7 +80,7 @@ def routes(front: Front, health: Health) -> list[Route]:
 
 
 async def _ask_the_leader(bus: Bus, asked: DashboardQuery) -> bytes:
-    """A question is lost if its leader ends. One that lives takes a repeat for the same."""
+    """Query the leader, and repeat in case it has died. A live leader merges the repeats."""
     with anyio.fail_after(_LEADER_ANSWERS_IN):
         while True:
             with anyio.move_on_after(_ASK_AGAIN):
@@ -88,7 +88,7 @@ async def _ask_the_leader(bus: Bus, asked: DashboardQuery) -> bytes:
 
 
 async def _read_history(bus: Bus, kind: str, name: str, last: int) -> bytes:
-    """From the stream, so that it costs the leader nothing and outlives it."""
+    """Read a page of decisions from the stream, which neither loads nor needs the leader."""
     lines = []
     stored = bus.read("story", bus.subjects.of("decision", kind, name), start=last + 1)
     async with contextlib.aclosing(stored):

@@ -1,6 +1,6 @@
-"""What a watcher has announced, so that it can tell news from repeats and withdraw what ends.
+"""The notices that a watcher has sent, kept to drop repeats and to withdraw those that end.
 
-Providers say what is so now, again and again, and most say nothing when it stops being so.
+Providers repeat their current state, and most send nothing when an event ends.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,16 +22,16 @@ class ActiveNotices(BaseModel):
     topics: dict[str, dict[str, Notice]] = Field(default_factory=dict)
     """For each thing watched: its notices as they were sent, by the id that the decoder gave."""
     versions: dict[str, Instant] = Field(default_factory=dict)
-    """When the newest word on a topic was written, where words can overtake each other."""
+    """When each topic's newest message was written, for sources that deliver out of order."""
     withdrawn: dict[str, Instant] = Field(default_factory=dict)
     owed: list[Notice] = Field(default_factory=list)
-    """Withdrawals that are not yet stored. No later reply would bring them up again."""
+    """Withdrawals that are not yet stored. No later reply would recreate them."""
     _announced: set[str] = PrivateAttr(default_factory=set)
 
     def update(
         self, topic: str, notices: Iterable[Notice], now: Instant, *, complete: bool = True
     ) -> list[Notice]:
-        """Take all that is so about a topic, and return what to send.
+        """Record a topic's current notices, and return the new ones and the withdrawals to send.
 
         Withdrawals come last, so that a node does not open between one notice and its successor.
         """
@@ -86,7 +86,7 @@ class ActiveNotices(BaseModel):
         known, announced = active.get(key), key in self._announced
         self._announced.add(key)
         if known is None:
-            if key in self.withdrawn:  # It has come again, and needs an id that is not swallowed.
+            if key in self.withdrawn:  # It has recurred, and the engine ignores a withdrawn id.
                 notice = notice.model_copy(update={"id": f"{key}#{now:.3f}"})
             active[key] = notice
         elif _due(notice) < _due(known):

@@ -29,7 +29,7 @@ async def store(bus: Bus, sender: str, notice: Notice, ticket: str) -> None:
 
 
 async def deliver(bus: Bus, sender: str, notice: Notice) -> str:
-    """Try until it is stored. Returns a ticket whose outcome even a node may read."""
+    """Retry until the notice is stored. Return a ticket whose outcome even a node may read."""
     ticket = f"{token(sender)}.{new_ticket()}"
     warn = partial(log.warning, "%s is not yet stored, and will be tried again: %s", notice.kind)
     attempt = partial(store, bus, sender, notice, ticket)
@@ -38,9 +38,9 @@ async def deliver(bus: Bus, sender: str, notice: Notice) -> str:
 
 
 async def outcome(bus: Bus, ticket: str) -> Outcome:
-    """Raises `Forbidden` for a user who may not read it.
+    """Wait for a ticket's outcome. Raise `Forbidden` if this user may not read it.
 
-    It asks ever less often, since a whole fleet's watchers may be waiting at once.
+    It polls with backoff, since a whole fleet's watchers may be waiting at once.
     """
     log_stream, subject = bus.subjects.stream("story"), bus.subjects.outcome(ticket)
     waits = pauses(0.1, 3)
@@ -55,5 +55,5 @@ async def outcome(bus: Bus, ticket: str) -> Outcome:
 
 
 def was_refused(outcome: Outcome) -> bool:
-    """The fleet knows no such node or job."""
+    """Whether the engine rejected the notice because it knows no such node or job."""
     return not (outcome.ok or outcome.jobs)

@@ -42,7 +42,7 @@ class UnknownReservation(Undecodable):
 
 
 def _as_list(resources: object) -> object:
-    """AWS's own sample of a reservation's interruption has one bare string."""
+    """Wrap a bare string in a list. AWS's sample of a reservation's interruption has one."""
     return [resources] if isinstance(resources, str) else resources
 
 
@@ -137,7 +137,7 @@ def hook_in(event: Event) -> Hook | None:
 
 
 def revision_of(event: Event) -> tuple[str, datetime | None] | None:
-    """For an event that AWS may revise or close: its identity, and when this word was written."""
+    """For an event that AWS may revise or close, return its identity and this revision's time."""
     if event.type != "AWS Health Event":
         return None
     written = time_if_any(event.detail.get("lastUpdatedTime")) or time_if_any(event.time)

@@ -157,7 +157,7 @@ class GcpWatcher:
 
     async def _await_change(self, publisher: Publisher, key: str) -> None:
         vm = await self.identify()
-        # After a broken poll the next asks outright, which shows at once whether it still fails.
+        # After a failed long poll, use a plain request, which shows at once if it still fails.
         if etag := self._etags.pop(key, ""):
             query = {"wait_for_change": "true", "last_etag": etag, "timeout_sec": _LONG_POLL}
             reply = await self._get(f"{key}?{urlencode(query)}", _LONG_POLL + 5)

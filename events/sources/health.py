@@ -36,7 +36,7 @@ class Health:
         while True:
             try:
                 await step()
-            except Exception as error:  # Whatever it was, a reclaim may be a second away.
+            except Exception as error:  # Retry any error, since a reclaim may be a second away.
                 if part not in self._failures:
                     retries = pauses(0.25, 2)
                 self.failed(part, error)

@@ -158,7 +158,7 @@ def decode_object(it: Object, context: Context) -> Iterator[Notice]:
 
 
 def is_carried_out(notice: Notice) -> bool:
-    """Whether its object's deletion fulfils it. Silence after a reclaim is what recovers jobs."""
+    """Whether deleting the object fulfils the notice, which must then stay for jobs to recover."""
     return notice.kind in ("spot.reclaim", "job.preempt")
 
 
@@ -192,7 +192,7 @@ def _node(node: Object, context: Context) -> list[Notice]:
     if (upgrade := labels.get(_UPGRADE)) in _UPGRADING:
         notices.append(notice("driver.upgrade", _UPGRADE, f"the GPU Operator is at {upgrade}"))
 
-    # Each of those comes with a cordon, which is then no event of its own.
+    # Each of those comes with a cordon, which then needs no notice of its own.
     cordoned = node.spec.unschedulable or any(each.key == _CORDON for each in node.spec.taints)
     explained = upgrade == "uncordon-required" or any(map(_empties_now, notices))
     if cordoned and not explained:
@@ -201,7 +201,7 @@ def _node(node: Object, context: Context) -> list[Notice]:
 
 
 def _empties_now(notice: Notice) -> bool:
-    """A date may be days ahead, and must not hide a cordon that is meant for today."""
+    """Whether the notice empties the node now. One due in days must not hide today's cordon."""
     return notice.kind == "spot.reclaim" or not (notice.kind == "spot.rebalance" or notice.deadline)
 
 

@@ -31,7 +31,7 @@ _STRETCH = 60.0
 class _Kind:
     name: str
     versions: tuple[Any, ...]
-    """Its resources, the preferred first. They are generic, and so come as plain dictionaries."""
+    """The API resources, preferred version first. They are generic, so objects arrive as dicts."""
     labels: dict[str, Any] | None = None
 
 
@@ -69,7 +69,7 @@ class ClusterWatcher:
 
     @contextlib.asynccontextmanager
     async def _connect(self) -> AsyncIterator[AsyncClient]:
-        """Afresh after every failure, which picks up credentials that were renewed."""
+        """Open a client. A new one is made after each failure, to pick up renewed credentials."""
         try:
             path = self._kubeconfig
             client = AsyncClient(KubeConfig.from_file(path) if path else KubeConfig.from_env())
@@ -128,7 +128,7 @@ class ClusterWatcher:
     async def _take_changes(
         self, publisher: Publisher, kind: _Kind, events: AsyncIterable[tuple[str, Any]]
     ) -> str | None:
-        """Watch for one stretch, and return the version to go on from."""
+        """Watch for up to `_STRETCH` seconds, and return the resource version to continue from."""
 
         async def report_health() -> None:
             await anyio.sleep(1)  # An account that may list but not watch is refused before this.

@@ -33,7 +33,7 @@ class Reply(NamedTuple):
         return self.body
 
     def word(self) -> str:
-        """A token or a name."""
+        """Return the body as a token or a name. Raise SourceError if it looks like neither."""
         text = parse_text(self.content())
         if not (0 < len(text) < 254 and text.isascii() and text.isprintable()):
             raise SourceError("what answers is not this cloud's metadata service")

@@ -19,7 +19,7 @@ from decamp.events.xids import blame
 
 _OFF_THE_BUS = 79
 _STORM = timedelta(minutes=1)
-"""A broken GPU repeats its Xid thousands of times."""
+"""Repeats of an Xid within this time are dropped. A broken GPU sends thousands."""
 _LOG_LINE = re.compile(r"NVRM: Xid \([^)]*\): (\d{1,9})\b(.*)")
 _CORRECTED = re.compile(r"\bNon-?fatal\b", re.IGNORECASE)
 _OF_NVLINK = range(144, 151)
@@ -41,7 +41,7 @@ def fault(xid: int, gpu: str | None, context: Context) -> Iterator[Notice]:
 
 
 def decode(payload: bytes, context: Context) -> Iterator[Notice]:
-    """NVML's events have no written form, so this reads the kernel's log of the same ones."""
+    """Decode the Xid lines of the kernel's log, since NVML's own events have no text form."""
     if not (lines := _LOG_LINE.findall(parse_text(payload))):
         raise Undecodable("no line like 'NVRM: Xid (PCI:0000:05:00): 79, ...'")
     found = ((int(xid), _CORRECTED.search(rest)) for xid, rest in lines)
@@ -50,12 +50,12 @@ def decode(payload: bytes, context: Context) -> Iterator[Notice]:
 
 
 class Registration:
-    """Every GPU's Xid events from now on. All of it blocks, so use it from a thread."""
+    """A subscription to every GPU's Xid events. Its methods block, so call them from a thread."""
 
     def __init__(self) -> None:
         self.handles: dict[str, Any] = {}
         self.trouble: SourceError | None = None
-        """About a GPU that will report nothing."""
+        """The error of a GPU that could not be registered, and so will report no events."""
         with contextlib.ExitStack() as cleanup:
             pynvml.nvmlInit()
             cleanup.callback(pynvml.nvmlShutdown)
@@ -74,7 +74,7 @@ class Registration:
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_TIMEOUT:
                 return []
-            # A GPU that leaves the bus may take its own Xid with it.
+            # A GPU that falls off the bus may fail to deliver its own Xid.
             if lost := [uuid for uuid, handle in self.handles.items() if _is_lost(handle)]:
                 self.handles = {uuid: it for uuid, it in self.handles.items() if uuid not in lost}
                 return [(_OFF_THE_BUS, uuid) for uuid in lost]

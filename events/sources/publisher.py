@@ -1,4 +1,4 @@
-"""Runs a watcher, and carries what it hears to the fleet."""
+"""Runs a watcher, and delivers its notices to the fleet."""
 
 import logging
 import time
@@ -22,9 +22,9 @@ from decamp.events.sources.health import Health, SourceError
 log = logging.getLogger(__name__)
 
 _JOINING = 15.0
-"""How long an executor that starts with its watcher may take to introduce its node."""
+"""Seconds that an executor which starts with its watcher may take to register its node."""
 _TO_BE_ANSWERED = 600.0
-"""Past an allowance, the engine refuses a sender's notices without giving an outcome."""
+"""Seconds to wait for an outcome. The engine gives none to a sender that is over its limit."""
 
 
 class Watcher(Protocol):
@@ -32,7 +32,7 @@ class Watcher(Protocol):
     def name(self) -> SourceName: ...
 
     async def check(self) -> str:
-        """Ask once and change nothing. Says what answered, or raises `SourceError`."""
+        """Query the source once, changing nothing. Describe the answer, or raise `SourceError`."""
 
     async def watch(self, publisher: "Publisher") -> None:
         """Run until cancelled."""
@@ -40,11 +40,11 @@ class Watcher(Protocol):
 
 @dataclass(frozen=True)
 class SourceConfig:
-    """Where watchers run."""
+    """The identity and the state folder that a process's watchers share."""
 
     sender: str
     folder: Path
-    """Keeps what they have announced."""
+    """The folder in which watchers record the notices that they have sent."""
     node: str | None = None
     """The fleet's name for this machine, if the watchers are about it alone."""
     instance: str | None = None
@@ -67,7 +67,7 @@ async def serve(bus: Bus, watcher: Watcher, config: SourceConfig) -> None:
 
 
 class Publisher:
-    """Taking a notice never waits, so that an outage of NATS stops nobody from listening."""
+    """Queues and delivers a watcher's notices. Queueing never blocks, even while NATS is down."""
 
     def __init__(
         self, bus: Bus, source: SourceName, config: SourceConfig, tasks: TaskGroup
@@ -91,7 +91,7 @@ class Publisher:
         self.tasks.start_soon(self.health.report)
 
     def hold(self, topic: str, reading: Reading) -> None:
-        """Take all that is so about a topic now. What no longer is, is withdrawn.
+        """Publish a topic's current notices, and withdraw those that are no longer listed.
 
         A reading with a fault withdraws nothing, and the fault is raised.
         """
@@ -102,11 +102,11 @@ class Publisher:
             raise reading.fault
 
     def tell(self, notices: Iterable[Notice]) -> None:
-        """Take events that are said once, and never taken back."""
+        """Publish one-off notices, which are never withdrawn."""
         self._enqueue("", map(self._config.address, notices))
 
     async def stored(self) -> None:
-        """Wait until all that was taken is durable."""
+        """Wait until every queued notice is stored in NATS."""
         while self._queue:
             await self._drained.wait()
 
@@ -150,7 +150,7 @@ class Publisher:
             self._drained = anyio.Event()
 
     async def _keep_sending(self, topic: str, notice: Notice, ticket: str) -> None:
-        """Repeat a notice that came before its node did, for as long as it stands."""
+        """Resend a notice that arrived before its node registered, for as long as it is active."""
         waits = delivery.pauses(1, 900)
         while True:
             early = anyio.current_time() < self._joined_by

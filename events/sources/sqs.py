@@ -196,7 +196,7 @@ class SqsWatcher:
 
 
 def _in_hand_for(message: dict[str, Any]) -> float:
-    """By the queue's memory, so that a message which keeps coming back holds no hook for ever."""
+    """Seconds since SQS first delivered the message, so that redelivery cannot extend a hook."""
     first = time_if_any(message.get("Attributes", {}).get(_FIRST_RECEIVED))
     return (datetime.now(UTC) - first).total_seconds() if first else 0.0
 
@@ -205,7 +205,7 @@ def _announce(publisher: Publisher, event: Event, notices: list[Notice]) -> None
     if (revision := eventbridge.revision_of(event)) is None:
         publisher.tell(notices)
         return
-    # A new date replaces the old one. A queue keeps no order, so the older word is dropped.
+    # A new date replaces the old one. SQS does not keep order, so older revisions are dropped.
     identity, written = revision
     for notice in notices:
         topic = f"{identity}/{notice.node}"

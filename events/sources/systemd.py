@@ -25,7 +25,7 @@ async def is_shutting_down() -> bool:
 
 
 async def _ask(command: tuple[str, ...]) -> str:
-    """What it prints. Its exit status is 1 for most answers."""
+    """Return a command's output. Its exit status is ignored, since it is 1 for most answers."""
     with anyio.move_on_after(_PATIENCE):
         try:
             done = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False)
