@@ -1,4 +1,4 @@
-"""One turn: the order in which the core's decisions take effect.
+"""Runs one turn of the core, and applies its decisions in a crash-safe order.
 
 Nothing is sent that is not in the journal, and no input is acknowledged before that. A crash at
 any point therefore loses nothing: a successor gets the inputs again, and derives the commands.
@@ -13,7 +13,7 @@ from decamp.policy.core import Core, Input, Output
 
 
 class CoreCrashed(Exception):
-    """The core raised, so its state is in doubt. The journal's is not."""
+    """The core raised an exception, so its state must be rebuilt from the journal."""
 
 
 class Effects(Protocol):
@@ -26,10 +26,10 @@ class Effects(Protocol):
         """Send the commands, any of which may be lost."""
 
     async def publish(self, out: Output) -> None:
-        """Make the decisions and outcomes known."""
+        """Publish the decisions and outcomes."""
 
     async def acknowledge(self) -> None:
-        """Let go of the turn's inputs."""
+        """Acknowledge the turn's inputs, so that they are not delivered again."""
 
 
 async def take_turn(core: Core, now: Instant, inputs: Iterable[Input], effects: Effects) -> Output:

@@ -1,1 +1,1 @@
-"""The production core, driven in virtual time."""
+"""Runs the production core in virtual time."""

@@ -1,4 +1,4 @@
-"""Several rule sets, and models of doing without them, put through the same scripts."""
+"""Compares rule sets with each other, and with baselines, by replaying the same scripts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,16 +11,16 @@ from decamp.simulator.script import Script
 from decamp.simulator.usage import Cause, Tally
 
 Progress = Callable[[str, float], None]
-"""Told the contender that is running, and the share of its runs that is done."""
+"""A callback that gets the running contender's name, and the share of its runs that is done."""
 
 QUICK_SAVES = 5000
-"""Baselines take some ten runs. With more saves than this in each, they are no longer quick."""
+"""The most saves per run at which the baselines, which take about ten runs, count as quick."""
 
 _SHORTEST_INTERVAL = 60.0
 _MOST_DOUBLINGS = 8
 _REFINEMENTS = (2 ** (1 / 2), 2 ** (1 / 4), 2 ** (1 / 8))
 
-# A team without decamp: it ignores notices, and starts again from what it has when a node is gone.
+# The baseline without decamp: it ignores notices, and recovers a job once its node is lost.
 _UNAIDED = """
 defaults: false
 proof: false
@@ -33,7 +33,7 @@ rules:
 class Contender:
     name: str
     runs: Sequence[Tally]
-    """One for each seed. Figures are means over them, and counts are sums."""
+    """The result for each seed. Amounts are averaged over the seeds, and counts are summed."""
     model: str = ""
     """What a baseline assumes. Empty for a rule set that could be deployed as it is."""
     interval: float | None = None
@@ -71,9 +71,9 @@ class Comparison:
     notes: list[str]
     """What was replayed, and what was assumed."""
     scripts: dict[int, Script]
-    """By seed."""
+    """The script for each seed."""
     contenders: list[Contender] = field(default_factory=list)
-    """The one that is under test comes first."""
+    """The rule sets and baselines, starting with the rule set under test."""
     intervals: dict[float, float] = field(default_factory=dict)
     """The goodput of every fixed interval that was tried."""
     without_triage: Contender | None = None
@@ -115,7 +115,7 @@ class Comparison:
         self.contenders.append(Contender("restart from zero", runs, "Never saves."))
 
     def refusals(self, min_goodput: float | None, max_drop: float | None) -> list[str]:
-        """Why the rules under test fall short. They are not compared with models."""
+        """List the thresholds that the rules under test miss. Baselines are not compared."""
         first, *others = self.contenders
         has = f"{first.name} has a goodput of {first.goodput:.4f}"
         found = []
@@ -145,7 +145,7 @@ def fixed_interval(seconds: float) -> RuleSet:
 
 
 def _best_interval(goodput_at: Callable[[float], float], start: float) -> float:
-    """Double or halve while that helps, then look closer. It is a search, and not a proof."""
+    """Find a locally best interval by doubling or halving, and then by smaller steps."""
 
     def best_near(middle: float, factor: float) -> float:
         sides = (

@@ -1,4 +1,4 @@
-"""Plays a script to the production core, in the simulated world."""
+"""Replays a script against the production core, in the simulated world."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ _PROGRESS_STEPS = 100
 
 
 class _Cue(IntEnum):
-    """Within one instant they come in this order, and the fleet settles after each kind."""
+    """The kinds of event, in their order within one instant. The fleet settles after each."""
 
     END = 0
     SILENT = 1
@@ -32,7 +32,7 @@ class _Cue(IntEnum):
 
 @contextmanager
 def _seldom_collecting() -> Iterator[None]:
-    """Nearly all that a replay makes is freed by its count, and looking for the rest is slow."""
+    """Run the garbage collector less often. It is slow, and a replay makes few cycles."""
     usual = gc.get_threshold()
     gc.set_threshold(50_000, *usual[1:])
     try:
@@ -49,7 +49,7 @@ def replay(
     in_arrival_order: bool = False,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Tally:
-    """`in_arrival_order` is a model of a fleet without triage, and otherwise the same."""
+    """Replay a script and return its totals. `in_arrival_order` turns deadline triage off."""
     stage = _Stage(script, rules)
     if in_arrival_order:
         stage.world.core.select_saves = _first_come
@@ -77,7 +77,7 @@ def replay(
     for spec, workload in script.jobs:
         stage.submit(spec, workload)
     for (at, cue), together in groupby(sorted(cues), key=lambda each: each[:2]):
-        # A save that ends at the very instant of its node is in time.
+        # A save that ends at the same instant as its node is in time.
         stage.world.run(until=at)
         if cue is _Cue.PROGRESS:
             progress(at / script.seconds)
@@ -102,7 +102,7 @@ class _Stage:
         self._script = script
         self._fillers = 0
         self._stranded: dict[str, int] = {}
-        """By node that is lost and not yet found dead, how many jobs it had."""
+        """The number of jobs on each node that is lost but not yet known to be dead."""
         self._empty: list[str] = []
 
     def submit(self, spec: JobSpec, workload: Workload) -> None:
@@ -129,7 +129,7 @@ class _Stage:
         self._fill(stints[0].start)
 
     def _fill(self, at: float) -> None:
-        """Nodes are kept for stranded jobs, since a new job would hide what their wait costs."""
+        """Start filler jobs on empty nodes, sparing one per stranded job so that its wait shows."""
         if filler := self._script.filler:
             self.world.run(until=at)  # The jobs that wait come first.
             machines = self.world.machines
@@ -171,7 +171,7 @@ class _Stage:
                 self.world.notify("node.lost", node=stint.name)
 
     def fall_silent(self, stints: list[Stint]) -> None:
-        """These nodes have no leases, for speed. So the wait for one to run out is imposed."""
+        """Report the nodes silent and impose a lease's wait, since for speed they have none."""
         fleet = self.world.core.fleet
         for stint in stints:
             for job in fleet.jobs_at(fleet.nodes[stint.name]):

@@ -1,4 +1,4 @@
-"""All that will happen in one run, drawn before it starts, so that every rule set meets the same.
+"""Generates all the events of a run in advance, so that every rule set faces the same ones.
 
 Only the replay reads a script. The core hears of each event when its time comes.
 """
@@ -22,7 +22,7 @@ from decamp.simulator.world.hardware import HEARTBEAT
 _TRACE_JOB_BYTES = 16 * 10**9
 SILENT_AFTER = liveness.MISSED_HEARTBEATS * HEARTBEAT
 DEAD_AFTER = SILENT_AFTER + leases.outlasts(lease_records.length(HEARTBEAT))
-"""From a power loss until the node's jobs may start elsewhere, with default heartbeats."""
+"""The seconds from a power loss until the node's jobs may start elsewhere, by default."""
 
 
 class Stint(NamedTuple):
@@ -44,7 +44,7 @@ class Script:
     stints: Sequence[Stint]
     jobs: Sequence[tuple[JobSpec, Workload]] = ()
     filler: Workload | None = None
-    """What a node starts if no job is waiting for it."""
+    """The workload to start on a new node if no job is waiting for it."""
     store_bandwidth: float | None = None
     detection: float = DEAD_AFTER
     """How long it takes to be sure that a lost node is dead."""
@@ -56,7 +56,7 @@ class Script:
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """What a trace does not record."""
+    """The times and the price that a replay needs, but a trace does not record."""
 
     dump: float = 60.0
     restore: float = 120.0
@@ -89,7 +89,7 @@ def script_of_scenario(scenario: Scenario, seed: int) -> Script:
     stints = [
         stint
         for pool in scenario.pools
-        # Each pool has its own dice, so that editing one leaves the others' luck as it was.
+        # Each pool has its own generator, so that editing one does not change the others' events.
         for stint in _stints(pool, scenario.duration, random.Random(f"{seed} {pool.name}"))
     ]
     jobs = [
@@ -113,7 +113,7 @@ def script_of_scenario(scenario: Scenario, seed: int) -> Script:
 
 
 def _stints(pool: Pool, seconds: float, rng: random.Random) -> Iterator[Stint]:
-    """Each of the pool's places holds one machine after another."""
+    """Yield the lifetimes of a pool's machines. Each slot holds one machine after another."""
     blows: list[list[tuple[float, bool]]] = [[] for _ in range(pool.nodes)]
     for at, places in _bursts(pool.losses, pool.nodes, seconds, rng) if pool.losses else ():
         for place in places:
@@ -142,7 +142,7 @@ def _stints(pool: Pool, seconds: float, rng: random.Random) -> Iterator[Stint]:
 def _bursts(
     losses: Losses, nodes: int, seconds: float, rng: random.Random
 ) -> Iterator[tuple[float, list[int]]]:
-    """A Poisson process, with geometric sizes. It runs faster for those cut to the pool's size."""
+    """Yield Poisson-timed bursts of geometric size. The rate allows for the cap at pool size."""
     more = 1 - 1 / losses.burst
     rate = nodes / (losses.every * losses.burst * (1 - more**nodes))
     at = 0.0

@@ -1,4 +1,4 @@
-"""Where one run's GPU time went. Every second that was paid for is kept, or lost to one cause."""
+"""Accounts for one run's GPU time. Every second paid for is either kept or lost to one cause."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -33,16 +33,16 @@ class Bar:
 @dataclass(slots=True)
 class Tally:
     paid: float
-    """GPU-seconds, as are `kept` and `lost`."""
+    """The GPU-seconds that were paid for. `kept` and `lost` have the same unit."""
     kept: float = 0.0
     lost: dict[Cause, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
     money: dict[Cause, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
     saves: int = 0
     deadlines: int = 0
-    """One for each job that was running on a node whose end was announced."""
+    """The number of jobs that were running on a node whose end was announced."""
     deadlines_met: int = 0
     timeline: dict[str, list[Bar]] = field(default_factory=dict)
-    """Of the first few jobs."""
+    """The timeline bars of the first `TIMELINE_JOBS` jobs, by name."""
     timeline_end: float = 0.0
 
     @property
@@ -54,7 +54,7 @@ class Tally:
 class _Job:
     account: Account
     work: list[Bar] = field(default_factory=list)
-    """The running that still counts, oldest first. What is lost comes off the end."""
+    """The periods of work that are still kept, oldest first. Lost work is taken off the end."""
     written_off: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
@@ -91,7 +91,7 @@ class Bookkeeper:
         self._draw(job, bar)
 
     def close(self) -> Tally:
-        """Call once the world has brought its accounts up to date."""
+        """Return the final totals. Call `World.accounts` first, to update the accounts."""
         tally, earned = self.tally, 0.0
         for job in self._jobs.values():
             self._write_off(job)

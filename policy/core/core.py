@@ -62,10 +62,10 @@ class Core:
         state: State | None = None,
         quarantined: set[tuple[str, str]] | None = None,
     ) -> None:
-        """`quarantined` is the work to skip. The caller keeps that set up to date."""
+        """Start from `state`. The caller keeps `quarantined`, the work to skip, up to date."""
         self.fleet = Fleet(rules, state or State(), set() if quarantined is None else quarantined)
         self.select_saves: Selector = deadline_selection.choose
-        """The simulator swaps it for arrival order, to measure what it gains."""
+        """Chooses the saves that race a deadline. The simulator compares it with arrival order."""
         self._started = False
         self._next_poll: Instant = 0.0
 
@@ -222,7 +222,7 @@ def _reconcile_nodes(fleet: Fleet) -> None:
 
 
 def _place(fleet: Fleet) -> None:
-    """If the offers of new room are quarantined, a queued job still searches whenever it is due."""
+    """Place queued jobs. If offers are quarantined, each job still searches when it is due."""
     name = "offers" if fleet.due.vacancies else "searches"
     if not _do(fleet, "placement", queued.serve, name):
         (fleet.due.vacancies or fleet.due.searches).clear()

@@ -1,7 +1,7 @@
-"""The engine's spare time, for walks over the whole fleet that no rescue should wait for.
+"""Runs scans of the whole fleet in the engine's spare time, so that they delay no rescue.
 
-A walk is a generator that yields every few rows. The loop steps it between turns, when the state is
-just what the journal holds, for a moment at a time and a bounded share of the time in all.
+A scan is a generator that yields every few rows. The loop steps it between turns, when the state
+matches the journal, in short time slices that add up to a bounded share of the engine's time.
 """
 
 import math
@@ -17,12 +17,12 @@ T = TypeVar("T")
 Scan = Generator[None, None, T]
 
 _SHARE = 0.25
-"""Of the engine's time, however many pages are open."""
+"""The share of the engine's time that scans may use, however many dashboards are open."""
 _SHARE_WHEN_BUSY = 0.1
 _MOMENT = 0.0005
-"""How long a notice may have to wait for a walk."""
+"""The length of a time slice, which is how long a scan may delay a notice."""
 _SAVED_UP = 1.0
-"""Time that was not used is kept up to this much, so that a page just opened is answered fast."""
+"""The most unused time that scans may accumulate, so that a new dashboard loads quickly."""
 _ROWS_A_STEP = 32
 
 
@@ -36,7 +36,7 @@ class _Task:
 
 
 def steps(rows: Iterable[T], size: int = _ROWS_A_STEP) -> Iterator[list[T]]:
-    """The rows as they are now, a step's worth at a time."""
+    """Copy the rows, and return the copy in batches of `size`."""
     held = list(rows)
     return (held[at : at + size] for at in range(0, len(held), size))
 
@@ -49,7 +49,7 @@ class Background:
         self._reckoned = time.monotonic()
 
     async def run(self, scan: Scan[T]) -> tuple[T, float]:
-        """What the walk returns, and how many of the engine's seconds it took."""
+        """Queue a scan, wait for it, and return its result and the CPU seconds it took."""
         self._tasks.append(task := _Task(scan))
         self._wake()
         await task.done.wait()
@@ -58,7 +58,7 @@ class Background:
         return task.result, task.seconds
 
     def advance(self, turn: float) -> float:
-        """Go on for a moment, or for its share of a long `turn`. Returns how soon to call again."""
+        """Run scans for a time slice, longer after a long `turn`. Return the seconds to wait."""
         now = time.monotonic()
         self._credit = min(self._credit + _SHARE * (now - self._reckoned), _SAVED_UP)
         self._reckoned = now

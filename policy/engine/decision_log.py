@@ -23,7 +23,7 @@ _REJECTS = ("malformed", "refused", "junk")
 
 
 def lines(subjects: Subjects, out: Output) -> list[LogEntry]:
-    """Decisions come first, so that whoever has seen an outcome can already ask why."""
+    """Build log entries, decisions first, so that whoever sees an outcome can look up why."""
     told = [(_subject(subjects, each), each.model_dump_json()) for each in out.decisions]
     told += [(subjects.outcome(each.ticket), _fitted(each)) for each in out.outcomes]
     batch = secrets.token_hex(8)
@@ -41,7 +41,7 @@ async def publish(bus: Bus, entries: Sequence[LogEntry]) -> None:
 
 
 async def _publish(bus: Bus, entries: Sequence[LogEntry]) -> None:
-    """Counting the receipts costs a third of what the client's future for each would."""
+    """Publish a batch and count the acks, which costs a third as much as a future for each."""
     inbox, receipts, complete = bus.client.new_inbox(), [], anyio.Event()
 
     async def on_receipt(receipt: Msg) -> None:
@@ -64,7 +64,7 @@ async def _publish(bus: Bus, entries: Sequence[LogEntry]) -> None:
 
 
 async def unpublished(bus: Bus, entries: Sequence[LogEntry]) -> Sequence[LogEntry]:
-    """What a predecessor left of its last batch. The server forgets ids too soon to rely on."""
+    """Return the entries not yet published. NATS forgets ids too soon to deduplicate them."""
     stream = bus.subjects.stream("story")
     try:
         last = await hedged(lambda: bus.jetstream.get_last_msg(stream, ">"))
@@ -80,12 +80,12 @@ def _subject(subjects: Subjects, decision: Decision) -> str:
         return subjects.of("decision", "job", decision.job)
     if decision.node is not None:
         return subjects.of("decision", "node", decision.node)
-    # Each subject keeps only its latest lines, so junk has one of its own.
+    # Each subject keeps only its latest entries, so rejected messages get a separate one.
     return subjects.of("decision", "junk" if decision.event in _REJECTS else "fleet")
 
 
 def _fitted(outcome: Outcome) -> str:
-    """With more jobs than a message holds, the ones that need attention are kept."""
+    """Encode an outcome to fit one message, dropping first the jobs that need no attention."""
     jobs = sorted(outcome.jobs, key=lambda job: (job.ok, not job.left_behind))
     while len((body := outcome.model_dump_json()).encode()) > PART and jobs:
         jobs = jobs[: len(jobs) // 2]

@@ -47,7 +47,7 @@ class NatsEffects:
         await self._bus.send_all((message.reply, b"") for message in self._taken)
 
     def _log_entries(self, out: Output) -> list[LogEntry]:
-        """Leave out an entry that cannot be written, since the change that it tells of is sound."""
+        """Build the log entries, skipping any that fail to encode. The changes are still valid."""
         with self._quarantine.surviving("history"):
             return decision_log.lines(self._bus.subjects, out)
         entries: list[LogEntry] = []
@@ -57,7 +57,7 @@ class NatsEffects:
         return entries
 
     def _encoded(self, commands: list[Command]) -> Iterator[tuple[str, bytes]]:
-        """Leave out a command that cannot be encoded, which is safe since any may be lost."""
+        """Encode the commands, skipping any that fail. That is safe, since any may be lost."""
         for command in commands:
             encoded = None
             with self._quarantine.surviving("commands"):
@@ -68,7 +68,7 @@ class NatsEffects:
 
 
 async def publish_entries(bus: Bus, journal: Journal, entries: Sequence[LogEntry]) -> None:
-    """Keep trying for as long as this engine leads."""
+    """Publish entries to the decision log, retrying for as long as this engine leads."""
 
     async def attempt() -> None:
         try:
@@ -84,6 +84,6 @@ async def publish_entries(bus: Bus, journal: Journal, entries: Sequence[LogEntry
 
 
 async def expect_stream(bus: Bus, stream: str) -> None:
-    """Step down if a stream is gone. No wait brings it back, but beginning to lead creates it."""
+    """Raise `Deposed` if a stream is gone, since only a newly elected leader recreates it."""
     if await streams.is_gone(bus, stream):
         raise Deposed(f"the {stream} stream is gone")

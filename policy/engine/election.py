@@ -1,7 +1,7 @@
-"""Which engine leads.
+"""Elects the leading engine.
 
-Safety needs no election: the journal takes appends from one writer only, and an engine commands
-only after an append. What is left is to notice quickly when nobody leads, and a ping does that.
+Safety does not depend on this: the journal accepts appends from one writer only, and an engine
+sends commands only after an append. The election only has to detect, by ping, that nobody leads.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ class Election:
             await anyio.sleep(_PING * random.uniform(0.5, 1.5))
 
     async def _ping(self) -> bool | None:
-        """Whether a leader answers. None if our own connection leaves that open."""
+        """Return whether a leader answers a ping, or None if our own connection is at fault."""
         client = self._bus.client
         if not client.is_connected:
             return None

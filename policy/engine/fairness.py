@@ -1,8 +1,8 @@
-"""The order in which the engine takes stored messages, so that no sender can hold up the others.
+"""Orders stored messages so that no sender can delay the others.
 
-It is the order of arrival, except that a sender past its rate waits aside, in its own order. So a
-notice never overtakes the reports of a node that keeps to the rate. What waits is not yet
-acknowledged, and so counts toward the backlog at which the server refuses that sender.
+Messages are taken in arrival order, except that a sender over its rate limit has its messages
+deferred, in order. So a notice never overtakes the reports of a node within the limit. Deferred
+messages are unacknowledged, so they count toward the backlog at which NATS refuses that sender.
 """
 
 from collections import Counter, deque
@@ -11,11 +11,11 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 RATE = 1024
-"""Messages a second from one sender."""
+"""The rate limit for one sender, in messages a second."""
 SLOWED_RATE = 16
-"""Far less than a disk takes, so the backlog fills, and the server refuses without writing."""
+"""The limit for a flooding sender. Its backlog fills, so NATS refuses it without disk writes."""
 ASIDE_AT_ONCE = 32
-"""How many that waited aside may share a turn, and so delay it, whoever sent them."""
+"""The most deferred messages that one turn takes, which bounds the delay that they cause."""
 
 
 class FairQueue(Generic[T]):
@@ -57,7 +57,7 @@ class FairQueue(Generic[T]):
             self._spent[sender] += 1
             self._bytes_aside[sender] -= size
         if waiting:
-            self._aside[sender] = waiting  # Behind the other senders that wait.
+            self._aside[sender] = waiting  # It goes behind the other deferred senders.
         else:
             del self._bytes_aside[sender]
 

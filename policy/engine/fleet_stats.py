@@ -1,4 +1,4 @@
-"""The fleet in numbers, for the metrics and the head of the page."""
+"""Computes fleet-wide statistics for the metrics and the dashboard's header."""
 
 from collections import Counter
 
@@ -20,7 +20,7 @@ class FleetStats(Model):
     nodes: dict[NodeState, int] = Field(default_factory=dict)
     jobs: dict[JobState, int] = Field(default_factory=dict)
     proofs: dict[ProofState, int] = Field(default_factory=dict)
-    """Of the jobs that are running."""
+    """The number of running jobs in each proof state."""
     gpus_in_use: int = 0
     gpus_wanted: int = 0
     at_risk: float = 0.0
@@ -32,7 +32,7 @@ class FleetStats(Model):
 
 
 def is_listed(fleet: Fleet, job: Job) -> bool:
-    """As `decamp status` has it: a job that has ended gives way to a newer one of its name."""
+    """Whether `decamp status` lists the job. A newer job of its name hides an ended one."""
     return fleet.index.named.get(job.spec.name) == job.uid or not job.state.ended
 
 
@@ -77,7 +77,7 @@ def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:
 
 
 def find_too_slow(fleet: Fleet, uids: list[str], unfit: set[str]) -> Scan[None]:
-    """Which of these jobs could not be saved within their notice. It costs far more than `take`."""
+    """Update `unfit` with the jobs too slow to save within their notice. This is expensive."""
     for uid in uids:
         job = fleet.jobs.get(uid)
         fits = (

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from walking the whole fleet, which would take seconds."""
+"""Keeps Python's garbage collector from traversing the whole fleet, which would take seconds."""
 
 import contextlib
 import gc
@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 _TOO_LONG = 0.05
 _YOUNG = 50_000
-"""More objects than most turns make, so that those are gone before the collector looks."""
+"""The collection threshold. Most turns allocate fewer objects, and so trigger no collection."""
 
 
 @contextlib.contextmanager
 def restrained() -> Iterator[None]:
-    """What survives a slow collection is never walked again.
+    """Collect less often, and freeze the survivors of a slow collection so later ones skip them.
 
-    It is still freed by its reference count, as the state has no cycles.
+    Reference counting still frees frozen objects, because the state has no cycles.
     """
     began = 0.0
 

@@ -1,4 +1,4 @@
-"""Whether this engine is doing its job, which for a standby is to wait."""
+"""Tracks whether this engine is ready, as a leader or as a standby."""
 
 import time
 from typing import Literal
@@ -13,7 +13,7 @@ class Health:
     def __init__(self) -> None:
         self.role: Literal["starting", "standby", "leader"] = "starting"
         self.outage = ""
-        """Why it cannot lead although nobody else does."""
+        """Why this engine cannot lead although no other does."""
         self.last_turn = 0.0
         self.quarantine = Quarantine()
 
@@ -24,7 +24,7 @@ class Health:
         self.role, self.outage, self.last_turn = "leader", "", time.time()
 
     def trouble(self) -> str | None:
-        """Why it is not ready."""
+        """Return why this engine is not ready, or None if it is."""
         if self.outage:
             return f"it cannot lead: {self.outage}"
         if self.role == "starting":

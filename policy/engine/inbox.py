@@ -1,4 +1,4 @@
-"""Gathers what arrives for the engine, and reads it as the core's inputs."""
+"""Receives the engine's messages, and parses them into inputs for the core."""
 
 import contextlib
 import re
@@ -27,17 +27,17 @@ from decamp.policy.engine.fairness import FairQueue
 
 _CONSUMER = "engine"
 _BYTES_ASIDE = 64 * 2**20
-"""From one sender that is past its rate."""
+"""The most bytes of deferred messages to keep for one sender that is over its rate limit."""
 _DROPPED = "Decamp-Dropped"
 _ACK_WAIT = 1800.0
-"""Longer than a full backlog waits aside. `has_lost_deliveries` finds what was lost."""
+"""Longer than a full backlog can stay deferred. `has_lost_deliveries` detects losses sooner."""
 _LOOKS_IN_AN_ELECTION = 5
 _QUERIES_WAITING = 256
 _HEARTBEATS_A_TURN = 32
-"""Few, since a notice that comes meanwhile waits for them."""
+"""This many waiting heartbeats start a turn. It is small, since a notice waits behind them."""
 _HEARTBEATS_KEEP = 0.25
 _TICKET = re.compile(r"(?!\d+_\d+$)[0-9a-z][0-9a-z_]{0,63}")
-"""Not in the form of those that are given out, which can be guessed."""
+"""A ticket that a sender may choose. It excludes the engine's own form, which is guessable."""
 
 
 class Inbox:
@@ -67,7 +67,7 @@ class Inbox:
                     await subscription.unsubscribe()
 
     async def rewind(self) -> None:
-        """Have all that is not acknowledged delivered again, at once and in order."""
+        """Recreate the consumer, so that all unacknowledged messages are redelivered in order."""
         jetstream, stream = self._bus.jetstream, self._bus.subjects.stream("inbox")
         with contextlib.suppress(nats.js.errors.NotFoundError):
             await hedged(lambda: jetstream.delete_consumer(stream, _CONSUMER))
@@ -78,17 +78,17 @@ class Inbox:
             deliver_subject=self._inbox,
             ack_policy=AckPolicy.EXPLICIT,
             ack_wait=_ACK_WAIT,
-            max_ack_pending=-1,  # Or one sender's backlog would hide what lies behind it.
+            max_ack_pending=-1,  # A limit would let one sender's backlog block the others.
         )
         info = await hedged(lambda: jetstream.add_consumer(stream, config))
         if info.num_pending or info.num_ack_pending:
-            await self.wait(1.0)  # The first turn should know what happened meanwhile.
+            await self.wait(1.0)  # Let the backlog arrive before the first turn.
 
     async def has_lost_deliveries(self) -> bool:
-        """Whether deliveries were lost with a server, or diverted by a leader in its last moments.
+        """Whether deliveries were lost with a server, or redirected by an outgoing leader.
 
-        One that is missing at a single look may only be on its way. A consumer can also be left
-        with no leader for good, or miscount, so a standstill that outlasts an election counts too.
+        A message may be in transit, so it must be missing in two checks in a row. A consumer can
+        also stay leaderless or miscount, so a stall that outlasts a NATS election counts too.
         """
         stream = self._bus.subjects.stream("inbox")
         self._standstill += 1
@@ -124,19 +124,19 @@ class Inbox:
         return taken
 
     def slow_down(self, senders: Iterable[str]) -> None:
-        """Their notices only: a node's reports must still flow."""
+        """Lower the rate limit on these senders' notices. A node's reports are not slowed."""
         notice = self._bus.subjects.of("notice")
         self._stored.slowed = {f"{notice}.{s}{stamp}" for s in senders for stamp in ("", ".node")}
 
     def take_queries(self) -> Iterator[Msg]:
-        """At least one a turn. The rest give way to stored messages, which may be rescues."""
+        """Yield one query, and more until a stored message is ready, since it may be a rescue."""
         for _ in range(len(self.queries)):
             yield self.queries.popleft()
             if self._stored.ready:
                 return
 
     def take_heartbeats(self, *, busy: bool) -> list[Heartbeat]:
-        """They give way to stored messages, but never for long enough to pass for silence."""
+        """Return new heartbeats. If `busy`, defer them, but not so long that nodes seem silent."""
         if busy and time.monotonic() < self._heartbeats_taken + _HEARTBEATS_KEEP:
             return []
         self._heartbeats_taken = time.monotonic()
@@ -191,7 +191,7 @@ class Inbox:
             self._arrived.set()
 
     async def _on_heartbeat(self, message: Msg) -> None:
-        # They can wait for the next tick, and only a node's latest matters.
+        # Heartbeats can wait for the next tick, and only a node's latest matters.
         self._heartbeats[message.subject] = message.data
         if len(self._heartbeats) >= _HEARTBEATS_A_TURN:
             self._arrived.set()
@@ -203,7 +203,7 @@ class Inbox:
 
 
 def ticket_of(message: Msg) -> str:
-    """The sender's own choice, or else a name that is the same on every delivery."""
+    """Return the ticket that the sender chose, or else one that is the same on every delivery."""
     chosen = (message.headers or {}).get(TICKET, "")
     sender = message.subject.split(".")[3]
     if _TICKET.fullmatch(chosen.removeprefix(f"{sender}.")):

@@ -1,4 +1,4 @@
-"""The engine's loop: it waits to lead, replays the journal, and then takes turns."""
+"""The engine's main loop, which waits to lead, replays the journal, and then runs turns."""
 
 import contextlib
 import logging
@@ -41,12 +41,12 @@ _STALLED_AFTER = 2.0
 _READ_EVERY = 1.0
 _UNREADABLE_FOR = 300.0
 _MEMORY_KEEPS = 5.0
-"""After a longer wait to lead, another engine may have moved things on."""
+"""How long a former leader keeps its state. After that, another engine may have changed it."""
 _LOGGED = ("job", "uid", "node", "event", "cause", "rule")
 
 
 async def serve(bus: Bus, rules: Path | None, *, metrics: Metrics | None = None) -> None:
-    """Lead the fleet, or stand by to, until cancelled."""
+    """Run the engine, as the leader or as a standby, until cancelled."""
     engine = _Engine(bus, RuleReloader(rules), metrics)
     try:
         async with engine.sources.listening(bus), anyio.create_task_group() as tasks:
@@ -69,7 +69,7 @@ class _Engine:
         self._reconnected = False
         self._reader = Reader(bus)
         self._memory: tuple[Journal, State] | None = None
-        """What it knew when it last led, for as long as that may still be the truth."""
+        """The journal and state from when this engine last led, while they may be current."""
         bus.on_reconnect.append(lambda: setattr(self, "_reconnected", True))
 
     async def run(self) -> None:
@@ -98,7 +98,7 @@ class _Engine:
             await anyio.sleep(0.25)
 
     async def _keep_up(self, since: float) -> None:
-        """Read what the leader writes. Whatever is wrong with that is for when we lead."""
+        """Follow the journal as a standby. Errors are not fatal until this engine leads."""
         while True:
             await anyio.sleep(_READ_EVERY)
             self._age_memory(since)
@@ -158,11 +158,11 @@ class _Engine:
                 self.health.last_turn = time.time()
                 with self.quarantine.surviving("page"):
                     dashboard.remember(out.decisions)
-                # Before any answer, which from a leader that was frozen would be out of date.
+                # Confirm leadership before answering, since a frozen leader's state is stale.
                 if time.monotonic() - last_confirmed > _CONFIRM_EVERY:
                     if await journal.confirm() and await inbox.has_lost_deliveries():
                         log.warning("deliveries from the inbox went astray; asking for them again")
-                        await self._rewind(inbox)  # If it fails, the next look finds the same.
+                        await self._rewind(inbox)  # On failure, the next check retries.
                     last_confirmed = time.monotonic()
                 for question in inbox.take_queries():
                     await answers.take(question)
@@ -172,7 +172,7 @@ class _Engine:
                 await inbox.wait(0.0 if answers.pending else rest)
 
     async def _stay_connected(self, journal: Journal, inbox: Inbox) -> bool:
-        """Decide nothing during an outage. Returns whether there was one."""
+        """Wait out any NATS outage, and return whether there was one."""
         if self.bus.client.is_connected and not self._reconnected:
             return False
         while True:
@@ -212,7 +212,7 @@ class _Engine:
         except CoreCrashed as error:
             raise self._trip(core.fleet.working_on, stored, read) from error.__cause__
         except Unencodable as error:
-            # A job's spec is the fault of the message that brought it.
+            # A spec that cannot be encoded is blamed on the message that submitted it.
             culprit = None if error.key[0] == "specs" and stored else record_subject(error.key)
             raise self._trip(culprit, stored, read) from error
         with self.quarantine.surviving("limits"):
@@ -229,7 +229,7 @@ class _Engine:
         self, working_on: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
     ) -> CoreCrashed:
         alike = class_of(stored[0], read[0]) if read else None
-        # What trips the work on many things since a change of rules is likely to be that change.
+        # If many items have raised since the rules changed, the change is the likely cause.
         if self.quarantine.blame(working_on, stored, alike) and self.reloader.take_back(
             SUSPECT_FOR
         ):
@@ -238,7 +238,7 @@ class _Engine:
         return CoreCrashed()
 
     async def _sweep(self, core: Core, journal: Journal) -> None:
-        """A sweep ends by purging the last good version of any record that it passed over."""
+        """Advance the sweep, unless a record is quarantined: its last good copy would be purged."""
         if not self.quarantine.withholds_records:
             try:
                 await journal.sweep(core.fleet.state)

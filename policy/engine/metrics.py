@@ -59,7 +59,7 @@ class Metrics:
             self._decisions.labels(event)
 
     def count(self, inputs: Sequence[Input], out: Output, seconds: float | None) -> None:
-        """`seconds` is the turn's, if it took any stored message."""
+        """Record a turn. `seconds` is its duration, or None if it took no stored message."""
         if seconds is not None:
             self._turns.observe(seconds)
         for each in inputs:
@@ -80,7 +80,7 @@ class Metrics:
         self._fleet = stats, collections.Counter((each.source, each.state) for each in sources)
 
     def step_down(self) -> None:
-        """Only a leader speaks for the fleet, so that no figure is stale or counted twice."""
+        """Stop exporting the fleet's metrics, so that none is stale or counted twice."""
         self._fleet = None
         if self.health.role == "leader":
             self.health.stand_by()

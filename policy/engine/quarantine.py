@@ -1,8 +1,8 @@
-"""What the engine does about a bug of its own: it finds what trips it, and sets that aside.
+"""Finds the work that triggers a bug in the engine, and quarantines it.
 
-After a turn raises, the state is in doubt and the engine starts again from the journal. So that one
-piece of work cannot then block every rescue, it remembers what was at hand. A fault that returns
-under ever new names has all work of that kind set aside, as far as rescues can do without it.
+After a turn raises, the engine rebuilds its state from the journal. It remembers what it was
+working on, so that one item cannot block every rescue. If many items of one kind raise, all work of
+that kind is quarantined, provided that rescues can do without it.
 """
 
 import contextlib
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 SUSPECT_FOR = 600.0
 
 Subject = tuple[str, str]
-"""A kind of work, and the name of what it is done for. The empty name stands for all of it."""
+"""A kind of work and the name of one item. The empty name stands for all items of the kind."""
 
 _MANY = 3
-"""So many of one kind share a fault. The next is set aside the first time that it trips."""
+"""Once this many items of one kind have raised, each is quarantined at its first exception."""
 _TOO_MANY = 8
 _WHOLE = {
     "job": "routine",
@@ -37,12 +37,12 @@ _WHOLE = {
     "saves": "saves",
     "offline_saves": "offline_saves",
 }
-"""What is set aside when too many of a kind trip. No rescue can do without the other kinds."""
+"""What to quarantine when too many items of a kind raise. Rescues need the other kinds."""
 _OWNERS = {"specs": "job", "jobs": "job", "images": "job", "nodes": "node"}
 
 
 def class_of(message: Msg, read: Input) -> Subject | None:
-    """What the same sender's messages of this sort share, unless a rescue may depend on one."""
+    """Classify a message by type and sender, or return None if a rescue may depend on it."""
     asked = read.request if isinstance(read, Bound) else read
     if isinstance(asked, Noticed):
         kind = asked.notice.kind
@@ -63,9 +63,9 @@ class Quarantine:
         self.count = 0
         self.last = -math.inf
         self.subjects: set[Subject] = set()
-        """The work that is passed over, or done in a plainer way."""
+        """The work that is skipped, or done in a simpler way."""
         self.poison: set[str] = set()
-        """The tickets of messages that are recorded as malformed."""
+        """The tickets of messages that raised, which are now treated as malformed."""
         self._suspects: dict[Subject, float] = {}
         self._to_hunt = 0
         self._alone = False
@@ -79,10 +79,10 @@ class Quarantine:
         self._suspects.clear()
 
     def take(self, inbox: Inbox, batch: int) -> tuple[list[Msg], list[Heartbeat]]:
-        """A turn's stored messages and heartbeats.
+        """Return the stored messages and heartbeats for one turn.
 
-        After a fault, each message that was in the batch has a turn alone. Timers and heartbeats
-        have the turns between, so that no message takes the blame for those.
+        After an exception, each message of that batch gets its own turn. Timers and heartbeats run
+        in the turns between, so that no message is blamed for their exceptions.
         """
         self._alone = self._to_hunt > 0 and not self._alone
         if self._alone:
@@ -95,17 +95,17 @@ class Quarantine:
     def blame(
         self, working_on: Subject | None, stored: Sequence[Msg], alike: Subject | None
     ) -> bool:
-        """A turn raised. Returns whether many things of one kind have lately done so.
+        """Record what made a turn raise, and return whether many items of its kind did lately.
 
-        One fault convicts nothing, since starting again may cure it. `alike` is the class of the
-        turn's first message.
+        An item's first exception is usually tolerated, since a restart may cure it. `alike` is the
+        class of the turn's first message.
         """
         self._count()
         self._suspects = {
             each: at for each, at in self._suspects.items() if self.last < at + SUSPECT_FOR
         }
         widespread = False
-        # A job is set aside rather than a notice, which may have other jobs to rescue.
+        # Quarantine the job rather than the notice, which may have other jobs to rescue.
         if working_on and (working_on[0] != "node" or not stored):
             again, of_its_kind = working_on in self._suspects, self._suspect(working_on)
             if (widespread := of_its_kind >= _MANY) or again:
@@ -118,12 +118,12 @@ class Quarantine:
                 self._add(alike)
         else:
             self._to_hunt = max(self._to_hunt, len(stored))
-        self._alone = True  # So the first turn after the replay is the timers'.
+        self._alone = True  # The first turn after the replay then takes no stored message.
         return widespread
 
     @contextlib.contextmanager
     def surviving(self, kind: str) -> Iterator[None]:
-        """For work that changes no state, whose fault needs no new start. It is told of once."""
+        """Catch exceptions in work that changes no state, and log the first of each kind."""
         try:
             yield
         except Exception:
@@ -133,7 +133,7 @@ class Quarantine:
                 log.exception("a fault in the engine's %s; what trips it is left out", kind)
 
     def to_journal(self, changed: Iterable[records.Key]) -> Iterable[records.Key]:
-        """Of a record that cannot be encoded, the journal keeps the last version that could."""
+        """Filter out quarantined records, so that the journal keeps their last good version."""
         if not self.withholds_records:
             return changed
         return [key for key in changed if record_subject(key) not in self.subjects]
@@ -142,7 +142,7 @@ class Quarantine:
         self.count, self.last = self.count + 1, time.monotonic()
 
     def _suspect(self, subject: Subject) -> int:
-        """Returns how many of its kind are suspects."""
+        """Mark a subject as a suspect, and return the number of suspects of its kind."""
         self._suspects[subject] = self.last
         return sum(kind == subject[0] for kind, _ in self._suspects)
 
@@ -153,7 +153,7 @@ class Quarantine:
             )
             self.subjects.add(subject)
         kind, name = subject
-        if kind.endswith(" record"):  # Nothing may be done that the journal would not know of.
+        if kind.endswith(" record"):  # Also skip work that could not be journalled.
             self.subjects.add((kind.removesuffix(" record"), name))
         if kind == "job record":
             self.subjects.add(("reports", name))

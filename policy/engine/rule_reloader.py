@@ -1,4 +1,4 @@
-"""Keeps the rules up to date with their files: all of a change, or none of it."""
+"""Reloads the rules when their files change. A change applies in full or not at all."""
 
 import logging
 import signal
@@ -24,12 +24,12 @@ class RuleReloader:
         self.rules = load_rules(*self._paths)
         self._in_force: object = self._seen
         self.news: list[Reloaded | ReloadFailed] = []
-        """For the core to take. Only the last of each kind matters."""
+        """The reload results that the core has yet to take. Only the last of each type matters."""
         self._before: tuple[RuleSet, float] | None = None
         """The rules that the last change replaced, and when."""
 
     def take_back(self, within: float) -> bool:
-        """Undo a change of rules, if there was one this lately."""
+        """Undo a rule change made in the last `within` seconds. Return whether there was one."""
         if self._before is None or time.monotonic() > self._before[1] + within:
             return False
         (self.rules, _), self._before = self._before, None
@@ -43,12 +43,12 @@ class RuleReloader:
                 await self._reload()
 
     async def watch_files(self) -> None:
-        """Compares contents, which also catches a ConfigMap's swap of links."""
+        """Poll the files' contents and reload on a change. This also sees a ConfigMap update."""
         before = self._seen
         while self._paths:
             await anyio.sleep(_POLL)
             now = await anyio.to_thread.run_sync(fingerprint, *self._paths)
-            # The same twice running, since half of a file may well be valid.
+            # Wait for two equal polls, since a half-written file may still be valid.
             if now == before != self._seen:
                 await self._reload()
             before = now

@@ -1,4 +1,4 @@
-"""What the engine knows of watchers. It is not journalled, since they all report again at once."""
+"""Tracks the health of notice sources. It is not journalled, since they soon report again."""
 
 import contextlib
 import time
@@ -66,7 +66,7 @@ class Sources:
         return found
 
     def _judge(self, core: Core, now: Instant, key: tuple[str, str]) -> SourceStatus | None:
-        """A watcher that went with its machine is not missed: the node's own state tells that."""
+        """Return a source's status. Forget a source that is long silent, or gone with its node."""
         if (heard := self._heard.get(key)) is None:
             return None
         report, node = heard.report, core.fleet.nodes.get(heard.report.sender)

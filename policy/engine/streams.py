@@ -1,4 +1,4 @@
-"""The fleet's streams. Only the engine creates them."""
+"""Defines and creates the fleet's JetStream streams. Only the engine creates them."""
 
 import logging
 
@@ -23,7 +23,7 @@ _NOT_CLUSTERED = 10074
 
 
 async def create(bus: Bus) -> None:
-    """Create those that are missing. One that exists keeps what an operator has set."""
+    """Create the missing streams. An existing one keeps the settings that an operator gave it."""
     subjects = bus.subjects
     wanted = [
         StreamConfig(
@@ -44,7 +44,7 @@ async def create(bus: Bus) -> None:
             max_age=LOG_AGE,
             max_bytes=LOG_BYTES,
             duplicate_window=600,
-            allow_direct=True,  # So that a sender of notices can be let read outcomes alone.
+            allow_direct=True,  # Lets a notice sender be granted access to outcomes only.
         ),
     ]
     for config in wanted:
@@ -61,7 +61,7 @@ async def create(bus: Bus) -> None:
 
 
 async def is_gone(bus: Bus, role: str) -> bool:
-    """Whether NATS says that there is no such stream. To give no answer is not to say so."""
+    """Whether NATS confirms that the stream does not exist. No answer counts as False."""
     try:
         await hedged(lambda: bus.jetstream.stream_info(bus.subjects.stream(role)))
     except (nats.errors.Error, TimeoutError) as error:
@@ -88,7 +88,7 @@ async def _add(bus: Bus, config: StreamConfig) -> None:
     except nats.js.errors.APIError as error:
         if error.err_code == _NOT_CLUSTERED:
             return await _add(bus, config.evolve(num_replicas=1))
-        # The server sets the bytes aside at once, and may have a small disk.
+        # The server reserves `max_bytes` up front, and may have a small disk.
         no_room = error.err_code == _NO_ROOM or "insufficient storage" in str(error.description)
         if no_room and config.max_bytes and config.max_bytes > 2**24:
             return await _add(bus, config.evolve(max_bytes=config.max_bytes // 4))

@@ -1,4 +1,4 @@
-"""The fault simulation: from a seed, a fleet in which everything goes wrong, and then heals."""
+"""The fault simulation: builds a random fleet from a seed, injects faults, and checks it."""
 
 from decamp.simulator.faults.runner import SeedResult, run_seed
 

@@ -1,4 +1,4 @@
-"""NATS loses its data, and what the engine can then be forgiven."""
+"""Tracks the loss of NATS data, and the checks that the engine is exempt from as a result."""
 
 from collections import defaultdict
 
@@ -13,19 +13,19 @@ from decamp.simulator.world import World
 
 
 class DataLoss:
-    """What the engine has forgotten. See "NATS has lost its data" in docs/out-of-touch.md."""
+    """The records that the engine lost. See "NATS has lost its data" in docs/out-of-touch.md."""
 
     def __init__(self, world: World, exemptions: Exemptions) -> None:
         self.forgotten: set[str] = set()
-        """Jobs of which some record was lost."""
+        """The jobs that have lost a record."""
         self.misled: set[str] = set()
-        """Jobs of which it holds an old picture, and cannot know that. It acts on what it holds."""
+        """The jobs whose records are stale, which the engine cannot know and so acts on."""
         self.rolled_back = False
         self._world, self._exemptions = world, exemptions
         self._serials: dict[str, int] = {}
         self._prunes: defaultdict[str, list[Prune]] = defaultdict(list)
         self._earlier: dict[str, int] = {}
-        """How many of each job's prunes were ordered from other records than the present ones."""
+        """How many of each job's prune commands were based on records that are lost or stale."""
 
     def forget(self, jobs: set[str], *, rolled_back: bool) -> None:
         self.forgotten, self.rolled_back = set(jobs), rolled_back
@@ -47,7 +47,7 @@ class DataLoss:
                 self._earlier[command.job] = len(self._prunes[command.job])
 
     def doomed(self, uid: str, number: int) -> bool:
-        """An order to delete it was on its way, and the engine no longer knows that."""
+        """Whether a prune command that the engine no longer knows of deletes this checkpoint."""
         earlier = self._prunes[uid][: self._earlier.get(uid, 0)]
         doomed = any(number <= each.through and number not in each.keep for each in earlier)
         if doomed:
@@ -55,7 +55,7 @@ class DataLoss:
         return doomed
 
     def set_right(self, output: Output) -> list[MemberId]:
-        """The copies whose jobs' records have just come to match the truth again."""
+        """Unmark the jobs whose stale records are correct again, and return their member ids."""
         jobs = self._world.core.fleet.jobs
         known = [jobs[uid] for uid in sorted(self.misled) if uid in jobs] if output.records else []
         right = [job for job in known if self._is_right(job)]

@@ -1,4 +1,4 @@
-"""Durable images that the engine has no record of, and must neither lose nor pass over."""
+"""Checks that the engine neither deletes nor ignores a durable image that it has no record of."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ _SHORTEST_SEARCH = 60.0
 
 
 class DurabilityChecker:
-    """Each job has at most one: its last final image, or its newest when the journal was lost."""
+    """Tracks one checkpoint per job: the last final one, or the newest when records were lost."""
 
     def __init__(self, world: World, data_loss: DataLoss) -> None:
         self.numbers: dict[str, int] = {}
         self.ages: dict[tuple[str, int], tuple[int, float]] = {}
-        """Each image's epoch and time. Numbers do not order them: an offline save's is early."""
+        """Each image's epoch and time, for ordering, since offline saves are numbered early."""
         self._world, self._data_loss = world, data_loss
 
     def age(self, uid: str, number: int) -> tuple[int, float]:
@@ -52,12 +52,12 @@ class DurabilityChecker:
         return uid in self._data_loss.misled or self._data_loss.doomed(uid, self.numbers[uid])
 
     def _gave_up_looking(self, job: Job) -> bool:
-        """The store was out of reach for as long as its rule lets it wait."""
+        """Whether the job has waited for the store for as long as the shortest rule allows."""
         plan, now = job.plan, self._world.core.fleet.now
         looking = job.unconfirmed_checkpoint or job.is_listing
         return bool(looking and plan and now >= plan.since + _SHORTEST_SEARCH)
 
     def _on_record(self, job: Job, number: int) -> bool:
-        """It, or a later one."""
+        """Whether the job's records hold this checkpoint or a later one."""
         age = self.age(job.uid, number)
         return any(self.age(job.uid, each.number) >= age for each in job.checkpoints)

@@ -1,4 +1,4 @@
-"""An engine that keeps a journal, and dies between the steps of a turn."""
+"""A simulated engine that keeps a journal, and crashes between the steps of a turn."""
 
 import json
 import math
@@ -21,7 +21,7 @@ _MOST_BATCHES_LOST = 12
 
 
 class _Crash(Exception):
-    """The engine dies here."""
+    """Raised to simulate a crash of the engine."""
 
 
 class FaultyEngine(Engine):
@@ -33,14 +33,14 @@ class FaultyEngine(Engine):
         self._undo: deque[dict[records.Key, bytes]] = deque(maxlen=_MOST_BATCHES_LOST)
         """What each of the journal's last batches replaced."""
         self._crash: str | None = None
-        """The stage of the present turn at which it dies."""
+        """The stage of the current turn at which the engine crashes, if any."""
 
     @property
     def due(self) -> Instant:
         return max(super().due, self.back_at)
 
     def unjournalled(self) -> Iterator[str]:
-        """The records that a successor would find to be other than this core holds them."""
+        """Describe each record that differs between the core's memory and the journal."""
         state = self.core.fleet.state
         for key in sorted({*records.keys(state), *self._journal} - {("brakes", ""), ("tally", "")}):
             held, stored = records.encode(state, key), self._journal.get(key, b"null")
@@ -48,12 +48,12 @@ class FaultyEngine(Engine):
                 yield f"the core holds {held.decode()}, and the journal {stored.decode()}"
 
     def stall(self, until: Instant) -> None:
-        """The bus is out of reach, and the engine knows that afterwards."""
+        """Cut the engine off from NATS until then, and tell the core of the outage afterwards."""
         self.back_at = max(self.back_at, until)
         self.take(Listening())
 
     def rewrite_from_memory(self, now: Instant) -> None:
-        """NATS has lost everything, and the engine has lived through that."""
+        """Simulate a loss of all NATS data, after which the engine rewrites the journal."""
         state = self.core.fleet.state
         self._journal = {key: records.encode(state, key) for key in records.keys(state)}
         self._undo.clear()
@@ -65,7 +65,7 @@ class FaultyEngine(Engine):
         self._fail_over(now, "with the whole journal", [])
 
     def lose_end(self, now: Instant) -> set[str]:
-        """Returns the UIDs of the jobs whose records are now out of date."""
+        """Drop the journal's last batches, and return the UIDs of the jobs that are now stale."""
         changed: set[str] = set()
         for _ in range(min(self._rng.randint(1, _MOST_BATCHES_LOST), len(self._undo))):
             batch = self._undo.pop()
@@ -79,7 +79,7 @@ class FaultyEngine(Engine):
         self.take(Reloaded(rules))
 
     def turn(self, now: Instant) -> Output:
-        if now == self.back_at:  # Nobody was there to hear them.
+        if now == self.back_at:  # Heartbeats sent during the outage are lost.
             self._inbox = [each for each in self._inbox if not isinstance(each, Heartbeat)]
         # The stream's messages come first, and then the heartbeats.
         self._inbox.sort(key=lambda each: isinstance(each, Heartbeat))
@@ -122,5 +122,5 @@ class FaultyEngine(Engine):
 
 
 def _essence(record: bytes) -> object:
-    """Without the sizes that heartbeats bring, which a successor hears for itself."""
+    """Parse a record and zero its memory sizes, which a successor learns from heartbeats."""
     return json.loads(record, object_hook=lambda row: row | {"host_bytes": 0, "gpu_bytes": 0})

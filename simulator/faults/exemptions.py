@@ -1,4 +1,4 @@
-"""The cases that a check lets pass. Each is counted, so that none can grow unseen."""
+"""The known exceptions to the checks. Each is counted, so that an increase is noticed."""
 
 from collections import Counter
 from enum import StrEnum
@@ -23,5 +23,5 @@ class Exemptions:
         self._granted.add((kind, job))
 
     def count(self) -> Counter[Exemption]:
-        """How many jobs had each."""
+        """Count the jobs that needed each exemption."""
         return Counter(kind for kind, _ in self._granted)

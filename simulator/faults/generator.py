@@ -1,4 +1,4 @@
-"""The nodes and jobs of one seed, which resemble each other enough for jobs to move."""
+"""Generates one seed's nodes and jobs, which are similar enough for jobs to move."""
 
 from decamp.events.model import JobSpec, NodeInfo
 from decamp.simulator.faults.rng import Rng
@@ -11,18 +11,18 @@ DRIVERS = ("580.95", "580.95", "580.95", "570.86", "590.44")
 class Generator:
     def __init__(self, rng: Rng) -> None:
         self.watching = rng.choice((0, 0.8, 1))
-        """The share of nodes that hold offline saves."""
+        """The share of nodes that watch for reclaims, and so can make offline saves."""
         self._rng = rng
         self._gpus, self._driver = rng.choice((1, 1, 2, 4)), rng.choice(DRIVERS)
         self._bandwidth = rng.choice((None, None, 6e8))
-        # With the short one, leases run out while the faults still go on.
+        # With the short heartbeat, leases expire while faults are still being injected.
         self._heartbeat = rng.choice((HEARTBEAT, HEARTBEAT, 5.0))
         self._leasing = rng.choice((0, 1, 1) if rng.impatient else (0, 0, 0.5, 1))
         self.gangs = rng.choice((0, 0, 0, 0.5, 1))
         """The share of jobs that have several members."""
 
     def node(self, name: str, twin: NodeInfo | None) -> NodeInfo:
-        """`twin` is another executor on the same machine."""
+        """Generate a node. If `twin` is given, the node shares that executor's machine."""
         rng = self._rng
         gpus = self._gpus if rng.happens(0.8) else rng.choice((0, 1, 2))
         driver = self._driver if rng.happens(0.8) else rng.choice(DRIVERS)

@@ -1,4 +1,4 @@
-"""What a fleet must come to once the faults are over."""
+"""Checks that the fleet settles into a correct state once the faults have ended."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _LONGEST_RESTORE_WAIT = 16 * 60.0
 
 
 def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemption, str]]:
-    """Every way in which the fleet has not settled, and the exemptions that it would need."""
+    """Yield each way in which the fleet has not settled, and each exemption that it needs."""
     fleet = world.core.fleet
     for name, machine in world.machines.items():
         node = fleet.nodes.get(name)
@@ -59,7 +59,7 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
 
 
 def _routine_save(world: World, job: Job | None) -> Checkpoint | None:
-    """A periodic save that is not stuck. A busy fleet is never without one."""
+    """Return the checkpoint of a periodic save that is not stuck. A busy fleet always has one."""
     run = job.run if job else None
     routine = run and run.intent and run.intent.cause == "periodic"
     return (
@@ -120,13 +120,13 @@ def _starts(job: Job, plan: StartPlan) -> Sequence[Checkpoint | None]:
 def _could_take(
     world: World, machine: Machine, job: Job, plan: StartPlan, image: Image | None
 ) -> bool:
-    """By the GPUs that are truly free, and erring towards no."""
+    """Whether the machine could take the job, given its truly free GPUs. If in doubt, say no."""
     fleet, info = world.core.fleet, machine.info
     node, policy = fleet.nodes.get(info.name), placement.restore_policy(fleet, plan.intent)
     if node is None or node.conditions or node.cordoned or node.lost_at is not None:
         return False
     elsewhere = plan.origin and info.labels["zone"] != plan.origin.labels["zone"]
-    if elsewhere and policy and policy.require_text:  # The rulebooks require nothing else.
+    if elsewhere and policy and policy.require_text:  # The random rules require only the zone.
         return False
     if plan.intent.exclude_source and plan.leaves(info.name):
         return False

@@ -1,4 +1,4 @@
-"""A random fleet, and all that happens to it from outside."""
+"""Builds a random fleet, and injects faults, notices and requests into it."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -51,9 +51,9 @@ class Nemesis:
         safety: SafetyChecker,
     ) -> None:
         self.tickets: dict[str, str] = {}
-        """Every notice and request that was sent, in words."""
+        """A description of every notice and request that was sent, by ticket."""
         self.requests: Counter[str] = Counter()
-        """How many verbs each job's name was given."""
+        """How many job requests were sent for each job name."""
         self._world, self._engine, self._network = world, engine, network
         self._rng, self._log, self._safety = rng, log, safety
         self._nodes: list[str] = []
@@ -93,7 +93,7 @@ class Nemesis:
         for _ in range(rng.randint(8, 25)):
             self._world.at(rng.uniform(10, seconds), lambda: rng.choice(events)())
 
-        # Bugs live where things overlap, so more events strike while a command is under way.
+        # Overlapping events expose most bugs, so inject more while a command is under way.
         def ambush(output: Output) -> None:
             if output.records and output.commands and rng.happens(0.5):
                 self._later(rng.uniform(0, rng.choice((0.1, 5, 20))), rng.choice(events))
@@ -101,7 +101,7 @@ class Nemesis:
         self._world.watchers.append(ambush)
 
     def heal(self) -> None:
-        """End every fault. Nobody says which nodes are dead."""
+        """End every fault, without telling the engine which nodes are dead."""
         world = self._world
         self._healed, self._rng.odds = True, Odds()
         world.store.available = True
@@ -118,7 +118,7 @@ class Nemesis:
             self._rescan()
 
     def attend(self) -> None:
-        """Do what the engine asks of an operator."""
+        """Act as the operator: resume discovered jobs, and fence nodes that were replaced."""
         fleet = self._world.core.fleet
         for job in fleet.jobs.values():
             if job.discovered and fleet.now > job.since + _SEARCH and job.uid not in self._handled:
@@ -180,7 +180,7 @@ class Nemesis:
         self._take_away(name, notice)
 
     def _reclaim_unheard(self) -> None:
-        """Only the node sees it, and passes it on if it lives to reach the bus again."""
+        """Reclaim a disconnected node, which forwards the notice if it reconnects in time."""
         if (machine := self._machine()) is None or not machine.powered:
             return
         name, notice = machine.info.name, self._rng.choice((30, 120))
@@ -222,7 +222,7 @@ class Nemesis:
         self._request(JobRequest, verb=verb, job=name, to=to, cold=cold)
 
     def _doubtful_move(self) -> None:
-        """A move that can wait, at a time when most drills go wrong."""
+        """Start a voluntary move, and make most drills fail for a while."""
         self._drills_fail_until = self._world.clock.now + 120
         self._mend()
         if self._rng.happens(0.5):
@@ -231,7 +231,7 @@ class Nemesis:
             self._notice("node.drain", node=self._node())
 
     def _mend(self) -> None:
-        """Without this, every node soon closes, and jobs that only wait find no bugs."""
+        """Uncordon two nodes and add one. Otherwise all soon close, and idle jobs find no bugs."""
         for name in self._rng.sample(self._nodes, 2):
             self._request(NodeRequest, verb="uncordon", node=name)
         self._join()
@@ -283,7 +283,7 @@ class Nemesis:
             self._later(seconds, lambda: cut_off.discard(who))
 
     def _isolate(self) -> None:
-        """A node loses both NATS and the store, and gets them back one after the other."""
+        """Cut a node off from both NATS and the store, and restore each link separately."""
         if machine := self._machine():
             machine.disconnect()
             self._lose_store(machine, self._rng.choice((70, 150, 400)))
@@ -291,7 +291,7 @@ class Nemesis:
             self._later(seconds, machine.connect)
 
     def _reuse_name(self) -> None:
-        """A node is cut off, a new machine joins under its name, and the old one returns."""
+        """Cut a node off, start a new machine under its name, and then reconnect the old one."""
         if (old := self._machine()) is None or not old.powered:
             return
         name = old.info.name
@@ -308,7 +308,7 @@ class Nemesis:
         self._later(seconds, old.connect)
 
     def _lose_state(self) -> None:
-        """An executor starts again with an empty state folder, and its node is then fenced."""
+        """Restart an executor with an empty state folder, and later fence its node."""
         if (old := self._machine()) and old.powered:
             name = old.info.name
             self._log.note("state folder lost", name)
@@ -329,7 +329,7 @@ class Nemesis:
             self._later(seconds + self._rng.uniform(0, 5), machine.connect)
 
     def _lose_data(self) -> None:
-        """Once in a seed. Every executor loses its connection, and makes another."""
+        """Make NATS lose data, at most once per seed, and have every executor reconnect."""
         world, engine, loss = self._world, self._engine, self._loss
         if loss is None or self._network.wipes or self._safety.data_loss.forgotten:
             return
@@ -352,7 +352,7 @@ class Nemesis:
             self._later(engine.back_at - now + self._rng.uniform(0, 60), self._rescan)
 
     def _rescan(self) -> None:
-        """It is not journalled and not repeated, so it may go without an outcome."""
+        """Request a rescan. It is neither journalled nor retried, so no outcome is required."""
         self._log.note("rescan", self._world.request(Rescan))
         if self._rng.happens(0.5):
             self._later(self._rng.uniform(0, 60), lambda: self._ask_job("resume"))
@@ -420,7 +420,7 @@ class Nemesis:
         return InjectedFailure(Failure(code=code, message="bad luck", kind=blame), unanswered)
 
     def _node(self) -> str:
-        """Most often one with a job on it."""
+        """Pick a random node, favouring those that run a job."""
         busy = [name for name, machine in self._world.machines.items() if machine.live]
         return self._rng.choice(self._nodes + 2 * busy)
 

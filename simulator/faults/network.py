@@ -1,4 +1,4 @@
-"""A network that loses, repeats, delays and reorders."""
+"""A simulated network that loses, repeats, delays and reorders messages."""
 
 from collections.abc import Callable
 
@@ -18,17 +18,17 @@ from decamp.simulator.world import Network
 from decamp.simulator.world.clock import Clock
 
 _LONGEST_DELAYS = (2.0, 2.0, 20.0, 20.0, 90.0, 400.0)
-"""The last outlives a command's expiry."""
+"""The upper bounds from which a delay is drawn. The last exceeds a command's expiry."""
 
 
 class FaultyNetwork(Network):
     def __init__(self, clock: Clock, rng: Rng, log: EventLog, check: Callable[[], None]) -> None:
         self.frozen_until: dict[str, Instant] = {}
-        """Executors that are stopped. What they say and are told waits until they go on."""
+        """When each frozen executor resumes. Messages to and from it are delayed until then."""
         self.calm_at: Instant = 0.0
         """When the last message that was held up arrives."""
         self.wipes = 0
-        """How often NATS has lost all that it held, which ends the notices and requests in it."""
+        """How often NATS has lost all its data, including the notices and requests in transit."""
         self._clock, self._rng, self._log, self._check = clock, rng, log, check
 
     def carry(self, message: Command | Input, arrive: Callable[[], None]) -> None:

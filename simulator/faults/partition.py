@@ -1,4 +1,4 @@
-"""A partition that cuts off many nodes at once, and the guard that must then hold."""
+"""Cuts off many nodes at once, and checks that the engine does not fence their jobs."""
 
 from decamp.policy.core import Output
 from decamp.policy.core.state.fleet import Fleet
@@ -12,7 +12,7 @@ class Partition:
         self._ends = world.clock.now + seconds
         self._listening_since = fleet.listening_since
         self._last_heard: dict[str, float] = {}
-        """By the engine's clock, of those that it heard well until they were cut off."""
+        """The engine's time of the last heartbeat from each node that was healthy until the cut."""
         for machine in machines:
             machine.disconnect()
             name, pulse = machine.info.name, fleet.liveness.get(machine.info.name)
@@ -21,7 +21,7 @@ class Partition:
                 self._last_heard[name] = pulse.heard
         self._together = set(self._last_heard)
         self._expired: set[tuple[str | None, str | None]] = set()
-        """By job and node. The guard need not hold a job whose lease has run out."""
+        """The jobs and nodes whose leases have expired, which the engine may therefore fence."""
 
     def check_turn(self, output: Output) -> None:
         fleet, now = self._world.core.fleet, self._world.clock.now

@@ -1,4 +1,4 @@
-"""Random rule files, from pieces that between them use the whole language."""
+"""Generates random rule files from fragments that together cover the whole rule language."""
 
 from functools import lru_cache
 
@@ -34,7 +34,7 @@ _BUDGETS = (
 )
 _RETENTION = ("{}", "{keep_last: 1}", "{keep_last: 2, max_age: 2m}")
 _BOOKS = 256
-"""Parsing a file takes as long as much of a seed, so seeds share this many."""
+"""The number of distinct rule files. Seeds share them, because parsing one is slow."""
 
 
 def draw(rng: Rng) -> tuple[str, RuleSet]:

@@ -1,4 +1,4 @@
-"""One seed's luck, and the record of what it brought."""
+"""The random generator and the event log of one seed."""
 
 import random
 from collections import Counter
@@ -24,7 +24,7 @@ class Rng(random.Random):
         # A fault that is always there hides the bugs that need it absent, so each seed lacks some.
         self.odds = Odds(*(self.choice((0.0, 0.0, 0.03, 0.1, 0.25)) for _ in range(5)))
         self.impatient = self.happens(0.35)
-        """Its rules recover from any silence, and nodes are cut off while jobs still abound."""
+        """Whether the rules recover from any silence, and nodes are cut off early in the run."""
 
     def happens(self, probability: float) -> bool:
         return self.random() < probability

@@ -1,4 +1,4 @@
-"""One seed, from a healthy fleet through its faults to rest."""
+"""Runs one seed: builds a fleet, injects faults, and waits for the fleet to settle."""
 
 import traceback
 from collections import Counter
@@ -26,18 +26,18 @@ _LOOK_EVERY = 7.0
 @dataclass(frozen=True, slots=True)
 class SeedResult:
     broken: str | None
-    """The promise that was not kept."""
+    """The guarantee that was violated, or None if the seed passed."""
     history: list[str]
     tally: Counter[str]
     """How often each kind of fault and event came about."""
     exemptions: Counter[Exemption]
-    """How many jobs needed each."""
+    """How many jobs needed each exemption."""
 
 
 def run_seed(
     seed: int, *, verbose: bool = False, watch: Callable[[World, Output], None] | None = None
 ) -> SeedResult:
-    """The same seed tells the same history, on the same version of decamp."""
+    """Run one seed. The result is repeatable on the same version of decamp."""
     run = _Run(seed, verbose)
     if watch:
         run.world.watchers.append(partial(watch, run.world))
@@ -97,7 +97,7 @@ class _Run:
         world = self.world
         if self._engine.back_at >= world.clock.now:
             yield "the engine is down"
-        # Whoever waits on a first start, for which there is no room, waits for as long as it takes.
+        # A request that waits for a first start gets no outcome while there is no room.
         patient = {
             waiter.ticket
             for job in world.core.fleet.jobs.values()

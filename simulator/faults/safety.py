@@ -1,4 +1,4 @@
-"""What must hold after every step, judged by what truly happened."""
+"""Checks the safety invariants after every step, against the simulated world's true state."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -24,18 +24,18 @@ NO_RESTORE = "does_not_open"
 
 
 class Broken(Exception):
-    """A promise was not kept."""
+    """A safety or liveness guarantee was violated."""
 
 
 class SafetyChecker:
-    """It sees only the output that reached the journal."""
+    """Checks the world, and the part of the engine's output that reached the journal."""
 
     def __init__(self, world: World) -> None:
         self.answered: set[str] = set()
         self.obeyed: Counter[str] = Counter()
-        """How many verbs the engine has taken for each job's name."""
+        """How many job requests the engine has accepted for each job name."""
         self.excused: set[tuple[str, int]] = set()
-        """Saves of copies that outlived the word that their node was lost. Nobody awaits those."""
+        """Saves by members that were fenced or declared lost, which may stay in the store."""
         self.exemptions = Exemptions()
         self.worst = Worst(world, self.exemptions)
         self.data_loss = DataLoss(world, self.exemptions)
@@ -43,19 +43,19 @@ class SafetyChecker:
         self._world = world
         self._sent_to: dict[MemberId, str] = {}
         self._written_off: set[MemberId] = set()
-        """Given up by a rule on silence, or on someone's word. They may yet be running."""
+        """The members that were fenced or declared lost, and may still be running."""
         self._condemned: set[MemberId] = set()
         self._lost_a_node: set[MemberId] = set()
-        """The members of runs whose history says so."""
+        """The members of runs for which the decision log records a lost node."""
         self._may_start_cold: set[str] = set()
         self._has_run: set[str] = set()
         self._saved_by: dict[tuple[str, int], set[MemberId]] = {}
         self._newest_good: dict[str, int] = {}
         self._last_restored: dict[str, int] = {}
         self._unordered: set[tuple[str, int]] = set()
-        """Images that were written offline alone."""
+        """The checkpoints that were written by an offline save, without a command."""
         self._found: set[str] = set()
-        """By a rescan, and not yet adopted."""
+        """The jobs that a rescan has found, and that are not yet adopted."""
         self._failed_drills: set[tuple[str, str]] = set()
         """The jobs and nodes whose last drill since the job's last save began did not restore."""
         world.context.committed = self._committed
@@ -101,7 +101,7 @@ class SafetyChecker:
                 _demand(self._images(job))
 
     def is_unknown(self, copy: Copy) -> bool:
-        """Neither the journal nor any executor has a record of it."""
+        """Whether neither the journal nor any executor has a record of this copy."""
         unattended = any(copy in it.live for it in self._world.displaced)
         return unattended and copy.id.job in self.data_loss.forgotten
 
@@ -124,12 +124,12 @@ class SafetyChecker:
         return [member for member in self._sent_to if member.job == uid]
 
     def _gang(self, member: MemberId) -> list[MemberId]:
-        """The members of its run."""
+        """List all the members of this member's run."""
         count = self._world.context.accounts[member.job].spec.members
         return [member.model_copy(update={"rank": rank}) for rank in range(count)]
 
     def _take_for_the_one(self, member: MemberId) -> None:
-        """Whatever other copies there are, the engine did not start them beside this one."""
+        """Treat this member's run as the job's current one, and all other runs as given up."""
         self._written_off.update(self._members(member.job))
         for each in self._gang(member):
             self._written_off.discard(each)
@@ -149,7 +149,7 @@ class SafetyChecker:
         if member.epoch != self._members(uid)[-1].epoch or self._written_off & set(
             self._gang(member)
         ):
-            self.data_loss.mislead(uid)  # It was given up once, and nothing says so any more.
+            self.data_loss.mislead(uid)  # The record that it was given up is lost.
         self._found.discard(uid)
         self._take_for_the_one(member)
 
@@ -229,7 +229,7 @@ class SafetyChecker:
             self._failed_drills = {each for each in self._failed_drills if each[0] != uid}
 
     def _cannot_go_on(self, copy: Copy) -> bool:
-        """Its gang is saved for good, or has lost a member."""
+        """Whether the copy's gang has made a final save, or has lost a member."""
         gang = self._world.context.gangs.get((copy.id.job, copy.id.epoch))
         return gang is not None and (
             bool(gang.cause or self._written_off.intersection(self._gang(copy.id)))
@@ -238,7 +238,7 @@ class SafetyChecker:
         )
 
     def _outlived(self, copy: Copy) -> bool:
-        """The boot that it ran in is over. If it had finished, word of that may have been lost."""
+        """Whether the copy's machine has rebooted or gone, so that its exit may be unreported."""
         machine = self._world.machines.get(copy.node.name)
         return machine is None or machine.info.incarnation != copy.node.incarnation
 
@@ -272,7 +272,7 @@ class SafetyChecker:
         return unknown or copy.id in self._written_off or self._is_abandoned(copy)
 
     def _is_abandoned(self, copy: Copy) -> bool:
-        """It was never told to run, and its start was given up while its node was out of touch."""
+        """Whether the copy never ran, and its start was given up while its node was unreachable."""
         fleet = self._world.core.fleet
         job, node = fleet.jobs.get(copy.id.job), fleet.nodes.get(copy.node.name)
         given_up = not (job and job.run and job.run.epoch == copy.id.epoch)
@@ -326,7 +326,7 @@ class SafetyChecker:
                 yield f"{what} does not show all its members at one instant"
 
     def _is_torn(self, job: Job, checkpoint: Checkpoint) -> bool:
-        """One that was recalled from the store has no node, and is taken on trust."""
+        """Whether a gang's images are inconsistent. Those found by a listing are not checked."""
         if not (job.is_gang and checkpoint.node) or self.data_loss.doomed(
             job.uid, checkpoint.number
         ):
@@ -335,7 +335,7 @@ class SafetyChecker:
 
 
 def _begun(copy: Copy) -> bool:
-    """It runs, or would but for a save or its lease."""
+    """Whether the copy has started running, even if a save or its lease now pauses it."""
     return copy.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
 
 

@@ -1,6 +1,6 @@
-"""The three worst faults: a doubled job, work that is thrown away, and a false success.
+"""Checks for the three worst failures: a job that runs twice, discarded work, a false success.
 
-No loss of the journal excuses any of them.
+These checks apply even after the journal is lost.
 """
 
 from collections import defaultdict
@@ -24,13 +24,13 @@ class Worst:
         self._world, self._exemptions = world, exemptions
         self._declared_lost: set[MemberId] = set()
         self._lost: set[MemberId] = set()
-        """Those of them that could not learn of it in the store before their successor began."""
+        """The members declared lost that could not see their revoked lease before a new run."""
         self._committed: defaultdict[str, set[int]] = defaultdict(set)
         self._cold_by_hand: set[str] = set()
         self._cold_rules: set[str] = set()
         self._may_start_cold: set[str] = set()
         self._unasked: set[MemberId] = set()
-        """Prepared without an image, although nobody has allowed that."""
+        """The members that were prepared without an image, although no cold start was allowed."""
         self._rules: RuleSet | None = None
         self._succeeded: set[tuple[str, int]] = set()
 
@@ -39,7 +39,7 @@ class Worst:
 
     def check_turn(self, output: Output) -> Iterator[str]:
         fleet = self._world.core.fleet
-        if fleet.rules is not self._rules:  # What an earlier file has decided still stands.
+        if fleet.rules is not self._rules:  # Decisions made under earlier rules stay valid.
             self._rules = fleet.rules
             self._cold_rules |= _cold_rules(fleet.rules)
         for decision in output.decisions:
@@ -103,7 +103,7 @@ class Worst:
             yield f"{job.name} is said to have succeeded, but its work is not done"
 
     def _is_being_reclaimed(self, name: str) -> bool:
-        """As far as the engine has been told."""
+        """Whether the engine knows of a reclaim of this node whose deadline is near."""
         fleet = self._world.core.fleet
         conditions = fleet.nodes[name].conditions.values() if name in fleet.nodes else ()
         deadlines = (
@@ -113,7 +113,7 @@ class Worst:
 
 
 def doubled_copies(copies: list[Copy]) -> str:
-    """Their names, unless they are different ranks of one run."""
+    """Return the copies' names, or an empty string if they are different ranks of one run."""
     ids = [copy.id for copy in copies]
     one_run = len({each.epoch for each in ids}) <= 1 and len(set(ids)) == len(ids)
     return "" if one_run else ", ".join(map(str, ids))

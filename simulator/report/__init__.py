@@ -1,4 +1,4 @@
-"""A comparison as people and programs read it: a table, JSON, or one HTML page."""
+"""Formats a comparison as a table, as JSON, or as one HTML page."""
 
 from decamp.simulator.report.data import as_json
 from decamp.simulator.report.page import as_html

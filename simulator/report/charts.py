@@ -34,7 +34,7 @@ _TIME_STEPS = (
 
 
 def losses(comparison: Comparison) -> Markup:
-    """A stacked bar for each contender. One that dwarfs the rest is cut short."""
+    """Draw each contender's losses as a stacked bar, truncating one that dwarfs the rest."""
     contenders, causes = comparison.contenders, causes_in(comparison)
     totals = sorted(each.hours_lost() for each in contenders)
     most = max(1.3 * totals[-2] if _dwarfing(comparison) else totals[-1], 0.1)
@@ -56,7 +56,7 @@ def losses(comparison: Comparison) -> Markup:
 
 
 def spread(comparison: Comparison) -> Markup:
-    """A dot for each seed, and a stroke at the mean. A model that is far behind is left out."""
+    """Draw each seed's goodput and the mean, leaving out a baseline that is far behind."""
     dwarfing = _dwarfing(comparison)
     contenders = [each for each in comparison.contenders if each is not dwarfing]
     values = [value for each in contenders for value in each.goodputs]
@@ -76,7 +76,7 @@ def spread(comparison: Comparison) -> Markup:
 
 
 def intervals(comparison: Comparison) -> Markup:
-    """Goodput by fixed interval, beside the level that the rules under test reach."""
+    """Plot goodput by fixed interval, with a line at the goodput of the rules under test."""
     points, first, height = sorted(comparison.intervals.items()), comparison.contenders[0], 200
     values = [first.goodput, *comparison.intervals.values()]
     margin = max((max(values) - min(values)) * 0.15, 0.002)
@@ -104,7 +104,7 @@ def intervals(comparison: Comparison) -> Markup:
 
 
 def timeline(run: Tally, until: float) -> Markup:
-    """A row for each job."""
+    """Draw what each job did over time, one row per job."""
     rows = {job: bars for job, bars in run.timeline.items() if bars and bars[0].start < until}
     x, pitch = _scale(0, until, 120, _WIDTH - 24), 15 if len(rows) > 16 else 22
     step = next((each for each in _TIME_STEPS if until / each <= 12), _TIME_STEPS[-1] * 10)
@@ -125,7 +125,7 @@ def timeline(run: Tally, until: float) -> Markup:
 
 
 def _dwarfing(comparison: Comparison) -> Contender | None:
-    """The model that loses so much that, drawn to scale, it would hide how the rest differ."""
+    """Return the baseline, if any, whose losses would hide the others' if drawn to scale."""
     *rest, worst = sorted(comparison.contenders, key=Contender.hours_lost)
     return worst if worst.model and worst.hours_lost() > 2.5 * rest[-1].hours_lost() else None
 

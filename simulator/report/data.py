@@ -1,4 +1,4 @@
-"""The report as JSON. Its fields are a contract."""
+"""The report as JSON. Its fields are a stable interface."""
 
 from statistics import fmean
 

@@ -1,4 +1,4 @@
-"""HTML and SVG built so that text stays text: whatever is not an element is escaped."""
+"""Builds HTML and SVG, escaping all content that is not already `Markup`."""
 
 import html
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ Content = str | Iterable["Content"]
 
 
 def tag(element: str, /, *content: Content, **attributes: str | float) -> Markup:
-    """In an attribute's name, `_` stands for `-`, and is dropped at the end, as in `class_`."""
+    """Build an element. In attribute names `_` becomes `-`, and a trailing one is dropped."""
     written = "".join(
         f' {name.rstrip("_").replace("_", "-")}="{_value(value)}"'
         for name, value in attributes.items()

@@ -22,7 +22,7 @@ MEANINGS: dict[Cause, str] = {
 class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-    """One for each contender, in their order."""
+    """One row for each contender, in the comparison's order."""
 
 
 def amount(value: float) -> str:
@@ -50,7 +50,7 @@ def describe_fleet(scripts: Sequence[Script]) -> str:
 
 
 def causes_in(comparison: Comparison) -> list[Cause]:
-    """Those to which anyone lost enough to show."""
+    """List the causes to which any contender lost enough time to show."""
     return [
         cause
         for cause in CAUSES
@@ -84,7 +84,7 @@ def loss_table(comparison: Comparison, *, in_money: bool = False) -> Table:
 
 
 def findings(comparison: Comparison) -> list[str]:
-    """How the rules under test did against the others, and what triage was worth."""
+    """Describe how the rules under test compare with the others, and what triage gained."""
     first, *others = comparison.contenders
     hindsight = [each for each in others if each.interval][:1]
     found = [

@@ -1,4 +1,4 @@
-"""Mistakes in a test file that only show when its parts are read together."""
+"""Finds the mistakes in a test file that involve several of its parts, such as unknown names."""
 
 from collections.abc import Collection, Iterator
 

@@ -1,4 +1,4 @@
-"""Compares an `expect` with how things stand."""
+"""Compares an `expect` step with the state of the simulated fleet."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +12,11 @@ from decamp.simulator.ruletests.schema import Count, Expect, Time
 from decamp.simulator.world import World
 
 _Difference = tuple[str, str] | None
-"""What was expected and what is so, as the two halves of a sentence."""
+"""The expected and the actual value as two halves of a sentence, or None if they agree."""
 
 
 def unmet(expect: Expect, world: World, told: Sequence[Decision]) -> Iterator[tuple[Where, str]]:
-    """A message for each key that does not hold."""
+    """Yield a message for each key of `expect` that does not hold."""
     lead, name = f"at {format_duration(world.elapsed)}", expect.job or expect.node
     answer = answers.answer(world.core, world.clock.now, Query(about="status", job=expect.job))
     if answer.error or not (expect.job or name in world.core.fleet.nodes):
@@ -74,7 +74,7 @@ def _state(expect: Expect, state: str, why: str) -> _Difference:
 
 
 def _rule(name: str, history: list[Decision]) -> _Difference:
-    """The rule for its latest notice will do, and so will that of its latest periodic save."""
+    """Check that this rule handled the job's latest notice or its latest periodic save."""
     latest = {
         each.cause == "periodic": each
         for each in history

@@ -19,7 +19,7 @@ _FAILURE = Failure(code="test", message="the test made it fail")
 
 
 class Impossible(Exception):
-    """A step cannot be taken, as things stand."""
+    """A step cannot be carried out in the fleet's current state."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +37,9 @@ class Result:
     file: str
     name: str
     failures: list[Problem] = field(default_factory=list)
-    """Of the first step that failed. Later ones would mostly fail for the same cause."""
+    """The problems of the first step that failed. Later steps would mostly repeat them."""
     history: list[HistoryLine] = field(default_factory=list)
-    """Up to that step, for the job that it is about."""
+    """The history up to the failed step, limited to that step's job if it has one."""
 
 
 class Play:
@@ -118,9 +118,9 @@ class Play:
         for name, node in nodes.items():
             fields = node.model_dump(exclude={"gpu_type", "criu"})
             fields |= {"chip": node.gpu_type} | ({} if node.criu else {"criu": None})
-            # Heartbeats cost time, and tell nothing of a node that never misses one.
+            # Heartbeats are slow to simulate, so only nodes that will miss one send them.
             fields |= {} if name in fallible else {"heartbeat": sim.NO_HEARTBEAT}
-            # Such a node must still know leases, since the engine reads a silent node's through it.
+            # Every node supports leases, since the engine reads a silent node's through another.
             self._world.join(sim.node_info(name, features=frozenset({Lease.FEATURE}), **fields))
 
     def _run(self, jobs: dict[str, schema.JobSpec]) -> None:

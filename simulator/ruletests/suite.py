@@ -1,4 +1,4 @@
-"""From paths to results."""
+"""Finds, reads and runs the files of rule tests."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Records of machines coming and going, in the formats that people publish and export."""
+"""Reads traces of machines joining and leaving, in published and exported formats."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ __all__ = ["Life", "Trace", "read_trace"]
 
 
 def read_trace(path: Path, *, fleet_size: int | None = None) -> Trace:
-    """Tell the format by the content. Raises DocumentError, which names the line and the cause.
+    """Read a trace, detecting its format. Raises DocumentError with the line and the cause.
 
     `fleet_size` is for a record of faults, which leaves out the machines that had none.
     """

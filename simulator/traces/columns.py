@@ -1,6 +1,6 @@
-"""Which rows of a sheet are its data, and what each column holds.
+"""Finds the data rows of a sheet, and what each column holds.
 
-A header that we understand decides. Without one, the first row of data shows it by its content.
+A recognised header names the columns. Otherwise they are inferred from the first row of data.
 """
 
 import re
@@ -66,7 +66,7 @@ class Table:
     header: Row | None
 
     def column(self, role: Role) -> list[Cell]:
-        """Its cells, which are empty if the table has no such column."""
+        """Return a column's cells, which are empty if the table has no such column."""
         at = self.roles.get(role)
         cells = [(row, "" if at is None else row.cell(at)) for row in self.rows]
         if role == "time" and "clock" in self.roles:
@@ -74,12 +74,12 @@ class Table:
         return cells
 
     def unit(self, role: Role) -> float | None:
-        """The seconds in a plain number, if the column's heading says."""
+        """Return the column's unit in seconds, if its heading names one."""
         words = _words(self.header.cell(self.roles[role])) if self.header else []
         return next((_UNITS[word] for word in words if word in _UNITS), None)
 
     def time_unit(self, role: Role) -> float | None:
-        """As `unit`, for moments. Their size may give them away, too."""
+        """Return the unit of a column of times, from its heading or because they are Unix times."""
         if unit := self.unit(role):
             return unit
         cells = self.column(role)
@@ -167,7 +167,7 @@ def _named(header: Row, first: Row) -> Roles:
 
 
 def _refuse_skipped_data(sheet: Sheet, above: list[Row], roles: Roles) -> None:
-    """A faulty first row must not pass for a title."""
+    """Raise if a row above the table looks like data, so that no bad row passes for a title."""
     for row in above:
         filled = [cell for cell in row.cells if cell]
         fitting = any(_is_value(row.cell(at)) for role, at in roles.items() if role != "node")

@@ -16,7 +16,7 @@ from decamp.rules.source import unreadable
 MAX_BYTES = 256 * 2**20
 
 _SEPARATORS = ";\t|,"
-"""The comma loses a tie, since it also turns up in numbers and dates."""
+"""The separators by preference. The comma is last, since it also occurs in numbers and dates."""
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
 
 class Sheet:
-    """The rows that hold anything, without comments or the columns that are empty throughout."""
+    """A parsed CSV file, without its comments, empty rows and empty columns."""
 
     def __init__(self, file: str, text: str) -> None:
         self.file = file
@@ -79,7 +79,7 @@ class Sheet:
 
 
 def _separator(text: str) -> str:
-    """The one that most lines have."""
+    """Guess the separator from how many lines contain each candidate."""
     lines = re.sub(r'"[^"\n]*"', "", text[:65536]).split("\n")
     having = Counter(each for line in lines for each in _SEPARATORS if each in line.strip(" \t"))
     most = max(having.values(), default=0)

@@ -62,7 +62,7 @@ def read_faults(file: str, text: str, fleet_size: int | None) -> Trace:
 
 
 def _events(file: str, text: str) -> Iterator[tuple[int, _Event]]:
-    """Each with its line. The array's brackets may be left out, as in JSON Lines."""
+    """Yield each event with its line number. The brackets are optional, as in JSON Lines."""
     decoder = json.JSONDecoder()
     bracketed = text.lstrip().startswith("[")
     at, line, counted = text.index("[") + 1 if bracketed else 0, 1, 0

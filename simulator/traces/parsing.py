@@ -1,7 +1,7 @@
-"""Numbers and dates as people and spreadsheets spell them.
+"""Parses numbers and dates as people and spreadsheets write them.
 
-A column is read whole, under each convention. `13/02/2024` further down settles what `01/02/2024`
-means; where nothing does and it matters, the file is refused.
+Each column is parsed whole under each convention, so `13/02/2024` in a later row decides what
+`01/02/2024` means. If a column stays ambiguous and the results differ, the file is refused.
 """
 
 import math
@@ -60,13 +60,13 @@ def numbers(sheet: Sheet, cells: Sequence[Cell]) -> list[float]:
 
 
 def spans(sheet: Sheet, cells: Sequence[Cell], unit: float) -> list[float]:
-    """Seconds, from durations or from plain numbers of `unit` seconds."""
+    """Parse durations, or plain numbers of `unit` seconds, into seconds."""
     readings = [partial(_span, point=point, unit=unit) for point in ".,"]
     return _amounts(sheet, cells, readings, "a number of zero or more, or a duration such as 90s")
 
 
 def instants(sheet: Sheet, cells: Sequence[Cell], unit: float) -> list[float]:
-    """Seconds after the earliest of these dates, or of these times from any origin."""
+    """Parse dates, or times from any origin, into seconds after the earliest."""
     if not is_date(cells[0][1]):
         times = spans(sheet, cells, unit)
         first = min(times)
@@ -83,7 +83,7 @@ def _amounts(
     sheet: Sheet, cells: Sequence[Cell], readings: Sequence[Reading], wanted: str
 ) -> list[float]:
     found = _read(sheet, cells, readings, wanted)
-    # Where commas part the cells and no number has one, a point is a decimal point.
+    # If commas separate the cells and no number has one, a point is a decimal point.
     if sheet.separator == "," and not any("," in text for _, text in cells):
         return found[0]
     return _agreed(sheet, cells, found, "may have decimals or thousands; save it without grouping")
@@ -92,7 +92,7 @@ def _amounts(
 def _read(
     sheet: Sheet, cells: Sequence[Cell], readings: Sequence[Reading], wanted: str
 ) -> list[list[float]]:
-    """The column under each convention that reads all of it."""
+    """Parse the column under each convention, and return the results of those that fit it all."""
     attempts: list[list[float]] = []
     for reading in readings:
         attempts.append([])

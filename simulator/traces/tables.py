@@ -1,4 +1,4 @@
-"""The three shapes of table: joins and removals, a pool's size over time, and one row a life."""
+"""Reads the three kinds of table: joins and removals, pool sizes, and one row per lifetime."""
 
 from collections import defaultdict
 from itertools import accumulate, pairwise
@@ -11,7 +11,7 @@ from decamp.simulator.traces.csv_reader import Row, Sheet
 from decamp.simulator.traces.trace import LONGEST, MOST_LIVES, Ending, Life, Trace
 
 _CLOCK_JITTER = 600.0
-"""A sampler's clock may step back this far. Any further, and the rows are out of order."""
+"""How far a sampler's clock may step back before the rows count as out of order."""
 
 
 def read_table(sheet: Sheet) -> Trace:

@@ -1,4 +1,4 @@
-"""What every format comes down to: when each node was up, and how that ended."""
+"""The common form of all trace formats: when each node was up, and how that ended."""
 
 import random
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Life(NamedTuple):
     start: float
     end: float
     ending: Ending
-    """`stopped` is by its owner, who was done with it. One that `survived` outlasts the trace."""
+    """`stopped` means that its owner shut it down, and `survived` that it outlasted the trace."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Trace:
     """What had to be assumed to read it."""
 
     def lives(self, seed: int) -> list[Life]:
-        """By start and name, never by fate. The seed chooses which unnamed nodes go."""
+        """List lives by start and name, never by ending. The seed picks which unnamed nodes go."""
         lives = list(self.named)
         rng = random.Random(seed)
         up: list[tuple[str, float]] = []

@@ -1,4 +1,4 @@
-"""What truly became of each job's time and work, whatever the core believes."""
+"""Records what really happened to each job's time and work, whatever the core believes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,15 +16,15 @@ class Workload:
     """How a job behaves. The core sees only its size, and how long its saves turn out to take."""
 
     size: int = 10**9
-    """Of each member."""
+    """The size of each member, in bytes."""
     work: float | None = None
     """The seconds of running after which it exits with 0. None for a job that never ends."""
     dump: float | None = None
     """A fixed time for a save. By default its size goes over the node's and the store's link."""
     restore: float | None = None
-    """Likewise for a restore."""
+    """A fixed time for a restore, with the same default as `dump`."""
     start: float = 0.0
-    """The time for a start from nothing."""
+    """The time for a cold start."""
     patience: float | None = None
     """How long a gang's member outlives a peer before it exits with 1. By default it waits on."""
 
@@ -41,34 +41,34 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class Account:
-    """One job's seconds. All that is `done` is either `kept` or `lost`."""
+    """The record of one job's time. All work that is `done` is either `kept` or `lost`."""
 
     spec: JobSpec
     workload: Workload
     tell: Callable[[Span], None]
     idle_since: Instant
     seconds: defaultdict[Activity, float] = field(default_factory=lambda: defaultdict(float))
-    """Summed over its copies. A start from nothing counts as restoring."""
+    """The seconds in each activity, summed over its copies. A cold start counts as restoring."""
     kept: float = 0.0
     """Work that is saved, finished, or in a copy that still lives."""
     saved: float = 0.0
-    """The part of that which a durable image holds."""
+    """The part of `kept` that a durable image holds."""
     lost: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By cause: `stopped`, `exited`, `broken`, `second copy`, `older checkpoint`, `cold start`, or
     whatever its node's end was called."""
     saves: int = 0
     restores: int = 0
     cold_starts: int = 0
-    """Not counting the first start."""
+    """The number of cold starts, not counting the first start."""
     finished: bool = False
     finished_in: set[int] = field(default_factory=set)
     """The epochs of the runs that did all its work."""
     shut_down_on: dict[int, list[str]] = field(default_factory=dict)
     """By epoch, the nodes whose shutdown made it exit with 0."""
     copies: int = 0
-    """That exist now."""
+    """The number of its copies that exist now."""
     epoch: int = 0
-    """Of the latest copy to have run. What older ones still do is lost."""
+    """The epoch of the latest copy to have run. Work that older copies still do is lost."""
     revived: int | None = None
     """The checkpoint from which a copy was last activated."""
 
@@ -94,7 +94,7 @@ class Account:
         self.copies, self.idle_since = self.copies + change, now
 
     def take_over(self, epoch: int, progress: float | None) -> None:
-        """A copy begins to run, from an image with this much work in it or from nothing."""
+        """Record that a copy starts, from an image with `progress` seconds of work or cold."""
         if epoch < self.epoch:
             return
         self._fall_back(self.saved, "second copy")
@@ -108,7 +108,7 @@ class Account:
             self.saved, self.saves = self.kept, self.saves + 1
 
     def end(self, epoch: int, cause: str | None) -> None:
-        """A copy is gone. With no cause, that is because its work is complete."""
+        """Record that a copy has ended. An empty `cause` means that its work is complete."""
         self.finished_in.update(() if cause else [epoch])
         if epoch == self.epoch and cause:
             self._fall_back(self.saved, cause)

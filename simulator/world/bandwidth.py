@@ -1,7 +1,7 @@
-"""Transfers that share a node's rate and the store's bandwidth fairly.
+"""Simulates transfers that share a node's rate and the store's bandwidth fairly.
 
-Those that their nodes hold to the same rate move in step. So a start or an end costs one look at
-each such convoy, however many transfers are under way.
+Transfers with the same rate limit move at the same speed, and form one group (`_Convoy`). A start
+or an end therefore updates each group once, however many transfers are under way.
 """
 
 import heapq
@@ -29,11 +29,11 @@ class Transfer:
     node: NodeInfo
     then: Action
     left: float
-    """As of when it last left a convoy."""
+    """The bytes that remained when it last left a group."""
     convoy: _Convoy | None = None
     end: float = 0.0
     place: int = -1
-    """Its entry in the convoy's `ends`. Any other is out of date."""
+    """The id of its current entry in the group's `ends`. Its other entries are stale."""
 
     def cancel(self) -> None:
         self.link.drop(self)
@@ -83,7 +83,7 @@ class Link:
         heapq.heappush(convoy.ends, (transfer.end, transfer.place, transfer))
 
     def _retime(self) -> None:
-        """What the slowest cannot use of their share goes to the others."""
+        """Share the bandwidth max-min fairly, and set a timer for the first transfer to end."""
         if self._timer:
             self._timer.cancel()
         spare, sharers = self._bandwidth, sum(each.count for each in self._convoys.values())

@@ -1,4 +1,4 @@
-"""Virtual time: a queue of things to do."""
+"""A virtual clock with a queue of scheduled actions."""
 
 import heapq
 import itertools
@@ -34,7 +34,7 @@ class Clock:
         return self._queue[0][0] if self._queue else math.inf
 
     def at(self, instant: Instant, action: Action) -> Timer:
-        """Actions of one instant run in the order in which they were set."""
+        """Schedule an action. Actions due at the same instant run first in, first out."""
         timer = Timer(action)
         heapq.heappush(self._queue, (max(instant, self.now), next(self._order), timer))
         return timer

@@ -1,4 +1,4 @@
-"""The parts of the world that are flawless here, and that the fault simulation replaces."""
+"""A network and an engine that never fail. The fault simulation replaces them."""
 
 import contextlib
 import math
@@ -18,11 +18,11 @@ class InjectedFailure(NamedTuple):
 
     failure: Failure
     fatal: bool = False
-    """The job does not survive this save."""
+    """Whether the failure of a save also kills the job."""
 
 
 class Network:
-    """Carries every message once, at once."""
+    """Delivers every message exactly once, with no delay."""
 
     def carry(self, message: Command | Input, arrive: Callable[[], None]) -> None:
         arrive()
@@ -35,7 +35,7 @@ class Engine:
         self.core = Core(rules)
         self._inbox: list[Input] = []
         self._inputs: list[Input] = []
-        """Those of the present turn that are not acknowledged yet."""
+        """The current turn's inputs that are not yet acknowledged."""
         self._output = Output()
         self._wake_at = math.inf
         self._skew = 0.0
@@ -60,10 +60,10 @@ class Engine:
         self._output = out
 
     async def send(self, commands: list[Command]) -> None:
-        """The world delivers the commands of the output."""
+        """Do nothing, since the world delivers the output's commands."""
 
     async def publish(self, out: Output) -> None:
-        """The world's watchers read the decisions of the output."""
+        """Do nothing, since the world's watchers read the output's decisions."""
 
     async def acknowledge(self) -> None:
         self._inputs = []

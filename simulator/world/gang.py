@@ -10,7 +10,7 @@ from decamp.simulator.world.member import Context, Copy, Gang
 
 
 class Rank(Copy):
-    """Rank 0 keeps the job's account."""
+    """One member of a gang. Only rank 0 records time in the job's account."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Rank(Copy):
             each.pace()
 
     def _close(self, cause: str) -> None:
-        """Until the last is gone, the others may yet complete a checkpoint."""
+        """Record the end only once all members are gone, since the rest may finish a checkpoint."""
         gang, patience = self.gang, self._account.workload.patience
         gang.cause = gang.cause or cause
         left = [each for each in gang.ranks.values() if not each.phase.gone]

@@ -26,7 +26,7 @@ def node_info(
     uuids: Sequence[str] = (),
     **fields: Any,
 ) -> NodeInfo:
-    """`fields` are those of `NodeInfo`. Nodes given the same `uuids` share a machine."""
+    """Build a `NodeInfo`, with `fields` passed on. Nodes with the same `uuids` share a machine."""
     uuids = uuids or [f"GPU-{name}-{index}" for index in range(gpus)]
     host = Host(
         store="store",
@@ -40,6 +40,6 @@ def node_info(
 
 
 def job_spec(name: str, **fields: Any) -> JobSpec:
-    """`fields` are those of `JobSpec`."""
+    """Build a `JobSpec` with a dummy command, with `fields` passed on."""
     fields.setdefault("owner", _OWNER)
     return JobSpec(name=name, command=("simulated",), **fields)

@@ -12,7 +12,7 @@ from decamp.simulator.world.store import Store
 
 
 class LeaseKeeper:
-    """`changed` is called when the lease is renewed, and when it runs out."""
+    """Renews one lease, and calls `changed` when the lease is renewed or expires."""
 
     def __init__(
         self, clock: Clock, store: Store, strict: float | None, changed: Action, revoked: Action
@@ -33,7 +33,7 @@ class LeaseKeeper:
         return self.lease is not None and self._term.wants_engine(self._clock.now)
 
     def acquire(self, lease: Lease, ended: Collection[str]) -> tuple[Lease, ...]:
-        """Returns the leases that are in its way."""
+        """Acquire the lease and start renewing it, or return the leases that conflict with it."""
         if other_leases := self._store.leases.acquire(lease, ended):
             return other_leases
         self.lease, self._term = lease, Term(lease, self.strict)

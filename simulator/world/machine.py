@@ -47,20 +47,20 @@ class Machine:
     ) -> None:
         self.info = info
         self.skew = 0.0
-        """How far its clock is ahead."""
+        """How many seconds the machine's clock is ahead."""
         self.powered = True
         self.connected = False
         self.abandoned = False
-        """No agent will ever attend its jobs again."""
+        """Whether its agent is gone for good, which leaves its jobs unmanaged."""
         self.copies: dict[MemberId, Copy] = {}
-        """Gone ones too, for a day."""
+        """The members on this machine, including those that ended within the last day."""
         self._context, self._send = context, send
         self._command_log = CommandLog()
         self._schedule: OfflineSchedule | None = None
-        """None while no agent runs."""
+        """The agent's schedule of offline saves, or None while no agent runs."""
         self._saves_on_disk: OfflineSaves | None = None
         self._reclaim: Notice | None = None
-        """What its cloud shows it, and so each agent that starts."""
+        """The reclaim notice that the cloud shows this machine, which a new agent also sees."""
         self._next_beat: Timer | None = None
         self._next_look: Timer | None = None
         self._drills: dict[tuple[str, int], Transfer | Timer] = {}
@@ -70,7 +70,7 @@ class Machine:
         return [copy for copy in self.copies.values() if not copy.phase.gone]
 
     def connect(self) -> None:
-        """Its agent starts, or reaches the bus again."""
+        """Start the agent, or reconnect it to NATS."""
         if self.connected or self.abandoned or not self.powered:
             return
         self.connected = True
@@ -83,7 +83,7 @@ class Machine:
             self._beat()
 
     def disconnect(self) -> None:
-        """It hears and says nothing. Its jobs go on, and so do the saves that they are in."""
+        """Cut the machine off from NATS. Its jobs and their saves continue."""
         self.connected = False
         if self._next_beat:
             self._next_beat.cancel()
@@ -94,7 +94,7 @@ class Machine:
         self._command_log, self._schedule = CommandLog.load(self._command_log.dump()), None
 
     def see(self, reclaim: Notice) -> None:
-        """Its watcher finds a notice. Whether the engine hears of it is another matter."""
+        """Show a reclaim notice to the machine's own source, without sending it to the engine."""
         self._reclaim = reclaim
         if self._schedule and self.info.watches:
             self._schedule.see(reclaim, self._now, self.copies)
@@ -162,7 +162,7 @@ class Machine:
         return self._context.clock.now + self.skew
 
     def _drill(self, drill: Drill) -> None:
-        """It takes as long as a restore, and shares the link with real ones."""
+        """Run a drill, which takes as long as a restore and shares the link with real restores."""
         context, key = self._context, (drill.job, drill.serial)
 
         def forget() -> None:

@@ -41,7 +41,7 @@ class Gang:
     ranks: dict[int, "Copy"] = field(default_factory=dict)
     in_step: bool = False
     cause: str = ""
-    """Of the first end that was not a success."""
+    """Why the first member that did not succeed ended."""
 
 
 @dataclass(slots=True)
@@ -52,18 +52,18 @@ class Context:
     store: Store
     accounts: dict[str, Account]
     copies: dict[str, list["Copy"]]
-    """Those whose processes exist, by job."""
+    """The copies whose processes exist, by job."""
     gangs: dict[tuple[str, int], Gang] = field(default_factory=dict)
-    """By job and epoch."""
+    """The gangs, by job and epoch."""
     injected: Callable[[MemberCommand], InjectedFailure | None] = lambda command: None
-    """Asked once as each prepare, activation and save begins."""
+    """A hook that may inject a failure, called as each prepare, activation and save begins."""
     injected_in_drill: Callable[[Drill], InjectedFailure | None] = lambda drill: None
-    """Asked once as each drill ends. After a fatal one, the drill is never answered."""
+    """A hook that may inject a failure as each drill ends. A fatal one leaves it unanswered."""
     committed: Callable[["Copy", Image], None] = lambda copy, image: None
 
 
 class Copy:
-    """It carries out commands in turn, but a stop at once. It calls `changed` with any news."""
+    """A member, which runs commands in order but a stop at once, and calls `changed` to report."""
 
     def __init__(
         self,
@@ -76,12 +76,12 @@ class Copy:
         self.id, self.node = who, node
         self.status = MemberStatus(phase=Phase.PREPARING)
         self.commands: dict[int, MemberCommand] = {}
-        """Those that it has yet to answer, by serial."""
+        """The commands that it has yet to answer, by serial."""
         self.progress = 0.0
         self.source: Image | None = None
         self.since = context.clock.now
         self.frozen = False
-        """For want of a lease."""
+        """Whether it is frozen because its lease has expired."""
         self.offline_save: Save | None = None
         """The save that it has been told to make without the engine."""
         self._context, self._changed, self._local_time = context, changed, local_time
@@ -95,7 +95,7 @@ class Copy:
         )
         self._began = self.since
         self._task: Timer | Transfer | None = None
-        """The command in hand or, while it runs, the end of its work."""
+        """The timer or transfer of the current command or, while it runs, of its work's end."""
         self._busy = self._final = False
         self._account.count_copies(+1, self.since)
         context.copies.setdefault(who.job, []).append(self)
@@ -119,12 +119,12 @@ class Copy:
 
     @property
     def left_saved(self) -> bool:
-        """It has written a final image, and has not run since."""
+        """Whether it has written a final image, and has not run since."""
         return self._final and (self.phase is Phase.HELD or self.phase.gone)
 
     @property
     def keeps_up(self) -> bool:
-        """Its gang need not wait for it."""
+        """Whether it is running or has succeeded, so that its gang need not wait for it."""
         return (self.phase is Phase.RUNNING and not self.frozen) or self.status.exit_code == 0
 
     def save_offline(self, command: Save) -> None:
@@ -150,7 +150,7 @@ class Copy:
             self.end(Phase.EXITED, cause="exited" if code else "", exit_code=code)
 
     def terminate(self) -> None:
-        """It catches its machine's SIGTERM, and exits with 0 although its work is not done."""
+        """Simulate catching a shutdown's SIGTERM: exit with 0 although the work is not done."""
         if self.phase is Phase.RUNNING and not self.frozen:
             self._account.shut_down_on.setdefault(self.id.epoch, []).append(self.node.name)
             result = {"exit_code": 0, "catches_sigterm": True, "ended": self._local_time()}
@@ -183,7 +183,7 @@ class Copy:
         self.since = now
 
     def pace(self) -> None:
-        """Set the time at which its work is done."""
+        """Schedule the exit for when its work will be done."""
         if self.phase is Phase.RUNNING and (work := self._account.workload.work) is not None:
             if self._task:
                 self._task.cancel()
@@ -248,7 +248,7 @@ class Copy:
 
     def _answer(self, command: MemberCommand, phase: Phase | None = None, **result: Any) -> None:
         self._enter(phase or member.phase_after(command))
-        if command is self.offline_save:  # Its failure answers no command of the engine's.
+        if command is self.offline_save:  # An offline save answers no command from the engine.
             self.offline_save = None
         else:
             seconds = self.since - self._began
@@ -288,7 +288,7 @@ class Copy:
                 stored = store.read(command.image) if self._reaches_store else UNAVAILABLE
                 if isinstance(stored, Failure):
                     failure = stored
-                elif command.image.job == self.id.job:  # A replica's work begins at nothing.
+                elif command.image.job == self.id.job:  # A replica's progress starts at zero.
                     self.progress = stored.progress
             if failure:
                 self.end(Phase.BROKEN, command.serial, failure=failure)

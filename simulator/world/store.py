@@ -34,16 +34,16 @@ class Stored:
     progress: float
     """The seconds of work that it holds."""
     image: Image | None = None
-    """None while it is half-written."""
+    """The committed image, or None while it is being written."""
     damaged: bool = False
     created: Instant = 0.0
-    """By the clock of the node that wrote it."""
+    """When it was committed, by the clock of the node that wrote it."""
 
 
 class Store:
     def __init__(self, clock: Clock, bandwidth: float | None) -> None:
         self.images: dict[str, dict[int, dict[int, Stored]]] = {}
-        """By job, checkpoint number and rank."""
+        """The images by job, checkpoint number and rank."""
         self.specs: dict[str, JobSpec] = {}
         self.leases = LeaseFolder()
         self.available = True
@@ -56,7 +56,7 @@ class Store:
         return self.available and incarnation not in self.cut_off
 
     def begin(self, member: MemberId, number: int, progress: float) -> Stored:
-        """An image that has the number already stays until this one is committed."""
+        """Begin an image. An existing one with this number stays until the new one is committed."""
         draft = Stored(progress)
         ranks = self.images.setdefault(member.job, {}).setdefault(number, {})
         if member.rank not in ranks or ranks[member.rank].image is None:
@@ -64,7 +64,7 @@ class Store:
         return draft
 
     def discard(self, member: MemberId, number: int) -> None:
-        """A shim deletes what its failed save had written."""
+        """Delete what a failed save has written, as a shim does."""
         held = self.images.get(member.job, {})
         if number in held and not self.durable(member.job, number):
             del held[number]

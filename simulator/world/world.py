@@ -20,18 +20,18 @@ from decamp.simulator.world.member import Context, Copy
 from decamp.simulator.world.store import Store
 
 _TURNS_AN_INSTANT = 1000
-"""And a few more for each job. Beyond that, time is not going to pass."""
+"""The most turns in one instant, plus ten for each job, before `Livelock` is raised."""
 
 
 class Livelock(Exception):
-    """The core and the executors answer each other for ever, in no time."""
+    """The core and the executors keep answering each other while no virtual time passes."""
 
 
 class World:
     def __init__(
         self, rules: RuleSet, *, store_bandwidth: float | None = None, start: Instant = START
     ) -> None:
-        """`store_bandwidth` is the true one. The core knows only what each `NodeInfo` declares."""
+        """`store_bandwidth` is the real limit. The core knows only what a `NodeInfo` declares."""
         self.start = start
         self.clock = Clock(start)
         self.store = Store(self.clock, store_bandwidth)
@@ -58,7 +58,7 @@ class World:
         return self.clock.at(self.start + seconds, action)
 
     def run(self, until: float) -> None:
-        """Go on to this many seconds from the start, and do all that is due by then."""
+        """Advance to `until` seconds from the start, running everything that is due by then."""
         clock, end, turns = self.clock, self.start + until, 0
         while (at := max(min(clock.next, self.engine.due), clock.now)) <= end:
             turns = turns + 1 if at == clock.now else 0
@@ -74,7 +74,7 @@ class World:
         clock.advance(end)
 
     def accounts(self) -> dict[str, Account]:
-        """By UID. It brings every one up to now, so call it seldom."""
+        """Bring every job's account up to date, and return them by UID. This is slow."""
         for uid, account in self.context.accounts.items():
             account.count_copies(0, self.clock.now)
             for copy in self.copies(uid):
@@ -82,11 +82,11 @@ class World:
         return self.context.accounts
 
     def copies(self, uid: str) -> list[Copy]:
-        """Those of a job whose processes exist."""
+        """List the copies of a job whose processes exist."""
         return list(self.context.copies.get(uid, ()))
 
     def join(self, info: NodeInfo) -> Machine:
-        """A new machine starts. If one has its name, that one is gone."""
+        """Start a new machine, removing any that has the same name."""
         self.vanish(info.name)
         serial = next(self._serials)
         info = info.model_copy(update={"boot_id": f"boot{serial}", "state_id": f"state{serial}"})
@@ -95,7 +95,7 @@ class World:
         return machine
 
     def displace(self, info: NodeInfo, *, same_boot: bool) -> None:
-        """An executor with an empty state folder takes the name of one whose jobs run on."""
+        """Start an executor with an empty state folder under a name whose old jobs keep running."""
         self.displaced.append(old := self.machines[info.name])
         serial = next(self._serials)
         boot_id = old.info.boot_id if same_boot else f"boot{serial}"
@@ -104,12 +104,12 @@ class World:
         self.machines[info.name].connect()
 
     def vanish(self, name: str, cause: str = "node lost") -> None:
-        """A machine is gone for good. The work that goes with it is put down to `cause`."""
+        """Remove a machine for good, and attribute the lost work to `cause`."""
         if machine := self.machines.pop(name, None):
             machine.power_off(cause)
 
     def reboot(self, name: str, *, down: float = 0.0, driver: str | None = None) -> None:
-        """A machine goes down, and comes back with its state folder and perhaps a new driver."""
+        """Reboot a machine, keeping its state folder and optionally changing its driver."""
         machine = self.machines[name]
         machine.power_off("reboot")
         host = machine.info.host
@@ -123,19 +123,19 @@ class World:
         self.clock.after(down, boot)
 
     def submit(self, spec: JobSpec, workload: Workload, warm_from: str | None = None) -> str:
-        """Returns the job's UID."""
+        """Submit a job, and return its UID."""
         uid = self.request(Submit, spec=spec, warm_from=warm_from)
         self.context.accounts[uid] = Account(spec, workload, self._tell_span, self.clock.now)
         return uid
 
     def request(self, kind: Callable[..., Request], **fields: Any) -> str:
-        """Such as `request(JobRequest, verb="move", job="train")`. Returns the ticket."""
+        """Send a request, as in `request(JobRequest, verb="move", job="a")`. Return its ticket."""
         request = kind(ticket=f"t{next(self._serials)}", **fields)
         self._send(request)
         return request.ticket
 
     def notify(self, kind: str, *, deadline: float | None = None, **fields: Any) -> str:
-        """`deadline` is in seconds from now; `fields` are a `Notice`'s. Returns the ticket."""
+        """Send a `Notice` with these `fields`, due in `deadline` seconds. Return its ticket."""
         due = None if deadline is None else as_datetime(self.clock.now + deadline)
         ticket = f"t{next(self._serials)}"
         self._send(Noticed(Notice(kind=kind, deadline=due, **fields), ticket))

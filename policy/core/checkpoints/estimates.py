@@ -80,7 +80,7 @@ def learn_save(
     took = slowest.seconds - laps.get("copy", 0.0) - laps.get("resume", 0.0)
     rank = slowest.member.rank
     size, stored = images[rank].size, images[rank].stored
-    # One that was mostly shared or empty would promise the next job a speed that no store has.
+    # A mostly shared or empty image would suggest a speed that no store has.
     if method == "criu" and 0 < size <= 2 * stored and took > 0 and "overtaken" not in laps:
         node = fleet.nodes[slowest.node]
         shared = _pool(fleet, _pools(run)[slowest.node]).rates.setdefault(node.store, Rate())

@@ -13,7 +13,7 @@ from decamp.policy.core.state.store_task import (
 )
 
 _REMEMBER_AT_LEAST = 3600.0
-"""However short `max_age` is. A copy that turns up is stopped only if its job is still known."""
+"""How long an ended job stays known, whatever `max_age` is, so that a stray copy is stopped."""
 
 
 def apply(fleet: Fleet, job: Job) -> None:

@@ -8,7 +8,7 @@ from decamp.policy.core.state.node import Condition, Node
 
 MAX_UNFINISHED_JOBS = 100_000
 MAX_CONDITIONS = 64
-"""On one node, for each of the two sorts whose variety a sender chooses."""
+"""The most distinct custom notices, and the most distinct Xids of a kind, on one node."""
 
 
 def check_submission(fleet: Fleet, spec: JobSpec) -> None:

@@ -31,7 +31,7 @@ class Bound:
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
-    """A message that was not what its subject promised."""
+    """A message that could not be parsed as the type that its subject implies."""
 
     what: str
     cause: str
@@ -41,7 +41,7 @@ class Unreadable:
 
 @dataclass(frozen=True, slots=True)
 class Listening:
-    """The caller has just started, or could not hear for a while. That silence was its own."""
+    """The caller has just started or reconnected, so the nodes are not to blame for silence."""
 
 
 @dataclass(frozen=True, slots=True)

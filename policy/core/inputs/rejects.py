@@ -9,15 +9,15 @@ from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.state.fleet import Fleet, Refused
 
 LOGGED = 20
-"""How many of one sender's get a decision of their own, in an hour."""
+"""How many of one sender's rejected messages are logged individually, in an hour."""
 ANSWERED = 500
-"""How many get an outcome, which someone may be waiting for."""
+"""How many of them get an outcome, which someone may be waiting for."""
 FLOOD = 5000
 """How many make it a flood, which the engine then slows down."""
 _HOUR = 3600.0
 _SUMMARY_EVERY = 60.0
 _SENDERS = 100
-"""More than these share one allowance: on an open server, anyone can take any number of names."""
+"""The most senders counted separately. On an open server, anyone can use any number of names."""
 
 
 def malformed(fleet: Fleet, what: str, cause: str, ticket: str, sender: str) -> None:

@@ -16,7 +16,7 @@ from decamp.policy.core.state.run import RuleMatch, Run, Running
 from decamp.rules import EventFacts, Facts, Match, Rule
 
 RACE = 3600.0
-"""A deadline nearer than this is raced. A further one leaves time to be held back."""
+"""A deadline nearer than this is urgent. A later one leaves time to hold the move back."""
 
 _POLL = 15.0
 _WORTH_WAITING_FOR = 300.0

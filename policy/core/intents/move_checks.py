@@ -128,7 +128,7 @@ def _targets(
 def _failures(
     fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Checkpoint
 ) -> dict[str, Failure]:
-    """By node, why the job must not go there.
+    """Return, by node, why the job must not move there.
 
     The job has run on since the plain checkpoint, so a file that differs may be one that it wrote
     itself, which it cannot do after a final save. The source's own drill then fails in the same
@@ -189,7 +189,7 @@ def _drill(fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Check
 
 
 def _may_retry(fleet: Fleet, check: MoveCheck) -> bool:
-    """A drill that could not be made is tried again only briefly. Then the move goes on without."""
+    """Whether to retry an inconclusive drill. After a short time the move goes on without one."""
     return fleet.now < check.saved_at + _RETRY_DRILL_FOR
 
 

@@ -21,7 +21,7 @@ from decamp.policy.core.state.store_task import DrillTask
 
 FIRST_SAVE_AFTER = 20.0
 WAIT_FOR_CUDA = 180.0
-"""A save from before the job started CUDA would say nothing of the hardest part."""
+"""How long the first save waits for CUDA, without which it would not test the hardest part."""
 
 _AT_ONCE = 16
 """About this many first saves and drills use one store at a time."""
@@ -89,7 +89,7 @@ def drill_if_due(fleet: Fleet, job: Job) -> None:
 
 
 def _applies(fleet: Fleet, job: Job) -> bool:
-    """An allocation has no other node, and its memory limit was chosen for the job alone."""
+    """Whether to test the job early. An allocation has no other node, and no spare memory."""
     return fleet.rules.proof and placer_of(job).plans_ahead
 
 
@@ -110,7 +110,7 @@ def _is_time(fleet: Fleet, job: Job, started: float) -> bool:
 
 
 def _has_its_turn(fleet: Fleet, job: Job, run: Run) -> bool:
-    """Jobs that start together take turns, spaced by how long each will use the store."""
+    """Whether the job may use the store now. Jobs take turns, spaced by how long each needs."""
     proof, store = job.proof, fleet.nodes[run.node].store
     if proof.turn is None:
         proof.turn = max(fleet.now, fleet.next_proof_turn.get(store, 0.0))

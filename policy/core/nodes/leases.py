@@ -136,11 +136,10 @@ def observe_member(fleet: Fleet, job: Job, report: MemberReport) -> None:
 
 
 def declare_lost(fleet: Fleet, node: Node, *, by_hand: bool) -> None:
-    """Somebody says that the machine is gone, so its leases need not run out.
+    """Handle a report that the machine is gone, so that its leases need not expire first.
 
-    A notice is believed at once, unless there are signs against it. Otherwise a copy that lives
-    and reaches the store gets the time to see that its lease is revoked. A job with `--lease`
-    trusts no such word.
+    A notice is trusted at once, unless there is evidence against it. Otherwise a live copy that
+    reaches the store gets time to see its lease revoked. A job with `--lease` trusts no report.
     """
     watched = {uid: fleet.jobs[uid] for uid in fleet.lease_watches}
     jobs = watched | {each.uid: each for each in fleet.jobs_at(node)}
@@ -183,7 +182,7 @@ def _check(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> No
 
 
 def _is_over(fleet: Fleet, job: Job, record: LeaseRecord, watch: LeaseWatch) -> bool:
-    """Whether we know so without waiting for its renewals to stop."""
+    """Whether the lease is known to have ended, without waiting for its renewals to stop."""
     if (node := fleet.nodes.get(record.lease.node)) and _has_rebooted(record.lease, node.info):
         return True
     if record.state == "granted" and job.spec.lease and watch.revoked:  # Only we renew this one.

@@ -14,7 +14,7 @@ from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job, Waiter
 
 MAX_WAITERS = 256
-"""On one job. Past it only the wait is refused, or a flood could keep a rescue out."""
+"""The most waiters on one job. Beyond it only the wait is refused, so a flood blocks no rescue."""
 
 
 def close(fleet: Fleet, ticket: str, ok: bool, message: str) -> None:
@@ -60,17 +60,17 @@ def adopted(fleet: Fleet, job: Job, message: str) -> None:
 
 
 def moved_amiss(fleet: Fleet, job: Job, message: str) -> None:
-    """A move by hand has ended on the wrong node. A notice only asked for the job to be safe."""
+    """Fail a manual move that ended on the wrong node. A notice accepts any node."""
     _answer(fleet, job, False, message, lambda it: it.want == "migrate" and not it.condition)
 
 
 def left_allocation(fleet: Fleet, job: Job, message: str) -> None:
-    """The job is saved and stopped, which is all that a move can do for a scheduler's job."""
+    """Answer the waiters once an externally scheduled job is saved and stopped, ending its move."""
     _answer(fleet, job, True, message, lambda it: it.want == "migrate")
 
 
 def queued(fleet: Fleet, job: Job, safe: bool) -> None:
-    """The job has to wait for nodes. Only those who wait for its first start keep waiting."""
+    """Answer the waiters of a job that must wait for nodes, except those for its first start."""
     _answer(fleet, job, safe, f"off the node, and waiting: {job.reason}", _is_for_notice)
     if job.state is JobState.WAITING:
         fail_all(fleet, job, f"waiting: {job.reason}")
@@ -97,7 +97,7 @@ def refused_notice(fleet: Fleet, job: Job, kind: str, message: str) -> None:
 
 
 def settled_notice(fleet: Fleet, job: Job, key: str, message: str) -> None:
-    """The rules want nothing more of the job for this condition, or nothing soon."""
+    """Answer a condition's waiters when the rules want nothing more of the job for now."""
     _answer(fleet, job, True, message, lambda it: it.condition == key)
 
 
@@ -112,7 +112,7 @@ def suspended(fleet: Fleet, job: Job) -> None:
 
 
 def ended(fleet: Fleet, job: Job) -> None:
-    """A job that has finished needs no rescue, but it is too late to save or move it by hand."""
+    """Answer an ended job's waiters. It needs no rescue, but can no longer be saved or moved."""
     message = f"{job.state}: {job.reason}"
     if job.state is JobState.CANCELLED:
         _answer(fleet, job, True, "cancelled", lambda it: it.want == "cancel" or it.condition)

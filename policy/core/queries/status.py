@@ -132,7 +132,7 @@ def node_status(fleet: Fleet, node: Node) -> NodeStatus:
 
 
 def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -> JobStatus:
-    """`totals` keeps each node's time to save all its jobs, for the next job on that node."""
+    """Describe a job. `totals` caches each node's time to save all its jobs."""
     estimate, fits, warnings = _outlook(fleet, job, {} if totals is None else totals)
     state, why = proof.verdict(fleet, job)
     kept = [each for each in job.good_checkpoints if not each.restore_failure]

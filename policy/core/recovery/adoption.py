@@ -141,7 +141,7 @@ def _contested(fleet: Fleet, details: MemberDetails) -> bool:
 
 
 def _take_back_gpus(fleet: Fleet, job: Job, gpus: tuple[str, ...]) -> None:
-    """Take back GPUs that were promised to another job while they looked free."""
+    """Take back GPUs that were reserved for another job while they looked free."""
     for uid in dict.fromkeys(fleet.index.holder.get(gpu, job.uid) for gpu in gpus):
         if (other := fleet.jobs[uid]) is not job:
             other.reservation = []

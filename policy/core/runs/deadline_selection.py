@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 _SLACK = 1e-6
 _WORK = 16_384
-"""Subsets kept, times saves. Up to ten saves, that is every subset, and the answer is exact."""
+"""The limit on subsets kept times saves. Up to ten saves, all are kept and the answer is exact."""
 
 
 class Candidate(NamedTuple):
     name: str
     seconds: float
-    """For which it needs the link."""
+    """How long the save needs the link."""
     left: float
     """Seconds from when the link is free to its deadline."""
     value: float

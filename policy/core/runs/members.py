@@ -157,7 +157,7 @@ def _flaw(job: Job, run: Run, pending: Checkpoint) -> Failure | None:
         for rank, member in enumerate(run.members if isinstance(run.phase, Releasing) else ())
         if (report := member.report) and (report.failure or report.answered != run.serial)
     ]
-    # A lasting cause is the one to tell: the other members were only called off because of it.
+    # Report a lasting cause first: the other members were only cancelled because of it.
     for rank, failure in sorted(
         (*unsaved, *early),
         key=lambda each: (each[1] is None, (each[1] or _UNSAVED).kind is FailureKind.TRANSIENT),
@@ -176,7 +176,7 @@ def _stop_members(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> No
         reason, kept = f"stopping, to {intent.action} ({intent.cause})", False
     else:
         reason = job.reason if run.started is None else "stopping the rest of the gang"
-        # The intent is no guide: the save may have been ordered before the records were lost.
+        # Ignore the intent: the save may have been started before the records were lost.
         unproven = isinstance(run.phase, Saving) and all(image.final for image in _images(run))
         kept = unproven or isinstance(run.phase, Stopping) or bool(run.intent and run.intent.leaves)
     transitions.step(fleet, job, run, Stopping(intent, pending if kept else None), reason)
@@ -228,7 +228,7 @@ def _left_saved(job: Job, run: Run) -> tuple[Image, ...]:
     images = tuple(it.image for it in reports if it and it.image and it.phase is Phase.SAVED)
     if isinstance(run.phase, Preparing) or not is_whole(job.spec, images):
         return ()
-    # A stop calls off the save that was ordered, but not one that the node had made offline.
+    # A stop cancels a save that the engine commanded, but not an offline save.
     called_off = isinstance(run.phase, Stopping) and images[0].checkpoint != run.offline_checkpoint
     return () if called_off else images
 

@@ -25,7 +25,7 @@ _SLOWEST_RACING_RETRY = 10.0
 
 
 def begin(fleet: Fleet, job: Job, run: Run, intent: Intent, choice: methods.Choice) -> None:
-    """Order a save, now that the save scheduler has let it start."""
+    """Begin a save, now that the save scheduler has admitted it."""
     store, progress = fleet.nodes[run.node].store, job.progress_at(fleet.now)
     pending = Checkpoint(job.next_serial(), fleet.now, run.node, store, choice.method, progress)
     pending.base = _base(job, pending)

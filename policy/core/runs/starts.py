@@ -158,7 +158,7 @@ def _pass_over_newer(job: Job, run: Run) -> None:
 
 
 def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:
-    """A real restore proves more than a drill."""
+    """Record the result of a real restore, which proves more than a drill."""
     if job.warm_source and run.warm:
         job.proof = Proof(
             "restored", f"it started from {job.warm_source} on {run.where}", elsewhere=True

@@ -11,7 +11,7 @@ from decamp.policy.core.state.node import Node
 
 _RESERVED_FOR = 3600.0
 _IDLE_SHARE = 0.95
-"""Of a GPU's memory that is free when only the driver uses it."""
+"""The share of a GPU's memory that is free when only the driver uses it."""
 
 
 def bars(fleet: Fleet, plan: StartPlan, name: str) -> bool:

@@ -95,7 +95,7 @@ def might_fit(fleet: Fleet, job: Job, plan: StartPlan, name: str) -> bool:
 
 
 def _keeps_checkpoints(fleet: Fleet, job: Job, plan: StartPlan) -> bool:
-    """Unless a person or a rule has said what to do instead, nothing saved is given up."""
+    """Whether the job must keep its checkpoints, as no person or rule has said otherwise."""
     waits = fallback.otherwise(fleet, plan) == "keep_waiting"
     return waits and not (plan.may_start_cold or job.warm_source)
 

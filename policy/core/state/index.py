@@ -1,4 +1,4 @@
-"""Lookups derived from the state, so that no input costs a walk over the whole fleet.
+"""Lookups derived from the state, so that no input needs a scan of the whole fleet.
 
 Dictionaries with None values serve as sets throughout the core: their order is repeatable.
 """
@@ -48,9 +48,9 @@ class Index:
         self.named: dict[str, str] = {}
         """The UID of the newest job of each name."""
         self.holder: dict[str, str] = {}
-        """The job that each reserved GPU is promised to."""
+        """The job for which each GPU is reserved."""
         self.free_gpus: dict[str, int] = {}
-        """How many of each node's GPUs are promised to no job."""
+        """How many of each node's GPUs are not reserved."""
         self.jobs_at: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that are on a node, bound for it, or on their way from it."""
         self.placed: set[str] = set()

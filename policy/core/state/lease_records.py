@@ -12,7 +12,7 @@ Closed = Literal["presumed", "ended"]
 _HEARTBEATS = 16
 _SHORTEST = 10.0
 _CLOSED_KEPT = 8
-"""Of starts that failed. One that is forgotten too early delays a start, and does no other harm."""
+"""How many closed leases of failed starts are kept. Dropping one early only delays a start."""
 
 
 def length(heartbeat: float) -> float:
@@ -75,7 +75,7 @@ def adopt(job: Job, lease: Lease, store: str) -> None:
 
 
 def close(fleet: Fleet, job: Job, record: LeaseRecord, state: Closed) -> None:
-    """Its holder will never run again."""
+    """Close a lease whose holder will never run again."""
     if record.state != state:
         record.state = state
         fleet.update(job)
@@ -94,7 +94,7 @@ def closed_names(job: Job, rank: int) -> tuple[str, ...]:
 
 
 def forget_closed(job: Job) -> None:
-    """Each member of a new run has removed them from the store."""
+    """Forget the closed leases, which the members of a new run have removed from the store."""
     job.leases = [each for each in job.leases if each.is_open]
 
 

@@ -1,9 +1,9 @@
-"""How the journal's batches are stored.
+"""Encodes and decodes the journal's batches.
 
 A batch is JSON compressed with zlib: `{"format", "snapshot", "story", "records"}`, with each
-`[table, key, value]` on a line of its own. It may take several messages, and counts only once its
-last part is there. A snapshot is a batch of every record, and voids what came before it. The last
-batch of a sweep says `swept`, and `since` which sequence every record has been written again.
+`[table, key, value]` on its own line. It may span several messages, and is valid only once the last
+is stored. A snapshot holds every record and replaces all earlier batches. The last batch of a sweep
+(see `writer`) sets `swept`, and `since` is the sequence at which that sweep began.
 """
 
 import zlib
@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 1024
 
 
 class LogEntry(NamedTuple):
-    """A decision or an outcome, journalled with the change it tells of and published after it."""
+    """A decision or an outcome, which is journalled with its change and published afterwards."""
 
     id: str
     subject: str
@@ -31,7 +31,7 @@ class LogEntry(NamedTuple):
 
 
 class Unencodable(Exception):
-    """A record holds what the journal cannot, which only a bug can cause."""
+    """A record cannot be encoded for the journal, which only a bug can cause."""
 
     def __init__(self, key: records.Key) -> None:
         super().__init__(f"cannot encode the record {key}")
@@ -41,7 +41,7 @@ class Unencodable(Exception):
 async def encode(
     state: State, keys: Iterable[records.Key], entries: Sequence[LogEntry], **marks: int
 ) -> bytes:
-    """A snapshot's JSON may be larger than the state, so it is never held whole."""
+    """Encode a batch, compressing row by row, since the JSON may be larger than the state."""
     head = {"format": records.FORMAT, "snapshot": False, **marks, "story": entries}
     packer = zlib.compressobj(1)
     packed = [packer.compress(b'%s,"records":[' % to_json(head)[:-1])]
@@ -57,7 +57,7 @@ async def encode(
 
 
 def decode(parts: list[bytes]) -> tuple[dict[str, Any], Iterator[Any]]:
-    """A batch's head, and its records."""
+    """Return a batch's header and an iterator over its records."""
     lines = _lines(parts)
     head: dict[str, Any] = from_json(next(lines) + b"]}")
     if not records.OLDEST_FORMAT <= head["format"] <= records.FORMAT:

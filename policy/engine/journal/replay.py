@@ -1,4 +1,4 @@
-"""Reads the journal. A standby keeps up with it, and so has little left to read when it leads."""
+"""Reads the journal. A standby follows it, and so has little left to read when it takes over."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _READ_AHEAD = 32
 class _Part(NamedTuple):
     sequence: int
     label: str
-    """Empty for a stray reply, which an open server lets anyone aim at the journal."""
+    """The part header. It is empty for a stray reply, which anyone can cause on an open server."""
 
     @staticmethod
     def of(message: RawStreamMsg) -> "_Part":
@@ -37,26 +37,26 @@ class _Part(NamedTuple):
 
 @dataclass(slots=True)
 class Reading:
-    """All that the journal has said, from some sequence on and with nothing left out."""
+    """The result of reading the journal, without gaps, from sequence `first` on."""
 
     first: int
     next: int
     whole: bool
-    """It has every record: it began with the journal, or has seen a snapshot or a sweep."""
+    """Whether it has every record: it began at sequence 1, or includes a snapshot or a sweep."""
     last_part: _Part | None = None
     parts: list[bytes] = field(default_factory=list)
     rows: dict[records.Key, Any] = field(default_factory=dict)
     last_entries: list[LogEntry] = field(default_factory=list)
     format: int = records.FORMAT
     sealed: int = 1
-    """Once this sequence is purged, what is stored no longer has every record."""
+    """The first sequence that is needed. If it is purged, the journal lacks some records."""
     authors: set[str] = field(default_factory=set)
     size: int = 0
     entries: int = 0
 
 
 class Reader:
-    """It may be cancelled at any point, and goes on from there."""
+    """Reads the journal incrementally. A read that is cancelled resumes where it stopped."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -84,11 +84,11 @@ class Reader:
                     self._reading = None
                     raise Unanswered("the journal was purged or replaced while it was being read")
                 if part.label:
-                    with anyio.CancelScope(shield=True):  # Half a batch would spoil the reading.
+                    with anyio.CancelScope(shield=True):  # A half-applied batch is corrupt.
                         await _take(reading, part, message.data or b"")
                 reading.next = part.sequence + 1
         if extent.messages and reading.next <= extent.last_seq - (extent.num_deleted or 0):
-            # To append now would pass for a successor of batches that were never read.
+            # An append now would appear to follow batches that were never read.
             raise Unanswered("a server that lags behind has answered for the journal")
         reading.next = max(reading.next, extent.last_seq + 1)
         return reading
@@ -97,18 +97,18 @@ class Reader:
         if part.sequence > reading.next:
             extent = (await describe(self._bus)).state
             if extent.first_seq > reading.next or not extent.num_deleted:
-                return False  # What was purged may have said that a job is gone.
-        # Another writer may have found a journal that had lost what was read here.
+                return False  # A purged batch may have deleted a job.
+        # A new writer may have started from a journal that had lost the parts already read.
         last = reading.last_part
         return last is None or last.writer == part.writer or await self._still_stands(last)
 
     async def _still_stands(self, part: _Part) -> bool:
-        """Not if the journal was swept past it, cut short or replaced. No label is used twice."""
+        """Whether the journal still holds this part. Labels are unique, so a replacement shows."""
         stored = await self._first_from(part.sequence)
         return stored is not None and _Part.of(stored) == part
 
     async def _read(self, start: int) -> AsyncGenerator[RawStreamMsg, None]:
-        """Many at once, or a takeover would wait a round trip for each message."""
+        """Yield the messages from `start` on, fetching many at once to speed up a takeover."""
         while True:
             asked = map(self._first_from, range(start, start + _READ_AHEAD))
             for message in await asyncio.gather(*asked, return_exceptions=True):
@@ -116,7 +116,7 @@ class Reader:
                     raise message
                 if message is None:
                     return
-                if (message.seq or 0) >= start:  # Across a gap, several find the same one.
+                if (message.seq or 0) >= start:  # After a gap, several reads return one message.
                     start = (message.seq or 0) + 1
                     yield message
 
@@ -125,7 +125,7 @@ class Reader:
         ask = partial(self._bus.jetstream.get_msg, stream, sequence, subject, next=True)
         try:
             return await hedged(ask)
-        except nats.js.errors.NotFoundError:  # Or no stream, which the next `describe` tells.
+        except nats.js.errors.NotFoundError:  # If the stream is gone, `describe` will raise.
             return None
 
 
@@ -136,7 +136,7 @@ async def describe(bus: Bus) -> StreamInfo:
 async def _take(reading: Reading, part: _Part, data: bytes) -> None:
     index, count = map(int, part.label.split()[1].split("/"))
     reading.parts = [*reading.parts[: index - 1], data]
-    reading.last_part = None  # If this fails, nothing may be built on what it leaves.
+    reading.last_part = None  # If decoding fails, the next read must start over.
     if len(reading.parts) == index == count:
         head, changes = codec.decode(reading.parts)
         if head["snapshot"]:

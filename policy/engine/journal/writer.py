@@ -1,7 +1,7 @@
-"""The engine's memory: batches of changed records, appended to a JetStream stream.
+"""Writes the journal: batches of changed records, appended to a JetStream stream.
 
-To stay short without ever stopping for a snapshot, the journal is swept: every record is written
-again, a few between turns, and then all that came before the sweep is purged.
+A sweep compacts the journal without pausing for a snapshot: it writes every record again, a few
+between turns, and then purges everything older than the sweep.
 """
 
 import contextlib
@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 
 _WRONG_SEQUENCE = 10071
 _SWEEP_AFTER = 2**20
-"""At least this many bytes, and at least as many as the last sweep wrote."""
+"""A sweep starts once the journal has grown by this many bytes, and by the last sweep's size."""
 _SWEPT_AT_ONCE = 64
 
 
 class Deposed(Exception):
-    """The journal is not as this engine left it. Its state is no longer the truth."""
+    """The journal was changed or lost, so this engine's state is stale and it must step down."""
 
 
 @dataclass(slots=True)
@@ -56,12 +56,12 @@ class Journal:
         self._sweep: _Sweep | None = None
         self._growth = self._swept_size = self._last_rows = 0
         self._outdated = False
-        """What is stored is in an older format, or has lost its beginning."""
+        """Whether the stored journal is in an older format, or has lost its beginning."""
 
     async def replay(self, reader: Reader | None = None) -> tuple[State, list[LogEntry]]:
-        """The state, and the last batch's log entries, which may never have been published."""
+        """Return the state, and the last batch's log entries, which may be unpublished."""
         reading, extent = await (reader or Reader(self._bus)).finish()
-        # Without its beginning: NATS kept a purge, and lost the end of the sweep that allowed it.
+        # It is incomplete if NATS kept a purge but lost the end of the sweep before it.
         rows = reading.rows if reading.whole else {}
         self._first, self._last = max(extent.first_seq, 1), reading.next - 1
         self._authors = reading.authors
@@ -73,7 +73,7 @@ class Journal:
     async def append(
         self, state: State, changed: Iterable[records.Key], entries: Sequence[LogEntry]
     ) -> None:
-        """Commit a batch, however long NATS is away. Only `Deposed` says that it did not."""
+        """Commit a batch, retrying through any NATS outage. Raise `Deposed` if it is not ours."""
         if self._outdated:
             await self.rewrite(state, entries)
             return
@@ -82,7 +82,7 @@ class Journal:
         self._last_rows = len(keys)
 
     async def sweep(self, state: State) -> None:
-        """Go on with a sweep, if one is due. The last batch's log entries must be published."""
+        """Advance the sweep, if one is due. Publish the last batch's log entries first."""
         if self._outdated:
             await self.rewrite(state)
         if self._sweep is None and self._growth > max(_SWEEP_AFTER, self._swept_size):
@@ -107,12 +107,12 @@ class Journal:
     def is_remnant_of(self, earlier: "Journal") -> bool:
         """Whether NATS has lost batches that it had acknowledged, and holds nothing newer.
 
-        To be shorter is not enough: another engine may have begun again after the loss.
+        The writers are compared too, since another engine may have started afresh after the loss.
         """
         return self._last < earlier._last and self._authors <= {*earlier._authors, earlier._writer}
 
     async def confirm(self) -> bool:
-        """Whether NATS says that the journal is still ours. Raises `Deposed` if it says not."""
+        """Return True if the journal is still ours and False if unknown, or raise `Deposed`."""
         try:
             info = await describe(self._bus)
         except nats.js.errors.NotFoundError:
@@ -141,7 +141,7 @@ class Journal:
 
     async def _purge(self, first: int, size: int) -> None:
         self._first, self._sweep, self._swept_size = first, None, size
-        with contextlib.suppress(nats.errors.Error, TimeoutError):  # The next will purge it.
+        with contextlib.suppress(nats.errors.Error, TimeoutError):  # The next purge covers it.
             await self._bus.jetstream.purge_stream(self._stream, seq=first)
 
     async def _put(self, part: bytes, label: str) -> None:
@@ -151,7 +151,7 @@ class Journal:
             try:
                 await self._bus.jetstream.publish(self._subject, part, headers=headers, timeout=2)
             except (nats.errors.Error, TimeoutError) as error:
-                # It may have been stored even so, now or by an earlier try. The journal knows.
+                # This attempt or an earlier one may have stored it anyway, so check.
                 refused = getattr(error, "err_code", None) == _WRONG_SEQUENCE
                 if not await self._is_next(label, refused):
                     raise

@@ -1,6 +1,6 @@
-"""Looks over the fleet in the leader's spare time, for the metrics and for every open page.
+"""Scans the fleet in the leader's spare time, for the metrics and for every open dashboard.
 
-Pages ask over NATS, so that a standby serves the same page as the leader.
+Dashboards query over NATS, so that a standby serves the same page as the leader.
 """
 
 import contextlib
@@ -32,11 +32,11 @@ _WAITING = 64
 _DEAF_SHOWN = 3
 _REST = 1.0
 _IDLE = 100
-"""How many times as long as a count took passes before the next."""
+"""The pause between two scans, as a multiple of the time that the last one took."""
 _IDLE_FOR_A_PAGE = 20
 _JOBS_AT_ONCE = 1024
 _WATCHED_FOR = 600.0
-"""After a page last asked. With no page and no metrics, nothing is counted."""
+"""How long scans continue after a dashboard's last query, unless metrics keep them running."""
 
 
 class Dashboard:
@@ -60,7 +60,7 @@ class Dashboard:
         self._stats_keep = 0.0
         self._watchers: Sequence[SourceStatus] = ()
         self._questions: dict[bytes, deque[Msg]] = {}
-        """Pages that ask the same share an answer."""
+        """The waiting queries by payload, so that identical ones share an answer."""
         self._arrived = anyio.Event()
 
     def remember(self, decisions: Sequence[Decision]) -> None:
@@ -77,7 +77,7 @@ class Dashboard:
                     tasks.start_soon(routine)
                 try:
                     yield
-                except Exception as error:  # The loop tells its ends apart, so none is wrapped.
+                except Exception as error:  # Re-raised below, so no ExceptionGroup wraps it.
                     failure = error
                 tasks.cancel_scope.cancel()
         finally:
@@ -160,7 +160,7 @@ class Dashboard:
             await anyio.sleep(max(_REST, _IDLE * cost))
 
     async def _keep_fitting(self) -> None:
-        fleet, idle = self._core.fleet, 0  # Until the first round is over, the count is too low.
+        fleet, idle = self._core.fleet, 0  # The first pass never pauses: it fills the count.
         while True:
             if self._metrics or time.monotonic() < self._asked_at + _WATCHED_FOR:
                 for uids in steps([*self._too_slow, *fleet.jobs], _JOBS_AT_ONCE):
@@ -175,7 +175,7 @@ class Dashboard:
 
 @contextlib.contextmanager
 def _surviving(words: str) -> Iterator[None]:
-    """A fault in looking must not stop the deciding."""
+    """Log and suppress an exception, so that a bug in a scan does not stop the engine."""
     try:
         yield
     except Exception:

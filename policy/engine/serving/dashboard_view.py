@@ -1,7 +1,7 @@
-"""What the page shows: one screenful of the fleet, filtered, sorted and paged by the leader.
+"""Builds the dashboard's data: one screenful of the fleet, filtered, sorted and paged.
 
-This is between the page and the engine alone, and no interface for other programs. A job reaches it
-only as a `JobStatus`, which holds neither its command nor its environment.
+The format is private to the dashboard and the engine. Jobs appear only as a `JobStatus`, which
+holds neither their command nor their environment.
 """
 
 import bisect
@@ -27,7 +27,7 @@ from decamp.rules import Rule
 T = TypeVar("T")
 Row = TypeVar("Row", bound=Model)
 Place = tuple[Any, ...]
-"""Where a row sorts. It ends with the row's key in the fleet."""
+"""A row's sort key, which ends with the job's UID or the node's name."""
 
 _LATEST = 12
 _JOB_URGENCY = {
@@ -46,7 +46,7 @@ _COUNTING_DOWN, _FOREWARNED = 0, 3
 
 class DashboardQuery(Model):
     text: str = Field(default="", max_length=256)
-    """Words that a row must all hold."""
+    """The search words, all of which a row must contain."""
     jobs: JobState | Literal["unfit"] | None = None
     nodes: NodeState | None = None
     sort: Literal["urgency", "name", "risk", "gpus", "since"] = "urgency"
@@ -54,7 +54,7 @@ class DashboardQuery(Model):
     node_page: int = Field(default=0, ge=0, le=10**6)
     rows: int = Field(default=12, ge=1, le=100)
     job: str | None = Field(default=None, max_length=253)
-    """The one whose history is open."""
+    """The job whose history is open."""
     node: str | None = Field(default=None, max_length=253)
 
 
@@ -76,7 +76,7 @@ class RuleStatus(Model):
 class DashboardView(Model):
     now: Instant
     cost: float
-    """The engine's seconds that it took, by which a page paces itself."""
+    """The engine's CPU seconds for this view, from which the dashboard sets its refresh rate."""
     stats: FleetStats = Field(alias="census")
     jobs: Rows[JobStatus]
     nodes: Rows[NodeStatus]
@@ -162,7 +162,7 @@ def latest(decisions: Iterable[Decision], asked: DashboardQuery) -> Scan[tuple[D
 def _page(
     rows: Iterable[T], place: Callable[[T], Place | None], page: int, asked: DashboardQuery
 ) -> Scan[tuple[list[Place], int, int]]:
-    """That page, or the last if there are fewer. No step sorts the whole fleet."""
+    """Return a page (at most the last), the match count and the page number, with no full sort."""
     best: list[Place] = []
     most, matching = (page + 1) * asked.rows, 0
     for some in steps(rows):
@@ -198,7 +198,7 @@ def _job_order(fleet: Fleet, job: Job, sort: str, too_slow: set[str]) -> Place:
 
 
 def _unsaved_since(fleet: Fleet, job: Job) -> Instant:
-    """Orders by work at risk, and unlike that does not grow while the walk goes on."""
+    """Return a sort key for work at risk that, unlike the amount, stays fixed during a scan."""
     return fleet.now - job.work_at_risk(fleet.now) if job.live else math.inf
 
 

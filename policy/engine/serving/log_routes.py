@@ -24,13 +24,13 @@ from decamp.policy.core.state.run import Activating, Preparing
 
 _WAITING = 1024
 _OTHER_NODES = 2
-"""How many are tried after the job's own."""
+"""How many other nodes are tried after the one where the job last ran."""
 _NODES_SEARCHED = 64
 
 
 @contextlib.asynccontextmanager
 async def routing(bus: Bus, fleet: Fleet) -> AsyncIterator[None]:
-    """Answer queries meanwhile. Each takes constant time, and then lets the engine take a turn."""
+    """Answer log queries in this context. Each takes constant time, so no turn waits long."""
 
     async def answer(question: Msg) -> None:
         if not is_inbox(question.reply):
@@ -55,7 +55,7 @@ async def routing(bus: Bus, fleet: Fleet) -> AsyncIterator[None]:
 
 
 def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog | None]:
-    """The answer for the reader, and the command for a node. `sender` is the subject's end."""
+    """Return the reader's answer and the node's command. `sender` is the subject's suffix."""
     if (job := fleet.jobs.get(query.job)) is None:
         return LogRoute(error="the engine no longer knows of the job"), None
     try:
@@ -71,7 +71,7 @@ def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog
         return LogRoute(error=f"it has no member {query.rank}", refusal="no_log"), None
 
     last = last_nodes[query.rank] if query.rank < len(last_nodes) else None
-    # Images are closed to other users, and do not say who could read the file.
+    # Other users may not read from images, which do not record the log's permissions.
     checkpoint = None if other_user else next(iter(job.good_checkpoints), None)
     sources = [last, *_other_nodes(fleet, checkpoint, last)]
     answer = partial(LogRoute, members=job.spec.members, more=query.source + 1 < len(sources))
@@ -100,10 +100,10 @@ def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog
 
 
 def _check_reader(job: Job, sender: str, claimed: Owner) -> Owner | None:
-    """Raise `Refused`, or return the user whose rights to the file the node must check too.
+    """Raise `Refused`, or return the user whose file permissions the node must also check.
 
-    A server without roles vouches for nobody, and its clients can already run jobs as anybody.
-    The reader's own word is then taken, so that the log's mode means what it does on a shared disk.
+    A server without roles authenticates nobody, and its clients can already run jobs as any user.
+    The claimed user is then trusted, so that the log's mode works as it does on a shared disk.
     """
     if sender.partition(".")[2] == ALL_JOBS:
         return None
@@ -114,7 +114,7 @@ def _check_reader(job: Job, sender: str, claimed: Owner) -> Owner | None:
 
 
 def _last_nodes(job: Job) -> tuple[str, ...]:
-    """Where each member runs or last ran, by rank. A node where it only failed to start is not."""
+    """Return the node where each rank runs or last ran. Failed starts do not count."""
     if job.run and not isinstance(job.run.phase, Preparing | Activating):
         return tuple(job.run.nodes)
     plan = job.phase.resume_plan if isinstance(job.phase, Suspended) else job.plan
@@ -132,7 +132,7 @@ def _has_run_since(job: Job, checkpoint: Checkpoint) -> bool:
 
 
 def _other_nodes(fleet: Fleet, checkpoint: Checkpoint | None, last: str | None) -> list[str]:
-    """First those that reach the checkpoint. The last node may too, if it has lost the file."""
+    """List fallback nodes: those that reach the checkpoint (`last` last), or else any other."""
     near = fleet.index.reaching.get(checkpoint.store) if checkpoint else None
     searched = itertools.islice(near or fleet.index.open, _NODES_SEARCHED)
     able = [name for name in searched if (near or name != last) and not _obstacle(fleet, name)]

@@ -1,4 +1,4 @@
-"""Answers queries. One about the whole fleet is answered a little each turn, so rescues go on."""
+"""Answers queries. Fleet-wide ones are spread over many turns, so that they delay no rescue."""
 
 import contextlib
 import gc
@@ -30,7 +30,7 @@ _LONGEST_PLAN = 60
 _FAULT = Answer(error="the query trips a fault in the engine, whose log has more")
 
 Work = AsyncGenerator[None, None]
-"""It yields wherever the engine may take a turn."""
+"""A query in progress, which yields wherever the engine may run a turn."""
 
 
 class QueryServer:
@@ -106,7 +106,7 @@ class QueryServer:
         packed += packer.compress(b"}") + packer.flush()
 
     async def _suppose(self, query: Query, packed: bytearray) -> Work:
-        """Ask a forked copy of the core, which is made in milliseconds whatever its size."""
+        """Answer a dry run in a forked process, which copies a core of any size in milliseconds."""
         pid, pipe = _fork(lambda: pack(answers.dry_run(self._core, time.time(), query)))
         try:
             while True:
@@ -125,7 +125,7 @@ class QueryServer:
 
 
 def _fork(work: Callable[[], bytes]) -> tuple[int, int]:
-    """A child's id, and a pipe with its result."""
+    """Run `work` in a child process, and return its PID and a pipe that carries the result."""
     pipe, mouth = os.pipe()
     if pid := os.fork():
         os.close(mouth)
@@ -133,7 +133,7 @@ def _fork(work: Callable[[], bytes]) -> tuple[int, int]:
     try:
         gc.disable()
         signal.alarm(_LONGEST_PLAN)
-        # It must not keep the connection to NATS open if the engine dies.
+        # The child must not keep the connection to NATS open if the engine dies.
         os.closerange(3, mouth)
         os.closerange(mouth + 1, os.sysconf("SC_OPEN_MAX"))
         with os.fdopen(mouth, "wb") as result:
