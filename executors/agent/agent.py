@@ -67,7 +67,7 @@ __all__ = ["ExecutorError", "Settings", "serve", "serve_over", "stop_members"]
 log = logging.getLogger(__name__)
 
 KEEP_GONE = 24 * 3600.0
-"""How long a gone member's record and logs are kept."""
+"""How long an ended member's status and logs are kept."""
 
 _BEATS_BETWEEN_HOUSEKEEPING = 6
 
@@ -79,9 +79,9 @@ async def serve(
     metrics: Metrics | None = None,
     departure: Departure | None = None,
 ) -> None:
-    """Run until cancelled. Jobs outlive it. Raises `ExecutorError` if it cannot start.
+    """Run the agent until cancelled. Jobs outlive it. Raises `ExecutorError` if it cannot start.
 
-    `seen` brings the notices that this node sees for itself, to act on if no engine does.
+    `seen` delivers the notices detected on this node, which it acts on if no engine does.
     """
     logs = LogServer(bus)
     transport = NatsTransport(bus, settings.node, logs.take)
@@ -244,7 +244,7 @@ class Agent:
         await member.send(command)
 
     async def _refuse(self, member: ShimHandle | None, command: MemberCommand) -> bool:
-        """Fail a save or a start from memory, since nothing can be written. Others must wait."""
+        """Fail a save or start without writing to the full disk. Return False for all else."""
         failure = state_full().failure
         if member and isinstance(command, Save) and member.record.phase is Phase.RUNNING:
             member.refuse(command.serial, failure)
@@ -315,7 +315,7 @@ class Agent:
             self._tasks.start_soon(self._replenish)
 
     async def _replenish(self) -> None:
-        await anyio.sleep(0.1)  # An activation is about to need the processor.
+        await anyio.sleep(0.1)  # Leave the CPU to the activation that is about to come.
         try:
             await to_thread.run_sync(self._shims.replenish)
         except OSError as error:
@@ -358,7 +358,7 @@ class Agent:
         live, reserve = self._live(), self._state.reserve
         exiting = any(not each.usage.host_bytes for each in beat.members)
         if exiting or any(each.record.phase is not Phase.RUNNING for each in live):
-            await reserve.give_up(FOR_A_RECORD)  # A shim waits for as long as it cannot write.
+            await reserve.give_up(FOR_A_RECORD)  # A shim blocks until it can write its status.
         elif live and not self._info.allocation:  # Its folder may count as the job's memory.
             await reserve.refill()
 
@@ -376,7 +376,7 @@ class Agent:
                 log.error("cannot keep the state folder in order: %s", error)
 
     async def _remove_expired_files(self) -> None:
-        """Apart from the other housekeeping, since a file server may hold it up for good."""
+        """Sweep expired files in a task of its own, since a file server may hang forever."""
         while True:
             try:
                 await to_thread.run_sync(

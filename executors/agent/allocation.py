@@ -24,15 +24,15 @@ class Allocation:
         self.uid = uid
         self.registered = False
         self.member: MemberReport | None = None
-        """The last report of the latest run."""
+        """The last report of the job's latest run."""
         self.checkpointed = False
-        """A checkpoint was made in this allocation."""
+        """Whether a checkpoint was made in this allocation."""
         self._spec, self._gpus, self._is_ending = spec, gpus, is_ending
         self._renewed = 0.0
         self._changed = anyio.Event()
 
     def accept(self, command: Prepare) -> Prepare | None:
-        """Complete the start of the allocation's own job, and turn away any other."""
+        """Add the spec and GPUs to this job's `Prepare`. Return None for any other job's."""
         if command.member.job != self.uid:
             return None
         if self.member is None or command.member.epoch > self.member.member.epoch:
@@ -45,9 +45,9 @@ class Allocation:
         return command.model_copy(update={"spec": self._spec, "gpus": self._gpus})
 
     def observe(self, report: MemberReport) -> MemberReport:
-        """Note a report, and return it as the engine is to hear it.
+        """Record a report, and return it with an exit during termination marked as a SIGTERM.
 
-        Many jobs exit with 0 on SIGTERM. If that counted, their checkpoints would be deleted.
+        Many jobs exit with 0 on SIGTERM. If that counted as success, their checkpoints would go.
         """
         if self.member is None or report.member != self.member.member:
             return report

@@ -1,4 +1,4 @@
-"""How long an executor that is told to stop stays, if its machine is going too."""
+"""Delays the executor's shutdown while its jobs are saved from a machine being reclaimed."""
 
 import logging
 import time
@@ -17,16 +17,16 @@ from decamp.executors.agent.transport import Transport
 log = logging.getLogger(__name__)
 
 LONGEST = 25 * 60.0
-"""systemd forces a shutdown after 30 minutes, and other units need some of those."""
+"""The longest delay. systemd forces a shutdown at 30 minutes, and other units need time too."""
 
 _LOOK_EVERY = 0.05
 _QUIET = 5.0
-"""How long a save that nothing here foretells has to begin."""
+"""How long to wait for a save to begin when this node expects none."""
 _TO_REPORT = 3.0
 
 
 class Departure:
-    """The agent goes on obeying and reporting meanwhile. This only waits."""
+    """Waits for saves before a shutdown, while the agent keeps handling commands and reports."""
 
     _offline_saver: OfflineSaver
     _transport: Transport
@@ -43,7 +43,7 @@ class Departure:
         self._members, self._offline_saver, self._transport = members, offline_saver, transport
 
     async def wait(self, last_notices: Iterable[Notice]) -> None:
-        """Return when no job can be helped by staying, which without a reclaim is at once."""
+        """Wait until no more jobs can be saved. Without a reclaim, return at once."""
         if (members := self._members) is None:
             return
         schedule = self._offline_saver.schedule
@@ -80,7 +80,7 @@ class Departure:
 
     async def _expects_save(self, member: ShimHandle, answered_before: int | None) -> bool:
         record, schedule = member.record, self._offline_saver.schedule
-        # The periodic saves of a job that the rules leave here would never end.
+        # Wait for one save only: a job that the rules leave here may checkpoint forever.
         checkpointed = record.image is not None and record.answered != answered_before
         if record.phase is Phase.SAVING and not checkpointed:
             return True

@@ -1,7 +1,7 @@
-"""Drills: an image is restored, cut off from the world, and ended without having run.
+"""Drills: test restores that are isolated from the host and killed without having run.
 
 Each is the first process of a PID namespace and dies with the executor. Its processes, mounts,
-network and files all belong to its namespaces, so there is never anything to clear up.
+network and files all belong to its namespaces, so it needs no cleanup.
 """
 
 import logging
@@ -43,7 +43,7 @@ _PATIENCE = 3600.0
 _ROOM_TO_WORK = 256 * 1024**2
 _LOG_KEPT = 4000
 _POINTER = re.compile(r" \(see /.*\)$|; see shim\.log.*")
-"""To a file that ends with the drill."""
+"""Matches a message's reference to a log file, which is deleted when the drill ends."""
 _turn = anyio.Lock()
 
 
@@ -57,7 +57,7 @@ class _Task(Model):
 
 
 async def run_drill(state_dir: Path, node_config: NodeConfig, command: Drill) -> StoreReport:
-    """`damaged` says why a checkpoint did not restore here, and `failure` why it was not tried."""
+    """Test a checkpoint. `damaged` says why it did not restore, `failure` why it was not tried."""
     report = await _verify(
         node_config, command, [each for each in command.images if each.method != "criu"]
     )
@@ -100,7 +100,7 @@ async def _try(
         failure = await _run(task)
     if not failure or failure.kind is not FailureKind.IMAGE:
         return failure
-    # The engine will never use that checkpoint again, and the drill saw only a shadow of the store.
+    # The drill read the store through an overlay, so verify before the checkpoint is discarded.
     seen = await _verify(node_config, command, [image])
     cause = f"the image is whole, but could not be read in isolation: {failure.message}"
     return seen.failure or seen.damaged.get(image.checkpoint) or _not_made(cause)
@@ -162,7 +162,7 @@ def _restore(task: _Task) -> None:
 
 
 def _isolate(task: _Task) -> Mounts:
-    """Return the node's own mounts, which afterwards lie behind overlays."""
+    """Enter the drill's overlays, and return the node's real mounts, which they hide."""
     spec = task.spec
     # The image's files and its processes are both held in memory, and live jobs come first.
     needed = 2 * task.image.size + _ROOM_TO_WORK
@@ -188,7 +188,7 @@ def _isolate(task: _Task) -> Mounts:
 
 def main() -> None:
     task = _Task.model_validate_json(sys.stdin.buffer.read())
-    # What CRIU and its hooks print must not pass for the answer.
+    # Keep the output of CRIU and its hooks out of the result on stdout.
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)
         try:

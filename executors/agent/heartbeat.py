@@ -1,4 +1,4 @@
-"""What a node says of itself every few seconds."""
+"""Builds the heartbeat that a node sends every few seconds."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from decamp.executors.state.reserve import Reserve
 
 
 def measure(info: NodeInfo, members: Sequence[ShimHandle], reserve: Reserve) -> Heartbeat:
-    """It blocks, for as long as the GPU driver likes."""
+    """Measure the node and its members for a heartbeat. This blocks if the GPU driver hangs."""
     has_gpus = bool(info.host.gpus)
     gpu_bytes = inventory.gpu_bytes_by_pid() if has_gpus and members else {}
     everyone = processes.stats() if members else []

@@ -1,4 +1,4 @@
-"""Reads a piece of a job's log from its file or from an image. Any of it may hang.
+"""Reads a piece of a job's log from its file or from an image. Any read may hang.
 
 The executor is root and the owner chooses the path, so a file is read only if the job could have
 read it and written it itself.
@@ -88,7 +88,7 @@ class LogReader:
         )
 
     def _check_other_user(self, command: ReadLog, path: Path, status: os.stat_result) -> None:
-        """An executor that is not root cannot take another user's rights, and goes by the mode."""
+        """Raise unless the requester may read the log. A non-root executor checks its mode."""
         with as_user.of(command.other_user):
             readable = os.access(path, os.R_OK, effective_ids=True)
         if not readable or (self._info.uid and not status.st_mode & stat.S_IROTH):
@@ -100,7 +100,7 @@ class LogReader:
 
 @contextlib.contextmanager
 def _open(command: ReadLog, path: Path) -> Iterator[int]:
-    """Look before opening, since merely to open a device or a FIFO has effects."""
+    """Open a log after checking its type, since opening a device or FIFO has side effects."""
     with opened(path, os.O_PATH | os.O_NOFOLLOW) as handle:
         link, status = Path(f"/proc/self/fd/{handle}"), os.fstat(handle)
         if link.readlink() != path:  # A folder was swapped for a link after the path was checked.
@@ -116,7 +116,7 @@ def _open(command: ReadLog, path: Path) -> Iterator[int]:
 
 
 def _creation_time(file: int) -> str:
-    """With its inode number, this tells a file from those of machines made from the same image."""
+    """Return a file's birth time, or "". Inode numbers alone repeat across cloned machines."""
     status = ctypes.create_string_buffer(256)
     failed = _libc.statx(file, b"", _AT_EMPTY_PATH, _STATX_BTIME, status)
     filled, seconds, nanoseconds = struct.unpack_from("I76xqI", status)
@@ -128,7 +128,7 @@ def _forbidden(message: str) -> _Refused:
 
 
 class _ImageLog:
-    """The log in one image. It keeps the last chunk that it fetched, which holds several pieces."""
+    """Reads the log in one image. It caches the last chunk, which holds several pieces."""
 
     def __init__(self, node_config: NodeConfig, image: Image) -> None:
         self._node_config = node_config
@@ -139,7 +139,7 @@ class _ImageLog:
         self._fetched: tuple[Chunk, bytearray] | None = None
 
     def read(self, offset: int) -> LogPiece | None:
-        """None if the image holds no log."""
+        """Return the piece at `offset`, or None if the image holds no log."""
         if (stream := self._stream) is None:
             return None
         data, start = bytearray(), 0

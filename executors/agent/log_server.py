@@ -17,14 +17,14 @@ _THREADS = 32
 _PATIENCE = 5.0
 """How long a read waits for an earlier one of the same log."""
 _BYTES_A_SECOND = 32 * 1024**2
-"""After compression, for all readers. Reports share the connection, and saves the network."""
+"""The limit for all readers, after compression, to leave bandwidth for reports and saves."""
 
 
 class LogServer:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._commands: asyncio.Queue[ReadLog] = asyncio.Queue(_WAITING)
-        # Its own threads, and one at most for each job, bound what a hung file system can take.
+        # A separate pool, with one thread per job at most, limits the harm of a hung mount.
         self._threads = anyio.CapacityLimiter(_THREADS)
         self._reading: dict[str, anyio.Event] = {}
         self._sending = anyio.Lock()
@@ -54,7 +54,7 @@ class LogServer:
                 # One of anyio's threads that hung would keep the executor from exiting.
                 reading = threads.run_detached(lambda: reader.read(command).pack())
                 await self._send(command, await asyncio.shield(asyncio.wrap_future(reading)))
-        except Exception:  # No log is worth the agent's life.
+        except Exception:  # A failed read must not crash the agent.
             log.exception("cannot send the log of job %s", command.job)
         finally:
             self._reading.pop(command.job).set()
@@ -64,7 +64,7 @@ class LogServer:
         parts = split(packed)
         for number, part in enumerate(parts, start=1):
             async with self._sending:
-                if not self._bus.client.is_connected:  # Its buffer is left to reports.
+                if not self._bus.client.is_connected:  # Keep the NATS buffer for reports.
                     return
                 await self._bus.send(subject, part, {MORE: "1"} if number < len(parts) else None)
                 await anyio.sleep(len(part) / _BYTES_A_SECOND)

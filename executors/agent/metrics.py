@@ -89,7 +89,7 @@ class Metrics:
         self._memory.labels("gpu").set(sum(each.usage.gpu_bytes for each in heartbeat.members))
 
     def trouble(self) -> str | None:
-        """Why the engine cannot count on this node."""
+        """Return why the node is not ready, or None if it is."""
         if self._beat_due is None:
             return "it has not joined the fleet yet"
         if time.monotonic() > self._beat_due:

@@ -1,4 +1,4 @@
-"""What an operator says of a node, and what the node finds out about itself."""
+"""A node's settings from the operator, and what it detects about its own machine."""
 
 import contextlib
 import logging
@@ -34,7 +34,7 @@ _DEFAULTS = {name: each.default for name, each in NodeInfo.model_fields.items()}
 
 @dataclass(frozen=True)
 class Settings:
-    """Most are as in `NodeInfo` and `Host`."""
+    """An executor's settings. Most fields mean the same as in `NodeInfo` and `Host`."""
 
     node: str
     store: str
@@ -77,7 +77,7 @@ class Node:
         await self._offer(self._host)
 
     async def look_again(self) -> bool:
-        """Whether its GPUs or their driver have changed."""
+        """Read the GPUs and their driver again, and return whether they have changed."""
         driver, gpus = await to_thread.run_sync(inventory.read_gpus, abandon_on_cancel=True)
         host = self._host.model_copy(update={"driver": driver, "gpus": gpus})
         if changed := host != self._host:
@@ -85,7 +85,7 @@ class Node:
         return changed
 
     async def _offer(self, found: Host) -> None:
-        """CRIU is on offer only if it passes the self-test."""
+        """Update the node's info and config for this host, without CRIU if the self-test fails."""
         if found.gpus:
             await to_thread.run_sync(checkpoint.make_devices, abandon_on_cancel=True)
         unproven = await selftest.prove(
@@ -101,7 +101,7 @@ class Node:
 
 
 def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, NodeConfig]:
-    """The node as the engine is told of it, and as its shims are. It blocks."""
+    """Inspect the machine, and return its info for the engine and config for shims. It blocks."""
     criu, no_criu = inventory.probe_criu()
     if no_sandbox := sandbox.obstacle():
         log.warning("jobs will run without a sandbox, and can only save themselves: %s", no_sandbox)
@@ -152,9 +152,9 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
 
 
 def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
-    """Its location and id. One that this node has used is never made anew, nor taken for another.
+    """Return the store's location and id. A store used before is never recreated or replaced.
 
-    If that one is away, the executor starts all the same, since it may have jobs to attend.
+    If that store is unavailable, the executor still starts, since it may have jobs to manage.
     """
     location, file, known = locate(settings.store), node_config_file(settings.state_dir), None
     with contextlib.suppress(FileNotFoundError, ValueError):
@@ -170,7 +170,7 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 
 
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
-    # An allocation's scheduler ends its processes, and its wrapper keeps out a second one.
+    # An allocation needs no store lease: its scheduler ends it, and its wrapper prevents a second.
     features = set() if settings.allocation else {Lease.FEATURE}
     if not (no_sandbox or runc.obstacle()):
         features.add("runc")
@@ -183,7 +183,7 @@ def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
 
 def _access(settings: Settings) -> Access:
     key_file = settings.key_file and settings.key_file.absolute()
-    # Hiding it from a job does not last once the file is replaced.
+    # The sandbox stops hiding the file once it is replaced, so its mode must protect it.
     if key_file and key_file.is_file() and key_file.stat().st_mode & stat.S_IROTH:
         raise ExecutorError(f"every user can read the key file; run: chmod 600 {key_file}")
     variables = bucket_config.variables(settings.store)

@@ -1,4 +1,4 @@
-"""Saves jobs offline, when this node sees a reclaim and no engine attends to it."""
+"""Saves jobs offline, when this node sees a reclaim and no engine handles it."""
 
 import contextlib
 import logging
@@ -43,13 +43,13 @@ class OfflineSaver:
             await state_dir.write(self._file, offline_saves.model_dump_json())
 
     async def number_for(self, member: ShimHandle) -> int | None:
-        """Under which it is being saved unasked, or would be."""
+        """Return the checkpoint number of the member's running or authorised offline save."""
         if begun := await state_dir.read(member.folder.offline_save):
             return Save.model_validate_json(begun).serial
         return self.schedule.number_for(member.id)
 
     async def load(self) -> None:
-        """Take up the orders that were given before a restart."""
+        """Load the offline saves that the engine authorised before the agent restarted."""
         with contextlib.suppress(ValidationError):
             self.schedule.offline_saves = OfflineSaves.model_validate_json(
                 await state_dir.read(self._file) or b""

@@ -23,14 +23,14 @@ PATIENCE = 120.0
 """How long to wait for the source's next chunk, and then for the restore to take them all."""
 
 AT_ONCE = 8
-"""Further hints are dropped. Each holds many threads, one of which the executor also draws on."""
+"""The most prefetches at once; more are dropped. Each uses many threads, one of them anyio's."""
 
 _LOOK_EVERY = 0.2
 _turns = threading.Semaphore(AT_ONCE)
 
 
 async def prefetch(node_config: NodeConfig, hint: Prefetch) -> None:
-    """It never fails, and leaves nothing behind."""
+    """Fetch an image's chunks into the cache, and drop them later. Errors are only logged."""
     if not _turns.acquire(blocking=False):
         return
     fetcher = Fetcher(hint)
@@ -55,7 +55,7 @@ class Fetcher:
         self.over = threading.Event()
 
     def run(self, node_config: NodeConfig) -> None:
-        """Return when the image is whole, since its restore then needs the network to itself."""
+        """Fetch chunks until the image is committed, then leave the network to its restore."""
         try:
             store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
             if cache := store.cache:
@@ -74,11 +74,11 @@ class Fetcher:
         except Exception as error:
             if isinstance(error, ImageError) and error.failure.kind is FailureKind.IMAGE:
                 return  # It is gone since it was listed.
-            self.over.set()  # The other threads would wait on for the source's next chunk.
+            self.over.set()  # Stop the other threads waiting for the source's next chunk.
             raise
 
     def _wanted(self, store: Store) -> Iterator[str]:
-        """New chunks as they appear. While there are none, those that the base may lend."""
+        """Yield the keys of new chunks as they appear, and the base image's while waiting."""
         hint = self._hint
         ours = layout.chunks_of(hint.job, hint.checkpoint, hint.rank)
         manifest = layout.manifest(hint.job, hint.checkpoint, hint.rank)
@@ -88,7 +88,7 @@ class Fetcher:
         while time.monotonic() < progress + PATIENCE:
             if manifest in (listed := store.list(layout.job_folder(hint.job))):
                 break
-            # In a folder, a chunk is listed before it is whole. So each waits for the next look.
+            # A directory store lists a chunk before it is complete, so wait for the next poll.
             ready += fresh
             if fresh := [key for key in listed if ours.fullmatch(key) and key not in seen]:
                 seen.update(fresh)
@@ -100,7 +100,7 @@ class Fetcher:
                 break
 
     def _lent(self, store: Store) -> list[str]:
-        """Those that have lasted through two checkpoints come last, and so are fetched first."""
+        """List the base image's chunks, with those already shared last, to be fetched first."""
         if self._hint.base:
             with contextlib.suppress(ImageError):
                 held = transfer.read_manifest(store, self._hint.base).chunks

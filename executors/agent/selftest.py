@@ -1,4 +1,4 @@
-"""A node's self-test: a small job makes a round trip whenever the driver, kernel or CRIU is new.
+"""A node's self-test: it saves and restores a small job after the driver, kernel or CRIU changes.
 
 It goes through real shims, in a state folder and a store of its own.
 """
@@ -63,7 +63,7 @@ class _Proven(Model):
 
 
 async def prove(state_dir: Path, node_config: NodeConfig) -> str | None:
-    """Why the node must not offer `criu`. Unless something has changed, it returns at once."""
+    """Run the self-test if the node has changed. Return why it must not offer `criu`, or None."""
     with anyio.move_on_after(2 * _PATIENCE):
         return await to_thread.run_sync(_prove, state_dir, node_config, abandon_on_cancel=True)
     return "a trial move hangs, and its job cannot be ended; the driver may need a reboot"
@@ -71,7 +71,7 @@ async def prove(state_dir: Path, node_config: NodeConfig) -> str | None:
 
 def _prove(state_dir: Path, node_config: NodeConfig) -> str | None:
     file, scratch = state_dir / "proven.json", state_dir / "trial"
-    _clear(scratch)  # The last may have failed, or lost its executor.
+    _clear(scratch)  # The last test may have failed or been interrupted.
     if not node_config.host.criu:
         return None
     now = _Proven(

@@ -35,13 +35,13 @@ class ShimHandle:
         self.record = record
         self._on_change = on_change
         self.settled = False
-        """It is gone and so is its shim, which leaves the record to us."""
+        """Whether the member and its shim have both ended, so that the agent writes the status."""
         self._lock = anyio.Lock()
         self._refused: tuple[int, Failure] | None = None
 
     @property
     def reported(self) -> MemberStatus:
-        """Its record, with the answer to any later command that could not be written down."""
+        """The status to report, including a later refusal that could not be written to disk."""
         if self._refused and self._refused[0] > self.record.answered and not self.record.phase.gone:
             return self.record.answering(self._refused[0], failure=self._refused[1])
         return self.record
@@ -51,7 +51,7 @@ class ShimHandle:
 
     @cached_property
     def spec(self) -> JobSpec | None:
-        """None if the member was gone when this was first asked. It blocks."""
+        """The job's spec, or None if the member had ended before the first access. It blocks."""
         with contextlib.suppress(FileNotFoundError):
             return JobSpec.model_validate_json(self.folder.spec.read_bytes())
         return None
@@ -67,7 +67,7 @@ class ShimHandle:
                 notify(self.folder.shim_fifo)
 
     async def details(self, node: NodeInfo, offline_checkpoint: int | None) -> MemberDetails | None:
-        """None once it is gone."""
+        """Describe the member for the engine, or return None if it has ended."""
         if not (spec := await state_dir.read(self.folder.spec)):
             return None
         commands = await to_thread.run_sync(self.folder.read_commands)
@@ -75,7 +75,7 @@ class ShimHandle:
         return dispatch.details(node, self.id, self.record, parsed, commands, offline_checkpoint)
 
     async def follow(self, shims: ShimPool) -> None:
-        """See that a shim attends the member, and pass on its records, until it is gone."""
+        """Keep a shim running for the member, and report status changes until the member ends."""
         while not self.settled:
             try:
                 await self._follow(shims)
@@ -88,7 +88,7 @@ class ShimHandle:
         try:
             started = 0
             while True:
-                attended = _drain(agent_fifo)  # First, so that no record of a dead shim is missed.
+                attended = _drain(agent_fifo)  # First, so that a dead shim's last status is seen.
                 if data := await state_dir.read(self.folder.record):
                     self._see(self.folder.parse_record(data))
                 if attended:
@@ -139,7 +139,7 @@ class ShimHandle:
 
 
 def _drain(fifo: int) -> bool:
-    """Empty it, and say whether anyone still holds its other end."""
+    """Empty a FIFO, and return whether its write end is still open."""
     try:
         while os.read(fifo, 4096):
             pass

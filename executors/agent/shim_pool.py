@@ -17,7 +17,7 @@ from decamp.executors.state.member_dir import MemberFolder, member_folders, noti
 
 
 class ShimPool:
-    """Keeps one shim in reserve, since Python's start would otherwise lie inside a move's pause."""
+    """Starts shims, and keeps a spare so that Python's start-up adds nothing to a move's pause."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -31,7 +31,7 @@ class ShimPool:
                 self._spare = self._spawn()
 
     def attend(self, folder: MemberFolder) -> None:
-        """Block until a shim has the member. It may exit at once, if the member is gone."""
+        """Hand a member to a shim, and wait until it takes over. It exits if the member ended."""
         with self._lock:
             shim, self._spare = self._spare, None
             if shim is None or shim.poll() is not None:
@@ -68,7 +68,7 @@ def stop_members(state_dir: Path) -> None:
     """End every member and shim of an executor that is not running. Blocks until they are gone."""
     folders = [folder for folder in member_folders(state_dir.absolute()) if folder.record.exists()]
     for folder in folders:
-        # Serial 0 answers nothing that the engine asked.
+        # Serial 0 cannot be mistaken for a command of the engine's.
         stop = Stop(node="-", incarnation="", expires=0, member=folder.member, serial=0)
         replace(folder.commands / "stop.json", stop.model_dump_json().encode())
         notify(folder.shim_fifo)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def run_store_command(
     location: str, command: JobStoreCommand, access: Access | None = None
 ) -> StoreReport:
-    """Blocks until it is done. A report with a `failure` says nothing about any image."""
+    """Run a store command, blocking. A report with a `failure` says nothing about any image."""
     found: list[Image] = []
     damaged: dict[int, Failure] = {}
     created: dict[int, float] = {}

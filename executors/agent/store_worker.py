@@ -1,4 +1,4 @@
-"""Commands that concern the store and no member. Each is done in the background."""
+"""Runs the commands that concern the store rather than a member, in the background."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ class StoreWorker:
         self._under_way: set[tuple[str, str, int]] = set()
         self._threads = anyio.CapacityLimiter(_TASKS_AT_ONCE)
         self._checks = anyio.CapacityLimiter(_TASKS_AT_ONCE)
-        """Apart, since a recovery must not wait behind a verification."""
+        """A separate limit for lease checks, so that a recovery never waits for a verification."""
 
     async def list_jobs(self, survey: ListJobs) -> None:
         node_config = self._node.node_config
@@ -38,7 +38,7 @@ class StoreWorker:
             self._transport.post((CheckLease, check.job, check.lease), report)
 
     async def prefetch(self, hint: Prefetch) -> None:
-        # On a link that the nodes share, it would slow the save that races the deadline.
+        # On a shared link, prefetching would slow a save that has a deadline.
         if not self._node.info.store_bandwidth:
             await prefetch(self._node.node_config, hint)
 

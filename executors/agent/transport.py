@@ -32,7 +32,7 @@ class Transport(Protocol):
         """Yield the commands, deliver reports meanwhile, and call `announce` after an outage."""
 
     def post(self, topic: Hashable, report: Report) -> None:
-        """Reports arrive in order. One replaces any on its topic that is still waiting."""
+        """Queue a report for in-order delivery, replacing any on its topic that is still unsent."""
 
     @property
     def waiting(self) -> Collection[Hashable]:
@@ -42,16 +42,16 @@ class Transport(Protocol):
         """Wait until the first report is delivered."""
 
     async def beat(self, beat: Heartbeat) -> None:
-        """It may be lost."""
+        """Send a heartbeat, with no guarantee of delivery."""
 
 
 class NatsTransport:
-    """The engine's stream may be out of reach, or not yet exist."""
+    """A transport over NATS. It retries while the engine's stream is unreachable or missing."""
 
     def __init__(
         self, bus: Bus, node: str, read_log: Callable[[ReadLog], None] = lambda _: None
     ) -> None:
-        """`read_log` is given the commands to send a log, which the agent need not see."""
+        """`read_log` receives the `ReadLog` commands, which bypass the agent."""
         self._read_log = read_log
         self._bus = bus
         self._node = node
@@ -77,7 +77,7 @@ class NatsTransport:
 
     def post(self, topic: Hashable, report: Report) -> None:
         payload = report.model_dump_json().encode()
-        if len(payload) > PART:  # It would hold up all the others for ever.
+        if len(payload) > PART:  # It would block all later reports forever.
             log.error("a %s report of %d bytes is too long to send", report.type, len(payload))
             return
         self._waiting[topic] = payload

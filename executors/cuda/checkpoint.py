@@ -46,7 +46,7 @@ class _Result(NamedTuple):
 
 
 def make_devices() -> None:
-    """Many hosts lack this one until CUDA first starts, and a confined job cannot have it made."""
+    """Have CUDA create /dev/nvidia-uvm if it is missing, since a sandboxed job cannot."""
     if not Path("/dev/nvidia-uvm").exists():
         helper = subprocess.Popen(_HELPER, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -55,15 +55,15 @@ def make_devices() -> None:
 
 
 class Cuda:
-    """One job's CUDA processes. They must not be stopped, or the driver's calls hang."""
+    """Suspends and resumes a job's CUDA processes. The driver's calls hang on a stopped one."""
 
     def __init__(self) -> None:
         self.held: list[int] = []
-        """The processes that may be locked or suspended, and that `resume` will see to."""
+        """The processes that may be locked or suspended, and that `resume` will resume."""
         self.hidden_devices: Sequence[Path] = ()
-        """What the helper must not open. It sees the job's GPUs when it maps them to new ones."""
+        """The devices hidden from the helper, so that it sees only the job's GPUs in a remap."""
         self.ranks_on_one_card: list[int] = []
-        """Remembered, since a suspend harms them even after their communicators are destroyed."""
+        """Ranks seen sharing a GPU. A suspend harms them even with their communicators gone."""
         self._helper: subprocess.Popen[bytes] | None = None
         self._locked: list[int] = []
         self._threads: dict[int, int] = {}
@@ -71,7 +71,7 @@ class Cuda:
         self._others: cuda_threads.StoppedThreads | None = None
 
     def warm(self) -> subprocess.Popen[bytes]:
-        """Start the helper, which takes the driver a while, ahead of the first call."""
+        """Start the helper ahead of the first call, since the driver is slow to initialise."""
         if self._helper is None or self._helper.poll() is not None:
             self._helper = subprocess.Popen(
                 _HELPER,
@@ -93,7 +93,7 @@ class Cuda:
             self._helper = None
 
     def find(self, pids: Iterable[int]) -> list[int]:
-        """Those that have started CUDA. Unlike its state, a restore thread never misleads."""
+        """Return the pids that have started CUDA, by restore thread: the state is unreliable."""
         linked = [pid for pid in pids if b"/libcuda.so" in processes.read(pid, "maps")]
         # A stopped process cannot answer, and a stopped worker need not be asked.
         asked = [
@@ -108,14 +108,14 @@ class Cuda:
 
     @contextlib.contextmanager
     def only_driver_running(self) -> Iterator[None]:
-        """Meanwhile the held processes run none of their own code, which a suspend may kill."""
+        """Stop the held processes' own threads for the block, since a suspend may crash them."""
         threads = self._restore_threads(self.held)
         with contextlib.closing(cuda_threads.StoppedThreads(threads)) as self._others:
             yield
 
     @contextlib.contextmanager
     def with_huge_pages(self) -> Iterator[None]:
-        """Meanwhile, the processes last found get their staging buffers quickly."""
+        """Give the last found processes huge-page staging buffers during the block, for speed."""
         tracers = [
             subprocess.Popen(
                 [*_STAGING, str(thread)],
@@ -141,7 +141,7 @@ class Cuda:
                 tracer.kill()
 
     def lock(self, pids: Sequence[int]) -> list[int]:
-        """Wait for their GPU work to end, and return those that have not exited meanwhile.
+        """Lock the processes once their GPU work ends, and return those that have not exited.
 
         After a failure, `resume` undoes what was done.
         """
@@ -154,7 +154,7 @@ class Cuda:
             message = f"the job's GPU work did not come to rest within {LOCK_TIMEOUT:g}s"
             raise Failed("lock_timeout", message, FailureKind.TRANSIENT)
         _require(locks, "lock_failed", "lock")
-        gpu_devices.holders(pids)  # Marked now, since their children's copies outlast the suspend.
+        gpu_devices.holders(pids)  # Mark the devices now: children's copies outlast the suspend.
         self._locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
         return pids
 
@@ -202,13 +202,13 @@ class Cuda:
 
 
 def _outer_tid(pid: int, thread: int) -> int:
-    """The driver may name a thread as the job's namespace does. Never another process's thread."""
+    """Translate the driver's thread id to our PID namespace. Return `pid` if no thread matches."""
     tids = (int(entry.name) for entry in processes.entries(pid, "task"))
     return next((tid for tid in tids if thread in (tid, processes.inner_pid(tid))), pid)
 
 
 def _is_exiting(pid: int) -> bool:
-    """The driver's threads end well before a process has let go of its GPU."""
+    """Wait briefly, and return whether the driver's threads have ended, as early in an exit."""
     give_up = time.monotonic() + _EXIT_PATIENCE
     while (threads := cuda_threads.of_driver(pid)) and time.monotonic() < give_up:
         time.sleep(0.01)

@@ -28,14 +28,14 @@ _STOP_PATIENCE = 0.2
 
 
 def of_driver(pid: int) -> list[int]:
-    """The threads that the driver has started in a process. A forked child inherits none."""
+    """List the threads that the driver has started in a process. A forked child has none."""
     return processes.threads_named(pid, b"cuda")
 
 
 class StoppedThreads:
-    """All threads of some processes but the driver's, stopped by ptrace until `close`.
+    """Keeps all threads of some processes stopped by ptrace until `close`, except the driver's.
 
-    They stay so through a SIGCONT, and afterwards obey a SIGSTOP that came meanwhile.
+    They stay stopped through a SIGCONT, and afterwards obey a SIGSTOP that came meanwhile.
     """
 
     def __init__(self, restore_threads: Mapping[int, int]) -> None:
@@ -47,9 +47,9 @@ class StoppedThreads:
         self._tracer.submit(self._stop).result()
 
     def end_deadlocks(self) -> None:
-        """Call it now and then. The driver may wait for a lock that a stopped thread holds.
+        """Continue some threads if the driver waits on a lock they may hold. Call periodically.
 
-        Those that were at work go on first, since one that slept is unlikely to hold it.
+        Those that were running go first, since one that slept is unlikely to hold the lock.
         """
         for pid, thread in self._restore_threads.items():
             now = processes.read(pid, f"task/{thread}/syscall"), processes.cpu_ticks(pid)
@@ -61,7 +61,7 @@ class StoppedThreads:
     def close(self) -> None:
         for pid, threads in self._stopped.items():
             self._tracer.submit(self._continue, pid, sorted(threads)).result()
-        self._tracer.shutdown()  # Its end lets go of any thread that never stopped.
+        self._tracer.shutdown()  # Its exit detaches any thread that never stopped.
 
     def _stop(self) -> None:
         give_up = time.monotonic() + _STOP_PATIENCE

@@ -34,24 +34,24 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class Holder:
     pid: int
     opened: bool = False
-    """It has opened or mapped a device itself, or at least it cannot be shown that it has not."""
+    """Whether the process opened or mapped a device itself. True if that is uncertain."""
     descriptors: list[int] = field(default_factory=list)
-    """The inherited ones."""
+    """The device descriptors that the process inherited."""
     mappings: list[range] = field(default_factory=list)
 
 
 def holders(pids: Iterable[int]) -> list[Holder]:
-    """Those that hold a device. This marks the devices that have no mark yet."""
+    """Return the processes that hold a GPU device, and mark the devices that have no mark yet."""
     oldest_first = sorted(filter(None, map(processes.look, pids)), key=lambda it: it.started)
     looked = map(_look, oldest_first)
     return [each for each in looked if each.opened or each.descriptors or each.mappings]
 
 
 def release(pid: int) -> None:
-    """Replace what a process has inherited, keeping the descriptors' numbers and the addresses."""
+    """Replace a process's inherited GPU descriptors and mappings with placeholders."""
 
     def replace(call: tracee.SystemCall) -> None:
-        for holder in holders([pid]):  # Only now that it is stopped can this not change.
+        for holder in holders([pid]):  # Check again, now that the process is stopped.
             if not holder.opened:
                 _replace(holder, call)
 
@@ -98,7 +98,7 @@ def _find_opener(pid: int, number: int) -> int | None:
         stack.callback(os.close, copy)
         if not _is_device(os.readlink(f"/proc/self/fd/{copy}")):  # noqa: PTH115
             return None  # The number has been reused, and a socket's owner does matter.
-        if not fcntl.fcntl(copy, fcntl.F_GETSIG):  # Unlike the owner, this outlasts its exit.
+        if not fcntl.fcntl(copy, fcntl.F_GETSIG):  # Unlike the owner, this survives its exit.
             fcntl.fcntl(copy, fcntl.F_SETOWN, pid)
             fcntl.fcntl(copy, fcntl.F_SETSIG, signal.SIGIO)
         return fcntl.fcntl(copy, fcntl.F_GETOWN)

@@ -56,7 +56,7 @@ class _Thread:
         self._ptrace(_INTERRUPT)
 
     def await_call(self, *, may_quit: bool = False) -> Registers:
-        """Wait until it stops on its way into a system call, or out of one."""
+        """Wait until the thread enters or leaves a system call, and return its registers."""
         while True:
             stopped, status = os.waitpid(self.tid, _ALL_THREADS | (os.WNOHANG if may_quit else 0))
             if not stopped:
@@ -79,7 +79,7 @@ class _Thread:
         self._ptrace(_SETREGS, ctypes.byref(registers))
 
     def advise(self, after: Registers, advice: int) -> None:
-        """Have it call madvise on the mapping that it has just made. A refusal only costs time."""
+        """Make the thread call madvise on its new mapping. A failure only costs speed."""
         mask, everything = ctypes.c_long(), ctypes.c_long(-1)
         self._ptrace(_GETSIGMASK, ctypes.byref(mask), ctypes.sizeof(mask))
         self._ptrace(_SETSIGMASK, ctypes.byref(everything), ctypes.sizeof(mask))
@@ -112,7 +112,7 @@ def _make_buffer(thread: _Thread, call: Registers) -> None:
     if made.rax > 0:
         thread.advise(made, mmap.MADV_HUGEPAGE)
         _touch(thread.tid, range(made.rax, made.rax + made.rsi, _HUGE_PAGE))
-        thread.advise(made, _MADV_POPULATE_WRITE)  # Wherever no huge page was to be had.
+        thread.advise(made, _MADV_POPULATE_WRITE)  # Fill what got no huge page.
 
 
 def _touch(tid: int, addresses: range) -> None:

@@ -1,6 +1,6 @@
 """Recognising a job's NCCL ranks from /proc, and deciding whether the driver may suspend them.
 
-Every PyTorch process maps libnccl, so the library says nothing. A communicator shows by its
+Every PyTorch process maps libnccl, so the library proves nothing. A communicator is detected by its
 socket, whose name has its rank, or before NCCL 2.19 by its shared memory.
 """
 
@@ -25,9 +25,9 @@ class Rank:
 
     pid: int
     connected: bool
-    """It has a communicator. PyTorch makes one only at a process group's first collective."""
+    """Whether it has a communicator. PyTorch makes one only at a group's first collective."""
     has_peers: bool
-    """Other ranks exist, perhaps as its own threads or on other nodes."""
+    """Whether other ranks exist, perhaps as its own threads or on other nodes."""
 
 
 def find_ranks(pids: Iterable[int]) -> list[Rank]:
@@ -50,7 +50,7 @@ def _as_rank(pid: int) -> Rank | None:
 def obstacle(
     spec: JobSpec, ranks: Sequence[Rank], *, after_hook: bool
 ) -> UnsupportedFeature | None:
-    """Why these ranks of one member must not be suspended.
+    """Return why these ranks of one member must not be suspended, or None.
 
     A `pre_stop` hook is trusted to destroy the communicators, until it has run and they remain.
     """

@@ -17,7 +17,7 @@ from decamp.executors.cuda.hugepage_tracer import Registers, ptrace
 from decamp.executors.linux import processes
 
 SystemCall = Callable[..., int]
-"""Takes a call's number and its arguments. It returns the result, or raises `OSError`."""
+"""Makes a system call from its number and arguments. Returns the result or raises `OSError`."""
 
 _CONT, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 7, 12, 13, 17, 24
 _SETOPTIONS, _SEIZE, _INTERRUPT = 0x4200, 0x4206, 0x4207
@@ -51,7 +51,7 @@ def run_in(pid: int, work: Callable[[SystemCall], None]) -> None:
 
 @contextlib.contextmanager
 def _stopped(pid: int) -> Iterator[None]:
-    """A process that a signal had stopped is stopped again by the kernel afterwards."""
+    """Stop all of a process's threads for the block. One that a signal had stopped stays so."""
     give_up = time.monotonic() + _STOP_PATIENCE
     seized: set[int] = set()
     try:
@@ -73,7 +73,7 @@ def _stopped(pid: int) -> Iterator[None]:
                     time.sleep(0.0005)
         yield
     finally:
-        for tid in sorted(seized, key=lambda each: each != pid):  # It should get any signal.
+        for tid in sorted(seized, key=lambda each: each != pid):  # Main first, for signals.
             with contextlib.suppress(ProcessLookupError):
                 ptrace(_DETACH, tid)
 
@@ -141,7 +141,7 @@ def _is_system_call(status: int) -> bool:
 
 
 def _find_syscall_instruction(pid: int) -> int:
-    """The vDSO has one, so none of the process's code needs to be changed."""
+    """Find a `syscall` instruction in the vDSO, so that none of the process's code is changed."""
     if not (vdso := _VDSO.search(processes.read(pid, "maps"))):
         raise OSError(errno.ENOEXEC, "it has no vDSO")
     start, end = (int(each, 16) for each in vdso.groups())
@@ -149,7 +149,7 @@ def _find_syscall_instruction(pid: int) -> int:
 
 
 def _address_to_resume_at(tid: int, address: int) -> int:
-    """Abort a restartable sequence that the thread is in, since the kernel will forget it."""
+    """Return `address`, or the abort handler of the rseq it is in, which the kernel will forget."""
     configuration = (ctypes.c_uint64 * 3)()
     with contextlib.suppress(OSError):  # Before Linux 5.13, it cannot be asked for.
         ptrace(_GET_RSEQ, tid, ctypes.byref(configuration), ctypes.sizeof(configuration))

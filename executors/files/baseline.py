@@ -34,15 +34,14 @@ _YOUNG = 60.0
 @dataclass
 class _Listing:
     entries: dict[str, Entry] = field(default_factory=dict)
-    """By path."""
     complete: bool = True
-    """What is not among the entries was not there."""
+    """Whether `entries`, which is keyed by path, has everything that was in the folder."""
     replaced: bool = False
-    """The job has taken away what it cannot name, so even a file that it makes may not be new."""
+    """Whether the job removed an unlisted file, so that one it creates may not be new."""
 
 
 class Baseline:
-    """Call its methods with the owner's rights."""
+    """Listings and copies of the files near a job. Call its methods with the owner's rights."""
 
     def __init__(self, spec: JobSpec, scope: Scope) -> None:
         self._scope = scope
@@ -53,12 +52,12 @@ class Baseline:
         self._room = _ALL_COPIES
         self._since = time.time()
         self.changing: set[str] = set()
-        """The files that were found changed between two looks."""
+        """The files that changed between two refreshes."""
         self.just_written: Iterable[str] = ()
         """The last few that the job wrote on a network file system, even if they are gone."""
 
     def refresh(self, mounts: Mounts, in_use: Iterable[str]) -> None:
-        """Look at the folders that the job writes in, works in or names, and then below them."""
+        """List the folders that the job writes in, works in or names, and then their subfolders."""
         self._earlier, self._listings, self._room = self._listings, {}, _ALL_COPIES
         self._since, give_up, names = time.time(), time.monotonic() + _PATIENCE, _MOST_NAMES
         named = (os.path.realpath(os.path.join(self._scope.cwd, each)) for each in self._named)  # noqa: PTH118
@@ -72,7 +71,7 @@ class Baseline:
         self._earlier = {}
 
     def settle(self) -> None:
-        """The job is frozen. A file that was new at the last look may have been a passing one."""
+        """Recheck recent files, which may have been temporary. The job must be frozen."""
         young_ns = (self._since - _YOUNG) * 1e9
         for listing in list(self._listings.values()):
             for was in [each for each in listing.entries.values() if each.mtime_ns > young_ns]:
@@ -80,7 +79,7 @@ class Baseline:
                     self.update(was.path)
 
     def update(self, path: str) -> None:
-        """It has changed, and not in a way that a restore would take back."""
+        """Take a path's current state as its baseline, after a change no restore would undo."""
         if listing := self._listings.get(parent(path)):
             if was := listing.entries.pop(path, None):
                 self._room += was.size if was.content else 0
@@ -103,7 +102,7 @@ class Baseline:
         return entry if entry and entry.kind != "unknown" else None
 
     def __contains__(self, path: str) -> bool:
-        """Whether something was there, even if nothing more is known of it."""
+        """Whether something existed at the path, even if nothing more is known of it."""
         return path in self._listings.get(parent(path), _Listing()).entries
 
     def has_listed(self, folder: str) -> bool:
@@ -113,18 +112,18 @@ class Baseline:
         return list(self._listings.get(folder, _Listing()).entries)
 
     def on_network(self, mounts: Mounts) -> Iterator[str]:
-        """What lies in the listed folders that other machines can write to."""
+        """Yield the paths in the listed folders that other machines can write to."""
         for folder in filter(lambda each: mounts.at(each).shared, self.folders):
             yield from filter(self._scope.tracks, _names(folder, _MOST_NAMES // 2) or ())
 
     def before(self, now: Entry, mounts: Mounts, events: int | None, *, own_folder: bool) -> Entry:
-        """What lay at a path that the job has now changed. It is `absent` only on evidence.
+        """Return what was at a path before the job changed it. It is `absent` only on evidence.
 
-        `events` has what the job did there, where names are reported. `own_folder` says that the
-        job has made the folder.
+        `events` is the mask of what the job did there, or None where name changes are not reported.
+        `own_folder` says that the job created the parent folder.
         """
         path, folder = now.path, parent(now.path)
-        if self._scope.is_cache(path):  # Nothing that is added there is taken back.
+        if self._scope.is_cache(path):  # A restore never removes additions to a cache.
             return self.known(path) or Entry(path, "absent")
         listing = self._listings.get(folder) or self._list(
             folder, mounts, _MOST_NAMES // 2, late=True
@@ -152,7 +151,7 @@ class Baseline:
         return was
 
     def _looks_new(self, now: Entry) -> bool:
-        """By its times, where no event shows a name being made."""
+        """Guess from timestamps whether a file is new, where no event reports its creation."""
         since, folder = self._since - _CLOCKS_DIFFER_BY, parent(now.path)
         try:
             status, named_at = os.lstat(now.path), os.lstat(folder).st_mtime
@@ -161,17 +160,17 @@ class Baseline:
         if now.kind == "folder":
             inside = map(look, _names(now.path, _MOST_NAMES) or ())
             return named_at > since and all(each.mtime_ns / 1e9 > since for each in inside)
-        # A program that changes a file safely has a journal or a draft beside it, named after it.
+        # A program that updates a file safely keeps a journal or temporary file named after it.
         if any(each.startswith(now.path) and each != now.path for each in self.just_written):
             return False
         if born := volumes.identify(now.path):
             return born[1] / 1e9 > since
-        # A new file's access time is that of its making, which also set its folder's time.
+        # A new file's atime is its creation time, which is also its folder's mtime.
         made_just_now = status.st_mtime - _AT_ONCE < status.st_atime < named_at + _AT_ONCE
         return made_just_now and status.st_ctime == status.st_mtime
 
     def _list(self, folder: str, mounts: Mounts, most: int, *, late: bool = False) -> _Listing:
-        """If it is `late`, the job has been at work there, so newer files prove nothing."""
+        """List a folder. If `late`, the job has written there, so newer files are unknown."""
         paths = _names(folder, most)
         listing = self._listings[folder] = _Listing(
             complete=paths is not None and len(paths) < most

@@ -1,7 +1,7 @@
-"""What a job has written since each checkpoint, kept in the store as it happens.
+"""Records in the store what a job writes after each checkpoint, as it happens.
 
-A node that dies says nothing more, yet a recovery must tell the files that the job went on to
-write from other people's. So each run stores their names, in segments of a bounded size.
+A dead node cannot be asked, yet a recovery must tell the files that the job went on to write from
+other people's. So each run stores their names, in segments of a bounded size.
 """
 
 import contextlib
@@ -38,16 +38,16 @@ class Change:
     mtime_ns: int = 0
     inode: int = 0
     shortest: int = 0
-    """The least size that it was seen to have, which shows whether it was written anew."""
+    """The smallest size that the file was seen to have, which shows whether it was rewritten."""
     by_job: bool = False
     by_others: bool = False
     moved_here: bool = False
     before: Entry | None = None
-    """What lay there, if the job had not written it before."""
+    """What was at the path, if the job had not written it before."""
     was_read: bool = False
-    """The job may have read the file as it was at the checkpoint, which has no copy of it."""
+    """Whether the job may have read the checkpoint-time version, of which there is no copy."""
     removed: bool = False
-    """Some process on the job's node deleted or renamed it, where fanotify does not say which."""
+    """Whether some process on the node deleted or renamed it, where fanotify cannot say which."""
 
     def absorb(self, later: "Change") -> None:
         self.mtime_ns = max(self.mtime_ns, later.mtime_ns)
@@ -65,15 +65,15 @@ class Segment:
     run: Run
     rank: int = 0
     ran: bool = True
-    """If not, the run only put files in place."""
+    """False if the run only restored files, and the job had not started yet."""
     changes: list[Change] = field(default_factory=list)
     unrecorded: tuple[int, int] | None = None
-    """The job was making new files, and those with times between these two may be missing."""
+    """The range of mtimes in which new files of the job's may be missing from the changes."""
     untracked: list[str] = field(default_factory=list)
     stored_ns: int = 0
     """What the run had written by this time is in this segment or an earlier one."""
     ended: bool = False
-    """The run is over, and has written nothing since."""
+    """Whether the run has ended, so that it wrote nothing after this segment."""
 
 
 class Unreadable(Exception):
@@ -84,7 +84,7 @@ _JSON = Json(Segment)
 
 
 def read(store: Store, manifest: Manifest) -> list[Segment]:
-    """All that any member has recorded since this image, oldest first."""
+    """Read the segments that any member has stored since this image, oldest first."""
     own_epoch, found = manifest.origin.epoch, []
     for key in store.list(layout.changes_folder(manifest.job)):
         if numbers := layout.changes_numbers(key):
@@ -138,13 +138,13 @@ class Recorder:
         self._read: set[str] = set()
         self._unsent: dict[tuple[int, int], dict[str, Change]] = {}
         self._newest_ns = 0
-        """The time of the latest new file that no segment has yet."""
+        """The mtime of the latest new file that is not yet in a stored segment."""
         self._sending = self._ended = False
         self._store: Store | None = None
         threading.Thread(target=self._send_forever, daemon=True).start()
 
     def begin(self, serial: int, first: int = 0) -> None:
-        """Record what comes after this save or restore. Before the first, nothing is recorded."""
+        """Start recording changes under this save's or restore's serial. Until then, none are."""
         with self._changed:
             if serial != self._serial:  # A save that is made final captures the job twice.
                 self._serial, self._number, self._open, self._recorded = serial, first, {}, {}
@@ -158,7 +158,7 @@ class Recorder:
                 self._changed.notify_all()
 
     def note_read(self, path: str) -> None:
-        """It is stored only with a change to that file."""
+        """Note that the job read a file. This is stored only along with a change to that file."""
         with self._changed:
             self._read.add(path)
             if was := self._recorded.get(path):
@@ -182,7 +182,7 @@ class Recorder:
             self.announce()
 
     def end(self) -> None:
-        """Say that the record is complete."""
+        """Mark the run as ended in its last segment."""
         with self._changed:
             self._ended = True
             self.announce()
@@ -213,7 +213,7 @@ class Recorder:
                 with self._changed:
                     self._changed.wait_for(lambda: self._ended, pause)
                 pause = min(max(_LEAST_PAUSE, _PAUSE_PER_WRITE * each), _LONGEST_PAUSE)
-                with self._changed:  # Once more, to say that nothing is missing from it.
+                with self._changed:  # Store it again, this time marked as complete.
                     self._unsent.setdefault(max(unsent), unsent[max(unsent)])
 
     def _send(
@@ -235,7 +235,7 @@ class Recorder:
                 write(store, self._member, *name, segment)
         except ImageError as error:
             log.warning("what the job writes cannot be recorded for now: %s", error)
-            self._store = None  # One that has hung stays failed.
+            self._store = None  # A `Store` that has hung stays failed, so reopen it.
             return False
         self._store = store
         return True

@@ -1,7 +1,7 @@
-"""The contents of a job's files, on their way into an image and out of it.
+"""Writes the contents of a job's files into an image, and reads them back.
 
-Small files lie end to end in packs, so that a hundred thousand make a few hundred chunks. A pack is
-named after the versions of its files, so one that an earlier image holds is not even read.
+Small files are concatenated in packs, so that a hundred thousand make a few hundred chunks. A pack
+is named after the versions of its files, so one that an earlier image holds is not even read.
 """
 
 import base64
@@ -24,7 +24,7 @@ from decamp.executors.linux import as_user
 from decamp.executors.linux.descriptors import opened
 
 FOLDER = ".decamp-files"
-"""In an image."""
+"""The image's folder for the packs and the index."""
 
 TakeFiles = Callable[[Sequence[transfer.Source]], None]
 """Reads these files before it returns, and adds them to the image then or later."""
@@ -38,7 +38,7 @@ _JSON = Json(Index)
 def capture(
     into: transfer.Upload, index: Index, carried: Iterable[Entry], owner: Owner, take: TakeFiles
 ) -> None:
-    """Take these files and then the index, which says where each of them lies."""
+    """Add these files to the upload, and then the index, which says where each of them is."""
     packs = [_Pack(f"{FOLDER}/{_name(files)}", files, owner) for files in _group(carried)]
     for pack in packs:
         offset = 0
@@ -50,7 +50,7 @@ def capture(
 
 
 def read_index(store: Store, manifest: Manifest) -> Index | None:
-    """Images of version 2 have none."""
+    """Read an image's file index, or return None if it has none, as in version 2."""
     if any(stream.name == _INDEX for stream in manifest.streams):
         return _JSON.decode(transfer.read(store, manifest, _INDEX))
     return None
@@ -59,9 +59,9 @@ def read_index(store: Store, manifest: Manifest) -> Index | None:
 def download(
     store: Store, manifest: Manifest, files: Mapping[str, Entry], owner: Owner | None
 ) -> None:
-    """Make each of these files, at the new path that it is listed under, with the owner's rights.
+    """Create each file at the path that it is keyed by, with the owner's rights.
 
-    One whose content is in no image is left full of zeros.
+    A file whose content is in no image is left full of zeros.
     """
     packs = defaultdict[str, list[Entry]](list)
     with as_user.of(owner):
@@ -81,7 +81,7 @@ def download(
 
 @dataclass
 class _Pack:
-    """A `Source` and a `Sink`."""
+    """Several files concatenated into one stream, as both a `Source` and a `Sink`."""
 
     name: str
     files: Sequence[Entry]
@@ -104,10 +104,10 @@ class _Pack:
                     _write(descriptor, part, start)
 
     def zero(self, offset: int, size: int) -> None:
-        """It stays a hole."""
+        """Do nothing, which leaves a hole in the file."""
 
     def _parts(self, offset: int, data: memoryview) -> Iterator[tuple[Entry, int, memoryview]]:
-        """Each file that these bytes overlap, where in it they begin, and its share of them."""
+        """Yield each file that these bytes overlap, the offset in it, and its part of the bytes."""
         first = max(bisect.bisect_right(self.files, offset, key=lambda each: each.offset) - 1, 0)
         for file in self.files[first:]:
             start, end = max(file.offset, offset), min(file.offset + file.size, offset + len(data))
@@ -116,7 +116,7 @@ class _Pack:
 
 
 def _group(files: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Oldest first, and cut after certain names, so that a file that changes disturbs two packs."""
+    """Group files into packs, by age and cut at name hashes, so that a change alters two packs."""
     read, written = list[Entry](), list[Entry]()
     for file in files:
         if file.size >= _ALONE_FROM:
@@ -141,15 +141,15 @@ def _name(files: Sequence[Entry]) -> str:
 
 
 def _read(file: Entry, start: int, into: memoryview) -> bool:
-    """Say whether these bytes will do. The job is frozen, but somebody else may be writing."""
+    """Read part of a file, and return whether it is usable, as another process may be writing."""
     with contextlib.suppress(OSError), reading(file.path) as descriptor:
         done = 0
         while done < len(into) and (got := os.preadv(descriptor, [into[done:]], start + done)):
             done += got
         now = os.fstat(descriptor)
         if now.st_mtime_ns != file.mtime_ns:
-            file.version = ""  # No later image may take this copy for the file.
-        # One that the job only reads may never rest, like SSSD's cache, and it expects that.
+            file.version = ""  # Keep later images from reusing this copy.
+        # A file that the job only reads may change constantly, like SSSD's cache, so accept it.
         sound = file.version or now.st_size > file.size or not file.written_in
         return bool(sound) and done == len(into) and now.st_ino == file.inode
     return False

@@ -1,4 +1,4 @@
-"""What an image holds of a job's declared directories, beside what this node has there.
+"""Compares an image's copy of a job's declared directories with what this node has there.
 
 They differ from the job's other files only in that the image has a copy of all that they hold.
 """
@@ -13,15 +13,15 @@ from decamp.executors.files.mounts import within
 @dataclass
 class Declared:
     side_folder_of: dict[str, str] = field(default_factory=dict)
-    """By each directory's real path: the folder that takes what is set aside from it."""
+    """The folder for files set aside from each directory, by the directory's real path."""
     entries: dict[str, Entry] = field(default_factory=dict)
-    """All that the image holds in them, by path."""
+    """The image's entries in the directories, by path."""
     lacking: set[str] = field(default_factory=set)
-    """Those of these files and links that this node does not have, byte for byte."""
+    """The image's files and links that this node does not have, byte for byte."""
     surplus: list[str] = field(default_factory=list)
-    """What this node has in them, and the image does not."""
+    """The paths in the directories that this node has and the image does not."""
     bare: list[str] = field(default_factory=list)
-    """The directories that this node lacks altogether."""
+    """The directories that hold no files on this node, or are half restored."""
 
     @cached_property
     def stamps(self) -> set[tuple[Kind, int, int]]:

@@ -47,7 +47,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class FileEvent(NamedTuple):
     descriptor: int
     name: str
-    """Through the mount that was used, so the job's lies in the sandbox."""
+    """The path through the mount that was used, so a sandbox path for the job's accesses."""
     mask: int
     status: os.stat_result
 
@@ -65,7 +65,7 @@ class _Group:
 
 
 class NameEvents(_Group):
-    """All that anybody on this machine writes, makes, renames or deletes on a file system.
+    """Reports every write, creation, rename and deletion by this machine on a file system.
 
     It needs Linux 5.9 and file handles, which most local file systems have and NFS lacks.
     """
@@ -77,19 +77,19 @@ class NameEvents(_Group):
         self._relay: subprocess.Popen[bytes] | None = None
 
     def watch(self, mounts: list[Mount]) -> bool:
-        """These are the host's mounts of one file system. Say whether it can be watched."""
+        """Watch one file system, given the host's mounts of it. Return whether that worked."""
         events = MODIFY | CLOSE_WRITE | MOVED_FROM | MOVED_TO | CREATE | DELETE | ON_FOLDER
         if marked := self._mark(_MARK_FILESYSTEM, events, mounts[-1].point):
             self._mounts[mounts[-1].fsid] = mounts[::-1]
         return marked
 
     def attach(self, pid: int) -> None:
-        """The job is all that runs in this process's PID namespace."""
+        """Attribute to the job all events from this process's PID namespace."""
         with contextlib.suppress(OSError):  # It has ended already.
             self._namespace = os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY)
 
     def read(self) -> Iterator[tuple[str, int, Writer]]:
-        """Each event so far: a path, what happened there, and who did it."""
+        """Yield the path, mask and writer of each pending event."""
         folders: dict[bytes, str | None] = {}
         for data, from_inside in self._read():
             for mask, pid, folder, name in _named_events(data):
@@ -100,11 +100,11 @@ class NameEvents(_Group):
 
     @property
     def source(self) -> IO[bytes] | int:
-        """It is readable when there may be events."""
+        """The descriptor that becomes readable when there may be events."""
         return (self._relay and self._relay.stdout) or self.fd
 
     def _read(self) -> Iterator[tuple[bytes, bool]]:
-        """Also whether they were read from inside, which is impossible once the job has ended."""
+        """Yield raw events, and whether they came through the relay, which ends with the job."""
         for _ in range(2):
             with contextlib.suppress(OSError, EOFError):
                 self._relay = self._relay or self._start_relay()
@@ -133,7 +133,7 @@ class NameEvents(_Group):
                 start_new_session=True,
             )
 
-        with ThreadPoolExecutor(1) as thread:  # `setns` is for good, so the thread is then dropped.
+        with ThreadPoolExecutor(1) as thread:  # `setns` is permanent, so use a throwaway thread.
             relay = thread.submit(spawn).result()
         assert relay.stdout
         with contextlib.suppress(PermissionError):
@@ -143,7 +143,7 @@ class NameEvents(_Group):
         return relay
 
     def _path_of(self, folder: bytes) -> str | None:
-        """Where the folder is now, which takes in any rename since the event."""
+        """Resolve a folder's handle to its current path, which reflects renames since the event."""
         fsid, handle = int.from_bytes(folder[:8], "little"), folder[8:]
         for mount in self._mounts.get(fsid, ()):
             with contextlib.suppress(OSError), opened(mount.point, os.O_DIRECTORY) as start:
@@ -159,7 +159,7 @@ class NameEvents(_Group):
 
 
 class _OpenedEvents(_Group):
-    """Each of these events comes with a descriptor of its file."""
+    """A fanotify group whose events each come with a descriptor of their file."""
 
     _AT_ONCE = 64
 
@@ -167,10 +167,10 @@ class _OpenedEvents(_Group):
         super().__init__(flags)
         self._owner = owner
         self.dropped = False
-        """The kernel drops an event whose file cannot be opened, as after its deletion."""
+        """Whether an event was lost because its file could not be opened, as after a deletion."""
 
     def read(self) -> Iterator[FileEvent]:
-        """Each event so far. Its descriptor is open until the next is asked for."""
+        """Yield each pending event. Its descriptor stays open until the next is requested."""
         while select.select([self.fd], [], [], 0)[0]:
             try:
                 with as_user.of(
@@ -192,13 +192,13 @@ class _OpenedEvents(_Group):
 
 
 class FileEvents(_OpenedEvents):
-    """The files that are written through certain mounts, on any file system.
+    """Reports the files that are written through certain mounts, on any file system.
 
-    It shows no folders, renames or deletions.
+    It reports no folders, renames or deletions.
     """
 
     def watch(self, mount: Mount) -> bool:
-        """It may block on a file server."""
+        """Watch a mount, and return whether that worked. This may block on a file server."""
         # A server may let only the owner read the top folder, which a mark requires.
         for reader in (None, self._owner):
             with as_user.on_files(reader):
@@ -208,10 +208,10 @@ class FileEvents(_OpenedEvents):
 
 
 class ReadEvents(_OpenedEvents):
-    """The reads and writes of certain files, by anybody on this machine."""
+    """Reports the reads and writes of certain files, by any process on this machine."""
 
     _AT_ONCE = 1
-    """The kernel reports a drop only if it is the first event of a read."""
+    """One event per read, since the kernel reports a drop only for a read's first event."""
 
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner, _UNLIMITED_MARKS)
@@ -235,7 +235,7 @@ def _writer(pid: int, from_inside: bool) -> Writer:
 
 
 def _named_events(data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
-    """Each one's mask and pid, its folder's file system id and handle, and the name there."""
+    """Yield each event's mask, pid, folder (file system id and handle) and file name."""
     at = 0
     while at < len(data):
         size, mask, _, pid = _EVENT.unpack_from(data, at)
@@ -246,7 +246,7 @@ def _named_events(data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
 
 
 def _ask(relay: subprocess.Popen[bytes]) -> Iterator[bytes]:
-    """Its reads up to now. If it has been killed, those that it had passed on come first."""
+    """Yield the relay's pending events. If it was killed, yield what it had sent, then raise."""
     assert relay.stdin and relay.stdout
     answer = relay.stdout.fileno()
 

@@ -14,7 +14,7 @@ _USES = get_args(Use)
 
 
 def find(pids: Iterable[int], mounts: Mounts, scope: Scope) -> dict[str, Use]:
-    """By their paths on the host. CRIU itself carries those that have been deleted."""
+    """Return how each held file is used, by host path. Deleted files are left to CRIU."""
     found: dict[str, Use] = {}
     for name, use in {each for pid in pids for each in uses(pid)}:
         path = mounts.on_host(name) if name.startswith("/") else None
@@ -24,7 +24,7 @@ def find(pids: Iterable[int], mounts: Mounts, scope: Scope) -> dict[str, Use]:
 
 
 def uses(pid: int) -> Iterator[tuple[str, Use]]:
-    """By their names in /proc."""
+    """Yield each path that a process holds, as /proc names it, and how the process uses it."""
     yield processes.working_folder(pid), "read"
     for fd, path in processes.descriptors(pid).items():
         if path.startswith("/"):

@@ -1,4 +1,4 @@
-"""Who wrote what, by an image and by all that was recorded after it."""
+"""Works out who wrote each file, from an image and the changes recorded after it."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ class History:
         self.removed = {each.path for each in own if each.removed}
 
     def change_to(self, wanted: Entry, now: Entry) -> Change | None:
-        """All that is recorded of this very file. Another member's writes are another's."""
+        """Merge the recorded changes to this file. Other members' writes count as `by_others`."""
         merged = None
         for segment, change in self.changes.get(now.path, ()):
             if self.is_here(segment.run, now, change.inode):
@@ -56,11 +56,11 @@ class History:
         return any(change.by_job for _, change in self.changes.get(path, ()))
 
     def is_in_place(self, path: str) -> bool:
-        """Whether it certainly lies on the file system that the saved run had there."""
+        """Whether the path is certainly on the same file system as in the saved run."""
         return self._target.mounts.shows(self.source.volume(path), path)
 
     def is_here(self, run: Run, now: Entry, inode: int) -> bool:
-        """Whether that run had at this path what this node has. A disk may change machines."""
+        """Whether that run used the same file system at this path. A disk may change machines."""
         there, here = run.volume(now.path), self._target.mounts.at(now.path).volume
         same_disk = there.id == here.id and (inode == now.inode or run.node == self._target.node)
         return (
@@ -68,7 +68,7 @@ class History:
         )
 
     def left_by(self, wanted: Entry, now: Entry) -> Run | None:
-        """The run that left this older or later version on this node's own disk."""
+        """Return the run that left this older or later version on this node's own disk, if any."""
         for run in (*reversed(self.index.runs[:-1]), *(each.run for each in self.own)):
             in_time = 0 < wanted.written_in <= run.epoch and now.mtime_ns <= run.until_ns
             if (in_time or now.kind == "folder") and self.is_here(run, now, 0):
@@ -76,7 +76,7 @@ class History:
         return None
 
     def has_travelled(self, now: Entry) -> bool:
-        """Whether an earlier image took this very version from this node, with its directory."""
+        """Whether an earlier image saved this version from this node, in a declared directory."""
         if self._scope.declares(now.path) and not self.is_here(self.source, now, 0):
             with contextlib.suppress(OSError):
                 changed_ns = os.lstat(now.path).st_ctime_ns
@@ -87,9 +87,9 @@ class History:
         return False
 
     def is_after_the_record(self, now: Entry) -> bool:
-        """Whether it was written when the job may have been running, with no way to say so.
+        """Whether the file was written when the job may have been running without recording it.
 
-        That is the time since the last word of a run that never said that it had ended.
+        That is the time since the last segment of a run that never recorded its end.
         """
         if now.mtime_ns <= self.source.until_ns:
             return False
@@ -99,9 +99,9 @@ class History:
         return not self.source.moved_on and self.is_here(self.source, now, 0)
 
     def is_of_a_lost_run(self, now: Entry) -> bool:
-        """Whether it was written after the start of a run that never said that it had ended.
+        """Whether the file was written after the start of a run that never recorded its end.
 
-        A write through a mapping is found only by a poll, so even later records may lack it.
+        A write through a mapping is found only by a poll, so even later segments may lack it.
         """
         here = [each for each in self.own if self.is_here(each.run, now, 0)]
         if not here or here[-1].ended:
@@ -110,7 +110,7 @@ class History:
         return now.mtime_ns > max(self.source.until_ns, next(starts, 0) - SLACK_NS)
 
     def may_be_the_jobs(self, wanted: Entry, now: Entry) -> bool:
-        """It held the file for writing, and was alive then, but may have had no time to say so."""
+        """Whether the job was alive with the file open to write, so may have done so unrecorded."""
         alone = self._target.purpose == "run" and not self._scope.is_cache(wanted.path)
         alive = max(self.source.until_ns + REPEAT_NS, 0, *(each.run.until_ns for each in self.own))
         in_time = now.kind == "file" and now.mtime_ns <= alive + SLACK_NS

@@ -1,4 +1,4 @@
-"""What an image says of a job's files. It lies in the image as JSON, beside their contents."""
+"""The index of a job's files, stored in the image as JSON beside their contents."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 Kind = Literal["file", "folder", "link", "fifo", "absent", "unknown"]
 Use = Literal["closed", "read", "append", "write", "map"]
-"""A mapping is the last only if it is shared and writable."""
+"""How a job holds a file. A mapping counts as `map` only if it is shared and writable."""
 
 IN_PLACE = ("write", "map")
 """The uses by which a job may write anywhere in a file."""
@@ -37,7 +37,7 @@ _SAMPLE_SIZE = 16 * 1024
 
 @dataclass(slots=True)
 class Entry:
-    """What lay at one path at one time."""
+    """The state of one path at one time."""
 
     path: str
     kind: Kind
@@ -48,18 +48,18 @@ class Entry:
     mtime_ns: int = 0
     inode: int = 0
     fingerprint: str = ""
-    """Of a file. For a link, its target."""
+    """A hash of a file's content, or a link's target."""
     use: Use = "closed"
-    """The most that any of the job's processes had it open or mapped for."""
+    """The strongest use for which any of the job's processes had it open or mapped."""
     written_in: int = 0
     """The epoch in which the job first wrote it, or 0."""
     version: str = ""
-    """Random, and the same for as long as the file is known to be unchanged."""
+    """A random id that stays the same for as long as the file is known to be unchanged."""
     pack: str = ""
     offset: int = 0
-    """These two say where in the image its content lies, if it does."""
+    """`pack` and `offset` locate the content in the image, if it is there."""
     content: str | None = None
-    """In base 64, for a small file that is in no image."""
+    """The content in base 64, for a small file that is in no image."""
     attributes: dict[str, str] | None = None
     """Its ACLs and extended attributes."""
 
@@ -69,7 +69,7 @@ class Entry:
 
     @property
     def has_copy(self) -> bool:
-        """Whether it can be made anew."""
+        """Whether a restore can recreate the entry."""
         stored = bool(self.pack) or self.content is not None or not self.size
         return stored if self.kind == "file" else self.kind != "unknown"
 
@@ -80,7 +80,7 @@ class Aside:
 
     path: str
     digest: str
-    """Of the names, sizes and times of all that it held then."""
+    """A hash of the names, sizes and times of all that the restore left in the folder."""
     since: float
 
 
@@ -91,17 +91,17 @@ class Run:
     epoch: int
     node: str
     volumes: dict[str, Volume]
-    """By mount point."""
+    """The file systems that the run used, by mount point."""
     until_ns: int = 0
-    """No file that it wrote has a later time."""
+    """No file that the run wrote has a later mtime."""
     moved_on: bool = False
-    """It ended in a final image, from which the job went on."""
+    """Whether the run ended in a final image, from which the job continued."""
     saved: bool = False
-    """An image was taken at `until_ns`."""
+    """Whether an image was taken at `until_ns`."""
     directories: list[str] = field(default_factory=list)
     """The real paths of the declared directories in which its writes are tracked."""
     asides: list[Aside] = field(default_factory=list)
-    """Those of the job's that were not yet due for removal when it began."""
+    """The job's set-aside folders that were not yet due for removal when the run began."""
 
     def volume(self, path: str) -> Volume:
         return covering(self.volumes, path) or Volume("", "unknown")
@@ -110,15 +110,15 @@ class Run:
 @dataclass(slots=True)
 class Index:
     runs: list[Run] = field(default_factory=list)
-    """The last is the one that was saved."""
+    """The job's runs, of which the last is the one that was saved."""
     entries: list[Entry] = field(default_factory=list)
-    """Each folder comes before what it holds."""
+    """The job's files and folders, each folder before its contents."""
     untracked: list[str] = field(default_factory=list)
     """Folders in which the job wrote more files than can be tracked."""
 
 
 class Json(Generic[T]):
-    """The standard library's JSON keeps the lone surrogates of paths that are not UTF-8."""
+    """A codec on the standard library's JSON, which keeps the surrogates of non-UTF-8 paths."""
 
     def __init__(self, kind: type[T]) -> None:
         self._kind = kind
@@ -132,7 +132,7 @@ class Json(Generic[T]):
 
 
 def look(path: str) -> Entry:
-    """What lies there now, without a file's fingerprint. A socket or a device is `unknown`."""
+    """Describe what is at a path, without hashing a file. A socket or a device is `unknown`."""
     try:
         status = os.lstat(path)
         kind = _KINDS.get(stat.S_IFMT(status.st_mode), "unknown")
@@ -149,10 +149,10 @@ def look(path: str) -> Entry:
 
 
 def fingerprint(path: str, size: int, whole_up_to: int = HASHED_WHOLE) -> str:
-    """Of a file's first `size` bytes. It is empty if they cannot be read.
+    """Hash a file's first `size` bytes, or return "" if they cannot be read.
 
-    Large files are sampled, since a job's libraries come to gigabytes and this is in its pause.
-    The first sample holds a program's build id.
+    Large files are sampled, since a job's libraries come to gigabytes and the job is paused
+    meanwhile. The first sample holds a program's build id.
     """
     sampled = size > whole_up_to
     step = max(_SAMPLE_SIZE, size // _SAMPLES) if sampled else HASHED_WHOLE
@@ -170,6 +170,6 @@ def fingerprint(path: str, size: int, whole_up_to: int = HASHED_WHOLE) -> str:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[int]:
-    """A descriptor of a file, which follows no link and waits for no FIFO put in its place."""
+    """Open a file for reading, without following a link or blocking on a FIFO in its place."""
     with opened(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY) as file:
         yield file

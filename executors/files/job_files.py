@@ -1,4 +1,4 @@
-"""One run's files, from its start or restore to its last save."""
+"""Restores, tracks and saves one run's files, from its start or restore to its last save."""
 
 import contextlib
 import errno
@@ -31,7 +31,7 @@ from decamp.executors.protocol.failures import Failed
 from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 
 STREAMS = (contents.FOLDER, log.STREAM)
-"""Their names in an image."""
+"""The names of the streams that hold these files in an image."""
 
 _NAMED, _FOLDERS_NAMED = 5, 10
 _WITHDRAW_PATIENCE = 2.0
@@ -59,13 +59,13 @@ class JobFiles:
         self._later: list[Segment] = []
         self._asides: list[Aside] = []
         self._announced: tuple[Store, Segment] | None = None
-        """What the store says of this run, until the job has begun to run."""
+        """The segment stored for this run, until the job starts running."""
         self._mounts = mounts
         self.plan = Plan()
-        """Of the restore."""
+        """The restore's plan, which is empty until `restore` runs."""
 
     def read(self, store: Store, manifest: Manifest) -> None:
-        """Begin a restore: learn what the image and the later records say."""
+        """Begin a restore by reading the image's index and the changes recorded after it."""
         self._index = contents.read_index(store, manifest)
         if self._purpose(manifest) == "run" and (self._index or self._spec.directories):
             self._later = self._read_changes(store, manifest)
@@ -77,15 +77,15 @@ class JobFiles:
         return bool(runs) and all(directory in run.directories for run in runs)
 
     def has_rested(self, manifest: Manifest) -> bool:
-        """Whether the job has certainly not run since this image. Older runs left no word."""
+        """Whether the job has certainly not run since this image. False before version 3."""
         return manifest.final and manifest.v >= 3 and not self._runs_since()
 
     def restore(
         self, store: Store, manifest: Manifest, declared: Declared, elsewhere: Iterable[Path | str]
     ) -> list[str]:
-        """Put the image's files right on this node, and return what its owner should be told.
+        """Restore the image's files on this node, and return remarks for the job's owner.
 
-        `elsewhere` has the paths that are put right in another way.
+        `elsewhere` has the paths that are restored in another way.
         """
         if (index := self._index) is None:
             if self._spec.directories and self._purpose(manifest) == "run":
@@ -131,7 +131,7 @@ class JobFiles:
         return remarks + _sentences(plan.problems) + _sentences(plan.remarks)
 
     def withdraw(self) -> None:
-        """The member is gone. If the job never ran, say so, if that takes no time to speak of."""
+        """When the member ends, record that the job never ran, if so. Wait only briefly."""
 
         def write(store: Store, segment: Segment) -> None:
             with contextlib.suppress(ImageError):
@@ -159,7 +159,7 @@ class JobFiles:
             self._tracker.prepare_save(pids)
 
     def capture(self, pids: Sequence[int], upload: Upload, take: contents.TakeFiles) -> None:
-        """The job is frozen. `pids` are those of its processes that the image holds."""
+        """Add the frozen job's files and log to the upload. `pids` are the image's processes."""
         if self._tracker:
             self._tracker.capture(pids, upload, take)
             path = self._tracker.scope.log
@@ -167,7 +167,7 @@ class JobFiles:
                 log.capture(path, self._spec.owner, take)
 
     def finish(self) -> None:
-        """The job has ended, but its init has not, so its last writes can still be told apart."""
+        """Record the job's last writes, which can be attributed only while its init lives."""
         if self._tracker:
             self._tracker.finish()
 
@@ -194,7 +194,7 @@ class JobFiles:
         )
 
     def _runs_since(self) -> list[Segment]:
-        """Without those that are known never to have been activated."""
+        """Return the segments after the image, except of runs known never to have started."""
         return [each for each in self._later if each.ran or not each.ended]
 
     def _read_changes(self, store: Store, manifest: Manifest) -> list[Segment]:
@@ -207,7 +207,7 @@ class JobFiles:
             raise self._refusal([cause]) from None
 
     def _this_run(self, mounts: Mounts, written: Collection[str] = ()) -> Segment:
-        """If it says no more, a later run must still know that it may have run, and what it did."""
+        """Build this run's first segment, to tell later runs that it began and what it did."""
         command, plan = self._prepare, self.plan
         used = {mounts.at(path) for path in (*written, *(each.path for each in plan.make))}
         run = Run(command.member.epoch, command.node, {it.point: it.volume for it in used})
@@ -215,7 +215,7 @@ class JobFiles:
         run.asides = self._asides
         if self._index and self._node_config.sandboxed:
             run.directories = self._index.runs[-1].directories
-        # A newer image has these files as they were before this restore took them back.
+        # A newer image has these files as they were before this restore rolled them back.
         own = (each for each in plan.set_aside if each.path not in plan.of_others)
         taken_back = [Change(it.path, it.mtime_ns, 0, it.size, by_job=True) for it in own]
         return Segment(run, command.member.rank, False, taken_back, stored_ns=time.time_ns())
@@ -225,7 +225,7 @@ class JobFiles:
         self._announced = store, segment
 
     def _not_ours_to_remove(self, history: History, folders: Iterable[str]) -> set[str]:
-        """Of the folders that earlier tries have left, those that may hold other people's files."""
+        """Return those folders from earlier restore attempts that may hold other people's files."""
         runs = (history.source, *(each.run for each in history.own))
         known = {each.path: each for run in runs for each in run.asides}
         with as_user.of(self._spec.owner):
@@ -236,7 +236,7 @@ class JobFiles:
         return strange
 
     def _retain(self, folders: Collection[str]) -> list[str]:
-        """Have these and the job's earlier ones removed in time. Return those that are left."""
+        """Schedule these and earlier set-aside folders for removal. Return those that remain."""
         owner, state_dir, now = self._spec.owner, self._folder.path.parent.parent, time.time()
         with as_user.of(owner):
             asides = [*map(retention.seal, sorted(folders))]
@@ -262,7 +262,7 @@ class JobFiles:
             return
 
         def is_ours() -> bool:
-            """A run that was lost here printed more than its checkpoint holds."""
+            """Whether an earlier run on this node wrote the log, perhaps past its checkpoint."""
             return any(run.node == target.node and found.mtime_ns <= run.until_ns for run in runs)
 
         while not log.complete(store, manifest, self._spec, self._folder.path, is_ours):
@@ -286,14 +286,14 @@ class JobFiles:
 
 
 def _inherit(index: Index, later: list[Segment], plan: Plan, target: Target) -> Index:
-    """What the new run takes over as the job's own."""
+    """Build the index of the files that the new run takes over as the job's own."""
     private = {each.path for each in plan.private}
     entries = {each.path: each for each in index.entries if each.path not in private}
     if target.purpose == "replica":
         made = (replace(each, written_in=1) for each in plan.make if each.written_in)
         return Index([], list(made))
     own = [each for each in later if each.rank == target.rank]
-    for segment in own:  # What a lost run made must not be found by a later one on its node.
+    for segment in own:  # Note a lost run's new files, so later runs on its node remove them.
         for before in (each.before for each in segment.changes):
             if before and before.kind == "absent" and before.path not in entries:
                 entries[before.path] = replace(before, written_in=segment.run.epoch)
@@ -302,7 +302,7 @@ def _inherit(index: Index, later: list[Segment], plan: Plan, target: Target) -> 
 
 
 def _trees(declared: Declared) -> set[str]:
-    """The image's names for these directories."""
+    """Return the image's names for the declared directories."""
     return {each.pack.partition("/")[0] for each in declared.entries.values()}
 
 

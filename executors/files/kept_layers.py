@@ -28,7 +28,7 @@ _LOG_PATIENCE = 5.0
 
 
 def keep(folder: MemberFolder, last: MemberStatus, ending: Phase) -> None:
-    """The member's processes are gone. `last` is its record from before that."""
+    """Keep an ended member's layer if it has unsaved writes. `last` is its last live status."""
     ran = ending is Phase.EXITED or last.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
     saved = ending is Phase.SAVED or (last.image and last.image.final)
     if not ran or saved or not (folder.container / "layer/upper").exists():
@@ -47,7 +47,7 @@ def keep(folder: MemberFolder, last: MemberStatus, ending: Phase) -> None:
 
 
 def sweep(state_dir: Path, now: float) -> None:
-    """The oldest also make room for the saves of the jobs that still run."""
+    """Remove expired layers, and the oldest others while the disk lacks room for a save."""
     with contextlib.suppress(FileNotFoundError):
         ages = {kept: kept.lstat().st_ctime for kept in (state_dir / _LAYERS).iterdir()}
         for kept in sorted(ages, key=ages.__getitem__):
@@ -62,7 +62,7 @@ def _is_nearly_full(folder: Path) -> bool:
 
 def _keep(folder: MemberFolder, owner: Owner) -> Path | None:
     layer, draft, member = folder.container / "layer", folder.container / "kept", folder.member
-    discard(draft)  # A killed shim's.
+    discard(draft)  # A killed shim may have left one.
     try:
         if not _link_files(layer / "upper", draft, owner):
             return None
@@ -73,7 +73,7 @@ def _keep(folder: MemberFolder, owner: Owner) -> Path | None:
     draft.chmod(0o700)
     (layers := folder.path.parent.parent / _LAYERS).mkdir(exist_ok=True)
     layers.chmod(0o711)
-    # Or a job that fails again and again would fill the disk.
+    # Keep only the latest, or a job that keeps failing would fill the disk.
     for earlier in layers.glob(f"{member.job}-*-{member.rank}"):
         if MemberFolder(earlier).member.epoch <= member.epoch:
             discard(earlier)
@@ -81,10 +81,10 @@ def _keep(folder: MemberFolder, owner: Owner) -> Path | None:
 
 
 def _link_files(upper: Path, draft: Path, owner: Owner) -> bool:
-    """Say whether the job wrote any. The empty ones that root owns may be our mount points.
+    """Hard-link the layer's files into `draft`, and return whether the job wrote any.
 
-    The layer itself must stay out of its owner's reach. It can hold copies of the rootfs's
-    set-id programs, and gain more for as long as some process has the overlay open.
+    Empty ones that root owns may be our mount points. The layer itself must stay out of its owner's
+    reach: it can hold copies of set-id programs, and gain more while the overlay is open.
     """
     written = False
     for path, folders, files, source in os.fwalk(upper):

@@ -1,4 +1,4 @@
-"""Whether what lies at a path is still what an image knew there."""
+"""Decides whether the file at a path still matches an image's entry for it."""
 
 from decamp.executors.files.changes import Change
 from decamp.executors.files.declared import Declared
@@ -38,7 +38,7 @@ class Likeness:
 
 
 def is_same_program(wanted: Entry, now: Entry) -> bool:
-    """For what only root can read, such as the Python of a job's init."""
+    """Compare a read-only file with root's rights, as needed for the Python of a job's init."""
     if wanted.kind != "file" or wanted.version or wanted.use != "read":
         return False
     alike = look(wanted.path).size == wanted.size

@@ -1,4 +1,4 @@
-"""The job's log, which travels whole if it lies on a node's own disk. It never goes back."""
+"""Saves and restores a job's log if it is on a node's own disk. A log is never rolled back."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ def capture(path: str, owner: Owner, take: TakeFiles) -> None:
         with as_user.of(owner):
             try:
                 file = stack.enter_context(reading(path)) if look(path).kind == "file" else None
-            except OSError:  # A job is not left unsaved for want of its log.
+            except OSError:  # An unreadable log must not fail the save.
                 return
         if file is not None:
             take([_Source(STREAM, os.fstat(file).st_size, file)])
@@ -37,7 +37,7 @@ def capture(path: str, owner: Owner, take: TakeFiles) -> None:
 def complete(
     store: Store, manifest: Manifest, spec: JobSpec, scratch: Path, is_ours: Callable[[], bool]
 ) -> bool:
-    """Append to this node's log what it lacks of the image's.
+    """Append to this node's log what it lacks of the image's, and return True.
 
     If it has lines that the image lacks and `is_ours`, change nothing, and return False.
     """
@@ -55,7 +55,7 @@ def complete(
 
 
 def _common_prefix(one: BinaryIO, other: BinaryIO) -> int:
-    """Its length. Where the two differ, it ends with a whole line."""
+    """Return the length of two files' common prefix, cut to a whole line where they differ."""
     length = 0
     while (first := one.read(_BLOCK)) == (second := other.read(_BLOCK)) and first:
         length += len(first)
@@ -73,7 +73,7 @@ class _Source:
     file: int
 
     def read(self, offset: int, into: memoryview) -> None:
-        """It may be truncated meanwhile, by a rotation."""
+        """Read from the log, padding with newlines if a rotation has truncated it."""
         into[:] = os.pread(self.file, len(into), offset).ljust(len(into), b"\n")
 
 
@@ -87,4 +87,4 @@ class _Sink:
             offset, data = offset + done, data[done:]
 
     def zero(self, offset: int, size: int) -> None:
-        """It stays a hole."""
+        """Do nothing, which leaves a hole in the file."""

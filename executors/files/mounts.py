@@ -29,7 +29,7 @@ _LOCAL = {
 class Mount:
     point: str
     root: str
-    """The folder of its file system that it shows."""
+    """The folder of the file system that appears at the mount point."""
     device: str
     kind: str
     fsid: int
@@ -40,12 +40,12 @@ class Mount:
         return self.volume.shared
 
     def inner(self, path: str) -> str:
-        """The path within its file system of one at or below its mount point."""
+        """Translate a path at or below the mount point to its path within the file system."""
         return _rebase(path, self.point, self.root)
 
 
 class Mounts:
-    """Those that the calling thread can reach now."""
+    """A snapshot of the mounts that the calling thread can reach."""
 
     def __init__(self) -> None:
         self._all = dict(_visible())
@@ -64,13 +64,13 @@ class Mounts:
         self._shown: dict[tuple[Volume, str], bool] = {}
 
     def pin(self) -> None:
-        """Keep the local ones within reach of `shows`, for a process that is to leave them."""
+        """Open the local mounts, so that `shows` still works after this process leaves them."""
         for point in (point for point, mount in self.host.items() if not mount.shared):
             with contextlib.suppress(OSError):
                 self._pinned[point] = os.open(point, os.O_PATH)
 
     def shows(self, volume: Volume, path: str) -> bool:
-        """Whether the path lies on that very volume."""
+        """Whether the path is on this volume, and not on a clone with the same id."""
         mount, witness = self.at(path), volume.witness
         if volume.id != mount.volume.id or volume.boot == mount.volume.boot or not witness:
             return (volume.id, volume.boot) == (mount.volume.id, mount.volume.boot)
@@ -83,7 +83,7 @@ class Mounts:
         return self._shown[key]
 
     def witnessed(self, path: str) -> Volume:
-        """The volume at a path, with the topmost witness on the way there, if it has any."""
+        """Return the volume at a path, with the topmost `Witness` on that path, if there is one."""
         mount = self.at(path)
         steps = (it for it in reversed((path, *ancestors(path))) if within(it, mount.point))
         found = () if mount.shared else filter(None, map(volumes.as_witness, steps))
@@ -93,11 +93,11 @@ class Mounts:
         return covering(self._all, path) or _describe("/", "/", "", "rootfs", "")
 
     def on_device(self, device: str) -> list[Mount]:
-        """The host's, those that show the least of it first."""
+        """Return the host's mounts of a device, those with the deepest root first."""
         return self._by_device.get(device, [])
 
     def aliases(self, path: str) -> list[str]:
-        """Every name that bind mounts give a path on the host. It may be one in the sandbox."""
+        """Return every host name that bind mounts give a path, which may be a sandbox path."""
         mount = self.at(path)
         inner = mount.inner(path)
         names = (
@@ -108,13 +108,13 @@ class Mounts:
         return [name for each, name in names if self.at(name) is each]
 
     def on_host(self, path: str) -> str | None:
-        """The host's name for a path in the sandbox, unless only the job can see that file."""
+        """Return the host's name for a sandbox path, or None if only the job can see that file."""
         aliases, usual = self.aliases(path), sandbox.outside(path)
         return usual if usual in aliases else next(iter(aliases), None)
 
 
 def holds_files(path: str) -> bool:
-    """Whether it lies outside the kernel's own folders and the sandbox's."""
+    """Whether a path is outside /dev, /proc, /sys and the sandbox's folder."""
     return not f"{path}/".startswith(("/dev/", "/proc/", "/sys/", f"{sandbox.HOME}/"))
 
 
@@ -127,7 +127,7 @@ def parent(path: str) -> str:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """The nearest first."""
+    """Yield a path's ancestors, nearest first."""
     while path != "/":
         yield (path := parent(path))
 
@@ -143,7 +143,7 @@ def _rebase(path: str, old: str, new: str) -> str:
 
 
 def _visible() -> Iterator[tuple[str, Mount]]:
-    """The table also lists mounts that a later one covers."""
+    """Yield the mounts by mount point, skipping those that a later mount covers."""
     mounts, children = {}, defaultdict[bytes, list[bytes]](list)
     for line in TABLE.read_bytes().rstrip(b"\n").split(b"\n"):
         left, _, right = line.partition(b" - ")

@@ -1,4 +1,4 @@
-"""What a restore must do so that the job finds its files as they were, and for whom."""
+"""The file operations that a restore must perform, and the target that they are for."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -15,21 +15,21 @@ Purpose = Literal["run", "replica", "drill"]
 @dataclass
 class Plan:
     set_aside: list[Entry] = field(default_factory=list)
-    """What the job wrote after its checkpoint, as it is now."""
+    """The current entries of what the job wrote after its checkpoint."""
     of_others: set[str] = field(default_factory=set)
-    """Those of these paths that the job did not write: older copies of its directories' files."""
+    """The set-aside paths that the job did not write: older copies of its directories' files."""
     remove: list[Entry] = field(default_factory=list)
-    """What it left here before a move, and has since replaced or deleted."""
+    """What the job left here before a move, and has since replaced or deleted."""
     rename: list[tuple[str, Entry]] = field(default_factory=list)
     truncate: list[Entry] = field(default_factory=list)
     make: list[Entry] = field(default_factory=list)
     private: list[Entry] = field(default_factory=list)
-    """Held files that the processes get copies of, while their paths lead to the node's."""
+    """Open files that the processes get copies of, while the node's files keep the paths."""
     as_found: set[str] = field(default_factory=set)
-    """Held files that the processes get although they have changed."""
+    """Open files that the processes reopen although they have changed."""
     problems: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     remarks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """These two hold paths, by what there is to say of them."""
+    """`problems` and `remarks` map each message to the paths that it is about."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Planner:
         self._hidden_in_use = set(map(self._scope.hidden_top, touched))
         self._obstructed: set[str] = set()
         self._in_the_way: set[str] = set()
-        """What is set aside to make room for a folder. Nothing that lies through it counts."""
+        """The links set aside to make room for a folder. Paths through them count as absent."""
         self._taken_back: set[str] = set()
         self._lost: list[Entry] = []
         self._deleted_folders: list[Entry] = []
@@ -79,7 +79,7 @@ class Planner:
             self._different(wanted, now, change)
 
     def _must_not_share(self, wanted: Entry, now: Entry) -> bool:
-        """The job that was saved, or another replica, may still be writing this very file."""
+        """Whether a drill or replica needs a private copy of a file that another job may write."""
         if wanted.kind != "file" or wanted.use == "closed":
             return False
         if self._target.purpose == "drill":
@@ -117,9 +117,9 @@ class Planner:
             self._lost.append(wanted)
 
     def _comes_back(self, path: str) -> bool:
-        """Not every deletion is reported, so a job that has run on may have deleted any file.
+        """Whether to recreate a missing file. A job that ran on may have deleted it unreported.
 
-        That is not assumed in a hidden folder that it has left alone, such as `.git`.
+        That is not assumed in a hidden folder that the job has left alone, such as `.git`.
         """
         if self._declared.is_bare(path) or not self._history.is_in_place(path):
             return True
@@ -159,7 +159,7 @@ class Planner:
             self._refuse(wanted, "was changed by the job after its checkpoint, which has no copy")
 
     def _different(self, wanted: Entry, now: Entry, change: Change | None) -> None:
-        """No record says that the job has written it since."""
+        """Plan for a file that differs from the image, with no record that the job changed it."""
         plan, replica = self._plan, self._target.purpose == "replica"
         in_place = replica or self._history.is_here(self._history.source, now, wanted.inode)
         if in_place and not change and self._history.may_be_the_jobs(wanted, now):
@@ -207,18 +207,18 @@ class Planner:
             self._leave(wanted, "has changed, with no sign that the job did it, and stays so")
 
     def _is_in_doubt(self, wanted: Entry, now: Entry, change: Change | None) -> bool:
-        """It is a file that the job writes, and nothing shows that somebody else did this time."""
+        """Whether a lost run may have changed this file of the job's without recording it."""
         return bool(wanted.written_in) and not change and self._history.is_of_a_lost_run(now)
 
     def _below_an_obstacle(self, wanted: Entry, now: Entry) -> None:
-        """Something other than a folder lies on its path, or a file system is missing."""
+        """Refuse a needed file whose path crosses a non-folder or a missing file system."""
         in_place = self._history.is_in_place(wanted.path)
         needed = wanted.written_in and wanted.kind != "absent" and not self._plan.problems
         if needed and not in_place and not self._likeness.matches(wanted, now, None):
             self._refuse(wanted, "cannot be put in place, since its folder is not one on this node")
 
     def _find_lost(self, found: Iterable[Entry]) -> None:
-        """The image has no copy of these, but the job may only have finished and renamed them."""
+        """Plan for missing files with no copy in the image. The job may only have renamed them."""
         plan = self._plan
         written = {
             it.inode: it
@@ -245,7 +245,7 @@ class Planner:
         plan.make += (each for each in self._deleted_folders if each.path in needed)
 
     def _deleted_later(self, wanted: Entry) -> None:
-        """The job may go on without an old model of its own, but not without a task or an input."""
+        """Plan for a file that the job deleted later: refuse if it may have been an input."""
         unwatched = wanted.kind == "unknown" and not self._scope.hidden_top(wanted.path)
         if unwatched or wanted.path in self._history.read:
             self._refuse(wanted, _READ_FIRST.format("deleted"))
@@ -274,7 +274,7 @@ class Planner:
             self._refuse_for_no_copy(wanted, "is not as the job had it open")
 
     def _refuse_for_no_copy(self, wanted: Entry, what: str) -> None:
-        """The check before a move tells the two cases apart by these words."""
+        """Refuse a file that the image lacks. The check before a move matches on this wording."""
         if self._history.source.volume(wanted.path).shared or self._history.is_in_place(
             wanted.path
         ):
@@ -294,13 +294,13 @@ class Planner:
         self._plan.problems[why].append(wanted.path)
 
     def _was_moved_here(self, now: Entry, change: Change) -> bool:
-        """From a place that nothing records, to which it cannot be put back."""
+        """Whether the job moved an older file here from an unknown place, so it cannot go back."""
         older = now.kind == "file" and now.mtime_ns < self._history.source.until_ns - SLACK_NS
         known = now.inode in self._inodes or now.stamp in self._declared.stamps
         return change.moved_here and older and not known
 
     def _was_written_anew(self, wanted: Entry, now: Entry, change: Change) -> bool:
-        """Then the job will write it again."""
+        """Whether the job rewrote the file from scratch, and so will do that again."""
         if wanted.kind == "unknown":
             return not change.shortest or bool(self._scope.hidden_top(wanted.path))
         return now.inode != wanted.inode or change.shortest < wanted.size

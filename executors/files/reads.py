@@ -1,7 +1,7 @@
-"""Which files a job reads after a checkpoint that has no copy of them.
+"""Detects which files a job reads after a checkpoint that has no copy of them.
 
-A job that goes back repeats what it did. If it only replaces such a file, as it does its last
-model, it can go on beside the later one. If it reads the file first, it needs the earlier one.
+A job that is rolled back repeats what it did. If it only replaces such a file, as it does its last
+model, the later version does no harm. If it reads the file first, it needs the earlier one.
 """
 
 import threading
@@ -15,7 +15,7 @@ from decamp.executors.isolation import sandbox
 from decamp.executors.linux import as_user, mount_table
 
 _READ = fanotify.ACCESS | fanotify.CLOSE_NOWRITE
-"""A read through a mapping shows only as the second."""
+"""The events that mean a read. A read through a mapping shows only as `CLOSE_NOWRITE`."""
 
 
 class Reads:
@@ -25,15 +25,15 @@ class Reads:
         self.fd = self._events.fd
         self._lock = threading.Lock()
         self._watched: dict[int, Entry] = {}
-        """By inode, since a file may have been renamed by the time of its event."""
+        """The watched files by inode, since a file may be renamed before its event is read."""
         self._settled: set[int] = set()
-        """Those that the job has read or written anew."""
+        """The inodes that the job has read or rewritten."""
         self._found: list[str] = []
         self._in_place: dict[str, Entry] = {}
-        """Those of them that are not known to have been deleted or replaced."""
+        """The watched files that are not known to have been deleted or replaced."""
 
     def watch(self, files: Iterable[Entry]) -> None:
-        """These, in place of all earlier ones. The job is not running."""
+        """Watch these files instead of all earlier ones. The job must not be running."""
         self.drain()
         with self._lock:
             self._events.forget_all()
@@ -42,23 +42,23 @@ class Reads:
             self._settled, self._found, self._events.dropped = set(), [], False
 
     def covers(self, file: Entry) -> bool:
-        """Whether a read of it since the checkpoint would have been seen."""
+        """Whether a read of this file since the checkpoint would have been seen."""
         return file.inode in self._watched
 
     def drain(self) -> None:
-        """Call it promptly: the kernel merges the events that wait, and their order is lost."""
+        """Handle pending events. Call it promptly: the kernel merges them and loses their order."""
         with self._lock:
             for event in self._events.read():
                 self._judge(event)
 
     def take(self, changed: Iterable[str]) -> list[str]:
-        """The paths that the job may have read since the last call. `changed` has those written."""
+        """Return the paths the job may have read since the last call, given those `changed`."""
         gone = self._gone(self._in_place.keys() & changed)
         self.drain()
         with self._lock:
             found, self._found = self._found, []
             dropped, self._events.dropped = self._events.dropped, False
-        if dropped:  # The event was of one of those that have just gone.
+        if dropped:  # The lost event was for one of the files that have just vanished.
             found += (gone := self._gone(self._in_place))
         for path in gone:
             del self._in_place[path]
@@ -76,7 +76,7 @@ class Reads:
             return
         if event.mask & _READ:
             self._found.append(was.path)
-        elif event.status.st_size > was.size:  # It still holds all that it held.
+        elif event.status.st_size > was.size:  # An append keeps the old content.
             return
         # Once the job has written it anew, what it reads there is its own later work.
         self._events.forget(event.descriptor, _READ | fanotify.MODIFY)
@@ -84,5 +84,5 @@ class Reads:
 
 
 def _is_the_jobs(event: fanotify.FileEvent) -> bool:
-    """Every job's sandbox lies at the same path, but in a mount namespace of its own."""
+    """Whether this job caused the event. Sandboxes share a path, so the mount is checked too."""
     return within(event.name, str(sandbox.ROOT)) and mount_table.is_ours(event.descriptor)

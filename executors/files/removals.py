@@ -18,7 +18,7 @@ _MASK = _MOVED_FROM | _DELETE | _ONLY_FOLDER
 _EVENT = struct.Struct("=i8xI")
 _READ_SIZE = 256 * 1024
 _MOST_FOLDERS = 2000
-"""All of a node's jobs share root's allowance, which can be as low as 8,192."""
+"""The most folders watched. A node's jobs share root's inotify limit, as low as 8,192."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -32,7 +32,7 @@ class Removals:
         self._folders: dict[int, str] = {}
 
     def watch(self, folders: Iterable[str]) -> None:
-        """The first of these, in place of all earlier ones."""
+        """Watch the first `_MOST_FOLDERS` of these folders, instead of all earlier ones."""
         earlier, self._folders = self._folders, {}
         with as_user.of(self._owner):
             for folder in itertools.islice(folders, _MOST_FOLDERS):

@@ -1,7 +1,7 @@
-"""Carries out a plan, with the owner's rights. Nothing that the job or anybody wrote is lost by it.
+"""Carries out a restore's plan with the owner's rights, without losing anything that was written.
 
-It is never undone: whichever node takes the job next wants the same files, and every step leaves
-a state that the next plan understands.
+It is never undone: whichever node takes the job next wants the same files, and every step leaves a
+state that the next plan understands.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class Restore:
                     shutil.rmtree(staging, ignore_errors=True)
 
     def folders_set_aside(self, paths: Collection[str]) -> list[str]:
-        """Those that hold later versions of these paths, perhaps from an earlier try."""
+        """Return the folders that hold set-aside versions of these paths, from any attempt."""
         with as_user.of(self._owner):
             places = {self._own_folder("replaced", path) for path in paths}
             return sorted(filter(os.path.lexists, places))
@@ -84,7 +84,7 @@ class Restore:
                 self.set_aside(was.path)
 
     def _link_twins(self, staged: Mapping[str, Entry]) -> None:
-        """Names of one file become so again, or a write under one would not show under another."""
+        """Recreate the hard links among staged files, so that a write shows under every name."""
         firsts: dict[Hashable, str] = {}
         for path, file in staged.items():
             identity = self._target.mounts.at(file.path), file.inode, file.stamp, file.fingerprint
@@ -104,7 +104,7 @@ class Restore:
 
     @contextlib.contextmanager
     def _writable(self, plan: Plan) -> Iterator[None]:
-        """The job may have made its own folders read-only, as a copy of a data set is."""
+        """Make the job's read-only folders, such as a copied data set, writable for the block."""
         parents = {parent(each.path) for each in (*plan.set_aside, *plan.remove, *plan.make)}
         own = (
             look(each)
@@ -123,7 +123,7 @@ class Restore:
                     Path(folder.path).chmod(folder.mode)
 
     def _make_folder(self, folder: Entry, *, tentative: bool = False) -> None:
-        """A file of the job's may be in its way at first."""
+        """Create a folder. If `tentative`, tolerate a file that is still in its way."""
         with contextlib.suppress(*[FileExistsError, NotADirectoryError] * tentative):
             Path(folder.path).mkdir(0o700, parents=True, exist_ok=True)
 
@@ -140,7 +140,7 @@ class Restore:
             raise OSError(errno.EBUSY, "something else has been put there meanwhile", entry.path)
 
     def _set_owner_and_mode(self, path: str, entry: Entry) -> None:
-        """A job of root's may have made files as another user."""
+        """Set an entry's owner, attributes and mode. A root job's files may be another user's."""
         if entry.gid != self._owner.gid or entry.uid != self._owner.uid:
             with contextlib.suppress(PermissionError):
                 os.lchown(path, -1 if self._owner.uid else entry.uid, entry.gid)
@@ -152,7 +152,7 @@ class Restore:
     def _staging_for(self, entry: Entry, number: int) -> str:
         folder = self._own_folder("incoming", entry.path)
         if folder not in self._staging:
-            shutil.rmtree(folder, ignore_errors=True)  # A killed shim's.
+            shutil.rmtree(folder, ignore_errors=True)  # A killed shim may have left one.
             Path(folder).mkdir(0o700)
             self._staging.add(folder)
         return f"{folder}/{number}"
@@ -173,7 +173,7 @@ class Restore:
         return f"{self._base(path).rstrip('/')}/.decamp-{purpose}-{self._label}"
 
     def _base(self, path: str) -> str:
-        """A folder above it, on its mount, and outside any output that a program might scan."""
+        """Choose a staging folder above the path, on its mount, and outside the job's output."""
         if directory := self._declared.directory_of(path):
             return directory
         if (folder := next(ancestors(path), "/")) not in self._bases:

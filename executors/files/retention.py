@@ -1,8 +1,8 @@
 """Removes the folders in which restores have kept a job's later files, once they are a week old.
 
-A folder goes only if it holds exactly what the restore left there, all of which the job wrote.
-Each node that restores the job notes all its folders, since the node that made one may be gone.
-The agent sweeps, and so does each restore, since an allocation's agent does not last a week.
+A folder is removed only if it holds exactly what the restore left, all of which the job wrote. Each
+node that restores the job notes all its folders, since the node that made one may be gone. The
+agent sweeps, and so does each restore, since an allocation's agent does not last a week.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 KEPT_FOR = 7 * 24 * 3600.0
 
 _NOTES = "set-aside"
-"""In the state folder."""
+"""The subfolder of the state folder with one note for each folder to remove."""
 
 
 @dataclass
@@ -40,12 +40,12 @@ _JSON = Json(_Note)
 
 
 def seal(folder: str) -> Aside:
-    """Call it with the owner's rights."""
+    """Record a folder's digest, to detect later changes. Call it with the owner's rights."""
     return Aside(folder, _digest(folder), time.time())
 
 
 def is_untouched(aside: Aside) -> bool:
-    """Call it with the owner's rights."""
+    """Whether a folder is unchanged since `seal`. Call it with the owner's rights."""
     return bool(aside.digest) and aside.digest == _digest(aside.path)
 
 
@@ -58,7 +58,7 @@ def note(state_dir: Path, asides: Iterable[Aside], owner: Owner) -> None:
 
 
 def sweep(state_dir: Path, now: float, only: Owner | None = None) -> None:
-    """Remove those that are due, of all owners or of one. It may block on a file server."""
+    """Remove the expired folders of all owners, or of one. This may block on a file server."""
     for path in (state_dir / _NOTES).glob("*.json"):
         with contextlib.suppress(FileNotFoundError):  # A shim may be sweeping too.
             with contextlib.suppress(ValueError):  # A power failure may have cut it short.
@@ -85,7 +85,7 @@ def _remove(aside: Aside) -> None:
 
 
 def _digest(folder: str) -> str:
-    """It is empty if that is no folder, is reached through a link, or cannot be read whole."""
+    """Hash a folder's listing. Return "" for a non-folder, a linked path or a read error."""
     if look(folder).kind != "folder" or os.path.realpath(folder) != folder:
         return ""
     digest, unseen = blake3(), [folder]

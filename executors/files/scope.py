@@ -21,21 +21,21 @@ _RENAMED_WHEN_DELETED = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 
 @dataclass(frozen=True, eq=False)
 class Allowance:
-    """The bytes that an image holds of one class of files. The smallest come first."""
+    """The size limits in an image for one class of files. The smallest files are taken first."""
 
     each: int
     total: int
 
 
 LOCAL = Allowance(64 * _GIB, 64 * _GIB)
-"""For what the job wrote on its node's own disk."""
+"""The limits for files that the job wrote on its node's own disk."""
 SHARED = Allowance(64 * _MIB, 1 * _GIB)
-"""For what it wrote on a network file system."""
+"""The limits for files that the job wrote on a network file system."""
 CACHED = Allowance(2 * _GIB, 2 * _GIB)
-"""For what it wrote in a cache on its node's own disk."""
+"""The limits for files that the job wrote in a cache on its node's own disk."""
 READ = Allowance(16 * _MIB, 512 * _MIB)
 READ_FROM_CACHE = Allowance(256 * _MIB, 512 * _MIB)
-"""These two are for what it holds open or mapped, and did not write."""
+"""The two `READ` limits are for files that the job holds open or mapped, and did not write."""
 DECLARED = Allowance(0, 0)
 """A declared directory is stored whole, apart from the job's other files."""
 
@@ -44,9 +44,9 @@ class Scope:
     def __init__(
         self, spec: JobSpec, elsewhere: Iterable[Path | str], directories: Iterable[str] = ()
     ) -> None:
-        """`elsewhere` has the paths that are put right in another way, or belong to the executor.
+        """`elsewhere` has the paths that are restored in another way, or belong to the executor.
 
-        `directories` has the real paths of the declared ones that are not among those.
+        `directories` has the real paths of the declared directories that are not among those.
         """
         self.directories = list(directories)
         self._declared = _prefixes(self.directories)
@@ -68,18 +68,18 @@ class Scope:
         return path.startswith(self._declared)
 
     def hidden_top(self, path: str) -> str:
-        """The hidden file or folder that it is or lies in, if any. Such hold no job's results."""
+        """Return the topmost hidden file or folder on a path, or "". These hold no results."""
         known = (each for each in (self.cwd, *self.directories) if within(path, each))
         found = _HIDDEN.search(path, max((len(each.rstrip("/")) for each in known), default=0))
         return path[: found.end()] if found else ""
 
     def is_cache(self, path: str) -> bool:
-        """A job that was started inside a cache folder has its results there."""
+        """Whether a path is in a cache. A cache above the cwd does not count: results go there."""
         return bool(_CACHE.search(path.removeprefix(self.cwd.rstrip("/"))))
 
 
 def is_deleted(path: str) -> bool:
-    """NFS and FUSE rename a file that is deleted while it is open, until its last holder ends."""
+    """Whether this is the name that NFS or FUSE gives a file that is deleted while open."""
     return bool(_RENAMED_WHEN_DELETED.search(path))
 
 

@@ -9,7 +9,7 @@ _NUMBER = re.compile(r"([0-9a-f]*[0-9][0-9a-f]*)")
 class Series:
     def __init__(self, paths: Iterable[str]) -> None:
         self._constants: dict[tuple[str, ...], list[str | None]] = {}
-        """By the text between the numbers: each number that all such paths have in common."""
+        """For each pattern of text between numbers, the numbers that are constant, or None."""
         for path in paths:
             parts = _NUMBER.split(path)
             numbers = self._constants.setdefault(tuple(parts[::2]), list(parts[1::2]))
@@ -18,7 +18,7 @@ class Series:
             )
 
     def of(self, path: str) -> Hashable | None:
-        """Its series, if it differs from one only in the numbers that vary there."""
+        """Return a path's series, if it differs from one only in the numbers that vary there."""
         parts = _NUMBER.split(path)
         if (numbers := self._constants.get(text := tuple(parts[::2]))) is None:
             return None

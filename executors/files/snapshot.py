@@ -1,4 +1,4 @@
-"""A job's files at one instant: each is described, and those that an image can hold are chosen."""
+"""Describes a job's files at one instant, and chooses those that an image can hold."""
 
 import secrets
 from collections import Counter
@@ -25,7 +25,7 @@ def look_at_all(paths: Iterable[str], mounts: Mounts, owner: Owner) -> dict[str,
 
 
 def allowance_for(path: str, mounts: Mounts, scope: Scope) -> Allowance:
-    """For a file that the job has written."""
+    """Return the size limits for a file that the job has written."""
     if scope.declares(path):
         return limits.DECLARED
     if mounts.at(path).shared:
@@ -34,7 +34,7 @@ def allowance_for(path: str, mounts: Mounts, scope: Scope) -> Allowance:
 
 
 class Snapshot:
-    """It remembers the last, so that a file which has not changed since is not read again."""
+    """Takes snapshots, and remembers the last so that an unchanged file is not read again."""
 
     def __init__(self, scope: Scope, owner: Owner, entries: Iterable[Entry] = ()) -> None:
         self._scope, self._owner = scope, owner
@@ -44,7 +44,7 @@ class Snapshot:
         return path in self._last
 
     def prepare(self, held: Mapping[str, Use], mounts: Mounts) -> None:
-        """While the job still runs: from a cold disk, its libraries take seconds to describe."""
+        """Hash read-only files while the job still runs, since a cold disk takes seconds."""
         read = [path for path, use in held.items() if use == "read" and path not in self._last]
         self._last |= {each.path: each for each in self._describe(read, held, (), mounts)}
 
@@ -55,7 +55,7 @@ class Snapshot:
         changed: Container[str],
         mounts: Mounts,
     ) -> list[Entry]:
-        """`written` has epochs. `changed` has the paths that the job wrote since the last."""
+        """Describe the job's files. `written` has epochs, `changed` the writes since last time."""
         paths = {*written, *held}
         folders = set[str]()
         for path in (*written, self._scope.log, *(path for path in held if held[path] != "read")):
@@ -74,7 +74,7 @@ class Snapshot:
         return sorted(entries, key=lambda entry: entry.path)
 
     def choose(self, entries: Iterable[Entry], mounts: Mounts) -> list[Entry]:
-        """The files whose contents go into the image."""
+        """Choose the files whose contents go into the image."""
         chosen, used = [], Counter[Allowance]()
         files = (each for each in entries if each.kind == "file" and each.version)
         for file in sorted(files, key=lambda each: each.size):
@@ -91,13 +91,13 @@ class Snapshot:
             in_cache = self._scope.is_cache(file.path) and not mounts.at(file.path).shared
             return limits.READ_FROM_CACHE if in_cache else limits.READ
         allowance = allowance_for(file.path, mounts, self._scope)
-        # No restore can do without it, and it counts as the job's other files there do.
+        # A restore needs an open cache file, so it gets the limits of other local files.
         return limits.LOCAL if allowance is limits.CACHED and file.use != "closed" else allowance
 
     def _describe(
         self, paths: Iterable[str], held: Mapping[str, Use], changed: Container[str], mounts: Mounts
     ) -> list[Entry]:
-        """A file gets a version only if its owner can read it, and so have it in an image."""
+        """Describe these paths. Only a file that the owner can read gets a version, to be saved."""
         entries, unread = look_at_all(paths, mounts, self._owner), []
         for path, entry in entries.items():
             if entry.kind == "unknown" and held.get(path) == "read":
@@ -133,7 +133,7 @@ def _add_attributes(entry: Entry) -> None:
 def _for_each(
     work: Callable[[T], R], items: Iterable[T], waits: Callable[[T], bool], owner: Owner
 ) -> list[R]:
-    """With the owner's rights. Those that wait for a server or a cold disk go side by side."""
+    """Map `work` over items with the owner's rights, in parallel for those that may block."""
 
     def do(some: list[T]) -> list[R]:
         with as_user.of(owner):

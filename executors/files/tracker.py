@@ -25,17 +25,17 @@ from decamp.executors.protocol.failures import printable
 from decamp.executors.state.member_dir import FileUsage, MemberFolder, NodeConfig
 
 _BATCH_FOR = 0.05
-"""Events that wait this long are merged, and reading them does not wake us for each."""
+"""How long events accumulate, so that they merge and do not wake us one by one."""
 _FINISH_PATIENCE = 2.0
 _RUNS_REMEMBERED = 64
 _RECENT_FOLDERS = 50
 _RECENT_FILES = 1000
 _WATCHED_FOR_READS = 4000
 _PASSING_NS = 10**9 // 2
-"""A new file that is younger than this may be one that the job makes and deletes all the time."""
+"""A new file younger than this may be a temporary file of the job's."""
 _SHORTEST_POLL = 1.0
 _REST_PER_POLL = 200
-"""Polling takes at most this part of a core, however many files and mappings there are."""
+"""The ratio of idle time to polling time, which bounds the CPU that polling takes."""
 _CHANGED = ~(fanotify.CLOSE_WRITE | fanotify.ON_FOLDER)
 
 
@@ -48,7 +48,7 @@ class _Written:
 
 
 class Tracker:
-    """Create it once the sandbox is built, and before the job can write."""
+    """Tracks one run's writes. Create it once the sandbox is built, before the job can write."""
 
     def __init__(
         self,
@@ -74,16 +74,16 @@ class Tracker:
         self._recorder = Recorder(node_config, command.member, self._run, self._untracked)
         self._written: dict[str, _Written] = {}
         self._declared = 0
-        """How many of these lie in declared directories."""
+        """How many of the written paths are in declared directories."""
         self._unsaved: set[str] = set()
         self._shared_with_others: set[str] = set()
         self._unexplained: dict[str, int] = {}
         """The files that the last poll found changed with no event, and their times before."""
         self._gone = OrderedDict[str, None]()
-        """The last few that the job made and removed. A removal can show before its event."""
+        """The last few paths the job made and removed. A removal can show before its event."""
         self._bytes, self._unsaved_bytes = Counter[Allowance](), Counter[Allowance]()
         self._moved_older_files = False
-        """In the events at hand, the job has renamed something that it did not write."""
+        """Whether the current batch of events has the job renaming a file that it did not write."""
         self._reported = FileUsage()
         self._began_ns = time.time_ns()
         for path in (paths.log, *paths.directories):
@@ -103,23 +103,23 @@ class Tracker:
         return self._watcher.mounts
 
     def start(self, init: int) -> None:
-        """The job's first process is there. It may have begun to write."""
+        """Start following the job's writes once its init exists. It may have written already."""
         self._watcher.attach(init)
         self._note_volume(self.scope.log)  # Of all its files, this is the likeliest to last.
         if self._prepare.image:
-            self._recorder.begin(self._prepare.serial, first=1)  # The restore has stored one.
+            self._recorder.begin(self._prepare.serial, first=1)  # The restore stored segment 0.
             self._recorder.announce()
         self._report()
         threading.Thread(target=self._follow, args=[init], daemon=True).start()
 
     def prepare_save(self, pids: list[int]) -> None:
-        """Do what can be done while the job still runs."""
+        """Hash open files and refresh the baseline while the job runs, to shorten its pause."""
         with self._lock:
             self._snapshot.prepare(self._held_by(pids), self.mounts)
             self._refresh_baseline()
 
     def capture(self, pids: Sequence[int], upload: Upload, take: contents.TakeFiles) -> None:
-        """The job is frozen. `pids` are those of its processes that the image holds."""
+        """Add the frozen job's files to the upload. `pids` are the image's processes."""
         with self._lock:
             self._catch_up(thorough=True)
             uses = self._held_by(pids)
@@ -142,12 +142,12 @@ class Tracker:
             self._report()
 
     def finish(self) -> None:
-        """Record the job's last writes, if that takes no time to speak of. It has ended."""
+        """Record the last writes of a job that has ended, waiting only briefly."""
 
         def last_look() -> None:
             with self._lock:
                 self._catch_up(thorough=True)
-            if not self._folder.commit_intent.exists():  # A final image says as much.
+            if not self._folder.commit_intent.exists():  # A final image implies the end.
                 self._recorder.end()
             self._recorder.flush(_FINISH_PATIENCE)
 
@@ -219,7 +219,7 @@ class Tracker:
         self._watcher.watch_removals(dict.fromkeys((*self._baseline.folders, *own)))
 
     def _watch_reads(self, saved: Sequence[Entry], copied: Container[str]) -> None:
-        """A file that the job holds needs no watching: no restore goes on without it."""
+        """Watch for reads of closed files with no copy. A restore requires open ones anyway."""
         closed = (it for it in saved if it.kind == "file" and it.use == "closed" and it.size)
         near = (
             each
@@ -257,7 +257,7 @@ class Tracker:
                 self._note_removed(path)
 
     def _catch_up_with_mappings(self, uses: dict[str, Use]) -> None:
-        """A write through a mapping gives no event until the file is closed."""
+        """Count writable shared mappings as writes, since they give no event until closed."""
         with as_user.of(self._owner):
             for path, use in uses.items():
                 if use == "map" and self.scope.tracks(path):
@@ -297,7 +297,7 @@ class Tracker:
                 self._note_gone(path)
 
     def _may_have_been_read(self, before: Entry) -> bool:
-        """It is another's file, perhaps an input, and was found too late to be watched."""
+        """Whether an earlier file with no copy, perhaps an input, was not watched for reads."""
         unwatched = not (self._watcher.reads and self._watcher.reads.covers(before))
         lost = before.kind == "file" and not before.has_copy
         return lost and unwatched and not self.scope.hidden_top(before.path)
@@ -308,7 +308,7 @@ class Tracker:
             self._gone.popitem(last=False)
 
     def _note_removed(self, path: str) -> None:
-        """It is put back if it is missing, but nothing that lies there later is taken away."""
+        """Record a removal by an unknown process. A restore undoes it only if the path is empty."""
         before = None if path in self._written else self._baseline.known(path)
         known = before or self._snapshot.holds(path)
         if known and not self.scope.is_cache(path) and look(path).kind == "absent":
@@ -318,7 +318,7 @@ class Tracker:
             self._baseline.update(path)
 
     def _note_folder(self, folder: str) -> None:
-        """No event shows a folder being made there, but it was if the baseline lacks it."""
+        """Record a folder as the job's if the baseline lacks it, where no event reports that."""
         if folder in self._written or folder in self.mounts.host or folder == self.scope.cwd:
             return
         if self._baseline.has_listed(folder) or not self.scope.tracks(folder):
@@ -358,14 +358,14 @@ class Tracker:
         return was.stamp != now.stamp if was else now.mtime_ns >= self._began_ns
 
     def _has_room(self, path: str) -> bool:
-        """A cache may take only half of it, and is not missed if it gets no more."""
+        """Whether another path can be tracked. Caches get half the limit, and overflow silently."""
         declared = self.scope.declares(path)
         count = self._declared if declared else len(self._written) - self._declared
         if self.scope.is_cache(path):
             return count < scope.MOST_FILES // 2
         if count < scope.MOST_FILES:
             return True
-        if declared:  # It still travels, and goes back as a whole.
+        if declared:  # The directory is still saved, and is rolled back as a whole.
             tracked = [each for each in self._run.directories if not within(path, each)]
             if tracked != self._run.directories:
                 self._run.directories = tracked
@@ -376,7 +376,7 @@ class Tracker:
         return False
 
     def _is_worth_keeping(self, entry: Entry) -> bool:
-        """That a file is gone matters only if an earlier run may have left it on another disk."""
+        """Whether to index an entry. A deleted file matters only if an earlier run left a copy."""
         if written := self._written.get(entry.path):
             if entry.size != written.size and entry.use != "map":
                 self._shared_with_others.add(entry.path)

@@ -1,8 +1,8 @@
-"""Whether two runs, perhaps on two machines, had the same file system at a path.
+"""Decides whether two runs, perhaps on two machines, had the same file system at a path.
 
 A network file system is known by its source, and a local one by its id. But machines that boot from
-one image have disks with one id, and a disk can also be moved to another machine. A file that was
-born after its machine had booted tells these two cases apart.
+one image have disks with one id, and a disk can also be moved to another machine. A `Witness`, a
+file that was created after its machine had booted, tells these two cases apart.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Witness:
 class Volume:
     id: str
     boot: str = ""
-    """Of the machine that had it. A network file system has none."""
+    """The boot id of the machine that had the volume. It is empty for a network file system."""
     witness: Witness | None = None
 
     @property
@@ -41,7 +41,7 @@ class Volume:
 
 
 def identify(path: str, start: int = _AT_FDCWD) -> tuple[int, int] | None:
-    """A file's inode and the time of its birth, where the file system keeps that."""
+    """Return a file's inode and birth time, or None if the file system does not keep that."""
     status = ctypes.create_string_buffer(_STATX.size)
     if _libc.statx(start, os.fsencode(path), _NOFOLLOW, _INODE | _BIRTH, status):
         return None
@@ -56,7 +56,7 @@ def as_witness(path: str) -> Witness | None:
 
 @cache
 def _booted_ns() -> int:
-    """When the kernel did, whatever a time namespace adds to its uptime."""
+    """Return when the kernel booted, without any offset that a time namespace adds."""
     uptime = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
     with contextlib.suppress(FileNotFoundError):
         added = Path("/proc/self/timens_offsets").read_text().split()[-2]

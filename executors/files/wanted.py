@@ -21,7 +21,7 @@ _SMALLEST_PAGE = 512
 
 
 class Wanted:
-    """Call it with the owner's rights. What it cannot settle, it says in the plan."""
+    """Works out each path's wanted state, noting doubts in the plan. Needs the owner's rights."""
 
     def __init__(self, history: History, declared: Declared, scope: Scope, plan: Plan) -> None:
         self._history, self._declared, self._scope, self._plan = history, declared, scope, plan
@@ -36,12 +36,12 @@ class Wanted:
         return wanted
 
     def _not_in_the_image(self) -> Iterator[Entry]:
-        """What lay at the paths that the job first wrote after its checkpoint."""
+        """Yield the earlier state of the paths that the job first wrote after its checkpoint."""
         for segment in reversed(self._history.own):
             yield from (each.before for each in segment.changes if each.before)
 
     def _add_the_image(self, wanted: dict[str, Entry]) -> None:
-        """Of a declared directory it has a copy of every file, and knows which were not there."""
+        """Add the image's entries, which for a declared directory are complete and have copies."""
         tracked = {each.path: each for each in self._history.index.entries}
         for path in self._declared.surplus:
             if path in wanted and wanted[path].kind == "unknown":
@@ -59,7 +59,7 @@ class Wanted:
         wanted |= tracked
 
     def _add_surplus(self, wanted: dict[str, Entry]) -> None:
-        """What a declared directory holds here, and did not hold in the image."""
+        """Handle the paths in a declared directory that this node has and the image does not."""
         for now in (look(path) for path in self._declared.surplus if path not in wanted):
             if self._history.has_travelled(now):  # It has been deleted on another node.
                 wanted[now.path] = Entry(now.path, "absent")
@@ -68,7 +68,7 @@ class Wanted:
                 self._plan.remarks[why].append(now.path)
 
     def _unrecorded(self, recorded: set[str]) -> Iterator[str]:
-        """The files that a lost run made and did not record, known by their names and times."""
+        """Yield the files that a lost run made and did not record, judged by names and times."""
         history = self._history
         if history.source.moved_on and not history.own:
             return
@@ -105,14 +105,14 @@ class Wanted:
                 yield from paths
 
     def _journals(self, wanted: dict[str, Entry]) -> Iterator[str]:
-        """SQLite's may be too short-lived to be recorded, and it would apply one that is left."""
+        """Yield the paths of possible SQLite journals: one may go unrecorded, and be applied."""
         for path, entry in wanted.items():
             may_change = path in self._history.changes or entry.use in IN_PLACE
             if may_change and entry.size and not entry.size % _SMALLEST_PAGE:
                 yield from (f"{path}-{suffix}" for suffix in JOURNALS)
 
     def _leave_hidden_folders(self, wanted: dict[str, Entry]) -> None:
-        """One such as `.git` that cannot go back whole would be broken by going back in part."""
+        """Skip hidden folders such as `.git` that a partial rollback would break."""
         top_of, in_place = self._scope.hidden_top, self._history.is_in_place
         tops = {top_of(each.path) for each in wanted.values() if each.kind == "unknown"} - {""}
         for entry in list(wanted.values()) if tops else ():

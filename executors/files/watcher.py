@@ -1,4 +1,4 @@
-"""What is being written on this node, by the job and by others, from either kind of event."""
+"""Merges the kernel's file events into what the job and others have written on this node."""
 
 import contextlib
 import os
@@ -28,19 +28,19 @@ _JUST_WRITTEN = 16
 
 @dataclass(slots=True)
 class Activity:
-    """What has happened at one path since the last look."""
+    """What has happened at one path since the last `read`."""
 
     by_job: int = 0
     by_others: int = 0
-    """These two are fanotify's masks."""
+    """`by_job` and `by_others` are fanotify masks."""
     shortest: int | None = None
     """The least size that the file was seen to have."""
     names_seen: bool = True
-    """Whether its being made, renamed or deleted would have shown."""
+    """Whether a creation, rename or deletion of the path would have been reported."""
 
 
 class Watcher:
-    """Create it once the sandbox is built. One thread at a time may call `read`."""
+    """Collects file events. Create it once the sandbox is built. `read` is not thread-safe."""
 
     def __init__(self, scope: Scope, owner: Owner) -> None:
         self._scope, self._owner = scope, owner
@@ -49,7 +49,7 @@ class Watcher:
         self._removals: Removals | None = None
         self.reads: Reads | None = None
         self.failure: str | None = None
-        """Why it sees no writes at all."""
+        """The error that keeps the watcher from seeing any writes."""
         try:
             self._files, self.reads = FileEvents(owner), Reads(owner)
         except OSError as error:
@@ -79,7 +79,7 @@ class Watcher:
             self._names.attach(init)
 
     def wait(self, longest: float) -> None:
-        """Until there may be something to read."""
+        """Wait until there may be events to read, for at most `longest` seconds."""
         groups = [self._wake, *([self._names.source] if self._names else [])]
         groups += [self._removals.fd] if self._removals else []
         select.select(groups, [], [], min(_FOLLOW_EVERY, longest) if self._followed else longest)
@@ -87,7 +87,7 @@ class Watcher:
             os.eventfd_read(self._wake)
 
     def read(self, *, thorough: bool = False) -> dict[str, Activity]:
-        """All that has happened so far. Unless it is `thorough`, a rename may show only later."""
+        """Return the activity since the last call. Unless `thorough`, a rename may show later."""
         found: dict[str, Activity] = {}
         self._read_names(found)
         self._read_files(found)
@@ -104,18 +104,18 @@ class Watcher:
         return found
 
     def follow(self, path: str, inode: int) -> None:
-        """Where renames do not show, look for this under another name if it vanishes soon."""
+        """Remember a path's inode, to find it if it is soon renamed where no event reports that."""
         self._followed.pop(path, None)
         self._followed[path] = inode, time.monotonic() + _FOLLOW_FOR
 
     def watch_removals(self, folders: Iterable[str]) -> None:
-        """In those of these folders where `read` shows none."""
+        """Watch for removals in those of these folders where `read` reports none."""
         if self._removals:
             unnamed = (it for it in folders if self.mounts.at(it).device not in self._named)
             self._removals.watch(filter(self._scope.tracks, unnamed))
 
     def removed(self) -> set[str]:
-        """What anybody on this node has deleted or renamed there since the last call."""
+        """Return the watched paths that anybody on this node removed since the last call."""
         return set(self._removals.read() if self._removals else ())
 
     def _watch_mounts(self) -> None:
@@ -147,7 +147,7 @@ class Watcher:
                 thread.join(max(give_up - time.monotonic(), 0.0))
 
     def _queue_promptly(self, files: FileEvents, reads: Reads) -> None:
-        """An unread event keeps its file in use, and NFS cannot remove a folder that holds one."""
+        """Read events at once: an unread one holds its file, so NFS cannot remove the folder."""
         while True:
             if select.select([files.fd, reads.fd], [], [self._table])[2]:
                 self._watch_mounts()
@@ -175,7 +175,7 @@ class Watcher:
                 activity.by_others |= mask
 
     def _known_as(self, folder: str) -> str | None:
-        """Of a folder's names, the one that the job most likely uses. None if it is not tracked."""
+        """Return the folder's alias that the job most likely uses, or None if it is untracked."""
         if folder not in self._folders:
             aliases = self.mounts.aliases(folder or "/")
             likely = (each for each in aliases if within(each, self._scope.cwd))
@@ -184,7 +184,7 @@ class Watcher:
         return self._folders[folder]
 
     def _is_likely_the_jobs(self, path: str) -> bool:
-        """For the events of its last instant, whose processes can no longer be told apart."""
+        """Guess from its owner and place whether the job wrote a path, if the writer is unknown."""
         with contextlib.suppress(OSError):
             if self._owner.uid and os.lstat(path).st_uid != self._owner.uid:
                 return False
@@ -206,7 +206,7 @@ class Watcher:
                 self.follow(path, status.st_ino)
 
     def _follow_renames(self, found: dict[str, Activity]) -> None:
-        """A file or a folder is mostly renamed just after it is written, and within its folder."""
+        """Find renamed files by inode. Most are renamed just after a write, within their folder."""
         now = time.monotonic()
         with as_user.of(self._owner):
             gone = {

@@ -40,7 +40,7 @@ class BucketStore:
             self._client = from_url(
                 url,
                 retry_config={
-                    # Ends a little before the store counts as silent, so that the cause is told.
+                    # Ends just before the store's timeout, so that the cause is reported.
                     "retry_timeout": timedelta(seconds=min(0.8 * timeout, 240)),
                     "max_retries": 10_000,
                     "backoff": {
@@ -74,7 +74,7 @@ class BucketStore:
             self._client.put(check_key(key), data, use_multipart=False)
 
     def sync(self, folder: str) -> None:
-        """What a bucket has acknowledged is durable."""
+        """Do nothing, since what a bucket has acknowledged is already durable."""
 
     def get(self, key: str) -> bytes:
         with self._entered(f"read {key}"), contextlib.suppress(FileNotFoundError):
@@ -86,7 +86,7 @@ class BucketStore:
             try:
                 answer = self._client.get(check_key(key))
             except FileNotFoundError:
-                return _fill(buffer, [self.get(key)])  # It tells a lost key from a lost store.
+                return _fill(buffer, [self.get(key)])  # `get` checks that the store is there.
             return _fill(buffer, answer.stream(len(buffer)))
 
     def list(self, folder: str) -> list[str]:
@@ -126,7 +126,7 @@ class BucketStore:
             raise unavailable(self._url, f"cannot {action}: {_cause(error)}; {fix}") from error
 
     def _mark(self) -> None:
-        """Make this place a store, unless it is one or shows signs of having been one."""
+        """Write the store's marker, unless there is one or the bucket already holds jobs."""
         if self._marker() is not None:
             return
         with contextlib.suppress(FileNotFoundError):
@@ -146,7 +146,7 @@ class BucketStore:
 
 
 def _cause(error: Exception) -> str:
-    """One line, with the system's own complaint, and without URLs' queries, which hold tokens."""
+    """Summarise an error and its OS cause in one line, without URL queries, which hold tokens."""
     summary, _, detail = str(error).partition("Debug source:")
     line = _QUERY.sub("", " ".join(summary.split()))[:500]
     return ": ".join([line, *_COMPLAINT.findall(detail)[-1:]])

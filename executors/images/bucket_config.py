@@ -1,4 +1,4 @@
-"""What is known of object stores without obstore, which is an extra."""
+"""Bucket locations and credentials, usable without the optional obstore package."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def is_bucket(location: str) -> bool:
 
 
 def variables(location: str) -> dict[str, str]:
-    """The part of the environment that obstore reads for this store."""
+    """Return the environment variables that obstore reads for this store."""
     prefixes = _prefixes(location)
     return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
@@ -46,7 +46,7 @@ def connect(
     expect: str | None,
 ) -> "BucketStore":
     if not (url := _LOCATION.fullmatch(location)):
-        # Not repeated, since the likeliest mistake is a secret in it.
+        # The location is not echoed, since the likeliest mistake is a secret in it.
         raise ImageError(
             "store_location",
             "--store must be like s3://bucket/images, of letters, digits and . _ - = alone; "

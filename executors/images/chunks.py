@@ -1,4 +1,4 @@
-"""One chunk's way into a store and back. Each thread has a packer or an unpacker of its own."""
+"""Stores single chunks and reads them back. Each thread has its own packer or unpacker."""
 
 import contextlib
 import mmap
@@ -17,11 +17,11 @@ from decamp.executors.images.prefetch_cache import PrefetchCache
 from decamp.executors.images.store import Store
 
 SIZE = 4 * 1024**2
-"""Small enough to stay in the processor's cache between reading, hashing and compressing."""
+"""The chunk size, small enough to stay in the CPU cache while it is hashed and compressed."""
 
 _ZEROS = bytes(SIZE)
 _SLACK = encryption.OVERHEAD + 64
-"""A cipher wants room for a block more than it writes, and a chunk that has grown must show it."""
+"""Extra buffer space, for the cipher's additional block and to detect an oversized chunk."""
 
 
 class Piece(NamedTuple):
@@ -44,7 +44,7 @@ class Packer:
         self._plain, self._compressed, self._encrypted = (new_buffer(SIZE) for _ in range(3))
 
     def pack(self, piece: Piece, key: str) -> Chunk:
-        """Store it under `key`, unless it is all zeros or is held already."""
+        """Store a piece under `key`, unless it is all zeros or is stored already."""
         data, secret = self._plain[: piece.size], self._secret
         piece.read(data)
         if _ZEROS.startswith(data):
@@ -80,7 +80,7 @@ class Unpacker:
         self._stored, self._decrypted, self._plain = (new_buffer(largest) for _ in range(3))
 
     def unpack(self, chunk: Chunk) -> memoryview | None:
-        """The original bytes, verified, until the next call. None if they are all zeros."""
+        """Return a chunk's verified bytes, valid until the next call, or None if all are zero."""
         if chunk.key is None:
             return None
         buffer = self._stored[: chunk.size + encryption.OVERHEAD + 1]
@@ -111,7 +111,7 @@ class Unpacker:
 
 
 def new_buffer(size: int) -> memoryview:
-    """It takes memory only where it is used, and gives all of it back."""
+    """Map a buffer that takes memory only where it is used, and frees all of it afterwards."""
     memory = mmap.mmap(-1, size + _SLACK, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # The kernel may have no huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -11,17 +11,17 @@ from decamp.executors.images.threads import CORES
 _LEVELS = (1, -1)
 _WORTH_IT = 0.95
 _ALWAYS_WORTH_IT = 0.1
-"""A store's room counts too, however fast the store is."""
+"""The ratio below which to compress even for a fast store, to save space."""
 _SAMPLES = 8
 _SAMPLE = 4096
 
 _SMALLEST_TELLING = 256 * 1024
-"""The time of a smaller write shows the store's latency, and not its speed."""
+"""The smallest write that is timed. A smaller one measures latency rather than bandwidth."""
 _MEMORY = 0.9
 
 
 class Throughput:
-    """What a byte costs one of an upload's threads, by its latest writes."""
+    """Estimates the time that an upload thread takes per byte, from the latest writes."""
 
     def __init__(self, threads: int) -> None:
         self._lock = threading.Lock()
@@ -35,19 +35,19 @@ class Throughput:
                 self._bytes = _MEMORY * self._bytes + size
 
     def cost(self, size: int, computing: float = 0.0) -> float:
-        """The seconds to compute for so long on a shared core, and then write so much."""
+        """Estimate the seconds for `computing` on a shared core, plus writing `size` bytes."""
         return computing * self._crowding + size * self._seconds / self._bytes
 
 
 class Compressor:
-    """For one thread."""
+    """Compresses chunks at the level that gets them stored soonest. Use one for each thread."""
 
     def __init__(self, pace: Throughput) -> None:
         self._pace = pace
         self._levels = [zstandard.ZstdCompressor(level=level) for level in _LEVELS]
 
     def compress(self, data: memoryview, buffer: memoryview) -> memoryview | None:
-        """None where it would not pay."""
+        """Compress `data` into `buffer`, or return None if that is not worth it."""
         if level := self._choose(data):
             with level.stream_reader(data, size=len(data)) as reader:
                 size = reader.readinto(buffer[: len(data)])
@@ -56,7 +56,7 @@ class Compressor:
         return None
 
     def _choose(self, data: memoryview) -> zstandard.ZstdCompressor | None:
-        """Try each level on a sample, which costs data that will not shrink next to nothing."""
+        """Pick the best level, or None, from a sample, so that incompressible data costs little."""
         stride = max(_SAMPLE, len(data) // _SAMPLES)
         sample = b"".join(data[at : at + _SAMPLE] for at in range(0, len(data), stride))
         best, least = None, (True, self._pace.cost(len(sample)))

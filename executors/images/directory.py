@@ -1,9 +1,9 @@
 """A store in a folder, local or on a file system that the nodes share.
 
-An unmounted store looks like an empty folder, in which every image would seem lost and every
-write would land on the wrong disk. So each operation opens the folder, finds the store's marker
-in it, and works from that descriptor. Chunks take a shorter way, by a path that only the store
-itself has, and fall back on the long one when it leads nowhere.
+An unmounted store looks like an empty folder, in which every image would seem lost and every write
+would land on the wrong disk. So each operation opens the folder, finds the store's marker in it,
+and works from that descriptor. Chunks skip the check by using a path that exists only in the store,
+and fall back on the check when that path is missing.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _PUT_ATTEMPTS = 8
 _NETWORKED = ("nfs", "lustre", "ceph", "cifs", "smb", "gpfs", "beegfs", "wekafs")
-"""Not FUSE, which may go on showing a chunk as it was when it was fetched half written."""
+"""The file systems worth prefetching from. FUSE is not one: it may cache a half-written chunk."""
 _MOUNT_IT = "mount it again, or check --store"
 _FIXES = {
     errno.ENOSPC: "free some space there",
@@ -141,7 +141,7 @@ class DirectoryStore:
             raise unavailable(self._root, f"cannot {action}: {error.strerror}; {fix}") from error
 
     def _mark(self, root: int) -> None:
-        """Make this folder a store, unless it is one or shows signs of having been one."""
+        """Write the store's marker, unless there is one or the folder already holds jobs."""
         if {store_id.NAME, JOBS} & set(os.listdir(root)):
             return
         draft = _write_draft(root, store_id.NAME, store_id.create())
@@ -165,7 +165,7 @@ class DirectoryStore:
 
 @contextlib.contextmanager
 def _descend(root: int, folder: str, *, create: bool = False) -> Iterator[list[int]]:
-    """Descriptors of every folder from the root down to this one."""
+    """Open every folder from the root down to this one, and yield their descriptors."""
     with contextlib.ExitStack() as stack:
         chain = [root]
         for name in Path(folder).parts:

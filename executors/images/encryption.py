@@ -1,4 +1,4 @@
-"""The keys in an executor's key file, and what is done with them.
+"""Loads an executor's key file, and encrypts, signs and hashes with its keys.
 
 A chunk is authenticated together with its key in the store, and a manifest is signed. Between them
 every chunk is bound to its place in every image that uses it, which a shared chunk could not be by
@@ -28,7 +28,7 @@ _LONGEST_FILE = 1024**2
 
 
 class Key:
-    """One line of a key file, as it is used for one job. No two jobs share anything derived."""
+    """The keys derived for one job from one line of a key file. No two jobs share any."""
 
     def __init__(self, secret: bytes, job: str) -> None:
         self.id = _id_of(secret)
@@ -46,7 +46,7 @@ class Key:
         return hmac.compare_digest(self.sign(data).encode(), signature)
 
     def encrypt(self, data: memoryview, place: str, buffer: memoryview) -> memoryview:
-        """The nonce, the ciphertext and the tag, at the start of `buffer`."""
+        """Encrypt `data` for `place` into `buffer`, as the nonce, the ciphertext and the tag."""
         nonce, end = os.urandom(_NONCE), _NONCE + len(data)
         cipher = self._gcm(nonce).encryptor()
         cipher.authenticate_additional_data(place.encode())
@@ -56,7 +56,7 @@ class Key:
         return buffer[: end + _TAG]
 
     def decrypt(self, data: memoryview, place: str, buffer: memoryview) -> memoryview | None:
-        """None unless this key encrypted these very bytes for this place."""
+        """Decrypt into `buffer`. Return None unless this key encrypted `data` for this `place`."""
         from cryptography.exceptions import InvalidTag
 
         if len(data) <= OVERHEAD:
@@ -106,7 +106,7 @@ class Keyring:
         return list(self._secrets)
 
     def writer(self, job: str) -> Key | None:
-        """The key for a new image. None on a node that does not encrypt."""
+        """Return the key for a new image, or None on a node that does not encrypt."""
         return next((Key(secret, job) for secret in self._secrets.values()), None)
 
     def find(self, key_id: str, job: str) -> Key:

@@ -1,4 +1,4 @@
-"""How work on images fails. The blame matters: on `IMAGE`, the engine discards a checkpoint."""
+"""Errors of images and stores. The kind matters: on `IMAGE`, the engine discards a checkpoint."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ _REPLACE = "put it back from a backup, or use another checkpoint"
 
 
 class ImageError(Exception):
-    """The message names the path, the cause and the fix."""
+    """A failed image or store operation. The message names the path, the cause and the fix."""
 
     def __init__(self, code: Code, message: str) -> None:
         # A path need not be UTF-8, but the report that carries this must be.

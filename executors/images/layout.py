@@ -34,12 +34,12 @@ def changes_folder(job: str) -> str:
 
 
 def changes(member: MemberId, serial: int, number: int) -> str:
-    """A segment of what a run wrote after the save or the restore that had this serial."""
+    """Return the key of a segment of changes made after the save or restore with this serial."""
     return f"{changes_folder(member.job)}/{member.epoch}-{serial}-{member.rank}-{number}"
 
 
 def changes_numbers(key: str) -> tuple[int, ...]:
-    """A segment's epoch, serial, rank and number. Nothing for any other key."""
+    """Parse a segment's key into epoch, serial, rank and number, or () for any other key."""
     found = _CHANGES.fullmatch(key)
     return tuple(map(int, found.groups())) if found else ()
 
@@ -61,7 +61,7 @@ def success(job: str, name: str) -> str:
 
 
 def lease_of(key: str) -> str | None:
-    """The name of the lease that this is. None for any other key."""
+    """Return the name of the lease at this key, or None for any other key."""
     found = _LEASE.fullmatch(key)
     return found[1] if found else None
 
@@ -71,12 +71,12 @@ def manifest(job: str, checkpoint: int, rank: int) -> str:
 
 
 def chunk(job: str, checkpoint: int, rank: int, attempt: str, number: int) -> str:
-    """Each attempt has its own keys, so a second upload can never harm what a manifest lists."""
+    """Return a chunk's key. It includes the attempt, so a retry never overwrites a listed chunk."""
     return f"{chunk_folder(job)}/{checkpoint}-{rank}-{attempt}-{number:06d}"
 
 
 def chunks_of(job: str, checkpoint: int, rank: int) -> re.Pattern[str]:
-    """Matches an image's own chunks, and not the drafts that a folder may show beside them."""
+    """Return a pattern for an image's own chunks, which excludes temporary files beside them."""
     return re.compile(rf"{re.escape(chunk_folder(job))}/{checkpoint}-{rank}-\w+-\d+")
 
 
@@ -93,6 +93,6 @@ def checkpoint_of(key: str) -> int | None:
 
 
 def rank_of(key: str) -> int | None:
-    """The member whose manifest this is. None for any other key."""
+    """Return the rank of the manifest at this key, or None for any other key."""
     found = _MANIFEST.fullmatch(key.rpartition("/")[2])
     return int(found[1]) if found else None

@@ -1,8 +1,8 @@
-"""Members' leases, as they lie in the store.
+"""Reads and writes members' leases in the store.
 
 A lease is written once, when its member is prepared, and its holder then keeps writing a new token
-beside it. Every account writes before it reads, so that of two who act at once, one sees the other.
-No clocks are compared.
+beside it. Everyone writes before reading, so that of two who act at once, one sees the other. No
+clocks are compared.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ class _Stored(Model):
 
 
 def acquire(store: Store, lease: Lease, ended: Collection[str]) -> list[Lease]:
-    """Take it, or else return the leases of its rank that are not among those known as `ended`."""
+    """Take a lease, or return the other leases of its rank that are not known to have `ended`."""
     job = lease.member.job
     _write(store, _Stored(lease=lease))
     others = [name for name in _of_rank(store, lease) if name != lease.name]
@@ -44,7 +44,7 @@ def renew(store: Store, lease: Lease) -> Status:
 
 
 def status(store: Store, lease: Lease) -> Status:
-    """One that is only missing may have been deleted by mistake. A successor's shows otherwise."""
+    """Read a lease's status. A missing one may be a mistake, unless a later epoch has a lease."""
     if stored := _read(store, lease.member.job, lease.name):
         return "revoked" if stored.revoked else "held"
     epochs = (int(name.partition("-")[0]) for name in _of_rank(store, lease))
@@ -52,13 +52,13 @@ def status(store: Store, lease: Lease) -> Status:
 
 
 def revoke(store: Store, job: str, name: str) -> None:
-    """No renewal that is written from now on counts."""
+    """Mark a lease as revoked, so that no later renewal counts."""
     if (stored := _read(store, job, name)) and not stored.revoked:
         _write(store, _Stored(lease=stored.lease, revoked=True))
 
 
 def last_renewal(store: Store, job: str, name: str) -> str:
-    """A token that changes with each. It is empty before the first."""
+    """Return the token of a lease's last renewal, or "" before the first."""
     return (_get(store, layout.renewal(job, name)) or b"").decode(errors="replace")[:64]
 
 
@@ -67,7 +67,7 @@ def write_success(store: Store, lease: Lease, success: Success) -> None:
 
 
 def read_success(store: Store, job: str, name: str) -> Success | None:
-    """One that is damaged counts as none, so that the job is run again."""
+    """Read a member's success marker. A damaged one counts as none, so the job is run again."""
     with contextlib.suppress(ValidationError):
         return Success.model_validate_json(_get(store, layout.success(job, name)) or b"")
     return None

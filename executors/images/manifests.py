@@ -1,4 +1,4 @@
-"""Manifests in a store: writing one makes an image, and only a checked one is believed."""
+"""Writes manifests, which commits their images, and reads them back verified."""
 
 from decamp.events.manifest import DamagedManifest, Manifest, UnknownVersion, hash_of, signed_part
 from decamp.events.model import Image
@@ -21,7 +21,7 @@ def commit(store: Store, manifest: Manifest) -> Image:
 
 
 def read_manifest(store: Store, image: Image) -> Manifest:
-    """The very manifest that the image pins."""
+    """Read an image's manifest, and check it against the image's digest and its signature."""
     key = layout.manifest(image.job, image.checkpoint, image.rank)
     data = store.get(key)
     if hash_of(data) != image.digest:
@@ -30,7 +30,7 @@ def read_manifest(store: Store, image: Image) -> Manifest:
 
 
 def find(store: Store, job: str, checkpoint: int, rank: int) -> Image:
-    """The image whose manifest lies in this place, which nothing pins yet."""
+    """Look up an image by job, checkpoint and rank, when its digest is not known yet."""
     key = layout.manifest(job, checkpoint, rank)
     data = store.get(key)
     manifest = _authentic(store, key, data)
@@ -40,7 +40,7 @@ def find(store: Store, job: str, checkpoint: int, rank: int) -> Image:
 
 
 def chunks_of(store: Store, key: str) -> set[str]:
-    """The keys that the manifest at `key` needs. This takes no encryption key."""
+    """Return the chunk keys that the manifest at `key` needs. No encryption key is required."""
     return {chunk.key for chunk in _decode(store, key, store.get(key)).chunks if chunk.key}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _LEFT_FREE = 0.1
-"""Of the disk, which the executor's state and the jobs need more."""
+"""The share of the disk left free for the executor's state and the jobs."""
 
 
 class PrefetchCache:
@@ -17,7 +17,7 @@ class PrefetchCache:
         self._folder = folder
 
     def put(self, key: str, data: memoryview) -> None:
-        """Raises OSError when there is no room."""
+        """Cache a chunk, or raise OSError if the disk is nearly full."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         disk = shutil.disk_usage(self._folder)
         if disk.free - len(data) < _LEFT_FREE * disk.total:

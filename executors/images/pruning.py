@@ -1,7 +1,7 @@
-"""Deleting checkpoints whose chunks others may share.
+"""Deletes checkpoints, whose chunks others may share.
 
-An order may come late, twice, or during a save. So it never touches what a later checkpoint wrote,
-and it learns what is shared from every manifest in the store, and not from the order.
+A `Prune` may come late, twice, or during a save. So it never touches what a later checkpoint wrote,
+and it learns what is shared from every manifest in the store, and not from the command.
 """
 
 import logging
@@ -27,7 +27,7 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
         and checkpoint <= through
         and checkpoint not in keep
     }
-    # A manifest promises its chunks, so it must be gone for good before any of them is.
+    # Delete manifests durably first, so that none ever lists a missing chunk.
     safety = _manifests(doomed)
     store.delete(*safety)
     for checkpoint in {doomed[key] for key in safety}:
@@ -41,19 +41,19 @@ def prune(store: Store, job: str, through: int, keep: Collection[int]) -> None:
     except ImageError as error:
         if error.failure.code != "image_damaged":
             raise
-        # Trying again would not help. The order that deletes that manifest will take these too.
+        # A retry would not help. The `Prune` that deletes that manifest will delete these too.
         log.warning("no chunk is deleted, since a manifest may need any of them: %s", error)
         return
     store.delete(*sorted(rest - needed))
 
 
 def _outdated_changes(listed: list[str], oldest: int) -> list[str]:
-    """A restore needs only what was written after its checkpoint."""
+    """Return the change segments from before the oldest checkpoint, which no restore needs."""
     return [key for key in listed if (named := layout.changes_numbers(key)) and named[1] < oldest]
 
 
 def _needed(store: Store, folder: str) -> set[str]:
-    """While we read, a new image may take over chunks from one that another order then deletes."""
+    """Return the chunks that any manifest lists. Retry if the manifests change meanwhile."""
     listed = _manifests(store.list(folder))
     for _ in range(_LOOKS):
         needed: set[str] | None

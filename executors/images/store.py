@@ -29,7 +29,7 @@ _DISCARD_TIMEOUT = 2.0
 
 
 class Access(Model):
-    """How a node uses its store."""
+    """A node's settings for its store."""
 
     key_file: Path | None = None
     timeout: float = TIMEOUT
@@ -46,9 +46,9 @@ class Backend(Protocol):
     id: str
     threads: int
     in_memory: bool
-    """Then it cannot hang, and handing each chunk to another thread would only cost time."""
+    """Whether the store is in memory, and so cannot hang and needs no thread for each chunk."""
     remote: bool
-    """It lies across a network, so a chunk is worth fetching ahead."""
+    """Whether the store is across a network, so that chunks are worth prefetching."""
 
     def check(self) -> None: ...
     def put(self, key: str, data: bytes) -> None: ...
@@ -62,9 +62,9 @@ class Backend(Protocol):
 
 
 class Store:
-    """Bytes by key, from any number of threads and nodes. No method hangs.
+    """A key-value store of bytes, for any number of threads and nodes. No method hangs.
 
-    Each raises only `ImageError`. After one, the operation may still be under way, with its buffer.
+    Each raises only `ImageError`. After one, the operation may still be running with its buffer.
     """
 
     def __init__(self, where: str, connect: Callable[[], Backend], access: Access) -> None:
@@ -75,7 +75,7 @@ class Store:
         self.keyring = Keyring.load(access.key_file)
         self._backend = self._ask(connect)
         self.id = self._backend.id
-        """The same by whatever path the store is reached."""
+        """The store's id, which is the same by whatever path the store is reached."""
         self.threads = self._backend.threads
         """How many chunks to move at once."""
         self.cache = PrefetchCache(access.cache) if access.cache and self._backend.remote else None
@@ -85,11 +85,11 @@ class Store:
         self._ask(self._backend.check)
 
     def put(self, key: str, data: bytes) -> None:
-        """Write all of it or nothing. It is durable after a `sync` of its folder."""
+        """Write a value atomically. It is durable after a `sync` of its folder."""
         self._ask(partial(self._backend.put, key, data))
 
     def add(self, key: str, data: memoryview) -> None:
-        """A quicker `put`, for a new key. A failure may leave part, and only `list` confirms it."""
+        """Write a new key, faster than `put` but not atomically. Only `list` confirms the write."""
         self._move(partial(self._backend.add, key, data))
 
     def sync(self, folder: str) -> None:
@@ -97,15 +97,15 @@ class Store:
         self._ask(partial(self._backend.sync, folder))
 
     def get(self, key: str) -> bytes:
-        """`image_missing` means that the store is there and the key is not."""
+        """Read a value. `image_missing` means that the store is there and the key is not."""
         return self._ask(partial(self._backend.get, key))
 
     def get_into(self, key: str, buffer: memoryview) -> memoryview:
-        """A quicker `get` of as much as fits, for a caller that verifies what it gets."""
+        """Read as much as fits into `buffer`, faster than `get`. The caller must verify it."""
         return buffer[: self._move(partial(self._backend.get_into, key, buffer))]
 
     def delete(self, *keys: str) -> None:
-        """A key that is not there is no error."""
+        """Delete these keys, ignoring any that are missing."""
         for start in range(0, len(keys), _DELETES_AT_ONCE):
             self._ask(partial(self._backend.delete, keys[start : start + _DELETES_AT_ONCE]))
 
@@ -119,14 +119,14 @@ class Store:
         return self._ask(partial(self._backend.list, folder))
 
     def locate(self, key: str) -> str:
-        """Where a person would look for it."""
+        """Return a key's full path or URL, for messages."""
         return self._backend.locate(key)
 
     def _move(self, operation: Callable[[], T]) -> T:
         return operation() if self._backend.in_memory else self._ask(operation)
 
     def _ask(self, operation: Callable[[], T]) -> T:
-        """Wait for as long as the store answers anyone, so that a slow one is not given up."""
+        """Run an operation, and time out only once the store has answered no thread for a while."""
         if not self._silent:
             asked = time.monotonic()
             future = threads.run_detached(operation)
@@ -162,7 +162,7 @@ def open_store(
 
 
 def locate(location: str) -> str:
-    """The one way in which a store's path or URL is written down."""
+    """Return the canonical form of a store's path or URL."""
     plain = (
         location.rstrip("/") if bucket_config.is_bucket(location) else _path_of(location).absolute()
     )

@@ -1,4 +1,4 @@
-"""The file that makes a place a store, and tells it from every other."""
+"""The marker file that identifies a store."""
 
 import json
 import secrets
@@ -15,7 +15,7 @@ def create() -> bytes:
 
 
 def identify(data: bytes | None, where: object, expect: str | None, fix: str) -> str:
-    """The id in a marker's bytes, which are None if it is absent. `fix` brings a store back."""
+    """Return the id in a marker (None if absent), or raise with `fix` if it is not as expected."""
     if data is None:
         why = f"its {NAME} is not there; put that file back, {fix}"
         raise unavailable(where, why)

@@ -1,4 +1,4 @@
-"""Threads that share out a transfer, and threads that can be left behind in a store that hangs."""
+"""Threads for parallel transfers, and threads that can be abandoned if a store hangs."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ CORES = len(os.sched_getaffinity(0))
 
 _Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 _idle = defaultdict[int, list[_Inbox]](list)
-"""By mount namespace, since a path must mean the same to a thread as to its caller."""
+"""The idle threads by mount namespace, since a thread must see the same paths as its caller."""
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -53,7 +53,7 @@ def share_out(tasks: Iterator[T], workers: list[Callable[[T], None]]) -> None:
 
 
 def run_detached(call: Callable[[], T]) -> Future[T]:
-    """Run a call that may never return. Unlike a pool's, its thread holds up no call or exit."""
+    """Run a call that may hang on a daemon thread, which blocks neither other calls nor exit."""
     idle = _idle[Path("/proc/thread-self/ns/mnt").stat().st_ino]
     try:
         inbox = idle.pop()

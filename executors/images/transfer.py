@@ -49,11 +49,11 @@ log = logging.getLogger(__name__)
 class Source(Protocol):
     @property
     def name(self) -> str:
-        """Without `/` or `%`, and unlike any at the folder's top."""
+        """The stream's name, which has no `/` or `%` and is not a name at the folder's top."""
 
     @property
     def size(self) -> int:
-        """Chunks are cut from its start, so images share most where their ranges start alike."""
+        """The size in bytes. Chunks are cut from the start, so equal starts share the most."""
 
     def read(self, offset: int, into: memoryview) -> None:
         """Fill all of `into`, a writable buffer that still holds an earlier chunk."""
@@ -64,12 +64,12 @@ class Sink(Protocol):
         """Take verified bytes, from a writable buffer that is used again afterwards."""
 
     def zero(self, offset: int, size: int) -> None:
-        """These bytes are all zero. Fresh memory needs nothing done."""
+        """Take a stretch of zeros. Fresh memory needs nothing done."""
 
 
 @dataclass(frozen=True)
 class Bytes:
-    """A `Source`."""
+    """A `Source` that reads from bytes in memory."""
 
     name: str
     data: bytes
@@ -83,10 +83,10 @@ class Bytes:
 
 
 class Upload:
-    """One image's streams on their way into a store. They are no image until `commit`.
+    """Uploads one image's streams to a store. They become an image only at `commit`.
 
-    What `base` holds is not stored again, so nobody may prune that image before the commit.
-    An error that leaves the `with` block discards what was stored.
+    What `base` holds is not stored again, so nobody may prune that image before the commit. An
+    error that leaves the `with` block discards what was stored.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Upload:
         self._key = partial(layout.chunk, job, checkpoint, rank, secrets.token_hex(8))
         self._begun: list[str] = []
         self._listed: list[tuple[Stream, slice | None]] = []
-        """With the part of `_begun` that is its own, unless it has its chunks already."""
+        """Each stream with its slice of `_begun`, or with None if it has its chunks already."""
         self._done: dict[str, Chunk] = {}
         self._reusable, self._held = _held_by(store, job, base) if base else ({}, {})
         secret, pace = store.keyring.writer(job), Throughput(store.threads)
@@ -110,7 +110,7 @@ class Upload:
             self._store.discard(self._begun)
 
     def add_folder(self, folder: Path, check: Callable[[], None] = lambda: None) -> None:
-        """`check` is called between chunks, and may raise."""
+        """Upload a folder's tree. `check` is called between chunks, and may raise."""
         with contextlib.closing(tree.read_tree(folder, chunks.SIZE)) as files:
             self.add(files, check)
 
@@ -122,7 +122,7 @@ class Upload:
     def add_files(
         self, sources: Iterable[Source], check: Callable[[], None] = lambda: None
     ) -> None:
-        """Their names may lie in a folder that has been added."""
+        """Upload sources as files. Their names may be inside a folder that has been added."""
         self.add((_entry(source, "file") for source in sources), check)
 
     def reuse(self, name: str) -> bool:
@@ -133,12 +133,12 @@ class Upload:
         return bool(stream)
 
     def start_over(self) -> None:
-        """Forget the streams so far. Their chunks serve again, where the bytes are the same."""
+        """Forget the streams so far. Their chunks are reused where the bytes are the same."""
         self._listed.clear()
         self._held.update((chunk.hash, chunk) for chunk in self._done.values() if chunk.hash)
 
     def finish(self) -> tuple[Stream, ...]:
-        """Make all of it durable."""
+        """Make the uploaded chunks durable, and return the streams for the manifest."""
         streams = tuple(
             stream.model_copy(update={"chunks": tuple(map(self._done.get, self._begun[part]))})
             if part
@@ -174,7 +174,7 @@ def upload(
     sources: Sequence[Source] = (),
     base: Image | None = None,
 ) -> tuple[Stream, ...]:
-    """An `Upload` of a folder's tree and these ranges, all at once."""
+    """Upload a folder's tree and these ranges in one call, and return the streams."""
     with Upload(store, job, checkpoint, rank, base) as whole:
         whole.add_folder(folder)
         whole.add_ranges(sources)
@@ -205,7 +205,7 @@ def fill(store: Store, manifest: Manifest, sinks: Mapping[str, Sink]) -> None:
 
 
 def read(store: Store, manifest: Manifest, name: str) -> bytes:
-    """All of one stream."""
+    """Read one whole stream into memory."""
     sink = _Buffer(bytearray(next(each.size for each in manifest.streams if each.name == name)))
     fill(store, manifest, {name: sink})
     return bytes(sink.data)
@@ -266,7 +266,7 @@ def _entry(source: Source, kind: Literal["file", "range"] = "range") -> tree.Ent
 
 
 def _held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], dict[str, Chunk]]:
-    """Its streams by name and its chunks by hash, as far as the job's shared folder still has them.
+    """Return the base image's streams by name and chunks by hash, if they are still in the store.
 
     Nothing is shared across a change of key.
     """
@@ -290,7 +290,7 @@ def _held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], di
 
 
 def _settle(store: Store, job: str, used: Iterable[Chunk]) -> None:
-    """Make chunks durable. This is the last chance to miss one while the job can still resume."""
+    """Make chunks durable, and check that none is missing while the job can still resume."""
     folder = layout.chunk_folder(job)
     store.sync(folder)
     if lost := {chunk.key for chunk in used if chunk.key}.difference(store.list(folder)):

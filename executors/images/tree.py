@@ -38,9 +38,9 @@ _WRITE = os.O_WRONLY | os.O_NOFOLLOW
 def read_tree(
     folder: Path, piece_size: int, skip: Container[bytes] = (), as_owner: bool = False
 ) -> Generator[Entry, None, None]:
-    """Everything in a folder, parents first. Sockets, FIFOs and devices hold no state to keep.
+    """Yield a folder's entries, parents first, without sockets, FIFOs and devices.
 
-    `skip` has relative paths. `as_owner` says that entries are drawn with the owner's own rights.
+    `skip` has relative paths. `as_owner` says that the caller iterates with the owner's rights.
     """
     with _reading(folder), opened(folder, _READ | os.O_DIRECTORY) as root:
         owner = 0 if as_owner else os.fstat(root).st_uid
@@ -145,7 +145,7 @@ def _unreadable(path: Path, why: str) -> ImageError:
 def write_tree(folder: Path, streams: Sequence[Stream], owner: Owner | None) -> Iterator[int]:
     """Create a manifest's streams, full of zeros, for the caller to fill through `File`.
 
-    All stays private and ours until the block has ended well.
+    They stay private to this user until the block ends without an error.
     """
     with contextlib.ExitStack() as stack:
         with _writing(folder):
@@ -177,7 +177,7 @@ class File:
                 done += os.pwrite(descriptor, data[done:], offset + done)
 
     def zero(self, offset: int, size: int) -> None:
-        """It stays a hole."""
+        """Do nothing, which leaves a hole in the file."""
 
 
 @contextlib.contextmanager

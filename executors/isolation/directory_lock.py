@@ -1,7 +1,7 @@
-"""The lock by which a member keeps others out of a travelling directory.
+"""The lock by which a member keeps others out of a declared directory.
 
-A member at work holds it exclusively. A copy that is frozen for want of a lease holds it shared,
-which keeps out other jobs, but lets its own successor replace the lock file.
+A running member holds it exclusively. A member that is frozen because its lease expired holds it
+shared, which keeps out other jobs, but lets its own successor replace the lock file.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class DirectoryLock:
         self._loosened = False
 
     def take(self, kind: FailureKind) -> None:
-        """`kind` is for when another job has it."""
+        """Take the lock exclusively. If another job holds it, fail with this `kind`."""
         with as_user.of(self._owner):
             self._close()
             while self._file is None:
@@ -40,21 +40,21 @@ class DirectoryLock:
                         self._file, self._loosened = os.dup(file), False
 
     def loosen(self) -> None:
-        """The job is frozen. It may block on a file server."""
+        """Downgrade to a shared lock while the job is frozen. This may block on a file server."""
         if self._file is not None and not self._loosened:
             self._loosened = True
-            with contextlib.suppress(OSError):  # A cached write must not land on the successor's.
+            with contextlib.suppress(OSError):  # Flush now, or cached writes could hit a successor.
                 init.call("syncfs", self._file)
             with contextlib.suppress(OSError):
                 fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def tighten(self) -> None:
-        """Before a thaw. It raises as `take` does."""
+        """Retake the exclusive lock before a thaw. This raises as `take` does."""
         if self._loosened:
             self.take(FailureKind.TRANSIENT)
 
     def may_clear_up(self) -> bool:
-        """Whether it is still ours. Where locks do not reach other nodes, only the text shows."""
+        """Whether the lock is still ours. Its text is checked, as locks may be node-local."""
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with contextlib.suppress(OSError, Failed):
             with as_user.of(self._owner), opened(self._path, flags) as file:
@@ -70,14 +70,14 @@ class DirectoryLock:
         self._close()
 
     def file_owner(self) -> int:
-        """The uid of the owner's files here. Some mounts show all files as one user's."""
+        """Return the uid that the owner's files have here. Some mounts map all to one user."""
         with as_user.of(self._owner):
             return self._path.lstat().st_uid
 
     def _lock(self, file: int, kind: FailureKind) -> bool:
-        """Return False if the path must be opened again."""
+        """Try to lock the open file, and return False if the path must be opened again."""
         if _try(file, fcntl.LOCK_EX, self._directory):
-            return self._is_in_place(file)  # Or its last holder removed it as we opened it.
+            return self._is_in_place(file)  # Its last holder may just have removed it.
         if os.read(file, len(self._holder)) != self._holder:
             message = (
                 f"{self._directory} travels with another job or member; "

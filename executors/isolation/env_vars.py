@@ -1,4 +1,4 @@
-"""What a job is told: its environment, and the file that names its peers."""
+"""Builds a job's environment variables, and the file that names its peers."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ _PROFILES: dict[Profile, dict[str, str]] = {
 
 
 def environment(command: Prepare, folder: MemberFolder, handshake: Path) -> dict[str, str]:
-    """`handshake` is where the job finds `folder.handshake`."""
+    """Return a job's variables. `handshake` is the path at which it sees `folder.handshake`."""
     spec = command.spec
     told = {
         "DECAMP_JOB": spec.name,
@@ -50,7 +50,7 @@ def environment(command: Prepare, folder: MemberFolder, handshake: Path) -> dict
 
 
 def write_peers(command: Prepare, folder: MemberFolder) -> None:
-    """For each run, since a restored process keeps the environment of its first."""
+    """Write the peers file for this run, since a restored process keeps its old environment."""
     if command.peers:
         # The job owns the handshake folder and may have left a link there, so nothing is opened.
         draft = folder.path / folder.peers.name

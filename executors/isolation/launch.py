@@ -20,10 +20,10 @@ if "LD_LIBRARY_PATH" in os.environ:  # Some builds of Python cannot start withou
 
 
 def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Path) -> int:
-    """Start the job, and return the pid that its main process knows itself by.
+    """Start the job, and return its main process's pid in the job's PID namespace.
 
     The caller is a subreaper, and so becomes the init's parent. The init's /proc/PID/stat is in
-    `stat_copy` before the job can run, so that a caller killed here leaves nothing unseen.
+    `stat_copy` before the job can run, so that the job can be found if the caller is killed here.
     """
     owner = spec.owner
     program = (spec.command, env, spec.cwd, spec.log, limits.granted(spec))

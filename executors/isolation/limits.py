@@ -25,7 +25,7 @@ def capped(number: int, soft: int, hard: int) -> tuple[int, int]:
 
 
 def hides_io_uring(spec: JobSpec) -> bool:
-    """CRIU cannot dump a ring, which is no reason to deny it to a job that CRIU never saves."""
+    """Whether to deny the job io_uring, which CRIU cannot dump. A job it never saves keeps it."""
     return not spec.io_uring and (spec.method != "application" or spec.profile == "dumpable")
 
 

@@ -32,11 +32,11 @@ _SET_FLAGS, _UP = 0x8914, 1
 _PATIENCE = 5.0
 _POLL = 0.005
 _PERSISTENCE = {"tcp_rto_max_ms": 4000, "tcp_retries2": 255}
-"""TCP tries a moving peer more often than usual, and gives it up no sooner."""
+"""Settings that make TCP retry a moving peer more often, without giving up any sooner."""
 
 
 def obstacle(bridge: str) -> str | None:
-    """Why jobs cannot be given addresses on this bridge."""
+    """Return why jobs cannot be given addresses on this bridge, or None if they can."""
     try:
         _describe_bridge(bridge)
     except Failed as error:
@@ -45,13 +45,13 @@ def obstacle(bridge: str) -> str | None:
 
 
 def raise_loopback() -> None:
-    """Not by `ip`, since any node may be asked for a drill, and many lack that program."""
+    """Bring up loopback by ioctl, since any node may run a drill, and many lack `ip`."""
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sh22x", b"lo", _UP))
 
 
 class Network:
-    """Until `build`, a job is in the host's network, and the rest does nothing."""
+    """A member's network namespace. Until `build`, the job uses the host's, and this is a no-op."""
 
     def __init__(self, member_folder: Path) -> None:
         # By this name any later shim finds it. An interface's name has 15 characters at most.
@@ -62,7 +62,7 @@ class Network:
         self._up = False
 
     def build(self, address: str, bridge: str | None) -> None:
-        """The link starts down. Without a bridge, it leads nowhere."""
+        """Create the namespace and its veth pair, left down. Without a bridge it is unconnected."""
         own = ipaddress.IPv4Interface(address)
         facts = _describe_bridge(bridge) if bridge else {}
         if bridge and any(json.loads(_ip("-json", "address", "show", "to", f"{own.ip}/32"))):
@@ -90,7 +90,7 @@ class Network:
                 _ip("route", "add", "default", "via", str(gateway))
 
     def isolate(self) -> None:
-        """For a drill: a network that leads nowhere, in which any address may be bound."""
+        """Create an unconnected namespace for a drill, in which any address may be bound."""
         self._create()
         with self.entered():
             for family in Path("/proc/sys/net").glob("ipv[46]"):
@@ -107,7 +107,7 @@ class Network:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """The sockets and processes that the calling thread makes meanwhile are in it."""
+        """Put the calling thread, and the sockets and processes it makes, in the namespace."""
         if self._namespace is None:
             yield
             return
@@ -134,23 +134,23 @@ class Network:
             wire.sendto(request, (INTERFACE, _ARP, 0, 0, b"\xff" * 6))
 
     def down(self) -> None:
-        """It also cuts the link of a member that another shim started."""
+        """Take the link down, even if another shim created it."""
         if self._exists():
             _ip("link", "set", "dev", self._link, "down")
         self._up = False
 
     def remove(self) -> None:
-        """With the processes gone, the namespace ends when the shim does."""
+        """Delete the link once its data is sent. The namespace ends when the shim does."""
         give_up = time.monotonic() + _PATIENCE
         while self._up and self._is_sending() and time.monotonic() < give_up:
-            time.sleep(_POLL)  # A job may exit before its last words are delivered.
+            time.sleep(_POLL)  # A job may exit before its last data is delivered.
         if self._exists():
             # The kernel removes the link of a dead shim's namespace too, and may be first.
             with contextlib.suppress(Failed):
                 _ip("link", "delete", "dev", self._link)
 
     def _mac(self, first: int = 0x02) -> bytes:
-        """It follows from the address, so what peers remember of it stays true after a move."""
+        """Derive a MAC from the IP address, so that peers' ARP caches stay valid after a move."""
         return bytes((first, 0xDC)) + self._address.packed
 
     def _exists(self) -> bool:
@@ -171,7 +171,7 @@ class Network:
 
 @contextlib.contextmanager
 def _returning() -> Iterator[None]:
-    """Afterwards the thread is back in its network, from which the shim reaches the store."""
+    """Return the thread to its own network after the block, since the store is reached there."""
     with open(_OWN_NAMESPACE, "rb", buffering=0) as own:  # noqa: PTH123
         try:
             yield

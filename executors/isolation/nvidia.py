@@ -8,19 +8,19 @@ from pathlib import Path
 
 LIBRARIES = "/usr/local/nvidia/lib64"
 PROGRAMS = "/usr/local/nvidia/bin"
-"""Where NVIDIA's own images look for them."""
+"""`LIBRARIES` and `PROGRAMS` are where NVIDIA's own images look for the driver's files."""
 
 _CUDA = "libcuda.so.1"
 _OF_THE_DRIVER = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-[\w-]+)\.so(\.[\d.]+)?")
 
 
 def devices() -> list[Path]:
-    """Every GPU's and the driver's own. `visible_gpus` bars those that a job must not open."""
+    """List all NVIDIA devices. `visible_gpus` blocks those that a job must not open."""
     return sorted(path for path in Path("/dev").glob("nvidia*") if path.is_char_device())
 
 
 def files() -> dict[str, Path]:
-    """By their paths in the container."""
+    """Return the driver's libraries and `nvidia-smi`, keyed by their paths in the container."""
     found = {}
     if folder := _library_folder():
         ours = (path for path in folder.iterdir() if _OF_THE_DRIVER.fullmatch(path.name))
@@ -31,13 +31,13 @@ def files() -> dict[str, Path]:
 
 
 def searching(env: dict[str, str]) -> dict[str, str]:
-    """The environment in which a container finds those files."""
+    """Add the driver's folders to a container's `PATH` and `LD_LIBRARY_PATH`."""
     paths = {"LD_LIBRARY_PATH": LIBRARIES, "PATH": PROGRAMS}
     return env | {name: ":".join(filter(None, (env.get(name), it))) for name, it in paths.items()}
 
 
 def _library_folder() -> Path | None:
-    """That of the library which the executor itself would load."""
+    """Return the folder of the libcuda that the executor itself would load."""
     for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
         if Path(folder, _CUDA).exists():
             return Path(folder)

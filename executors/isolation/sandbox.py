@@ -20,15 +20,15 @@ from decamp.executors.linux.descriptors import opened
 from decamp.executors.protocol.failures import Failed
 
 HOME = Path("/run/decamp-sandbox")
-"""Empty on the host. The job finds its handshake folder there. Images hold this path."""
+"""The sandbox's folder, empty on the host. A job sees its handshake here. Images hold this path."""
 ROOT = HOME / "root"
 HOST_SHM, SHM = Path("/dev/shm"), HOME / "shm"
-"""The job's own is also bound under ROOT, where a container's owner could redirect the path."""
+"""`SHM` is the job's /dev/shm by a path outside ROOT, which a container's owner cannot redirect."""
 _TERMINALS, _TTY_GROUP = Path("/dev/pts"), 5
 
 
 def obstacle() -> str | None:
-    """Why jobs cannot be sandboxed on this machine."""
+    """Return why jobs cannot be sandboxed on this machine, or None if they can."""
     if os.geteuid() != 0:
         return "namespaces need root; run the executor as root"
     try:
@@ -75,7 +75,7 @@ def give_shm() -> None:
 
 
 def _give_terminals() -> None:
-    """CRIU restores a terminal under its old number, which a login on the next node may have."""
+    """Mount a private devpts, since CRIU restores a terminal under a number that may be taken."""
     options = f"newinstance,ptmxmode=666,mode=620,gid={_TTY_GROUP}"
     mount("devpts", inside(_TERMINALS), "devpts", 0, options)
     # A plain /dev/ptmx serves the `pts` beside it, but a bound one serves the host's.
@@ -84,7 +84,7 @@ def _give_terminals() -> None:
 
 
 def share_shm() -> None:
-    """Give the job the host's /dev/shm after all."""
+    """Remove the job's private /dev/shm, so that it sees the host's."""
     if has_own_shm():
         for point in (ROOT / "dev/shm", SHM):
             init.call("umount", str(point))
@@ -96,7 +96,7 @@ def has_own_shm() -> bool:
 
 
 def bind(source: int, path: str, owner: Owner) -> None:
-    """Lay an open file or folder over one of the sandbox's, which the owner could write to."""
+    """Bind-mount an open file or folder over a sandbox path that the owner can write to."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, place := os.open(inside(Path(path)), os.O_PATH))
         point = Path(f"/proc/self/fd/{place}")
@@ -126,7 +126,7 @@ def mount_proc(pid: int) -> None:
 
 
 def open_log(spec: JobSpec, confined: bool = False) -> BinaryIO:
-    """As its owner would, by the host's path or the sandbox's. CRIU never creates it."""
+    """Open or create the log as its owner, in the sandbox if `confined`. CRIU never creates it."""
     flags = os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
     mode = 0o666 & ~spec.umask
     try:

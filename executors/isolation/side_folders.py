@@ -1,4 +1,4 @@
-"""The folder that goes with a travelling directory. Its lock says that a member is at work."""
+"""The folder that holds a declared directory's lock, and the files that restores set aside."""
 
 import contextlib
 import errno
@@ -17,12 +17,12 @@ LOCK = "lock"
 
 
 def make(directory: Path) -> Path:
-    """Beside it, out of the job's way, if files can be renamed to there. Or else inside it."""
+    """Create the side folder beside the directory if renames can reach there, or else inside."""
     beside, inside = _places(directory)
     if _share_a_mount(directory, directory.parent):
         with contextlib.suppress(OSError):
             beside.mkdir(0o700, exist_ok=True)
-            # Only its owner may open it so, or root, for whom it must not be just anybody's.
+            # O_NOATIME proves that we own it, unless we are root, so root checks the owner.
             with opened(beside, os.O_RDONLY | os.O_NOFOLLOW | os.O_NOATIME) as found:
                 if os.geteuid() or os.fstat(found).st_uid in (0, directory.stat().st_uid):
                     return beside
@@ -31,7 +31,7 @@ def make(directory: Path) -> Path:
 
 
 def overlapping(directory: Path, exempt: Container[bytes], owner: Owner) -> Path | None:
-    """A directory around or within this one, in which a member is at work.
+    """Return a directory around or within this one that a running member has locked, if any.
 
     Each takes its own lock before it looks for others', so of two at least one sees the other.
     """
@@ -78,7 +78,7 @@ def _locked_within(directory: Path, exempt: Container[bytes]) -> Iterator[Path]:
 
 
 def _is_at_work(directory: Path, owner: Owner) -> bool:
-    """Only root can open another user's lock, and a file server may let only the owner in."""
+    """Whether a member has locked the directory. Try as owner (for NFS), then as root."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     for side_folder, reader in itertools.product(_places(directory), (owner, None)):
         with (
@@ -87,7 +87,7 @@ def _is_at_work(directory: Path, owner: Owner) -> bool:
             opened(side_folder, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY) as folder,
             opened(LOCK, flags, folder) as lock,
         ):
-            # Or any user could keep every job out of /tmp.
+            # Ignore other users' locks, or any user could keep every job out of /tmp.
             if os.fstat(lock).st_uid in (0, owner.uid, directory.stat().st_uid):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""Having the kernel follow no symbolic link in the shim's mount namespace, while CRIU works there.
+"""Keeps the kernel from following symbolic links in the shim's mount namespace while CRIU runs.
 
 CRIU opens, makes and removes files as root and by path. No check beforehand can make that safe,
 since the job's owner may put a link on a path at any moment.
@@ -18,17 +18,17 @@ _MOUNT_SETATTR = 442
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _NOSYMFOLLOW = 0x200000
 _FOLLOWED = ("/proc", str(sandbox.HOME))
-"""The kernel's links and our own. The job's /proc and its root are other mounts."""
+"""The mounts whose links are still followed. The job's /proc and its root are other mounts."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
 def not_followed() -> Iterator[None]:
-    """Meanwhile no other thread may be at work in the namespace, and no program can be started."""
+    """Disable symlinks for the block. No other thread may use the namespace, or start a program."""
     if not sandbox.ROOT.exists():
         raise RuntimeError("this would change the host's own mounts")
-    if not _kernel_can():  # Its jobs' checkpoints must still restore.
+    if not _kernel_can():  # Checkpoints must still restore on an old kernel.
         yield
         return
     as_mounted = _mounted_without_links()
@@ -45,7 +45,7 @@ def not_followed() -> Iterator[None]:
 
 
 def _kernel_can() -> bool:
-    """From Linux 5.14 it gets as far as the path, which is empty."""
+    """Whether `mount_setattr` knows nosymfollow (Linux 5.14), probed with an empty path."""
     try:
         _change("", follow=False)
     except OSError as error:

@@ -33,12 +33,12 @@ def restrict(command: Prepare, node_config: NodeConfig) -> None:
 
 
 def is_restricted(command: Prepare, node_config: NodeConfig) -> bool:
-    """Whether the run that this order began sees only its own GPUs."""
+    """Whether the run that this `Prepare` began sees only its own GPUs."""
     return node_config.sandboxed and _MARKER.exists()
 
 
 def variables(command: Prepare, node_config: NodeConfig) -> dict[str, str]:
-    """What tells a job its GPUs. Programs such as vLLM accept only integers."""
+    """Return the variables that select a job's GPUs, by number if possible, as vLLM requires."""
     if is_restricted(command, node_config):
         return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(command.gpus))))}
     if node_config.sandboxed or not command.gpus or _may_use_mps(command.spec):
@@ -59,7 +59,7 @@ def hide_others(gpus: Sequence[str], host: Host) -> None:
 
 
 def other_devices(gpus: Sequence[str], host: Host) -> list[Path]:
-    """A job without GPUs gets none of the driver's devices, and so can never come to hold one."""
+    """List the devices to hide. A job without GPUs gets none at all, so it can never hold one."""
     if not gpus:
         return nvidia.devices()
     own = {f"nvidia{gpu.minor}" for gpu in host.gpus if gpu.uuid in gpus}
@@ -76,13 +76,13 @@ def hide_from_self(devices: Sequence[Path]) -> None:
 
 
 def _bar(devices: Iterable[Path]) -> None:
-    """The files stay as they are, since the driver tries to make a missing or wrong one anew."""
+    """Remount devices as nodev. They stay in place, or the driver would try to recreate them."""
     for device in filter(Path.exists, devices):
         sandbox.mount(str(device), device, None, init.MS_BIND)
         sandbox.mount(None, device, None, _MS_REMOUNT | init.MS_BIND | _MS_NODEV)
 
 
 def _may_use_mps(spec: JobSpec) -> bool:
-    """A client of MPS finds its server's GPUs under the server's numbers, so it needs UUIDs."""
+    """Whether the job may be an MPS client, which sees the server's numbering and needs UUIDs."""
     pipes = Path(spec.env.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
     return bool(spec.gpus) and os.path.lexists(pipes / "control")

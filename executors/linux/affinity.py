@@ -8,7 +8,7 @@ from decamp.executors.linux import processes
 
 
 class Affinity:
-    """Threads go by the ids that they know themselves by. One that is not pinned has no entry."""
+    """Saves and restores pinned threads' cores, keyed by thread id in the job's PID namespace."""
 
     def __init__(self) -> None:
         self._restored: dict[int, tuple[set[int], list[int]]] = {}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from decamp.events.model import Owner
 
-# Their numbers by processor. The C library's wrappers would change every thread.
+# Raw system call numbers by architecture. The C library's wrappers would change every thread.
 _CALLS = ("setgroups", "setresgid", "setresuid")
 _NUMBERS = {"x86_64": (116, 119, 117), "ppc64le": (81, 169, 164), "s390x": (206, 210, 208)}
 _USUAL_NUMBERS = (159, 149, 147)
@@ -18,7 +18,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 @contextlib.contextmanager
 def of(owner: Owner | None) -> Iterator[None]:
-    """For the calling thread alone, which must start no thread or process meanwhile."""
+    """Give the calling thread the owner's ids. It must start no thread or process meanwhile."""
     with contextlib.ExitStack() as back:
         if os.geteuid() == 0 and owner and owner.uid:
             back.callback(_set_groups, os.getgroups())
@@ -32,7 +32,7 @@ def of(owner: Owner | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_files(owner: Owner | None) -> Iterator[None]:
-    """The same for access to files alone. The thread keeps root's other capabilities."""
+    """Use the owner's ids for file access only. The thread keeps root's other capabilities."""
     with contextlib.ExitStack() as back:
         if os.geteuid() == 0 and owner and owner.uid:
             back.callback(_set_groups, os.getgroups())

@@ -12,7 +12,7 @@ _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 def read(path: str | int) -> dict[str, str] | None:
-    """By name, in base 64."""
+    """Return a file's ACLs and user attributes by name, in base 64, or None if it has none."""
     found = {}
     with contextlib.suppress(OSError):
         for name in os.listxattr(path, follow_symlinks=isinstance(path, int)):
@@ -23,7 +23,7 @@ def read(path: str | int) -> dict[str, str] | None:
 
 
 def write(path: str | int, attributes: Mapping[str, str]) -> bool:
-    """Say whether it has its access ACL, if any. That goes last, since it may forbid writes."""
+    """Set attributes, ACLs last as they may forbid writes. Return False if the access ACL fails."""
     complete = True
     for name in sorted(attributes, key=_ACLS.__contains__):
         try:

@@ -16,7 +16,7 @@ _MOUNTS = {
 
 
 def plan(name: str) -> tuple[Path, ...]:
-    """Where this process's new cgroups would lie: in its own, or beside it if that is a unit."""
+    """Return paths for new cgroups: inside this process's own, or beside it if that is a unit."""
     planned = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
@@ -35,7 +35,7 @@ def enter(cgroups: Iterable[Path]) -> None:
 
 
 def remove(cgroups: Iterable[Path]) -> bool:
-    """Whether they are gone. One stays busy for an instant after its last process has ended."""
+    """Try to remove cgroups, and return whether all are gone. One stays busy briefly after use."""
     for cgroup in cgroups:
         with contextlib.suppress(OSError):
             cgroup.rmdir()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def opened(path: Path | str | bytes, flags: int, within: int | None = None) -> Iterator[int]:
-    """A descriptor for the length of a block. A file that this creates is private."""
+    """Open a descriptor for the length of a block. A file that this creates is private."""
     descriptor = os.open(path, flags, 0o600, dir_fd=within)
     try:
         yield descriptor

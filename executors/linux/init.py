@@ -29,7 +29,7 @@ MS_REC = 0x4000
 MS_UNBINDABLE = 0x20000
 MS_SLAVE = 0x80000
 MAY_EXIT = _signal.SIGURG
-"""The shim can tell the job's writes from others' only while the job's PID namespace lasts."""
+"""The signal that lets the init exit. The shim needs its PID namespace to attribute last writes."""
 
 _LINGER = 5.0
 
@@ -37,7 +37,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: int | str | None) -> None:
-    """A system call that `os` lacks."""
+    """Call a C library function that `os` lacks, and raise `OSError` if it fails."""
     words = [os.fsencode(a) if isinstance(a, str) else ctypes.c_ulong(a or 0) for a in arguments]
     if getattr(_libc, name)(*words) == -1:
         number = ctypes.get_errno()
@@ -87,7 +87,7 @@ def start(root: str) -> None:
 
 
 def _refuse_io_uring() -> None:
-    """CRIU cannot dump a ring. Told that the kernel has none, libraries fall back on epoll."""
+    """Make `io_uring_setup` fail, since CRIU cannot dump a ring. Libraries then use epoll."""
     load_number, skip_unless_equal, answer = 0x20, 0x15, 0x06
     io_uring_setup, no_such_call, allow, filter_mode = 425, 0x50000 | 38, 0x7FFF0000, 2
     steps = (

@@ -66,7 +66,7 @@ def read_host(store_id: str, criu: str | None, versions: dict[str, str]) -> Host
 
 
 def _cpu_features() -> frozenset[str]:
-    """Those that every core has, since a process may run on any."""
+    """Return the CPU features that every core has, since a process may run on any."""
     cores = []
     for line in set((_PROC / "cpuinfo").read_text().splitlines()):
         name, _, flags = line.partition(":")
@@ -183,7 +183,7 @@ def _describe(handle: Any) -> Gpu:
 
 @contextlib.contextmanager
 def _nvml() -> Iterator[None]:
-    """NVML for one question. Held open, it would keep the driver from being upgraded.
+    """Initialise NVML for one query. Held open, it would keep the driver from being upgraded.
 
     Where it cannot start, every call inside fails, which reads as a machine without GPUs.
     """
@@ -197,7 +197,7 @@ def _nvml() -> Iterator[None]:
 
 
 def _from_each_gpu(read: Callable[[Any], T]) -> Iterator[T]:
-    """A GPU that has fallen off the bus is left out, and hides none of the others."""
+    """Yield `read` of each GPU, skipping any that fails, as one that has fallen off the bus."""
     for index in range(_or_else(0, pynvml.nvmlDeviceGetCount)):
         try:
             yield read(pynvml.nvmlDeviceGetHandleByIndex(index))
@@ -219,7 +219,7 @@ def host_free(pid: int) -> int:
         limit_file, use_file, total = _MEMORY_FILES[kind]
         with contextlib.suppress(OSError, ValueError):  # No controller here, or a limit of `max`.
             limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
-            # The page cache counts as used, but gives way.
+            # The page cache counts as used, but can be reclaimed.
             stat = _figures(folder / "memory.stat")
             cache = stat.get(f"{total}active_file", 0) + stat.get(f"{total}inactive_file", 0)
             free = min(free, max(0, limit - use + cache))

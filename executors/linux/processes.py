@@ -1,4 +1,4 @@
-"""Processes as /proc shows them. Any may vanish between two looks."""
+"""Reads processes from /proc. Any process may vanish between two reads."""
 
 import contextlib
 import os
@@ -22,10 +22,10 @@ class Process:
     pid: int
     parent: int
     started: int
-    """With the pid and the boot, it names a process for good."""
+    """The start time. With the pid and the boot id, it identifies a process uniquely."""
     dead: bool
     forked: bool
-    """It has run no program of its own since its fork."""
+    """Whether the process has not called exec since its fork."""
 
     @classmethod
     def parse(cls, stat: bytes) -> "Process":
@@ -55,7 +55,7 @@ def alive(pid: int) -> bool:
 
 
 def remembered(stat_copy: Path) -> int | None:
-    """The pid in a copy of /proc/PID/stat from this boot, while it still means that process."""
+    """Return the pid in a copy of /proc/PID/stat from this boot, if it is still that process."""
     try:
         was = Process.parse(stat_copy.read_bytes())
     except (OSError, ValueError, IndexError):
@@ -90,19 +90,19 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def kill_descendants(subreaper: int) -> None:
-    """Return only when all are gone. None escapes, since orphans fall to the subreaper."""
+    """Kill all of a subreaper's descendants, and wait until they are gone. No orphan escapes."""
     while pids := [pid for pid in family(subreaper) if pid != subreaper]:
         send(pids, signal.SIGKILL)
         time.sleep(0.005)
 
 
 def die_with_parent() -> None:
-    """For `preexec_fn`: a helper must not go on working on a job that has passed to other hands."""
+    """Have this process killed when its parent dies, so that no helper outlives its shim."""
     call("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def renice(pid: int) -> None:
-    """For a helper on one thread that a job waits for, while our other threads fill every core."""
+    """Raise the priority of a helper that a job waits for while our threads fill every core."""
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, -10)
 
@@ -118,13 +118,13 @@ def threads(pid: int) -> list[int]:
 
 
 def threads_named(pid: int, prefix: bytes) -> list[int]:
-    """The first thread is never one, since it is named after the program."""
+    """List the threads whose names start so, except the main one, which has the program's name."""
     others = (thread for thread in threads(pid) if thread != pid)
     return [it for it in others if read(pid, f"task/{it}/comm").startswith(prefix)]
 
 
 def is_still(pid: int, only: Iterable[int] | None = None) -> bool:
-    """Whether no thread of it, or none of these, can run: a stop takes a moment to arrive."""
+    """Whether all of a process's threads, or all in `only`, have actually stopped or exited."""
     return all(_state(pid, thread) in "TtZX" for thread in only or threads(pid))
 
 
@@ -143,7 +143,7 @@ def await_exit(pid: int) -> None:
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether a signal has stopped it. A thread that is being traced does not show that."""
+    """Whether a signal has stopped the process. Traced threads do not show it, and are skipped."""
     states = (_state(pid, thread) for thread in threads(pid))
     return next((state for state in states if state != "t"), "") == "T"
 
@@ -153,17 +153,17 @@ def _state(pid: int, thread: int) -> str:
 
 
 def may_read_all_limits() -> bool:
-    """Without this capability, as in many containers, only its user reads a process's limits."""
+    """Whether we have CAP_SYS_RESOURCE, which reads other users' limits. Containers often don't."""
     return bool(int(status(os.getpid())["CapEff"], 16) >> _CAP_SYS_RESOURCE & 1)
 
 
 def inner_pid(pid: int) -> int:
-    """The pid that a process knows itself by, which a move does not change."""
+    """Return a process's pid in its own PID namespace, which a move does not change."""
     return int(status(pid).get("NSpid", str(pid)).split()[-1])
 
 
 def resident_bytes(pid: int) -> int:
-    """The memory that an image of it would hold."""
+    """Return a process's resident anonymous and shared memory, which an image would hold."""
     fields = status(pid)
     return sum(int(fields.get(name, "0").split()[0]) for name in ("RssAnon", "RssShmem")) * 1024
 
@@ -205,9 +205,9 @@ def catches(pid: int, number: int) -> bool:
 
 
 def blocks(pid: int, number: int) -> bool:
-    """Whether all its threads hold this signal back, and that seems to be meant.
+    """Whether all of a process's threads block this signal, and apparently on purpose.
 
-    Shells and libraries block every signal at once around a fork, which promises nothing.
+    Shells and libraries block every signal at once around a fork, which does not count.
     """
     tids = threads(pid)
     blocked = [int(status(pid, thread).get("SigBlk", "0"), 16) for thread in tids]
@@ -224,7 +224,7 @@ def _bit(number: int) -> int:
 
 
 def _awaited(pid: int, thread: int) -> int:
-    """The set that a thread is in `sigwait` for. The kernel shows it as unblocked meanwhile."""
+    """Return the mask that a thread is in `sigwait` for, which the kernel shows as unblocked."""
     if b"sigtimedwait" not in read(pid, f"task/{thread}/wchan"):
         return 0
     try:

@@ -21,7 +21,7 @@ class Handle:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.path = Path(f"/proc/self/fd/{descriptor}")
-        """A name for it that system calls take."""
+        """A path to the open file, for system calls that take no descriptor."""
 
     @property
     def real(self) -> Path:

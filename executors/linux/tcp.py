@@ -42,14 +42,14 @@ class End(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     pid: int
-    """As the job knows it."""
+    """The holder's pid in the job's PID namespace."""
     fd: int
     local: Address
     peer: Address
     options: dict[int, int] = {}
     timestamp: int = 0
     window: tuple[int, ...] = ()
-    """As TCP_REPAIR_WINDOW has it."""
+    """The fields of TCP_REPAIR_WINDOW."""
     sent_from: int = 0
     """The sequence number of `sent`, which the peer has not acknowledged."""
     sent: bytes = b""
@@ -61,7 +61,7 @@ class End(BaseModel):
 
 
 def borrow(pid: int, fd: int) -> socket.socket:
-    """Another process's socket. Its flags are shared, so it is never made blocking or not."""
+    """Duplicate another process's socket. Its flags are shared, so do not change its blocking."""
     return socket.socket(fileno=duplicate(pid, fd))
 
 
@@ -83,7 +83,7 @@ def has_input(fd: int) -> bool:
 
 
 def route(sock: socket.socket) -> tuple[Address, Address] | None:
-    """Its address and its peer's. Port 0 is a peer that has gone, but left bytes to read."""
+    """Return a connection's local and peer addresses. Port 0 is a closed peer with unread data."""
     inet = sock.family in (socket.AF_INET, socket.AF_INET6)
     if not (inet and sock.type == socket.SOCK_STREAM and sock.proto == IPPROTO_TCP):
         return None
@@ -113,7 +113,7 @@ def read_sending(sock: socket.socket, end: End) -> None:
 def read_receiving(sock: socket.socket, end: End) -> None:
     with _repairing(sock, _OFF_QUIETLY):
         end.received_to, end.received = _peek(sock, _RECEIVED, _SIOCINQ)
-        end.peer_ended = bool(_events(sock) & select.POLLRDHUP)  # A restored state would not say.
+        end.peer_ended = bool(_events(sock) & select.POLLRDHUP)  # A restored state hides it.
         end.window = struct.unpack("5I", sock.getsockopt(IPPROTO_TCP, _WINDOW, 20))
 
 
@@ -128,7 +128,7 @@ def could_connect(local: Address, peer: Address) -> bool:
 
 
 def closed_connections() -> Iterator[tuple[Address, Address]]:
-    """Those that only the kernel still remembers, in the calling thread's network."""
+    """Yield the connections in TIME_WAIT in the calling thread's network."""
     for table in Path("/proc/thread-self/net").glob("tcp*"):
         for line in table.read_text().splitlines()[1:]:
             _, local, peer, _, _, timer, *_ = line.split()
@@ -147,8 +147,8 @@ def _parse_address(text: str) -> Address:
 
 
 def connect(sock: socket.socket, end: End) -> None:
-    """Make a closed socket this end, without a packet. `resume` comes once its peer exists too."""
-    _libc.connect(sock.fileno(), bytes(16), 16)  # AF_UNSPEC undoes the shutdown that CRIU gave it.
+    """Restore `end` into a closed socket, sending no packet. `resume` it once its peer exists."""
+    _libc.connect(sock.fileno(), bytes(16), 16)  # AF_UNSPEC undoes CRIU's shutdown.
     sock.getsockopt(SOL_SOCKET, socket.SO_ERROR)
     with _repairing(sock, _OFF_QUIETLY), _roomy(sock, end):
         starts = {_RECEIVED: end.received_to - len(end.received), _SENT: end.sent_from}
@@ -167,8 +167,8 @@ def connect(sock: socket.socket, end: End) -> None:
 
 
 def resume(sock: socket.socket, end: End) -> None:
-    """If the peer resets it meanwhile, the job finds that out as it would have anyway."""
-    with _repairing(sock, _OFF):  # The end of a repair asks the peer where it stands.
+    """Send a restored socket's unsent data and shutdowns. A reset is left for the job to find."""
+    with _repairing(sock, _OFF):  # Leaving repair mode sends a window probe to the peer.
         pass
     with contextlib.suppress(ConnectionError), _roomy(sock, end):
         _send(sock, end.unsent)
@@ -195,7 +195,7 @@ def _repairing(sock: socket.socket, off: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _roomy(sock: socket.socket, end: End) -> Iterator[None]:
-    """Meanwhile all of its bytes fit, whatever limits the job has set."""
+    """Enlarge the socket's buffers for the block, so that `end` fits whatever the job has set."""
     more = len(end.sent) + len(end.unsent) + len(end.received) + _SLACK
     with contextlib.ExitStack() as back:
         with contextlib.suppress(OSError):  # Before Linux 5.14, its buffers stop growing.
@@ -212,7 +212,7 @@ def _roomy(sock: socket.socket, end: End) -> Iterator[None]:
 
 
 def _peek(sock: socket.socket, queue: int, counter: int) -> tuple[int, bytes]:
-    """The sequence number at a queue's end, and its bytes. More may be arriving over loopback."""
+    """Return a queue's end sequence number and its bytes, retrying while loopback adds more."""
     sock.setsockopt(IPPROTO_TCP, _QUEUE, queue)
     while True:
         last, data = sock.getsockopt(IPPROTO_TCP, _QUEUE_SEQ), b""
@@ -230,7 +230,7 @@ def _send(sock: socket.socket, data: bytes) -> None:
 
 
 def _info(sock: socket.socket) -> bytes:
-    """The start of `struct tcp_info`: the state first, and the options and their scales last."""
+    """Read the start of `struct tcp_info`: the state first, the options and window scales last."""
     return sock.getsockopt(IPPROTO_TCP, socket.TCP_INFO, 7)
 
 

@@ -25,11 +25,11 @@ SAVE_PATIENCE = 600.0
 
 _POLL = 0.01
 _BLOCKED_FOR_GOOD = 10
-"""Polls in a row, since a signal may also be blocked in passing."""
+"""How many polls in a row must see the signal blocked, since a block may be temporary."""
 
 
 class Application(Method):
-    """Also the first start of any job, which is a start on nothing saved."""
+    """Saves by signalling the job. It also makes any job's first start, with nothing saved."""
 
     def capture(self, take: Take) -> Capture:
         job, name = self._job, f"SIG{self._spec.signal or 'USR1'}"
@@ -62,7 +62,7 @@ class Application(Method):
             time.sleep(_POLL)
 
     def _exited(self, name: str, code: int, after: float) -> Failed:
-        """Many programs take a signal for an order to stop, and exit with 0 half way through."""
+        """Classify an exit during a save. Many programs quit with 0 on a signal, unfinished."""
         declined = not os.path.lexists(self._job.folder.asked)
         late = after > signals.PROMPTLY
         if code == 0 and name not in signals.ASK_TO_STOP and (declined or late):
@@ -71,7 +71,7 @@ class Application(Method):
         return Failed(failure.code, failure.message, failure.kind)
 
     def _await_handlers(self, number: signal.Signals) -> list[int]:
-        """The topmost processes that the signal would not kill, once there are any."""
+        """Wait for processes that catch or block the signal, and return the topmost of them."""
         job = self._job
         give_up = max(job.since + START_PATIENCE, time.monotonic() + 1)
         main = job.by_inner_pid().get(job.main, 0)
@@ -126,7 +126,7 @@ def _ask(folder: MemberFolder) -> None:
 
 
 def clear_marker(job: ProcessTree) -> None:
-    """Let a job that is waiting for its marker to go, go on, and not find itself asked again."""
+    """Remove the `saved` and `asked` markers, so that a job that is waiting on them continues."""
     folder = job.folder
     if os.path.lexists(folder.saved):
         job.signals.answered(waits=os.path.lexists(folder.saved.with_name("waits")))

@@ -17,23 +17,23 @@ from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
 
 Take = Callable[[Sequence[Source], Callable[[], None]], None]
-"""Reads memory that is there only for the call, and a check that raises once that is in vain."""
+"""Takes memory that is readable only during the call, and a check that raises if the dump fails."""
 
 
 @dataclass(frozen=True)
 class Capture:
-    """A job's state, beside the memory that was taken."""
+    """A job's captured state, apart from the memory that was passed to `Take`."""
 
     folder: Path
-    """It stays as it is until `release`."""
+    """The folder to upload, which stays unchanged until `release`."""
     spool: Path | None = None
-    """More files, which the job cannot reach, and so need not wait for."""
+    """A folder of more files that the job cannot reach, so it may resume before their upload."""
     gpu_bytes: int = 0
     layout: dict[str, JsonValue] = field(default_factory=dict)
     trees: Sequence[Callable[[Upload], None]] = ()
-    """Each adds a folder of the job's, which stays as it is until `release`."""
+    """Functions that each upload a folder of the job's, which stays unchanged until `release`."""
     pids: Sequence[int] = ()
-    """The processes that it holds, whose open files the image must hold too."""
+    """The captured processes, whose open files the image must hold too."""
 
 
 class Method(ABC):
@@ -42,7 +42,7 @@ class Method(ABC):
     def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
         self._job = job
         self._prepare = command
-        """The one that began this run."""
+        """The command that began this run."""
         self._spec = command.spec
         self._node_config = node_config
         self._environment = Environment(job, command, node_config)
@@ -52,11 +52,11 @@ class Method(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Let the job go on, however far `capture` came. If this fails, the job is lost."""
+        """Resume the job, however far `capture` got. If this fails, the job is lost."""
 
     @abstractmethod
     def load(self, store: Store, manifest: Manifest) -> None:
-        """Do all that can be done without letting the job run."""
+        """Restore as much of the image as is possible without letting the job run."""
 
     @abstractmethod
     def activate(self) -> None: ...

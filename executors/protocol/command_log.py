@@ -13,7 +13,7 @@ VERSION = 1
 GRACE = 3600.0
 """How long a member is remembered past the last expiry seen for it.
 
-A copy that is still on its way may have been sent later, and so expire later.
+A duplicate command that is still in transit may have been sent later, and so expire later.
 """
 
 
@@ -44,7 +44,7 @@ class _Job:
 
 
 class CommandLog:
-    """Callers `judge`, write down what is new, `admit` it, and then store the `dump`."""
+    """Each member's latest command. `judge` one, persist and `admit` it if new, then `dump`."""
 
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
@@ -53,7 +53,7 @@ class CommandLog:
         return sum(len(job.members) for job in self._jobs.values())
 
     def judge(self, command: MemberCommand, incarnation: str, now: float) -> Verdict:
-        """Changes no later verdict, but a member is not forgotten while copies keep coming."""
+        """Classify a command. The only side effect is to remember its member for longer."""
         if command.incarnation != incarnation:
             return Verdict.MISDIRECTED
         member = command.member
@@ -65,7 +65,7 @@ class CommandLog:
             if command.serial <= entry.serial:
                 return Verdict.REPEAT if command.serial == entry.serial else Verdict.STALE
         if type(command) is Stop:
-            # The engine never takes a stop back, and an old copy of the job is just what must end.
+            # The engine never retracts a stop, and a stale run is exactly what must be stopped.
             return Verdict.NEW
         if (entry and entry.stopped) or (job and member.epoch < job.epoch):
             return Verdict.STALE
@@ -103,7 +103,7 @@ class CommandLog:
 
     @classmethod
     def load(cls, dumped: str | bytes) -> Self:
-        """Raises ValueError for a damaged log or a newer one."""
+        """Parse a `dump`, and raise ValueError if it is damaged or of a newer version."""
         command_log = cls()
         try:
             stored = json.loads(dumped)

@@ -79,7 +79,7 @@ def dispatch(
 def first_status(
     command: MemberCommand, node: NodeInfo, live: Mapping[MemberId, MemberStatus]
 ) -> MemberStatus:
-    """Give a new member its status. One that is refused, or only stopped, is gone at once."""
+    """Return a new member's status. One that is refused, or created by a stop, ends at once."""
     if not isinstance(command, Prepare):
         return MemberStatus(phase=Phase.STOPPED, answered=command.serial)
     if refusal := refuse_job(command.spec, node) or _refuse_gpus(command, node, live):

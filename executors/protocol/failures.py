@@ -30,7 +30,7 @@ class ExecutorError(Exception):
 
 
 def printable(message: str) -> str:
-    """A path need not be UTF-8, but the report that carries it must be."""
+    """Escape the non-UTF-8 bytes of any path in a message, since reports must be UTF-8."""
     return message.encode(errors="backslashreplace").decode()
 
 

@@ -13,7 +13,7 @@ _ABANDONED_AFTER = 1800.0
 
 
 def runs_low(seconds: float, left: float) -> bool:
-    """The engine is asked to renew a lease only once the store has failed to."""
+    """Whether under half a lease is left, so the store has failed and the engine must renew it."""
     return left < seconds / 2
 
 
@@ -21,7 +21,7 @@ class Term:
     def __init__(self, lease: Lease | None, strict: float | None) -> None:
         """`strict` is the length that `--lease` gave, which only the engine can renew.
 
-        An allocation's member has no `lease` in the store, nor has one that an older engine began.
+        `lease` is None for an allocation's member, and for one that an older engine began.
         """
         self._lease, self._strict = lease, strict
         self._seconds = strict or (lease.seconds if lease else math.inf)
@@ -34,7 +34,7 @@ class Term:
         return now < self.ends
 
     def shows_life(self, now: float) -> bool:
-        """Whether to write a renewal: a copy that only the engine can thaw is as good as gone."""
+        """Whether to write a renewal. A frozen member that only the engine can thaw writes none."""
         return self._renews_itself or self.holds(now)
 
     def wants_engine(self, now: float) -> bool:
@@ -45,7 +45,7 @@ class Term:
         return now < self._by_engine
 
     def is_abandoned(self, now: float, status: Status) -> bool:
-        """Its executor may be gone for good, and then nobody else would end it."""
+        """Whether to end a long-expired member, since its executor may never return to do it."""
         unwanted = status == "missing" or not self.activated
         return unwanted and now > max(self.ends, self._acquired) + _ABANDONED_AFTER
 
@@ -54,13 +54,13 @@ class Term:
         self.ends = max(self._by_engine, 0.0 if self._strict else since + self._seconds)
 
     def engine_renewed(self, since: float, now: float) -> None:
-        """Once it has run out, a lost journal may be hiding a successor from the engine."""
+        """Apply the engine's renewal. An expired lease needs the store: a successor may exist."""
         self._by_engine = max(self._by_engine, since + self._seconds)
         if self.holds(now) or self._lease is None:
             self.ends = max(self.ends, self._by_engine)
 
     def not_revoked(self, since: float, status: Status) -> None:
-        """The store has shown that, in an exchange that began at `since`."""
+        """Extend the term after a store request, begun at `since`, found the lease not revoked."""
         by_store = since + self._seconds if status == "held" and self._renews_itself else 0.0
         self.ends = max(self.ends, self._by_engine, by_store)
 

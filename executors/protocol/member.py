@@ -29,7 +29,7 @@ _PHASE_FOR: dict[type[MemberCommand], Phase] = {
 
 
 class MemberStatus(Model):
-    """A member's whole state. While a shim attends the member, nobody else writes it."""
+    """A member's whole state. While the member has a shim, only the shim writes it."""
 
     v: Literal[1] = 1
     phase: Phase
@@ -48,16 +48,16 @@ class MemberStatus(Model):
     store_lease: Lease | None = None
     other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
     boot_id: str | None = None
-    """Set by the first shim. Any later one can only clear up after it."""
+    """The boot id, set by the first shim. A later shim that finds it set can only clean up."""
     cgroups: tuple[Path, ...] = ()
     restored_on_gpu: bool = False
-    """CRIU restored it and it may hold GPU memory now, so it is suspended before it is killed."""
+    """Whether CRIU restored it and it may hold GPU memory, and so needs a suspend before a kill."""
 
     def but(self, **changes: Any) -> "MemberStatus":
         return self.model_copy(update=changes)
 
     def answering(self, serial: int, **changes: Any) -> "MemberStatus":
-        """With a new command's result in place of the last one's."""
+        """Return a copy with this command's result in place of the last one's."""
         blank: dict[str, Any] = {
             "failure": None,
             "image": None,
@@ -98,7 +98,7 @@ def phase_after(command: MemberCommand, image: Image | None = None) -> Phase:
 
 
 def hold_seconds(save: Save, image: Image) -> float:
-    """Say how long a held member waits for its release. A final image promises never to run."""
+    """Return how long a held member waits for its release: forever after a final image."""
     return math.inf if image.final else save.hold or 0.0
 
 
@@ -108,7 +108,7 @@ def ended(status: MemberStatus, phase: Phase, serial: int | None, **result: Any)
 
 
 def answer_when_gone(status: MemberStatus, command: MemberCommand) -> MemberStatus:
-    """Answer for a member that is gone. What explains its end stays, in case that was not heard."""
+    """Answer a command for an ended member, keeping the cause in case the engine missed it."""
     if command.serial <= status.answered:
         return status
     if status.phase in (Phase.SAVED, Phase.BROKEN):

@@ -9,13 +9,13 @@ from decamp.events.model import MemberId
 from decamp.events.notices import Notice
 
 _ENDINGS = ("spot.reclaim", "job.preempt")
-"""A scheduler takes back an allocation as a cloud does a machine."""
+"""The notices that mean the node is being taken back, by a cloud or a scheduler."""
 _FIRST_WORD = 3.0
-"""How long the engine has to say that it knows, unless a tenth of the time left is less."""
+"""How long to wait for the engine to acknowledge a reclaim, at most a tenth of the time left."""
 _BEATS_UNHANDLED = 2.5
 _RETRY = 5.0
 _OUTLIVED = 600.0
-"""A node that is still here this long after the deadline is evidently staying."""
+"""How long after its deadline a reclaim is ignored, since the node has evidently survived."""
 
 
 @dataclass
@@ -23,7 +23,7 @@ class _Reclaim:
     seen: float
     deadline: float
     members: frozenset[MemberId]
-    """Any that come later were sent by an engine that knows better."""
+    """The members present when it was seen. The engine placed any later ones deliberately."""
     next_try: dict[MemberId, float] = field(default_factory=dict)
 
     @property
@@ -84,7 +84,7 @@ class OfflineSchedule:
         return next((each.checkpoint for each in offline_saves if each.member == member), None)
 
     def next_save(self, now: float, running: Container[MemberId]) -> Save | None:
-        """Ask only when the last one is over: jobs are saved one at a time."""
+        """Return the next due save, if any. Call it only after the last: saves go one at a time."""
         offline_saves = self.offline_saves
         if offline_saves is None or self._lately_handled(now):
             return None

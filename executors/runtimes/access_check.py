@@ -1,4 +1,4 @@
-"""What CRIU has opened for a job, against what its owner could have opened.
+"""Checks that the job's owner could have opened every file that CRIU has opened for it.
 
 CRIU reopens files as root, by path. What a container's paths lead to is the owner's to choose anew
 on each node, by its rootfs and its mounts, so the same path proves nothing. On the host, that holds
@@ -21,7 +21,7 @@ _DELETED = " (deleted)"
 
 
 def forbidden_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
-    """Elsewhere, a set-id program may rightly hold what the owner could not open."""
+    """Run `forbidden` only below owner-writable folders: set-id programs may hold other files."""
 
     @cache
     def is_exposed(folder: Path) -> bool:
@@ -36,7 +36,7 @@ def forbidden_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
 
 
 def forbidden(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = bool) -> list[str]:
-    """The job's names for those files and folders that the owner has no right to."""
+    """List the held files and folders that the owner may not open, by the job's paths."""
     if not owner.uid:
         return []
     found = set()
@@ -55,7 +55,7 @@ def forbidden(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = b
 
 
 def _use(link: Path) -> int:
-    """The link's own mode says how the file was opened."""
+    """Return the access that a file was opened with, from the mode of its /proc link."""
     mode = link.lstat().st_mode
     return os.R_OK * bool(mode & stat.S_IRUSR) | os.W_OK * bool(mode & stat.S_IWUSR)
 

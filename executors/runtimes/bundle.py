@@ -1,7 +1,7 @@
-"""An OCI bundle, as far as it is heeded. Its config.json is the user's, and we are root.
+"""The supported subset of an OCI bundle. Its config.json is the user's, and we are root.
 
-So runc never sees that file. What is not named here is dropped, and what could not be dropped in
-silence is refused.
+So runc never sees that file. Fields that are not named here are dropped, and those that cannot be
+dropped silently are refused.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        """Tools that are written in Go put `null` for an empty list."""
+        """Drop nulls, which tools written in Go use for an empty list."""
         if not isinstance(given, dict):
             return given
         return {name: value for name, value in given.items() if value is not None}
@@ -110,7 +110,7 @@ class Mount(_Part):
 
     @property
     def standard(self) -> bool:
-        """Every container gets these, in one way."""
+        """Whether it is under /proc, /dev or /sys, which are the same in every container."""
         return not self.binds and Path(self.destination).parts[1:2] in (
             ("proc",),
             ("dev",),
@@ -138,7 +138,7 @@ class _Pids(_Part):
 
 
 class _Resources(_Part):
-    """Those that only take away. Shares, weights and real-time budgets could put a job first."""
+    """The resource settings that only restrict. Shares and weights could give a job priority."""
 
     memory: _Memory | None = None
     cpu: _Cpu | None = None
@@ -177,7 +177,7 @@ class Bundle:
 
     @property
     def capabilities(self) -> dict[str, list[str]]:
-        """None but for root, and never the one that leads out of a chroot."""
+        """The capabilities to grant: none unless the owner is root, and never CAP_SYS_CHROOT."""
         asked = {} if self.owner.uid else self.config.process.capabilities
         return {
             kind: [name for name in asked.get(kind, ()) if name != "CAP_SYS_CHROOT"]
@@ -196,7 +196,7 @@ class Bundle:
 
     @contextlib.contextmanager
     def opened(self, name: str, flags: int = os.O_PATH) -> Iterator[safe_open.Handle]:
-        """What the owner finds at a path, which may be relative to the bundle."""
+        """Open a path, which may be relative to the bundle, with the owner's rights."""
         path, owner = self.path / name, self.owner
         with contextlib.ExitStack() as stack:
             try:

@@ -103,13 +103,13 @@ class Container(Runtime):
                 (cgroup / "cgroup.procs").write_text(str(pid))
 
     def _note_cgroups(self, pid: int) -> tuple[Path, ...]:
-        """They go with the member's own, and before them, since they may lie in those."""
+        """Record runc's cgroups for removal, ahead of the member's own, which may contain them."""
         job, made = self._job, runc.cgroups(pid, self._name)
         job.write(job.record.but(cgroups=(*made, *job.record.cgroups)))
         return made
 
     def _seal(self) -> None:
-        """runc does this only in a mount namespace that it has made."""
+        """Apply masked and read-only paths, which runc does only in its own mount namespace."""
         config = self._bundle.config
         with self._mounting():
             for path in config.linux.masked_paths:
@@ -118,14 +118,14 @@ class Container(Runtime):
                 self._root.protect(path)
 
     def _check_groups(self, pid: int) -> None:
-        """runc looks a group's number up as a name, in an /etc/group that the owner wrote."""
+        """Refuse extra groups, which runc may take from an /etc/group that the owner wrote."""
         held = set(map(int, processes.status(pid).get("Groups", "").split()))
         if strange := held.difference(self._spec.owner.groups, [self._spec.owner.gid]):
             cause = f"its /etc/group would add the job to group {min(strange)}; remove that line"
             raise self._bundle.refusal(cause)
 
     def _check_working_folder(self) -> None:
-        """runc makes and enters it as root, so no user may be able to swap it for a link."""
+        """Refuse a cwd that a user could swap for a link, as runc makes and enters it as root."""
         cwd, owner = self._bundle.config.process.cwd, self._spec.owner
         for step in (*reversed(Path(cwd).parents), cwd):
             try:
@@ -139,7 +139,7 @@ class Container(Runtime):
                 raise self._bundle.refusal(cause)
 
     def _check_log(self, status: os.stat_result) -> None:
-        """runc makes it over to the container's user, so it must be that user's already."""
+        """Refuse a log that is not already the owner's, since runc chowns it to that user."""
         own = stat.S_ISREG(status.st_mode) and status.st_uid == self._spec.owner.uid
         if not (own or os.path.samestat(status, Path(os.devnull).stat())):
             message = f"a container's log must be a file of its owner's, unlike {self._spec.log}"

@@ -1,10 +1,10 @@
-"""A directory that travels with a job.
+"""Locks and restores a declared directory, which is saved and moved with its job.
 
 The job works in the directory itself, so that its owner sees the results there, and a lock keeps
 other members out. A restore treats its files as it does the job's others, if it knows who wrote
 what there. If not, it swaps the contents for the image's: it fetches only what differs, moves what
-is in the way to the directory's side folder, and puts that back if the member is never activated.
-A note marks the directory for as long as it is half restored.
+is in the way to the directory's side folder, and puts that back if the member is never activated. A
+marker file exists for as long as the directory is half restored.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def make_if_missing(path: Path, spec: JobSpec) -> None:
-    """As the job itself would, whatever the shim's umask."""
+    """Create a directory and its parents with the job's owner and umask, not the shim's."""
     with as_user.of(spec.owner):
         for folder in (*reversed(path.parents), path):
             if not folder.is_dir():
@@ -47,7 +47,7 @@ def make_if_missing(path: Path, spec: JobSpec) -> None:
 
 @dataclass
 class OthersFiles:
-    """What belongs to other users in a directory, and so never makes way for the image's."""
+    """Other users' files in a directory, which a restore never replaces."""
 
     paths: list[Path] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class OthersFiles:
 
 class Directory:
     def __init__(self, job: ProcessTree, spec: JobSpec, path: Path) -> None:
-        """It is made if it is missing."""
+        """Create the directory if it is missing, and check that the owner can write to it."""
         self._job, self._owner = job, spec.owner
         self._undo: list[Callable[[], object]] = []
         make_if_missing(path, spec)
@@ -76,7 +76,7 @@ class Directory:
         self._aside = self.side_folder / f"replaced-{now}-{job.folder.member}"
 
     def claim(self, kind: FailureKind) -> None:
-        """Until the member is gone, no other may have it. `kind` is for when one has."""
+        """Lock the directory until the member ends. If another job has it, fail with `kind`."""
         with self._job.lock:
             self._lock.take(kind)
             self._job.directory_locks.append(self._lock)
@@ -91,7 +91,7 @@ class Directory:
             raise Failed("directory_busy", message, kind)
 
     def check_whole(self) -> None:
-        """For a start that has no image to lay over what it finds."""
+        """Raise if a restore left the directory half done, for a start that has no image."""
         with as_user.of(self._owner):
             if self._note.exists():
                 message = (
@@ -101,7 +101,7 @@ class Directory:
                 raise Failed("bad_directory", message, FailureKind.JOB)
 
     def compare(self, tree: Tree, exempt: Exempt, into: Declared) -> None:
-        """Add what the image holds of it and what this node does, for the planner."""
+        """Add the directory's contents in the image and on this node to `into`, for the planner."""
         streams, owner = [each for each in tree.streams if each.path not in exempt], self._owner
         leaves = [each for each in streams if each.kind != "folder"]
         lacking = tree.lacking(owner, leaves, self.path, modes=False)
@@ -122,7 +122,7 @@ class Directory:
 
     @contextlib.contextmanager
     def being_filled(self, exempt: Exempt) -> Iterator[None]:
-        """If this is cut short, what is still missing must not pass for deleted."""
+        """Mark the directory as half restored, so that missing files are not taken as deleted."""
         with self._job.lock, as_user.of(self._owner):
             self._note.touch(0o600)
             self._undo.append(partial(self._unmark_if_bare, exempt))
@@ -130,7 +130,7 @@ class Directory:
         self.keep()
 
     def find_others_files(self, tree: Tree, exempt: Exempt) -> OthersFiles:
-        """For a `swap`. Without a record, only its uid shows that a file is not the job's."""
+        """Find other users' files for a `swap`, by uid, since no record says who wrote what."""
         streams = {str(self._at(it.path)): it for it in tree.streams if it.path not in exempt}
         own, found = {self._owner.uid, self._lock.file_owner()}, OthersFiles()
         kept: dict[str, Entry] = {}
@@ -143,7 +143,7 @@ class Directory:
                 kept[entry.path] = entry
                 for folder in map(str, Path(entry.path).parents):
                     if folder in streams and streams[folder].kind != "folder":
-                        kept[folder] = look(folder)  # It cannot make way with that in it.
+                        kept[folder] = look(folder)  # It cannot be replaced while it holds that.
         found.paths = list(map(Path, kept))
         expected = [streams[path] for path in kept.keys() & streams.keys()]
         lacking = tree.lacking(self._owner, expected, self.path, modes=False)
@@ -161,14 +161,14 @@ class Directory:
             return [Path(each.path) for each in found if each.mtime_ns > time_ns]
 
     def swap(self, tree: Tree, exempt: Exempt) -> Path | None:
-        """Make it hold what the image does. Return where its other contents went, if it had any."""
+        """Replace the contents with the image's. Return where the old ones were moved, if any."""
         streams = {each.path: each for each in tree.streams if each.path not in exempt}
         leaves = [each for each in streams.values() if each.kind != "folder"]
         lacking = tree.lacking(self._owner, leaves, self.path)
         fetched = {each.path: str(number) for number, each in enumerate(lacking)}
         flat = [each.model_copy(update={"name": fetched[each.path]}) for each in lacking]
         with as_user.of(self._owner):
-            self._discard_incoming()  # A killed shim's.
+            self._discard_incoming()  # A killed shim may have left it.
         tree.download_as(self._owner, flat, self._incoming)
         with self._job.lock, as_user.of(self._owner):
             in_the_way = list(self._in_the_way(b"", streams, fetched, exempt))
@@ -192,14 +192,14 @@ class Directory:
             return self._aside if self._aside.exists() else None
 
     def keep(self) -> None:
-        """The job is about to run on what was restored."""
+        """Make the restore permanent, since the job is about to run on it."""
         self._undo.clear()
         with as_user.of(self._owner):
             self._note.unlink(missing_ok=True)
             self._discard_incoming()
 
     def _contents(self, exempt: Exempt) -> Iterator[Entry]:
-        """As far as its owner can see."""
+        """Yield the entries in the directory that its owner can see, except exempt ones."""
         unseen = [b""]
         while unseen:
             with contextlib.suppress(OSError):

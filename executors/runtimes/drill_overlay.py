@@ -23,9 +23,9 @@ _SMALL = 1024**2
 
 
 def enter(folder: Path, room: int) -> None:
-    """For a process with one thread and a mount namespace of its own. It may write `room` bytes.
+    """Move this process into an overlay of the host, in which it may write `room` bytes.
 
-    Afterwards `folder` is empty, and can hold an overlay's upper layer.
+    It needs one thread and its own mount namespace. `folder` ends up empty, fit for an upper layer.
     """
     mounts, scratch = rootfs.mount_points(), sandbox.HOME
     sandbox.mount("tmpfs", scratch, "tmpfs", 0, f"mode=700,size={room}")
@@ -53,7 +53,7 @@ def enter(folder: Path, room: int) -> None:
 
 
 def empty(file: Path) -> None:
-    """The overlay would copy all of a file that is opened for writing."""
+    """Replace a file by an empty one, since the overlay would copy all of it on a write."""
     with contextlib.suppress(OSError):
         if (real := file.resolve()).is_file():
             (new := real.with_name(f".{os.urandom(8).hex()}")).touch()

@@ -40,7 +40,7 @@ class _Carried(Model):
     path: str
     tree: str
     apart: bool = False
-    """It is a replica's, and lies apart from the one at that path."""
+    """Whether it is a replica's private directory, kept apart from the real one at that path."""
 
 
 class _Layout(Model):
@@ -48,7 +48,7 @@ class _Layout(Model):
 
 
 class Environment:
-    """A start goes: `unpack` of any image, `build`, then `launch` or `watch` and `keep`."""
+    """Sets up a run: call `unpack` for any image, `build`, then `launch` or `watch` and `keep`."""
 
     def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
         self._job, self._prepare, self._spec, self._node_config = (
@@ -73,7 +73,7 @@ class Environment:
         return f"replica-{self._member.job}-{self._member.rank}"
 
     def pack(self) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
-        """What to add to a `Capture`'s trees and layout. It freezes a job whose files travel."""
+        """Return a `Capture`'s extra trees and layout. This freezes a job whose files are saved."""
         job, additions, carried = self._job, [], []
         if job.directories or self._node_config.sandboxed:
             job.freeze()
@@ -112,13 +112,13 @@ class Environment:
         return trees.without(manifest, taken)
 
     def build(self, own_shm: bool | None = None) -> None:
-        """An image says whether its job had a /dev/shm of its own."""
+        """Build the job's root, directories and network. `own_shm` is the image's, if any."""
         job, spec = self._job, self._spec
         declared = (each.replace("{rank}", str(self._member.rank)) for each in spec.directories)
         for path in sorted(declared, key=_real):
             with self._using(path, FailureKind.JOB):
                 if not any(_real(path).is_relative_to(_real(each)) for each in job.directories):
-                    # Were it to wait, it would take the directory while the other job moves.
+                    # Fail, or it would take the directory while the other job moves.
                     directory = self._claim(path, apart=False, kind=FailureKind.JOB)
                     directory.check_no_overlap(self._exempt(path), FailureKind.JOB)
                     directory.check_whole()
@@ -149,7 +149,7 @@ class Environment:
             self.files.watch(own, self._elsewhere(own))
 
     def keep(self) -> None:
-        """The job is about to run, so what `unpack` did is no longer undone when it ends."""
+        """Make what `unpack` did permanent and start tracking, since the job is about to run."""
         with self._job.lock:
             for directory in self._directories:
                 directory.keep()
@@ -183,7 +183,7 @@ class Environment:
     def _unpack_directory(
         self, carried: _Carried, tree: Tree, declared: Declared, filling: contextlib.ExitStack
     ) -> None:
-        """Add it to those that are restored file by file, or else swap its contents at once."""
+        """Add a directory to those restored file by file, or else swap its contents at once."""
         path, manifest = carried.path, tree.manifest
         known = self.files.knows_who_wrote(str(_real(path)))
         apart = carried.apart or manifest.job != self._member.job
@@ -203,7 +203,7 @@ class Environment:
         self._swap(directory, tree, exempt)
 
     def _swap(self, directory: Directory, tree: Tree, exempt: Exempt) -> None:
-        """With no record of who wrote what, all of the owner's files go back."""
+        """Roll back all of the owner's files in a directory, as no record says who wrote what."""
         others = directory.find_others_files(tree, exempt)
         if others.in_doubt and not self._prepare.accept_files:
             message = (
@@ -220,14 +220,14 @@ class Environment:
             )
 
     def _elsewhere(self, tracked: Collection[str]) -> list[Path | str]:
-        """The side folders, and the directories that are not tracked, each under both its names."""
+        """List the side folders, and the untracked directories by both declared and real path."""
         paths: list[Path | str] = [each.side_folder for each in self._directories]
         for path, home in self._job.directories.items():
             paths += () if str(home) in tracked else (path, home)
         return paths
 
     def _needs_host_shm(self) -> bool:
-        """If it names a path there, or may be a client of MPS, which talks through it."""
+        """Whether the job names a path in the host's /dev/shm, or may use MPS, which needs it."""
         spec = self._spec
         named = list(map(_real, (spec.cwd, spec.log, *self._job.directories)))
         words = " ".join((*spec.command, *spec.env.values()))  # Data sets are often staged there.
@@ -248,7 +248,7 @@ class Environment:
         return directory
 
     def _exempt(self, path: str, others_in: Path | None = None) -> Exempt:
-        """With `others_in`, the directories of other members that lie in that folder are too."""
+        """Return a directory's exempt paths, plus other members' directories in `others_in`."""
         node_config = self._node_config
         exempt = Exempt.within(
             _real(path), (_real(self._spec.log), *node_config.hidden, *node_config.spared)
@@ -275,5 +275,5 @@ def _some(paths: Collection[str]) -> str:
 
 
 def _real(path: str) -> Path:
-    """Unlike `Path.resolve`, it leaves a loop of links for whoever opens it to complain of."""
+    """Resolve a path. Unlike `Path.resolve`, this does not raise on a loop of links."""
     return Path(os.path.realpath(path))

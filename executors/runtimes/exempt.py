@@ -1,4 +1,4 @@
-"""What lies in a declared directory and is no part of it."""
+"""The paths in a declared directory that are neither saved nor restored with it."""
 
 import fnmatch
 import os
@@ -10,15 +10,15 @@ from pathlib import Path
 from decamp.executors.isolation import side_folders
 
 _OTHER_LOGS = b"decamp-*.log"
-"""At the directory's top: the logs of other jobs that were started in it."""
+"""The logs of other jobs that were started in the directory, matched only at its top."""
 _OF_RESTORES = (b".decamp-replaced-", b".decamp-incoming-")
 
 
 @dataclass(frozen=True)
 class Exempt:
-    """The relative paths that neither travel nor make way, with all that lies below them.
+    """The relative paths that are neither saved nor replaced, with everything below them.
 
-    Nodes differ in these, so an image may hold what this one must not have overwritten.
+    They differ between nodes, so an image may hold a path that this node must not overwrite.
     """
 
     paths: frozenset[bytes]
@@ -48,7 +48,7 @@ class Exempt:
 
 @dataclass
 class Unsaved:
-    """What a save leaves out. Ask it with the owner's rights.
+    """The paths that a save leaves out. Query it with the owner's rights.
 
     Another user's private file is of no use to the job, and must not keep it from being saved.
     """
@@ -56,7 +56,7 @@ class Unsaved:
     folder: Path
     exempt: Exempt
     private: list[Path] = field(default_factory=list)
-    """Those that it has met so far."""
+    """The other users' private files that have been skipped so far."""
 
     def __contains__(self, path: object) -> bool:
         assert isinstance(path, bytes)
@@ -65,7 +65,7 @@ class Unsaved:
         whole = self.folder / os.fsdecode(path)
         try:
             status = whole.lstat()
-        except OSError as error:  # The job stands still, so somebody else has just deleted it.
+        except OSError as error:  # The job is frozen, so somebody else has just deleted it.
             return isinstance(error, FileNotFoundError)
         if status.st_uid == os.geteuid() or stat.S_ISLNK(status.st_mode):
             return False

@@ -1,7 +1,7 @@
-"""A container's writable layer on its way into an image, and out of one.
+"""Packs a container's writable layer into an image, and unpacks it.
 
-It goes as an archive, since an image's own streams have no owners, set-id bits, hard links or
-whiteouts. The rootfs under it stays behind, so a list of its files goes instead.
+It is stored as an archive, since an image's own streams have no owners, set-id bits, hard links or
+whiteouts. The rootfs under it is not stored, only a list of its files.
 """
 
 import json
@@ -24,11 +24,11 @@ _ATTRIBUTES = ("trusted.overlay.opaque", "user.*", "security.capability", "syste
 
 @dataclass(frozen=True)
 class Listing:
-    """Both are by path in the rootfs."""
+    """A description of a rootfs's files. Both fields are keyed by path in the rootfs."""
 
     descriptions: dict[str, str]
     fingerprints: dict[str, str]
-    """Of the files that the job holds, in which it would go on reading from the same place."""
+    """Hashes of the files that the job holds open, since it resumes reading at the same offset."""
 
 
 def pack(layer: Path, rootfs: Path, owner: Owner, held: Collection[str], into: Path) -> None:
@@ -41,7 +41,7 @@ def pack(layer: Path, rootfs: Path, owner: Owner, held: Collection[str], into: P
 
 
 def unpack(folder: Path, layer: Path) -> Listing:
-    """Return what the rootfs held when the layer was packed."""
+    """Extract the layer, and return the rootfs's listing from when the layer was packed."""
     layer.mkdir(mode=0o700, parents=True)
     with _tar(layer, folder, "--extract", "--same-permissions", "--same-owner") as tar:
         _finish(tar, "unpacked")
@@ -50,14 +50,14 @@ def unpack(folder: Path, layer: Path) -> Listing:
 
 
 def changes(was: Listing, rootfs: Path, owner: Owner) -> list[str]:
-    """The paths that are gone or different. One that is new cannot have been relied on."""
+    """List the rootfs's paths that are gone or different. The job cannot depend on new ones."""
     now = _list(rootfs, owner, was.fingerprints)
     edited = was.fingerprints.items() - now.fingerprints.items()
     return sorted(dict(edited | (was.descriptions.items() - now.descriptions.items())))
 
 
 def _list(rootfs: Path, owner: Owner, held: Collection[str]) -> Listing:
-    """Only what the owner may see, since the owner is told of what has changed."""
+    """List a rootfs with the owner's rights, since the owner is told what has changed."""
     with safe_open.opened(rootfs) as top, as_user.of(owner):
         descriptions = dict(_describe(top.descriptor))
         files = {path: look(f"{top.path}{path}") for path in sorted(descriptions.keys() & held)}
@@ -68,7 +68,7 @@ def _list(rootfs: Path, owner: Owner, held: Collection[str]) -> Listing:
 
 
 def _describe(top: int) -> Iterator[tuple[str, str]]:
-    """Times are no use: they differ between nodes."""
+    """Yield each path with its type and size or target. Times differ between nodes."""
     for folder, folders, files, descriptor in os.fwalk(dir_fd=top):
         for name in (*folders, *files):
             try:

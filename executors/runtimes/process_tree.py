@@ -38,47 +38,47 @@ class ProcessTree:
         self.folder = folder
         self.record = folder.read_record()
         self.lock = threading.RLock()
-        """Held to start a process, call the driver or write the record.
+        """Held to start a process, call the driver or write the status.
 
-        Whoever ends the member takes it for good, so work that is under way can do no more.
+        Whoever ends the member never releases it, so work that is under way can do no more.
         """
         self.cuda = Cuda()
         self.network = Network(folder.path)
         self.files: JobFiles | None = None
-        """What it writes elsewhere than in its directories, once its run has begun."""
+        """The tracker and restorer of the job's files, once its run has begun."""
         self.directories: dict[str, Path] = {}
-        """Where each of its directories lies on this node, by the path that it knows."""
+        """The real path of each declared directory on this node, by the path that the job uses."""
         self.directory_locks: list[DirectoryLock] = []
         self._relocking = threading.Lock()
-        """Held while those change. It is not `lock`, since a file server may hang."""
+        """Held while the directory locks change. It is not `lock`, as a file server may hang."""
         self._kept_frozen_by = ""
         self.cleanup = contextlib.ExitStack()
-        """What is to be undone once its processes are gone."""
+        """What to undo once the processes are gone."""
         self.criu_process: subprocess.Popen[bytes] | None = None
         """CRIU, which may be holding the processes."""
         self.watch = Stopwatch()
-        """Of the command at hand."""
+        """The stopwatch of the current command."""
         self.main = 0
-        """The pid that the job's first process knows itself by."""
+        """The pid of the job's main process, in the job's PID namespace."""
         self.since = time.monotonic()
         self.lapsed = False
-        """Its lease has run out, and nothing thaws it."""
+        """Whether the lease has expired, so that nothing may thaw the job."""
         self.let_go = False
-        """A save has only its upload left to do, so an exit is the job's own doing."""
+        """Whether a save has only its upload left, so that an exit is the job's own doing."""
         self.affinity = Affinity()
         self.stopped: set[int] = set()
-        """While it is frozen, the processes that the job itself had stopped."""
+        """The processes that the job itself had stopped when it was frozen."""
         self.was_restored = False
         self.restored_cuda = False
-        """Its image held processes that had started CUDA."""
+        """Whether the image held processes that had started CUDA."""
         self.catches_sigterm = False
-        """One of its processes has been seen to, so even an exit with 0 may be that signal's."""
+        """Whether a process was seen to catch SIGTERM, so that it may cause even an exit with 0."""
         self.signals = Signals()
         self._handlers_due = 0.0
         self._frozen = False
 
     def write(self, record: MemberStatus) -> None:
-        """A full disk delays this, since to give up would be to lose the job."""
+        """Write the member's status. Retry on a full disk, since giving up would lose the job."""
         with self.lock:
             while True:
                 with contextlib.suppress(OSError):
@@ -97,7 +97,7 @@ class ProcessTree:
 
     @property
     def called_off(self) -> bool:
-        """A `Release` is waiting: another member of the gang has no image to go with ours."""
+        """Whether a `Release` is waiting, because another member of the gang failed to save."""
         releases = (each for each in self.folder.read_commands() if isinstance(each, Release))
         return any(each.serial > self.record.answered for each in releases)
 
@@ -111,7 +111,7 @@ class ProcessTree:
         return {processes.inner_pid(pid): pid for pid in self.pids()}
 
     def note_handlers(self, *, now: bool = False) -> None:
-        """Call it often. Programs set their handlers early, so it looks less often as they age."""
+        """Check whether the job catches SIGTERM. Call it often: it checks less as the job ages."""
         if not self.catches_sigterm and (now or time.monotonic() >= self._handlers_due):
             pids = self.pids()[1:]
             self.catches_sigterm = any(processes.catches(pid, signal.SIGTERM) for pid in pids)
@@ -119,7 +119,7 @@ class ProcessTree:
             self._handlers_due = time.monotonic() + min(age / 10, _SLOWEST_LOOK)
 
     def exit_code(self, patience: float = 0.0) -> int | None:
-        """How the job ended, if it has. Its init is left unreaped, so that the pid stays ours."""
+        """Return the job's exit code, or None. The init is not reaped, so its pid is not reused."""
         give_up = time.monotonic() + patience
         while init := self.init:
             if ended := os.waitid(os.P_PID, init, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -130,7 +130,7 @@ class ProcessTree:
         return None
 
     def await_exit(self) -> None:
-        """An init in the sandbox outlives its job until we have read the job's last writes."""
+        """Wait for the job to exit, record its last writes, and then let its init exit."""
         init = self.init
         if main := next((pid for pid in self.pids() if processes.inner_pid(pid) == self.main), 0):
             processes.await_exit(main)
@@ -141,7 +141,7 @@ class ProcessTree:
                 processes.send([init], MAY_EXIT)
 
     def suspend_gpu(self, before_freezing: Callable[[], None] = lambda: None) -> list[int]:
-        """Return the CUDA processes, none of which is on its GPU any more.
+        """Take the job's CUDA processes off their GPUs, and return their pids.
 
         If there are any, the job is left frozen, since they must not run until they are resumed.
         """
@@ -190,7 +190,7 @@ class ProcessTree:
 
     @contextlib.contextmanager
     def gpu_processes_running(self) -> Iterator[None]:
-        """Continue for a while the CUDA processes that the job has stopped, or the driver hangs."""
+        """Continue the job's stopped CUDA processes for the block, or the driver would hang."""
         with self.lock:
             candidates = self.pids() if self.record.gpus and not self._frozen else []
             stopped = filter(processes.is_stopped, candidates)
@@ -225,7 +225,7 @@ class ProcessTree:
                 self._loosen_locks()
 
     def end_lapse(self) -> bool:
-        """The lease is renewed. Return whether the job has its directories again, and may thaw."""
+        """Retake the directory locks after a lease renewal. Return whether the job may thaw."""
         if not self._relocking.acquire(blocking=False):
             return False
         try:
@@ -246,19 +246,19 @@ class ProcessTree:
             lock.loosen()
 
     def check_lease(self) -> None:
-        """A frozen job can neither answer the driver nor save itself."""
+        """Raise if the lease has expired: a frozen job can neither be suspended nor save itself."""
         if self.lapsed:
             raise Failed(
                 "lease_lapsed", "it is frozen until its lease is renewed", FailureKind.TRANSIENT
             )
 
     def expect_frozen(self, *, restored: bool = False) -> None:
-        """CRIU is about to stop the processes, or has made them stopped."""
+        """Note that the job is frozen, as CRIU is about to stop it or has restored it stopped."""
         self._frozen = True
         self.was_restored |= restored
 
     def before_dump(self) -> None:
-        """Leave it to CRIU to stop the job, unless the job must not change before CRIU has it.
+        """Freeze the job now if it must not change before the dump. Otherwise CRIU stops it.
 
         A stopped process must not be continued unseen, nor a new connection fail another dump.
         """
@@ -287,7 +287,7 @@ class ProcessTree:
             self.stopped = set()
 
     def kill(self) -> None:
-        """Return only when every process is certainly gone, helpers included."""
+        """Kill every process, helpers included, and return only when all are gone."""
         with self.lock:
             if self.pids():  # A killed copy must not reset the connections of the next.
                 with contextlib.suppress(Failed):
@@ -297,7 +297,7 @@ class ProcessTree:
             self._leave_gpu()
             if init := self.init:  # It is not our descendant if another shim started it.
                 processes.send([init], signal.SIGSTOP)
-                if self.criu_process:  # No thread that it holds can end before it lets go.
+                if self.criu_process:  # The threads that CRIU traces cannot end before it does.
                     processes.send(self.pids()[1:], signal.SIGKILL)
                     self.criu_process.kill()
                 processes.kill_descendants(init)
@@ -311,7 +311,7 @@ class ProcessTree:
             self.cleanup.close()
 
     def _leave_gpu(self) -> None:
-        """Killing a restored process that holds GPU memory has been seen to hang its host."""
+        """Suspend a restored job's CUDA, since killing it on the GPU has hung a host."""
         if self.record.restored_on_gpu:
             try:
                 with self.gpu_processes_running():

@@ -19,7 +19,7 @@ from decamp.executors.linux.safe_open import Handle
 from decamp.executors.runtimes.bundle import Bundle, Mount
 
 LOWER = sandbox.HOME / "rootfs"
-"""The bundle's own, as the owner found it."""
+"""The bundle's rootfs, as opened with the owner's rights: the overlay's lower layer."""
 
 _MS_NOSUID, _MS_REMOUNT, _MS_MOVE = 0x2, 0x20, 0x2000
 _RESERVED = (Path("/proc"), Path("/dev"), Path("/sys"), sandbox.HOME)
@@ -39,7 +39,7 @@ class Rootfs:
         self._binds: list[Path] = []
 
     def build(self, work: Path, devices: Iterable[Path]) -> None:
-        """`work` is a new folder on the layer's file system."""
+        """Mount the container's root. `work` is a new folder on the layer's file system."""
         self._overlay(work)
         for name in ("proc", "dev", "sys"):
             with self._point(f"/{name}") as point:
@@ -58,14 +58,14 @@ class Rootfs:
                 self._scratch(mount)
 
     def share(self, source: Handle, path: str, *, writable: bool = True) -> None:
-        """Show something of the host's, with the node's secrets covered."""
+        """Bind-mount a host path into the container, with the node's secrets covered."""
         with self._point(path, folder=source.path.is_dir()) as point:
             self._refuse_reserved(point)
             self._binds.append(point.real)
             self._bind(source, point, writable, self._bundle.hidden)
 
     def provide(self, source: Path, path: str, *, writable: bool = True) -> None:
-        """Show something of our own choosing."""
+        """Bind-mount a path that decamp chose, and so trusts, into the container."""
         with safe_open.opened(source) as ours, self._point(path, folder=source.is_dir()) as point:
             self._bind(ours, point, writable)
 
@@ -74,7 +74,7 @@ class Rootfs:
             sandbox.cover(point.path)
 
     def protect(self, path: str) -> None:
-        """Make it read-only."""
+        """Make a path in the container read-only, if it exists."""
         with _if_there(), safe_open.opened(path, root=sandbox.ROOT) as point:
             if point.real != sandbox.ROOT:
                 sandbox.mount(str(point.path), point.path, None, init.MS_BIND | init.MS_REC)
@@ -101,7 +101,7 @@ class Rootfs:
         overlay(LOWER, upper, work, sandbox.ROOT)
 
     def _scratch(self, mount: Mount) -> None:
-        """A tmpfs is a folder of the layer, so that what it holds travels."""
+        """Provide a tmpfs mount as a folder of the layer, so that its contents are saved."""
         folder = self._layer / escape(os.fsencode(mount.destination)).replace("/", "%2F")
         if not folder.exists():
             folder.mkdir()
@@ -113,7 +113,7 @@ class Rootfs:
     def _bind(
         self, source: Handle, point: Handle, writable: bool, hidden: Iterable[Path] = ()
     ) -> None:
-        """It is finished where the owner can rename nothing, and only then moved into place."""
+        """Set up a bind mount where the owner can rename nothing, and then move it into place."""
         if source.path.is_dir():
             (stage := sandbox.HOME / "next-folder").mkdir(exist_ok=True)
         else:
@@ -135,7 +135,7 @@ class Rootfs:
 
     @contextlib.contextmanager
     def _point(self, path: str, *, folder: bool = True) -> Iterator[Handle]:
-        """What is missing is made, though never among the host's files."""
+        """Open a mount point, creating it if it is missing, though never in a host folder."""
         whole = Path(path)
         for each in (*reversed(whole.parents), whole)[1:]:
             with safe_open.opened(each.parent, root=sandbox.ROOT) as parent:
@@ -154,7 +154,7 @@ class Rootfs:
 
 
 def overlay(lower: Path, upper: Path, work: Path, at: Path) -> None:
-    """The options name descriptors, since a path may hold the commas and colons that part them."""
+    """Mount an overlay by descriptors, since a comma or colon in a path would break the options."""
     with contextlib.ExitStack() as stack:
         folders = {"lowerdir": lower, "upperdir": upper, "workdir": work}
         named = (
@@ -170,7 +170,7 @@ def take_after(path: Path, model: Path) -> None:
 
 
 def fill_dev(dev: Path, devices: Iterable[Path] = ()) -> None:
-    """The harmless devices and these of the host's, with terminals of its own."""
+    """Fill a /dev with the harmless devices, the host's `devices`, and a private devpts."""
     for device in (*(Path("/dev", name) for name in _DEVICES), *devices):
         os.mknod(dev / device.name, stat.S_IFCHR, device.stat().st_rdev)
         take_after(dev / device.name, device)
@@ -182,7 +182,7 @@ def fill_dev(dev: Path, devices: Iterable[Path] = ()) -> None:
 
 
 def mount_points() -> dict[Path, str]:
-    """Each with the kind of file system that is on top there."""
+    """Return the type of the topmost file system at each mount point."""
     table = {}
     for line in Path("/proc/thread-self/mountinfo").read_bytes().rstrip(b"\n").split(b"\n"):
         mount, _, kind = line.partition(b" - ")

@@ -18,7 +18,7 @@ from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.bundle import Bundle
 
 _WORK = sandbox.HOME / "runc"
-"""Its state, which only the shim's mount namespace has, and which goes with it."""
+"""runc's state, which exists only in the shim's mount namespace and vanishes with it."""
 _EMPTY = "empty"
 _PATIENCE = 120
 _BASE: dict[str, Any] = {
@@ -39,7 +39,7 @@ _HIERARCHIES = Path("/sys/fs/cgroup")
 
 
 def obstacle() -> str | None:
-    """Why no container can run on this machine, given that a sandbox can."""
+    """Return why no container can run on this machine, given that a sandbox can, or None."""
     if os.geteuid() != 0:
         return "runc needs root; run the executor as root"
     return None if shutil.which("runc") else "runc is not on PATH; install it"
@@ -51,7 +51,7 @@ def version() -> str:
 
 
 def configure(bundle: Bundle, env: Mapping[str, str], devices: Iterable[Path]) -> dict[str, Any]:
-    """With no mount namespace of its own, the container's mounts are the shim's, and CRIU's."""
+    """Build runc's config, with no mount namespace, so that it shares the shim's and CRIU's."""
     theirs, user = bundle.config, bundle.owner
     process = {
         "args": bundle.command,
@@ -77,7 +77,7 @@ def configure(bundle: Bundle, env: Mapping[str, str], devices: Iterable[Path]) -
 
 
 def configure_stand_in(bundle: Bundle, devices: Iterable[Path]) -> dict[str, Any]:
-    """A container that is never started, and has nothing of the bundle's but its cgroups."""
+    """Build the config of a container that never starts, and only creates the bundle's cgroups."""
     linux = {
         "namespaces": [{"type": kind} for kind in ("pid", "mount")],
         "resources": _resources(bundle, devices),
@@ -111,7 +111,7 @@ def _resources(bundle: Bundle, devices: Iterable[Path]) -> dict[str, Any]:
 
 
 def create(name: str, config: dict[str, Any], output: int = subprocess.DEVNULL) -> int:
-    """Return the pid of a first process that waits for `start`. The caller becomes its parent."""
+    """Create a container, and return the pid of its first process, our child, awaiting `start`."""
     (_WORK / _EMPTY).mkdir(parents=True)
     sandbox.mount("tmpfs", _WORK / _EMPTY, "tmpfs", 0)  # runc binds a root, and HOME is unbindable.
     (_WORK / "config.json").write_text(json.dumps(config))
@@ -124,7 +124,7 @@ def start(name: str) -> None:
 
 
 def cgroups(pid: int, name: str) -> tuple[Path, ...]:
-    """Those that runc has made for a container."""
+    """Return the cgroups that runc has made for a container."""
     made = []
     for line in os.fsdecode(processes.read(pid, "cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)

@@ -14,7 +14,7 @@ from decamp.executors.state.member_dir import NodeConfig
 
 
 class Runtime(ABC):
-    """Each start and each save makes a new one, on the shim's main thread."""
+    """Where a job runs. Each start and each save makes a new one, on the shim's main thread."""
 
     def __init__(self, job: ProcessTree, spec: JobSpec, node_config: NodeConfig) -> None:
         self._job = job
@@ -22,7 +22,7 @@ class Runtime(ABC):
         self._node_config = node_config
 
     def unpack(self, folder: Path) -> None:  # noqa: B027
-        """Take what `pack` wrote. It comes before `build`, and the folder is removed after it."""
+        """Read what `pack` wrote. This comes before `build`, and the folder is then removed."""
 
     @abstractmethod
     def build(self) -> None:
@@ -30,25 +30,25 @@ class Runtime(ABC):
 
     @abstractmethod
     def show(self, path: str, folder: int) -> None:
-        """Have the job find this open folder at `path`. It comes after `build`."""
+        """Make this open folder appear at `path` for the job. This comes after `build`."""
 
     @abstractmethod
     def launch(self, env: dict[str, str]) -> int:
         """Start the job in the calling thread's network. Return its main process's own pid."""
 
     def changed_files(self) -> list[str]:
-        """After `build`: those of its own files that are not as the image knew them."""
+        """List the runtime's own files that differ from the image's. This comes after `build`."""
         return []
 
     def restored(self) -> None:  # noqa: B027
-        """CRIU has made the processes, and holds them until their memory is filled."""
+        """Check and set up the processes that CRIU has made, before their memory is filled."""
 
     def pack(self, into: Path) -> None:  # noqa: B027
-        """Write what else must travel into this empty folder. The job is frozen."""
+        """Write the runtime's own state into this empty folder. The job is frozen."""
 
 
 class OnHost(Runtime):
-    """Among the host's files: in the sandbox, or where none can be built, as plain processes."""
+    """Runs a job on the host's files, in the sandbox if possible, or else as plain processes."""
 
     def build(self) -> None:
         folder = self._job.folder

@@ -7,7 +7,7 @@ from decamp.events.reports import Failure, FailureKind
 
 ASK_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 PROMPTLY = 60.0
-"""An exit with 0 that comes later than this after a marker, or another signal, is the job's own."""
+"""How soon after a marker or a save signal an exit with 0 counts as caused by it."""
 LEFT = Failure(
     code="job_exited",
     message="the job exited after saving itself, and its work is not done",
@@ -26,7 +26,7 @@ def exited_on(name: str, code: int) -> Failure:
 
 
 class Signals:
-    """Those that one run has been sent. In doubt it is interrupted, which only repeats work."""
+    """Tracks a run's save signals. A doubtful exit counts as interrupted, which only costs work."""
 
     def __init__(self) -> None:
         self._name = ""
@@ -38,14 +38,14 @@ class Signals:
             self._name, self._stopping_until = name, time.monotonic() + _SLOWEST_STOP
 
     def answered(self, *, waits: bool) -> None:
-        """A job that lives to create a second marker has shown that it `waits`."""
+        """Note a marker. A job that lives to create a second one has shown that it `waits`."""
         self._markers += 1
         may_leave = self._markers == 1 and not waits
         self._leaving_until = time.monotonic() + PROMPTLY if may_leave else -math.inf
         self._stopping_until = -math.inf
 
     def interruption(self, code: int) -> Failure | None:
-        """What an exit amounts to that comes while no save is under way, unless it is its own."""
+        """Return the failure that an exit between saves means, or None if it is the job's own."""
         if time.monotonic() < self._stopping_until:
             return exited_on(self._name, code)
         return LEFT if code == 0 and time.monotonic() < self._leaving_until else None

@@ -9,7 +9,7 @@ class Stopwatch:
         self.laps: dict[str, float] = {}
         """Seconds by name, in order. They add up to the time until the last one ended."""
         self.remark = ""
-        """Why it took longer than it might have."""
+        """Remarks for the job's owner, such as why the command was slow."""
         self._began = self._last = time.monotonic()
 
     def lap(self, name: str) -> None:
@@ -19,6 +19,6 @@ class Stopwatch:
         self._last = now
 
     def read(self) -> dict[str, Any]:
-        """As a record has it."""
+        """Return the times and the remark as `MemberStatus` fields."""
         seconds = time.monotonic() - self._began
         return {"seconds": seconds, "laps": dict(self.laps), "remark": self.remark}

@@ -1,4 +1,4 @@
-"""Folders of a job's that travel under a name of their own, beside the rest of its image."""
+"""Stores a job's folders in an image, each under a name of its own, and reads them back."""
 
 import contextlib
 import itertools
@@ -20,13 +20,13 @@ from decamp.executors.linux.descriptors import opened
 def add(
     name: str, folder: Path, owner: Owner | None, skip: Container[bytes], upload: transfer.Upload
 ) -> None:
-    """Upload a folder as `name`. With an owner, only what that user may read can be had."""
+    """Upload a folder as `name`. With an owner, it is read with that user's rights."""
     reader = tree.read_tree(folder, chunks.SIZE, skip, as_owner=True)
 
     def entries() -> Iterator[tree.Entry]:
         yield Stream(name=name, kind="folder", mode=0o700), iter(())
         while True:
-            with as_user.of(owner):  # Any thread may draw the next, and then writes to the store.
+            with as_user.of(owner):  # Per entry: the same thread then writes to the store.
                 entry = next(reader, None)
             if entry is None:
                 return
@@ -43,7 +43,7 @@ def without(manifest: Manifest, names: Container[str]) -> Manifest:
 
 @dataclass(frozen=True)
 class Tree:
-    """One of them in a stored image."""
+    """One named folder in a stored image."""
 
     store: Store
     manifest: Manifest
@@ -51,7 +51,7 @@ class Tree:
 
     @property
     def streams(self) -> list[Stream]:
-        """By their paths within it, parents first."""
+        """The folder's streams, named by their paths within it, parents first."""
         prefix = f"{self.name}/"
         return [
             each.model_copy(update={"name": each.name.removeprefix(prefix)})
@@ -60,11 +60,11 @@ class Tree:
         ]
 
     def download(self, folder: Path, give_to: Owner | None = None) -> None:
-        """Into an empty folder that nobody else can reach."""
+        """Download the tree into an empty folder that nobody else can reach."""
         transfer.download(self.store, self._with(self.streams), folder, give_to)
 
     def download_as(self, owner: Owner, streams: Sequence[Stream], folder: Path) -> None:
-        """Into an empty folder that the owner can reach too, and so with the owner's rights."""
+        """Download streams as the owner, into an empty folder that the owner can reach too."""
         with contextlib.ExitStack() as stack:
             with as_user.of(owner):
                 root = stack.enter_context(tree.write_tree(folder, streams, None))
@@ -76,7 +76,7 @@ class Tree:
     def lacking(
         self, owner: Owner, streams: Sequence[Stream], folder: Path, *, modes: bool = True
     ) -> list[Stream]:
-        """Those of these files and links that the folder does not hold exactly."""
+        """Return those of these files and links that the folder does not hold exactly."""
         manifest = self._with(streams)
         keys = {each: self.store.keyring.find(each, manifest.job) for each in manifest.key_ids}
 

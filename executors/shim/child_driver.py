@@ -32,7 +32,7 @@ _CUDA_FAILURES = ("lock_failed", "suspend_failed", "driver_failed")
 _CRASHES_WITHIN = 1.0
 """How long a job that the GPU's driver has damaged may take to end."""
 _TEARDOWN = 3.0
-"""How long a job that exits after its marker may take over that."""
+"""How long to wait for a job to exit after it has created its marker."""
 
 
 class ChildDriver:
@@ -44,9 +44,9 @@ class ChildDriver:
         self._job = ProcessTree(folder)
         self._lease = LeaseKeeper(self._job)
         self._may_exit = False
-        """The job was asked to save itself, and may take that for its end."""
+        """Whether the job was asked to save itself, and may exit afterwards."""
         self._waits_for_marker = False
-        """The job has been seen to wait after saving itself, so later saves need not watch it."""
+        """Whether the job was seen to wait after saving itself, so later saves need not check."""
 
     @property
     def status(self) -> MemberStatus:
@@ -136,9 +136,9 @@ class ChildDriver:
 
     def poll(self, *, held: bool) -> None:
         job = self._job
-        # What a held member's exit means depends on what becomes of its gang's save.
+        # What a held member's exit means depends on the outcome of its gang's save.
         if not held and (code := job.exit_code()) is not None:
-            clear_marker(job)  # It may answer a save that has been given up.
+            clear_marker(job)  # The marker may be a late answer to an abandoned save.
             if failure := job.signals.interruption(code):
                 self.end(Phase.BROKEN, failure=failure)
             if code == 0 and job.record.phase is Phase.RUNNING:
@@ -147,7 +147,7 @@ class ChildDriver:
         self._lease.honour_renewal(thaw=not held)
 
     def idle(self) -> None:
-        clear_marker(self._job)  # It may answer a save that has been given up.
+        clear_marker(self._job)  # The marker may be a late answer to an abandoned save.
         self._start.hooks.post_ready()
         self._job.note_handlers()
 
@@ -168,6 +168,6 @@ class ChildDriver:
 
 
 def _outlive_signals() -> None:
-    """A scheduler may warn every process of a job. A handler, unlike SIG_IGN, is not inherited."""
+    """Ignore a scheduler's warning signals by a handler, which unlike SIG_IGN is not inherited."""
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(signal.Signals[name], lambda *_: None)

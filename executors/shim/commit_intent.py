@@ -1,4 +1,4 @@
-"""A final manifest, and the promise that goes with it: this run is over.
+"""Records the intent to commit a final manifest, which declares that its run is over.
 
 Whoever finds such a manifest in the store may start the job elsewhere. So from before the first try
 to write it the job stays frozen, and a shim that inherits the commit intent writes it too.
@@ -35,7 +35,7 @@ def make(job: ProcessTree, store: str, manifest: Manifest) -> None:
 
 
 def keep(job: ProcessTree) -> Image | None:
-    """A write that failed may yet land, so only an order ends the tries. None after a `Release`."""
+    """Retry the commit, since a failed write may still land. Return None after a `Release`."""
     folder = job.folder
     commit_intent = parse(CommitIntent, folder.commit_intent.read_bytes(), folder.commit_intent)
     manifest = Manifest.decode(commit_intent.encoded.encode())
@@ -54,7 +54,7 @@ def keep(job: ProcessTree) -> Image | None:
 
 
 def withdraw(job: ProcessTree) -> None:
-    """Remove it before a released member goes on, so that no power failure brings it back."""
+    """Remove the intent durably before a member resumes, so that no power cut brings it back."""
     with contextlib.suppress(FileNotFoundError):
         job.folder.commit_intent.unlink()
         folder = os.open(job.folder.path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The seam between a shim and a member's processes."""
+"""The interface between a shim and a member's processes."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
@@ -33,7 +33,7 @@ class Driver(Protocol):
         """Let the processes run, and return once the job is ready."""
 
     def save(self, command: Save) -> dict[str, Any]:
-        """Return the save's `image`, `failure` and times. The job may keep still until `resume`."""
+        """Save the job, perhaps frozen until `resume`. Return `image`, `failure` and times."""
 
     def resume(self, serial: int | None, **result: Any) -> dict[str, Any]:
         """Let the job go on after a save, and return what that adds to the save's result."""
@@ -42,7 +42,7 @@ class Driver(Protocol):
         """End the member if its job has exited, and thaw it if its lease has been renewed."""
 
     def idle(self) -> None:
-        """Do what is due while the job simply runs."""
+        """Do the periodic work for a running job."""
 
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
         """Kill whatever is left, record the member's end, and exit."""

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def explain(error: Exception) -> Failure:
-    """Any error as a failure to report: even a bug must not leave a job frozen in silence."""
+    """Convert any error to a failure to report, so that not even a bug leaves a job stuck."""
     if isinstance(error, Failed | ImageError):
         return error.failure
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -47,12 +47,12 @@ class Hooks:
         self._due: Return | None = None
 
     def pre_stop(self, *, final: bool) -> None:
-        """However it ends, a `post_ready` is due for it."""
+        """Run the `pre_stop` hook. Whatever its result, a `post_ready` is then due."""
         self._due = "resume"
         self._run("pre_stop", self._prepare.spec.pre_stop, "final" if final else "checkpoint")
 
     def post_ready(self, cause: Return | None = None) -> None:
-        """Run it for this cause, or if it is due. A job without its lease must wait for it."""
+        """Run the `post_ready` hook for `cause`, or if it is due. An expired lease defers it."""
         self._due = cause or self._due
         if self._due and not self._job.lapsed and self._job.exit_code() is None:
             due, self._due = self._due, None
@@ -77,7 +77,7 @@ class Hooks:
             raise Failed("hook_failed", f"its {name} hook {trouble}", FailureKind.TRANSIENT)
 
     def _finish(self, hook: subprocess.Popen[bytes], brand: os.stat_result | None) -> str:
-        """What went wrong, if anything. Nothing of it is left: CRIU could not restore that."""
+        """Wait for a hook and return any error. Kill its leftovers, which CRIU cannot restore."""
         try:
             code = hook.wait(PATIENCE)
             trouble = f"exited with {code if code > 0 else 128 - code}" if code else ""
@@ -112,7 +112,7 @@ class Hooks:
             umask, granted = bundle.config.process.user.umask, {}
             env = nvidia.searching(env) if spec.gpus else env
         output: BinaryIO | int = subprocess.DEVNULL
-        with contextlib.suppress(Failed):  # A job is not left unsaved for want of its log.
+        with contextlib.suppress(Failed):  # A log that cannot be opened must not fail the save.
             output = stack.enter_context(sandbox.open_log(spec))
 
         def spawn(host: int) -> _Begun:
@@ -139,10 +139,10 @@ class Hooks:
 
 
 def _join(pid: int, status: dict[str, str], stack: contextlib.ExitStack) -> os.stat_result:
-    """Confine the calling thread as that process is, for good. Our mounts are already its own.
+    """Confine the calling thread permanently as that process is. Our mounts are already its own.
 
-    Return the brand of all that the thread starts: a copy of the job's UTS namespace, which a
-    daemon does not leave as it does its session.
+    Return a new copy of the job's UTS namespace, which identifies all that the thread starts: a
+    daemon leaves its session, but not this namespace.
     """
     for kind in ("pid", "net", "ipc", "uts"):
         with Path(f"/proc/{pid}/ns/{kind}").open("rb") as namespace:

@@ -30,7 +30,7 @@ _STORE_PATIENCE = 5.0
 
 
 def uptime() -> float:
-    """Unlike the monotonic clock, this one goes on while the machine sleeps."""
+    """Return the seconds since boot, which unlike the monotonic clock include suspended time."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -43,7 +43,7 @@ class LeaseKeeper:
         self._node_config: NodeConfig | None = None
 
     def acquire(self, command: Prepare) -> None:
-        """Before any of the job's files is touched. It ends the member if another may be alive."""
+        """Take the lease before any file is touched. End the member if another copy may live."""
         if lease := command.lease:
             began = uptime()
             if other_leases := leases.acquire(self._open_store(), lease, command.ended_leases):
@@ -59,7 +59,7 @@ class LeaseKeeper:
             threading.Thread(target=self._keep, args=[lease], daemon=True).start()
 
     def await_first(self) -> None:
-        """An activation may have been delayed until after the engine gave up on it."""
+        """Wait for a valid lease, since an activation may arrive after the engine gave up on it."""
         while not self._holds():
             time.sleep(_LOOK_EVERY / 5)
 
@@ -69,14 +69,14 @@ class LeaseKeeper:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def honour_renewal(self, *, thaw: bool = True) -> None:
-        """For the thread that saves, between saves: a thaw in mid-save would spoil the image."""
+        """Thaw the job if its lease is renewed. Call it between saves, or it spoils the image."""
         if self._job.lapsed and self._holds() and self._job.end_lapse():
             log.warning("the lease is renewed")
             if thaw:
                 self._job.thaw()
 
     def note_success(self) -> None:
-        """On a silent node the job would pass for dead, and be run again."""
+        """Record the job's success in the store, or on a silent node it would be run again."""
         if lease := self._job.record.store_lease:
             writer = threading.Thread(target=self._write_success, args=[lease], daemon=True)
             writer.start()
@@ -121,14 +121,14 @@ class LeaseKeeper:
                 self._renew(lease)
                 self._look_now.clear()
                 pause = lease.interval
-            except Exception as error:  # The end of this thread would be the end of the job.
+            except Exception as error:  # If this thread died, the lease would expire.
                 if pause:
                     log.warning("the store does not renew the lease: %s", error)
                 pause = 0.0
                 time.sleep(RETRY)
 
     def _renew(self, lease: Lease) -> None:
-        self._holds()  # To take in the engine's last word.
+        self._holds()  # This reads the engine's latest renewal.
         began, store, term = uptime(), self._open_store(), self._term
         status = (leases.renew if term.shows_life(began) else leases.status)(store, lease)
         if status == "revoked" or term.is_abandoned(began, status):
@@ -144,7 +144,7 @@ class LeaseKeeper:
             replace(self._job.folder.lease_ends, repr(self._term.ends).encode())
 
     def _open_store(self) -> Store:
-        """The one that it took its lease in, with the executor's newest credentials for that."""
+        """Open the store that holds the lease, with the executor's newest credentials for it."""
         node_config = self._node_config or self._job.folder.read_node_config()
         with contextlib.suppress(OSError, ValueError):
             if (newest := self._job.folder.read_node_config()).host.store == node_config.host.store:

@@ -1,7 +1,7 @@
-"""The shim: one process for each member, which outlives the executor and does all that touches it.
+"""The shim: one process for each member, which outlives the agent and does all work on the job.
 
-It reads the path of its member's folder on stdin, so that it can be started before it is needed.
-A shim that finds another's work in that folder ends the member, and says what is certain.
+It reads the path of its member's folder on stdin, so that it can be started before it is needed. A
+shim that finds another's work in that folder ends the member, and reports what is certain.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ _POLL = 1.0
 
 
 class Shim:
-    """The main thread carries out commands in turn. Another listens, so that no stop waits."""
+    """Runs commands in order on the main thread. Another thread listens, so that no stop waits."""
 
     def __init__(self, folder: MemberFolder, driver: Driver) -> None:
         self._folder = folder
@@ -112,7 +112,7 @@ class Shim:
         return result | {"phase": phase}
 
     def _save_offline(self) -> None:
-        """Make a final save unasked. It returns only after a failure, which answers no command."""
+        """Make a final save without a command. This returns only if the save fails."""
         command = Save.model_validate_json(self._folder.offline_save.read_bytes())
         log.warning("the offline save failed: %s", self._save(command)["failure"])
         self._folder.offline_save.unlink()
@@ -120,7 +120,7 @@ class Shim:
 
 
 def _exit_on_crash(crash: threading.ExceptHookArgs) -> None:
-    """A shim that cannot hear a stop is worse than none, for which the agent starts another."""
+    """Exit if a thread crashes, since the shim could miss a stop. The agent starts another."""
     log.error("unexpected error", exc_info=crash.exc_value)
     os._exit(1)
 
@@ -133,7 +133,7 @@ def main() -> None:
     init.call("prctl", init.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.open(folder.agent_fifo, os.O_RDWR)
     with open(folder.log, "ab", opener=private) as output:
-        # Closing the agent's pipe in silence tells it that we have taken over.
+        # Closing the agent's pipe without output tells it that we have taken over.
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     logging.basicConfig(format="%(asctime)s %(message)s")

@@ -22,7 +22,7 @@ _SHORTEST_REST, _LONGEST_REST = 0.02, 0.5
 
 @dataclass(frozen=True)
 class Check:
-    """A GET that goes through no proxy, resolves no name and follows no redirect."""
+    """A readiness check: a GET that uses no proxy, resolves no name and follows no redirect."""
 
     host: str
     port: int
@@ -31,7 +31,7 @@ class Check:
 
     @classmethod
     def of(cls, spec: JobSpec) -> Self | None:
-        """The executor may be root and trusted by others, so a job can aim it only at itself."""
+        """Build a job's check, if any. It may target only the job, as the executor may be root."""
         if not (spec.server and (url := spec.server.ready)):
             return None
         own = [each.partition("/")[0] for each in spec.addresses[:1]]

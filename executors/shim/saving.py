@@ -1,4 +1,4 @@
-"""One save, as far as a manifest whose chunks are all durable."""
+"""Runs one save, up to a manifest whose chunks are all durable but which is not committed."""
 
 import contextlib
 import ctypes
@@ -28,9 +28,9 @@ class _Overtaken(Exception):
 
 
 class Saving:
-    """A checkpoint lets the job go on as early as it can, and is uploaded behind it.
+    """One save. A checkpoint resumes the job as early as it can, and is uploaded while it runs.
 
-    A final save and a gang's keep the job still throughout.
+    A final save and a gang's keep the job stopped throughout.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Saving:
         self._looked = 0.0
 
     def run(self, store: Store) -> Manifest:
-        """If the manifest is final, the job is frozen. If not, and after an error, `release` it."""
+        """Save the job and return the manifest. Unless it is final, call `release` afterwards."""
         command, member = self._command, self._command.member
         with Upload(store, member.job, command.serial, member.rank, command.base) as upload:
             try:
@@ -60,7 +60,7 @@ class Saving:
                 capture = self._attempt(upload)
             streams = upload.finish()
         self._job.check_not_called_off()
-        with self._job.lock:  # A stop keeps it, and deletes files that we may not have listed.
+        with self._job.lock:  # A stop holds this lock, and deletes files that we may have missed.
             if final := not self._released and self._wants_final():
                 self._job.freeze()
         return Manifest(
@@ -76,7 +76,7 @@ class Saving:
         )
 
     def release(self) -> None:
-        """Let the job go on, if it does not already. If this fails, the job is lost."""
+        """Resume the job, unless it is running already. If this fails, the job is lost."""
         self._job.folder.discard_spool()
         self._let_go()
         if self._lost:
@@ -133,7 +133,7 @@ class Saving:
         return capture
 
     def _may_copy(self, sources: Sequence[Source]) -> bool:
-        """Beside the copy, the store may be in memory too, and the job may grow meanwhile."""
+        """Whether to copy, given room for the copy, an in-memory store and the job's growth."""
         needed = 3 * sum(source.size for source in sources)
         return not self._keeps_still() and needed <= inventory.host_free(os.getpid())
 
@@ -143,13 +143,13 @@ class Saving:
             try:
                 self._method.release()
             except Exception as error:
-                self._lost = error  # The image matters all the more.
+                self._lost = error  # Keep saving: the image is all that is left.
             self._job.watch.lap("resume")
             if not self._lost:
                 self._hooks.post_ready()
 
     def _give_way(self) -> None:
-        """Between chunks: raise if the rest of the upload would be in vain."""
+        """Raise if the rest of the upload would be wasted. Call it between chunks."""
         if time.monotonic() < self._looked + _LOOK_EVERY:
             return
         self._looked = time.monotonic()
@@ -172,7 +172,7 @@ class Saving:
 
 
 class _Copy:
-    """A `Source` that no longer depends on the job."""
+    """An in-memory copy of a `Source`, so that the job can resume during the upload."""
 
     def __init__(self, original: Source, block: mmap.mmap, start: int) -> None:
         self.name, self.size = original.name, original.size
@@ -189,7 +189,7 @@ class _Copy:
         ctypes.memmove(ctypes.byref(to), ctypes.byref(start), len(into))
 
     def discard(self) -> None:
-        """Give its pages back now. After an error, the traceback keeps this object alive."""
+        """Free the copy's pages now, since after an error the traceback keeps this object alive."""
         self._block.madvise(mmap.MADV_DONTNEED, self._start, self.size)
 
 

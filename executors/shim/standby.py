@@ -11,7 +11,7 @@ _STAND_BY = 'read -r _; printf %s "$FOLDER" | "$PYTHON" -P -m "$MODULE"'
 
 
 def start_standby(folder: MemberFolder) -> subprocess.Popen[bytes]:
-    """A process that starts another shim when the calling one dies, even if the executor has too.
+    """Start a process that starts another shim when this one dies, even without an executor.
 
     Otherwise nobody would enforce the member's lease. It is a shell that names neither Python nor
     decamp, so that a `pkill` of either spares it.

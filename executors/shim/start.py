@@ -1,4 +1,4 @@
-"""The start of a run, on nothing or on an image, as far as a job that is ready."""
+"""Starts a run, afresh or from an image, and waits until the job is ready."""
 
 import time
 
@@ -58,7 +58,7 @@ class Start:
         self.hooks.post_ready("restore" if self.command.image else "start")
 
     def _await_readiness(self, check: readiness.Check, serial: int) -> None:
-        """A restore that fails here leaves other nodes and images to try. A start does not."""
+        """Wait until the job is ready. A failure blames the node in a restore, else the job."""
         job, kind = self._job, FailureKind.NODE if self.command.image else FailureKind.JOB
         for _ in check.tries(job.network, kind):
             self._lease.honour_renewal()

@@ -1,4 +1,4 @@
-"""The end of a member, and with it of its shim. Its processes are gone before that is recorded."""
+"""Ends a member and its shim. The processes are gone before the end is recorded."""
 
 import contextlib
 import os
@@ -16,10 +16,10 @@ from decamp.executors.shim import commit_intent
 
 
 def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
-    """Any thread may call it. With a serial, the result is the answer to that command."""
+    """Kill the job, record its end and exit, from any thread. A serial is the command answered."""
     job.lock.acquire()
     if phase is Phase.STOPPED and (job.record.phase is Phase.RUNNING or job.let_go):
-        with contextlib.suppress(ChildProcessError):  # Another shim's.
+        with contextlib.suppress(ChildProcessError):  # Another shim started the job.
             if (code := job.exit_code()) is not None and not job.signals.interruption(code):
                 phase, result = Phase.EXITED, {"exit_code": code}
     job.kill()
@@ -43,7 +43,7 @@ def exited(job: ProcessTree, code: int) -> NoReturn:
 
 
 def clear_up(job: ProcessTree) -> NoReturn:
-    """The exit status and any half-done work were lost with the last shim."""
+    """End a member whose shim died, losing its exit status. Finish any final commit first."""
     job.kill()
     if job.record.boot_id != inventory.boot_id():
         lost = REBOOTED

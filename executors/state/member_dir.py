@@ -1,7 +1,7 @@
 """A member's folder, through which the agent and the shim talk.
 
-Either may be killed at any instant, so all that they say is a file, replaced whole. The agent
-writes commands and the shim writes the record. Two FIFOs carry no meaning but "look again".
+Either may be killed at any instant, so every message is a file that is replaced atomically. The
+agent writes commands and the shim writes the status. Two FIFOs only wake the other side.
 """
 
 import contextlib
@@ -35,17 +35,17 @@ class NodeConfig(Model):
     access: Access = Access()
     host: Host
     criu: str | None
-    """The program's path."""
+    """The path of the `criu` program."""
     sandboxed: bool
     hidden: tuple[Path, ...]
     spared: tuple[Path, ...] = ()
-    """Files that a job may see, but that never travel with its directories, nor make way."""
+    """Files that a job may see, but that are never saved with its directories or replaced."""
     bridge: str | None = None
     address: str = ""
     allocated: bool = False
-    """An outside scheduler gave the node to its job, and keeps track of the job's processes."""
+    """Whether an outside scheduler gave the node to its job, and tracks the job's processes."""
     drill: bool = False
-    """A restore here is a drill, which is never activated and touches no GPU or bridge."""
+    """Whether a restore here is a drill, which is never activated and touches no GPU or bridge."""
 
 
 class FileUsage(Model):
@@ -63,9 +63,9 @@ class MemberFolder:
         self.commit_intent = path / "pledge.json"
         self.commands = path / "orders"
         self.spec = path / "spec.json"
-        """Kept while the member lives, for an engine that has lost its records."""
+        """The job's spec, kept while the member lives for an engine that has lost its journal."""
         self.offline_save = path / "last-resort.json"
-        """An offline save. It stands outside the engine's order of commands."""
+        """The `Save` of an offline save, kept apart from the engine's sequence of commands."""
         self.renewed = path / "renewed"
         """The uptime from which the engine's last renewal of the lease counts."""
         self.lease_ends = path / "lease-ends"
@@ -76,7 +76,7 @@ class MemberFolder:
         self.shim_fifo = path / "bell"
         """Wakes the shim after each command."""
         self.agent_fifo = path / "news"
-        """Wakes the agent after each record. A shim holds it open for as long as it lives."""
+        """Wakes the agent after each status. A shim holds it open for as long as it lives."""
         self.init = path / "init.stat"
         """A copy of /proc/PID/stat, made before the job can run."""
         self.data = path / "data"
@@ -113,7 +113,7 @@ class MemberFolder:
     def parse_record(self, data: bytes) -> MemberStatus:
         try:
             return parse(MemberStatus, data, self.record)
-        except ValueError:  # Cut short by a power failure, which the processes did not outlive.
+        except ValueError:  # A power cut truncated it, and also killed the processes.
             return MemberStatus(phase=Phase.RUNNING, boot_id="unknown")
 
     def read_file_usage(self) -> FileUsage:
@@ -129,7 +129,7 @@ class MemberFolder:
         return self.commands / f"{serial}.json"
 
     def read_commands(self) -> list[MemberCommand]:
-        """Oldest first."""
+        """Read the member's pending commands, in order of serial."""
         commands = []
         for path in self.commands.glob("*.json"):
             with contextlib.suppress(FileNotFoundError, ValidationError):
@@ -138,7 +138,7 @@ class MemberFolder:
         return sorted(commands, key=lambda command: command.serial)
 
     def wants_final(self, save: Save) -> bool:
-        """A save is upgraded by replacing its command, or by an offline save."""
+        """Whether a save is final, or was made so by a replacement command or an offline save."""
         return (
             save.final
             or self.offline_save.exists()
@@ -165,7 +165,7 @@ def member_folders(state_dir: Path) -> list[MemberFolder]:
 
 
 def parse(model: type[M], data: bytes, path: Path) -> M:
-    """Raises ValueError if it is damaged, and ExecutorError if a later decamp wrote it."""
+    """Parse a state file. Raise ValueError if it is damaged, and ExecutorError if it is newer."""
     fields = json.loads(data)
     version = fields.get("v") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > VERSION:
@@ -196,7 +196,7 @@ def replace(path: Path, data: bytes) -> None:
 
 
 def discard(folder: Path) -> None:
-    """As much of it as can be removed. A job may nest folders deeper than Python can recurse."""
+    """Remove as much of a folder as possible, even one nested deeper than Python can recurse."""
     with contextlib.suppress(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Room that is kept on the state folder's disk, so that a job can be saved after it has filled."""
+"""Reserves space on the state folder's disk, so that a job can be saved when the disk is full."""
 
 import contextlib
 import errno
@@ -14,12 +14,12 @@ from decamp.events.values import format_size
 from decamp.executors.state.member_dir import private
 
 FOR_A_SAVE = 128 * 2**20
-"""Most of a job's memory goes straight to the store, so CRIU's files are seldom larger."""
+"""The space for a save. CRIU's files are seldom larger, as most memory bypasses the disk."""
 FOR_A_RECORD = 256 * 2**10
 
 _LEFT_FREE = 4 * FOR_A_RECORD
 _TO_BEGIN = 5.0
-"""How long room that was given up is left for the command that needs it."""
+"""How long freed space is left for the save that needs it, before the reserve is refilled."""
 
 
 def is_lack_of_room(error: OSError) -> bool:
@@ -27,7 +27,7 @@ def is_lack_of_room(error: OSError) -> bool:
 
 
 class Reserve:
-    """It is given up as late as possible, since whatever filled the disk may take that room too."""
+    """A file that reserves disk space. It is freed late, or whatever filled the disk takes it."""
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir
@@ -36,19 +36,19 @@ class Reserve:
         self._needed_until = -math.inf
 
     async def give_up(self, needed: int) -> int:
-        """As much as it takes to have this many bytes free. Returns how many then are."""
+        """Shrink the reserve until `needed` bytes are free, and return how many then are."""
         return await to_thread.run_sync(self._give_up, needed)
 
     async def refill(self) -> None:
         await to_thread.run_sync(self._refill)
 
     def drop(self) -> None:
-        """It blocks."""
+        """Delete the reserve. This blocks."""
         with self._lock, contextlib.suppress(OSError):
             self._file.unlink()
 
     def warnings(self) -> tuple[str, ...]:
-        """It blocks."""
+        """Return a warning if the disk is nearly full. This blocks."""
         if (room := self._free() + self._held()) >= 2 * FOR_A_SAVE:
             return ()
         return (
@@ -78,7 +78,7 @@ class Reserve:
                     os.posix_fallocate(file.fileno(), 0, wanted)
 
     def _held(self) -> int:
-        """A file system that compresses or copies on write may have set nothing aside."""
+        """Return the bytes really reserved, which may be none on a compressing or CoW disk."""
         try:
             status = self._file.stat()
         except OSError:

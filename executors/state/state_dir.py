@@ -49,7 +49,7 @@ async def read(path: Path) -> bytes | None:
 
 
 async def write(path: Path, text: str, *, durable: bool = False) -> None:
-    """All of it or nothing. Only what is `durable` is sure to outlast a power failure."""
+    """Write a file atomically. Only a `durable` write is sure to survive a power failure."""
     draft = path.with_suffix(".draft")
     async with aiofiles.open(draft, "wb", opener=private) as file:
         await file.write(text.encode())

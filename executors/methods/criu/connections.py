@@ -1,7 +1,7 @@
-"""The TCP connections that outlast a move: those within the job, and those of its own address.
+"""Saves and restores the TCP connections within a job, and those of its own address.
 
 CRIU keeps all of a job's connections or none, and reopens them as it restores. So it closes all,
-and these are put back into the same sockets at activation. Until then a copy holds no connection.
+and these are put back into the same sockets at activation. Until then the job has no connection.
 """
 
 import contextlib
@@ -21,10 +21,10 @@ from decamp.executors.linux.tcp import Address, End
 from decamp.executors.protocol.failures import Failed
 
 FILE = "connections.json"
-"""In an image that has any."""
+"""The file of saved connections, in an image that has any."""
 
 _GONE = 0
-"""The pid of an end that has closed, and left its last words with the other."""
+"""The pid given to an end that has closed, leaving unread data at the other end."""
 _FIRST_WINDOW = 65535
 
 
@@ -35,7 +35,7 @@ class Connections(BaseModel):
 
     @classmethod
     def read(cls, pids: Iterable[int], address: str | None) -> "Connections":
-        """Of processes that stand still, and whose link is down if they have an address."""
+        """Read the connections of stopped processes. With an `address`, its link must be down."""
         try:
             ends = list(_find(pids))
             outer_pids = {end.pid: pid for pid, end in ends}
@@ -78,7 +78,7 @@ class Connections(BaseModel):
         self.outer = [end for end in self.outer if _host(end.peer) in peers]
 
     def revive(self, pids: Mapping[int, int], network: Network) -> None:
-        """In restored processes that are still stopped. The link comes up when all are there."""
+        """Reconnect the sockets of restored, stopped processes, and then bring the link up."""
         try:
             for pair in self.inner:
                 with network.entered(), contextlib.ExitStack() as stack:
@@ -116,13 +116,13 @@ def _find(pids: Iterable[int]) -> Iterator[tuple[int, End]]:
 
 
 def _is_kept(end: End, by_route: Collection[tuple[Address, Address]], address: str | None) -> bool:
-    """Or may be: a peer on this machine that has closed may have been the job's."""
+    """Whether to save this end. A closed local peer counts, as it may have been the job's."""
     here, there = _host(end.local), _host(end.peer)
     return _route(end.peer, end.local) in by_route or here in (address, there)
 
 
 def _host(address: Address) -> str:
-    """An IPv6 listener knows an IPv4 peer by a longer name."""
+    """Return an address's host, without the prefix that an IPv6 socket gives an IPv4 peer."""
     return address[0].removeprefix("::ffff:") if "." in address[0] else address[0]
 
 
@@ -131,7 +131,7 @@ def _route(start: Address, to: Address) -> tuple[Address, Address]:
 
 
 def _afresh(end: End, other: End) -> End:
-    """With both ends in hand, all that the other has yet to read is simply sent again."""
+    """Reset one end of an inner connection, to resend all that the other has not read."""
     arrived = (other.received_to - end.sent_from) % tcp.WRAP
     fresh = {
         "unsent": other.received + (end.sent + end.unsent)[arrived:],
@@ -158,7 +158,7 @@ def _stand_in(end: End) -> End:
 
 
 def _reroute(one: End, other: End) -> None:
-    """To loopback and new ports, where this node lacks their address or uses their ports."""
+    """Move a connection to loopback and new ports, when its address or ports are unavailable."""
     with socket.socket() as first, socket.socket() as second:
         for end, spare in ((one, first), (other, second)):
             spare.bind(("127.0.0.1", 0))

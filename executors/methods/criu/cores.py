@@ -14,8 +14,8 @@ _TIMER = re.compile(rb"^ID: (\d+)\n.*\nnotify: \w+/tid\.(\d+)$", re.M)
 def dump_environment(pids: Iterable[int]) -> dict[str, str]:
     """Return the variables that let CRIU get past a timer that signals a main thread.
 
-    It reads that thread's id from memory that it has not yet written, and gives up on a zero.
-    So its new memory is filled with something else, and `aim_timers` puts the id right.
+    CRIU reads that thread's id from uninitialised memory, and gives up on a zero. So its new memory
+    is filled with something else, and `aim_timers` corrects the id.
     """
     needed = any(map(_timers_of_main_thread, pids))
     tunables = "glibc.malloc.tcache_count=0:glibc.malloc.perturb=165"

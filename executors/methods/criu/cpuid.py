@@ -1,4 +1,4 @@
-"""How much register state this x86-64 processor has. Only the CPUID instruction says."""
+"""Asks CPUID how much register state this x86-64 processor has, as nothing else reports it."""
 
 import ctypes
 import mmap

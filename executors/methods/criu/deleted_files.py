@@ -19,13 +19,13 @@ from decamp.executors.linux import as_user
 from decamp.executors.methods.criu import protobuf
 
 HANDSHAKE = sandbox.ROOT / sandbox.HOME.relative_to("/")
-"""A folder that every node has, as CRIU knows it."""
+"""The handshake folder by the path that CRIU sees, which exists on every node."""
 
 _COPIES = "deleted"
 
 
 def carry(images: Path, links: Collection[str], owner: Owner) -> None:
-    """After a dump. `links` are those of CRIU's own that stand for no lasting name."""
+    """Copy deleted files into a dump. `links` are CRIU's links to files with no other name."""
     stand_ins = _stand_ins(images)
     folders: dict[str, str] = {}
     with protobuf.amending(images / "files.img") as entries:
@@ -39,7 +39,7 @@ def carry(images: Path, links: Collection[str], owner: Owner) -> None:
 
 
 def provide(images: Path, handshake: Path) -> list[Path]:
-    """Before a restore. Return the copies, which are to be deleted after it."""
+    """Move the copies to the handshake folder, and return them for deletion after the restore."""
     folders = [each.rename(handshake / each.name) for each in (images / _COPIES).glob("*")]
     return [copy for folder in folders for copy in folder.iterdir()]
 
@@ -49,7 +49,7 @@ def new_folder() -> str:
 
 
 def _stand_ins(images: Path) -> dict[int, int]:
-    """By each deleted file's id, the id of the link that CRIU made for it, or 0 if it has none."""
+    """Map each deleted file's id to the id of the link that CRIU made for it, or to 0."""
     path = images / "remap-fpath.img"
     remaps = protobuf.read_all(path) if path.exists() else []
     return {each.orig_id: 0 if each.remap_type else each.remap_id for each in remaps}

@@ -1,4 +1,4 @@
-"""Images of version 2 only describe the files that their job held, so those must be unchanged."""
+"""Checks that a job's open files are unchanged, for version 2 images, which have no copies."""
 
 import os
 from urllib.parse import unquote_to_bytes
@@ -14,7 +14,7 @@ from decamp.executors.protocol.failures import Failed
 
 class _OpenFile(Model):
     path: str
-    """Escaped."""
+    """The percent-encoded path."""
     flags: int
     """O_RDONLY or O_APPEND if that is all that the job does with it, and otherwise O_RDWR."""
     fingerprint: str
@@ -25,7 +25,7 @@ class _Layout(Model):
 
 
 def check(manifest: Manifest, owner: Owner) -> str:
-    """Raise if any has changed. Those that are only appended to may have, which is remarked."""
+    """Raise if an open file has changed. For append-only files, return a remark instead."""
     changed = [
         was.path
         for was in manifest.files

@@ -43,7 +43,7 @@ def close_connections(images: Path) -> None:
         for sock in socks:
             if sock.type != socket.SOCK_DGRAM and sock.peer and sock.peer not in own:
                 gone.add(sock.peer)
-                # An accepted connection bears its listener's name, which it must not bind again.
+                # An accepted connection has its listener's name, which it must not bind again.
                 for field in ("file_perms", "name_dir", "deleted"):
                     sock.ClearField(field)
                 sock.name, sock.peer, sock.shutdown = b"", 0, _BOTH_WAYS

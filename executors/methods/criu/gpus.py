@@ -1,4 +1,4 @@
-"""The GPU's part in a save and a restore by CRIU."""
+"""Suspends and resumes a job's GPU state around a CRIU dump or restore."""
 
 import os
 import time
@@ -30,7 +30,7 @@ class Suspended:
     pids: list[int]
     """The CUDA processes, none of which is on its GPU any more."""
     staging: Mapping[int, set[int]]
-    """By pid, where the mappings that hold its GPU memory begin."""
+    """The start addresses of the mappings that hold each process's GPU memory, by pid."""
 
 
 class Gpus:
@@ -38,7 +38,7 @@ class Gpus:
         self._job, self._prepare, self._node_config = job, command, node_config
         self._remap: dict[str, str] = {}
         self._own_gpus_only = False
-        if command.spec.pre_stop and job.record.gpus:  # The hook will destroy what shows the ranks.
+        if command.spec.pre_stop and job.record.gpus:  # The hook will destroy the communicators.
             self._note_shared_gpu(nccl.find_ranks(job.pids()))
 
     def check(self) -> int:
@@ -93,7 +93,7 @@ class Gpus:
             time.sleep(0.05)
 
     def _await_closing(self) -> None:
-        """Another process may have opened a device during the suspend, as `nvidia-smi` does."""
+        """Wait for any process that opened a device during the suspend, like `nvidia-smi`."""
         give_up = time.monotonic() + _OPENER_PATIENCE
         while openers := _openers(self._job.pids()):
             if time.monotonic() > give_up:
@@ -101,7 +101,7 @@ class Gpus:
             time.sleep(0.05)
 
     def _release_children(self) -> None:
-        """It follows the suspend, when a CUDA process has no device left to pass to a new child."""
+        """Release inherited devices. This follows the suspend, so no new child can inherit one."""
         give_up = time.monotonic() + _RELEASE_PATIENCE
         while holders := gpu_devices.holders(self._job.pids()):
             if openers := [holder.pid for holder in holders if holder.opened]:
@@ -110,7 +110,7 @@ class Gpus:
                 _release(holder.pid, last_try=time.monotonic() > give_up)
 
     def before_restore(self, manifest: Manifest, *, on_gpu: bool) -> None:
-        """Raise if the GPUs have no room. It comes before the sandbox is built."""
+        """Check that the GPUs have room, and plan the remap, before the sandbox is built."""
         job, image, host = self._job, self._prepare.image, self._node_config.host
         if image and job.record.gpus:
             raise_if(refuse_restore(image, host, job.record.gpus, gpu_free=inventory.gpu_free()))
@@ -124,7 +124,7 @@ class Gpus:
                 job.cuda.warm()
 
     def restored(self, pids: list[int]) -> None:
-        """These are the CUDA processes that CRIU has brought back, still stopped."""
+        """Hide the other GPUs, and note the restored, still stopped CUDA processes for `resume`."""
         if self._own_gpus_only:
             visible_gpus.hide_others(self._job.record.gpus, self._node_config.host)
         self._job.cuda.held = [] if self._node_config.drill else pids
@@ -136,7 +136,7 @@ class Gpus:
 
 
 def obstacles(spec: JobSpec, pids: Sequence[int], gpu_bytes: Mapping[int, int]) -> list[Failure]:
-    """For each heartbeat, so without calling CUDA. `gpu_bytes` is by pid."""
+    """List GPU obstacles to a save, for heartbeats, without calling CUDA. `gpu_bytes` is by pid."""
     found = []
     ranks = nccl.find_ranks(pids) if spec.gpus else []
     if obstacle := nccl.obstacle(spec, ranks, after_hook=False):
@@ -163,7 +163,7 @@ def _release(pid: int, *, last_try: bool) -> None:
 
 
 def _in_use(pids: Sequence[int], *, just_now: bool = False) -> Failed:
-    """A process that has loaded CUDA may only be slow to start it."""
+    """Build the error for processes that hold a device: transient if they may be starting CUDA."""
     failure = refusal_for("forked_gpu", _named(pids))
     starting = just_now or all(b"/libcuda.so" in processes.read(pid, "maps") for pid in pids)
     return Failed(

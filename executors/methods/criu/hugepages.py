@@ -15,7 +15,7 @@ from decamp.executors.methods.criu import memory, protobuf
 
 _LEAST = 8 * 1024**2
 _FULL = 0.95
-"""A mapping that is any emptier might take much more memory than it did."""
+"""How full a mapping must be. With huge pages, an emptier one might take much more memory."""
 
 _HUGE, _NOT_HUGE = 1 << 14, 1 << 15
 
@@ -45,7 +45,7 @@ def available() -> bool:
 
 
 def _filled(manifest: Manifest) -> dict[int, list[tuple[int, int]]]:
-    """By process, the address and size of each chunk that will be written, in order."""
+    """Return the sorted address and size of each chunk that will be written, by process."""
     filled = defaultdict(list)
     for stream in manifest.streams:
         if stream.kind == "range":

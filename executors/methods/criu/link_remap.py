@@ -58,7 +58,7 @@ def provided(links: Mapping[str, str], owner: Owner) -> Iterator[None]:
 
 
 def _renamed_files(pids: Iterable[int]) -> dict[Path, set[int]]:
-    """Their inodes, by folder."""
+    """Return the inodes of held files that were unlinked but still have a link, by folder."""
     found: dict[Path, set[int]] = {}
     for pid in pids:
         for handle in (*processes.entries(pid, "fd"), *processes.entries(pid, "map_files")):

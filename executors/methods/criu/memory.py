@@ -1,4 +1,4 @@
-"""The long stretches of a process's own memory, which travel without CRIU.
+"""Finds the large ranges of a process's private memory, which are copied without CRIU.
 
 A page qualifies if it is anonymous, writable, resident and mapped by no other process. The rest
 stay with CRIU, so an untouched page stays untouched, and one that a fork shares stays shared.
@@ -46,7 +46,7 @@ _libc.process_vm_readv.restype = _libc.process_vm_writev.restype = ctypes.c_ssiz
 
 @dataclass(frozen=True)
 class Range:
-    """A `Source` and a `Sink`."""
+    """A range of a process's memory, as both a `Source` and a `Sink`."""
 
     pid: int
     inner_pid: int
@@ -76,7 +76,7 @@ class Range:
         self._copy("write", at, data[at - first :])
 
     def zero(self, offset: int, size: int) -> None:
-        """CRIU has left these pages untouched."""
+        """Do nothing, since CRIU has left these pages untouched and so zero."""
 
     def _copy(self, verb: str, address: int, data: memoryview) -> None:
         call, one = getattr(_libc, f"process_vm_{verb}v"), ctypes.c_ulong(1)
@@ -91,22 +91,22 @@ class Range:
 
 
 def parse_name(name: str) -> tuple[int, int]:
-    """A range's inner pid and its start."""
+    """Return the inner pid and the start address in a range's name."""
     _, inner_pid, start = name.split("-")
     return int(inner_pid), int(start, 16)
 
 
 def starts(pid: int) -> set[int]:
-    """Where its mappings begin."""
+    """Return the start addresses of a process's mappings."""
     return {int(line.partition(b"-")[0], 16) for line in processes.read(pid, "maps").splitlines()}
 
 
 def find(pid: int, floating: Collection[int] = ()) -> list[Range]:
-    """The ranges of a process that stands still, in order.
+    """Return a stopped process's ranges, in order.
 
     Unchanged memory is shared between images only if it is cut into the same chunks. So ranges
-    begin on a fixed grid, which a growing neighbour does not shift. A mapping that begins at one
-    of `floating` holds the same bytes wherever it lies, and so has a grid of its own.
+    begin on a fixed grid, which a growing neighbour does not shift. A mapping that begins at one of
+    `floating` holds the same bytes wherever it lies, and so has a grid of its own.
     """
     found, inner_pid = [], processes.inner_pid(pid)
     for mapping in _MAPPING.finditer(processes.read(pid, "smaps")):

@@ -43,14 +43,14 @@ _SHM = ".decamp-shm"
 
 
 class _Layout(Model):
-    """Processes by the pids that they know themselves by."""
+    """This method's part of a manifest's layout. Pids are those of the job's PID namespace."""
 
     main: int
     cuda: list[int]
     paths: list[str]
     own_shm: bool
     log: str
-    """As CRIU knows it. Empty if no process had it open."""
+    """The log's path as CRIU sees it, or "" if no process had it open."""
 
 
 class Criu(Method):
@@ -71,7 +71,7 @@ class Criu(Method):
         self._files.before_dump()
         with job.gpu_processes_running():
             suspended = self._gpus.suspend()
-        with job.lock:  # Not sooner: GPU work may need the network to come to rest.
+        with job.lock:  # Not sooner: GPU work may need the network in order to finish.
             job.network.down()
         job.before_dump()
         try:
@@ -171,14 +171,14 @@ class Criu(Method):
         job.watch.lap("criu")
 
     def _lay_out(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
-        """Put in place all that CRIU will look for."""
+        """Download and set up the files, sandbox and sockets that CRIU's restore needs."""
         job, owner = self._job, self._spec.owner
         rest = trees.without(self._environment.unpack(store, manifest), {_SHM})
         transfer.download(store, rest, job.folder.data, owner)
         self._connections = Connections.take_from(job.folder.data)
         if manifest.job != self._prepare.member.job:
             self._connections.keep_only(())
-        elif not manifest.final:  # Any peer outside the gang has seen the job go further.
+        elif not manifest.final:  # Peers outside the gang have seen the job's later state.
             self._connections.keep_only(set(map(self._address, range(self._spec.members))))
         sandbox.open_log(self._spec).close()  # Its folder may be one that has only now arrived.
         self._make_handshake_folders()
@@ -196,7 +196,7 @@ class Criu(Method):
         sockets.rename_cudas(job.folder.data / program.IMAGES)
 
     def _replace_log(self, layout: _Layout, stack: contextlib.ExitStack) -> dict[str, int]:
-        """A replica's processes were writing to another job's."""
+        """Open a replica's own log, to replace the original job's log in its processes."""
         if not layout.log or sandbox.outside(layout.log) == os.path.realpath(self._spec.log):
             return {}
         confined = not self._spec.bundle and Path(layout.log).is_relative_to(sandbox.ROOT)

@@ -42,14 +42,14 @@ class OpenFiles:
         self._node_config, self._environment = node_config, place
         self._links: dict[str, str] = {}
         self._copies: dict[str, Path] = {}
-        """By the host's path that each stands in for, relative to the handshake folder."""
+        """Each copy's path in the handshake folder, by the host path that it replaces."""
 
     def before_dump(self) -> None:
-        """While the job still runs."""
+        """Do the slow part of saving the files while the job still runs."""
         self._environment.files.prepare_save(self._job.pids())
 
     def after_dump(self) -> None:
-        """Also after one that failed."""
+        """Copy deleted files into the dump, and remove CRIU's links, even if the dump failed."""
         images, made = self._job.folder.spool / program.IMAGES, link_remap.collect(self._job.pids())
         try:
             if (images / "inventory.img").exists():  # CRIU writes it last.
@@ -61,7 +61,7 @@ class OpenFiles:
         self._links = {sandbox.outside(k): sandbox.outside(v) for k, v in made.items() if v}
 
     def describe(self) -> dict[str, JsonValue]:
-        """What to add to the manifest's layout."""
+        """Return the fields to add to the manifest's layout."""
         return _Layout(links=self._links).model_dump()
 
     def check(self, manifest: Manifest) -> None:
@@ -80,7 +80,7 @@ class OpenFiles:
 
     @contextlib.contextmanager
     def provided(self, manifest: Manifest) -> Iterator[None]:
-        """Around CRIU's restore."""
+        """Provide deleted files and links for CRIU's restore, and delete the copies afterwards."""
         folder = self._job.folder
         copies = deleted_files.provide(folder.data / program.IMAGES, folder.handshake)
         with link_remap.provided(_Layout.model_validate(manifest.layout).links, self._owner):
@@ -89,7 +89,7 @@ class OpenFiles:
             copy.unlink(missing_ok=True)
 
     def _fetch_copies(self, manifest: Manifest) -> None:
-        """Each keeps its name, by which programs find a library among their mappings."""
+        """Download private copies under their own names, by which programs find a library."""
         node_config, folder = self._node_config, self._job.folder.handshake
         private = self._environment.files.plan.private
         for entry in private:

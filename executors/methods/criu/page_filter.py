@@ -20,11 +20,11 @@ import sys
 from collections.abc import Iterator
 
 HEADER = struct.Struct("=HH4xQQQ")
-"""A command, its flags, a number of pages, their address, and whose they are."""
+"""A message's header: a command, its flags, a number of pages, their address and their owner."""
 OPEN, ADD, CLOSE = 4, 6, 0x1024
 
 Ranges = list[tuple[int, int]]
-"""Starts and ends, in order."""
+"""Sorted pairs of start and end addresses."""
 
 _PROCESS = 1
 _PRESENT = 4
@@ -52,7 +52,7 @@ class _PageFilter:
             raise OSError(errno.EPROTO, "unknown command")
 
     def _receive(self, target: int, pages_id: int) -> tuple[int, int]:
-        """The pages of one process or shared mapping. Return the command after, and its target."""
+        """Receive one process's or shared mapping's pages. Return the next command and target."""
         number, kind = divmod(target, 256)
         name = f"pagemap-{number}.img" if kind == _PROCESS else f"pagemap-shmem-{number}.img"
         dropped = self._dropped.get(number, []) if kind == _PROCESS else []
@@ -85,7 +85,7 @@ class _PageFilter:
 
 
 def _split(start: int, end: int, dropped: Ranges) -> Iterator[tuple[int, int, bool]]:
-    """The start and size of each part, and whether it is kept."""
+    """Split a range around `dropped`, yielding each part's start, size and whether it is kept."""
     index = bisect.bisect_right(dropped, start, key=lambda each: each[1])
     while index < len(dropped) and dropped[index][0] < end:
         first, last = max(dropped[index][0], start), min(dropped[index][1], end)
@@ -98,7 +98,7 @@ def _split(start: int, end: int, dropped: Ranges) -> Iterator[tuple[int, int, bo
 
 
 def _entry(fields: dict[int, int]) -> bytes:
-    """A protocol buffer of integers by their numbers, after its size."""
+    """Encode integer fields, keyed by number, as a length-prefixed protocol buffer."""
     message = bytearray()
     for number, value in fields.items():
         message.append(number << 3)

@@ -18,7 +18,7 @@ from decamp.executors.methods.criu import page_filter
 from decamp.executors.methods.criu.memory import Range
 
 VERSIONS = ("4.2",)
-"""Of CRIU. The protocol has no version of its own, and has changed before."""
+"""The supported CRIU versions. The protocol has no version of its own, and has changed before."""
 
 _PAGE_FILTER = (sys.executable, "-I", "-S", str(Path(page_filter.__file__).absolute()))
 _SUCCESS = bytes(4)
@@ -31,9 +31,9 @@ def speaks(criu_version: str) -> bool:
 
 
 class PageServer:
-    """Give `far_end` to CRIU and close it. Then `await_freeze`, `serve`, `finish` and `close`.
+    """Serves one dump. Give `far_end` to CRIU, then `await_freeze`, `serve`, `finish` and `close`.
 
-    `EOFError` means that CRIU has given up.
+    Close `far_end` once CRIU has it. `EOFError` means that CRIU has given up.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -51,7 +51,7 @@ class PageServer:
         processes.renice(self._filter.pid)
 
     def await_freeze(self) -> None:
-        """CRIU's first message comes when it holds every process."""
+        """Wait for CRIU's first message, which comes once it has frozen every process."""
         first = self._socket.recv(page_filter.HEADER.size, socket.MSG_PEEK)
         if (
             len(first) < page_filter.HEADER.size
@@ -60,7 +60,7 @@ class PageServer:
             raise EOFError
 
     def serve(self, dropped: Iterable[Range]) -> None:
-        """Each process's ranges must be in order."""
+        """Start receiving pages, except these ranges, which must be sorted for each process."""
         by_process: dict[int, page_filter.Ranges] = {}
         for each in dropped:
             by_process.setdefault(each.inner_pid, []).append((each.start, each.end))
@@ -76,18 +76,18 @@ class PageServer:
             assert self._filter.stdout
             number = int(self._filter.stdout.read() or errno.EIO)
             raise OSError(number, f"CRIU's pages could not be written: {os.strerror(number)}")
-        # CRIU says goodbye after a failure too, but then has written no inventory.
+        # CRIU sends CLOSE after a failure too, but then has written no inventory.
         if not (self._folder / "inventory.img").exists():
             raise EOFError
 
     def finish(self) -> None:
-        """Let CRIU complete its image and let go."""
+        """Wait for the last pages, then let CRIU complete its image and release the job."""
         self._filter.wait()
         self.check()
         self._socket.sendall(_SUCCESS)
 
     def close(self) -> None:
-        """An unfinished dump fails, but is heard out.
+        """Close the server. An unfinished dump fails, but its remaining output is drained.
 
         A broken pipe would kill CRIU while its code is in the job, and that would kill the job.
         """

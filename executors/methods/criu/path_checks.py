@@ -1,4 +1,4 @@
-"""What CRIU is about to open, make and remove by path, as root, looked over before it does.
+"""Checks the paths that CRIU is about to open, create and remove as root.
 
 CRIU follows no link (see `symlinks`). So sockets are given their real paths, and a link on any
 other path is refused here, where the message can name it.
@@ -25,17 +25,17 @@ from decamp.executors.protocol.failures import Failed
 _SIOCUNIXFILE = 0x89E0
 _LONGEST_NAME = 107
 _ANOTHERS = 1
-"""A socket that the job only sends to."""
+"""CRIU's flag for an external socket, which the job only sends to."""
 _SHORTCUTS = sandbox.HOME / "sockets"
 """Our own links, to folders whose real paths are too long for a socket's name."""
 _DELETED_SOCKET = sandbox.HOME / "deleted-socket"
-"""For one whose folder is closed to the owner. Nothing can reach it by its name anyway."""
+"""The path for a deleted socket whose folder the owner cannot write. Nothing uses its name."""
 
 
 def confine_sockets(images: Path, pids: Iterable[int]) -> None:
-    """After a dump. CRIU binds a socket by the host's paths, among which a container's are not.
+    """Rename a container's Unix sockets in a dump to their paths under ROOT.
 
-    Such a one would come back where no client finds it, so it is given its name under ROOT.
+    CRIU binds by host paths, so they would otherwise be restored where no client finds them.
     """
     holders = {
         target: (pid, fd) for pid in pids for fd, target in processes.descriptors(pid).items()
@@ -53,7 +53,7 @@ def confine_sockets(images: Path, pids: Iterable[int]) -> None:
 
 
 def refuse_links(images: Path, existing: Collection[str], replaced: Collection[str]) -> None:
-    """`existing` has the paths, escaped, of those files that the job had not deleted."""
+    """Raise if a link is on a path that CRIU opens. `existing` has the undeleted ones, escaped."""
     paths = set()
     for file in protobuf.files(protobuf.read_all(images / "files.img"), "reg"):
         path = Path(os.fsdecode(file.name))
@@ -68,7 +68,7 @@ def refuse_links(images: Path, existing: Collection[str], replaced: Collection[s
 
 
 def admit_sockets(images: Path, owner: Owner) -> None:
-    """CRIU binds each again, in place of whatever it finds there, or connects to it."""
+    """Check and resolve the Unix socket paths, since CRIU replaces whatever it finds at one."""
     with protobuf.amending(images / "files.img") as entries:
         for sock in protobuf.files(entries, "usk"):
             if name := sock.name.partition(b"\0")[0]:
@@ -114,7 +114,7 @@ def _shortened(path: Path) -> Path:
 
 
 def _bound_elsewhere(name: bytes, pid: int, fd: int) -> tuple[bytes, os.stat_result] | None:
-    """Its file, if that exists and the name does not lead the host to it."""
+    """Return a socket's real path and status, if its name does not lead there on the host."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         sock = stack.enter_context(tcp.borrow(pid, fd))
         stack.callback(os.close, file := fcntl.ioctl(sock, _SIOCUNIXFILE))
@@ -128,7 +128,7 @@ def _bound_elsewhere(name: bytes, pid: int, fd: int) -> tuple[bytes, os.stat_res
 
 
 def _provide_folder(path: Path, owner: Owner) -> None:
-    """Python's multiprocessing, for one, keeps its sockets in a new folder under /tmp."""
+    """Create a socket's missing folder, such as Python's multiprocessing makes under /tmp."""
     with _as_owner(path.parent, owner) as folder, contextlib.suppress(OSError):
         folder.mkdir(0o700, parents=True)
 
@@ -156,7 +156,7 @@ def _refuse_taken(path: Path, owner: Owner) -> None:
         if not stat.S_ISSOCK(status.st_mode) or status.st_uid != owner.uid:
             message = f"{listens} something else lies there; move it away"
             raise Failed("paths_redirected", message)
-        # Of this kind, it sends nothing and is never accepted.
+        # A datagram probe sends nothing and is never accepted.
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
             if probe.connect_ex(f"/proc/self/fd/{found}") != errno.ECONNREFUSED:
                 raise Failed(

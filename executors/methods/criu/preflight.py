@@ -1,4 +1,4 @@
-"""What can be seen to stand in the way, before a job is touched or an image is started."""
+"""Checks for obstacles before and after a dump, and before a restored job runs."""
 
 import contextlib
 import os
@@ -18,11 +18,11 @@ _INSTANT = 0.1
 _PATIENCE = 1.0
 _MOST_REFUSALS = 5
 _lasting: deque[unsupported.Finding] = deque(maxlen=1024)
-"""The findings that have already outlasted an instant, and need no second look."""
+"""The findings that have been seen twice, and need no second check."""
 
 
 def obstacles(pids: Sequence[int]) -> list[Failure]:
-    """What CRIU could not save of these processes. It is quick enough for every heartbeat."""
+    """List what CRIU could not save of these processes, quickly enough for every heartbeat."""
     if not pids or _is_being_restored(pids[0]):
         return []
     found = _one_of_each(unsupported.find(pids))
@@ -33,7 +33,7 @@ def obstacles(pids: Sequence[int]) -> list[Failure]:
 
 
 def before_dump(pids: Sequence[int]) -> None:
-    """Raise if CRIU must not touch these processes, and that does not pass in a moment."""
+    """Raise if CRIU cannot save these processes, unless the obstacle clears within a second."""
     give_up = time.monotonic() + _PATIENCE
     found = unsupported.find(pids)
     while found:
@@ -57,7 +57,7 @@ def _one_of_each(findings: Iterable[unsupported.Finding]) -> list[unsupported.Fi
 
 
 def _is_being_restored(init: int) -> bool:
-    """Until the restore ends, the init's parent is CRIU, which unlike a shim leads no session."""
+    """Whether the init's parent is still CRIU, which unlike a shim is no session leader."""
     with contextlib.suppress(ProcessLookupError):
         if process := processes.look(init):
             return os.getsid(process.parent) != process.parent
@@ -73,7 +73,7 @@ def held_paths(pids: Iterable[int]) -> list[str]:
 def before_activation(
     pids: Iterable[int], paths_at_dump: Iterable[str], given: Iterable[str] = ()
 ) -> None:
-    """CRIU reopens files as root, so a link put in one's place could hand a job any other."""
+    """Raise if the processes hold a new path: CRIU reopens as root, and a link could mislead it."""
     expected = {*paths_at_dump, *(escape(os.fsencode(path)) for path in given)}
     if unexpected := sorted(set(held_paths(pids)) - expected):
         names = ", ".join(map(sandbox.outside, unexpected[:5]))

@@ -1,4 +1,4 @@
-"""What a job's processes have that CRIU drops or gets wrong: it is put back, or its loss named."""
+"""Restores the process state that CRIU drops or gets wrong, or reports its loss."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _NOTIFIERS = ("inotify", "fanotify")
 
 
 class _Layout(Model):
-    """Processes and threads go by the ids that they know themselves by."""
+    """The process state in a manifest's layout. Ids are those of the job's PID namespace."""
 
     stopped: list[int] = []  # noqa: RUF012
     affinity: dict[str, list[int]] = {}  # noqa: RUF012
@@ -70,7 +70,7 @@ class ProcessState:
             yield terminals
 
     def restored(self, manifest: Manifest) -> None:
-        """Finish the processes that CRIU has made, while its files are still there."""
+        """Fix up the restored processes, while CRIU's image files are still there."""
         job, layout = self._job, _Layout.model_validate(manifest.layout)
         by_inner_pid = job.by_inner_pid()
         pids = list(by_inner_pid.values())
@@ -107,7 +107,7 @@ class ProcessState:
 
 
 def _return_pipes(pids: Sequence[int]) -> None:
-    """CRIU makes pipes as root, and only a pipe's owner can open it again, as /dev/stdout."""
+    """Give the job's pipes back to their user, so that it can reopen them, as via /dev/stdout."""
     for pid in pids:
         status = processes.status(pid)
         user, group = (int(status[name].split()[3]) for name in ("Uid", "Gid"))
@@ -126,7 +126,7 @@ def _has_unread(pid: int, kind: str) -> bool:
 
 
 def _message_queues(pid: int) -> list[str]:
-    """List those of the job's IPC namespace. A job from an older image shares the node's."""
+    """List the job's POSIX message queues. A job from an older image shares the node's."""
 
     def mount() -> None:
         with namespace.open("rb") as file:

@@ -23,7 +23,7 @@ from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import replace
 
 IMAGES = "criu"
-"""The folder of its files, in an image."""
+"""The folder of CRIU's files in an image."""
 
 _BOTH_WAYS = (
     "--no-default-config",
@@ -81,7 +81,7 @@ def dump(
         criu = _start(job, "dump", [*command, "--page-server", f"--ps-socket={fd}"], fd)
     processes.renice(criu.pid)
     try:
-        # CRIU has then given up, or fails for want of our answer, and its log says why.
+        # CRIU has given up, or fails without our answer, and its log says why.
         with contextlib.suppress(EOFError, ConnectionError):
             server.await_freeze()
             meanwhile(server)
@@ -113,7 +113,7 @@ def restore(
 
 
 def _take_steps(job: ProcessTree, steps: rpc.Restore, meanwhile: Callable[[], None]) -> None:
-    """CRIU uses the job's paths from its first namespace to its last clean-up."""
+    """Step CRIU through a restore, with symlinks disabled whenever it uses the job's paths."""
     if not steps.run_until(rpc.NAMESPACES_MADE):
         return
     try:

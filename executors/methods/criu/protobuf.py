@@ -18,7 +18,7 @@ REGISTERS = (
     *("di", "orig_ax", "ip", "cs", "flags", "sp", "ss", "fs_base", "gs_base"),
     *("ds", "es", "fs", "gs"),
 )
-"""In the order of the kernel's `user_regs_struct`, which is also CRIU's."""
+"""The registers in the order of the kernel's `user_regs_struct`, which is also CRIU's."""
 
 # Each field is `number name type`. A type that ends in `*` is repeated.
 _SCHEMA = {

@@ -19,7 +19,7 @@ _LONGEST_RESPONSE = 64 * 1024
 
 
 class Restore:
-    """It reports no failures. CRIU's exit status and its log do."""
+    """Steps through one restore. Failures show only in CRIU's exit status and log."""
 
     def __init__(self, connection: socket.socket, criu: int, images: Path) -> None:
         """`criu` is the pid of a `criu swrk` that has the connection's other end."""
@@ -32,7 +32,7 @@ class Restore:
         self.init = 0
         """The pid of the new init, once it is there."""
         self.cut_short = False
-        """CRIU has ended without a result, so the processes that it made may still be at work."""
+        """Whether CRIU ended without a result, so that its processes may still be running."""
 
     def run_until(self, step: bytes | None) -> bool:
         """Return True with CRIU waiting at that step, or False once it has ended."""

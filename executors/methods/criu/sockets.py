@@ -1,4 +1,4 @@
-"""Sockets that CRIU could not bind again as they were, and what is done about each beforehand."""
+"""Fixes the sockets that CRIU could not bind again as they were, before a restore."""
 
 import errno
 import re
@@ -19,7 +19,7 @@ _LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 
 def readdress(images: Path, host: str) -> list[str]:
-    """Move to this node those on an address of the last: gloo listens on its host's own.
+    """Rebind sockets from the old node's address to this one's, as gloo's listeners need.
 
     Call it from a thread in the job's network. It returns a line for each change.
     """
@@ -37,27 +37,27 @@ def readdress(images: Path, host: str) -> list[str]:
 
 
 def ports(images: Path) -> dict[int, int]:
-    """Those that CRIU will bind, by its ids for their sockets."""
+    """Return the ports that CRIU will bind, by its ids for their sockets."""
     return {sock.id: sock.src_port for sock in _bound(protobuf.read_all(images / "files.img"))}
 
 
 def free_ports(images: Path) -> None:
-    """A copy that was killed on this machine leaves connections that keep its ports for a minute.
+    """Clear the TIME_WAIT connections by which a killed run keeps the job's ports for a minute.
 
     Call it from a thread in the job's network.
     """
     wanted = set(ports(images).values())
     for local, peer in tcp.closed_connections() if wanted else ():
         if local[1] in wanted:
-            tcp.could_connect(local, peer)  # The kernel then gives up the old one.
+            tcp.could_connect(local, peer)  # This evicts the old connection.
 
 
 def rename_cudas(images: Path) -> None:
-    """Each CUDA process listens under its pid and the number of its first pid namespace.
+    """Give CUDA's abstract sockets new names, so that they collide with no other job's.
 
-    Jobs have the same pids, and the kernel reuses those numbers. So the name may be taken here, or
-    later be wanted by a new job, whose CUDA would then not start. It serves only to share GPU
-    handles, which no image holds.
+    A name has the pid and the number of the first PID namespace, and both get reused. A new job's
+    CUDA would not start with its name taken. The socket only shares GPU handles, which no image
+    holds.
     """
     unused = defaultdict[bytes, bytes](lambda: b"%d" % secrets.randbelow(_FIRST_NAMESPACE))
     with protobuf.amending(images / "files.img") as entries:

@@ -26,7 +26,7 @@ _MOST_SEARCHED = 8 * 1024**3
 
 class Database(Model):
     pid: int
-    """The one that the process knows itself by."""
+    """The pid in the job's PID namespace."""
     descriptors: list[int]
     device: int
     inode: int
@@ -46,7 +46,7 @@ def find(pids: Iterable[int]) -> list[Database]:
 
 
 def update(pid: int, database: Database) -> bool:
-    """For a stopped process. Say whether SQLite now knows the file for its own."""
+    """Write the database's new inode into a stopped process. Return whether SQLite now has it."""
     with contextlib.suppress(OSError), Path(f"/proc/{pid}/mem").open("r+b", 0) as memory:
         status = Path(f"/proc/{pid}/fd/{database.descriptors[0]}").stat()
         old = _FILE_ID.pack(database.device, database.inode)
@@ -72,7 +72,7 @@ def _as_database(pid: int, fd: int, path: str) -> os.stat_result | None:
 
 
 def _search(pid: int, memory: int, wanted: bytes) -> Iterator[int]:
-    """The addresses at which these bytes lie, in the memory that `malloc` hands out."""
+    """Yield the addresses of these bytes in the process's heaps."""
     for begin, end in _heaps(pid):
         for at in range(begin, end, _READ_SIZE):
             data = os.pread(memory, min(_READ_SIZE + len(wanted) - 1, end - at), at)
@@ -82,7 +82,7 @@ def _search(pid: int, memory: int, wanted: bytes) -> Iterator[int]:
 
 
 def _heaps(pid: int) -> Iterator[tuple[int, int]]:
-    """The main one, and then from the smallest up, since the largest hold arrays."""
+    """Yield the main heap, then anonymous mappings from the smallest, as large ones hold arrays."""
     found = []
     for line in processes.read(pid, "maps").splitlines():
         addresses, permissions, _, _, _, *name = line.split(None, 5)

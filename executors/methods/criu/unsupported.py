@@ -25,9 +25,9 @@ _NAMED: dict[str, UnsupportedFeature] = {
 _KERNEL_OBJECTS = {"eventfd", "eventpoll", "fanotify", "inotify", "pidfd", "signalfd", "timerfd"}
 _PROTOCOLS = re.compile(r"UNIX(-STREAM)?|NETLINK|PACKET|(TCP|UDP|UDP-Lite|UDPLITE|RAW|PING)(v6)?")
 _DEVICE_MAJORS = {1, 4, 5, *range(128, 144), 188, 204}
-"""/dev/null and its kin, and terminals."""
+"""The device majors that CRIU supports: /dev/null and similar, and terminals."""
 _OTHER_DEVICES = {os.makedev(10, 200), os.makedev(10, 235)}
-"""/dev/net/tun and /dev/autofs."""
+"""The other devices that CRIU supports: /dev/net/tun and /dev/autofs."""
 _NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts")
 _MOST_PIPES = 1024
 
@@ -42,9 +42,9 @@ class Finding:
     pid: int
     code: str
     message: str
-    """It goes on from the name of the process."""
+    """The text that follows the process's name in the failure."""
     handle: str = ""
-    """It tells this descriptor from a later one of the same kind."""
+    """An id that tells this descriptor from a later one of the same kind."""
 
     def failure(self) -> Failure:
         name = processes.status(self.pid).get("Name", "a process")
@@ -66,7 +66,7 @@ def find(pids: Sequence[int]) -> list[Finding]:
 
 
 def of_proc_files(held: Mapping[int, Mapping[int, str]]) -> Iterator[Finding]:
-    """CRIU saves these files, but reopens them before it has made any thread or lost process."""
+    """Find open /proc files of threads or ended processes, which CRIU saves but cannot reopen."""
     for pid, descriptors in held.items():
         for target in descriptors.values():
             if not (match := _OF_A_PROCESS.match(target)):
@@ -186,7 +186,7 @@ def _trait(pid: int, what: str, remedy: str) -> Finding:
 
 
 def _is_ours(criu_process: int, pids: Sequence[int]) -> bool:
-    """The shim and its helpers trace a job while they save it."""
+    """Whether a tracer is the shim or one of its helpers, which trace a job while they save it."""
     init, process = processes.look(pids[0]), processes.look(criu_process)
     if not (init and process):
         return True
@@ -214,7 +214,7 @@ def _is_readable(pid: int, fd: int) -> bool:
 
 
 def _mount_ids(init: int) -> set[str]:
-    """Return the shim's, since a confined process sees only some of its namespace's mounts."""
+    """Return the shim's mount ids, since a confined process sees only some of its namespace's."""
     process = processes.look(init)
     lines = processes.read(process.parent, "mountinfo").splitlines() if process else []
     return {line.partition(b" ")[0].decode() for line in lines}

@@ -1,4 +1,4 @@
-"""Sleeps and other waits that a dump has interrupted, set to go on. It knows only x86-64.
+"""Restarts the sleeps and other waits that a dump has interrupted, on x86-64 only.
 
 CRIU makes such a system call fail with EINTR, both in the job that runs on and in its image. A
 program that handles signals expects that of most calls, but not of `sleep`. One that handles none
@@ -28,12 +28,12 @@ _RESTART_SYSCALL, _FUTEX, _SEMOP = 219, 202, 65
 _SLEEPS = {35: ("di", "si"), 230: ("dx", "r10")}
 """nanosleep and clock_nanosleep, with the registers that point to the time asked and left."""
 _TIMEOUT_IN_MS = {7: "dx", 232: "r10", 281: "r10"}
-"""poll, epoll_wait and epoll_pwait."""
+"""The register with the timeout, for poll, epoll_wait and epoll_pwait."""
 _TIMEOUT_POINTER = {128: "dx", 220: "r10", 441: "r10"} | {it: at[0] for it, at in _SLEEPS.items()}
-"""rt_sigtimedwait, semtimedop, epoll_pwait2 and the sleeps."""
+"""The register that points to the timeout: rt_sigtimedwait, semtimedop, epoll_pwait2, sleeps."""
 _FUTEX_COMMAND, _FUTEX_WAIT_UNTIL = 0x7F, 9
 _BRIEF = 1.0
-"""A longer wait is not started over, since frequent checkpoints would keep it from ever ending."""
+"""The longest wait that is restarted in full. Frequent checkpoints could prolong others forever."""
 _OF_THE_C_LIBRARY = 0b11 << 31
 
 _Registers = dict[str, int]
@@ -69,7 +69,7 @@ def _interrupted(images: Path, pid: int) -> Iterator[tuple[int, _Registers]]:
 
 
 def _original_call(pid: int, saved: _Registers) -> int:
-    """After an earlier stop, only the instruction before the call still has its number."""
+    """Return the interrupted call's number, read from the code if an earlier stop restarted it."""
     if saved["orig_ax"] == _RESTART_SYSCALL:
         move, number, system_call = _read(pid, saved["ip"] - 7, "<BI2s")
         if (move, system_call) == (0xB8, b"\x0f\x05"):
@@ -104,7 +104,7 @@ def _restart(thread: int, saved: _Registers, changes: _Registers) -> None:
 def _traced(thread: int) -> Iterator[None]:
     call("ptrace", _SEIZE, thread, 0, 0)
     call("ptrace", _INTERRUPT, thread, 0, 0)
-    # An exit is only looked at, since the shim may be the one to collect it.
+    # Do not reap an exit, which the shim may need to collect.
     event = os.waitid(os.P_PID, thread, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _ANY_CHILD)
     assert event
     try:

@@ -1,4 +1,4 @@
-"""Processes that come back on a processor with more register state than they started on.
+"""Adapts restored processes to a processor with more register state than they started on.
 
 glibc's loader saves the vector registers on the stack while it binds a function or allocates
 thread-local storage. It measures the room for them once, when the process starts, but XSAVE writes
@@ -36,13 +36,13 @@ _ALIGNMENT = 64
 _STOP_PATIENCE = 30.0
 
 _TILE_DATA = 8192
-"""AMX's share of a signal's frame, which only a process that asks for AMX pays."""
+"""AMX's share of a signal frame, which only a process that enables AMX needs."""
 
 
 @dataclass(frozen=True)
 class _Trampoline:
     variable: int
-    """The address of its frame's size."""
+    """The address of the variable that holds the trampoline's frame size."""
     needs: int
     """The size that this processor needs."""
     committed: range
@@ -134,7 +134,7 @@ def _growth(pid: int) -> int | None:
 
 
 def _signal_frame(pid: int) -> int:
-    """Its size where the process started, with the XSAVE area. It is 0 before Linux 5.14."""
+    """Return the signal frame's size where the process started, or 0 before Linux 5.14."""
     return _auxiliary_vector(pid).get(_AT_MINSIGSTKSZ, 0)
 
 
