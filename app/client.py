@@ -26,7 +26,7 @@ _RESTART = 5.0
 """How long an engine or a server that is only restarting may take to answer."""
 _QUIET = 2.0
 """Seconds to wait before printing what is being waited for."""
-_LOG_PATIENCE = 10.0
+_LOG_TIMEOUT = 10.0
 """How long the engine, and then a node, may take over one piece of a log."""
 
 Describe = Callable[[], Awaitable[str]]
@@ -208,11 +208,11 @@ class Client:
         ticket, subjects = new_ticket(), self._subjects
         query = LogQuery(ticket=ticket, job=uid, rank=rank, offset=offset, source=source, user=user)
         async with self._bus.subscribe(subjects.of("output", self._sender, ticket)) as parts:
-            answer = await self._bus.ask(subjects.of("log", self._sender), query, _LOG_PATIENCE)
+            answer = await self._bus.ask(subjects.of("log", self._sender), query, _LOG_TIMEOUT)
             route = LogRoute.model_validate_json(answer)
             if route.node is None:
                 return route, LogPiece(error=route.error, refusal=route.refusal)
-            with anyio.move_on_after(_LOG_PATIENCE), contextlib.suppress(zlib.error, ValueError):
+            with anyio.move_on_after(_LOG_TIMEOUT), contextlib.suppress(zlib.error, ValueError):
                 return route, LogPiece.unpack(await join(parts))
         return route, LogPiece(error=f"{route.node} does not answer")
 

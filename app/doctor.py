@@ -20,7 +20,7 @@ from decamp.executors.runtimes import runc
 
 _CHECKPOINT_DRIVER = 570
 _REMAP_DRIVER = 580
-_SOURCE_PATIENCE = 15.0
+_SOURCE_TIMEOUT = 15.0
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
@@ -118,7 +118,7 @@ def _examine_watchers(watchers: Sequence[SourceStatus]) -> Iterator[Finding]:
 
 async def examine_source(watcher: Watcher) -> Finding:
     try:
-        with anyio.fail_after(_SOURCE_PATIENCE):
+        with anyio.fail_after(_SOURCE_TIMEOUT):
             return Finding(watcher.name, "ok", await watcher.check())
     except (SourceError, TimeoutError) as error:
-        return Finding(watcher.name, "fault", str(error) or f"no answer in {_SOURCE_PATIENCE:g}s")
+        return Finding(watcher.name, "fault", str(error) or f"no answer in {_SOURCE_TIMEOUT:g}s")

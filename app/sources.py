@@ -109,7 +109,7 @@ async def ask_for_reclaims(watchers: Sequence[Watcher]) -> list[Notice]:
     return []
 
 
-def earshot() -> tuple[Callable[[Notice], None], ObjectReceiveStream[Notice]]:
+def notice_channel() -> tuple[Callable[[Notice], None], ObjectReceiveStream[Notice]]:
     """Create the in-process channel that carries notices from watchers to their executor."""
     send, receive = anyio.create_memory_object_stream[Notice](_UNREAD_AT_MOST)
 

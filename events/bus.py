@@ -40,7 +40,7 @@ TICKET = "Decamp-Ticket"
 MORE = "Decamp-More"
 """The header on every part of a longer payload but the last."""
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _SENT_AT_ONCE = 128
 NO_SUCH_STREAM = 10059
 _BACKLOG_FULL = 10077
@@ -81,7 +81,7 @@ class Address:
 class Bus:
     def __init__(self, client: Client, address: Address) -> None:
         self.client = client
-        self.jetstream = client.jetstream(timeout=_PATIENCE)
+        self.jetstream = client.jetstream(timeout=_TIMEOUT)
         self.address = address
         self.subjects = Subjects(address.fleet)
         self.on_reconnect: list[Callable[[], None]] = []

@@ -12,7 +12,7 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from decamp.allocation.engine import Hear
+from decamp.allocation.engine import DecisionCallback
 from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.job_lock import JobLock, fetch
 from decamp.errors import DecampError
@@ -43,11 +43,13 @@ _FOLLOWS_THE_ALLOCATION = ("gpus", "method", "signal", "priority", "owner")
 class EmbeddedEngine:
     """An in-process engine. It also implements its executor's `Transport` and its own `Effects`."""
 
-    def __init__(self, options: ExecOptions, core: Core, lock: JobLock, hear: Hear) -> None:
+    def __init__(
+        self, options: ExecOptions, core: Core, lock: JobLock, on_decision: DecisionCallback
+    ) -> None:
         self._options = options
         self._core = core
         self._lock = lock
-        self._hear = hear
+        self._on_decision = on_decision
         self._inputs: list[Input] = []
         self._undelivered: list[Hashable] = []
         self._taken = 0
@@ -140,7 +142,7 @@ class EmbeddedEngine:
 
     async def publish(self, out: Output) -> None:
         for decision in out.decisions:
-            self._hear(decision)
+            self._on_decision(decision)
         self._outcomes |= {outcome.ticket: outcome for outcome in out.outcomes}
 
     async def acknowledge(self) -> None:
@@ -169,10 +171,10 @@ class EmbeddedEngine:
 
 @contextlib.asynccontextmanager
 async def start(
-    options: ExecOptions, rules: RuleSet, lock: JobLock, hear: Hear
+    options: ExecOptions, rules: RuleSet, lock: JobLock, on_decision: DecisionCallback
 ) -> AsyncIterator[EmbeddedEngine]:
     engine = EmbeddedEngine(
-        options, Core(rules, await to_thread.run_sync(_load, options)), lock, hear
+        options, Core(rules, await to_thread.run_sync(_load, options)), lock, on_decision
     )
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.decide)

@@ -7,7 +7,7 @@ from decamp.events.api import Decision, JobStatus, Outcome, Request
 from decamp.events.notices import Notice
 from decamp.executors.agent.transport import Transport
 
-Hear = Callable[[Decision], None]
+DecisionCallback = Callable[[Decision], None]
 """A callback that receives each decision about the job."""
 
 

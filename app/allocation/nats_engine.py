@@ -9,7 +9,7 @@ from typing import TypeVar
 import anyio
 import nats.errors
 
-from decamp.allocation.engine import Hear
+from decamp.allocation.engine import DecisionCallback
 from decamp.allocation.exec_options import ExecOptions
 from decamp.client import Client
 from decamp.events.api import Decision, JobStatus, Outcome, Request
@@ -28,12 +28,12 @@ _TO_CONNECT = 30.0
 
 
 class NatsEngine:
-    def __init__(self, bus: Bus, options: ExecOptions, hear: Hear) -> None:
+    def __init__(self, bus: Bus, options: ExecOptions, on_decision: DecisionCallback) -> None:
         self.transport = NatsTransport(bus, options.node)
         self._bus = bus
         self._client = Client(bus, lambda _: None)
         self._options = options
-        self._hear = hear
+        self._on_decision = on_decision
         self._unread: int | None = None
         self._reading = anyio.Lock()
 
@@ -72,17 +72,19 @@ class NatsEngine:
                 subject = bus.subjects.of("decision", "job", self._options.name)
                 async for message in bus.read("story", subject, start=self._unread):
                     self._unread = (message.seq or self._unread) + 1
-                    self._hear(Decision.model_validate_json(message.data or b""))
+                    self._on_decision(Decision.model_validate_json(message.data or b""))
 
 
 @contextlib.asynccontextmanager
-async def start(options: ExecOptions, address: Address, hear: Hear) -> AsyncIterator[NatsEngine]:
+async def start(
+    options: ExecOptions, address: Address, on_decision: DecisionCallback
+) -> AsyncIterator[NatsEngine]:
     async with contextlib.AsyncExitStack() as stack:
         bus = await _retry(
             lambda: stack.enter_async_context(connect(address, f"decamp exec {options.name}")),
             patience=_TO_CONNECT,
         )
-        engine = NatsEngine(bus, options, hear)
+        engine = NatsEngine(bus, options, on_decision)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(engine.follow_decisions)
             yield engine

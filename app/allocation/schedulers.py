@@ -14,7 +14,7 @@ import anyio
 from decamp.errors import DecampError
 from decamp.executors.linux import processes
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 AllocationState = Literal["running", "preempted", "timed_out", "dismissed"]
 """`dismissed` means ended permanently. Slurm does not say whether the job's owner did that."""
@@ -131,7 +131,7 @@ def read_term(shown: str, job: str, restarts: int) -> Term | None:
 async def _scontrol(*arguments: str) -> str:
     env = {name: it for name, it in os.environ.items() if not name.startswith("SCONTROL_")}
     try:
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             done = await anyio.run_process(
                 ["scontrol", *arguments],
                 stdin=subprocess.DEVNULL,

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 AGAIN = 75
 """The exit status that asks to be run again: EX_TEMPFAIL."""
-PATIENCE = 45.0
+TIMEOUT = 45.0
 """How long an allocation is kept while nothing runs in it."""
 
 _LOOK_EVERY = 0.1
@@ -64,7 +64,7 @@ class Supervisor:
         self._tried_by = 0.0
         self._overtime = False
 
-    async def attend(self, request: Request | None, watcher: TerminationWatcher) -> Ending:
+    async def supervise(self, request: Request | None, watcher: TerminationWatcher) -> Ending:
         """Supervise the job until the wrapper must exit. `request`, from `take_over`, starts it."""
         if request:
             self._starting = True
@@ -77,7 +77,7 @@ class Supervisor:
                 ending = termination and self._depart(member, termination)
             else:
                 ending = await self._idle(
-                    member, termination, anyio.current_time() > active + PATIENCE
+                    member, termination, anyio.current_time() > active + TIMEOUT
                 )
             if ending:
                 return ending

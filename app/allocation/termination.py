@@ -69,7 +69,7 @@ class TerminationWatcher:
         async for number in received:
             if number in _INTERRUPTS:
                 again = self._termination is not None and self._termination.cause >= Cause.DISMISSED
-                self._summon(Cause.ABORTED if again else Cause.DISMISSED, number.name)
+                self._terminate(Cause.ABORTED if again else Cause.DISMISSED, number.name)
                 continue
             self.terminated |= number is signal.SIGTERM
             async with self._asking:
@@ -77,7 +77,7 @@ class TerminationWatcher:
                 if term.state != "running" or (number in _WARNINGS and term.end):
                     self._note(term, number.name)
                 else:
-                    self._summon(Cause.PREEMPTED, number.name)
+                    self._terminate(Cause.PREEMPTED, number.name)
 
     async def _keep_time(self, task_status: TaskStatus[None]) -> None:
         """Poll the scheduler. By default Slurm signals a preemption only after the grace period."""
@@ -101,8 +101,8 @@ class TerminationWatcher:
             "dismissed": (Cause.DISMISSED, "ended by the scheduler"),
         }[term.state]
         end = term.end or time.time() + min(self._grace, _KILL_WAIT)
-        self._summon(cause, why, end - _TO_REQUEUE * (cause is Cause.LIMIT))
+        self._terminate(cause, why, end - _TO_REQUEUE * (cause is Cause.LIMIT))
 
-    def _summon(self, cause: Cause, why: str, deadline: float | None = None) -> None:
+    def _terminate(self, cause: Cause, why: str, deadline: float | None = None) -> None:
         if self._termination is None or cause > self._termination.cause:
             self._termination = TerminationNotice(cause, why, deadline or time.time() + self._grace)

@@ -18,7 +18,7 @@ from decamp.allocation.engine import Engine
 from decamp.allocation.exec_options import ExecOptions, digest
 from decamp.allocation.job_lock import JobLock, StoreLease, lock_for
 from decamp.allocation.schedulers import Scheduler
-from decamp.allocation.supervisor import AGAIN, PATIENCE, Ending, Supervisor
+from decamp.allocation.supervisor import AGAIN, TIMEOUT, Ending, Supervisor
 from decamp.allocation.takeover import node_lost_notice, take_over
 from decamp.allocation.termination import Cause, TerminationWatcher
 from decamp.allocation.workspace import Workspace, own_output
@@ -74,7 +74,7 @@ class _Wrapper:
         lock = await to_thread.run_sync(lock_for, store, options.folder)
         try:
             earlier = await to_thread.run_sync(completion_marker.read, store, options)
-            taken = await self._unless_summoned(partial(self._await_lock, lock))
+            taken = await self._unless_terminated(partial(self._await_lock, lock))
             if isinstance(taken, Ending):
                 return taken
             marker = await to_thread.run_sync(completion_marker.read, store, options)
@@ -115,17 +115,17 @@ class _Wrapper:
     def _engine(self, lock: JobLock) -> contextlib.AbstractAsyncContextManager[Engine]:
         decider = self._options.decider
         if isinstance(decider, Address):
-            return nats_engine.start(self._options, decider, _relate)
-        return embedded_engine.start(self._options, decider, lock, _relate)
+            return nats_engine.start(self._options, decider, _log_decision)
+        return embedded_engine.start(self._options, decider, lock, _log_decision)
 
     async def _host(
         self, engine: Engine, store: Store, lock: JobLock, marker: CompletionMarker | None
     ) -> Ending:
         options = self._options
-        with anyio.move_on_after(PATIENCE) as limit:
+        with anyio.move_on_after(TIMEOUT) as limit:
             finished = marker.job if marker else None
             succeed = partial(take_over, options, engine, store.id, finished, self._submitted)
-            taken = await self._unless_summoned(succeed)
+            taken = await self._unless_terminated(succeed)
         if limit.cancelled_caught:
             raise DecampError("no engine answers; start one, or leave out --nats to do without")
         if isinstance(taken, Ending):
@@ -137,17 +137,17 @@ class _Wrapper:
             async with self._workspace(digest(store.id, options.name), lock) as workspace:
                 ending = await self._serve(engine, workspace, lock, uid, request)
         finally:
-            with self._last_words():
+            with self._exit_timeout():
                 await engine.tell(node_lost_notice(options.node))
         if ending.suspend:
-            with self._last_words():
+            with self._exit_timeout():
                 await engine.ask(JobRequest(ticket=new_ticket(), verb="suspend", job=uid))
-        with self._last_words():
+        with self._exit_timeout():
             await engine.finish()
         return ending
 
     @contextlib.contextmanager
-    def _last_words(self) -> Iterator[None]:
+    def _exit_timeout(self) -> Iterator[None]:
         """Time-limit an engine call on exit, to zero after one timeout. The next run catches up."""
         with anyio.move_on_after(self._patience, shield=True) as limit:
             yield
@@ -195,11 +195,11 @@ class _Wrapper:
                 if isinstance(lock, StoreLease):
                     tasks.start_soon(self._keep_lease, lock, allocation)
                 supervisor = Supervisor(options, engine, allocation, self._scheduler, see, tasks)
-                ending = await supervisor.attend(request, self._watcher)
+                ending = await supervisor.supervise(request, self._watcher)
                 if ending.code == 0:
                     self._patience = _PATIENT
                     await to_thread.run_sync(self._write_marker, uid)
-                with self._last_words():
+                with self._exit_timeout():
                     await supervisor.delivered()
                 tasks.cancel_scope.cancel()
         return ending
@@ -227,7 +227,7 @@ class _Wrapper:
         except ImageError as error:
             log.error("a requeue would run the job again, as its end is not on record: %s", error)
 
-    async def _unless_summoned(self, work: Callable[[], Awaitable[T]]) -> T | Ending:
+    async def _unless_terminated(self, work: Callable[[], Awaitable[T]]) -> T | Ending:
         async def keep_watch() -> None:
             while not await self._watcher.termination():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
@@ -245,7 +245,7 @@ class _Wrapper:
         return Ending(code, f"{termination.why}, before {self._options.name} could start")
 
 
-def _relate(decision: Decision) -> None:
+def _log_decision(decision: Decision) -> None:
     first_start = decision.event == "running" and "lost" not in decision.figures
     if decision.event in _WORTH_A_LINE and not first_start:  # `take_over` has already logged that.
         log.info("%s: %s", decision.job, decision.message)

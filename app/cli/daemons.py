@@ -129,7 +129,7 @@ async def executor(
     address = session.address()
     given["instance_id"] = given["instance_id"] or await sources.identify(watchers)
     settings = Settings(**_settings(given))
-    on_notice, seen = sources.earshot()
+    on_notice, seen = sources.notice_channel()
     node, folder = settings.node, settings.state_dir / "sources"
     post = SourceConfig(node, folder, node, settings.instance_id, on_notice)
     stopping = Stopping(settings, watchers, post)

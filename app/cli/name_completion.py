@@ -8,7 +8,7 @@ import click
 
 from decamp.cli.options import Common
 
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 # bash puts a word on the command line unquoted, and anyone may have named a job.
 _HARMLESS = re.compile(r"\w[\w@%+./-]*")
 
@@ -22,7 +22,7 @@ def names(of: Literal["jobs", "nodes"], ctx: click.Context) -> list[str]:
 
     async def ask() -> list[str]:
         address = find_address(**ctx.ensure_object(Common).unread)
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             async with client.connect(address) as connection:
                 return [each.name for each in getattr(await connection.status(), of)]
 

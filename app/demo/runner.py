@@ -27,7 +27,7 @@ JOB, SOURCE, TARGET = "pi", "node-1", "node-2"
 WARNING = 120.0
 
 _STEPS_EACH_SIDE = 30
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 
 
 class Audience:
@@ -58,7 +58,7 @@ async def drill(audience: Audience, *, method: MethodChoice = "auto", cpu: bool 
         on_gpu = source.gpus_free > 0 and not cpu
         audience.fleet_is_up(source, on_gpu)
         run = _Run(client, folder, audience)
-        with anyio.move_on_after(_PATIENCE):
+        with anyio.move_on_after(_TIMEOUT):
             await run.start(method, on_gpu)
             await run.watch_steps(SOURCE)
             rule = await run.reclaim()
@@ -96,7 +96,7 @@ class _Run:
             method=method,
             signal="USR1",
         )
-        stamped = stamp(_PATIENCE)
+        stamped = stamp(_TIMEOUT)
         await self._client.send(Submit(spec=described.spec(stamped["ticket"]), **stamped))
         self._require(await self._client.outcome(stamped["ticket"]), "the job did not start")
 

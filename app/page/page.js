@@ -11,7 +11,7 @@ const REST = 1;
 /** The page rests this many times as long as its answer cost the engine. */
 const THRIFT = 12;
 /** Seconds for which an answer may be overdue before the page stops claiming to be live. */
-const PATIENCE = 8;
+const TIMEOUT = 8;
 const GIVE_UP = 65;
 
 const part = (id) => document.getElementById(id);
@@ -67,7 +67,7 @@ async function keepAsking() {
 }
 
 function draw() {
-  const overdue = askedAt !== null && uptime() - askedAt > PATIENCE + THRIFT * (board?.cost ?? 0);
+  const overdue = askedAt !== null && uptime() - askedAt > TIMEOUT + THRIFT * (board?.cost ?? 0);
   const trouble = failure ?? (overdue ? new Error("It is very busy, or frozen") : null);
   drawPulse(trouble);
   // Time is the engine's, whatever this machine's clock says. It stands still while that is gone.

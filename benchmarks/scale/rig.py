@@ -25,7 +25,7 @@ from decamp.events.api import Answer, Outcome, Query
 from decamp.events.bus import TICKET, Address, Bus, BusError, new_ticket
 from decamp.events.connection import connect
 
-_PATIENCE = 180.0
+_TIMEOUT = 180.0
 _QUIET = 0.02
 """Before each sample, so that whatever answers it starts from rest."""
 
@@ -92,7 +92,7 @@ class Rig:
         """Seconds until each notice has led to a dump command. Then the moves are seen through."""
         subjects, commands = self.bus.subjects, []
         waiting = {subjects.of("command", notice["node"]) for notice in notices}
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             began = await self._send(subjects.of("notice"), notices, rest=_QUIET)
             while waiting:
                 ended, command = await self.executors.inbox.get()
@@ -105,7 +105,7 @@ class Rig:
         return ended - began
 
     async def time_relay(self, notices: Sequence[dict], *, journalled: bool = False) -> float:
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             prefix = "bare.in.journalled" if journalled else "bare.in.plain"
             began = await self._send(prefix, notices, rest=_QUIET)
             return [await self._relayed.get() for _ in notices][-1] - began
@@ -116,7 +116,7 @@ class Rig:
         await self.settle(len(notices))
 
     async def settle(self, outcomes: int) -> None:
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.executors.keep_obeying)
                 for _ in range(outcomes):
@@ -127,11 +127,11 @@ class Rig:
                 tasks.cancel_scope.cancel()
 
     async def ask(self, query: Query) -> bytes:
-        return await self.bus.ask(self.bus.subjects.of("query"), query, _PATIENCE)
+        return await self.bus.ask(self.bus.subjects.of("query"), query, _TIMEOUT)
 
     async def wait_until_ready(self) -> None:
         began = time.monotonic()
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             while True:
                 with contextlib.suppress(BusError):
                     answer = await self.ask(Query(about="status", job="train-0"))
@@ -171,7 +171,7 @@ async def rig(nodes: int, heartbeat: float, *engine_flags: str) -> AsyncIterator
         options = ("-a", "127.0.0.1", "-p", str(port), "--auth", token, "-js", "-sd", str(folder))
         server = run("server", "nats-server", *options)
         url = f"nats://{token}@127.0.0.1:{port}"
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_TIMEOUT):
             await anyio.to_thread.run_sync(_wait_for_port, port)
         bus = await stack.enter_async_context(connect(Address(url), "benchmark"))
 

@@ -7,7 +7,7 @@ import anyio
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _MANAGER = ("systemctl", "is-system-running")
 _LOGIND = (
     *("busctl", "get-property", "org.freedesktop.login1", "/org/freedesktop/login1"),
@@ -26,7 +26,7 @@ async def is_shutting_down() -> bool:
 
 async def _ask(command: tuple[str, ...]) -> str:
     """Return a command's output. Its exit status is ignored, since it is 1 for most answers."""
-    with anyio.move_on_after(_PATIENCE):
+    with anyio.move_on_after(_TIMEOUT):
         try:
             done = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False)
         except OSError:

@@ -39,7 +39,7 @@ _APART = (
     *("unshare", "--pid", "--kill-child", "--mount-proc", "--propagation=slave", "--ipc"),
     *(sys.executable, "-P", "-m", __name__),
 )
-_PATIENCE = 3600.0
+_TIMEOUT = 3600.0
 _ROOM_TO_WORK = 256 * 1024**2
 _LOG_KEPT = 4000
 _POINTER = re.compile(r" \(see /.*\)$|; see shim\.log.*")
@@ -113,9 +113,9 @@ def _on_gpus(state_dir: Path) -> int:
 
 
 async def _run(task: _Task) -> Failure | None:
-    cause = f"it did not end within {format_duration(_PATIENCE)}"
+    cause = f"it did not end within {format_duration(_TIMEOUT)}"
     try:
-        with anyio.move_on_after(_PATIENCE):
+        with anyio.move_on_after(_TIMEOUT):
             done = await anyio.run_process(
                 _APART, input=task.model_dump_json().encode(), check=False
             )

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _WAITING = 256
 _THREADS = 32
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 """How long a read waits for an earlier one of the same log."""
 _BYTES_A_SECOND = 32 * 1024**2
 """The limit for all readers, after compression, to leave bandwidth for reports and saves."""
@@ -41,7 +41,7 @@ class LogServer:
                 tasks.start_soon(self._answer, reader, await self._commands.get())
 
     async def _answer(self, reader: LogReader, command: ReadLog) -> None:
-        with anyio.move_on_after(_PATIENCE) as wait:
+        with anyio.move_on_after(_TIMEOUT) as wait:
             while earlier := self._reading.get(command.job):
                 await earlier.wait()
         if wait.cancelled_caught:

@@ -19,7 +19,7 @@ from decamp.executors.state.member_dir import NodeConfig
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 120.0
+TIMEOUT = 120.0
 """How long to wait for the source's next chunk, and then for the restore to take them all."""
 
 AT_ONCE = 8
@@ -39,7 +39,7 @@ async def prefetch(node_config: NodeConfig, hint: Prefetch) -> None:
             await to_thread.run_sync(fetcher.run, node_config, abandon_on_cancel=True)
         finally:
             _turns.release()
-        await anyio.sleep(PATIENCE if fetcher.fetched else 0)
+        await anyio.sleep(TIMEOUT if fetcher.fetched else 0)
     finally:
         fetcher.over.set()
         if node_config.access.cache and fetcher.fetched:
@@ -85,7 +85,7 @@ class Fetcher:
         lent, seen, progress = self._lent(store), set[str](), time.monotonic()
         ready: list[str] = []
         fresh: list[str] = []
-        while time.monotonic() < progress + PATIENCE:
+        while time.monotonic() < progress + TIMEOUT:
             if manifest in (listed := store.list(layout.job_folder(hint.job))):
                 break
             # A directory store lists a chunk before it is complete, so wait for the next poll.

@@ -47,7 +47,7 @@ _JOB = (
     "-S",
     str(Path(__file__).with_name("selftest_job.py")),
 )
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 _ROOM_ON_A_GPU = 2 * 1024**3
 
 
@@ -64,7 +64,7 @@ class _Proven(Model):
 
 async def prove(state_dir: Path, node_config: NodeConfig) -> str | None:
     """Run the self-test if the node has changed. Return why it must not offer `criu`, or None."""
-    with anyio.move_on_after(2 * _PATIENCE):
+    with anyio.move_on_after(2 * _TIMEOUT):
         return await to_thread.run_sync(_prove, state_dir, node_config, abandon_on_cancel=True)
     return "a trial move hangs, and its job cannot be ended; the driver may need a reboot"
 
@@ -121,7 +121,7 @@ def _clear(scratch: Path) -> None:
 class _SelfTest:
     def __init__(self, scratch: Path, node_config: NodeConfig, gpus: tuple[str, ...]) -> None:
         self._scratch, self._gpus = scratch, gpus
-        self._give_up = time.monotonic() + _PATIENCE
+        self._give_up = time.monotonic() + _TIMEOUT
         self._serial = 0
         (scratch / "members").mkdir(parents=True)
         store = open_store(str(scratch / "store"), create=True)
@@ -154,7 +154,7 @@ class _SelfTest:
         folder.create()
         record = MemberStatus(phase=Phase.PREPARING, gpus=self._gpus)
         replace(folder.record, record.model_dump_json().encode())
-        ShimPool().attend(folder)
+        ShimPool().assign(folder)
         self._command(folder, Prepare, spec=self._spec, gpus=self._gpus, image=image)
         self._command(folder, Activate)
         return folder
@@ -179,5 +179,5 @@ class _SelfTest:
                 said = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise Failed("job_exited", f"its job exited with {record.exit_code}: {said}")
             if time.monotonic() > self._give_up:
-                raise Failed("timeout", f"it did not end within {format_duration(_PATIENCE)}")
+                raise Failed("timeout", f"it did not end within {format_duration(_TIMEOUT)}")
             time.sleep(0.01)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 _SIZE = 4 * 1024**2
-_PATIENCE = 600
+_TIMEOUT = 600
 
 
 def _keep_on_gpu(data: bytes) -> Callable[[], bytes]:
@@ -42,7 +42,7 @@ def main() -> None:
     kept = bytearray(data)
     read = _keep_on_gpu(data) if os.environ["CUDA_VISIBLE_DEVICES"] else lambda: bytes(kept)
     (folder / "ready").touch()
-    give_up = time.monotonic() + _PATIENCE
+    give_up = time.monotonic() + _TIMEOUT
     while not (folder / "moved").exists() and time.monotonic() < give_up:
         time.sleep(0.01)
     sys.exit(0 if read() == data else "its memory had changed")

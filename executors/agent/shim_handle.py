@@ -88,10 +88,10 @@ class ShimHandle:
         try:
             started = 0
             while True:
-                attended = _drain(agent_fifo)  # First, so that a dead shim's last status is seen.
+                shim_alive = _drain(agent_fifo)  # First, so that a dead shim's last status is seen.
                 if data := await state_dir.read(self.folder.record):
                     self._see(self.folder.parse_record(data))
-                if attended:
+                if shim_alive:
                     await anyio.wait_readable(agent_fifo)
                 elif self.record.phase.gone:
                     return await self._settle()
@@ -104,7 +104,7 @@ class ShimHandle:
 
     async def _start_shim(self, shims: ShimPool) -> None:
         try:
-            await to_thread.run_sync(shims.attend, self.folder)
+            await to_thread.run_sync(shims.assign, self.folder)
         except Failed as error:
             if self.folder.read_record().boot_id is not None:
                 raise  # Its processes may live, and only a shim can end them safely.

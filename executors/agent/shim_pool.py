@@ -30,7 +30,7 @@ class ShimPool:
             if self._spare not in self._children:
                 self._spare = self._spawn()
 
-    def attend(self, folder: MemberFolder) -> None:
+    def assign(self, folder: MemberFolder) -> None:
         """Hand a member to a shim, and wait until it takes over. It exits if the member ended."""
         with self._lock:
             shim, self._spare = self._spare, None
@@ -80,7 +80,7 @@ def stop_members(state_dir: Path) -> None:
                 record = folder.read_record()
             if record.phase.gone:
                 break
-            shims.attend(folder)
+            shims.assign(folder)
             time.sleep(0.05)  # For the new shim to take the lock.
         give_up = time.monotonic() + 1
         while not cgroup.remove(record.cgroups) and time.monotonic() < give_up:

@@ -24,13 +24,13 @@ LOCK_TIMEOUT = 10.0
 _SCRIPT = (sys.executable, "-I", "-S")
 _HELPER = (*_SCRIPT, str(Path(__file__).absolute().with_name("helper.py")))
 _STAGING = (*_SCRIPT, str(Path(__file__).absolute().with_name("hugepage_tracer.py")))
-_PATIENCE = {"Checkpoint": 600.0, "Restore": 600.0}
-_USUAL_PATIENCE = 60.0
+_TIMEOUT = {"Checkpoint": 600.0, "Restore": 600.0}
+_USUAL_TIMEOUT = 60.0
 _LOOK_EVERY = 0.5
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 _OF_A_SAVE = ("lock_failed", "suspend_failed")
-_EXIT_PATIENCE = 0.5
+_EXIT_TIMEOUT = 0.5
 
 
 class State(IntEnum):
@@ -50,7 +50,7 @@ def make_devices() -> None:
     if not Path("/dev/nvidia-uvm").exists():
         helper = subprocess.Popen(_HELPER, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            helper.wait(_USUAL_PATIENCE)
+            helper.wait(_USUAL_TIMEOUT)
         helper.kill()  # Not awaited: inside a hung driver it may never die.
 
 
@@ -184,7 +184,7 @@ class Cuda:
             return {}
         helper = self.warm()
         assert helper.stdin and helper.stdout
-        patience = _PATIENCE.get(call, _USUAL_PATIENCE)
+        patience = _TIMEOUT.get(call, _USUAL_TIMEOUT)
         try:
             helper.stdin.write(json.dumps({"call": call, "pids": pids} | options).encode() + b"\n")
             give_up = time.monotonic() + patience
@@ -209,7 +209,7 @@ def _outer_tid(pid: int, thread: int) -> int:
 
 def _is_exiting(pid: int) -> bool:
     """Wait briefly, and return whether the driver's threads have ended, as early in an exit."""
-    give_up = time.monotonic() + _EXIT_PATIENCE
+    give_up = time.monotonic() + _EXIT_TIMEOUT
     while (threads := cuda_threads.of_driver(pid)) and time.monotonic() < give_up:
         time.sleep(0.01)
     return not threads

@@ -24,7 +24,7 @@ _LOOK_ONLY = os.WSTOPPED | os.WNOHANG | os.WNOWAIT | 0x40000000
 _INTERRUPTED = (-errno.EINTR, -512, -513, -514, -516)
 """What the kernel leaves as the result of a system call that was waiting."""
 _FUTEX = b"202 "
-_STOP_PATIENCE = 0.2
+_STOP_TIMEOUT = 0.2
 
 
 def of_driver(pid: int) -> list[int]:
@@ -64,7 +64,7 @@ class StoppedThreads:
         self._tracer.shutdown()  # Its exit detaches any thread that never stopped.
 
     def _stop(self) -> None:
-        give_up = time.monotonic() + _STOP_PATIENCE
+        give_up = time.monotonic() + _STOP_TIMEOUT
         for pid, stopped in self._stopped.items():
             done = {self._restore_threads[pid], *of_driver(pid)}
             while new := set(processes.threads(pid)) - done:

@@ -29,7 +29,7 @@ _ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 _SYSCALL_INSTRUCTION = b"\x0f\x05"
 _CODE_SEGMENT_64 = 0x33
 _VDSO = re.compile(rb"^(\w+)-(\w+) .*\[vdso\]$", re.MULTILINE)
-_STOP_PATIENCE = 2.0
+_STOP_TIMEOUT = 2.0
 
 
 def run_in(pid: int, work: Callable[[SystemCall], None]) -> None:
@@ -52,7 +52,7 @@ def run_in(pid: int, work: Callable[[SystemCall], None]) -> None:
 @contextlib.contextmanager
 def _stopped(pid: int) -> Iterator[None]:
     """Stop all of a process's threads for the block. One that a signal had stopped stays so."""
-    give_up = time.monotonic() + _STOP_PATIENCE
+    give_up = time.monotonic() + _STOP_TIMEOUT
     seized: set[int] = set()
     try:
         while new := {int(entry.name) for entry in processes.entries(pid, "task")} - seized:

@@ -23,7 +23,7 @@ from decamp.executors.files.scope import Scope
 from decamp.executors.linux import attributes
 
 _MOST_NAMES = 2000
-_PATIENCE = 0.25
+_TIMEOUT = 0.25
 _LARGEST_COPY = 1024**2
 _ALL_COPIES = 8 * 1024**2
 _CLOCKS_DIFFER_BY = 2.0
@@ -59,7 +59,7 @@ class Baseline:
     def refresh(self, mounts: Mounts, in_use: Iterable[str]) -> None:
         """List the folders that the job writes in, works in or names, and then their subfolders."""
         self._earlier, self._listings, self._room = self._listings, {}, _ALL_COPIES
-        self._since, give_up, names = time.time(), time.monotonic() + _PATIENCE, _MOST_NAMES
+        self._since, give_up, names = time.time(), time.monotonic() + _TIMEOUT, _MOST_NAMES
         named = (os.path.realpath(os.path.join(self._scope.cwd, each)) for each in self._named)  # noqa: PTH118
         folders = (each if os.path.isdir(each) else parent(each) for each in named)  # noqa: PTH112
         unseen = deque(dict.fromkeys((self._scope.cwd, *in_use, *folders)))

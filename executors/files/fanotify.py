@@ -38,7 +38,7 @@ _FSID, _HANDLE, _HANDLE_HEADER = 4, 12, 8
 _READ_SIZE = 256 * 1024
 _LONGEST_EVENT = 1024
 _RELAY = (*INIT[:-1], str(Path(__file__).absolute().with_name("relay.py")))
-_RELAY_PATIENCE = 10.0
+_RELAY_TIMEOUT = 10.0
 _RELAY_BUFFER = 1024**2
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -253,7 +253,7 @@ def _ask(relay: subprocess.Popen[bytes]) -> Iterator[bytes]:
     def take(size: int) -> bytes:
         data = b""
         while len(data) < size:
-            ready = select.select([answer], [], [], _RELAY_PATIENCE)[0]
+            ready = select.select([answer], [], [], _RELAY_TIMEOUT)[0]
             if not (more := os.read(answer, size - len(data)) if ready else b""):
                 raise EOFError
             data += more

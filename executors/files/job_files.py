@@ -34,7 +34,7 @@ STREAMS = (contents.FOLDER, log.STREAM)
 """The names of the streams that hold these files in an image."""
 
 _NAMED, _FOLDERS_NAMED = 5, 10
-_WITHDRAW_PATIENCE = 2.0
+_WITHDRAW_TIMEOUT = 2.0
 _TRANSIENT = (errno.EBUSY, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
@@ -139,7 +139,7 @@ class JobFiles:
 
         if self._announced:
             (thread := threading.Thread(target=write, args=self._announced, daemon=True)).start()
-            thread.join(_WITHDRAW_PATIENCE)
+            thread.join(_WITHDRAW_TIMEOUT)
 
     def watch(self, directories: Iterable[str], elsewhere: Iterable[Path | str]) -> None:
         """Begin to track, once the sandbox is built and before any of the job's processes runs."""

@@ -24,7 +24,7 @@ from decamp.executors.state.member_dir import MemberFolder, discard
 log = logging.getLogger(__name__)
 
 _LAYERS = "layers"
-_LOG_PATIENCE = 5.0
+_LOG_TIMEOUT = 5.0
 
 
 def keep(folder: MemberFolder, last: MemberStatus, ending: Phase) -> None:
@@ -41,7 +41,7 @@ def keep(folder: MemberFolder, last: MemberStatus, ending: Phase) -> None:
         if kept := _keep(folder, spec.owner):
             where = f"{kept} on {os.uname().nodename}"
             line = f"decamp: what the container wrote is kept for a week in {where}\n"
-            wait([threads.run_detached(lambda: _append_to_log(spec, line))], _LOG_PATIENCE)
+            wait([threads.run_detached(lambda: _append_to_log(spec, line))], _LOG_TIMEOUT)
     except (OSError, ValueError) as error:
         log.error("the container's layer cannot be kept: %s", error)
 

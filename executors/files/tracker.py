@@ -26,7 +26,7 @@ from decamp.executors.state.member_dir import FileUsage, MemberFolder, NodeConfi
 
 _BATCH_FOR = 0.05
 """How long events accumulate, so that they merge and do not wake us one by one."""
-_FINISH_PATIENCE = 2.0
+_FINISH_TIMEOUT = 2.0
 _RUNS_REMEMBERED = 64
 _RECENT_FOLDERS = 50
 _RECENT_FILES = 1000
@@ -149,10 +149,10 @@ class Tracker:
                 self._catch_up(thorough=True)
             if not self._folder.commit_intent.exists():  # A final image implies the end.
                 self._recorder.end()
-            self._recorder.flush(_FINISH_PATIENCE)
+            self._recorder.flush(_FINISH_TIMEOUT)
 
         (thread := threading.Thread(target=last_look, daemon=True)).start()
-        thread.join(_FINISH_PATIENCE)
+        thread.join(_FINISH_TIMEOUT)
 
     def _follow(self, init: int) -> None:
         poll_at = time.monotonic() + _SHORTEST_POLL

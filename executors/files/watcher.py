@@ -19,7 +19,7 @@ from decamp.executors.files.removals import Removals
 from decamp.executors.files.scope import Scope
 from decamp.executors.linux import as_user
 
-_MARK_PATIENCE = 2.0
+_MARK_TIMEOUT = 2.0
 _FOLLOWED = 256
 _FOLLOW_FOR = 60.0
 _FOLLOW_EVERY = 0.5
@@ -140,7 +140,7 @@ class Watcher:
             marking = [
                 threading.Thread(target=files.watch, args=[it], daemon=True) for it in others
             ]
-            give_up = time.monotonic() + _MARK_PATIENCE
+            give_up = time.monotonic() + _MARK_TIMEOUT
             for thread in marking:
                 thread.start()
             for thread in marking:

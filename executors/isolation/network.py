@@ -29,7 +29,7 @@ INTERFACE = "eth0"
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _ARP = 0x0806
 _SET_FLAGS, _UP = 0x8914, 1
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _POLL = 0.005
 _PERSISTENCE = {"tcp_rto_max_ms": 4000, "tcp_retries2": 255}
 """Settings that make TCP retry a moving peer more often, without giving up any sooner."""
@@ -121,7 +121,7 @@ class Network:
             return
         _ip("link", "set", "dev", self._link, "up")
         self._up = True
-        give_up = time.monotonic() + _PATIENCE
+        give_up = time.monotonic() + _TIMEOUT
         while not self._carries() and time.monotonic() < give_up:
             time.sleep(_POLL)
         ip = self._address.packed
@@ -141,7 +141,7 @@ class Network:
 
     def remove(self) -> None:
         """Delete the link once its data is sent. The namespace ends when the shim does."""
-        give_up = time.monotonic() + _PATIENCE
+        give_up = time.monotonic() + _TIMEOUT
         while self._up and self._is_sending() and time.monotonic() < give_up:
             time.sleep(_POLL)  # A job may exit before its last data is delivered.
         if self._exists():

@@ -24,7 +24,7 @@ T = TypeVar("T")
 OLDEST_CRIU = (4, 2)
 
 _PROC = Path("/proc")
-_CRIU_PATIENCE = 20.0
+_CRIU_TIMEOUT = 20.0
 
 # x86 lists instructions among hundreds of flags for bugs, power, virtualisation and the kernel,
 # which differ between cloud machines that would run each other's processes perfectly well.
@@ -96,7 +96,7 @@ def probe_criu() -> tuple[str | None, str]:
     except OSError as error:
         return None, f"{criu} cannot be run: {error.strerror}; {get_it}"
     except subprocess.TimeoutExpired:
-        return None, f"{criu} gave no answer in {_CRIU_PATIENCE:g}s; see where `criu check` hangs"
+        return None, f"{criu} gave no answer in {_CRIU_TIMEOUT:g}s; see where `criu check` hangs"
     if status:
         fix = "it needs a kernel with checkpoint support and, in a container, full privileges"
         return None, f"`criu check` fails: {_complaint(status, said)}; {fix}"
@@ -109,7 +109,7 @@ def _run(*command: str) -> tuple[int, str]:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        timeout=_CRIU_PATIENCE,
+        timeout=_CRIU_TIMEOUT,
     )
     return done.returncode, done.stdout.decode(errors="replace")
 

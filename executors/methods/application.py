@@ -19,9 +19,9 @@ from decamp.executors.runtimes import signals
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import MemberFolder
 
-START_PATIENCE = 10.0
+START_TIMEOUT = 10.0
 """How long after its start a job may still be setting up its signal handler."""
-SAVE_PATIENCE = 600.0
+SAVE_TIMEOUT = 600.0
 
 _POLL = 0.01
 _BLOCKED_FOR_GOOD = 10
@@ -53,8 +53,8 @@ class Application(Method):
                 return Capture(job.folder.save_dir, spool, layout=layout, trees=trees)
             if code is not None:
                 raise self._exited(name, code, time.monotonic() - asked)
-            if time.monotonic() > asked + SAVE_PATIENCE:
-                waited = format_duration(SAVE_PATIENCE)
+            if time.monotonic() > asked + SAVE_TIMEOUT:
+                waited = format_duration(SAVE_TIMEOUT)
                 message = f"the job created no $DECAMP_SAVED within {waited} of {name}"
                 raise Failed("handshake_timeout", message, FailureKind.TRANSIENT)
             job.check_lease()
@@ -73,7 +73,7 @@ class Application(Method):
     def _await_handlers(self, number: signal.Signals) -> list[int]:
         """Wait for processes that catch or block the signal, and return the topmost of them."""
         job = self._job
-        give_up = max(job.since + START_PATIENCE, time.monotonic() + 1)
+        give_up = max(job.since + START_TIMEOUT, time.monotonic() + 1)
         main = job.by_inner_pid().get(job.main, 0)
         seen_blocked: dict[int, int] = {}
         while processes.alive(main) and time.monotonic() < give_up:

@@ -32,7 +32,7 @@ from decamp.executors.runtimes.trees import Tree
 from decamp.executors.state.member_dir import NodeConfig
 
 _RUNTIME = ".decamp-runtime"
-_STOP_PATIENCE = 10.0
+_STOP_TIMEOUT = 10.0
 _IN_HOST_SHM = re.compile(rf"{sandbox.HOST_SHM}/[\w-][\w.-]*")
 
 
@@ -77,7 +77,7 @@ class Environment:
         job, additions, carried = self._job, [], []
         if job.directories or self._node_config.sandboxed:
             job.freeze()
-            give_up = time.monotonic() + _STOP_PATIENCE
+            give_up = time.monotonic() + _STOP_TIMEOUT
             while not all(map(processes.is_still, job.pids())) and time.monotonic() < give_up:
                 time.sleep(0.001)
         for number, (path, home) in enumerate(job.directories.items()):
@@ -168,10 +168,10 @@ class Environment:
             self.keep()
         return main
 
-    def remark(self, agent_fifo: str) -> None:
+    def remark(self, text: str) -> None:
         """Tell the job's owner, through its history, of something that is not as it was."""
         watch = self._job.watch
-        watch.remark = "; ".join(filter(None, (watch.remark, printable(agent_fifo))))
+        watch.remark = "; ".join(filter(None, (watch.remark, printable(text))))
 
     def _add(self, name: str, path: str, home: Path, upload: Upload) -> None:
         unsaved = Unsaved(home, self._exempt(path, others_in=home))

@@ -28,9 +28,9 @@ from decamp.executors.state.member_dir import MemberFolder, notify, replace
 
 log = logging.getLogger(__name__)
 
-_STOP_PATIENCE = 0.2
+_STOP_TIMEOUT = 0.2
 _SLOWEST_LOOK = 30.0
-_EXIT_PATIENCE = 0.01
+_EXIT_TIMEOUT = 0.01
 
 
 class ProcessTree:
@@ -137,7 +137,7 @@ class ProcessTree:
         if self.files:
             self.files.finish()
         with contextlib.suppress(ChildProcessError):
-            while init and self.exit_code(_EXIT_PATIENCE) is None and self.init:
+            while init and self.exit_code(_EXIT_TIMEOUT) is None and self.init:
                 processes.send([init], MAY_EXIT)
 
     def suspend_gpu(self, before_freezing: Callable[[], None] = lambda: None) -> list[int]:
@@ -178,7 +178,7 @@ class ProcessTree:
                 self.stopped = set(filter(processes.is_stopped, self.pids()))
             self._frozen = True
             signalled: set[int] = set()
-            give_up = time.monotonic() + _STOP_PATIENCE
+            give_up = time.monotonic() + _STOP_TIMEOUT
             while running := [pid for pid in self.pids() if pid not in signalled | self.stopped]:
                 for pid in running:
                     processes.send([pid], signal.SIGSTOP)
@@ -202,7 +202,7 @@ class ProcessTree:
             with self.lock:
                 processes.send(pids, signal.SIGSTOP)
                 for pid in pids:
-                    processes.await_still(pid, time.monotonic() + _STOP_PATIENCE)
+                    processes.await_still(pid, time.monotonic() + _STOP_TIMEOUT)
                 self.stopped.update(pids)
 
     def lapse(self) -> None:

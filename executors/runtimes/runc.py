@@ -20,7 +20,7 @@ from decamp.executors.runtimes.bundle import Bundle
 _WORK = sandbox.HOME / "runc"
 """runc's state, which exists only in the shim's mount namespace and vanishes with it."""
 _EMPTY = "empty"
-_PATIENCE = 120
+_TIMEOUT = 120
 _BASE: dict[str, Any] = {
     "ociVersion": "1.0.2",
     "mounts": [
@@ -46,7 +46,7 @@ def obstacle() -> str | None:
 
 
 def version() -> str:
-    said = subprocess.run(["runc", "--version"], capture_output=True, text=True, timeout=_PATIENCE)
+    said = subprocess.run(["runc", "--version"], capture_output=True, text=True, timeout=_TIMEOUT)
     return said.stdout.partition("\n")[0].rpartition(" ")[2]
 
 
@@ -143,7 +143,7 @@ def _run(verb: str, *arguments: str, output: int = subprocess.DEVNULL) -> None:
         stdout=output,
         stderr=output,
         env={"PATH": os.environ.get("PATH", os.defpath)},
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         preexec_fn=processes.die_with_parent,
     )
     if done.returncode:

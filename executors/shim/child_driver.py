@@ -108,7 +108,7 @@ class ChildDriver:
         except Exception as error:
             failure = explain(error)
         if self._folder.commit_intent.exists():
-            image = commit_intent.keep(job)
+            image = commit_intent.carry_out(job)
             failure = None if image else CALLED_OFF
         if failure and failure.code == "exited_on_signal":
             self.end(Phase.BROKEN, command.serial, failure=failure)
@@ -160,7 +160,7 @@ class ChildDriver:
         store.check()
         manifest = self._saving.run(store)
         if manifest.final:
-            commit_intent.make(self._job, node_config.store, manifest)
+            commit_intent.write(self._job, node_config.store, manifest)
             return None
         image = transfer.commit(store, manifest)
         self._job.watch.lap("commit")

@@ -29,20 +29,20 @@ class CommitIntent(Model):
     encoded: str
 
 
-def make(job: ProcessTree, store: str, manifest: Manifest) -> None:
-    commit_intent = CommitIntent(store=store, encoded=manifest.encode().decode())
-    replace(job.folder.commit_intent, commit_intent.model_dump_json().encode())
+def write(job: ProcessTree, store: str, manifest: Manifest) -> None:
+    intent = CommitIntent(store=store, encoded=manifest.encode().decode())
+    replace(job.folder.commit_intent, intent.model_dump_json().encode())
 
 
-def keep(job: ProcessTree) -> Image | None:
+def carry_out(job: ProcessTree) -> Image | None:
     """Retry the commit, since a failed write may still land. Return None after a `Release`."""
     folder = job.folder
-    commit_intent = parse(CommitIntent, folder.commit_intent.read_bytes(), folder.commit_intent)
-    manifest = Manifest.decode(commit_intent.encoded.encode())
+    intent = parse(CommitIntent, folder.commit_intent.read_bytes(), folder.commit_intent)
+    manifest = Manifest.decode(intent.encoded.encode())
     while not job.called_off:
         try:
             access = folder.read_node_config().access
-            store = open_store(commit_intent.store, access, expect=manifest.origin.host.store)
+            store = open_store(intent.store, access, expect=manifest.origin.host.store)
             image = transfer.commit(store, manifest)
         except ImageError as error:
             log.warning("the job stays frozen until its final manifest is written: %s", error)

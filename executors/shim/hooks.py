@@ -26,13 +26,13 @@ from decamp.executors.state.member_dir import NodeConfig
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 60.0
+TIMEOUT = 60.0
 
 Return = Literal["start", "restore", "resume"]
 
 _Begun = tuple[subprocess.Popen[bytes], os.stat_result | None]
 
-_LEFTOVER_PATIENCE = 10.0
+_LEFTOVER_TIMEOUT = 10.0
 _CLONE_FS = 0x200
 _CLONE_NEWUTS = 0x4000000
 _PR_CAPBSET_DROP = 24
@@ -79,14 +79,14 @@ class Hooks:
     def _finish(self, hook: subprocess.Popen[bytes], brand: os.stat_result | None) -> str:
         """Wait for a hook and return any error. Kill its leftovers, which CRIU cannot restore."""
         try:
-            code = hook.wait(PATIENCE)
+            code = hook.wait(TIMEOUT)
             trouble = f"exited with {code if code > 0 else 128 - code}" if code else ""
         except subprocess.TimeoutExpired:
-            trouble = f"did not end within {format_duration(PATIENCE)}"
+            trouble = f"did not end within {format_duration(TIMEOUT)}"
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(hook.pid, signal.SIGKILL)
         hook.wait()
-        give_up = time.monotonic() + _LEFTOVER_PATIENCE
+        give_up = time.monotonic() + _LEFTOVER_TIMEOUT
         while brand and time.monotonic() < give_up:
             if not (left := [pid for pid in self._job.pids() if _bears(pid, brand)]):
                 break

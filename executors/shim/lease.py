@@ -26,7 +26,7 @@ from decamp.executors.state.member_dir import NodeConfig, read_uptime, replace
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.1
-_STORE_PATIENCE = 5.0
+_STORE_TIMEOUT = 5.0
 
 
 def uptime() -> float:
@@ -80,7 +80,7 @@ class LeaseKeeper:
         if lease := self._job.record.store_lease:
             writer = threading.Thread(target=self._write_success, args=[lease], daemon=True)
             writer.start()
-            writer.join(_STORE_PATIENCE)
+            writer.join(_STORE_TIMEOUT)
 
     def _write_success(self, lease: Lease) -> None:
         job = self._job

@@ -88,7 +88,7 @@ class Saving:
         def take(memory: Sequence[Source], dumping: Callable[[], None]) -> None:
             def check() -> None:
                 dumping()
-                self._give_way()
+                self._check_still_wanted()
 
             if self._may_copy(memory):
                 self._ranges += _allot(memory)
@@ -103,7 +103,7 @@ class Saving:
                 self._files += (copies := _allot(files))
                 _make(copies)
             else:
-                upload.add_files(files, self._give_way)
+                upload.add_files(files, self._check_still_wanted)
 
         job.check_lease()
         job.check_not_called_off()
@@ -113,7 +113,7 @@ class Saving:
             capture = self._method.capture(take)
             if self._wants_final():
                 job.freeze()
-            upload.add_folder(capture.folder, self._give_way)
+            upload.add_folder(capture.folder, self._check_still_wanted)
             for add in capture.trees:
                 add(upload)
             if job.files:
@@ -122,9 +122,9 @@ class Saving:
                 if not self._keeps_still():
                     self._let_go()
                     job.let_go = not self._lost
-                upload.add_ranges(self._ranges, self._give_way)
-                upload.add_files(self._files, self._give_way)
-                upload.add_folder(capture.spool, self._give_way)
+                upload.add_ranges(self._ranges, self._check_still_wanted)
+                upload.add_files(self._files, self._check_still_wanted)
+                upload.add_folder(capture.spool, self._check_still_wanted)
             job.watch.lap("behind" if self._released else "files")
         finally:
             for copies in (self._ranges, self._files):
@@ -148,7 +148,7 @@ class Saving:
             if not self._lost:
                 self._hooks.post_ready()
 
-    def _give_way(self) -> None:
+    def _check_still_wanted(self) -> None:
         """Raise if the rest of the upload would be wasted. Call it between chunks."""
         if time.monotonic() < self._looked + _LOOK_EVERY:
             return

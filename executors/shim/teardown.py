@@ -51,6 +51,6 @@ def clear_up(job: ProcessTree) -> NoReturn:
         message = "its shim was killed, so it was ended"
         lost = Failure(code="shim_killed", message=message, kind=FailureKind.TRANSIENT)
     with contextlib.suppress(FileNotFoundError, ValueError):
-        if image := commit_intent.keep(job):
+        if image := commit_intent.carry_out(job):
             end(job, Phase.SAVED, image.checkpoint, image=image, **job.watch.read())
     end(job, Phase.BROKEN, failure=lost)

@@ -1,7 +1,10 @@
 """The core's one entry point, and the order of the work in a turn.
 
-All work but the taking of a stored message is done under a name, by `Fleet.each`, so that the
-engine can quarantine whatever raises. Work that a rescue needs then has a simpler substitute.
+An input only changes state and marks work as due. `Core._settle` then does that work in stages:
+nodes, jobs, placement, saves, and last the commands.
+
+Each piece of work runs under a name, through `Fleet.each`, so that the engine can quarantine the
+one that raises. Where a rescue depends on quarantined work, a simpler version runs instead.
 """
 
 from collections.abc import Callable, Iterator
@@ -106,20 +109,20 @@ class Core:
             if due.nodes:
                 _reconcile_nodes(fleet)
             elif due.jobs:
-                for job in _due_jobs(fleet, _drain(due.jobs)):
+                for job in _due_jobs(fleet, _take_all(due.jobs)):
                     reconciler.reconcile(fleet, job)
             elif due.vacancies or due.searches:
                 _place(fleet)
             elif due.save_groups:
-                self._admit(_drain(due.save_groups))
+                self._admit(_take_all(due.save_groups))
             elif due.offline_saves:
-                for name in fleet.each("offline_saves", _drain(due.offline_saves)):
+                for name in fleet.each("offline_saves", _take_all(due.offline_saves)):
                     offline_saves.send(fleet, name)
             else:
                 _do(fleet, "budgets", budgets.release)
                 if not due.jobs:
                     break
-        for job in _due_jobs(fleet, _drain(due.commands)):
+        for job in _due_jobs(fleet, _take_all(due.commands)):
             commands.send(fleet, job)
 
     def _admit(self, groups: list[str]) -> None:
@@ -214,7 +217,7 @@ def _reconcile_all(fleet: Fleet) -> None:
 
 def _reconcile_nodes(fleet: Fleet) -> None:
     while fleet.due.nodes:
-        for name in fleet.each("node", _drain(fleet.due.nodes)):
+        for name in fleet.each("node", _take_all(fleet.due.nodes)):
             if node := fleet.nodes.get(name):
                 for _ in fleet.each("offline_saves", [name]):
                     offline_saves.reconcile(fleet, node)
@@ -249,7 +252,7 @@ def _do(fleet: Fleet, kind: str, work: Callable[[Fleet], None], name: str = "") 
     return not fleet.is_quarantined(kind, name)
 
 
-def _drain(due: dict[str, None]) -> list[str]:
+def _take_all(due: dict[str, None]) -> list[str]:
     names = list(due)
     due.clear()
     return names

@@ -48,7 +48,7 @@ class NatsEffects:
 
     def _log_entries(self, out: Output) -> list[LogEntry]:
         """Build the log entries, skipping any that fail to encode. The changes are still valid."""
-        with self._quarantine.surviving("history"):
+        with self._quarantine.suppress("history"):
             return decision_log.lines(self._bus.subjects, out)
         entries: list[LogEntry] = []
         for one in decision_log.one_by_one(out):
@@ -60,7 +60,7 @@ class NatsEffects:
         """Encode the commands, skipping any that fail. That is safe, since any may be lost."""
         for command in commands:
             encoded = None
-            with self._quarantine.surviving("commands"):
+            with self._quarantine.suppress("commands"):
                 subject = self._bus.subjects.of("command", command.node)
                 encoded = subject, command.model_dump_json().encode()
             if encoded:

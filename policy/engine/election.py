@@ -18,7 +18,7 @@ from decamp.events.bus import Bus, is_inbox
 log = logging.getLogger(__name__)
 
 _PING = 0.25
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 """How long a leader that is still connected may be frozen or busy before it is replaced."""
 _GRACE = 1.0
 """How long a leader that has lost its connection has to reach another server."""
@@ -54,7 +54,7 @@ class Election:
             return None
         reconnects = client.stats["reconnects"]
         try:
-            await client.request(self._bus.subjects.of("leader"), timeout=_PATIENCE)
+            await client.request(self._bus.subjects.of("leader"), timeout=_TIMEOUT)
         except (nats.errors.Error, TimeoutError):
             steady = client.is_connected and reconnects == client.stats["reconnects"]
             return False if steady else None

@@ -156,7 +156,7 @@ class _Engine:
                 )
                 last_turn, took = began, time.monotonic() - began
                 self.health.last_turn = time.time()
-                with self.quarantine.surviving("page"):
+                with self.quarantine.suppress("page"):
                     dashboard.remember(out.decisions)
                 # Confirm leadership before answering, since a frozen leader's state is stale.
                 if time.monotonic() - last_confirmed > _CONFIRM_EVERY:
@@ -197,43 +197,43 @@ class _Engine:
         news, self.reloader.news = self.reloader.news, []
         if any(isinstance(each, Reloaded) for each in news):
             ahead = self.quarantine.withholds_records
-            self.quarantine.forgive()
+            self.quarantine.clear()
             if ahead:
                 raise CoreCrashed("the state has changes that were withheld from the journal")
         inputs: list[Input] = [*news, *([Listening()] if was_away else ())]
         try:
             read = [self._read(inbox, message) for message in stored]
         except Exception as error:
-            raise self._trip(None, stored) from error
+            raise self._blame(None, stored) from error
         inputs += [*read, *heartbeats]
         effects = NatsEffects(self.bus, journal, self.quarantine, core.fleet.state, stored)
         try:
             out = await take_turn(core, time.time(), inputs, effects)
         except CoreCrashed as error:
-            raise self._trip(core.fleet.working_on, stored, read) from error.__cause__
+            raise self._blame(core.fleet.working_on, stored, read) from error.__cause__
         except Unencodable as error:
             # A spec that cannot be encoded is blamed on the message that submitted it.
             culprit = None if error.key[0] == "specs" and stored else record_subject(error.key)
-            raise self._trip(culprit, stored, read) from error
-        with self.quarantine.surviving("limits"):
+            raise self._blame(culprit, stored, read) from error
+        with self.quarantine.suppress("limits"):
             inbox.slow_down(rejects.flooders(core.fleet))
-        with self.quarantine.surviving("metrics"):
+        with self.quarantine.suppress("metrics"):
             took = time.monotonic() - began if stored else None
             self.metrics.count(inputs, out, took)
-        with self.quarantine.surviving("log"):
+        with self.quarantine.suppress("log"):
             for decision in out.decisions:
                 _log(decision)
         return out
 
-    def _trip(
+    def _blame(
         self, working_on: Subject | None, stored: Sequence[Msg] = (), read: Sequence[Input] = ()
     ) -> CoreCrashed:
         alike = class_of(stored[0], read[0]) if read else None
         # If many items have raised since the rules changed, the change is the likely cause.
-        if self.quarantine.blame(working_on, stored, alike) and self.reloader.take_back(
+        if self.quarantine.blame(working_on, stored, alike) and self.reloader.roll_back(
             SUSPECT_FOR
         ):
-            self.quarantine.forgive()
+            self.quarantine.clear()
             self.quarantine.subjects.add(("rules", "change"))
         return CoreCrashed()
 
@@ -243,7 +243,7 @@ class _Engine:
             try:
                 await journal.sweep(core.fleet.state)
             except Unencodable as error:
-                raise self._trip(record_subject(error.key)) from error
+                raise self._blame(record_subject(error.key)) from error
 
     def _read(self, inbox: Inbox, message: Msg) -> Input:
         if not (self.quarantine.poison and ticket_of(message) in self.quarantine.poison):

@@ -74,7 +74,7 @@ class Quarantine:
     def withholds_records(self) -> bool:
         return any(kind.endswith("record") for kind, _ in self.subjects)
 
-    def forgive(self) -> None:
+    def clear(self) -> None:
         self.subjects.clear()
         self._suspects.clear()
 
@@ -122,7 +122,7 @@ class Quarantine:
         return widespread
 
     @contextlib.contextmanager
-    def surviving(self, kind: str) -> Iterator[None]:
+    def suppress(self, kind: str) -> Iterator[None]:
         """Catch exceptions in work that changes no state, and log the first of each kind."""
         try:
             yield

@@ -14,7 +14,7 @@ from decamp.rules import RulesError, RuleSet, fingerprint, load_rules
 log = logging.getLogger(__name__)
 
 _POLL = 0.5
-_TRIPS = "the new ones trip a fault in the engine, whose log has more"
+_RULES_RAISE = "the new ones trip a fault in the engine, whose log has more"
 
 
 class RuleReloader:
@@ -28,13 +28,13 @@ class RuleReloader:
         self._before: tuple[RuleSet, float] | None = None
         """The rules that the last change replaced, and when."""
 
-    def take_back(self, within: float) -> bool:
+    def roll_back(self, within: float) -> bool:
         """Undo a rule change made in the last `within` seconds. Return whether there was one."""
         if self._before is None or time.monotonic() > self._before[1] + within:
             return False
         (self.rules, _), self._before = self._before, None
-        self._in_force, self.news = None, [ReloadFailed(_TRIPS)]
-        log.error("the old rules are in force again: %s", _TRIPS)
+        self._in_force, self.news = None, [ReloadFailed(_RULES_RAISE)]
+        log.error("the old rules are in force again: %s", _RULES_RAISE)
         return True
 
     async def watch_signal(self) -> None:
@@ -61,8 +61,8 @@ class RuleReloader:
             log.error("the old rules stay in force:\n%s", error)
             self._refuse(str(error)[:4000])
         except Exception:
-            log.exception("the old rules stay in force: %s", _TRIPS)
-            self._refuse(_TRIPS)
+            log.exception("the old rules stay in force: %s", _RULES_RAISE)
+            self._refuse(_RULES_RAISE)
         else:
             if self._seen != self._in_force:
                 self._before, self._in_force = (self.rules, time.monotonic()), self._seen

@@ -128,7 +128,7 @@ def _could_take(
     elsewhere = plan.origin and info.labels["zone"] != plan.origin.labels["zone"]
     if elsewhere and policy and policy.require_text:  # The random rules require only the zone.
         return False
-    if plan.intent.exclude_source and plan.leaves(info.name):
+    if plan.intent.exclude_origin and plan.leaves(info.name):
         return False
     if job.state is JobState.PENDING and plan.intent.to not in (None, info.name):
         return False

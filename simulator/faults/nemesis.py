@@ -117,7 +117,7 @@ class Nemesis:
         if self._safety.data_loss.forgotten:
             self._rescan()
 
-    def attend(self) -> None:
+    def act_as_operator(self) -> None:
         """Act as the operator: resume discovered jobs, and fence nodes that were replaced."""
         fleet = self._world.core.fleet
         for job in fleet.jobs.values():
@@ -218,7 +218,7 @@ class Nemesis:
         to = self._node() if verb in ("move", "resume") and rng.happens(0.3) else None
         self.requests[name] += 1
         if (cold := rng.happens(0.2)) and verb == "resume":
-            self._safety.worst.resume_cold(name)
+            self._safety.critical.resume_cold(name)
         self._request(JobRequest, verb=verb, job=name, to=to, cold=cold)
 
     def _doubtful_move(self) -> None:

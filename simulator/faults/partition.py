@@ -2,7 +2,7 @@
 
 from decamp.policy.core import Output
 from decamp.policy.core.state.fleet import Fleet
-from decamp.simulator.faults.safety import Broken
+from decamp.simulator.faults.safety import Violation
 from decamp.simulator.world import Machine, World
 
 
@@ -44,7 +44,7 @@ class Partition:
             by_rule = decision.event == "fenced" and decision.rule
             if by_rule and where not in self._expired and self._spares(decision.node):
                 cut = ", ".join(sorted(self._together))
-                raise Broken(f"{decision.job} is given up although {cut} fell silent at once")
+                raise Violation(f"{decision.job} is given up although {cut} fell silent at once")
 
     def _spares(self, name: str | None) -> bool:
         fleet, count = self._world.core.fleet, len(self._together)

@@ -15,7 +15,7 @@ from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.nemesis import Nemesis
 from decamp.simulator.faults.network import FaultyNetwork
 from decamp.simulator.faults.rng import EventLog, Rng
-from decamp.simulator.faults.safety import Broken, SafetyChecker
+from decamp.simulator.faults.safety import Violation, SafetyChecker
 from decamp.simulator.world import Livelock, World
 
 FAULTY_FOR = 480.0
@@ -45,7 +45,7 @@ def run_seed(
     try:
         run.suffer()
         run.settle()
-    except (Broken, Livelock) as error:
+    except (Violation, Livelock) as error:
         broken = str(error)
     except (
         Exception
@@ -81,17 +81,17 @@ class _Run:
         while next(self._unsettled(), None):
             if world.elapsed > give_up:
                 late = format_duration(SETTLES_WITHIN)
-                raise Broken(f"{late} after the faults ended: {'; '.join(self._unsettled())}")
-            self._nemesis.attend()
+                raise Violation(f"{late} after the faults ended: {'; '.join(self._unsettled())}")
+            self._nemesis.act_as_operator()
             world.run(world.elapsed + _LOOK_EVERY)
         for each in liveness.unsettled(world, self._safety):
             if not isinstance(each, str):
                 self.exemptions.grant(*each)
         if difference := next(self._engine.unjournalled(), None):
-            raise Broken(difference)
+            raise Violation(difference)
         twice = self._safety.obeyed - self._nemesis.requests
         if twice and not self._safety.data_loss.rolled_back:
-            raise Broken(f"a request about {min(twice)} was obeyed twice")
+            raise Violation(f"a request about {min(twice)} was obeyed twice")
 
     def _unsettled(self) -> Iterator[str]:
         world = self.world

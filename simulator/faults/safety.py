@@ -15,7 +15,7 @@ from decamp.policy.core.state.job import Discovered, Job
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.durability import DurabilityChecker
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
-from decamp.simulator.faults.worst import Worst, doubled_copies
+from decamp.simulator.faults.critical import CriticalChecker, doubled_copies
 from decamp.simulator.world import World
 from decamp.simulator.world.member import Copy
 
@@ -23,7 +23,7 @@ NO_RESTORE = "does_not_open"
 """The code of a drill that fails through its node's fault."""
 
 
-class Broken(Exception):
+class Violation(Exception):
     """A safety or liveness guarantee was violated."""
 
 
@@ -37,7 +37,7 @@ class SafetyChecker:
         self.excused: set[tuple[str, int]] = set()
         """Saves by members that were fenced or declared lost, which may stay in the store."""
         self.exemptions = Exemptions()
-        self.worst = Worst(world, self.exemptions)
+        self.critical = CriticalChecker(world, self.exemptions)
         self.data_loss = DataLoss(world, self.exemptions)
         self.durability = DurabilityChecker(world, self.data_loss)
         self._world = world
@@ -72,7 +72,7 @@ class SafetyChecker:
 
     def check_turn(self, output: Output) -> None:
         self.answered.update(outcome.ticket for outcome in output.outcomes)
-        _demand(self.worst.check_turn(output))
+        _demand(self.critical.check_turn(output))
         for decision in output.decisions:
             self._learn(decision)
             _demand(self._checked_move(decision))
@@ -93,7 +93,7 @@ class SafetyChecker:
                 _demand(invariants.violations(fleet))
 
     def check_world(self) -> None:
-        _demand(self.worst.check_world())
+        _demand(self.critical.check_world())
         _demand(self._one_copy())
         _demand(self.durability.check_store())
         for job in self._world.core.fleet.jobs.values():
@@ -341,4 +341,4 @@ def _begun(copy: Copy) -> bool:
 
 def _demand(faults: Iterator[str]) -> None:
     for fault in faults:
-        raise Broken(fault)
+        raise Violation(fault)

@@ -10,7 +10,7 @@ import pytest
 
 from decamp.executors.linux import processes
 from support.fake_driver import FakeDriver
-from support.fleet import PATIENCE, Fleet, Terminal, wait_for
+from support.fleet import TIMEOUT, Fleet, Terminal, wait_for
 from support.jobs import python, saver
 from support.programs import missing, need_criu, program
 from support.secured import SecuredFleet, Servers, access
@@ -81,18 +81,18 @@ def test_an_unprivileged_pod_is_saved_on_sigterm_and_finishes_only_once(terminal
     (images,) = terminal.folder.glob("store/jobs/*")
     wait_for(lambda: not (images / first / "manifest-0.json").exists(), "it to be pruned")
     os.kill(processes.family(pod.pid)[1], signal.SIGTERM)
-    assert pod.wait(PATIENCE) == 75
+    assert pod.wait(TIMEOUT) == 75
 
     pod = start(terminal, "pod", *arguments)
     (terminal.folder / "finish").touch()
-    assert pod.wait(PATIENCE) == 0
+    assert pod.wait(TIMEOUT) == 0
     assert count(terminal, "pod") == list(range(len(count(terminal, "pod"))))
     assert terminal.output("pod").count("starts from the beginning") == 1
     assert not list(terminal.folder.glob("store/jobs/*/*/*"))
 
-    assert terminal.spawn("pod", "exec", *arguments).wait(PATIENCE) == 0
+    assert terminal.spawn("pod", "exec", *arguments).wait(TIMEOUT) == 0
     assert terminal.output("pod").endswith("only a new submission runs it again\n")
-    assert terminal.spawn("pod", "exec", "--submission", "2", *arguments).wait(PATIENCE) == 0
+    assert terminal.spawn("pod", "exec", "--submission", "2", *arguments).wait(TIMEOUT) == 0
     assert "starts from the beginning: its last run has finished" in terminal.output("pod")
 
 
@@ -175,12 +175,12 @@ def test_it_saves_ahead_of_the_time_limit_and_is_requeued_only_if_that_gains_som
     progresses(terminal, "deaf")
 
     shown.write_text(f"EndTime={int(time.time()) + 1}")
-    assert saving.wait(PATIENCE) == 75
+    assert saving.wait(TIMEOUT) == 75
     assert "slurm-1 is saved and stopped" in terminal.output("saving")
     terminal.wait_for_output("deaf", "the time limit is near")
     progresses(terminal, "deaf")
     (terminal.folder / "finish").touch()
-    assert terminal.processes["deaf"].wait(PATIENCE) == 7
+    assert terminal.processes["deaf"].wait(TIMEOUT) == 7
     assert [each.name for each in terminal.folder.glob("requeued-*")] == ["requeued-1_9"]
 
     shown.write_text(f"SubmitTime={int(time.time()) + 1}")
@@ -240,7 +240,7 @@ def test_with_an_engine_a_move_stops_it_and_an_outage_does_not_prevent_its_save(
         wrapper = start(fleet, "job", *arguments, env=env)
         fleet.wait_for_job("job", state="running")
         fleet.decamp("move", "job")
-        assert wrapper.wait(PATIENCE) == 75
+        assert wrapper.wait(TIMEOUT) == 75
 
         start(fleet, "job", *arguments, env=env)
         fleet.wait_for_job("job", state="running")
@@ -252,7 +252,7 @@ def test_with_an_engine_a_move_stops_it_and_an_outage_does_not_prevent_its_save(
 
         wrapper = start(fleet, "job", *arguments, env=env)
         fleet.decamp("cancel", "job")
-        assert wrapper.wait(PATIENCE) == 143
+        assert wrapper.wait(TIMEOUT) == 143
         assert "has ended (cancelled)" in fleet.decamp("exec", *arguments, env=env, code=143).err
         assert count(fleet, "job") == list(range(len(count(fleet, "job"))))
 

@@ -25,7 +25,7 @@ import decamp
 from decamp.cli import cli
 from decamp.client import Client
 from support import jobs
-from support.fleet import DECAMP, PATIENCE, wait_for
+from support.fleet import DECAMP, TIMEOUT, wait_for
 from support.programs import program
 from support.secured import SecuredFleet, Servers, access, free_ports
 
@@ -240,7 +240,7 @@ else:
     with running(sys.executable, "-Pc", script, env=site.env) as process:
         assert process.stdout.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
         assert process.stdout.readline() == "2 nodes\n"
         assert "before a fork" in process.stdout.read()
 
@@ -259,7 +259,7 @@ def test_the_example_hooks_rescue_a_job_with_a_senders_credentials(site, admin, 
 
     def hook(name, *arguments):
         command = [sys.executable, HOOKS / name, *arguments]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Provider) as provider:
         threading.Thread(target=provider.serve_forever, daemon=True).start()
@@ -288,12 +288,12 @@ def test_the_example_follows_outcomes_with_a_plain_nats_client(site, admin, tmp_
         plain = await nats.connect(url, tls=ssl.create_default_context(cafile=home / "ca.pem"))
         subject = "$JS.API.DIRECT.GET.decamp_story_default.decamp.default.outcome.mine"
         notice = b'{"kind": "custom.mine", "node": "b"}'
-        before = await plain.request(subject, timeout=PATIENCE)
+        before = await plain.request(subject, timeout=TIMEOUT)
         await plain.request(
-            "decamp.default.notice.hook", notice, PATIENCE, headers={"Decamp-Ticket": "mine"}
+            "decamp.default.notice.hook", notice, TIMEOUT, headers={"Decamp-Ticket": "mine"}
         )
         admin.outcome("mine")
-        after = await plain.request(subject, timeout=PATIENCE)
+        after = await plain.request(subject, timeout=TIMEOUT)
         await plain.close()
         return before.headers["Status"], json.loads(after.data)["ticket"]
 
@@ -340,7 +340,7 @@ def test_a_terminal_shows_a_moves_progress_and_logs_follows_it(site, admin, star
             drain.expect(r"slow  saving on a  \w+ of about \w+  \[[= ]+\]")
             (tmp_path / "go").touch()
             drain.expect("slow: running on b")
-            assert drain.process.wait(PATIENCE) == 0
+            assert drain.process.wait(TIMEOUT) == 0
             assert not re.search(r"\x1b\[[\d;]*m", drain.seen())
         logs.expect("-- slow: running on b")
         (tmp_path / "finish").touch()

@@ -116,7 +116,7 @@ def test_an_exit_says_whether_the_job_had_a_handler_for_sigterm(bench, node, cat
 
 
 def test_a_job_that_never_answers_fails_the_save_and_runs_on(bench):
-    node = bench.start("a", env=bench.patched("methods.application", "it.SAVE_PATIENCE = 0.2"))
+    node = bench.start("a", env=bench.patched("methods.application", "it.SAVE_TIMEOUT = 0.2"))
     member = bench.member(node, bench.spec(*saver(before=AWAIT_GO))).start()
     report = member.save("application", final=True)
     assert (report.phase, report.failure.code) == (Phase.RUNNING, "handshake_timeout")
@@ -294,7 +294,7 @@ def test_a_slow_exit_after_the_marker_is_a_success_only_for_a_job_that_says_it_w
 
 
 def test_an_exit_on_a_signal_that_asks_to_stop_is_no_success_after_its_save_is_given_up(bench):
-    node = bench.start("a", env=bench.patched("methods.application", "it.SAVE_PATIENCE = 0.2"))
+    node = bench.start("a", env=bench.patched("methods.application", "it.SAVE_TIMEOUT = 0.2"))
     slow = saver("TERM", before=f"{AWAIT_GO}; exit 0")
     member = bench.member(node, bench.spec(*slow, signal="TERM")).start()
     assert member.save("application").failure.code == "handshake_timeout"

@@ -119,7 +119,7 @@ def test_a_log_in_an_image_is_read_at_any_offset_and_its_damage_is_told(folder):
 
 @pytest.mark.anyio
 async def test_a_log_that_hangs_takes_one_thread_and_holds_up_no_other(nats_server, monkeypatch):
-    monkeypatch.setattr(log_server, "_PATIENCE", 0.01)
+    monkeypatch.setattr(log_server, "_TIMEOUT", 0.01)
     mended, began = threading.Event(), []
 
     class Disk:

@@ -89,7 +89,7 @@ def test_a_save_that_never_ends_leaves_nothing_on_the_target(node, monkeypatch):
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)])
     threading.Thread(target=anyio.run, args=(prefetch.prefetch, node.node_config, hint())).start()
     wait_for(lambda: len(node.shelved()) == 6, "the chunks to be fetched")
-    monkeypatch.setattr(prefetch, "PATIENCE", 0)
+    monkeypatch.setattr(prefetch, "TIMEOUT", 0)
     wait_for(lambda: not node.shelved(), "the shelf to be emptied")
 
 

@@ -16,7 +16,7 @@ from decamp.events.api import Submit
 from decamp.events.bus import Forbidden
 from decamp.events.model import JobSpec, Owner
 from support import hosts
-from support.fleet import PATIENCE, wait_for
+from support.fleet import TIMEOUT, wait_for
 from support.secured import SecuredFleet, Servers, access
 
 pytestmark = pytest.mark.skipif(not hosts.can_differ(), reason="nodes' own disks need root")
@@ -71,12 +71,12 @@ def test_each_role_reads_only_what_is_its_own(site):
         command, log = ("/bin/sh", "-c", "echo private"), own_disk()
         spec = JobSpec(name="hers", command=command, owner=ALICE, log=log, umask=0o077, node="a")
         async with site.nats.connect("alice") as bus:
-            await Client(bus).send(Submit(spec=spec, **stamp(PATIENCE)))
+            await Client(bus).send(Submit(spec=spec, **stamp(TIMEOUT)))
 
     async def on_notice():
         async with site.nats.connect("bob") as bob, site.nats.connect("a") as node:
             for bus, subject in [(bob, "output.alice.*"), (node, "output.*.*"), (bob, "log.>")]:
-                with anyio.fail_after(PATIENCE), pytest.raises(Forbidden):
+                with anyio.fail_after(TIMEOUT), pytest.raises(Forbidden):
                     async with bus.subscribe(f"decamp.default.{subject}") as messages:
                         await anext(messages)
             for bus, subject in [

@@ -9,11 +9,11 @@ import pytest
 
 from support import wide
 from support.fleet import wait_for
-from support.guest import PATIENCE, Guest
+from support.guest import TIMEOUT, Guest
 
 pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the guest is an x86-64 machine"),
-    pytest.mark.timeout(3 * PATIENCE),
+    pytest.mark.timeout(3 * TIMEOUT),
 ]
 
 # Its child waits until `go` before it uses registers that the guest's processor lacks.
@@ -46,12 +46,12 @@ def test_a_job_that_started_on_another_machine_moves_here_and_is_not_sent_back(f
 
     def await_progress():
         wanted = log.read_text().count("\n") + 3
-        wait_for(lambda: log.read_text().count("\n") >= wanted, log.read_text, PATIENCE)
+        wait_for(lambda: log.read_text().count("\n") >= wanted, log.read_text, TIMEOUT)
 
     began = time.monotonic()
-    fleet.decamp("run", "-f", "job.yaml", "--node", "guest", timeout=PATIENCE)
+    fleet.decamp("run", "-f", "job.yaml", "--node", "guest", timeout=TIMEOUT)
     await_progress()
-    fleet.decamp("move", "job", "--to", "host", timeout=PATIENCE)
+    fleet.decamp("move", "job", "--to", "host", timeout=TIMEOUT)
     await_progress()
 
     assert "its CPU lacks" in fleet.decamp("move", "job", "--to", "guest", code=1).text

@@ -11,7 +11,7 @@ import pytest
 from decamp.executors.linux import processes
 from support import clouds, jobs
 from support.chain import Chain
-from support.fleet import PATIENCE, wait_for
+from support.fleet import TIMEOUT, wait_for
 from support.programs import need_criu
 from support.slow_disk import SlowDisk
 from support.systemd import Systemd
@@ -56,7 +56,7 @@ def tell_to_stop(fleet):
 
 
 def power_off_once_stopped(fleet):
-    assert fleet.processes["a"].wait(PATIENCE) == 0
+    assert fleet.processes["a"].wait(TIMEOUT) == 0
     fleet.crash("a")
 
 

@@ -22,7 +22,7 @@ from decamp.simulator.faults import run_seed
 from decamp.simulator.faults.__main__ import main
 from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.rng import Rng
-from decamp.simulator.faults.safety import Broken, SafetyChecker
+from decamp.simulator.faults.safety import Violation, SafetyChecker
 from decamp.simulator.world import Workload, World, job_spec, node_info
 from decamp.simulator.world.lease_folder import LeaseFolder
 
@@ -189,7 +189,7 @@ def test_a_gang_that_is_committed_although_a_hold_ran_out_is_caught(monkeypatch)
 
     assert "rank 0 on a: it was not held" in save_one_member_late().reason
     plant(monkeypatch, members, "_flaw", "(*unsaved, *early)", "unsaved")
-    with pytest.raises(Broken, match="at one instant"):
+    with pytest.raises(Violation, match="at one instant"):
         save_one_member_late()
 
 
@@ -203,7 +203,7 @@ def test_a_gang_that_is_blamed_for_its_first_exit_is_caught(monkeypatch):
 
     assert lose_a_node_quietly() == (["a", "c"], {"node lost": 100})
     plant(monkeypatch, members, "_note_loss", "_remoteness(loss) > _remoteness(run.loss)", "False")
-    with pytest.raises(Broken, match="is blamed for an exit"):
+    with pytest.raises(Violation, match="is blamed for an exit"):
         lose_a_node_quietly()
 
 

@@ -27,11 +27,11 @@ from decamp.executors.agent.shim_pool import stop_members
 from decamp.executors.linux import processes
 from decamp.executors.state.member_dir import MemberFolder
 
-PATIENCE = 60
+TIMEOUT = 60
 ME = Owner(uid=os.geteuid(), gid=os.getegid())
 
 
-def until(condition, what="a condition", patience=PATIENCE):
+def until(condition, what="a condition", patience=TIMEOUT):
     give_up = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < give_up, f"gave up on {what() if callable(what) else what}"
@@ -190,7 +190,7 @@ class Node:
         self.await_hello()
 
     def send(self, kind, **fields):
-        usual = {"incarnation": self.info.incarnation, "expires": time.time() + PATIENCE}
+        usual = {"incarnation": self.info.incarnation, "expires": time.time() + TIMEOUT}
         command = kind(node=self.name, **(usual | fields))
         self.bench.publish(self.name, command)
         return command

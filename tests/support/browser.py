@@ -4,7 +4,7 @@ import contextlib
 
 from playwright.sync_api import expect, sync_playwright
 
-from support.fleet import PATIENCE
+from support.fleet import TIMEOUT
 from support.programs import program
 
 _FLAGS = [
@@ -18,7 +18,7 @@ _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT * 1000)
 
 
 @contextlib.contextmanager

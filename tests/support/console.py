@@ -14,7 +14,7 @@ from decamp.client import Client
 from decamp.events.bus import Address, BusError
 from decamp.events.connection import connect
 from decamp.events.notices import Notice
-from support.fleet import PATIENCE, wait_for
+from support.fleet import TIMEOUT, wait_for
 
 STREAMS = ("inbox", "journal", "story")
 
@@ -34,7 +34,7 @@ class Console:
         self.bus = bus
         self.client = Client(bus, lambda _: None)
 
-    def call(self, function, *arguments, timeout=PATIENCE):
+    def call(self, function, *arguments, timeout=TIMEOUT):
         async def bounded():
             with anyio.fail_after(timeout):
                 return await function(*arguments)

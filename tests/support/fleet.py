@@ -22,7 +22,7 @@ from support.hosts import Hosts
 from support.nats import NatsServer
 
 DECAMP = (sys.executable, "-P", "-m", "decamp")
-PATIENCE = 60
+TIMEOUT = 60
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Ran:
         return json.loads(self.out)
 
 
-def wait_for(condition, what=None, timeout=PATIENCE):
+def wait_for(condition, what=None, timeout=TIMEOUT):
     """The first true result of `condition`. `what` is words, or a function that gives them."""
     give_up = time.monotonic() + timeout
     while not (result := condition()):
@@ -80,7 +80,7 @@ class Terminal:
     def __exit__(self, *_):
         self.close()
 
-    def decamp(self, *arguments, code=0, env=None, timeout=2 * PATIENCE):
+    def decamp(self, *arguments, code=0, env=None, timeout=2 * TIMEOUT):
         """Run a command to its end. It must exit with `code`, unless that is None."""
         words, env = list(map(str, arguments)), self.env | (env or {})
         run = warm.run if warm.suits(words, env) else _run_afresh
@@ -113,7 +113,7 @@ class Terminal:
     def kill(self, name, how=signal.SIGKILL):
         """Signal a background command, and return its exit code."""
         self.processes[name].send_signal(how)
-        return self.processes[name].wait(PATIENCE)
+        return self.processes[name].wait(TIMEOUT)
 
     def status(self):
         """What `status --json` gives, or no nodes and no jobs while no engine answers."""

@@ -19,7 +19,7 @@ from support.manual import ROOT
 from support.programs import need_criu, program
 from support.unpacked import unpacked
 
-PATIENCE = 300
+TIMEOUT = 300
 """Emulation is many times slower than the host, which other tests are using too."""
 
 CPU = "Nehalem,+xsave"
@@ -99,7 +99,7 @@ class Guest:
             time.sleep(0.5)  # Each question costs processor time, which the guest needs.
             return self._fleet.node(self._name).get("state") == "ready"
 
-        wait_for(is_up, "the guest's executor to start", PATIENCE)
+        wait_for(is_up, "the guest's executor to start", TIMEOUT)
 
     def _service(self):
         fleet = self._fleet

@@ -16,7 +16,7 @@ import venv
 from pathlib import Path
 
 import decamp
-from support.fleet import PATIENCE, wait_for
+from support.fleet import TIMEOUT, wait_for
 from support.manual import ROOT
 from support.programs import need_criu, program
 
@@ -63,7 +63,7 @@ class Machines:
             print(f"--- {name}\n{self.ssh(name, 'journalctl -n 40 -o cat', check=False)}")
         self._halt()
 
-    def shell(self, script, check=True, env=None, timeout=2 * PATIENCE):
+    def shell(self, script, check=True, env=None, timeout=2 * TIMEOUT):
         """What a bash script prints. It stops at the first command that fails."""
         path = [self.folder / "bin", Path(sys.executable).parent, os.environ["PATH"], _PATH]
         done = subprocess.run(

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from support.fleet import PATIENCE, wait_for
+from support.fleet import TIMEOUT, wait_for
 from support.ports import free_port
 from support.programs import missing, program
 
@@ -109,7 +109,7 @@ class Slurm:
             env=os.environ | self.env | (env or {}),
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()

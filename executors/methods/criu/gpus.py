@@ -19,9 +19,9 @@ from decamp.executors.protocol.failures import Failed, raise_if
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
 
-_OPENER_PATIENCE = 2.0
+_OPENER_TIMEOUT = 2.0
 """How long to wait for a process that is starting CUDA, or for one run of `nvidia-smi`."""
-_RELEASE_PATIENCE = 5.0
+_RELEASE_TIMEOUT = 5.0
 _MOST_NAMED = 4
 
 
@@ -83,7 +83,7 @@ class Gpus:
 
     def _await_openers(self) -> None:
         """Raise unless the driver can suspend every process that has opened a device itself."""
-        job, give_up = self._job, time.monotonic() + _OPENER_PATIENCE
+        job, give_up = self._job, time.monotonic() + _OPENER_TIMEOUT
         while openers := _openers(job.pids()):
             known = job.cuda.find(openers) if job.record.gpus else []
             if not (unknown := [pid for pid in openers if pid not in known]):
@@ -94,7 +94,7 @@ class Gpus:
 
     def _await_closing(self) -> None:
         """Wait for any process that opened a device during the suspend, like `nvidia-smi`."""
-        give_up = time.monotonic() + _OPENER_PATIENCE
+        give_up = time.monotonic() + _OPENER_TIMEOUT
         while openers := _openers(self._job.pids()):
             if time.monotonic() > give_up:
                 raise _in_use(openers)
@@ -102,7 +102,7 @@ class Gpus:
 
     def _release_children(self) -> None:
         """Release inherited devices. This follows the suspend, so no new child can inherit one."""
-        give_up = time.monotonic() + _RELEASE_PATIENCE
+        give_up = time.monotonic() + _RELEASE_TIMEOUT
         while holders := gpu_devices.holders(self._job.pids()):
             if openers := [holder.pid for holder in holders if holder.opened]:
                 raise _in_use(openers, just_now=True)
@@ -144,7 +144,7 @@ def obstacles(spec: JobSpec, pids: Sequence[int], gpu_bytes: Mapping[int, int]) 
     openers = _openers(pids)
     if spec.gpus:
         openers = [pid for pid in openers if not (pid in gpu_bytes or cuda_threads.of_driver(pid))]
-    if lasting := [pid for pid in openers if _age(pid) > _OPENER_PATIENCE]:
+    if lasting := [pid for pid in openers if _age(pid) > _OPENER_TIMEOUT]:
         found.append(refusal_for("forked_gpu", _named(lasting)))
     return found
 

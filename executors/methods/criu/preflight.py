@@ -15,7 +15,7 @@ from decamp.executors.protocol.failures import Failed, raise_if
 
 _DELETED = " (deleted)"
 _INSTANT = 0.1
-_PATIENCE = 1.0
+_TIMEOUT = 1.0
 _MOST_REFUSALS = 5
 _lasting: deque[unsupported.Finding] = deque(maxlen=1024)
 """The findings that have been seen twice, and need no second check."""
@@ -34,7 +34,7 @@ def obstacles(pids: Sequence[int]) -> list[Failure]:
 
 def before_dump(pids: Sequence[int]) -> None:
     """Raise if CRIU cannot save these processes, unless the obstacle clears within a second."""
-    give_up = time.monotonic() + _PATIENCE
+    give_up = time.monotonic() + _TIMEOUT
     found = unsupported.find(pids)
     while found:
         if time.monotonic() > give_up:

@@ -90,8 +90,8 @@ def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
             continue
         if status["State"].startswith("Z") and status["Threads"] != "1":
             yield _trait(pid, "has ended its main thread", "have that thread wait for the others")
-        if (criu_process := int(status["TracerPid"])) and not _is_ours(criu_process, pids):
-            name = processes.status(criu_process).get("Name", "a debugger")
+        if (tracer := int(status["TracerPid"])) and not _is_ours(tracer, pids):
+            name = processes.status(tracer).get("Name", "a debugger")
             yield _trait(pid, f"is traced by {name}", "detach the debugger or tracer")
         if own := [kind for kind, it in _namespaces(pid).items() if it != home.get(kind, it)]:
             remedy = "run it without `unshare` or a sandbox of its own"
@@ -185,12 +185,12 @@ def _trait(pid: int, what: str, remedy: str) -> Finding:
     return Finding(pid, code="unsupported_process", message=message)
 
 
-def _is_ours(criu_process: int, pids: Sequence[int]) -> bool:
+def _is_ours(tracer: int, pids: Sequence[int]) -> bool:
     """Whether a tracer is the shim or one of its helpers, which trace a job while they save it."""
-    init, process = processes.look(pids[0]), processes.look(criu_process)
+    init, process = processes.look(pids[0]), processes.look(tracer)
     if not (init and process):
         return True
-    thread_of = int(processes.status(criu_process).get("Tgid", criu_process))
+    thread_of = int(processes.status(tracer).get("Tgid", tracer))
     return thread_of not in pids and init.parent in (thread_of, process.parent)
 
 

@@ -33,7 +33,7 @@ _ANY_XSAVEC = re.compile(rb"\x0f\xc7[\x24\x64\xa4]\x24")
 # The trampoline for thread-local storage keeps three registers above the frame's other contents.
 _SPILL, _SPILLED_BYTES = b"\x48\x89\x5c\x24\xe8", 24  # mov %rbx, -24(%rsp)
 _ALIGNMENT = 64
-_STOP_PATIENCE = 30.0
+_STOP_TIMEOUT = 30.0
 
 _TILE_DATA = 8192
 """AMX's share of a signal frame, which only a process that enables AMX needs."""
@@ -145,7 +145,7 @@ def _auxiliary_vector(pid: int) -> dict[int, int]:
 
 
 def _program_counters(pid: int) -> Iterator[int]:
-    give_up = time.monotonic() + _STOP_PATIENCE
+    give_up = time.monotonic() + _STOP_TIMEOUT
     for thread in processes.entries(pid, "task"):
         while (state := (thread / "syscall").read_text().split()) == ["running"]:
             if time.monotonic() > give_up:

@@ -198,8 +198,8 @@ def _over_with_a_boot(fleet: Fleet, condition: Condition) -> bool:
 def _let_leavers_return(fleet: Fleet, node: Node) -> None:
     """Let the jobs that left a node come back, since it may be the only one that fits them."""
     for job in fleet.jobs_at(node):
-        if (plan := job.plan) and plan.intent.exclude_source and plan.leaves(node.name):
-            plan.intent.exclude_source = False
+        if (plan := job.plan) and plan.intent.exclude_origin and plan.leaves(node.name):
+            plan.intent.exclude_origin = False
             fleet.update(job)
 
 
@@ -231,7 +231,7 @@ def _forget_at(fleet: Fleet, node: Node) -> float | None:
         return max(node.lost_at, fleet.liveness[node.name].heard) + _FORGET_LOST
     if node.silent:
         return node.conditions["node.silent"].since + (
-            _FORGET_LOST if node.reclaimed else _FORGET_SILENT
+            _FORGET_LOST if node.under_reclaim else _FORGET_SILENT
         )
     return None
 

@@ -18,7 +18,7 @@ from decamp.policy.core.state.node import Condition, Node
 
 _SAME_ROUND = 60.0
 """Notices without an id that come this close together are taken for copies."""
-_MOST_SOURCES = 16
+_MOST_NOTICES = 16
 
 
 def target(fleet: Fleet, notice: Notice) -> tuple[Job | None, Node | None]:
@@ -136,7 +136,7 @@ def _merge(
     whose = "manual" if manual else job.uid if job else ""
     key = " ".join(filter(None, (kind, whose, str(xid or ""), gpu)))
     condition = node.conditions.get(key)
-    if repeat and not (condition and identity in condition.sources):
+    if repeat and not (condition and identity in condition.notices):
         fleet.record(node, "repeat", f"a copy of a {kind} that is over or withdrawn", cause=kind)
         return key
     if condition is None:
@@ -182,11 +182,11 @@ def _merge(
 
 
 def _add_source(condition: Condition, identity: str, deadline: float | None) -> None:
-    sources = condition.sources
-    known = [each for each in (sources.get(identity), deadline) if each is not None]
-    sources[identity] = min(known, default=None)
-    if len(sources) > _MOST_SOURCES:
-        del sources[max(sources, key=lambda each: sources[each] or float("inf"))]
+    notices = condition.notices
+    known = [each for each in (notices.get(identity), deadline) if each is not None]
+    notices[identity] = min(known, default=None)
+    if len(notices) > _MOST_NOTICES:
+        del notices[max(notices, key=lambda each: notices[each] or float("inf"))]
 
 
 def _faulty_gpu(node: Node, notice: Notice) -> str:
@@ -248,12 +248,12 @@ def _cancel(fleet: Fleet, notice: Notice, ticket: str, node: Node, job: Job | No
     dedupe.remember(fleet, scope, "notice.cancel", identity)
     withdrawn = []
     for key, condition in list(node.conditions.items()):
-        if not condition.sources or (job and condition.job != job.uid):
+        if not condition.notices or (job and condition.job != job.uid):
             continue
-        if notice.id in condition.sources or (notice.id is None and not condition.manual):
+        if notice.id in condition.notices or (notice.id is None and not condition.manual):
             withdrawn.append(condition.kind)
-            condition.sources.pop(identity, None)
-            if notice.id is None or not condition.sources:
+            condition.notices.pop(identity, None)
+            if notice.id is None or not condition.notices:
                 del node.conditions[key]
     message = (
         f"withdrawn on {node.name}: {', '.join(withdrawn) or 'nothing, as no such notice stands'}"

@@ -120,7 +120,7 @@ def _on_condition(
         and deadline is None
         and not condition.manual
         and not traits(condition.kind).rescue,
-        exclude_source=rule.do == "migrate" and condition.runs is not None,
+        exclude_origin=rule.do == "migrate" and condition.runs is not None,
         fence=fence,
         at=tuple(run.present) if condition.everywhere and not fence else (node.name,),
     )

@@ -65,7 +65,7 @@ def intent_after(fleet: Fleet, job: Job, run: Run) -> Intent:
     what = "its allocation end" if node.info.allocation else "a reclaim or a shutdown"
     fleet.record(job, "notice", f"{run.node} saw {what}, and saved it unasked", cause=event.kind)
     intent = evaluation.intent_after_loss(fleet, job, known, event) or Intent("recover", event.kind)
-    intent.exclude_source = True  # The notice itself may still be on its way.
+    intent.exclude_origin = True  # The notice itself may still be on its way.
     allocations.vacate(fleet, node.name)
     return intent
 

@@ -99,4 +99,4 @@ def _count_around(onsets: list[Instant], since: Instant) -> int:
 
 
 def _unexplained(node: Node) -> bool:
-    return node.lost_at is None and not node.reclaimed and node.info.allocation is None
+    return node.lost_at is None and not node.under_reclaim and node.info.allocation is None

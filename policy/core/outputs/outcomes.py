@@ -59,7 +59,7 @@ def adopted(fleet: Fleet, job: Job, message: str) -> None:
     _answer(fleet, job, True, message, lambda it: it.want in ("start", "recover"))
 
 
-def moved_amiss(fleet: Fleet, job: Job, message: str) -> None:
+def moved_to_wrong_node(fleet: Fleet, job: Job, message: str) -> None:
     """Fail a manual move that ended on the wrong node. A notice accepts any node."""
     _answer(fleet, job, False, message, lambda it: it.want == "migrate" and not it.condition)
 

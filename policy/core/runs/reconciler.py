@@ -90,7 +90,7 @@ def _is_beyond_reach(fleet: Fleet, job: Job, old: TerminatingMember) -> bool:
 
 
 def _drive(fleet: Fleet, job: Job, run: Run) -> None:
-    intent, held = _merge(fleet, job, run, evaluation.intents(fleet, job, run))
+    intent, held = _choose_intent(fleet, job, run, evaluation.intents(fleet, job, run))
     if silent := liveness.silent_nodes(fleet, run):
         members.note_silence(fleet, job, run, silent[0])
     if not isinstance(run.phase, Stopping):
@@ -132,7 +132,9 @@ def _leaves_unready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     return traits(intent.cause).rescue or fleet.now >= intent.deadline - _NEAR
 
 
-def _merge(fleet: Fleet, job: Job, run: Run, wanted: list[Intent]) -> tuple[Intent | None, bool]:
+def _choose_intent(
+    fleet: Fleet, job: Job, run: Run, wanted: list[Intent]
+) -> tuple[Intent | None, bool]:
     """Choose the strongest intent that nothing holds back, with the earliest deadline of any."""
     free, holds = [], []
     for intent in wanted:

@@ -27,8 +27,8 @@ from decamp.policy.core.state.run import Run, Running, Saving
 _POLL = 5.0
 
 
-class _Rank(IntEnum):
-    """A save never waits for one of a later rank."""
+class _Urgency(IntEnum):
+    """A save never waits for a less urgent one."""
 
     RACING = 0
     UNLIKELY = 1
@@ -49,7 +49,7 @@ class _Save:
     seconds: float
     """Still to go."""
     value: float
-    rank: _Rank
+    urgency: _Urgency
 
     @property
     def node(self) -> Node:
@@ -70,11 +70,13 @@ def admit(fleet: Fleet, group: str, select: Selector) -> None:
     waiting = [each for each in entries if each and each.choice is not None]
     if not waiting:
         return
-    racing = [each for each in waiting if each.rank is _Rank.RACING]
-    chosen = _in_time(fleet, racing, [it for it in running if it.rank is _Rank.RACING], select)
+    racing = [each for each in waiting if each.urgency is _Urgency.RACING]
+    chosen = _in_time(
+        fleet, racing, [it for it in running if it.urgency is _Urgency.RACING], select
+    )
     chosen_uids = {each.job.uid for each in chosen}
     rest = [each for each in waiting if each.job.uid not in chosen_uids]
-    rest.sort(key=lambda each: (each.rank, -each.value / max(each.seconds, 1e-6)))
+    rest.sort(key=lambda each: (each.urgency, -each.value / max(each.seconds, 1e-6)))
 
     bandwidth = _Bandwidth(fleet, running)
     blocked = False
@@ -83,11 +85,11 @@ def admit(fleet: Fleet, group: str, select: Selector) -> None:
             blocked = True
             fleet.hold(save.job, "its save will be in time, and waits its turn", save.intent)
     for save in rest:
-        if save.rank < _Rank.WANTED:
+        if save.urgency < _Urgency.WANTED:
             # It will probably be late, but with the bandwidth idle there is nothing to lose.
             if blocked or not bandwidth.start(save):
                 _report_late(fleet, save)
-        elif (blocked or not bandwidth.start(save)) and save.rank is _Rank.WANTED:
+        elif (blocked or not bandwidth.start(save)) and save.urgency is _Urgency.WANTED:
             fleet.hold(save.job, "its save waits for another to finish", save.intent)
 
 
@@ -124,20 +126,20 @@ class _Bandwidth:
 
     def __init__(self, fleet: Fleet, running: list[_Save]) -> None:
         self._fleet = fleet
-        self._on_node: Counter[tuple[str, _Rank]] = Counter()
-        self._bandwidth = dict.fromkeys(_Rank, 0.0)
+        self._on_node: Counter[tuple[str, _Urgency]] = Counter()
+        self._bandwidth = dict.fromkeys(_Urgency, 0.0)
         for save in running:
             self._take(save)
 
     def start(self, save: _Save) -> bool:
         fleet, info = self._fleet, save.node.info
-        if self._on_node[info.name, save.rank] >= info.parallel_saves:
+        if self._on_node[info.name, save.urgency] >= info.parallel_saves:
             return False
         # Start while most of it fits: bandwidth left half idle wastes more than a slight crowding.
-        used, limit = self._bandwidth[save.rank], info.store_bandwidth or math.inf
+        used, limit = self._bandwidth[save.urgency], info.store_bandwidth or math.inf
         if used and used + estimates.save_rate(fleet, save.node) / 2 > limit:
             return False
-        if save.rank is not _Rank.RACING and _would_crowd_a_rescue(fleet, save):
+        if save.urgency is not _Urgency.RACING and _would_crowd_a_rescue(fleet, save):
             fleet.wake(save.job, fleet.now + _POLL)
             return False
         if budgets.why_held(fleet, save.job, save.run, save.intent):
@@ -151,10 +153,10 @@ class _Bandwidth:
     def _take(self, save: _Save) -> None:
         for node in save.nodes:
             rate = estimates.save_rate(self._fleet, node) if node.info.store_bandwidth else 0
-            for rank in _Rank:
-                if rank >= save.rank:
-                    self._on_node[node.name, rank] += 1
-                    self._bandwidth[rank] += rate
+            for urgency in _Urgency:
+                if urgency >= save.urgency:
+                    self._on_node[node.name, urgency] += 1
+                    self._bandwidth[urgency] += rate
 
 
 def _spare_second_pass(fleet: Fleet, save: _Save) -> None:
@@ -201,13 +203,13 @@ def _entry(fleet: Fleet, job: Job, intent: Intent, group: str) -> _Save | None:
         if isinstance(chosen, Failure):
             return None
         choice, seconds = chosen, estimates.save_seconds(fleet, job, run, chosen.method)
-    rank = _Rank.PERIODIC if intent.cause == "periodic" else _Rank.WANTED
+    urgency = _Urgency.PERIODIC if intent.cause == "periodic" else _Urgency.WANTED
     if intent.deadline is not None:
         left = intent.deadline - fleet.now
         unlikely = nodes[0].info.store_bandwidth and 0 < 2 * left < seconds
-        rank = _Rank.UNLIKELY if unlikely else _Rank.RACING
+        urgency = _Urgency.UNLIKELY if unlikely else _Urgency.RACING
     value = estimates.value(fleet, job)
-    return _Save(job, run, nodes, intent, choice, seconds, value, rank)
+    return _Save(job, run, nodes, intent, choice, seconds, value, urgency)
 
 
 def _in_time(

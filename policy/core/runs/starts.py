@@ -73,7 +73,7 @@ def succeeded(fleet: Fleet, job: Job, run: Run, activating: Activating) -> None:
     fleet.record(job, "running", message, intent=plan.intent, figures=figures)
     if _missed_by_hand(plan, run):
         amiss = f"the move failed, and it is {message}; `decamp explain` says why"
-        outcomes.moved_amiss(fleet, job, amiss)
+        outcomes.moved_to_wrong_node(fleet, job, amiss)
     outcomes.started(fleet, job, as_asked, message)
     fleet.update(job)
 

@@ -112,10 +112,10 @@ class _Search:
         self, fleet: Fleet, request: PlacementRequest, found: PlacementResult, barred: set[str]
     ) -> None:
         self.assignments: dict[int, Assignment] = {}
-        self._fleet, self._wish, self._found, self._barred = fleet, request, found, barred
+        self._fleet, self._request, self._found, self._barred = fleet, request, found, barred
 
     def fill(self) -> bool:
-        request = self._wish
+        request = self._request
         policy = restore_policy(self._fleet, request.intent)
         # Members that nothing drives away stay, unless a rule has its own idea of what is best.
         stay = request.intent.at and not (policy and policy.has_preferences)
@@ -135,7 +135,7 @@ class _Search:
         if place := self._find(rank, None):
             self.assignments[rank] = place
             return True
-        for other in list(self.assignments) if self._wish.images and self._has_spare() else ():
+        for other in list(self.assignments) if self._request.images and self._has_spare() else ():
             if other not in asked:
                 theirs = self.assignments.pop(other)
                 if place := self._find(rank, [theirs.node]):
@@ -151,11 +151,11 @@ class _Search:
         """Whether any node is left over, whatever images it could restore."""
         taken = list(self.assignments.values())
         return bool(
-            taken and _best_node(self._fleet, self._wish, None, None, taken, PlacementResult())
+            taken and _best_node(self._fleet, self._request, None, None, taken, PlacementResult())
         )
 
     def _find(self, rank: int, among: list[str] | None) -> Assignment | None:
-        fleet, request = self._fleet, self._wish
+        fleet, request = self._fleet, self._request
         if request.to and rank == 0:
             among = [request.to] if request.to in (fleet.nodes if among is None else among) else []
         elif request.to and among == [request.to]:
@@ -210,7 +210,7 @@ def _best_node(
                 found.refusals[name] = Failure(code="require", message=why)
                 continue
             score = policy.score(facts, target)
-        ranked.append((-score, _rank(fleet, request, node), name, gpus))
+        ranked.append((-score, _sort_key(fleet, request, node), name, gpus))
         if sampling and score >= top_score:
             break
     else:
@@ -226,7 +226,7 @@ def _best_node(
 def _best_first(fleet: Fleet, request: PlacementRequest, names: Iterator[str]) -> Iterator[str]:
     """Sort a few nodes at a time, since ranking is much quicker than checking that one fits."""
     while few := list(itertools.islice(names, _ENOUGH_CHOICES)):
-        yield from sorted(few, key=lambda name: _rank(fleet, request, fleet.nodes[name]))
+        yield from sorted(few, key=lambda name: _sort_key(fleet, request, fleet.nodes[name]))
 
 
 def _likely(fleet: Fleet, request: PlacementRequest) -> Iterator[str]:
@@ -248,7 +248,7 @@ def _likely(fleet: Fleet, request: PlacementRequest) -> Iterator[str]:
             del index.with_room[name]
 
 
-def _rank(fleet: Fleet, request: PlacementRequest, node: Node) -> tuple[bool, bool, int, int]:
+def _sort_key(fleet: Fleet, request: PlacementRequest, node: Node) -> tuple[bool, bool, int, int]:
     """Rank a node, lowest first: away from trouble, then the tightest fit, to keep gaps large."""
     return (
         node.name in request.former

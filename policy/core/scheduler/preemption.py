@@ -17,7 +17,7 @@ _IDLE_SHARE = 0.95
 def bars(fleet: Fleet, plan: StartPlan, name: str) -> bool:
     """Whether the job must still keep off this node, which it has left."""
     node, until = fleet.nodes.get(name), reserved_until(plan)
-    return plan.intent.exclude_source and not (
+    return plan.intent.exclude_origin and not (
         node and until and fleet.now >= until and _is_idle(fleet, node)
     )
 
@@ -31,7 +31,7 @@ def job_ended_on(fleet: Fleet, name: str | None) -> None:
         return
     for job in fleet.jobs_at(node):
         if (plan := job.plan) and reserved_until(plan) and plan.leaves(node.name):
-            plan.intent.exclude_source = False
+            plan.intent.exclude_origin = False
             fleet.update(job)
 
 

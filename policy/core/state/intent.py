@@ -28,7 +28,7 @@ class Intent:
     to: str | None = None
     voluntary: bool = False
     """A pause, a budget or the breaker may hold it back."""
-    exclude_source: bool = False
+    exclude_origin: bool = False
     """The job must not come back to the node it leaves, although others may go there."""
     fence: bool = False
     """The run is given up without waiting to hear that it has stopped."""

@@ -29,7 +29,11 @@ _TASKS = {
 
 def from_format_3(table: str, row: Any) -> Any:
     if table == "nodes":
-        return _renamed(row, _NODE_KEYS)
+        node = _renamed(row, _NODE_KEYS)
+        node["conditions"] = {
+            key: _renamed(each, {"sources": "notices"}) for key, each in node["conditions"].items()
+        }
+        return node
     if table != "jobs":
         return row
     job = _renamed(row, _JOB_KEYS)
@@ -85,7 +89,7 @@ def _plan(row: Row | None, state: str) -> Row | None:
 
 
 def _intent(row: Row | None) -> Row | None:
-    return row and _renamed(row, {"shun": "exclude_source"})
+    return row and _renamed(row, {"shun": "exclude_origin"})
 
 
 def _task(row: Row) -> Row:

@@ -16,7 +16,7 @@ class Condition:
     since: Instant
     round: Instant
     """When it was last announced afresh. What is done once, is done once a round."""
-    sources: dict[str, Instant | None]
+    notices: dict[str, Instant | None]
     """Each notice's id and deadline."""
     job: str | None = None
     runs: dict[str, int] | None = None
@@ -32,7 +32,7 @@ class Condition:
 
     @property
     def deadline(self) -> Instant | None:
-        return min((each for each in self.sources.values() if each is not None), default=None)
+        return min((each for each in self.notices.values() if each is not None), default=None)
 
 
 @dataclass(slots=True)
@@ -82,7 +82,7 @@ class Node:
         return self.info.host.store
 
     @property
-    def reclaimed(self) -> bool:
+    def under_reclaim(self) -> bool:
         return any(each.kind == "spot.reclaim" for each in self.conditions.values())
 
     @property

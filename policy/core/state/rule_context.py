@@ -48,7 +48,7 @@ def of_node(fleet: Fleet, node: Node) -> NodeFacts:
 def of_condition(condition: Condition) -> EventFacts:
     return EventFacts(
         kind=condition.kind,
-        id=next(iter(condition.sources), ""),
+        id=next(iter(condition.notices), ""),
         since=condition.since,
         deadline=condition.deadline,
         reason=condition.reason,

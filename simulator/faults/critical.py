@@ -19,7 +19,7 @@ from decamp.simulator.world.member import Copy
 _SHUTDOWN_EARLY_BY, _SHUTDOWN_LATE_BY = 120.0, 600.0
 
 
-class Worst:
+class CriticalChecker:
     def __init__(self, world: World, exemptions: Exemptions) -> None:
         self._world, self._exemptions = world, exemptions
         self._declared_lost: set[MemberId] = set()
