@@ -15,7 +15,7 @@ from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.nemesis import Nemesis
 from decamp.simulator.faults.network import FaultyNetwork
 from decamp.simulator.faults.rng import EventLog, Rng
-from decamp.simulator.faults.safety import Violation, SafetyChecker
+from decamp.simulator.faults.safety import SafetyChecker, Violation
 from decamp.simulator.world import Livelock, World
 
 FAULTY_FOR = 480.0

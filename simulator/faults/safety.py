@@ -12,10 +12,10 @@ from decamp.policy.core import Output
 from decamp.policy.core.state import invariants
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.job import Discovered, Job
+from decamp.simulator.faults.critical import CriticalChecker, doubled_copies
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.durability import DurabilityChecker
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
-from decamp.simulator.faults.critical import CriticalChecker, doubled_copies
 from decamp.simulator.world import World
 from decamp.simulator.world.member import Copy
 

@@ -95,7 +95,7 @@ def _says(text: str, history: list[Decision]) -> _Difference:
         reasons = (f"{each.about}: {each.message} [{each.code}]" for each in decision.reasons)
         if any(text in line for line in (decision.message, *reasons)):
             return None
-    return f"to have {quote(text)} in its story", "no line has that"
+    return f"to have {quote(text)} in its history", "no line has that"
 
 
 def _within(bounds: Count | Time | None, value: float, of: str) -> _Difference:

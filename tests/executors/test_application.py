@@ -286,7 +286,7 @@ def test_the_helper_does_not_vouch_for_an_exit_after_a_signal_that_asks_to_stop(
 def test_a_slow_exit_after_the_marker_is_a_success_only_for_a_job_that_says_it_waits(
     bench, before, phase
 ):
-    node = bench.start("a", env=bench.patched("signals", "it.PROMPTLY = 600"))
+    node = bench.start("a", env=bench.patched("runtimes.signals", "it.PROMPTLY = 600"))
     member = bench.member(node, bench.spec(*saver(before=before, after=f"{AWAIT_GO}; exit 0")))
     assert member.start().save("application").phase is Phase.RUNNING
     (bench.folder / "go").touch()

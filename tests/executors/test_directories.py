@@ -44,7 +44,7 @@ for step in itertools.count():
 """
 
 
-UNTRACKED = "from decamp.executors.files import fanotify; fanotify._CLOEXEC_NONBLOCK_UNLIMITED = -1"
+UNTRACKED = "it._CLOEXEC_NONBLOCK_UNLIMITED = -1"
 """The kernel then refuses fanotify, so nothing records who writes what."""
 
 
@@ -61,7 +61,9 @@ def contents(folder):
 def pair(bench, request):
     need_criu()
     untracked = request.param == "untracked"
-    return bench.start("a", "b", env=bench.patched("job", UNTRACKED) if untracked else None)
+    return bench.start(
+        "a", "b", env=bench.patched("files.fanotify", UNTRACKED) if untracked else None
+    )
 
 
 @pytest.fixture

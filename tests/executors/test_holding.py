@@ -101,7 +101,7 @@ def test_a_member_that_exits_after_its_final_save_has_not_succeeded(bench, node)
 def test_a_lease_neither_thaws_a_held_member_nor_lets_a_released_one_run_without_it(bench):
     need_criu()
     uptime = Uptime(bench.folder)
-    node = bench.start("a", env=bench.patched("lease", uptime.patch))
+    node = bench.start("a", env=bench.patched("shim.lease", uptime.patch))
     member = bench.member(node, bench.spec(*saver(before=AWAIT_GO), lease=LONG))
     lapse = uptime.outlast_every_lease
 

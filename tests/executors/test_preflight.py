@@ -141,7 +141,9 @@ for step in itertools.count():
 
 def test_a_save_that_could_not_be_restored_fails_even_if_the_first_look_missed_why(bench):
     need_criu()
-    node = bench.start("a", env=bench.patched("preflight", "it.before_dump = lambda pids: None"))
+    node = bench.start(
+        "a", env=bench.patched("methods.criu.preflight", "it.before_dump = lambda pids: None")
+    )
     member = bench.member(node, bench.spec(*python(FLEETING))).start()
     bench.await_progress(50)
     assert not any(it.usage.refusals for beat in bench.heartbeats for it in beat.members)

@@ -132,7 +132,7 @@ def test_hooks_run_beside_the_job_as_its_owner_around_every_save(bench):
 
 
 def test_a_hook_that_hangs_or_cannot_start_fails_only_the_save(bench):
-    node = bench.start("a", env=bench.patched("hooks", "it.TIMEOUT = 0.1"))
+    node = bench.start("a", env=bench.patched("shim.hooks", "it.TIMEOUT = 0.1"))
     spec = bench.spec(*saver(), pre_stop=("sleep", "600"), post_ready=("no-such-program",))
     report = bench.member(node, spec).start().save("application")
     assert "pre_stop hook did not end within" in report.failure.message

@@ -94,7 +94,7 @@ def test_the_manifest_decides_when_an_old_engine_drops_the_field(bench, driver):
 
 
 def test_a_job_that_saw_every_gpu_goes_on_seeing_them_through_later_saves(bench, driver):
-    as_released = bench.patched("runtimes.visible_gpus", "it.restrict = lambda *_: None")
+    as_released = bench.patched("isolation.visible_gpus", "it.restrict = lambda *_: None")
     old, new = start(bench, driver, "a", env=as_released), start(bench, driver, "b")
     member = bench.member(old, bench.spec(*driver.job(), gpus=1), driver.cards[:1]).start()
     for card in (2, 3):
@@ -114,7 +114,7 @@ def test_hwloc_is_kept_from_opening_the_gpus(bench, driver, own, given):
 
 
 def test_without_a_sandbox_a_job_gets_the_nodes_own_numbers(bench, driver):
-    no_sandbox = bench.patched("runtimes.sandbox", "it.obstacle = lambda: 'no namespaces'")
+    no_sandbox = bench.patched("isolation.sandbox", "it.obstacle = lambda: 'no namespaces'")
     spec = bench.spec("sh", "-c", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER", gpus=2)
     bench.member(start(bench, driver, "a", env=no_sandbox), spec, driver.cards[:1:-1]).start()
     assert until(bench.lines) == ["3,2 PCI_BUS_ID"]

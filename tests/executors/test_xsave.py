@@ -118,7 +118,7 @@ def test_a_restore_adapts_the_job(bench, pair):
 def test_a_signal_stack_that_the_targets_registers_would_overflow_is_refused(bench):
     need_criu()
     larger = "it._signal_frame = lambda pid: 40000 if pid == it.os.getpid() else 2000"
-    a, b = bench.start("a"), bench.start("b", env=bench.patched("methods.xsave", larger))
+    a, b = bench.start("a"), bench.start("b", env=bench.patched("methods.criu.xsave", larger))
     member = bench.member(a, bench.spec(*python(_HAS_A_SIGNAL_STACK))).start()
     until(bench.lines)
     image = member.save(final=True).image

@@ -208,7 +208,7 @@ async def test_parties_come_and_go_by_a_reload_and_nobody_elses_secret_changes(f
     )
     assert before == {path: path.read_text() for path in before}
     async with servers.connect("admin") as bus:
-        assert await Client(bus, print).story("node", "a")
+        assert await Client(bus, print).history("node", "a")
 
     stolen = servers.folder.parent / "stolen"
     stolen.write_text((servers.home("late") / "password").read_text())

@@ -22,7 +22,7 @@ from decamp.simulator.faults import run_seed
 from decamp.simulator.faults.__main__ import main
 from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.rng import Rng
-from decamp.simulator.faults.safety import Violation, SafetyChecker
+from decamp.simulator.faults.safety import SafetyChecker, Violation
 from decamp.simulator.world import Workload, World, job_spec, node_info
 from decamp.simulator.world.lease_folder import LeaseFolder
 
@@ -187,7 +187,7 @@ def test_a_gang_that_is_committed_although_a_hold_ran_out_is_caught(monkeypatch)
         world.run(400)
         return world.core.fleet.jobs[uid]
 
-    assert "rank 0 on a: it was not held" in save_one_member_late().reason
+    assert "rank 0 on a: a member had already gone on" in save_one_member_late().reason
     plant(monkeypatch, members, "_flaw", "(*unsaved, *early)", "unsaved")
     with pytest.raises(Violation, match="at one instant"):
         save_one_member_late()

@@ -4,13 +4,16 @@ Each node has a host of its own (see `hosts`). Run as a script, this is one such
 """
 
 import contextlib
+import importlib
 import itertools
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import time
+from operator import attrgetter
 from pathlib import Path
 
 import anyio
@@ -118,6 +121,10 @@ class Bench:
 
     def patched(self, module, statement):
         """An `env` for executors in which a statement has been run on one of their modules."""
+        # Python goes on after an error in sitecustomize, and a test would then pass unpatched.
+        target = importlib.import_module(f"decamp.executors.{module}")
+        for name in re.findall(r"\bit\.([\w.]*\w)", statement):
+            attrgetter(name)(target)
         (folder := self.folder / f"patch-{module}").mkdir()
         (folder / "sitecustomize.py").write_text(
             f"import decamp.executors.{module} as it; {statement}"

@@ -17,8 +17,8 @@ class SlowDisk:
     def __init__(self, folder):
         folder.mkdir()
         self._closed, self.waiting = folder / "closed", folder / "waiting"
-        node_config = _SITE.format(closed=str(self._closed), waiting=str(self.waiting))
-        (folder / "sitecustomize.py").write_text(node_config)
+        patch = _SITE.format(closed=str(self._closed), waiting=str(self.waiting))
+        (folder / "sitecustomize.py").write_text(patch)
         self.env = {"PYTHONPATH": str(folder)}
 
     @contextlib.contextmanager
