@@ -63,12 +63,14 @@ def examine_gpus(host_free: int) -> Iterator[Finding]:
         yield Finding("gpu", "limit", "NVML shows no NVIDIA GPU, so only CPU jobs can run here")
         return
     for gpu in gpus:
-        card = f"{gpu.chip}, {format_size(gpu.memory)}, {gpu.uuid}"
+        described = f"{gpu.chip}, {format_size(gpu.memory)}, {gpu.uuid}"
         if gpu.mig:
-            words = f"{card}: MIG is on, so jobs on it must save themselves (--method application)"
+            words = (
+                f"{described}: MIG is on, so jobs on it must save themselves (--method application)"
+            )
             yield Finding("gpu", "limit", words)
         else:
-            yield Finding("gpu", "ok", card)
+            yield Finding("gpu", "ok", described)
     yield _examine_driver(driver)
     needed = max(gpu.memory for gpu in gpus)
     memory = f"{format_size(host_free)} free, and a full GPU stages {format_size(needed)} in it"
@@ -89,7 +91,7 @@ def _examine_driver(driver: str) -> Finding:
     elif major < _REMAP_DRIVER:
         words = f"a frozen job can return only to the same GPUs; {_REMAP_DRIVER} lifts that"
     else:
-        return Finding("driver", "ok", f"{driver} can freeze a job and restore it on other cards")
+        return Finding("driver", "ok", f"{driver} can freeze a job and restore it on other GPUs")
     return Finding("driver", "limit", f"{driver}: {words}")
 
 

@@ -172,7 +172,7 @@ def leave_untouched(job: Job) -> list[int]:
 
     def refusal() -> str | None:
         warnings = job.status()["warnings"]
-        return next((it for it in warnings if "share a card" in it and "application" in it), None)
+        return next((it for it in warnings if "share a GPU" in it and "application" in it), None)
 
     def timer_is_due() -> bool:
         status = fleet.status()

@@ -184,7 +184,7 @@ def _seen(origin: Origin, host: Host, gpus: Sequence[str]) -> list[str]:
 
 def _chips(host: Host, uuids: Sequence[str]) -> list[str]:
     chips = {gpu.uuid: gpu.chip for gpu in host.gpus}
-    return [chips.get(uuid, "a missing card") for uuid in uuids]
+    return [chips.get(uuid, "a missing GPU") for uuid in uuids]
 
 
 @lru_cache(maxsize=256)

@@ -21,16 +21,16 @@ UnsupportedFeature = Literal[
     "forked_gpu",
 ]
 _FEATURES = {
-    "mig": ("a MIG instance", "give it a whole card"),
+    "mig": ("a MIG instance", "give it a whole GPU"),
     "mps": ("the MPS server", "run it without MPS"),
     "io_uring": ("io_uring", "submit it without --io-uring"),
     "rdma": ("an RDMA device", "submit it with `profile: dumpable`, close it in `pre_stop`"),
-    "amd_gpu": ("an AMD GPU", "give it an NVIDIA card"),
+    "amd_gpu": ("an AMD GPU", "give it an NVIDIA GPU"),
     "nccl_p2p": (
         "several live NCCL ranks",
         "submit it with `profile: dumpable`, destroy its communicators in `pre_stop`",
     ),
-    "nccl_shared_card": ("NCCL ranks that share a card", "give each rank a GPU of its own"),
+    "nccl_shared_card": ("NCCL ranks that share a GPU", "give each rank a GPU of its own"),
     "forked_gpu": ("a GPU without CUDA", "end that process or close the device in `pre_stop`"),
 }
 

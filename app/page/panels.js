@@ -163,12 +163,12 @@ function jobRow(job, board, view, now) {
 }
 
 function nodeRow(node, view, now) {
-  const cards = node.gpus > 0 && `${node.gpus - node.gpus_free}/${node.gpus} GPUs`;
+  const gpus = node.gpus > 0 && `${node.gpus - node.gpus_free}/${node.gpus} GPUs`;
   const told = node.notices.length > 0 && node.state !== "lost";
   return h("li", { "aria-current": view.node === node.name && "true" },
     h("div.spread",
       h("div.line", opener("node", node.name, "nodes"), " ",
-        h("span.faint", [node.capacity, count(node.jobs.length, "job"), cards].filter(Boolean).join(" · "))),
+        h("span.faint", [node.capacity, count(node.jobs.length, "job"), gpus].filter(Boolean).join(" · "))),
       state(node.state)),
     told ? node.notices.slice(0, 3).map((each) => countdown(each, now)) : h("div.line.sub", node.reason));
 }

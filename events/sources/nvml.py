@@ -64,7 +64,7 @@ class Registration:
             for index in range(pynvml.nvmlDeviceGetCount()):
                 self._register(index)
             if not self.handles:
-                raise self.trouble or SourceError("NVML shows no card")
+                raise self.trouble or SourceError("NVML shows no GPU")
             self._cleanup = cleanup.pop_all()
 
     def wait(self) -> list[tuple[int, str | None]]:

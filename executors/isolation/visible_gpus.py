@@ -1,7 +1,7 @@
 """Which of the node's GPUs a job can see.
 
 A moved process keeps its environment, so the environment cannot name GPUs. The job can open only
-its own cards' devices instead, and CUDA and NVML then number those from 0, on every node.
+its own GPUs' devices instead, and CUDA and NVML then number those from 0, on every node.
 """
 
 import os
@@ -50,7 +50,7 @@ def variables(command: Prepare, node_config: NodeConfig) -> dict[str, str]:
 
 
 def hide_others(gpus: Sequence[str], host: Host) -> None:
-    """Make all other cards' devices fail to open under the job's root."""
+    """Make all other GPUs' devices fail to open under the job's root."""
     try:
         _bar(sandbox.ROOT / device.relative_to("/") for device in other_devices(gpus, host))
         _MARKER.touch()

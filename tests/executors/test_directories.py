@@ -44,7 +44,7 @@ for step in itertools.count():
 """
 
 
-UNTRACKED = "it._CLOEXEC_NONBLOCK_UNLIMITED = -1"
+UNTRACKED = "from decamp.executors.files import fanotify; fanotify._CLOEXEC_NONBLOCK_UNLIMITED = -1"
 """The kernel then refuses fanotify, so nothing records who writes what."""
 
 

@@ -240,7 +240,7 @@ Path("/tmp/local").write_text("2")
 UNHEARD = (
     "import os; real = it.Recorder._send; "
     "it.Recorder._send = lambda self, *args: "
-    "not os.path.exists(f'{self._site.store}/../unheard') and real(self, *args)"
+    "not os.path.exists(f'{self._node_config.store}/../unheard') and real(self, *args)"
 )
 
 

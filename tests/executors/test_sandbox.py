@@ -95,7 +95,7 @@ def test_a_stopped_child_and_a_service_connection_outlast_all_that_lets_the_job_
     failing = "it.Upload.add_ranges = lambda *a, real=it.Upload.add_ranges: "
     failing += f"1 / 0 if it.os.path.exists({str(bench.folder / 'fail')!r}) else real(*a)"
     uptime = Uptime(bench.folder)
-    patches = f"{uptime.patch}; it.os = os; {failing}"
+    patches = f"{uptime.patch}; {failing}"
     node = bench.start("a", env=bench.patched("images.transfer", patches))
     with socket.create_server(str(bench.folder / "service"), family=socket.AF_UNIX) as service:
         member = bench.member(node, bench.spec(*python(TIED), lease=3600))

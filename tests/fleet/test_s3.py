@@ -96,7 +96,7 @@ def shim_of(chain):
     """The parent of its sandbox's first process."""
     (job,) = chain.copies()
     shim = processes.look(processes.look(job).parent).parent
-    assert b"decamp.executors.shim.main" in processes.read(shim, "cmdline")
+    assert b"decamp.executors.shim" in processes.read(shim, "cmdline")
     return shim
 
 
