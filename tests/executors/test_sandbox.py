@@ -93,7 +93,7 @@ for step in itertools.count():
 def test_a_stopped_child_and_a_service_connection_outlast_all_that_lets_the_job_run_on(bench):
     need_criu()
     failing = "it.Upload.add_ranges = lambda *a, real=it.Upload.add_ranges: "
-    failing += f"1 / 0 if it.os.path.exists({str(bench.folder / 'fail')!r}) else real(*a)"
+    failing += f"1 / 0 if os.path.exists({str(bench.folder / 'fail')!r}) else real(*a)"
     uptime = Uptime(bench.folder)
     patches = f"{uptime.patch}; {failing}"
     node = bench.start("a", env=bench.patched("images.transfer", patches))
