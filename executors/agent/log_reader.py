@@ -5,10 +5,8 @@ read it and written it itself.
 """
 
 import contextlib
-import ctypes
 import os
 import stat
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,18 +14,16 @@ from decamp.events.logs import PIECE, LogPiece, ReadLog
 from decamp.events.manifest import Chunk, Manifest, Stream, hash_of
 from decamp.events.model import Image, NodeInfo
 from decamp.executors.images import ImageError, transfer
-from decamp.executors.images.directory import _NETWORKED, _file_system
+from decamp.executors.images.directory import NETWORKED
 from decamp.executors.images.store import Store, open_store
-from decamp.executors.linux import as_user
+from decamp.executors.linux import as_user, mount_table
 from decamp.executors.linux.descriptors import opened
+from decamp.executors.linux.libc import inode_and_birth
 from decamp.executors.state.member_dir import NodeConfig
 
 STREAM = ".decamp-log"
 _KERNEL = (Path("/proc"), Path("/sys"))
 _IMAGES_REMEMBERED = 8
-_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
-
-_libc = ctypes.CDLL(None)
 
 
 class _Refused(Exception):
@@ -67,7 +63,7 @@ class LogReader:
             return LogPiece(error=f"{info.name} does not act for user {owner.uid}")
         with as_user.of(owner):
             path = Path(os.path.realpath(command.path))
-            on_network = _file_system(path.parent).startswith(_NETWORKED)
+            on_network = mount_table.kind_of(path.parent).startswith(NETWORKED)
         if not (command.ran_here or on_network):
             return LogPiece(error="no checkpoint within reach holds it")
         if any(map(path.is_relative_to, (*self._node_config.hidden, *_KERNEL))):
@@ -117,10 +113,8 @@ def _open(command: ReadLog, path: Path) -> Iterator[int]:
 
 def _creation_time(file: int) -> str:
     """Return a file's birth time, or "". Inode numbers alone repeat across cloned machines."""
-    status = ctypes.create_string_buffer(256)
-    failed = _libc.statx(file, b"", _AT_EMPTY_PATH, _STATX_BTIME, status)
-    filled, seconds, nanoseconds = struct.unpack_from("I76xqI", status)
-    return "" if failed or not filled & _STATX_BTIME else f"{seconds}.{nanoseconds:09}"
+    found = inode_and_birth("", file)
+    return "{}.{:09}".format(*divmod(found[1], 10**9)) if found else ""
 
 
 def _forbidden(message: str) -> _Refused:

@@ -9,7 +9,6 @@ has no effect, because the driver sends no SIGIO.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import mmap
 import os
@@ -20,14 +19,12 @@ from dataclasses import dataclass, field
 from decamp.executors.cuda import tracee
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import processes
+from decamp.executors.linux.libc import copy_descriptor
 
 _PREFIX = "/dev/nvidia"
 _SYS_CLOSE, _SYS_MMAP, _SYS_FCNTL, _SYS_EVENTFD2, _SYS_DUP3 = 3, 9, 72, 290, 292
-_SYS_PIDFD_GETFD = 438
 _PROT_NONE, _MAP_FIXED, _MAP_NORESERVE = 0, 0x10, 0x4000
 _RESERVATION = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass
@@ -92,10 +89,7 @@ def _look(process: processes.Process) -> Holder:
 def _find_opener(pid: int, number: int) -> int | None:
     """Mark a device if it has no mark, and return its opener: 0 if that has exited."""
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, process := os.pidfd_open(pid))
-        if (copy := _libc.syscall(_SYS_PIDFD_GETFD, process, number, 0)) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        stack.callback(os.close, copy)
+        stack.callback(os.close, copy := copy_descriptor(pid, number))
         if not _is_device(os.readlink(f"/proc/self/fd/{copy}")):  # noqa: PTH115
             return None  # The number has been reused, and a socket's owner does matter.
         if not fcntl.fcntl(copy, fcntl.F_GETSIG):  # Unlike the owner, this survives its exit.

@@ -15,12 +15,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from decamp.events.model import JobSpec
-from decamp.executors.files import volumes
 from decamp.executors.files.fanotify import CREATE, MADE, REMOVED
 from decamp.executors.files.index import Entry, fingerprint, look, reading
 from decamp.executors.files.mounts import Mounts, parent
 from decamp.executors.files.scope import Scope
 from decamp.executors.linux import attributes
+from decamp.executors.linux.libc import inode_and_birth
 
 _MOST_NAMES = 2000
 _TIMEOUT = 0.25
@@ -163,7 +163,7 @@ class Baseline:
         # A program that updates a file safely keeps a journal or temporary file named after it.
         if any(each.startswith(now.path) and each != now.path for each in self.just_written):
             return False
-        if born := volumes.identify(now.path):
+        if born := inode_and_birth(now.path):
             return born[1] / 1e9 > since
         # A new file's atime is its creation time, which is also its folder's mtime.
         made_just_now = status.st_mtime - _AT_ONCE < status.st_atime < named_at + _AT_ONCE

@@ -18,6 +18,7 @@ from decamp.executors.files.mounts import Mount
 from decamp.executors.isolation.launch import INIT, INIT_ENV
 from decamp.executors.linux import as_user, init, processes
 from decamp.executors.linux.descriptors import opened
+from decamp.executors.linux.libc import AT_FDCWD, checked, libc
 
 MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
 ACCESS, CLOSE_NOWRITE = 0x1, 0x10
@@ -31,7 +32,6 @@ _REPORT_FOLDER_AND_NAME = 0x400 | 0x800
 _UNLIMITED_MARKS = 0x20
 _ADD, _REMOVE, _FLUSH = 0x1, 0x2, 0x80
 _DONT_FOLLOW, _MARK_MOUNT, _MARK_FILESYSTEM = 0x4, 0x10, 0x100
-_AT_FDCWD = -100
 _EVENT = struct.Struct("=I4xQii")
 _FSID, _HANDLE, _HANDLE_HEADER = 4, 12, 8
 """Offsets in the record that follows an event, and the size of an empty `file_handle`."""
@@ -40,8 +40,6 @@ _LONGEST_EVENT = 1024
 _RELAY = (*INIT[:-1], str(Path(__file__).absolute().with_name("relay.py")))
 _RELAY_TIMEOUT = 10.0
 _RELAY_BUFFER = 1024**2
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class FileEvent(NamedTuple):
@@ -55,13 +53,12 @@ class FileEvent(NamedTuple):
 class _Group:
     def __init__(self, flags: int) -> None:
         opening = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-        self.fd: int = _libc.fanotify_init(_CLOEXEC_NONBLOCK_UNLIMITED | flags, opening)
-        if self.fd < 0:
-            raise OSError(number := ctypes.get_errno(), f"fanotify: {os.strerror(number)}")
+        group = libc.fanotify_init(_CLOEXEC_NONBLOCK_UNLIMITED | flags, opening)
+        self.fd = checked(group, "fanotify")
 
     def _mark(self, kind: int, events: int, path: str) -> bool:
         mask = ctypes.c_uint64(events)
-        return not _libc.fanotify_mark(self.fd, _ADD | kind, mask, _AT_FDCWD, os.fsencode(path))
+        return not libc.fanotify_mark(self.fd, _ADD | kind, mask, AT_FDCWD, os.fsencode(path))
 
 
 class NameEvents(_Group):
@@ -147,7 +144,7 @@ class NameEvents(_Group):
         fsid, handle = int.from_bytes(folder[:8], "little"), folder[8:]
         for mount in self._mounts.get(fsid, ()):
             with contextlib.suppress(OSError), opened(mount.point, os.O_DIRECTORY) as start:
-                if (found := _libc.open_by_handle_at(start, handle, os.O_PATH | os.O_CLOEXEC)) < 0:
+                if (found := libc.open_by_handle_at(start, handle, os.O_PATH | os.O_CLOEXEC)) < 0:
                     return None
                 try:
                     path = Path(f"/proc/self/fd/{found}").readlink()
@@ -222,10 +219,10 @@ class ReadEvents(_OpenedEvents):
 
     def forget(self, descriptor: int, events: int) -> None:
         with as_user.on_files(self._owner):
-            _libc.fanotify_mark(self.fd, _REMOVE, ctypes.c_uint64(events), descriptor, None)
+            libc.fanotify_mark(self.fd, _REMOVE, ctypes.c_uint64(events), descriptor, None)
 
     def forget_all(self) -> None:
-        _libc.fanotify_mark(self.fd, _FLUSH, ctypes.c_uint64(0), _AT_FDCWD, None)
+        libc.fanotify_mark(self.fd, _FLUSH, ctypes.c_uint64(0), AT_FDCWD, None)
 
 
 def _writer(pid: int, from_inside: bool) -> Writer:

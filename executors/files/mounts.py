@@ -5,18 +5,15 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 from decamp.executors.files import volumes
 from decamp.executors.files.volumes import Volume
 from decamp.executors.isolation import sandbox
-from decamp.executors.linux import inventory
-from decamp.executors.linux.mount_table import unescape
+from decamp.executors.linux import inventory, mount_table
+from decamp.executors.linux.libc import inode_and_birth
 
 T = TypeVar("T")
-
-TABLE = Path("/proc/thread-self/mountinfo")
 
 _LOCAL = {
     *("bcachefs", "btrfs", "erofs", "exfat", "ext2", "ext3", "ext4", "f2fs", "fuseblk", "jfs"),
@@ -76,9 +73,9 @@ class Mounts:
             return (volume.id, volume.boot) == (mount.volume.id, mount.volume.boot)
         if (key := (volume, mount.point)) not in self._shown:
             if start := self._pinned.get(mount.point):
-                found = volumes.identify(os.path.relpath(witness.path, mount.point), start)
+                found = inode_and_birth(os.path.relpath(witness.path, mount.point), start)
             else:
-                found = volumes.identify(witness.path)
+                found = inode_and_birth(witness.path)
             self._shown[key] = found == (witness.inode, witness.born_ns)
         return self._shown[key]
 
@@ -144,20 +141,16 @@ def _rebase(path: str, old: str, new: str) -> str:
 
 def _visible() -> Iterator[tuple[str, Mount]]:
     """Yield the mounts by mount point, skipping those that a later mount covers."""
-    mounts, children = {}, defaultdict[bytes, list[bytes]](list)
-    for line in TABLE.read_bytes().rstrip(b"\n").split(b"\n"):
-        left, _, right = line.partition(b" - ")
-        number, above, device, root, point, *_ = left.split(b" ")
-        kind, source, *_ = right.split(b" ")
-        mounts[number] = tuple(map(unescape, (point, root, device, kind, source)))
-        children[above if above != number else b""].append(number)
+    mounts, children = {each.id: each for each in mount_table.read()}, defaultdict(list)
+    for each in mounts.values():
+        children[each.parent if each.parent != each.id else ""].append(each)
 
-    def below(numbers: list[bytes]) -> Iterator[tuple[str, Mount]]:
-        points = {mounts[number][0] for number in numbers}
-        for number in numbers:
-            if points.isdisjoint(ancestors(point := mounts[number][0])):
-                yield point, _describe(*mounts[number])
-                yield from below(children.get(number, []))
+    def below(siblings: list[mount_table.Entry]) -> Iterator[tuple[str, Mount]]:
+        points = {each.point for each in siblings}
+        for it in siblings:
+            if points.isdisjoint(ancestors(it.point)):
+                yield it.point, _describe(it.point, it.root, it.device, it.kind, it.source)
+                yield from below(children.get(it.id, []))
 
     return below([each for above in children.keys() - mounts.keys() for each in children[above]])
 

@@ -4,7 +4,6 @@ inotify works on any file system, but does not say who did it.
 """
 
 import contextlib
-import ctypes
 import itertools
 import os
 import struct
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from decamp.events.model import Owner
 from decamp.executors.linux import as_user
+from decamp.executors.linux.libc import checked, libc
 
 _MOVED_FROM, _DELETE, _ONLY_FOLDER = 0x40, 0x200, 0x1000000
 _MASK = _MOVED_FROM | _DELETE | _ONLY_FOLDER
@@ -20,15 +20,11 @@ _READ_SIZE = 256 * 1024
 _MOST_FOLDERS = 2000
 """The most folders watched. A node's jobs share root's inotify limit, as low as 8,192."""
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 class Removals:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
-        self.fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self.fd < 0:
-            raise OSError(number := ctypes.get_errno(), f"inotify: {os.strerror(number)}")
+        self.fd = checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
         self._folders: dict[int, str] = {}
 
     def watch(self, folders: Iterable[str]) -> None:
@@ -36,10 +32,10 @@ class Removals:
         earlier, self._folders = self._folders, {}
         with as_user.of(self._owner):
             for folder in itertools.islice(folders, _MOST_FOLDERS):
-                if (number := _libc.inotify_add_watch(self.fd, os.fsencode(folder), _MASK)) >= 0:
+                if (number := libc.inotify_add_watch(self.fd, os.fsencode(folder), _MASK)) >= 0:
                     self._folders[number] = folder
         for number in earlier.keys() - self._folders.keys():
-            _libc.inotify_rm_watch(self.fd, number)
+            libc.inotify_rm_watch(self.fd, number)
 
     def read(self) -> Iterator[str]:
         with contextlib.suppress(BlockingIOError):

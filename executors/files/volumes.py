@@ -6,19 +6,12 @@ file that was created after its machine had booted, tells these two cases apart.
 """
 
 import contextlib
-import ctypes
-import os
-import struct
 import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-_AT_FDCWD, _NOFOLLOW = -100, 0x100
-_INODE, _BIRTH = 0x100, 0x800
-_STATX = struct.Struct("=I28xQ40xqI164x")
-
-_libc = ctypes.CDLL(None)
+from decamp.executors.linux.libc import inode_and_birth
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +33,8 @@ class Volume:
         return not self.boot
 
 
-def identify(path: str, start: int = _AT_FDCWD) -> tuple[int, int] | None:
-    """Return a file's inode and birth time, or None if the file system does not keep that."""
-    status = ctypes.create_string_buffer(_STATX.size)
-    if _libc.statx(start, os.fsencode(path), _NOFOLLOW, _INODE | _BIRTH, status):
-        return None
-    known, inode, seconds, nanoseconds = _STATX.unpack(status.raw)
-    return (inode, seconds * 10**9 + nanoseconds) if known & _BIRTH else None
-
-
 def as_witness(path: str) -> Witness | None:
-    found = identify(path)
+    found = inode_and_birth(path)
     return Witness(path, *found) if found and found[1] > _booted_ns() else None
 
 

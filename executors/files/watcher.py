@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from decamp.events.model import Owner
-from decamp.executors.files import fanotify, mounts
+from decamp.executors.files import fanotify
 from decamp.executors.files.fanotify import FileEvent, FileEvents, NameEvents
 from decamp.executors.files.index import look
 from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
 from decamp.executors.files.reads import Reads
 from decamp.executors.files.removals import Removals
 from decamp.executors.files.scope import Scope
-from decamp.executors.linux import as_user
+from decamp.executors.linux import as_user, mount_table
 
 _MARK_TIMEOUT = 2.0
 _FOLLOWED = 256
@@ -68,7 +68,7 @@ class Watcher:
         """The last few files that the job wrote where names are not reported, even if deleted."""
         self.likely_folders: list[str] = []
         """Where else to look for such a file, if it is renamed."""
-        self._table = mounts.TABLE.open("rb")
+        self._table = mount_table.OURS.open("rb")
         self._watch_mounts()
         if self._files and self.reads:
             groups = [self._files, self.reads]

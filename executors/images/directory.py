@@ -25,7 +25,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _PUT_ATTEMPTS = 8
-_NETWORKED = ("nfs", "lustre", "ceph", "cifs", "smb", "gpfs", "beegfs", "wekafs")
+NETWORKED = ("nfs", "lustre", "ceph", "cifs", "smb", "gpfs", "beegfs", "wekafs")
 """The file systems worth prefetching from. FUSE is not one: it may cache a half-written chunk."""
 _MOUNT_IT = "mount it again, or check --store"
 _FIXES = {
@@ -54,8 +54,8 @@ class DirectoryStore:
                 if create:
                     self._mark(folder)
                 self.id = self._identify(folder, expect)
-        kind = _file_system(root)
-        self.in_memory, self.remote = kind == "tmpfs", kind.startswith(_NETWORKED)
+        kind = mount_table.kind_of(root)
+        self.in_memory, self.remote = kind == "tmpfs", kind.startswith(NETWORKED)
         if self.in_memory:
             self.threads = min(32, CORES)
 
@@ -174,16 +174,6 @@ def _descend(root: int, folder: str, *, create: bool = False) -> Iterator[list[i
                     os.mkdir(name, 0o700, dir_fd=chain[-1])
             chain.append(stack.enter_context(opened(name, _FOLDER | os.O_NOFOLLOW, chain[-1])))
         yield chain
-
-
-def _file_system(folder: Path) -> str:
-    with contextlib.suppress(OSError):
-        number = folder.stat().st_dev
-        device = f"{os.major(number)}:{os.minor(number)}".encode()
-        for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-            if line.split()[2] == device:
-                return os.fsdecode(line.partition(b" - ")[2].split()[0])
-    return ""
 
 
 def _read(root: int, key: str, limit: int | None = None) -> bytes:

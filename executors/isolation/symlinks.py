@@ -9,18 +9,16 @@ import ctypes
 import errno
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from decamp.executors.isolation import sandbox
-from decamp.executors.linux.mount_table import unescape
+from decamp.executors.linux import mount_table
+from decamp.executors.linux.libc import AT_FDCWD, checked, libc
 
 _MOUNT_SETATTR = 442
-_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_AT_RECURSIVE = 0x8000
 _NOSYMFOLLOW = 0x200000
 _FOLLOWED = ("/proc", str(sandbox.HOME))
 """The mounts whose links are still followed. The job's /proc and its root are other mounts."""
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
@@ -54,15 +52,12 @@ def _kernel_can() -> bool:
 
 
 def _mounted_without_links() -> list[str]:
-    lines = Path("/proc/thread-self/mountinfo").read_bytes().rstrip(b"\n").split(b"\n")
-    mounts = (line.split(b" ") for line in lines)
-    return [unescape(each[4]) for each in mounts if b"nosymfollow" in each[5].split(b",")]
+    return [each.point for each in mount_table.read() if "nosymfollow" in each.options.split(",")]
 
 
 def _change(point: str, *, follow: bool, flags: int = 0) -> None:
     to_set, to_clear = (0, _NOSYMFOLLOW) if follow else (_NOSYMFOLLOW, 0)
     change = (ctypes.c_uint64 * 4)(to_set, to_clear)
     size = ctypes.c_size_t(ctypes.sizeof(change))
-    if _libc.syscall(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(point), flags, change, size):
-        number = ctypes.get_errno()
-        raise OSError(number, f"mount_setattr: {os.strerror(number)}", point)
+    result = libc.syscall(_MOUNT_SETATTR, AT_FDCWD, os.fsencode(point), flags, change, size)
+    checked(result, "mount_setattr", point)

@@ -7,13 +7,12 @@ import platform
 from collections.abc import Iterator, Sequence
 
 from decamp.events.model import Owner
+from decamp.executors.linux.libc import checked, libc
 
 # Raw system call numbers by architecture. The C library's wrappers would change every thread.
 _CALLS = ("setgroups", "setresgid", "setresuid")
 _NUMBERS = {"x86_64": (116, 119, 117), "ppc64le": (81, 169, 164), "s390x": (206, 210, 208)}
 _USUAL_NUMBERS = (159, 149, 147)
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
@@ -37,8 +36,8 @@ def on_files(owner: Owner | None) -> Iterator[None]:
         if os.geteuid() == 0 and owner and owner.uid:
             back.callback(_set_groups, os.getgroups())
             _set_groups(owner.groups)
-            back.callback(_libc.setfsgid, _libc.setfsgid(owner.gid))
-            back.callback(_libc.setfsuid, _libc.setfsuid(owner.uid))
+            back.callback(libc.setfsgid, libc.setfsgid(owner.gid))
+            back.callback(libc.setfsuid, libc.setfsuid(owner.uid))
         yield
 
 
@@ -48,6 +47,4 @@ def _set_groups(groups: Sequence[int]) -> None:
 
 def _call(name: str, *arguments: object) -> None:
     numbers = _NUMBERS.get(platform.machine(), _USUAL_NUMBERS)
-    if _libc.syscall(numbers[_CALLS.index(name)], *arguments):
-        number = ctypes.get_errno()
-        raise OSError(number, f"{name}: {os.strerror(number)}")
+    checked(libc.syscall(numbers[_CALLS.index(name)], *arguments), name)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from decamp.events.model import Gpu, Host
-from decamp.executors.linux.mount_table import unescape
+from decamp.executors.linux import mount_table
 
 log = logging.getLogger(__name__)
 
@@ -236,13 +236,10 @@ def _memory_cgroups(pid: int) -> Iterator[tuple[str, Path]]:
     for _, controllers, path in (line.split(":", 2) for line in memberships):
         if not controllers or "memory" in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in os.fsdecode((_PROC / "self/mountinfo").read_bytes()).rstrip("\n").split("\n"):
-        mount, _, filesystem = line.partition(" - ")
-        root, mount_point = (Path(unescape(it)) for it in os.fsencode(mount).split(b" ")[3:5])
-        kind = filesystem.partition(" ")[0]
-        if kind in groups and groups[kind].is_relative_to(root):
-            group = groups[kind].relative_to(root)
-            yield from ((kind, mount_point / each) for each in (group, *group.parents))
+    for mount in mount_table.read(_PROC / "self/mountinfo"):
+        if mount.kind in groups and groups[mount.kind].is_relative_to(mount.root):
+            group = groups[mount.kind].relative_to(mount.root)
+            yield from ((mount.kind, mount.point / each) for each in (group, *group.parents))
 
 
 def _figures(path: Path) -> dict[str, int]:

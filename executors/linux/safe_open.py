@@ -9,12 +9,10 @@ from pathlib import Path
 
 from decamp.events.model import Owner
 from decamp.executors.linux import as_user
+from decamp.executors.linux.libc import AT_FDCWD, libc
 
 _OPENAT2 = 437
-_AT_FDCWD = -100
 _NO_MAGICLINKS, _IN_ROOT = 0x02, 0x10
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Handle:
@@ -34,7 +32,7 @@ def opened(
 ) -> Iterator[Handle]:
     """Open a path as if `root` were `/`, with the rights of `by`."""
     with contextlib.ExitStack() as stack:
-        start = _AT_FDCWD
+        start = AT_FDCWD
         if root:
             stack.callback(os.close, start := os.open(root, os.O_PATH))
         with as_user.of(by):
@@ -43,10 +41,10 @@ def opened(
 
 
 def _open(path: bytes, flags: int, start: int) -> int:
-    resolve = _NO_MAGICLINKS | (0 if start == _AT_FDCWD else _IN_ROOT)
+    resolve = _NO_MAGICLINKS | (0 if start == AT_FDCWD else _IN_ROOT)
     how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, resolve)
     for _ in range(100):  # A rename anywhere on the machine makes the kernel unsure of a `..`.
-        result: int = _libc.syscall(_OPENAT2, start, path, how, ctypes.c_size_t(ctypes.sizeof(how)))
+        result: int = libc.syscall(_OPENAT2, start, path, how, ctypes.c_size_t(ctypes.sizeof(how)))
         if result >= 0:
             return result
         if (number := ctypes.get_errno()) != errno.EAGAIN:

@@ -4,9 +4,7 @@ A socket under repair sends nothing of its own, and so can be connected without 
 """
 
 import contextlib
-import ctypes
 import fcntl
-import os
 import select
 import socket
 import struct
@@ -15,6 +13,8 @@ from pathlib import Path
 from socket import IPPROTO_TCP, SOL_SOCKET
 
 from pydantic import BaseModel, ConfigDict
+
+from decamp.executors.linux.libc import copy_descriptor, libc
 
 Address = tuple[str, int]
 
@@ -31,11 +31,8 @@ _CLOSE_WAIT, _LAST_ACK, _CLOSING = 8, 9, 11
 _WE_ENDED = {_FIN_WAIT1, _FIN_WAIT2, _LAST_ACK, _CLOSING}
 _CONNECTED = {_ESTABLISHED, _CLOSE_WAIT, *_WE_ENDED}
 _TIME_WAIT_TIMER = "03:"
-_PIDFD_GETFD = 438
 _SLACK = 256 * 1024
 _AT_ONCE = 32 * 1024
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class End(BaseModel):
@@ -62,18 +59,7 @@ class End(BaseModel):
 
 def borrow(pid: int, fd: int) -> socket.socket:
     """Duplicate another process's socket. Its flags are shared, so do not change its blocking."""
-    return socket.socket(fileno=duplicate(pid, fd))
-
-
-def duplicate(pid: int, fd: int) -> int:
-    """Return a copy of another process's descriptor."""
-    process = os.pidfd_open(pid)
-    try:
-        if (copy := _libc.syscall(_PIDFD_GETFD, process, fd, 0)) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    finally:
-        os.close(process)
-    return int(copy)
+    return socket.socket(fileno=copy_descriptor(pid, fd))
 
 
 def has_input(fd: int) -> bool:
@@ -148,7 +134,7 @@ def _parse_address(text: str) -> Address:
 
 def connect(sock: socket.socket, end: End) -> None:
     """Restore `end` into a closed socket, sending no packet. `resume` it once its peer exists."""
-    _libc.connect(sock.fileno(), bytes(16), 16)  # AF_UNSPEC undoes CRIU's shutdown.
+    libc.connect(sock.fileno(), bytes(16), 16)  # AF_UNSPEC undoes CRIU's shutdown.
     sock.getsockopt(SOL_SOCKET, socket.SO_ERROR)
     with _repairing(sock, _OFF_QUIETLY), _roomy(sock, end):
         starts = {_RECEIVED: end.received_to - len(end.received), _SENT: end.sent_from}

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from decamp.events.manifest import escape
 from decamp.executors.isolation import sandbox
-from decamp.executors.linux import init, safe_open
-from decamp.executors.linux.mount_table import unescape
+from decamp.executors.linux import init, mount_table, safe_open
 from decamp.executors.linux.safe_open import Handle
 from decamp.executors.runtimes.bundle import Bundle, Mount
 
@@ -183,11 +182,7 @@ def fill_dev(dev: Path, devices: Iterable[Path] = ()) -> None:
 
 def mount_points() -> dict[Path, str]:
     """Return the type of the topmost file system at each mount point."""
-    table = {}
-    for line in Path("/proc/thread-self/mountinfo").read_bytes().rstrip(b"\n").split(b"\n"):
-        mount, _, kind = line.partition(b" - ")
-        table[Path(unescape(mount.split(b" ")[4]))] = os.fsdecode(kind.split(b" ")[0])
-    return table
+    return {Path(each.point): each.kind for each in mount_table.read()}
 
 
 def _remount_read_only(top: Path) -> None:

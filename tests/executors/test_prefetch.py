@@ -11,8 +11,9 @@ from decamp.events.commands import Prefetch
 from decamp.events.model import Host
 from decamp.events.reports import FailureKind
 from decamp.executors.agent import prefetch
-from decamp.executors.images import chunks, directory, prefetch_cache, transfer
+from decamp.executors.images import chunks, prefetch_cache, transfer
 from decamp.executors.images.store import Access, open_store
+from decamp.executors.linux import mount_table
 from decamp.executors.state.member_dir import NodeConfig
 from support.fleet import wait_for
 from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save
@@ -24,7 +25,7 @@ NOISE = random.Random(0).randbytes(6 * CHUNK)
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "SIZE", CHUNK)
-    monkeypatch.setattr(directory, "_file_system", lambda _: "nfs4")
+    monkeypatch.setattr(mount_table, "kind_of", lambda _: "nfs4")
     monkeypatch.setattr(prefetch_cache, "_LEFT_FREE", 0)
     where, access = str(tmp_path / "store"), Access(cache=tmp_path / "shelf")
     store = open_store(where, access, create=True)
@@ -129,7 +130,7 @@ def test_a_nearly_full_disk_is_left_alone(node, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["ext4", "fuse.s3fs"])
 def test_nothing_is_fetched_ahead_from_a_local_disk_or_a_cache(node, monkeypatch, kind):
-    monkeypatch.setattr(directory, "_file_system", lambda _: kind)
+    monkeypatch.setattr(mount_table, "kind_of", lambda _: kind)
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)])
     prefetch.Fetcher(hint()).run(node.node_config)
     assert node.shelved() == []

@@ -34,6 +34,8 @@ def test_no_store_is_made_below_a_mount_point_of_fstab_that_is_empty(tmp_path, m
 
 
 def test_a_file_system_that_is_mounted_below_an_empty_mount_point_serves(tmp_path, monkeypatch):
-    points = {1: [tmp_path], 4: [tmp_path / "images"]}
-    monkeypatch.setattr(mount_table, "_points", lambda table, column: points[column])
+    monkeypatch.setattr(mount_table, "FSTAB", tmp_path / "fstab")
+    mount_table.FSTAB.write_text(f"server:/all {tmp_path} nfs\n")
+    mounted = mount_table.parse(f"2 1 0:9 / {tmp_path}/images rw - nfs server:/images rw".encode())
+    monkeypatch.setattr(mount_table, "read", lambda: mounted)
     assert open_store(str(tmp_path / "images/store"), create=True).id

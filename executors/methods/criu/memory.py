@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks
 from decamp.executors.linux import processes
+from decamp.executors.linux.libc import libc
 from decamp.executors.protocol.failures import Failed
 
 PAGE = mmap.PAGESIZE
@@ -40,8 +41,7 @@ _OWN = bytes(
 )
 _RUN = re.compile(b"\1+")
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.process_vm_readv.restype = _libc.process_vm_writev.restype = ctypes.c_ssize_t
+libc.process_vm_readv.restype = libc.process_vm_writev.restype = ctypes.c_ssize_t
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Range:
         """Do nothing, since CRIU has left these pages untouched and so zero."""
 
     def _copy(self, verb: str, address: int, data: memoryview) -> None:
-        call, one = getattr(_libc, f"process_vm_{verb}v"), ctypes.c_ulong(1)
+        call, one = getattr(libc, f"process_vm_{verb}v"), ctypes.c_ulong(1)
         while data:
             here = ctypes.addressof(ctypes.c_char.from_buffer(data))
             local, remote = ((ctypes.c_size_t * 2)(at, len(data)) for at in (here, address))

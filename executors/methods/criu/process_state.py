@@ -13,6 +13,7 @@ from decamp.events.model import Owner
 from decamp.events.values import Model
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import init, processes, tcp
+from decamp.executors.linux.libc import copy_descriptor
 from decamp.executors.methods.criu import cores, external, program, sqlite, waits
 from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -119,7 +120,7 @@ def _return_pipes(pids: Sequence[int]) -> None:
 def _has_unread(pid: int, kind: str) -> bool:
     for fd, target in processes.descriptors(pid).items():
         if target.startswith("anon_inode:") and kind in target:
-            with contextlib.suppress(OSError), os.fdopen(tcp.duplicate(pid, fd), "rb", 0) as copy:
+            with contextlib.suppress(OSError), os.fdopen(copy_descriptor(pid, fd), "rb", 0) as copy:
                 if tcp.has_input(copy.fileno()):
                     return True
     return False

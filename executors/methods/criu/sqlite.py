@@ -14,7 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from decamp.events.values import Model
-from decamp.executors.linux import processes, tcp
+from decamp.executors.linux import processes
+from decamp.executors.linux.libc import copy_descriptor
 
 _HEADER = b"SQLite format 3\0"
 _SUFFIXES = (".db", ".sqlite", ".sqlite3")
@@ -64,7 +65,7 @@ def _as_database(pid: int, fd: int, path: str) -> os.stat_result | None:
         link = Path(f"/proc/{pid}/fd/{fd}")
         both_ways = ~link.lstat().st_mode & (stat.S_IRUSR | stat.S_IWUSR) == 0
         if both_ways and stat.S_ISREG((status := link.stat()).st_mode) and status.st_nlink:
-            with os.fdopen(tcp.duplicate(pid, fd), "rb", 0) as file:
+            with os.fdopen(copy_descriptor(pid, fd), "rb", 0) as file:
                 start = os.pread(file.fileno(), len(_HEADER), 0)
             if start == _HEADER or (not start and path.endswith(_SUFFIXES)):
                 return status

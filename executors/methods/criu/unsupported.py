@@ -14,7 +14,7 @@ from pathlib import Path
 from decamp.events.reports import Failure
 from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
 from decamp.executors.isolation import sandbox
-from decamp.executors.linux import processes, tcp
+from decamp.executors.linux import mount_table, processes, tcp
 
 _NAMED: dict[str, UnsupportedFeature] = {
     "anon_inode:[io_uring]": "io_uring",
@@ -216,8 +216,8 @@ def _is_readable(pid: int, fd: int) -> bool:
 def _mount_ids(init: int) -> set[str]:
     """Return the shim's mount ids, since a confined process sees only some of its namespace's."""
     process = processes.look(init)
-    lines = processes.read(process.parent, "mountinfo").splitlines() if process else []
-    return {line.partition(b" ")[0].decode() for line in lines}
+    table = processes.read(process.parent, "mountinfo") if process else b""
+    return {each.id for each in mount_table.parse(table)}
 
 
 def _is_unmounted(pid: int, fd: int, mounts: set[str]) -> bool:
