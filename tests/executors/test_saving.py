@@ -121,7 +121,7 @@ def test_a_release_cuts_a_members_upload_short(job):
 def test_a_save_yields_no_manifest_once_a_stop_may_have_deleted_its_files(job):
     manifests = []
     thread = threading.Thread(target=lambda: manifests.append(save(job)))
-    with job.gate:  # As a stop holds it, while it empties the member's folder.
+    with job.lock:  # As a stop holds it, while it empties the member's folder.
         thread.start()
         thread.join(0.3)
         assert not manifests
