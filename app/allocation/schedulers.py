@@ -15,6 +15,7 @@ from decamp.errors import DecampError
 from decamp.executors.linux import processes
 
 _TIMEOUT = 10.0
+_SLURM_ALLOCATED = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 
 AllocationState = Literal["running", "preempted", "timed_out", "dismissed"]
 """`dismissed` means ended permanently. Slurm does not say whether the job's owner did that."""
@@ -113,14 +114,7 @@ def read_term(shown: str, job: str, restarts: int) -> Term | None:
     times = {key: int(it) for key, it in fields.items() if it.isdecimal()}
     if int(fields.get("Restarts") or 0) > restarts:
         return Term("preempted", requeued=True)
-    if fields["JobState"] in (
-        "RUNNING",
-        "CONFIGURING",
-        "SUSPENDED",
-        "TERMINATED",
-        "RESIZING",
-        "SIGNALING",
-    ):
+    if fields["JobState"] in _SLURM_ALLOCATED:
         state: AllocationState = "preempted" if "PreemptTime" in times else "running"
         submitted = None if restarts else times.get("SubmitTime")
         return Term(state, times.get("EndTime"), submitted=submitted)

@@ -39,6 +39,8 @@ def test_only_gpus_that_are_certainly_the_allocations_are_used(visible, expected
         ("JobState=RUNNING Restarts=1 SubmitTime=5 EndTime=90", Term("running", 90)),
         ("JobState=RUNNING Restarts=1 EndTime=Unknown PreemptTime=None", Term()),
         ("JobState=RUNNING Restarts=1 EndTime=90 PreemptTime=80", Term("preempted", 90)),
+        ("JobState=STOPPED Restarts=1 EndTime=90", Term("running", 90)),
+        ("JobState=SUSPENDED Restarts=1 EndTime=90", Term("running", 90)),
         ("JobState=COMPLETING Restarts=2", Term("preempted", requeued=True)),
         ("JobState=COMPLETING Reason=TimeLimit Restarts=1", Term("timed_out")),
         ("JobState=COMPLETING Restarts=1 PreemptTime=80", Term("dismissed")),
