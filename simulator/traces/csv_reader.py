@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -18,7 +20,6 @@ MAX_BYTES = 256 * 2**20
 _SEPARATORS = ";\t|,"
 """The separators by preference. The comma is last, since it also occurs in numbers and dates."""
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -36,7 +37,11 @@ def read_text(path: Path) -> str:
         raise mistake(str(path), 1, f"the file is over the limit of {MAX_BYTES >> 20} MiB")
     if content.startswith(_WORKBOOKS):
         raise mistake(str(path), 1, "this is a workbook or an archive; save the sheet as CSV")
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    # A table of names and numbers does not look like prose, so no limit is set on its oddness.
+    encodings = ["utf_8", json.detect_encoding(content), "cp1252"]
+    decoded = charset_normalizer.from_bytes(
+        content, threshold=math.inf, cp_isolation=encodings
+    ).best()
     if decoded is None or "\0" in (text := str(decoded)):
         message = "this is not text in UTF or Windows-1252; save it as CSV UTF-8, uncompressed"
         raise mistake(str(path), 1, message)

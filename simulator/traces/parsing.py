@@ -22,7 +22,9 @@ Cell = tuple[Row, str]
 DAY_NUMBER = "looks like a spreadsheet's number for a date; format the column as dates"
 
 _CLOCK = re.compile(r"\d\d?:\d\d(?::[\d.,]+)? ?(?:[ap]\.?m\.?)? ?(?:z|utc|gmt)? ?(?:[+-][\d:]+)?")
-_DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([-/. ])+(\d\d?)[-/. ]+(?:\d\d){1,2}(?![\d:])")
+_DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([-/., ]+)(\d\d?)[-/., ]+(?:\d\d){1,2}(?![\d:])")
+_CONFUSING = re.compile(r"^(?:TUES|THURS?)\b|(?<=[AP])\.(?=M)|(?:UTC|GMT) ?(?=[+-])")
+"""What dateutil misreads: `Tues`, `P.M.`, and `UTC+2`, which it takes for two hours behind."""
 _DEFAULTS = datetime(2000, 1, 1, tzinfo=UTC), datetime(2004, 3, 3, tzinfo=UTC)
 _NUMBERS = {
     point: re.compile(
@@ -139,16 +141,16 @@ def _date(text: str, day_first: bool) -> float | None:
             raise ValueError(name)  # Such as CST, which is three different zones.
         return offset or 0
 
-    # dateutil would read UTC+2 as POSIX does, as two hours behind.
-    text = re.sub(r"(?i)(utc|gmt) ?(?=[+-])", "", text)
+    text = _CONFUSING.sub("", text.upper())
     numeric = _DAY_AND_MONTH.search(text)
     # Nobody who writes dots puts the month first.
-    day_first = numeric is not None and (day_first or numeric[2] == ".")
+    day_first = numeric is not None and (day_first or "." in numeric[2])
     parse = partial(dateutil.parser.parse, text, dayfirst=day_first, tzinfos=zone)
     try:
         date, other = (parse(default=default) for default in _DEFAULTS)
+        seconds = date.timestamp()
     except (ValueError, OverflowError):
         return None
     # dateutil fills in a missing part, and swaps a day and a month that do not fit its convention.
     swapped = numeric and date.day != int(numeric[1 if day_first else 3])
-    return None if date != other or swapped or is_number(text) else date.timestamp()
+    return None if date != other or swapped or is_number(text) else seconds

@@ -100,6 +100,22 @@ def test_however_a_sheet_is_saved_it_reads_the_same(read, text, way):
     assert read(SAVED_AS[way](text)).lives(0) == read(text).lives(0)
 
 
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *(("Łódź", utf) for utf in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32")),
+        ("ÀÉÎ", "utf-8"),
+        ("ÀÉÎ", "cp1252"),
+        ("nœud", "cp1252"),
+    ],
+)
+def test_names_keep_their_letters(read, name, encoding, rows):
+    names = [f"{name}{number}" for number in range(rows)]
+    text = "node,start,end\n" + "".join(f"{each},0,100\n" for each in names)
+    assert {life.node for life in read(text.encode(encoding)).lives(0)} == set(names)
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -126,6 +142,9 @@ def test_events_may_have_a_header_other_units_and_any_order(read, text):
         ("05.01.2027 08:00", "13.01.2027 14:30"),
         ("5-Jan-2027 08:00", "13-Jan-2027 14:30"),
         ("Tue, January 5th, 2027 8:00 am", "Wed, January 13th, 2027 2:30 pm"),
+        ("Tues, 5 Jan 2027 8:00 A.M.", "Wed, 13 Jan 2027 2:30 P.M."),
+        ("2027-01-05 08:00 utc", "2027-01-13 16:30 gmt+2"),
+        ("1. 2. 2027 08:00", "9. 2. 2027 14:30"),
     ],
 )
 def test_dates_are_read_however_they_are_spelt(read, start, end):
@@ -150,6 +169,8 @@ def test_dates_are_read_however_they_are_spelt(read, start, end):
         ("0,add,a\n1e30,remove,a\n", 2, "check its dates and units"),
         ("0,add,a\n", 1, "no node is up"),
         ("a,01/02/2027 08:00,02/02/2027 08:00\n", 1, "day or the month first"),
+        ('a,"1,2,2027 08:00","2,2,2027 08:00"\n', 1, "day or the month first"),
+        (OWN.replace("14:30", "14:30+9900"), 2, "expected a date"),
         ("node,start,end\na,46392.33,46392.41\n", 2, "format the column as dates"),
         (OWN.replace("14:30", "07:00"), 2, "ends before it starts"),
         (OWN.replace("01-14", "02-30"), 4, "'2027-02-30 08:00'"),
