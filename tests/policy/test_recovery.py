@@ -189,3 +189,18 @@ def test_a_stop_that_has_the_serial_of_a_forgotten_command_is_sent_anew(bench):
     assert bench.unanswered[-1].serial > stop.serial
     bench.finish()
     assert bench.job("train").state == "cancelled"
+
+
+@pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (1, "failed")])
+def test_a_job_that_has_exited_is_not_run_again_though_the_journal_lost_its_start(code, state):
+    bench = Bench(rules())
+    bench.node("a", gpus=1)
+    bench.slow = lambda command: isinstance(command, Prepare)
+    bench.run("train", gpus=1)
+    preparing = dict(bench.journal)
+    bench.finish()
+    (activate,) = bench.commands(Activate)
+    forget(bench, preparing)
+    bench.report("train", Phase.EXITED, exit_code=code, answered=activate.serial)
+    assert bench.job("train").state == state
+    assert {each.member for each in bench.commands(Prepare)} == {activate.member}

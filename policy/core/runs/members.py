@@ -107,7 +107,7 @@ def _advance(fleet: Fleet, job: Job, run: Run) -> None:
     """Go on to whichever phase the members' answers and losses call for."""
     answered, loss = all(member.report for member in run.members), run.loss
     match run.phase:
-        case Preparing():
+        case Preparing() if not _has_run(run):
             if loss:
                 _start_failed(fleet, job, run, loss)
             return
@@ -207,12 +207,17 @@ def _remoteness(loss: Loss) -> tuple[bool, bool]:
 
 
 def _end(fleet: Fleet, job: Job, run: Run) -> None:
-    if run.loss and run.started is None and run.intent is None:
+    if run.loss and run.intent is None and not _has_run(run):
         _start_failed(fleet, job, run, run.loss)
         return
     reports = [member.report for member in run.members if member.report]
     last = max(reports, key=lambda report: report.phase is not Phase.EXITED)
     endings.conclude(fleet, job, run, run.loss or endings.loss_in(fleet, last))
+
+
+def _has_run(run: Run) -> bool:
+    """Whether it has computed. Exits prove that it has, even if the journal lost its start."""
+    return run.started is not None or all(member.exited for member in run.members)
 
 
 def _start_failed(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
