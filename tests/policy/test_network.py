@@ -72,3 +72,12 @@ def test_a_server_that_is_not_ready_says_what_it_waits_for():
     assert bench.job("web").reason == "starting on a; its readiness URL has 1m30s to answer 2xx"
     bench.finish()
     assert (bench.where("web")[0], bench.job("web").reason) == ("running", "")
+
+
+def test_of_two_jobs_that_ask_for_one_address_in_one_turn_the_second_is_refused():
+    bench = Bench(rules())
+    bench.node("a", features={"bridge"})
+    first, second = (bench.submission(name, addresses=["10.8.0.2/24"]) for name in ("web", "twin"))
+    bench.give(first, second)
+    assert bench.outcomes[first.ticket].ok
+    assert "10.8.0.2 belongs to web" in bench.outcomes[second.ticket].message

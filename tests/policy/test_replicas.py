@@ -115,3 +115,12 @@ def test_a_job_does_not_start_cold_while_a_node_with_its_versions_is_merely_busy
     assert bench.where("web") == ("waiting", None)
     bench.ask("cancel", "other")
     assert bench.commands(Prepare, "web")[-1].image
+
+
+def test_a_replica_starts_warm_from_a_checkpoint_that_is_unpinned_in_the_same_turn(bench):
+    spare(bench)
+    for _ in range(2):
+        bench.ask("checkpoint", "web")
+    twin = bench.submission("twin", warm_from="web", **V1)
+    bench.give(twin, Pin(ticket="unpin", job="web", pinned=False))
+    assert "warm from" in bench.outcomes[twin.ticket].message

@@ -204,13 +204,16 @@ class Bench:
         self.core.fleet.out.records["jobs", last.member.job] = None
         self.beat(last.node, members=[MemberHeartbeat(member=last.member, usage=usage)])
 
-    def run(self, name, size=GB, warm_from=None, **fields):
+    def submission(self, name, size=GB, warm_from=None, **fields):
         ticket = next(self._tickets)
         self.sizes[ticket] = size
         fields.setdefault("owner", Owner(uid=1000, gid=1000))
         spec = JobSpec(name=name, command=("train",), **fields)
-        self.give(Submit(ticket=ticket, spec=spec, warm_from=warm_from))
-        return ticket
+        return Submit(ticket=ticket, spec=spec, warm_from=warm_from)
+
+    def run(self, *arguments, **fields):
+        self.give(submission := self.submission(*arguments, **fields))
+        return submission.ticket
 
     def noticed(self, kind, deadline=None, **fields):
         due = None if deadline is None else as_datetime(self.now + deadline)

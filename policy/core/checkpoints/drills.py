@@ -27,6 +27,7 @@ _T = TypeVar("_T")
 def start_by_hand(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, ticket: str) -> None:
     """Begin a drill whose result someone waits for."""
     serial = job.add_task(DrillTask(checkpoint.store, checkpoint.number, node))
+    fleet.update(job)
     fleet.record(job, "drill", f"drilling checkpoint {checkpoint.number} on {node}", cause="manual")
     outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", drill=serial))])
 

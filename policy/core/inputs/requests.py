@@ -92,6 +92,7 @@ def _submit(fleet: Fleet, request: Submit) -> None:
     job.allocated = to is not None and to.info.allocation is not None
     fleet.index.named[spec.name] = job.uid
     fleet.journal("specs", job.uid)
+    fleet.update(job)
     fleet.record(job, "submitted", "submitted", cause="manual")
     outcomes.open_on(fleet, [(job, Waiter(request.ticket, 0, "start"))])
 

@@ -7,6 +7,7 @@ from decamp.events.model import JobState
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job, Stopped
 from decamp.policy.core.state.run import Releasing, Saving
+from decamp.policy.core.state.store_task import DrillTask
 
 _AT_REST = (JobState.SUSPENDED, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
 
@@ -49,5 +50,8 @@ def _faults(fleet: Fleet, job: Job) -> Iterator[str]:
     for checkpoint in job.checkpoints:
         if len(checkpoint.images) != job.spec.members:
             yield f"lacks an image of each member in checkpoint {checkpoint.number}"
+    for drill in job.tasks(DrillTask):
+        if job.uid not in fleet.index.drilling.get(drill.node, ()):
+            yield f"has a drill on {drill.node} that is not indexed"
     if job.saved_progress and run and run.started is not None and not job.checkpoints:
         yield "counts work as saved, yet has no checkpoint"
