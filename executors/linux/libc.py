@@ -9,7 +9,7 @@ AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _STATX_INO, _STATX_BTIME = 0x100, 0x800
 _STATX = struct.Struct("=I28xQ40xqI164x")
-_PIDFD_GETFD = 438
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -35,9 +35,14 @@ def inode_and_birth(path: str, start: int = AT_FDCWD) -> tuple[int, int] | None:
     return (inode, seconds * 10**9 + nanoseconds) if known & _STATX_BTIME else None
 
 
+def open_process(pid: int) -> int:
+    """Return a pidfd. A Python built for old kernels, as conda's is, has no `os.pidfd_open`."""
+    return checked(libc.syscall(_PIDFD_OPEN, pid, 0), "pidfd_open")
+
+
 def copy_descriptor(pid: int, descriptor: int) -> int:
     """Return a copy of another process's descriptor."""
-    process = os.pidfd_open(pid)
+    process = open_process(pid)
     try:
         return checked(libc.syscall(_PIDFD_GETFD, process, descriptor, 0), "pidfd_getfd")
     finally:

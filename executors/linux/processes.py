@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from decamp.executors.linux.init import PR_SET_PDEATHSIG, call
+from decamp.executors.linux.libc import open_process
 
 _PROC = Path("/proc")
 _FORKED = 0x40
@@ -138,7 +139,7 @@ def await_still(pid: int, deadline: float) -> None:
 
 
 def await_exit(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid)) as process:
+    with contextlib.suppress(ProcessLookupError), os.fdopen(open_process(pid)) as process:
         select.select([process], [], [])
 
 

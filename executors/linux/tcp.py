@@ -21,6 +21,7 @@ Address = tuple[str, int]
 WRAP = 2**32
 
 _REPAIR, _QUEUE, _QUEUE_SEQ, _OPTIONS, _TIMESTAMP, _WINDOW = 19, 20, 21, 22, 24, 29
+_NOTSENT_LOWAT = 25
 _ON, _OFF, _OFF_QUIETLY = 1, 0, -1
 _NO_QUEUE, _RECEIVED, _SENT = 0, 1, 2
 _SIOCINQ, _SIOCOUTQ, _SIOCOUTQNSD = 0x541B, 0x5411, 0x894B
@@ -191,9 +192,9 @@ def _roomy(sock: socket.socket, end: End) -> Iterator[None]:
             size = sock.getsockopt(SOL_SOCKET, option) // 2  # The kernel doubles what it is told.
             back.callback(sock.setsockopt, SOL_SOCKET, force, size)
             sock.setsockopt(SOL_SOCKET, force, size + more)
-        limit = sock.getsockopt(IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT)
-        back.callback(sock.setsockopt, IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limit)
-        sock.setsockopt(IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, more)
+        limit = sock.getsockopt(IPPROTO_TCP, _NOTSENT_LOWAT)
+        back.callback(sock.setsockopt, IPPROTO_TCP, _NOTSENT_LOWAT, limit)
+        sock.setsockopt(IPPROTO_TCP, _NOTSENT_LOWAT, more)
         yield
 
 

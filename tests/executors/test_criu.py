@@ -37,6 +37,18 @@ def test_a_job_keeps_its_count_its_owner_and_its_exit_status_through_three_moves
     assert member.await_phase(Phase.EXITED).exit_code == 7
 
 
+def test_a_job_moves_between_executors_whose_python_has_no_pidfds(bench):
+    need_criu()
+    as_conda_builds_it = bench.patched("linux.libc", "vars(it.os).pop('pidfd_open', None)")
+    a, b = bench.start("a", "b", env=as_conda_builds_it)
+    member = bench.member(a, bench.spec(*COUNTER)).start()
+    bench.await_progress()
+    member = member.move(b)
+    bench.await_progress()
+    (bench.folder / "finish").touch()
+    assert member.await_phase(Phase.EXITED).exit_code == 7
+
+
 def test_a_restored_job_runs_only_once_activated(bench, pair):
     a, b = pair
     source = bench.member(a, bench.spec(*COUNTER)).start()

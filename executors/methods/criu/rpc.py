@@ -9,6 +9,7 @@ import select
 import socket
 from pathlib import Path
 
+from decamp.executors.linux.libc import open_process
 from decamp.executors.methods.criu import protobuf
 
 NAMESPACES_MADE, MEMORY_MAPPED, CLEANED_UP = b"setup-namespaces", b"post-restore", b"pre-resume"
@@ -24,7 +25,7 @@ class Restore:
     def __init__(self, connection: socket.socket, criu: int, images: Path) -> None:
         """`criu` is the pid of a `criu swrk` that has the connection's other end."""
         self._connection = connection
-        self._ended = os.pidfd_open(criu)
+        self._ended = open_process(criu)
         self._images = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
         options = {"images_dir_fd": self._images, "notify_scripts": 1}
         self._next = _Request(type=_RESTORE, opts=options)
