@@ -88,9 +88,8 @@ def run(
     fields = job.model_dump(exclude={"version"})
     warnings = [f"the job will not get ${name}: it is not UTF-8" for name in unsendable_variables()]
     try:
-        warnings += warnings_for(
-            sendable(job, "uid")
-        )  # Report mistakes before connecting to the fleet.
+        # Report mistakes before connecting to the fleet.
+        warnings += warnings_for(sendable(job, "uid"))
     except ValueError as error:
         raise DecampError(str(error)) from None
 

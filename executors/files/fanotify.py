@@ -170,9 +170,8 @@ class _OpenedEvents(_Group):
         """Yield each pending event. Its descriptor stays open until the next is requested."""
         while select.select([self.fd], [], [], 0)[0]:
             try:
-                with as_user.of(
-                    self._owner
-                ):  # The read opens each file, which a server must allow.
+                # The read opens each file, which a server must allow.
+                with as_user.of(self._owner):
                     data = os.read(self.fd, self._AT_ONCE * _EVENT.size)
             except OSError:
                 self.dropped = True

@@ -24,9 +24,8 @@ def restrict(command: Prepare, node_config: NodeConfig) -> None:
     """Hide the other GPUs from a job that starts anew. A CRIU image's manifest decides for it."""
     if (command.image and command.image.method == "criu") or not node_config.sandboxed:
         return
-    if (
-        node_config.allocated and not command.gpus
-    ):  # Its scheduler may have given it a MIG instance.
+    # Its scheduler may have given it a MIG instance.
+    if node_config.allocated and not command.gpus:
         return
     if node_config.host.can_isolate(command.gpus) and not _may_use_mps(command.spec):
         hide_others(command.gpus, node_config.host)

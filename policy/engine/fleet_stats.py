@@ -33,7 +33,7 @@ class FleetStats(Model):
 
 def is_listed(fleet: Fleet, job: Job) -> bool:
     """Whether `decamp status` lists the job. A newer job of its name hides an ended one."""
-    return fleet.index.named.get(job.spec.name) == job.uid or not job.state.ended
+    return fleet.index.named.get(job.spec.name) == job.uid or not job.ended
 
 
 def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:

@@ -17,7 +17,7 @@ _REMEMBER_AT_LEAST = 3600.0
 
 
 def apply(fleet: Fleet, job: Job) -> None:
-    over = job.state.ended and not (fleet.is_resumable(job) and job.checkpoints)
+    over = job.ended and not (fleet.is_resumable(job) and job.checkpoints)
     if job.foreign and over and not (fleet.lent_checkpoints(job) or job.waiters):
         _forget_foreign(fleet, job)
         return
@@ -63,7 +63,7 @@ def prune(fleet: Fleet, job: Job, store: str) -> None:
         return
     # With no unconfirmed checkpoint, a search is over or is for what the run has left unanswered.
     searches = job.tasks(FindTask) if job.unconfirmed_checkpoint else []
-    spec_wanted = job.spec_backup == store or not job.state.ended  # It may yet be written.
+    spec_wanted = job.spec_backup == store or not job.ended  # It may yet be written.
     keep = (
         *(each.number for each in job.checkpoints),
         *(job.run.unanswered if job.run else ()),
@@ -71,7 +71,7 @@ def prune(fleet: Fleet, job: Job, store: str) -> None:
         *([SPEC_NUMBER] if spec_wanted else ()),
     )
     job.drop_tasks(PruneTask, store=store)
-    job.add_task(PruneTask(store, keep, _ended_leases(job, store) if job.state.ended else ()))
+    job.add_task(PruneTask(store, keep, _ended_leases(job, store) if job.ended else ()))
     fleet.due.commands[job.uid] = None
 
 

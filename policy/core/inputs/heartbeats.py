@@ -40,13 +40,13 @@ def _note_refusals(fleet: Fleet, observed: NodeLiveness, beat: Heartbeat) -> Non
     before, observed.refusals, observed.warnings = observed.refusals, {}, {}
     for member_beat in beat.members:
         who, usage = member_beat.member, member_beat.usage
+        if not (before or usage.refusals or usage.refusal_codes or usage.warnings):
+            continue
         key, job = (who.job, who.epoch), fleet.jobs.get(who.job)
-        if not (job and job.run and job.run.epoch == who.epoch):
+        if not (job and (run := job.run) and run.epoch == who.epoch):
             continue
         refusals = usage.refusals or tuple(map(refusal_for, usage.refusal_codes))
-        if not isinstance(
-            job.run.phase, Running
-        ):  # A save or a restore changes what processes hold.
+        if not isinstance(run.phase, Running):  # A save or a restore changes what processes hold.
             refusals = before.get(key, ())
         if refusals:
             observed.refusals[key] = refusals
@@ -55,7 +55,7 @@ def _note_refusals(fleet: Fleet, observed: NodeLiveness, beat: Heartbeat) -> Non
         if bool(refusals) != (key in before):
             fleet.due.jobs[job.uid] = fleet.due.offline_saves[beat.node] = None
         if key in before and not refusals:  # A rescue that it held up goes on at once.
-            job.run.lasting_failures.pop("criu", None)
+            run.lasting_failures.pop("criu", None)
             job.failed_saves, job.retry_at = 0, 0.0
             fleet.update(job)
 
@@ -63,10 +63,10 @@ def _note_refusals(fleet: Fleet, observed: NodeLiveness, beat: Heartbeat) -> Non
 def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
     """Renew the leases of the members that belong, stop the others, and probe the missing."""
     missing = {
-        (job.uid, job.run.epoch, rank): member
+        (job.uid, run.epoch, rank): member
         for job in fleet.jobs_at(node)
-        if job.run
-        for rank, member in enumerate(job.run.members)
+        if (run := job.run)
+        for rank, member in enumerate(run.members)
         if member.node == node.name and not member.gone
     }
     leased = []
@@ -75,7 +75,7 @@ def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
         job = fleet.jobs.get(who.job)
         if member := missing.pop((who.job, who.epoch, who.rank), None):
             # In a save the GPU's memory is counted as the host's, or twice.
-            if job and job.run and isinstance(job.run.phase, Running):
+            if job and (run := job.run) and isinstance(run.phase, Running):
                 member.measure(usage)
             if job and (
                 fleet.now >= job.start_blocked_until if job.spec.lease else member_beat.renew

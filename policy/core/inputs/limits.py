@@ -15,7 +15,7 @@ def check_submission(fleet: Fleet, spec: JobSpec) -> None:
     if cause := oversized_spec(spec):
         raise Refused(cause)
     jobs, most = fleet.jobs.values(), MAX_UNFINISHED_JOBS
-    if len(jobs) >= most and sum(not job.state.ended for job in jobs) >= most:
+    if len(jobs) >= most and sum(not job.ended for job in jobs) >= most:
         raise Refused(
             f"the fleet has {most} unfinished jobs, which is the limit; wait, or cancel some"
         )

@@ -71,7 +71,7 @@ def _submit(fleet: Fleet, request: Submit) -> None:
     spec = request.spec
     limits.check_submission(fleet, spec)
     if namesake := fleet.jobs.get(fleet.index.named.get(spec.name, "")):
-        if not namesake.state.ended:
+        if not namesake.ended:
             raise Refused(
                 f"a job named {spec.name!r} is {namesake.state}; choose another name, or cancel it"
             )
@@ -113,7 +113,7 @@ def _set_intent(fleet: Fleet, job: Job, request: JobRequest) -> None:
     if isinstance(job.phase, Ended) and job.state is JobState.FAILED and intent.action == "cancel":
         _dismiss(fleet, job, job.phase, request.ticket)
         return
-    if job.state.ended:
+    if job.ended:
         raise Refused(f"{job.name} has already ended: {job.state}, {job.reason}")
     if (run is None or run.started is None) and intent.action in ("checkpoint", "migrate"):
         hint = "; `decamp resume` starts it" if job.state is JobState.SUSPENDED else ""
@@ -182,7 +182,7 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
     if job.live and job.plan is None:
         outcomes.close(fleet, request.ticket, True, f"{job.name} is already running")
         return
-    if job.state.ended and not fleet.is_resumable(job):
+    if job.ended and not fleet.is_resumable(job):
         raise Refused(f"{job.name} has already ended: {job.state}, {job.reason}")
     if job.state is JobState.FAILED and not (
         job.checkpoints or job.unconfirmed_checkpoint or request.cold

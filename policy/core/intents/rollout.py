@@ -59,7 +59,7 @@ def stranded(fleet: Fleet, upgraded: Collection[str], version: str | None) -> li
                     Stranded(job=job.name, checkpoint=None, driver=driver, message=message)
                 )
         for checkpoint in job.good_checkpoints:
-            if checkpoint.method == "criu" and (checkpoint.pinned or not job.state.ended):
+            if checkpoint.method == "criu" and (checkpoint.pinned or not job.ended):
                 origins = [image.origin for image in checkpoint.images if image.origin.gpus]
                 found += [
                     Stranded(

@@ -66,7 +66,7 @@ def shows_live_copy(fleet: Fleet, job: Job) -> bool:
 def reconcile(fleet: Fleet, job: Job) -> None:
     """Watch the leases of silent members, and those of copies that are not the job's run."""
     before = fleet.lease_watches.pop(job.uid, {})
-    if job.foreign and job.state.ended:  # Another fleet may be running it.
+    if job.foreign and job.ended:  # Another fleet may be running it.
         return
     watches = {}
     for record in [each for each in job.leases if each.state != "ended"]:
@@ -197,7 +197,7 @@ def _is_given_up(job: Job, record: LeaseRecord) -> bool:
         return True
     plan = job.plan
     chosen = plan is not None and (plan.may_start_cold or plan.checkpoint is not None)
-    return chosen or job.state.ended or job.live is not None
+    return chosen or job.ended or job.live is not None
 
 
 def _note_found(fleet: Fleet, job: Job, lease: Lease, store: str) -> None:

@@ -42,9 +42,7 @@ def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
     names = sorted(
         name for name, node in fleet.nodes.items() if not allocations.is_over(fleet, node)
     )
-    shown = [
-        job for job in fleet.jobs.values() if not job.state.ended or named.get(job.name) == job.uid
-    ]
+    shown = [job for job in fleet.jobs.values() if not job.ended or named.get(job.name) == job.uid]
     shown.sort(key=lambda job: job.spec.name)
     whole = Answer(
         needs=tuple(_needs(fleet)),
@@ -145,7 +143,7 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         name=job.name,
         uid=job.uid,
         state=job.state,
-        node=job.run.node if job.run else job.last_node if job.state.ended else None,
+        node=job.run.node if job.run else job.last_node if job.ended else None,
         reason=job.reason,
         since=as_datetime(job.since),
         epoch=job.epoch,

@@ -211,7 +211,7 @@ def register(fleet: Fleet, uid: str, spec: JobSpec) -> Job:
     """Make a record for a job that was found."""
     namesake = fleet.jobs.get(fleet.index.named.get(spec.name, ""))
     # A job submitted since keeps the name. This one is then reached by its UID.
-    keeps_name = namesake is not None and not namesake.state.ended
+    keeps_name = namesake is not None and not namesake.ended
     submitted = namesake.submitted - 1 if namesake and keeps_name else fleet.now
     job = fleet.jobs[uid] = Job(uid, spec, submitted, fleet.now, Discovered())
     if not keeps_name:

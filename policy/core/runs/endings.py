@@ -92,9 +92,8 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     unwarned = not own_doing and not (intent and intent.action == "cancel")
     cut_short(fleet, job, run, lost_on=loss.node if unwarned else None)
     if ordered and ordered.saves and run.started is None:
-        stats.clear_deadline(
-            fleet, job, met=True
-        )  # It had done nothing that a save would have kept.
+        # It had done nothing that a save would have kept.
+        stats.clear_deadline(fleet, job, met=True)
     elif not job.unconfirmed_checkpoint:
         stats.clear_deadline(fleet, job, met=False)
         outcomes.not_saved(fleet, job, f"was not saved: {message}")

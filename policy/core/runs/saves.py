@@ -170,10 +170,8 @@ def _reserve_target(fleet: Fleet, job: Job, run: Run, saving: Saving) -> None:
         run.check = None
     if intent.action == "migrate":
         request = placement.request_for_running(fleet, job, run, intent, pending.method)
-        request.bounded, request.preferred = (
-            True,
-            [place.node for place in job.reservation],
-        )  # Those just checked.
+        request.bounded = True
+        request.preferred = [place.node for place in job.reservation]  # Those just checked.
         job.reservation = placement.search(fleet, request).assignments
     elif not run.checking:
         job.reservation = []

@@ -25,7 +25,7 @@ def refuse_port(fleet: Fleet, job: Job, node: Node, taken: list[Assignment]) -> 
 def check_addresses(fleet: Fleet, spec: JobSpec) -> None:
     """Refuse to submit or resume a job whose address another has."""
     for address, other in _users(fleet, spec):
-        if not other.state.ended:
+        if not other.ended:
             raise Refused(
                 f"the address {address} belongs to {other.name}, which is {other.state}; "
                 "choose another, or cancel that job"

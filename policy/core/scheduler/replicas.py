@@ -22,7 +22,7 @@ def source_for(fleet: Fleet, spec: JobSpec, name: str) -> WarmSource:
 def release_source(fleet: Fleet, job: Job) -> None:
     """Let go of the other job's checkpoint once the replica has one of its own, or has ended."""
     starting = job.run and job.run.started is None
-    if job.warm_source and (job.checkpoints or job.state.ended) and not starting:
+    if job.warm_source and (job.checkpoints or job.ended) and not starting:
         job.warm_source = None
         fleet.update(job)
 

@@ -104,7 +104,7 @@ class Fleet:
 
         for node in self.nodes.values():
             self.index.add_node(node.info)
-        for job in sorted(self.jobs.values(), key=lambda job: (job.submitted, not job.state.ended)):
+        for job in sorted(self.jobs.values(), key=lambda job: (job.submitted, not job.ended)):
             self.index.named[job.name] = job.uid
             self.index.update(job)
             self.index.follow_warm_source(job)
@@ -158,7 +158,7 @@ class Fleet:
         background = dict.fromkeys(reversed(self.due.background))
         for job in jobs:
             steady = job.run is not None and self.is_steady(job.run)
-            calm = (steady or job.state.ended) and not (job.manual_intent or job.terminating)
+            calm = (steady or job.ended) and not (job.manual_intent or job.terminating)
             (background if calm else self.due.jobs)[job.uid] = None
         self.due.background = list(reversed(background))
 

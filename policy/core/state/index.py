@@ -89,7 +89,7 @@ class Index:
         places = job.assignments
         for address in hosts(job.spec):
             self.addresses[address][uid] = None
-            if job.state.ended and not places:
+            if job.ended and not places:
                 _remove(self.addresses, address, uid)
         origin = list(plan.left) if plan else []
         gpus = tuple([gpu for place in places for gpu in place.gpus])

@@ -237,6 +237,10 @@ class Job:
         return self.phase.members if isinstance(self.phase, Discovered) else {}
 
     @property
+    def ended(self) -> bool:
+        return isinstance(self.phase, Ended)
+
+    @property
     def dismissed(self) -> bool:
         return isinstance(self.phase, Ended) and self.phase.dismissed
 

@@ -52,7 +52,7 @@ def granted_to(job: Job, member: MemberId) -> Lease | None:
 def is_found(job: Job, member: MemberId, incarnation: str) -> bool:
     """Whether this is a copy that only the store has told of, and that the job waits for."""
     found = (each.lease for each in job.leases if each.state == "found")
-    waits = job.live is None and not job.state.ended
+    waits = job.live is None and not job.ended
     return waits and any((it.member, it.incarnation) == (member, incarnation) for it in found)
 
 
