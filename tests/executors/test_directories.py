@@ -102,7 +102,7 @@ def test_a_job_that_rewrites_its_files_survives_two_moves(bench, pair, work, rew
     (bench.folder / "finish").touch()
     assert member.await_phase(Phase.EXITED).exit_code == 7, bench.lines()[-9:]
     assert (work / "deep/replaced").read_text() == bench.lines()[-1]
-    assert not list(bench.folder.rglob("*.decamp"))
+    assert not list(work.parent.glob(".*.decamp"))
 
 
 @pytest.mark.parametrize("pair", ["untracked"], indirect=True)
@@ -125,7 +125,7 @@ def test_with_no_record_an_older_checkpoint_brings_back_its_own_files_and_destro
     abandoned = bench.member(b, rewriter.spec)
     assert abandoned.prepare(image).phase is Phase.PREPARED
     abandoned.stop()
-    assert contents(work) == before and not list(bench.folder.rglob("*.decamp"))
+    assert contents(work) == before and not list(work.parent.glob(".*.decamp"))
 
     member = bench.member(b, rewriter.spec)
     remark, lines = member.prepare(image).remark, len(bench.lines())

@@ -1,6 +1,7 @@
 """Two ordinary users on one fleet, with real NATS and CRIU."""
 
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -153,7 +154,10 @@ def test_a_name_or_label_is_only_text_to_the_store_the_state_folder_and_the_subj
     name = "../../../escaped/*.> $(id)"
     assert submit(fleet, "alice", name, log="odd", labels={"../escaped": "/escaped"}).ok
     assert ask(fleet, "alice", JobRequest, verb="move", job=name).ok
-    assert not [*fleet.folder.rglob("*escaped*"), *fleet.folder.parent.glob("escaped")]
+    # `rglob` would raise if an executor removed a folder meanwhile.
+    names = [name for _, folders, files in os.walk(fleet.folder) for name in (*folders, *files)]
+    assert not [name for name in names if "escaped" in name]
+    assert not (fleet.folder.parent / "escaped").exists()
     assert {decision["job"] for decision in fleet.story(name)} == {name}
 
 
