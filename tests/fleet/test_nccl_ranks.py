@@ -32,9 +32,9 @@ def test_two_ranks_on_one_gpu_run_to_their_end_through_a_timer_and_a_reclaim(fle
 
     says("status", "NCCL ranks that share a GPU", "application method")
     says("explain", "could not be saved, and runs on")
-    fleet.decamp("notify", "spot.reclaim", "--node", "a")
-    says("explain", "spot.reclaim")
     assert "share a GPU" in fleet.decamp("checkpoint", "pair", code=1).text
+    fleet.decamp("notify", "spot.reclaim", "--node", "a")
+    wait_for(lambda: "could not be saved" in tell().partition("says migrate")[2], tell)
     (fleet.folder / "finish").touch()
     fleet.wait_for_job("pair", state="succeeded")
     assert driver.calls() == []
