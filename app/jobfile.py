@@ -5,12 +5,13 @@ import ipaddress
 import os
 import re
 import resource
+import shlex
 import signal
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from decamp.errors import DecampError
 from decamp.events.model import MAX_MEMBERS, JobSpec, MethodChoice, Owner, Profile, Server
@@ -20,7 +21,8 @@ _NOT_FOR_JOBS = ("DECAMP_", "NATS_")
 # The others grant privileges, such as locked memory for RDMA, and are the node's to decide.
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
 _AS_WRITTEN = {
-    *("node", "gpus", "priority", "labels", "method", "signal", "lease"),
+    *("node", "gpus", "priority", "labels", "method", "lease", "grace"),
+    *("saves_and_exits", "resume_args", "saved_codes"),
     *("members", "addresses", "reconnects", "profile", "io_uring", "versions"),
 }
 
@@ -35,6 +37,13 @@ def parse_signal(text: str) -> str:
     if chosen in (signal.SIGKILL, signal.SIGSTOP):
         raise ValueError(f"no program can handle {chosen.name}; name a signal such as USR1")
     return chosen.name.removeprefix("SIG")
+
+
+def split_arguments(value: object) -> object:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError(f"{value!r} has a quote or a backslash that is left open") from None
 
 
 def _passable(text: str) -> str:
@@ -72,6 +81,8 @@ Text = Annotated[str, AfterValidator(_passable)]
 Filled = Annotated[str, Field(min_length=1), AfterValidator(_passable)]
 Line = Annotated[list[Text], Field(min_length=1)] | Filled
 """A program and its arguments, or a line for the shell."""
+Arguments = Annotated[list[Text], BeforeValidator(split_arguments)]
+"""A list of arguments, or a line that is split as a shell would."""
 
 
 class JobFile(BaseModel):
@@ -101,6 +112,16 @@ class JobFile(BaseModel):
     """How it is saved."""
     signal: Annotated[str, AfterValidator(parse_signal)] | None = None
     """Declares that it saves itself on this signal."""
+    saves_and_exits: bool = False
+    """On its signal, TERM by default, it writes its own files and exits."""
+    resume_args: Arguments = []
+    """Added to the command when such a job is started on what it saved."""
+    saved_codes: list[Annotated[int, Field(ge=1, le=255)]] = []
+    """Its exit codes after a whole save, besides 0 and the signal's own."""
+    adapters: bool = True
+    """Hugging Face's `Trainer` and Lightning may save it, with no change to its script."""
+    grace: Duration = 30.0
+    """The time between the SIGTERM and the SIGKILL of a cancel or a restart."""
     lease: Annotated[Duration, Field(ge=1)] | None = None
     """It is frozen after this long without the engine, even if the store answers."""
     members: int = Field(default=1, ge=1, le=MAX_MEMBERS)
@@ -136,6 +157,10 @@ class JobFile(BaseModel):
         """The job as this process would run it: its user, folder, environment and limits."""
         if self.name is None:
             raise ValueError("a job needs a name")
+        if (self.resume_args or self.saved_codes) and not self.saves_and_exits:
+            raise ValueError("--resume-args and --saved-code need --saves-and-exits; add that")
+        if self.resume_args and not self.command:
+            raise ValueError("--resume-args cannot be added to a bundle's own command; give one")
         cwd = _absolute(self.cwd)
         # The UID follows, so two names that become the same here still get a file each.
         safe_name = re.sub(r"[^A-Za-z0-9._-]+", "_", self.name)[:100]
@@ -155,6 +180,8 @@ class JobFile(BaseModel):
             server=Server(port=self.port, ready=self.ready, patience=self.ready_timeout)
             if self.port or self.ready
             else None,
+            signal=self.signal or ("TERM" if self.saves_and_exits else None),
+            adapters=self.adapters and not self.saves_and_exits,
             pre_stop=_words(self.pre_stop),
             post_ready=_words(self.post_ready),
             **self.model_dump(include=_AS_WRITTEN),

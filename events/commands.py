@@ -45,6 +45,8 @@ class Prepare(MemberCommand):
     """Where each member of a gang is reached in this run, by rank."""
     accept_files: bool = False
     """Use a file as it is if it cannot be restored to its state in the image."""
+    after_broken_save: bool = False
+    """The job was told to save and exit, and has not been seen to finish that."""
     lease: Lease | None = None
     ended_leases: tuple[LeaseName, ...] = ()
     """Leases to remove from the store. Any other lease of the same rank fails the command."""
@@ -87,6 +89,8 @@ class Stop(MemberCommand):
     """End the member whatever it is doing, or see that it never starts."""
 
     type: Literal["stop"] = "stop"
+    grace: float = Field(default=0.0, ge=0)
+    """If above zero, the job first gets SIGTERM, and up to this many seconds to handle it."""
 
 
 class Probe(_Command):

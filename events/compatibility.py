@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from decamp.events.model import Host, Image, JobSpec, NodeInfo, Origin
+from decamp.events.model import SAVE_AND_EXIT, Host, Image, JobSpec, NodeInfo, Origin
 from decamp.events.reports import Failure, FailureKind
 from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
 from decamp.events.values import format_size
@@ -19,6 +19,7 @@ HOST_MEMORY_MARGIN = 1.05
 _FEATURES = {
     "runc": "it cannot run containers; install runc there, and run its executor as root",
     "bridge": "it gives no job an address of its own; give its executor --bridge",
+    SAVE_AND_EXIT: "its executor is too old for --saves-and-exits; upgrade decamp there",
 }
 
 

@@ -20,6 +20,8 @@ Capacity = Literal["spot", "on-demand"]
 Profile = Literal["plain", "dumpable"]
 
 MAX_MEMBERS = 128
+SAVE_AND_EXIT = "save_and_exit"
+"""In `NodeInfo.features`: the executor knows `JobSpec.saves_and_exits`."""
 
 
 class JobState(StrEnum):
@@ -81,6 +83,16 @@ class JobSpec(Interned):
     method: MethodChoice = "auto"
     signal: Annotated[str, Field(pattern=r"^[A-Z0-9]{3,8}$")] | None = None
     """The handshake's signal, without `SIG`. Naming one declares that the job can save itself."""
+    saves_and_exits: bool = False
+    """On its signal it writes its own files and exits, in place of the handshake."""
+    resume_args: tuple[str, ...] = ()
+    """Added to the command when such a job is started on what it saved."""
+    saved_codes: tuple[int, ...] = ()
+    """More exit codes with which it ends after a whole save."""
+    adapters: bool = False
+    """Its Python processes are given the adapters for frameworks."""
+    grace: float = Field(default=30.0, ge=0)
+    """The seconds between the SIGTERM and the SIGKILL of a cancel or a restart."""
     lease: float | None = Field(default=None, ge=1)
     """Only the engine renews its lease, which then lasts for this many seconds."""
     members: int = Field(default=1, ge=1, le=MAX_MEMBERS)
@@ -123,10 +135,18 @@ class JobSpec(Interned):
     def saves_itself(self) -> bool:
         return self.method == "application" or self.signal is not None
 
+    def exits_to_save(self, method: Method) -> bool:
+        """Whether a save by this method ends the run, even if it is only a checkpoint."""
+        return self.saves_and_exits and method == "application"
+
     @property
     def needs(self) -> set[str]:
         """The features that its node must offer."""
-        wanted = {"runc": self.bundle, "bridge": self.addresses}
+        wanted = {
+            "runc": self.bundle,
+            "bridge": self.addresses,
+            SAVE_AND_EXIT: self.saves_and_exits,
+        }
         return {feature for feature, reason in wanted.items() if reason}
 
 

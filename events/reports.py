@@ -66,6 +66,8 @@ class Usage(Model):
     """What would prevent a dump now, each with its process and its remedy."""
     warnings: tuple[str, ...] = ()
     """Warnings for the job's owner that do not prevent a save."""
+    adapter: str = ""
+    """The framework that would save the job through its adapter, if one is training."""
 
 
 class _Report(Model):

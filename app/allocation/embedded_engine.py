@@ -37,7 +37,10 @@ log = logging.getLogger(__name__)
 
 _STALLED_AFTER = 2.0
 _RETRY = 1.0
-_FOLLOWS_THE_ALLOCATION = ("gpus", "method", "signal", "priority", "owner")
+_FOLLOWS_THE_ALLOCATION = (
+    *("gpus", "priority", "owner", "method", "signal"),
+    *("saves_and_exits", "resume_args", "saved_codes", "adapters"),
+)
 
 
 class EmbeddedEngine:

@@ -36,6 +36,11 @@ class JobOptions(TypedDict, total=False):
     labels: Mapping[str, str]
     method: MethodChoice
     signal: str
+    saves_and_exits: bool
+    resume_args: str | Sequence[str]
+    saved_codes: Sequence[int]
+    adapters: bool
+    grace: Duration
     lease: Duration
     members: int
     addresses: Sequence[str]

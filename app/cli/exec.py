@@ -28,6 +28,7 @@ from decamp.cli.values import (
     exclude_option,
     io_uring_option,
     method_option,
+    self_save_options,
 )
 from decamp.errors import DecampError, FileError, sole
 from decamp.events.bus import Address
@@ -41,6 +42,10 @@ from decamp.jobfile import JobFile
 from decamp.rules import RulesError, RuleSet, load_rules, parse_rules
 
 _PATH = click.Path(path_type=Path)
+_AS_GIVEN = (
+    *("method", "priority", "directories", "exclude", "io_uring"),
+    *("saves_and_exits", "resume_args", "saved_codes", "adapters"),
+)
 
 
 @command(context_settings={"allow_interspersed_args": False})
@@ -55,7 +60,8 @@ _PATH = click.Path(path_type=Path)
 @option("--every", type=PERIOD, help="The time between checkpoints, without an engine.")
 @option("--rules", type=_PATH, help="A rule file, or a folder of them, without an engine.")
 @method_option
-@option("--signal", type=SIGNAL, default="USR1", help="Asks the job to save.  [default: USR1]")
+@option("--signal", type=SIGNAL, help="Asks the job to save.  [default: USR1]")
+@self_save_options
 @directory_option
 @exclude_option
 @io_uring_option
@@ -119,11 +125,14 @@ def _options(
 def _spec(name: str, words: tuple[str, ...], gpus: int, given: dict[str, Any]) -> JobSpec:
     if not shutil.which(words[0]):  # Check first, so that a typo is not taken for a new command.
         raise DecampError(f"cannot run {words[0]!r}; check its name, and PATH")
-    as_given = ("method", "signal", "priority", "directories", "exclude", "io_uring")
-    fields = {key: given[key] for key in as_given}
+    fields = {key: given[key] for key in _AS_GIVEN}
+    fields["signal"] = given["signal"] or ("TERM" if given["saves_and_exits"] else "USR1")
     fields |= {key: dict(given[key]) for key in ("labels", "versions")}
     job = build(JobFile, name=name, command=list(words), gpus=gpus, log=os.devnull, **fields)
-    spec = job.spec("")
+    try:
+        spec = job.spec("")
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     if cause := oversized_spec(spec.model_copy(update={"env": {}})):
         raise DecampError(cause)
     return spec

@@ -24,6 +24,7 @@ from decamp.cli.values import (
     exclude_option,
     io_uring_option,
     method_option,
+    self_save_options,
     timeout_option,
 )
 from decamp.errors import DecampError, FileError
@@ -44,6 +45,8 @@ from decamp.jobfile import JobFile, unsendable_variables
 @option("--log", metavar="FILE", help="Appended to.  [default: decamp-NAME-UID.log]")
 @method_option
 @option("--signal", type=SIGNAL, help="Declares that the job saves itself on this signal.")
+@self_save_options
+@option("--grace", type=DURATION, help="From SIGTERM to SIGKILL in a cancel.  [default: 30s]")
 @option(
     "--lease",
     type=DURATION,
@@ -110,7 +113,7 @@ def _describe(words: tuple[str, ...], file: Path | None, options: dict[str, Any]
     """Merge a job's settings. Flags override the job file, which overrides shared settings."""
     from_file = _read(file) if file else {}
     options |= {"labels": dict(options["labels"])}
-    options |= {key: list(options[key]) for key in ("directories", "exclude")}
+    options |= {key: list(options[key]) for key in ("directories", "exclude", "saved_codes")}
     typed = {name: value for name, value in options.items() if was_typed(name)}
     layers = (options, from_file, typed)
     fields = {name: value for layer in layers for name, value in layer.items()}

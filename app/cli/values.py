@@ -98,6 +98,34 @@ def method_option(function: F) -> F:
     return option("--method", type=METHOD, default="auto", help="How to save it.")(function)
 
 
+def self_save_options(function: F) -> F:
+    """Add the options for jobs that save themselves without the handshake."""
+    options = (
+        option(
+            "--saves-and-exits",
+            is_flag=True,
+            help="On its signal, TERM by default, it writes its own files and exits.",
+        ),
+        option("--resume-args", metavar="ARGS", help="Added to its command after such a save."),
+        option(
+            "--saved-code",
+            "saved_codes",
+            type=int,
+            metavar="N",
+            multiple=True,
+            help="Its exit code after such a save, if not 0 or the signal's own.",
+        ),
+        option(
+            "--adapters/--no-adapters",
+            default=True,
+            help="Let Trainer and Lightning save it.  [default: on]",
+        ),
+    )
+    for add in reversed(options):
+        function = add(function)
+    return function
+
+
 def directory_option(function: F) -> F:
     words = "It travels with the job."
     return option("--directory", "directories", metavar="DIR", multiple=True, help=words)(function)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from decamp.events.model import NodeInfo
 from decamp.events.reports import Heartbeat, MemberHeartbeat, Usage
 from decamp.executors.agent.shim_handle import ShimHandle
+from decamp.executors.isolation import adapters
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods.criu import gpus, preflight
 from decamp.executors.protocol.lease_term import runs_low
@@ -47,11 +48,14 @@ def _usage(
     if pids and (spec := member.spec):
         refusals += gpus.obstacles(spec, pids, gpu_bytes)
     files = member.folder.read_file_usage()
+    reports = adapters.reports(member.folder, map(processes.inner_pid, pids))
+    of_adapters = dict.fromkeys(each.warning for each in reports if each.warning)
     return Usage(
         host_bytes=sum(map(processes.resident_bytes, pids)),
         gpu_bytes=sum(gpu_bytes.get(pid, 0) for pid in pids),
         refusal_codes=tuple(dict.fromkeys(each.code for each in refusals)),
         refusals=tuple(refusals),
         file_bytes=files.unsaved_bytes,
-        warnings=(*files.warnings, *warnings),
+        warnings=(*files.warnings, *of_adapters, *warnings),
+        adapter=adapters.ready(reports),
     )

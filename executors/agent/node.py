@@ -13,7 +13,7 @@ from anyio import to_thread
 from pydantic import ValidationError
 
 from decamp.events.limits import oversized_host
-from decamp.events.model import Capacity, Host, Lease, NodeInfo
+from decamp.events.model import SAVE_AND_EXIT, Capacity, Host, Lease, NodeInfo
 from decamp.events.values import describe_invalid
 from decamp.executors.agent import selftest
 from decamp.executors.cuda import checkpoint
@@ -171,7 +171,7 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
     # An allocation needs no store lease: its scheduler ends it, and its wrapper prevents a second.
-    features = set() if settings.allocation else {Lease.FEATURE}
+    features = {SAVE_AND_EXIT} if settings.allocation else {SAVE_AND_EXIT, Lease.FEATURE}
     if not (no_sandbox or runc.obstacle()):
         features.add("runc")
     if settings.bridge:

@@ -64,12 +64,17 @@ class ShimPool:
         return shim
 
 
-def stop_members(state_dir: Path) -> None:
-    """End every member and shim of an executor that is not running. Blocks until they are gone."""
+def stop_members(state_dir: Path, grace: float = 0.0) -> None:
+    """End every member and shim without the engine, and block until they are gone.
+
+    With a `grace`, the jobs first get SIGTERM. Another call without one cuts that short.
+    """
     folders = [folder for folder in member_folders(state_dir.absolute()) if folder.record.exists()]
     for folder in folders:
         # Serial 0 cannot be mistaken for a command of the engine's.
-        stop = Stop(node="-", incarnation="", expires=0, member=folder.member, serial=0)
+        stop = Stop(
+            node="-", incarnation="", expires=0, member=folder.member, serial=0, grace=grace
+        )
         replace(folder.commands / "stop.json", stop.model_dump_json().encode())
         notify(folder.shim_fifo)
     shims = ShimPool()

@@ -55,6 +55,14 @@ def alive(pid: int) -> bool:
     return process is not None and not process.dead
 
 
+def exit_code(pid: int) -> int | None:
+    """Return the exit code of a process that is dead and not yet reaped, as a shell would."""
+    if not (stat := read(pid, "stat")):
+        return None
+    code = os.waitstatus_to_exitcode(int(stat.rpartition(b")")[2].split()[49]))
+    return code if code >= 0 else 128 - code
+
+
 def remembered(stat_copy: Path) -> int | None:
     """Return the pid in a copy of /proc/PID/stat from this boot, if it is still that process."""
     try:

@@ -10,9 +10,10 @@ from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
-from decamp.executors.isolation import sandbox
+from decamp.executors.isolation import adapters, sandbox
 from decamp.executors.isolation.env_vars import environment
 from decamp.executors.linux import processes
+from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import signals
@@ -24,6 +25,7 @@ START_TIMEOUT = 10.0
 SAVE_TIMEOUT = 600.0
 
 _POLL = 0.01
+_ADAPTER_POLL = 0.5
 _BLOCKED_FOR_GOOD = 10
 """How many polls in a row must see the signal blocked, since a block may be temporary."""
 
@@ -37,20 +39,38 @@ class Application(Method):
             raise Failed(
                 "bad_signal", f"there is no signal {name}; use one like USR1", FailureKind.JOB
             )
-        self._environment.files.prepare_save([])
-        handlers = self._await_handlers(signal.Signals[name])
+        if not job.signals.saved_and_exited:  # Otherwise only the upload is being tried again.
+            self._environment.files.prepare_save([])
+            give_up = max(job.since + START_TIMEOUT, time.monotonic() + 1)
+            if self._spec.saves_and_exits:
+                save_and_exit.ask(job, self._spec, signal.Signals[name], give_up)
+            else:
+                self._shake_hands(signal.Signals[name], give_up)
+            job.watch.lap("handshake")
+        trees, layout = self._environment.pack()
+        spool = job.folder.spool if job.folder.spool.exists() else None
+        return Capture(job.folder.save_dir, spool, layout=layout, trees=trees)
+
+    def _shake_hands(self, number: signal.Signals, give_up: float) -> None:
+        """Ask the job to save itself, and return once it has created its marker."""
+        job, name = self._job, number.name
+        handlers = self._await_handlers(number, give_up)
         clear_marker(job)
         _ask(job.folder)
-        processes.send(handlers, signal.Signals[name])
-        job.signals.sent(name)
-        asked = time.monotonic()
+        if handlers:
+            processes.send(handlers, number)
+            job.signals.sent(name)
+        asked = next_look = time.monotonic()
         while True:
-            code = job.exit_code()  # Read first: it may save, and exit at once.
+            # Read these first: the job may save, and end at once.
+            code, training = job.exit_code(), True
+            if not handlers and (code is not None or time.monotonic() > next_look):
+                training, next_look = self._has_adapter(), time.monotonic() + _ADAPTER_POLL
             if os.path.lexists(job.folder.saved):
-                job.watch.lap("handshake")
-                trees, layout = self._environment.pack()
-                spool = job.folder.spool if job.folder.spool.exists() else None
-                return Capture(job.folder.save_dir, spool, layout=layout, trees=trees)
+                return
+            if not training:
+                message = "its training ended before it could be saved"
+                raise Failed("job_exited", message, FailureKind.TRANSIENT)
             if code is not None:
                 raise self._exited(name, code, time.monotonic() - asked)
             if time.monotonic() > asked + SAVE_TIMEOUT:
@@ -70,13 +90,19 @@ class Application(Method):
         failure = signals.exited_on(name, code)
         return Failed(failure.code, failure.message, failure.kind)
 
-    def _await_handlers(self, number: signal.Signals) -> list[int]:
-        """Wait for processes that catch or block the signal, and return the topmost of them."""
-        job = self._job
-        give_up = max(job.since + START_TIMEOUT, time.monotonic() + 1)
-        main = job.by_inner_pid().get(job.main, 0)
+    def _has_adapter(self) -> bool:
+        return bool(adapters.ready(adapters.reports(self._job.folder, self._job.by_inner_pid())))
+
+    def _await_handlers(self, number: signal.Signals, give_up: float) -> list[int]:
+        """Wait for processes that catch or block the signal, and return the topmost of them.
+
+        An adapter watches for the request by itself, so none is returned for a job that has one.
+        """
+        main = self._job.main_pid
         seen_blocked: dict[int, int] = {}
         while processes.alive(main) and time.monotonic() < give_up:
+            if self._spec.adapters and self._has_adapter():
+                return []
             everyone, handlers, covered = processes.stats(), [], set[int]()
             for pid in processes.family(main, everyone):
                 if pid in covered:
@@ -93,14 +119,10 @@ class Application(Method):
             time.sleep(_POLL)
         if not processes.alive(main):
             raise Failed("job_exited", "the job exited before it could be asked to save")
-        raise Failed(
-            "no_handler",
-            f"none of the job's processes catches or blocks {number.name}, which would kill it, "
-            "so it was not sent; handle it, or name another signal",
-            FailureKind.TRANSIENT,
-        )
+        raise signals.no_handler(number.name)
 
     def release(self) -> None:
+        self._job.release_wrappers()
         self._job.thaw()
         clear_marker(self._job)
 
@@ -116,7 +138,10 @@ class Application(Method):
         self._make_handshake_folders()
         self._environment.build()
         handshake = sandbox.HOME if self._node_config.sandboxed else folder.handshake
-        job.main = self._environment.launch(environment(self._prepare, folder, handshake))
+        env = self._environment.runtime.variables | environment(self._prepare, folder, handshake)
+        if self._spec.adapters:
+            env = adapters.install(folder, env, handshake)
+        job.main = self._environment.launch(env)
 
 
 def _ask(folder: MemberFolder) -> None:

@@ -47,6 +47,10 @@ class Container(Runtime):
     def _devices(self) -> list[Path]:
         return nvidia.devices() if self._spec.gpus else []
 
+    @property
+    def variables(self) -> dict[str, str]:
+        return self._bundle.env
+
     def pack(self, into: Path) -> None:
         held = {sandbox.outside(path) for pid in self._job.pids() for path, _ in uses(pid)}
         layer.pack(self._layer, rootfs.LOWER, self._spec.owner, held, into)
@@ -71,7 +75,6 @@ class Container(Runtime):
             self._root.share(Handle(folder), path)
 
     def launch(self, env: dict[str, str]) -> int:
-        env = self._bundle.env | env
         config = runc.configure(
             self._bundle, nvidia.searching(env) if self._spec.gpus else env, self._devices
         )

@@ -74,6 +74,9 @@ class ProcessTree:
         self.catches_sigterm = False
         """Whether a process was seen to catch SIGTERM, so that it may cause even an exit with 0."""
         self.signals = Signals()
+        self.stopping = False
+        """Whether the job is being sent SIGTERM before it is killed, so that no exit is its own."""
+        self._wrappers: list[int] = []
         self._handlers_due = 0.0
         self._frozen = False
 
@@ -102,7 +105,31 @@ class ProcessTree:
         return any(each.serial > self.record.answered for each in releases)
 
     def check_not_called_off(self) -> None:
-        raise_if(CALLED_OFF if self.called_off else None)
+        raise_if(CALLED_OFF if self.stopping or self.called_off else None)
+
+    @property
+    def frozen(self) -> bool:
+        return self._frozen
+
+    @property
+    def main_pid(self) -> int:
+        """The main process's pid in our own namespace, or 0 if it has exited."""
+        return self.by_inner_pid().get(self.main, 0)
+
+    def hold_wrappers(self, pids: list[int]) -> None:
+        """Stop these processes, so that they do not take their program's exit for its end."""
+        with self.lock:
+            self._wrappers += pids
+            for pid in pids:
+                processes.send([pid], signal.SIGSTOP)
+                processes.await_still(pid, time.monotonic() + _STOP_TIMEOUT)
+
+    def release_wrappers(self) -> None:
+        with self.lock:
+            if not self.stopping:
+                self.stopped.difference_update(self._wrappers)
+                processes.send([] if self._frozen else reversed(self._wrappers), signal.SIGCONT)
+                self._wrappers = []
 
     def pids(self) -> list[int]:
         return processes.family(self.init)
@@ -132,7 +159,7 @@ class ProcessTree:
     def await_exit(self) -> None:
         """Wait for the job to exit, record its last writes, and then let its init exit."""
         init = self.init
-        if main := next((pid for pid in self.pids() if processes.inner_pid(pid) == self.main), 0):
+        if main := self.main_pid:
             processes.await_exit(main)
         if self.files:
             self.files.finish()

@@ -36,6 +36,11 @@ class Runtime(ABC):
     def launch(self, env: dict[str, str]) -> int:
         """Start the job in the calling thread's network. Return its main process's own pid."""
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables that a job has here unless it sets them itself."""
+        return {}
+
     def changed_files(self) -> list[str]:
         """List the runtime's own files that differ from the image's. This comes after `build`."""
         return []

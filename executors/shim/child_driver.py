@@ -1,15 +1,17 @@
 """The driver for a job that runs as the shim's own child."""
 
+import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from decamp.events.commands import Prepare, Save
 from decamp.events.model import Image, Origin
 from decamp.events.reports import Phase
-from decamp.executors.images import transfer
+from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import cgroup, inventory
@@ -19,7 +21,7 @@ from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.runtimes.signals import LEFT
 from decamp.executors.runtimes.stopwatch import Stopwatch
-from decamp.executors.shim import commit_intent
+from decamp.executors.shim import commit_intent, graceful_stop
 from decamp.executors.shim.errors import explain
 from decamp.executors.shim.lease import LeaseKeeper
 from decamp.executors.shim.saving import Saving
@@ -28,6 +30,9 @@ from decamp.executors.shim.start import METHODS, Start
 from decamp.executors.shim.teardown import clear_up, end, exited
 from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 
+log = logging.getLogger(__name__)
+
+_RETRY = 2.0
 _CUDA_FAILURES = ("lock_failed", "suspend_failed", "driver_failed")
 _CRASHES_WITHIN = 1.0
 """How long a job that the GPU's driver has damaged may take to end."""
@@ -110,7 +115,7 @@ class ChildDriver:
         if self._folder.commit_intent.exists():
             image = commit_intent.carry_out(job)
             failure = None if image else CALLED_OFF
-        if failure and failure.code == "exited_on_signal":
+        if failure and failure.code == "exited_on_signal" and not job.stopping:
             self.end(Phase.BROKEN, command.serial, failure=failure)
         return {"image": image, "failure": failure} | job.watch.read()
 
@@ -119,6 +124,8 @@ class ChildDriver:
         if self.status.phase is Phase.HELD:
             job.watch = Stopwatch()
         commit_intent.withdraw(job)
+        if job.signals.saved_and_exited and not job.stopping:
+            self.end(Phase.BROKEN, serial, failure=failure or LEFT)
         try:
             if self._may_exit and os.path.lexists(self._folder.saved):
                 # A job that exits without waiting for its marker to go has not done its work.
@@ -137,7 +144,7 @@ class ChildDriver:
     def poll(self, *, held: bool) -> None:
         job = self._job
         # What a held member's exit means depends on the outcome of its gang's save.
-        if not held and (code := job.exit_code()) is not None:
+        if not (held or job.stopping) and (code := job.exit_code()) is not None:
             clear_marker(job)  # The marker may be a late answer to an abandoned save.
             if failure := job.signals.interruption(code):
                 self.end(Phase.BROKEN, failure=failure)
@@ -151,6 +158,10 @@ class ChildDriver:
         self._start.hooks.post_ready()
         self._job.note_handlers()
 
+    def terminate(self, grace: float) -> None:
+        if hasattr(self, "_start"):  # Otherwise another shim started the job, or none has.
+            graceful_stop.terminate(self._job, grace)
+
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
         end(self._job, phase, serial, **result)
 
@@ -158,7 +169,19 @@ class ChildDriver:
         """Commit an image that is not final. For a final one, record the intent to commit it."""
         store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
         store.check()
-        manifest = self._saving.run(store)
+        while True:
+            try:
+                manifest = self._saving.run(store)
+                break
+            except ImageError as error:
+                if not self._job.signals.saved_and_exited:
+                    raise
+                log.warning(
+                    "the job has saved itself and exited, so its upload is retried: %s", error
+                )
+                self._job.check_not_called_off()
+                self._job.folder.discard_spool()
+                time.sleep(_RETRY)
         if manifest.final:
             commit_intent.write(self._job, node_config.store, manifest)
             return None

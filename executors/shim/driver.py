@@ -44,5 +44,8 @@ class Driver(Protocol):
     def idle(self) -> None:
         """Do the periodic work for a running job."""
 
+    def terminate(self, grace: float) -> None:
+        """Send SIGTERM, and wait for the job to handle it. `end` follows, from the same thread."""
+
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
         """Kill whatever is left, record the member's end, and exit."""

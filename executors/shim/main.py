@@ -58,6 +58,8 @@ class Shim:
         while True:
             for command in self._folder.read_commands():
                 if isinstance(command, Stop):
+                    if command.grace:
+                        self._driver.terminate(command.grace)
                     self._driver.end(member.phase_after(command), command.serial)
             self._wake.put(None)
             os.read(shim_fifo, 4096)

@@ -108,7 +108,8 @@ class Saving:
         job.check_lease()
         job.check_not_called_off()
         self._released = job.let_go = False
-        self._hooks.pre_stop(final=self._wants_final())
+        if not job.signals.saved_and_exited:
+            self._hooks.pre_stop(final=self._wants_final())
         try:
             capture = self._method.capture(take)
             if self._wants_final():

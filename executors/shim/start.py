@@ -8,6 +8,7 @@ from decamp.events.reports import FailureKind, Phase
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation.env_vars import write_peers
+from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.application import Application
 from decamp.executors.methods.criu.method import Criu
 from decamp.executors.protocol.failures import Failed, raise_if
@@ -31,12 +32,14 @@ class Start:
         self.command = command
         self.hooks = Hooks(job, command, node_config)
         self._check = readiness.Check.of(command.spec) if command.member.rank == 0 else None
-        self._method = METHODS[command.image.method if command.image else "application"](
-            job, command, node_config
-        )
+        method = command.image.method if command.image else "application"
+        if command.image and command.spec.exits_to_save(method):
+            command = command.model_copy(update={"spec": save_and_exit.resuming(command.spec)})
+        self._method = METHODS[method](job, command, node_config)
 
     def prepare(self) -> None:
         node_config, gpus = self._node_config, self.command.gpus
+        save_and_exit.check_start(self.command, node_config)
         self._lease.acquire(self.command)
         if image := self.command.image:
             raise_if(refuse_restore(image, node_config.host, gpus))

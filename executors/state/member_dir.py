@@ -89,6 +89,7 @@ class MemberFolder:
         self.save_dir = self.handshake / "save"
         self.saved = self.handshake / "saved"
         self.asked = self.handshake / "asked"
+        self.adapters = self.handshake / "adapters"
         self.peers = self.handshake / "peers"
 
     @property

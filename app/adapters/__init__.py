@@ -1,0 +1,1 @@
+"""Adapters that let a framework save itself."""

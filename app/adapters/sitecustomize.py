@@ -1,0 +1,1 @@
+"""Runs at the start of each Python process of a job."""

@@ -1,0 +1,110 @@
+"""The `application` method for a job that answers its signal by writing its files and exiting."""
+
+import shlex
+import signal
+import time
+from pathlib import Path
+
+from decamp.events.commands import Prepare
+from decamp.events.model import JobSpec
+from decamp.events.reports import FailureKind
+from decamp.events.values import format_duration
+from decamp.executors.linux import processes
+from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes import handlers, signals
+from decamp.executors.runtimes.handlers import Recipients
+from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.state.member_dir import NodeConfig
+
+TIMEOUT = 1800.0
+
+_POLL = 0.05
+_TO_FLUSH = 1.0
+"""How long a process such as `tee` may outlast the program."""
+_GROMACS = ("gmx", "gmx_d", "gmx_mpi", "gmx_mpi_d")
+_GROMACS_STOPPED = 1
+
+
+def ask(job: ProcessTree, spec: JobSpec, number: signal.Signals, give_up: float) -> None:
+    """Signal the job and return once it has saved itself. Its wrappers are left stopped."""
+    found = _await_handlers(job, number, give_up)
+    accepted = _saved_codes(spec, number, found)
+    job.hold_wrappers(found.wrappers)
+    job.signals.sent(number.name, exits=True)
+    processes.send(found.handlers, number)
+    give_up = time.monotonic() + TIMEOUT
+    while any(map(processes.alive, (*found.handlers, *found.commands))):
+        if time.monotonic() > give_up:
+            message = f"the job did not exit within {format_duration(TIMEOUT)} of {number.name}"
+            raise Failed("handshake_timeout", message, FailureKind.TRANSIENT)
+        job.check_lease()
+        time.sleep(_POLL)
+    for code in (_exit_code(job, pid, found) for pid in found.commands):
+        if code not in accepted:
+            message = (
+                f"the job exited with code {code} on {number.name}, so its save may be half "
+                f"written; if it exits so after a good save, submit it with --saved-code {code}"
+            )
+            raise Failed("exited_on_signal", message, FailureKind.TRANSIENT)
+    job.signals.saved_and_exited = True
+    give_up = time.monotonic() + _TO_FLUSH
+    while set(job.pids()[1:]).difference(found.wrappers) and time.monotonic() < give_up:
+        time.sleep(_POLL)
+
+
+def check_start(command: Prepare, node_config: NodeConfig) -> None:
+    """Raise if the job might resume from a half-written save, which cannot be taken back."""
+    spec = command.spec
+    if command.image:
+        safe = node_config.sandboxed or bool(spec.directories)
+    else:
+        safe = bool(spec.resume_args)
+    if command.after_broken_save and not (safe or command.accept_files):
+        message = (
+            "its last save was cut short, and it might resume from what that left; remove any "
+            "half-written files, and go on with `decamp resume --accept-files`"
+        )
+        raise Failed("files_changed", message, FailureKind.CHANGED)
+
+
+def resuming(spec: JobSpec) -> JobSpec:
+    """Add the resume arguments to a job's command, or to the end of its line for the shell."""
+    match spec.command:
+        case [shell, flags, line] if _runs_a_line(shell, flags) and spec.resume_args:
+            line = f"{line.rstrip()} {shlex.join(spec.resume_args)}"
+            return spec.model_copy(update={"command": (shell, flags, line)})
+    return spec.model_copy(update={"command": (*spec.command, *spec.resume_args)})
+
+
+def _runs_a_line(shell: str, flags: str) -> bool:
+    return Path(shell).name in handlers.SHELLS and flags.startswith("-") and "c" in flags
+
+
+def _await_handlers(job: ProcessTree, number: signal.Signals, give_up: float) -> Recipients:
+    main, earlier = job.main_pid, Recipients()
+    while processes.alive(main):
+        # A program may block signals for a moment, so two looks must agree.
+        if (found := handlers.find(main, number)).handlers and found == earlier:
+            return found
+        if time.monotonic() > give_up:
+            raise signals.no_handler(number.name)
+        job.check_not_called_off()
+        earlier = found
+        time.sleep(_POLL)
+    raise Failed("job_exited", "the job exited before it could be asked to save")
+
+
+def _saved_codes(spec: JobSpec, number: signal.Signals, found: Recipients) -> set[int]:
+    """Return the exit codes that mean a whole save. Any other may be a crash in the midst of it."""
+    codes = {0, *spec.saved_codes}
+    # From a shell, this code may mean that its trap has only killed a program that had no handler.
+    if not any(map(handlers.is_shell, found.handlers)):
+        codes.add(128 + number)
+    if all(handlers.program(pid) in _GROMACS for pid in found.handlers):
+        codes.add(_GROMACS_STOPPED)
+    return codes
+
+
+def _exit_code(job: ProcessTree, pid: int, found: Recipients) -> int | None:
+    """A stopped wrapper has not reaped its child, whose exit code can therefore still be read."""
+    return processes.exit_code(pid) if found.wrappers else job.exit_code(signals.PROMPTLY)

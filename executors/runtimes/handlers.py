@@ -1,0 +1,153 @@
+"""Finds the processes that should get a signal meant for a job's program.
+
+The program may run below wrapper scripts and a launcher, and beside helpers and data loaders. A
+launcher kills its ranks soon after a signal, and a data loader that gets one takes its rank with
+it, so the signal goes straight to the processes that do the work.
+"""
+
+import os
+import re
+import signal
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from decamp.executors.linux import processes
+
+SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish"}
+_FORWARDERS = {
+    *("timeout", "time", "xargs", "make", "sudo", "tini", "dumb-init"),
+    *("uv", "poetry", "pipenv", "pixi", "conda", "mamba", "micromamba"),
+}
+"""Programs that catch a signal only to pass it on."""
+_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+    *("accelerate", "accelerate.commands.launch", "deepspeed", "deepspeed.launcher.launch"),
+    *("mpirun", "mpirun.openmpi", "mpiexec", "mpiexec.hydra", "hydra_pmi_proxy"),
+    *("orterun", "orted", "prterun", "prte", "prted"),
+}
+"""Programs that serve their ranks until those have exited, and so must keep running."""
+_LOCAL_RANK = re.compile(rb"(?:^|\0)LOCAL_RANK=([1-9]\d*)\0")
+
+
+@dataclass(frozen=True)
+class Recipients:
+    handlers: list[int] = field(default_factory=list)
+    """The processes to signal. If any rank has no handler yet, there are none."""
+    wrappers: list[int] = field(default_factory=list)
+    """The processes that would go on to their next command, parents first."""
+    commands: list[int] = field(default_factory=list)
+    """The children that those wait for, or the main process. Their exit codes are the result."""
+
+
+def find(main: int, number: signal.Signals) -> Recipients:
+    tree = _Tree(main, number)
+    handlers = tree.search(main) if processes.alive(main) else []
+    wrappers: set[int] = set()
+    commands: dict[int, None] = {}
+    for pid in handlers:
+        line = tree.ancestry(pid)
+        held = [child for child in line[:-1] if tree.only_waits_for(child, handlers)]
+        wrappers.update(tree.parents[child] for child in held)
+        commands[held[0] if held else main] = None
+    return Recipients(handlers, [pid for pid in tree.pids if pid in wrappers], list(commands))
+
+
+def is_shell(pid: int) -> bool:
+    return program(pid) in SHELLS
+
+
+def is_launcher(pid: int) -> bool:
+    return program(pid) in _LAUNCHERS
+
+
+def program(pid: int) -> str:
+    """Name a process's program, or for Python its script or module."""
+    words = [os.fsdecode(it.rpartition(b"/")[2]) for it in _command_line(pid).split(b"\0")]
+    if words[0].startswith("python"):
+        return next((word for word in words[1:] if not word.startswith("-")), words[0])
+    return words[0]
+
+
+class _Tree:
+    def __init__(self, main: int, number: signal.Signals) -> None:
+        everyone = {each.pid: each for each in processes.stats()}
+        self._main, self._number = main, number
+        self.pids = processes.family(main, list(everyone.values()))
+        self.parents = {pid: everyone[pid].parent for pid in self.pids}
+        self._forked = {pid for pid in self.pids if everyone[pid].forked}
+        self._children: defaultdict[int, list[int]] = defaultdict(list)
+        self._own_ticks = {pid: processes.cpu_ticks(pid) for pid in self.pids}
+        self._ticks = defaultdict(int, self._own_ticks)
+        for pid in reversed(self.pids[1:]):
+            self._ticks[self.parents[pid]] += self._ticks[pid]
+            if not _is_data_loader(pid):
+                self._children[self.parents[pid]].append(pid)
+
+    def search(self, pid: int) -> list[int]:
+        name, handles = program(pid), self._handles(pid)
+        starts_others = name in SHELLS | _FORWARDERS | _LAUNCHERS
+        if handles and not starts_others:
+            return [pid, *(each for each in self._children[pid] if _is_other_rank(each, pid))]
+        found = {child: self.search(child) for child in self._children[pid]}
+        busiest = max(found, key=lambda each: (self._ticks[each], len(found[each])), default=None)
+        # A helper, such as a logger's, may have a handler while the program itself has none.
+        if busiest and (starts_others or self._leaves_the_work_to(pid, busiest)):
+            ranks = [found[each] for each in found if _shape(each) == _shape(busiest)]
+            if all(ranks):
+                return [handler for rank in ranks for handler in rank]
+        # For the sake of an EXIT trap, bash catches every signal that would end it.
+        trapped = name in SHELLS and handles and not processes.catches(pid, signal.SIGVTALRM)
+        return [pid] if trapped else []
+
+    def ancestry(self, pid: int) -> list[int]:
+        """List a process and its ancestors, up to the main process."""
+        line = [pid]
+        while line[-1] != self._main:
+            line.append(self.parents[line[-1]])
+        return line
+
+    def only_waits_for(self, child: int, handlers: list[int]) -> bool:
+        """Whether a child can save itself while its parent is stopped."""
+        parent = self.parents[child]
+        if parent in handlers or is_launcher(parent) or _reads_output(parent, child):
+            return False
+        one_program = child in self._forked or b"multiprocessing" in _command_line(child)
+        return is_shell(parent) or not one_program
+
+    def _handles(self, pid: int) -> bool:
+        return processes.catches(pid, self._number) or processes.blocks(pid, self._number)
+
+    def _leaves_the_work_to(self, parent: int, child: int) -> bool:
+        waits = processes.read(parent, "wchan") == b"do_wait"
+        return waits or self._ticks[child] > self._own_ticks[parent]
+
+
+def _command_line(pid: int) -> bytes:
+    return processes.read(pid, "cmdline")
+
+
+def _shape(pid: int) -> bytes:
+    """Return a command line without its numbers, which is the same for all ranks."""
+    return re.sub(rb"\d+", b"", _command_line(pid))
+
+
+def _is_data_loader(pid: int) -> bool:
+    """Recognise a worker of PyTorch's by its name, or before 2.4 by the signals that it catches."""
+    if processes.read(pid, "comm") == b"pt_data_worker\n":
+        return True
+    own = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGTERM)
+    return all(processes.catches(pid, each) for each in own) and not processes.catches(
+        pid, signal.SIGILL
+    )
+
+
+def _is_other_rank(child: int, parent: int) -> bool:
+    """Whether rank 0 has started this process as one of its peers, as Lightning's does."""
+    own, parents = (_LOCAL_RANK.search(processes.read(it, "environ")) for it in (child, parent))
+    return own is not None and parents is None and program(child) == program(parent)
+
+
+def _reads_output(parent: int, child: int) -> bool:
+    output = (processes.descriptors(child).get(number, "") for number in (1, 2))
+    held = {target for number, target in processes.descriptors(parent).items() if number > 2}
+    return any(each.startswith("pipe:") and each in held for each in output)
