@@ -181,7 +181,7 @@ class JobFile(BaseModel):
             if self.port or self.ready
             else None,
             signal=self.signal or ("TERM" if self.saves_and_exits else None),
-            adapters=self.adapters and not self.saves_and_exits,
+            adapters=self.adapters and not self.saves_and_exits and self.method != "criu",
             pre_stop=_words(self.pre_stop),
             post_ready=_words(self.post_ready),
             **self.model_dump(include=_AS_WRITTEN),

@@ -214,6 +214,11 @@ class JobStatus(Model):
     """What showed that, or the cause and the remedy."""
     file_bytes: int = 0
     """Of the files that it has written, and that its next save would store."""
+    method: Method | None = None
+    """How a rescue would save it now. Null if it is not running, or cannot be saved."""
+    method_reason: str = ""
+    adapter: str = ""
+    """The framework through which it can save itself, such as `Trainer 5.0.0`."""
 
 
 class Need(Model):

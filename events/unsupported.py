@@ -45,7 +45,7 @@ def refusal_for(obstacle: str, culprits: str = "") -> Failure:
 
 def warnings_for(spec: JobSpec) -> list[str]:
     """Warn of anything in a job's spec that is likely to prevent a dump."""
-    if spec.method == "application" or not spec.gpus:
+    if spec.saves_itself or not spec.gpus:
         return []
     opted_in = spec.profile == "dumpable" or spec.pre_stop
     asked = _RANKS_PER_NODE.search(" ".join(spec.command))
@@ -55,7 +55,8 @@ def warnings_for(spec: JobSpec) -> list[str]:
         "nccl_shared_card": crowded,
         "nccl_p2p": spec.gpus * spec.members > 1 and not (opted_in or crowded),
     }
+    unless = " unless it trains with Trainer or Lightning" if spec.adapters else ""
     return [
-        f"if the job uses {what}, it cannot be checkpointed; {remedy}, or {INSTEAD}"
+        f"if the job uses {what}, it cannot be checkpointed{unless}; {remedy}, or {INSTEAD}"
         for what, remedy in (_FEATURES[name] for name, seen in signs.items() if seen)
     ]

@@ -140,6 +140,12 @@ def _details(job: JobStatus) -> Iterator[list[Piece]]:
     told = any(job.proof_reason in warning for warning in job.warnings)
     if job.proof_reason and not (job.state.ended or told):
         yield [Toned(f"{job.proof}: ", _TONES.get(job.proof, "warn")), job.proof_reason]
+    if job.method:
+        yield [f"method: {job.method} ({job.method_reason})"]
+    if job.adapter and job.method == "criu":
+        yield [f"adapter: {job.adapter} saves it for another driver or GPU type, or if criu fails"]
+    elif job.adapter:
+        yield [f"adapter: {job.adapter} saves it"]
     if job.file_bytes:
         yield [f"files: its next save stores {format_size(job.file_bytes)} that it has written"]
 

@@ -8,6 +8,7 @@ from decamp.events.reports import Heartbeat, MemberHeartbeat, Usage
 from decamp.executors.agent.shim_handle import ShimHandle
 from decamp.executors.isolation import adapters
 from decamp.executors.linux import inventory, processes
+from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.criu import gpus, preflight
 from decamp.executors.protocol.lease_term import runs_low
 from decamp.executors.shim import lease
@@ -47,6 +48,7 @@ def _usage(
     refusals = preflight.obstacles(pids)
     if pids and (spec := member.spec):
         refusals += gpus.obstacles(spec, pids, gpu_bytes)
+        warnings += tuple(save_and_exit.warnings(spec, pids))
     files = member.folder.read_file_usage()
     reports = adapters.reports(member.folder, map(processes.inner_pid, pids))
     of_adapters = dict.fromkeys(each.warning for each in reports if each.warning)

@@ -1,8 +1,9 @@
 """The `application` method for a job that answers its signal by writing its files and exiting."""
 
-import shlex
+import os
 import signal
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from decamp.events.commands import Prepare
@@ -68,12 +69,27 @@ def check_start(command: Prepare, node_config: NodeConfig) -> None:
 
 
 def resuming(spec: JobSpec) -> JobSpec:
-    """Add the resume arguments to a job's command, or to the end of its line for the shell."""
-    match spec.command:
+    """Add the resume arguments to a job's command. A line for the shell gets them as its "$@"."""
+    command = spec.command
+    match command:
         case [shell, flags, line] if _runs_a_line(shell, flags) and spec.resume_args:
-            line = f"{line.rstrip()} {shlex.join(spec.resume_args)}"
-            return spec.model_copy(update={"command": (shell, flags, line)})
-    return spec.model_copy(update={"command": (*spec.command, *spec.resume_args)})
+            command = (shell, flags, line if "$@" in line else f'{line.rstrip()} "$@"', shell)
+    return spec.model_copy(update={"command": (*command, *spec.resume_args)})
+
+
+def warnings(spec: JobSpec, pids: Sequence[int]) -> list[str]:
+    """Warn if a wrapper has kept the resume arguments from the program, which then starts over."""
+    if not spec.resume_args or spec.signal is None:
+        return []
+    arguments = os.fsencode("\0".join(spec.resume_args))
+    given = [pid for pid in pids if arguments in processes.read(pid, "cmdline")]
+    found = handlers.find(given[0], signal.Signals[f"SIG{spec.signal}"]).handlers if given else []
+    if found and set(found).isdisjoint(given):
+        return [
+            f"{handlers.program(found[0])} was started without the resume arguments, and may have "
+            'begun anew; have the wrapper script pass "$@" to it'
+        ]
+    return []
 
 
 def _runs_a_line(shell: str, flags: str) -> bool:

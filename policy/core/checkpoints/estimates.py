@@ -20,6 +20,8 @@ _LOSS_MEMORY = 7 * 86400.0
 _ASSUMED_BYTES = 1e9
 _RATE_KEPT = 0.7
 _QUICKEST_SAVE = 0.25
+_ASSUMED_RESTART = 60.0
+"""What it costs a job that exits to save itself to get going again, which no node can see."""
 
 
 def value(fleet: Fleet, job: Job) -> float:
@@ -119,6 +121,7 @@ def interval(fleet: Fleet, job: Job, run: Run, method: Method) -> float:
         rate += own
     # Until a new job has been measured, its size says little: it may still be loading.
     cost = job.save_seconds.get(method, max(save_seconds(fleet, job, run, method), 5.0))
+    cost += _ASSUMED_RESTART if job.spec.exits_to_save(method) else 0.0
     best = 1 / rate
     if (share := cost * rate / 2) < 1:
         best = math.sqrt(2 * cost / rate) * (1 + math.sqrt(share) / 3 + share / 9) - cost

@@ -16,6 +16,11 @@ _BROKEN_CONNECTIONS = Failure(
     message="criu would break the connections between its members; give them `addresses` of their "
     "own, declare `reconnects`, or use the application method",
 )
+_COULD_NOT_RETURN = Failure(
+    code="node_closed",
+    message="it would exit to save itself, and its node takes no new jobs",
+    kind=FailureKind.TRANSIENT,
+)
 _RESCUE = Intent("migrate", "spot.reclaim")
 _REFUSALS_SHOWN = 3
 
@@ -64,7 +69,7 @@ def _first_usable(
 ) -> Choice | Failure:
     failures: list[Failure] = []
     for method, why in _candidates(fleet, job, run, intent):
-        failure = _refusal(fleet, job, run, method) or failed.get(method)
+        failure = _refusal(fleet, job, run, intent, method) or failed.get(method)
         if failure is None:
             return Choice(method, failures[0].message if failures else why)
         failures.append(failure)
@@ -79,7 +84,8 @@ def refuse_spec(spec: JobSpec) -> Failure | None:
 
 
 def usual(spec: JobSpec) -> Method:
-    return "application" if spec.method == "application" or _breaks_connections(spec) else "criu"
+    itself = spec.method == "application" or (spec.method == "auto" and spec.saves_and_exits)
+    return "application" if itself or _breaks_connections(spec) else "criu"
 
 
 def _breaks_connections(spec: JobSpec) -> bool:
@@ -97,15 +103,24 @@ def _candidates(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Iterator[tu
             yield "criu", ""
     elif _breaks_connections(spec):
         yield "application", "criu would break the connections between its members"
+    elif usual(spec) == "application":
+        yield "application", "it saves and exits"
+        yield "criu", ""
+    elif intent.portable:
+        yield "application", "no node that it could move to would restore a CRIU image"
+        yield "criu", ""
     else:
         yield "criu", "it needs nothing of the job"
         # A job that never said it listens is signalled only when nothing else could rescue it.
         no_criu = any(fleet.nodes[name].info.host.criu is None for name in run.nodes)
-        if spec.saves_itself or (no_criu and intent.cause != "periodic"):
+        if job.saves_itself or (no_criu and intent.cause != "periodic"):
             yield "application", ""
 
 
-def _refusal(fleet: Fleet, job: Job, run: Run, method: Method) -> Failure | None:
+def _refusal(fleet: Fleet, job: Job, run: Run, intent: Intent, method: Method) -> Failure | None:
+    restarts = job.spec.exits_to_save(method) and not intent.leaves
+    if restarts and not all(name in fleet.index.open for name in run.nodes):
+        return _COULD_NOT_RETURN
     if method == "criu" and _breaks_connections(job.spec):
         return _BROKEN_CONNECTIONS
     for member in run.members if method == "criu" else ():

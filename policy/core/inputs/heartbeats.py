@@ -10,9 +10,10 @@ from decamp.policy.core.outputs import commands
 from decamp.policy.core.recovery import adoption
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.observations import NodeLiveness
-from decamp.policy.core.state.run import Running
+from decamp.policy.core.state.run import Member, Run, Running
 
 _NOTICEABLE_BYTES = 256 * 2**20
 
@@ -60,6 +61,16 @@ def _note_refusals(fleet: Fleet, observed: NodeLiveness, beat: Heartbeat) -> Non
             fleet.update(job)
 
 
+def _note_adapter(fleet: Fleet, job: Job, run: Run, member: Member, adapter: str) -> None:
+    """Note that a training has begun or ended. A save that had no method is tried again at once."""
+    member.adapter = adapter
+    if run.adapter:
+        run.lasting_failures.pop("application", None)
+        job.failed_saves, job.retry_at = 0, 0.0
+    fleet.due.offline_saves.update(dict.fromkeys(run.nodes))
+    fleet.update(job)
+
+
 def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
     """Renew the leases of the members that belong, stop the others, and probe the missing."""
     missing = {
@@ -77,6 +88,8 @@ def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
             # In a save the GPU's memory is counted as the host's, or twice.
             if job and (run := job.run) and isinstance(run.phase, Running):
                 member.measure(usage)
+                if usage.adapter != member.adapter:
+                    _note_adapter(fleet, job, run, member, usage.adapter)
             if job and (
                 fleet.now >= job.start_blocked_until if job.spec.lease else member_beat.renew
             ):

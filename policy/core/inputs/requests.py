@@ -15,7 +15,7 @@ from decamp.policy.core.inputs import (
     membership,
     notices,
 )
-from decamp.policy.core.intents import budgets
+from decamp.policy.core.intents import budgets, portability
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.recovery import adoption, rescan
 from decamp.policy.core.runs import transitions
@@ -123,7 +123,7 @@ def _set_intent(fleet: Fleet, job: Job, request: JobRequest) -> None:
             raise Refused(f"{job.name} is busy ({busy.action}, {busy.cause}); try again after that")
 
     if run and intent.saves:
-        choice = methods.choose(fleet, job, run, intent)
+        choice = methods.choose(fleet, job, run, portability.adjust(fleet, job, run, intent))
         if isinstance(choice, Failure):
             raise Refused(f"{job.name} cannot be saved: {choice.message}")
         # Those who ask during one save share the next, so they must agree on its method.

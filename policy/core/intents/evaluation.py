@@ -73,6 +73,9 @@ def _on_condition(
     if not known or (known.rule, known.round) != (rule and rule.name, condition.round):
         known = run.matches[key] = RuleMatch(rule.name if rule else None, condition.round)
         stats.fired(fleet, known.rule)
+        # Such a job's checkpoint begins a new run, which must not answer the same notice again.
+        if job.spec.saves_and_exits and run.source and run.source.at >= condition.round:
+            known.checkpoint = "done"
     if known.logged != (verdict := (rule.do if rule else None, int(at) if later else None)):
         known.logged = verdict
         fleet.journal("jobs", job.uid)

@@ -20,6 +20,8 @@ from decamp.policy.core.state.run import Run, Running
 from decamp.policy.core.state.store_task import DrillTask
 
 FIRST_SAVE_AFTER = 20.0
+FIRST_EXIT_AFTER = 600.0
+"""The same for a job that exits to save itself, which would otherwise only repeat its loading."""
 WAIT_FOR_CUDA = 180.0
 """How long the first save waits for CUDA, without which it would not test the hardest part."""
 
@@ -104,7 +106,8 @@ def _why_untested(job: Job) -> str:
 
 
 def _is_time(fleet: Fleet, job: Job, started: float) -> bool:
-    at = max(started + FIRST_SAVE_AFTER, job.proof.retry_at)
+    young = job.spec.saves_and_exits and not job.checkpoints
+    at = max(started + (FIRST_EXIT_AFTER if young else FIRST_SAVE_AFTER), job.proof.retry_at)
     fleet.wake(job, at)
     return at <= fleet.now
 

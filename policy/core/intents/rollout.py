@@ -53,7 +53,7 @@ def stranded(fleet: Fleet, upgraded: Collection[str], version: str | None) -> li
             for name in (job.live.present if job.live and job.spec.gpus else ())
         }
         for driver, name in drivers.items():
-            if driver and driver not in survivors and not job.spec.saves_itself:
+            if driver and driver not in survivors and not job.saves_itself:
                 message = f"runs on {name}, cannot save itself, and needs driver {driver}"
                 found.append(
                     Stranded(job=job.name, checkpoint=None, driver=driver, message=message)

@@ -24,7 +24,15 @@ from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import hosts
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
-from decamp.policy.core.state.run import Activating, Preparing, Releasing, Run, Running, Saving
+from decamp.policy.core.state.run import (
+    Activating,
+    Preparing,
+    Releasing,
+    Run,
+    Running,
+    Saving,
+    Stopping,
+)
 from decamp.policy.core.state.store_task import (
     DrillTask,
     FindTask,
@@ -132,6 +140,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
                 image=source.images[rank] if source else None,
                 peers=peers(fleet, job, run),
                 accept_files=job.plan is not None and job.plan.accept_files,
+                after_broken_save=job.broken_save,
                 lease=lease_records.granted_to(job, member),
                 ended_leases=lease_records.closed_names(job, rank),
                 **common,
@@ -143,13 +152,15 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
             hold = max(3 * estimate, _SHORTEST_HOLD) * 2.0 ** min(job.failed_saves, 4)
             return Save(
                 method=pending.method,
-                final=intent.leaves,
+                final=intent.leaves or job.spec.exits_to_save(pending.method),
                 base=base_image(job, pending, rank),
                 hold=hold if job.is_gang else None,
                 **common,
             )
         case Releasing():
             return Release(**common)
+        case Stopping(intent) if intent and intent.is_graceful:
+            return Stop(grace=job.spec.grace, **common)
     return Stop(**common)
 
 

@@ -19,6 +19,8 @@ def forget_old_rules(fleet: Fleet) -> None:
 
 def moved(fleet: Fleet, job: Job, intent: Intent | None, kept: float, lost: float) -> None:
     """Count a move. The last run's time splits into kept and lost, so none is counted twice."""
+    if intent and intent.action == "checkpoint":  # The job only exited to save itself.
+        return
     totals = _changing(fleet)
     totals.moves += 1
     totals.lost += lost * job.total_gpus

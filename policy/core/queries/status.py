@@ -139,6 +139,8 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         at_risk = max(at_risk, job.progress_at(fleet.now) - (kept[0].progress if kept else 0.0))
     if job.proof.state == "failed" and job.live:
         warnings += (job.proof.reason,)
+    choice = methods.for_rescue(fleet, job, job.live) if job.live else None
+    chosen = choice if isinstance(choice, methods.Choice) else None
     return JobStatus(
         name=job.name,
         uid=job.uid,
@@ -164,6 +166,9 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         proof=state,
         proof_reason=why,
         file_bytes=sum(member.file_bytes for member in job.run.members) if job.run else 0,
+        method=chosen.method if chosen else None,
+        method_reason=chosen.why if chosen else "",
+        adapter=job.run.adapter if job.run else "",
     )
 
 
@@ -186,9 +191,10 @@ def _outlook(
             False if windows else None,
             (*warnings, f"it cannot be saved: {choice.message}"),
         )
-    if choice.method == "application" and not job.spec.saves_itself:
+    if choice.method == "application" and not job.saves_itself:
         warnings.append(f"only a handshake that it has not declared could save it: {choice.why}")
-    if methods.usual(job.spec) == "criu" and (refusal := methods.reported_refusal(fleet, job, run)):
+    needs_criu = methods.usual(job.spec) == "criu" and not run.adapter
+    if needs_criu and (refusal := methods.reported_refusal(fleet, job, run)):
         effect = (
             "a save would be refused unless its `pre_stop` mends this"
             if choice.method == "criu"

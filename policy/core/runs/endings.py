@@ -82,6 +82,8 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
         and event.reason != "exited"
     ):
         intent = job.manual_intent
+    elif _exited_in_its_save(job, run) and not job.checkpoints:
+        intent = None  # It would start from the beginning after every try.
     elif intent is None or not intent.leaves or crashed:
         facts = rule_context.of_job(
             fleet, job, rule_context.of_node(fleet, fleet.nodes[loss.node]), event
@@ -94,7 +96,7 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     if ordered and ordered.saves and run.started is None:
         # It had done nothing that a save would have kept.
         stats.clear_deadline(fleet, job, met=True)
-    elif not job.unconfirmed_checkpoint:
+    elif not job.unconfirmed_checkpoint or _exited_in_its_save(job, run):
         stats.clear_deadline(fleet, job, met=False)
         outcomes.not_saved(fleet, job, f"was not saved: {message}")
     elif intent and intent.action == "suspend":  # It does not wait to hear from the store.
@@ -110,9 +112,16 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
         job.restarts += 1
 
 
+def _exited_in_its_save(job: Job, run: Run) -> bool:
+    failure = run.loss.failure if run.loss and job.spec.saves_and_exits else None
+    return failure is not None and failure.code == "exited_on_signal"
+
+
 def cut_short(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -> None:
     """End a run without its answer. If it was saving, have the store searched for the result."""
     pending = saves.expected_checkpoint(fleet, job, run)
+    asked = run.pending_checkpoint is not None and job.spec.exits_to_save(pending.method)
+    job.broken_save |= asked or _exited_in_its_save(job, run)
     transitions.end_run(fleet, job, run, lost_on=lost_on)
     if numbers := run.unanswered:
         job.unconfirmed_checkpoint, job.gc_pending = pending, pending.store

@@ -11,7 +11,7 @@ from decamp.events.kinds import traits
 from decamp.events.model import Lease
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import drills, methods, retention
-from decamp.policy.core.intents import budgets, evaluation, move_checks, proof, rollout
+from decamp.policy.core.intents import budgets, evaluation, move_checks, portability, proof, rollout
 from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import (
@@ -95,6 +95,8 @@ def _drive(fleet: Fleet, job: Job, run: Run) -> None:
         members.note_silence(fleet, job, run, silent[0])
     if not isinstance(run.phase, Stopping):
         stats.set_deadline(fleet, job, intent)
+    if intent and isinstance(run.phase, Running):
+        intent = portability.adjust(fleet, job, run, intent)
     wanted, intent = intent, move_checks.advance(fleet, job, run, intent)
     if intent and (not intent.saves or _leaves_unready(fleet, job, run, intent)):
         # Nobody waits for a silent node to confirm a cancellation: nothing will replace the run.

@@ -17,7 +17,7 @@ from decamp.policy.core.state.checkpoint import Checkpoint, is_final
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent
 from decamp.policy.core.state.job import Job
-from decamp.policy.core.state.run import Releasing, Run, Saving, lap_figures, name_nodes
+from decamp.policy.core.state.run import Assignment, Releasing, Run, Saving, lap_figures, name_nodes
 
 _FIRST_RETRY = 5.0
 _SLOWEST_RETRY = 600.0
@@ -65,7 +65,7 @@ def commit(
     ]
     fleet.journal("images", job.uid)
     job.saved_progress, job.failed_saves, job.retry_at = pending.progress, 0, 0.0
-    job.proof.turn = None
+    job.proof.turn, job.broken_save = None, False
     if is_final(job.spec, images):
         lease_records.close_run(fleet, job, images[0].origin.epoch)
     stats.clear_deadline(fleet, job, met=slowest is None or stats.in_time(fleet, job))
@@ -102,11 +102,14 @@ def finish(
     """Commit final images, whether or not they were asked for, and end the run."""
     pending, intent = expected_checkpoint(fleet, job, run), run.intent
     ordered = run.pending_checkpoint is not None and images[0].checkpoint == pending.number
-    if intent is None or not intent.leaves:
+    stays = ordered and intent and not intent.leaves and job.spec.exits_to_save(pending.method)
+    if intent is None or not (intent.leaves or stays):
         intent = offline_saves.intent_after(fleet, job, run)
     job.gc_pending = job.gc_pending if ordered or run.pending_checkpoint is None else pending.store
     commit(fleet, job, pending, images, slowest if ordered else None)
     transitions.end_run(fleet, job, run)
+    if stays:  # No job that waits may take its place.
+        job.reservation = [Assignment(member.node, member.gpus) for member in run.members]
     transitions.follow(fleet, job, run, intent, pending.at)
 
 

@@ -82,7 +82,7 @@ def step(fleet: Fleet, job: Job, run: Run, phase: RunPhase, reason: str | None =
     elif not isinstance(phase, Running):
         run.serial = job.next_serial()
     elif run.started is None:
-        run.started, job.phase = fleet.now, Placed(run)
+        run.started, job.phase, job.broken_save = fleet.now, Placed(run), False
     for member in run.members:
         member.report = member.report if member.gone else None
         member.answer = member.answer if isinstance(phase, Releasing) else None

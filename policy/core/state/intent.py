@@ -36,6 +36,8 @@ class Intent:
     """The nodes that it is about. A gang's other members may stay where they are."""
     force: bool = False
     """The job is stopped without a check that its checkpoint restores."""
+    portable: bool = False
+    """No node that the job could move to would restore a CRIU image of it."""
 
     @property
     def saves(self) -> bool:
@@ -44,6 +46,11 @@ class Intent:
     @property
     def leaves(self) -> bool:
         return self.action != "checkpoint"
+
+    @property
+    def is_graceful(self) -> bool:
+        """Whether the job gets SIGTERM first. After a GPU's fault it might save damaged state."""
+        return self.action in ("cancel", "restart") and self.cause != "gpu.fault"
 
     @property
     def strength(self) -> int:

@@ -197,6 +197,8 @@ class Job:
     save_seconds: dict[Method, float] = field(default_factory=dict)
     failed_saves: int = 0
     retry_at: Instant = 0.0
+    broken_save: bool = False
+    """Its last run was told to save and exit, and may have left its own files half written."""
 
     # Its part of the store.
     store_tasks: dict[int, StoreTask] = field(default_factory=dict)
@@ -253,6 +255,11 @@ class Job:
     @property
     def last_epoch(self) -> int:
         return max(self.epoch, self.highest_epoch)
+
+    @property
+    def saves_itself(self) -> bool:
+        """Whether it has declared that it can, or its run has an adapter."""
+        return self.spec.saves_itself or bool((run := self.phase.run) and run.adapter)
 
     @property
     def is_gang(self) -> bool:

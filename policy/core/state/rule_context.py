@@ -17,7 +17,7 @@ def of_job(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) ->
         members=spec.members,
         owner=spec.owner.uid,
         method=spec.method,
-        saves_itself=spec.saves_itself,
+        saves_itself=job.saves_itself,
         size=job.size,
         restarts=job.restarts,
         checkpoints=len(job.good_checkpoints),

@@ -34,6 +34,8 @@ class Member(Assignment):
     file_bytes: int = 0
     given_up: bool = False
     """It counts as gone although its node has not said so."""
+    adapter: str = ""
+    """The framework that would save it, as of its last heartbeat."""
 
     @property
     def size(self) -> int:
@@ -217,6 +219,11 @@ class Run:
     @property
     def pending_checkpoint(self) -> Checkpoint | None:
         return self.phase.checkpoint
+
+    @property
+    def adapter(self) -> str:
+        """The framework that would save the run, if every member has one."""
+        return self.members[0].adapter if all(each.adapter for each in self.members) else ""
 
     @property
     def checking(self) -> Intent | None:
