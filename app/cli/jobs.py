@@ -126,6 +126,8 @@ def resume(job: str, as_json: bool, **options: Any) -> None:
 def cancel(job: str, timeout: float, as_json: bool) -> None:
     """End a job, without saving it.
 
+    It gets SIGTERM first, and its --grace to exit.
+
     \b
     Example:
       decamp cancel train

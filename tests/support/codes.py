@@ -11,7 +11,7 @@ _PARTS = ("app", "events", "executors", "policy")
 _CODE = re.compile(r"[a-z]+(_[a-z0-9]+)*")
 _COMPOSED = {
     "f'bad_{step}'": ("bad_cwd", "bad_log", "bad_program"),
-    "f'no_{feature}'": ("no_bridge", "no_runc"),
+    "f'no_{feature}'": ("no_bridge", "no_runc", "no_save_and_exit"),
     "f'{verb}_failed'": ("dump_failed", "restore_failed"),
 }
 """A new way to compose one fails with a KeyError until it is listed here."""
