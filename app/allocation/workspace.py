@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from decamp.executors.agent.shim_pool import stop_members
+from decamp.executors.linux import privileges
 
 _PIPES = Path("/run/decamp-exec")
 # The guard is only a shell until needed. It inherits the lock, so the lock outlasts the job.
@@ -60,7 +61,7 @@ def own_output() -> tuple[Path, ...]:
 def _pipe_for(key: str, workspace: Path) -> Path:
     """Return the output pipe's path. As root it never varies, since CRIU images record it."""
     with contextlib.suppress(OSError):
-        if os.geteuid() == 0:
+        if privileges.may_change_user():
             _PIPES.mkdir(mode=0o700, exist_ok=True)
             return _PIPES / key
     return workspace / "output"

@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from decamp.events.model import JobSpec
+from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import FailureKind
 from decamp.executors.isolation import limits
-from decamp.executors.linux import init, processes
+from decamp.executors.linux import init, privileges, processes
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.state.member_dir import replace
 
@@ -25,10 +25,8 @@ def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Pat
     The caller is a subreaper, and so becomes the init's parent. The init's /proc/PID/stat is in
     `stat_copy` before the job can run, so that the job can be found if the caller is killed here.
     """
-    owner = spec.owner
     program = (spec.command, env, spec.cwd, spec.log, limits.granted(spec))
-    user = (owner.uid, owner.gid, owner.groups)
-    commands = (program, user, spec.umask, limits.hides_io_uring(spec))
+    commands = (program, _user(spec.owner), spec.umask, limits.hides_io_uring(spec))
     with subprocess.Popen(
         [*INIT, "start", str(root or "")],
         stdin=subprocess.PIPE,
@@ -48,6 +46,19 @@ def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Pat
         case [pid, complaint] if pid.isdigit():
             raise _unstartable(spec, *complaint.split(" ", 1))
     raise Failed("init_failed", f"the job's init could not start: {''.join(said[-1:])}")
+
+
+def _user(owner: Owner) -> tuple[int, int, tuple[int, ...]] | None:
+    """Return the ids for the init to take on, or None if it must keep ours."""
+    if privileges.may_change_user():
+        return owner.uid, owner.gid, owner.groups
+    if owner.uid != os.geteuid():
+        raise Failed(
+            "other_owner",
+            f"its executor may not change user, so it cannot start user {owner.uid}'s job; run it "
+            "as root with the capabilities CHOWN, SETUID and SETGID",
+        )
+    return None
 
 
 def _unstartable(spec: JobSpec, step: str, cause: str) -> Failed:

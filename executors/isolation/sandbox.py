@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from decamp.events.model import JobSpec, Owner
 from decamp.executors.isolation.launch import INIT, INIT_ENV
-from decamp.executors.linux import as_user, init
+from decamp.executors.linux import as_user, init, privileges
 from decamp.executors.linux.descriptors import opened
 from decamp.executors.protocol.failures import Failed
 
@@ -31,6 +31,8 @@ def obstacle() -> str | None:
     """Return why jobs cannot be sandboxed on this machine, or None if they can."""
     if os.geteuid() != 0:
         return "namespaces need root; run the executor as root"
+    if not privileges.may_change_user():
+        return "root has lost its capabilities here; in a container, give it full privileges"
     try:
         HOME.mkdir(exist_ok=True)
     except OSError as error:

@@ -1,4 +1,7 @@
-"""Touching a job's files with its owner's rights, from a shim that is root."""
+"""Touching a job's files with its owner's rights, from a shim that is root.
+
+A root that may not change user gets an error here, and never acts for another user as itself.
+"""
 
 import contextlib
 import ctypes

@@ -58,7 +58,7 @@ def start(root: str) -> None:
     call("prctl", PR_SET_NAME, "decamp-init", 0, 0, 0)
     if not (launch := sys.stdin.buffer.read()):
         os._exit(1)
-    program, (uid, gid, groups), umask, hide_io_uring = marshal.loads(launch)
+    program, user, umask, hide_io_uring = marshal.loads(launch)
     if root:
         _mount_proc(root)
         os.chroot(root)
@@ -66,7 +66,8 @@ def start(root: str) -> None:
             _refuse_io_uring()
     os.chdir("/")
     os.umask(umask)
-    if os.geteuid() == 0:
+    if user:
+        uid, gid, groups = user
         os.setgroups(groups)
         os.setgid(gid)
         os.setuid(uid)

@@ -12,7 +12,7 @@ from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
 from decamp.executors.isolation import adapters, sandbox
 from decamp.executors.isolation.env_vars import environment
-from decamp.executors.linux import processes
+from decamp.executors.linux import privileges, processes
 from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.protocol.failures import Failed
@@ -129,7 +129,7 @@ class Application(Method):
     def load(self, store: Store, manifest: Manifest) -> None:
         folder = self._job.folder
         folder.handshake.mkdir(mode=0o700, parents=True)
-        owner = self._spec.owner if os.geteuid() == 0 else None
+        owner = self._spec.owner if privileges.may_change_user() else None
         transfer.download(store, self._environment.unpack(store, manifest), folder.save_dir, owner)
         self._job.watch.lap("files")
 

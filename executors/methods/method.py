@@ -12,6 +12,7 @@ from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
+from decamp.executors.linux import privileges
 from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
@@ -67,5 +68,5 @@ class Method(ABC):
         for path in (folder.handshake, folder.save_dir):
             if not path.is_symlink():
                 path.mkdir(mode=0o700, exist_ok=True)
-            if os.geteuid() == 0:
+            if privileges.may_change_user():
                 os.lchown(path, owner.uid, owner.gid)

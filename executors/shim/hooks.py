@@ -18,7 +18,7 @@ from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.isolation import limits, nvidia, sandbox
 from decamp.executors.isolation.env_vars import environment
-from decamp.executors.linux import init, processes
+from decamp.executors.linux import init, privileges, processes
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.bundle import Bundle
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -175,7 +175,7 @@ def _bears(pid: int, brand: os.stat_result) -> bool:
 
 
 def _credentials(status: dict[str, str]) -> dict[str, Any]:
-    if os.geteuid() != 0:
+    if not privileges.may_change_user():
         return {}
     user, group = (int(status[name].split()[0]) for name in ("Uid", "Gid"))
     groups = list(map(int, status["Groups"].split()))
