@@ -11,6 +11,8 @@ It needs only the standard library, so this file may be copied into a project. O
 does nothing.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import os
@@ -39,50 +41,114 @@ class Handshake:
         By default the ranks are those of `torch.distributed`, or else this process is alone.
         """
         self._everyone = everyone
-        self._paths = [
-            Path(os.environ[name])
-            for name in ("DECAMP_SAVE_DIR", "DECAMP_ASKED", "DECAMP_SAVED")
-            if "DECAMP_ASKED" in os.environ
-        ]
-        self.restored = self._paths[0] if self._paths and any(self._paths[0].iterdir()) else None
-        if self._paths:
+        self._requests = requests = Requests() if "DECAMP_ASKED" in os.environ else None
+        self.restored = requests.folder if requests and any(requests.folder.iterdir()) else None
+        if requests:
             # A handler shows decamp that the job can save. A file tells every rank when to.
             number = signal.Signals[f"SIG{os.environ['DECAMP_SIGNAL']}"]
             signal.signal(number, _do_nothing)
             signal.siginterrupt(number, False)
-            atexit.register(_decline, number, self._paths[1], os.getpid())
+            atexit.register(_decline, number, requests.asked, os.getpid())
 
     def offer(self, save: Callable[[Path], object]) -> bool:
         """Call `save` with the folder to write to, if a save is wanted, and say whether one was.
 
         Every rank must offer at the same steps. After a final save this never returns.
         """
-        if not self._paths:
+        if not (requests := self._requests):
             return False
-        folder, asked, saved = self._paths
         everyone = self._everyone = self._everyone or _usual_agreement()
-        # Each local rank makes a folder before the vote. The last to remove its own tells decamp.
-        # A collective call cannot replace that, since decamp may freeze another node at once.
-        writing = saved.with_name("writing") / str(os.getpid())
-        if mine := _request(asked):
-            _sign_in(writing)
-        # The second vote checks that all ranks saw the same request, and not a cancelled one.
-        if agreed := everyone(bool(mine)) and everyone(_request(asked) == mine):
-            save(folder)
-        if mine:
-            writing.rmdir()
-        if not agreed:
+        if mine := requests.pending():
+            requests.sign_in()
+        if not requests.confirm(mine, everyone(bool(mine)), everyone):
             return False
-        with contextlib.suppress(OSError):
-            writing.parent.rmdir()
-            # To answer a later request with this save would leave the other members waiting.
-            if _request(asked) == mine:
-                saved.with_name("waits").touch()  # So that an exit soon after is the job's own.
-                saved.touch()
-        # Poll, since an upload may take longer than the timeout of one collective call.
-        while not everyone(not saved.exists()):
-            time.sleep(_POLL)
+        try:
+            save(requests.folder)
+        except BaseException:
+            requests.fail()
+            raise
+        requests.finish(mine)
+        return requests.wait(mine)
+
+
+class Requests:
+    """The files through which decamp asks the ranks of one node to save, and they answer.
+
+    Each rank signs in before the vote, and the last to sign out tells decamp. No collective call
+    follows the save, since decamp may freeze or kill another node as soon as that has answered.
+    """
+
+    def __init__(self) -> None:
+        self.folder = Path(os.environ["DECAMP_SAVE_DIR"])
+        self.asked = Path(os.environ["DECAMP_ASKED"])
+        self._saved = Path(os.environ["DECAMP_SAVED"])
+        self._writers = self._saved.with_name("writing")
+        self._failed = self._saved.with_name("failed")
+
+    @property
+    def _mark(self) -> Path:
+        return self._writers / str(os.getpid())
+
+    def pending(self) -> str | None:
+        """Identify the pending request by its file's inode and mtime, or return None."""
+        try:
+            status = self.asked.stat()
+        except FileNotFoundError:
+            return None
+        return f"{status.st_ino}-{status.st_mtime_ns}"
+
+    def sign_in(self) -> None:
+        """Mark this rank as writing, and remove the marks of ranks that died in an earlier save."""
+        self._mark.mkdir(parents=True, exist_ok=True)
+        for other in self._writers.iterdir():
+            if not Path("/proc", other.name).exists():
+                with contextlib.suppress(OSError):
+                    other.rmdir()
+
+    def confirm(
+        self, request: str | None, all_asked: bool, everyone: Callable[[bool], bool]
+    ) -> bool:
+        """Vote again, to check that no rank saw a request that has since been called off."""
+        if all_asked:
+            with contextlib.suppress(OSError):
+                self._failed.rmdir()  # Every rank has left the last save, and none is in the next.
+            if everyone(self.pending() == request):
+                return True
+        if request:
+            with contextlib.suppress(OSError):
+                self._mark.rmdir()
+        return False
+
+    def finish(self, request: str | None, commit: Callable[[], object] = bool) -> bool:
+        """Sign out, and say if this rank was the node's last, which commits and tells decamp."""
+        self._mark.rmdir()
+        try:
+            self._writers.rmdir()
+        except OSError:
+            return False
+        # To answer a later request with this save would leave the other members waiting.
+        if self.pending() == request and not self._failed.exists():
+            commit()
+            self._saved.with_name("waits").touch()  # So that an exit soon after is the job's own.
+            if self.pending() == request:
+                self._saved.touch()
         return True
+
+    def fail(self) -> None:
+        """Tell the node's other ranks that there will be no save."""
+        with contextlib.suppress(OSError):
+            try:
+                self._mark.rename(self._failed)  # Unlike a new file, this works on a full disk.
+            except FileNotFoundError:
+                self._failed.mkdir()
+
+    def wait(self, request: str | None) -> bool:
+        """Wait until decamp has done with the folder. Return False if a rank failed to save."""
+        while not self._failed.exists():
+            if self.pending() != request and not self._saved.exists():
+                return True
+            time.sleep(_POLL)
+        return False
 
 
 def _do_nothing(*_: object) -> None:
@@ -93,24 +159,6 @@ def _decline(number: int, asked: Path, pid: int) -> None:
     """Delete the save request at exit, so that decamp does not blame the exit on its signal."""
     if os.getpid() == pid and signal.getsignal(number) is _do_nothing:
         asked.unlink(missing_ok=True)
-
-
-def _request(asked: Path) -> tuple[int, int] | None:
-    """Identify the pending save request by its file's inode and mtime, or return None."""
-    try:
-        status = asked.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_mtime_ns
-
-
-def _sign_in(writing: Path) -> None:
-    """Mark this rank as writing, and remove the marks of ranks that died in an earlier save."""
-    writing.mkdir(parents=True, exist_ok=True)
-    for other in writing.parent.iterdir():
-        if not Path("/proc", other.name).exists():
-            with contextlib.suppress(OSError):
-                other.rmdir()
 
 
 def _usual_agreement() -> Callable[[bool], bool]:

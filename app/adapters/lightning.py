@@ -1,0 +1,198 @@
+"""The adapter for Lightning, under either of its package names.
+
+It saves at the two points at which Lightning itself stops on SIGTERM: after a batch and its
+validation, and after an epoch. Only classes are patched, since a trainer may be pickled.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import saves, shards
+from .patching import is_patchable, replaced, wrap
+from .ranks import Ranks
+from .saves import Save
+from .training import Training, is_gang
+from .versions import Framework
+
+_CHECKPOINT = "lightning.ckpt"
+_REPLICATED, _SHARDED = "Strategy", "ModelParallelStrategy"
+_NEED_ONE_FOLDER = ("FSDPStrategy", "DeepSpeedStrategy")
+
+_fitting: dict[int, _Adapter] = {}
+"""By the `id` of the trainer."""
+
+
+def patch(module: Any) -> None:
+    package = sys.modules[module.__name__.removesuffix(".trainer.trainer")]
+    loops, connector = sys.modules[f"{package.__name__}.loops"], module._CheckpointConnector
+    framework = Framework("Lightning", package.__version__)
+    needs = {
+        module.Trainer: ("_run",),
+        connector: ("_restore_modules_and_callbacks", "_get_loops_state_dict", "dump_checkpoint"),
+        loops._TrainingEpochLoop: ("on_advance_end", "_is_training_done"),
+        loops._FitLoop: ("on_advance_end",),
+    }
+    if is_patchable(framework, needs):
+        wrap(module.Trainer, "_run", functools.partial(_run, framework))
+        wrap(connector, "_restore_modules_and_callbacks", _restore)
+        wrap(loops._TrainingEpochLoop, "on_advance_end", _then(_Adapter.after_batch))
+        wrap(loops._FitLoop, "on_advance_end", _then(_Adapter.after_epoch))
+
+
+def _run(
+    framework: Framework, run: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    is_tuner = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+    if trainer.state.fn != "fit" or is_tuner or trainer.fast_dev_run:
+        return run(trainer, *args, **kwargs)
+    adapter = _fitting[id(trainer)] = _Adapter(framework, trainer)
+    finished = False
+    try:
+        result = run(trainer, *args, **kwargs)
+        finished = True
+    finally:
+        _fitting.pop(id(trainer), None)
+        adapter.training.end(finished)
+    return result
+
+
+def _restore(
+    restore: Callable[..., None], connector: Any, path: Any = None, /, *args: Any, **kwargs: Any
+) -> None:
+    """By now the ranks are connected, and `path` is resolved, to Slurm's `hpc_ckpt` if need be."""
+    adapter = _fitting.get(id(connector.trainer))
+    resumed = adapter.begin(path, args) if adapter else None
+    if not (adapter and resumed):
+        return restore(connector, path, *args, **kwargs)
+    path = str(resumed[0].folder / _CHECKPOINT)
+    if adapter.kind in _NEED_ONE_FOLDER:
+        return restore(connector, path, *args, **kwargs)
+    checkpoint = adapter.load(*resumed)
+    with replaced(connector.trainer.strategy, load_checkpoint=lambda *_, **__: checkpoint):
+        return restore(connector, path, *args, **kwargs)
+
+
+def _then(after: Callable[[_Adapter], None]) -> Callable[..., Any]:
+    def around(method: Callable[..., Any], loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(loop, *args, **kwargs)
+        if adapter := _fitting.get(id(loop.trainer)):
+            after(adapter)
+        return result
+
+    return around
+
+
+class _Adapter:
+    def __init__(self, framework: Framework, trainer: Any) -> None:
+        self._trainer = trainer
+        self._step: int | None = None
+        self._offered_in_epoch = False
+        self.training = Training(framework, self)
+
+    @property
+    def kind(self) -> str:
+        """The class whose way of saving the trainer's strategy has."""
+        classes = type(self._trainer.strategy).__mro__
+        return next(each.__name__ for each in classes if "save_checkpoint" in vars(each))
+
+    def begin(self, scripts_checkpoint: Any, options: tuple[Any, ...]) -> tuple[Save, Any] | None:
+        self._scripts_checkpoint = scripts_checkpoint
+        self._load_options = dict(zip(["weights_only"], options))
+        resumed = self.training.begin()
+        self._step = resumed[0].step if resumed else 0
+        return resumed
+
+    def after_batch(self) -> None:
+        trainer = self._trainer
+        before, self._step = self._step, trainer.global_step
+        # A step that has not changed means that gradients are being accumulated.
+        if self._step != before and not trainer.fit_loop.epoch_loop._is_training_done:
+            self._offered_in_epoch = True
+            self.training.offer(trainer.global_step, ready=not trainer.should_stop)
+
+    def after_epoch(self) -> None:
+        trainer = self._trainer
+        # With `max_steps`, Lightning miscounts an epoch that it resumes at the end of.
+        can_wait = trainer.max_steps != -1 and self._offered_in_epoch
+        is_last = trainer.current_epoch == trainer.max_epochs
+        is_last = is_last or 0 <= trainer.max_steps <= trainer.global_step
+        self._offered_in_epoch = False
+        self.training.offer(trainer.global_step, not (can_wait or is_last or trainer.should_stop))
+
+    def device(self) -> Any:
+        return self._trainer.strategy.root_device
+
+    def obstacle(self, ranks: Ranks) -> str:
+        trainer = self._trainer
+        if self.kind not in (_REPLICATED, _SHARDED, *_NEED_ONE_FOLDER):
+            return f"{self.kind} has its own kind of checkpoint"
+        if trainer.world_size != ranks.size:
+            return "its ranks are not those of torch.distributed"
+        if self.kind in _NEED_ONE_FOLDER and is_gang():
+            return f"{self.kind} needs one folder for all nodes, which {_SHARDED} does not"
+        if self.kind == _REPLICATED and shards.is_sharded(trainer.lightning_module):
+            return f"its model is sharded, but not by {_SHARDED}"
+        if any(hasattr(each, "_early_exit") for each in trainer.callbacks):
+            return "a callback that finds the batch size or learning rate would undo a resume"
+        return ""
+
+    def identity(self) -> Mapping[str, str]:
+        trainer = self._trainer
+        settings = {
+            "module": type(trainer.lightning_module).__name__,
+            "max_epochs": trainer.max_epochs,
+            "max_steps": trainer.max_steps,
+            "default_root_dir": saves.without_times(trainer.default_root_dir),
+        }
+        return saves.identify([trainer.lightning_module], settings)
+
+    def scripts_step(self) -> int:
+        if not (path := self._scripts_checkpoint):
+            return 0
+        if Path(path).is_dir():  # It is sharded, by PyTorch or by DeepSpeed.
+            path = min([*Path(path).glob("meta.pt"), *Path(path).glob("*/*model_states.pt")])
+        reader = self._trainer.strategy.checkpoint_io
+        return int(reader.load_checkpoint(path, **self._load_options)["global_step"])
+
+    def is_sharded(self) -> bool:
+        return self.kind == _SHARDED
+
+    def own_state(self) -> object:
+        """The loops' state includes that of a resumable loader."""
+        return self._trainer._checkpoint_connector._get_loops_state_dict()
+
+    def write(self, folder: Path, rank: int, leads: bool) -> None:
+        trainer = self._trainer
+        dump = functools.partial(trainer._checkpoint_connector.dump_checkpoint, weights_only=False)
+        if self.kind in _NEED_ONE_FOLDER:
+            trainer.save_checkpoint(folder / _CHECKPOINT, weights_only=False)
+        elif self.kind == _SHARDED:
+            with replaced(
+                trainer.strategy,
+                lightning_module_state_dict=lambda: shards.state_of(trainer.lightning_module),
+                optimizer_state=shards.state_of,
+            ):
+                saves.dump(dump(), shards.file_in(folder, rank))
+        else:
+            # The strategy would write on the first node only, and perhaps in the background.
+            checkpoint = dump()
+            if not all(checkpoint["optimizer_states"]) and is_gang():
+                raise RuntimeError("only the first node has the state of a sharded optimizer")
+            if leads:
+                saves.dump(checkpoint, folder / _CHECKPOINT)
+
+    def load(self, save: Save, loops: Any) -> dict[str, Any]:
+        """Do what the strategy's `load_checkpoint` would."""
+        trainer = self._trainer
+        if not save.sharded:
+            return {**saves.load(save.folder / _CHECKPOINT), "loops": loops}
+        checkpoint = saves.load(shards.file_in(save.folder, self.training.ranks.rank))
+        shards.load_into(trainer.lightning_module, checkpoint.pop("state_dict"))
+        for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"]):
+            shards.load_into(optimizer, state)
+        return dict(checkpoint)

@@ -1,0 +1,107 @@
+"""The layout of an adapter's save in $DECAMP_SAVE_DIR, and the training to which it belongs."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import shards
+
+_WHOLE = "training"
+_SUMMARY = "decamp.json"
+_PER_RANK = "ranks.pt"
+_TIME_OR_ID = re.compile(
+    r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_./T ]?\d\d([-_:.]?\d\d){1,2}(\.\d+)?)?"  # A date and a time.
+    r"|\d\d[-_:]\d\d[-_:]\d\d|\d{6,}|(?=[a-f]*\d)[0-9a-f]{8,}"
+)
+
+
+class Save(NamedTuple):
+    folder: Path
+    step: int
+    sharded: bool
+    identity: dict[str, str]
+
+    def own_state(self, rank: int) -> Any:
+        return load(io.BytesIO(load(self.folder / _PER_RANK)[rank]))
+
+    def objection(self, identity: Mapping[str, str], rank: int) -> str:
+        """Say why this rank of a training must not load the save, if so."""
+        for name, value in identity.items():
+            if (saved := self.identity.get(name)) != value:
+                return f"it is another training's, whose {name} was {saved} and not {value}"
+        if self.sharded and not shards.file_in(self.folder, rank).exists():
+            return f'another node has the shards of rank {rank}; give --node-rank "$DECAMP_RANK"'
+        return ""
+
+
+def identify(models: Iterable[Any], settings: Mapping[str, object]) -> dict[str, str]:
+    """Describe a training by what stays the same when its command is run again.
+
+    A script may skip the stages that it has finished, so that another training comes first.
+    """
+    shapes = [(name, *it.size()) for model in models for name, it in model.named_parameters()]
+    model = hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]
+    described = {"script": Path(sys.argv[0]).name, "model": model, **settings}
+    return {name: str(value) for name, value in described.items()}
+
+
+def without_times(path: object) -> str:
+    """Blank out what makes a folder's name differ at each start, and keep a fold's number."""
+    folder, here = Path(str(path)), Path.cwd()
+    inside = folder.is_relative_to(here)
+    return _TIME_OR_ID.sub("*", str(folder.relative_to(here) if inside else folder))
+
+
+def find(save_dir: Path) -> Save | None:
+    folder = save_dir / _WHOLE
+    if not (folder / _SUMMARY).exists():
+        return None
+    return Save(folder, **json.loads((folder / _SUMMARY).read_text()))
+
+
+def draft_in(save_dir: Path, request: str) -> Path:
+    return save_dir / f"{_WHOLE}.{request}"
+
+
+def describe(draft: Save, own_states: list[bytes | None]) -> None:
+    """Every node keeps each rank's small state, since a launcher may number the nodes anew."""
+    dump(own_states, draft.folder / _PER_RANK)
+    summary = {"step": draft.step, "sharded": draft.sharded, "identity": draft.identity}
+    (draft.folder / _SUMMARY).write_text(json.dumps(summary))
+
+
+def commit(draft: Path) -> None:
+    """Make `draft` the save, and remove the last one and any other draft."""
+    (draft / _SUMMARY).stat()
+    whole = draft.with_name(_WHOLE)
+    if whole.exists():
+        whole.rename(draft.with_name(f"{draft.name}.replaced"))
+    draft.rename(whole)
+    for other in draft.parent.glob(f"{_WHOLE}.*"):
+        shutil.rmtree(other, ignore_errors=True)
+
+
+def to_bytes(state: object) -> bytes:
+    buffer = io.BytesIO()
+    dump(state, buffer)
+    return buffer.getvalue()
+
+
+def dump(state: object, file: Path | io.BytesIO) -> None:
+    import torch
+
+    torch.save(state, file)
+
+
+def load(file: Path | io.BytesIO) -> Any:
+    import torch
+
+    return torch.load(file, map_location="cpu", weights_only=False)  # The job itself wrote it.

@@ -1,0 +1,252 @@
+"""One training under decamp: whether it may resume and save, and when its ranks do so."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..handshake import Requests
+from . import randomness, report, saves
+from .first_training import Claim
+from .ranks import Ranks
+from .saves import Save
+from .versions import Framework
+
+VOTE_EVERY = 1.0
+"""Seconds. The ranks turn this into a number of steps, which they must all count alike."""
+
+_TIME_TO_BEGIN = 1800.0
+"""How long a rank with a save waits for the others to come to the training."""
+_TIME_TO_STEP = 20.0
+"""The same after a step, by when every rank that has an adapter has begun."""
+_LATER = "it is not the job's first training, and a job that starts again begins with the first"
+
+
+class Subject(Protocol):
+    """What a framework's adapter tells of the training."""
+
+    def device(self) -> Any: ...
+
+    def obstacle(self, ranks: Ranks) -> str:
+        """Say why this training cannot be saved correctly, if so."""
+
+    def identity(self) -> Mapping[str, str]: ...
+
+    def scripts_step(self) -> int:
+        """Return the step of the checkpoint from which the script asks to resume, or 0."""
+
+    def is_sharded(self) -> bool:
+        """Say whether `write` gives each rank a file of shards."""
+
+    def own_state(self) -> object:
+        """Return the little that differs between ranks, apart from shards."""
+
+    def write(self, folder: Path, rank: int, leads: bool) -> None:
+        """Called in every rank. One rank on each node leads, and writes what all have in common."""
+
+
+class Training:
+    def __init__(self, framework: Framework, subject: Subject) -> None:
+        self._framework, self._subject = framework, subject
+        self._requests = Requests()
+        self._claim: Claim | None = None
+        self._saves = self._has_stepped = False
+        self._warning = framework.warning
+        self._failure = ""
+        self._failed_request: str | None = None
+        self._interval = self._countdown = 1
+        self._last_vote = time.monotonic()
+
+    def begin(self) -> tuple[Save, Any] | None:
+        """Return the save to resume from, if any, and this rank's own state in it."""
+        try:
+            return self._begin()
+        except Exception as error:
+            self._turn_off(f"its adapter failed with {error!r}")
+            return None
+
+    def _begin(self) -> tuple[Save, Any] | None:
+        self.ranks = ranks = Ranks(self._subject.device())
+        claim = Claim(ranks.rank)
+        self._claim = claim if claim.take() else None
+        if not self._framework.is_usable or _has_own_handler():
+            self._turn_off()
+        elif obstacle := self._obstacle():
+            self._turn_off(obstacle)
+        else:
+            self._identity = {"number of ranks": str(ranks.size), **self._subject.identity()}
+            self._saves = True
+        save = self._usable_save() if self._saves else None
+        facts = ["saves"] if self._saves else []
+        if save:
+            facts.append(f"has-{save.step}")
+            facts += ["script-is-ahead"] if self._scripts_step() > save.step else []
+        ranks.post(facts)
+        if save and not ranks.all_posted(f"has-{save.step}", _TIME_TO_BEGIN):
+            self._warning = "the job's save is not loaded, since some ranks lack it"
+            save = None
+        self._publish()
+        if not save or ranks.all_posted("script-is-ahead", 0):
+            return None
+        self._say(f"resuming from step {save.step}")
+        return save, save.own_state(ranks.rank)
+
+    def _obstacle(self) -> str:
+        if not self._claim:
+            return _LATER
+        if self.ranks.has_outsiders:
+            return "the job has ranks outside its process group"
+        return self._subject.obstacle(self.ranks)
+
+    def _usable_save(self) -> Save | None:
+        save = saves.find(self._requests.folder)
+        if save and (objection := save.objection(self._identity, self.ranks.rank)):
+            self._warning = f"the job's save is not loaded, since {objection}"
+            return None
+        return save
+
+    def _scripts_step(self) -> int:
+        try:
+            return self._subject.scripts_step()
+        except Exception:  # It may be half written, or have stayed on the last node.
+            return 0
+
+    def offer(self, step: int, ready: bool = True) -> None:
+        """Save if all nodes have been asked. Every rank calls this after the same steps."""
+        if not self._has_stepped:
+            self._has_stepped = True
+            if self._saves and not self.ranks.all_posted("saves", _TIME_TO_STEP):
+                self._turn_off("some of its ranks cannot, or have no adapter")
+        self._countdown -= 1
+        if self._saves and self._countdown <= 0:
+            self._vote(step, ready)
+            self._countdown, self._last_vote = self._interval, time.monotonic()
+
+    def _vote(self, step: int, ready: bool) -> None:
+        request = self._sign_in()
+        step_time = max(time.monotonic() - self._last_vote, 1e-6) / self._interval
+        # The interval grows slowly, in case the first steps are not typical.
+        wish = 1 if request else max(1, min(int(VOTE_EVERY / step_time), 2 * self._interval))
+        asked, self._interval, no_handler = self.ranks.least(
+            int(bool(request) and ready), wish, int(not _has_own_handler())
+        )
+        agreed = self._requests.confirm(request, bool(asked and no_handler), self.ranks.everyone)
+        if not no_handler:
+            self._turn_off()
+        elif agreed and request:
+            self._save(step, request)
+
+    def _sign_in(self) -> str | None:
+        """Return the request that this rank would answer now."""
+        request = None
+        try:
+            request = self._requests.pending()
+            if self._failed_request:
+                if request == self._failed_request:
+                    return None
+                self._failed_request = None
+                self._publish()
+            if request:
+                self._requests.sign_in()
+        except OSError as error:
+            self._note_failure(request, repr(error))
+            return None
+        return request
+
+    def _save(self, step: int, request: str) -> None:
+        draft, failure = saves.draft_in(self._requests.folder, request), ""
+        generators = randomness.capture()
+        try:
+            self._write(draft, step)
+            if self._requests.finish(request, lambda: self._commit(draft, step)):
+                shutil.rmtree(draft, ignore_errors=True)  # It is left if the save was called off.
+        except Exception as error:
+            failure = repr(error)
+            self._requests.fail()
+        randomness.restore(generators)
+        if not failure and not self._requests.wait(request):
+            failure = "an error in another rank"
+        if failure:
+            shutil.rmtree(draft, ignore_errors=True)
+            self._note_failure(request, failure)
+        elif self._failure:
+            self._failure = ""
+            self._publish()
+
+    def _write(self, draft: Path, step: int) -> None:
+        assert self._claim
+        mine = None
+        try:
+            draft.mkdir(exist_ok=True)
+            leads = self.ranks.rank == min(self._claim.local_ranks())
+            mine = saves.to_bytes(self._subject.own_state())
+        finally:
+            own_states = self.ranks.gather(mine)  # The others wait in this call, whatever happens.
+        if None in own_states:
+            raise RuntimeError("another rank could not begin to save")
+        self._subject.write(draft, self.ranks.rank, leads)
+        if leads:
+            sharded = self._subject.is_sharded()
+            saves.describe(Save(draft, step, sharded, self._identity), own_states)
+
+    def _commit(self, draft: Path, step: int) -> None:
+        saves.commit(draft)
+        report.say(f"saved at step {step}")
+
+    def _note_failure(self, request: str | None, failure: str) -> None:
+        """The executor gives a request up once no process says that it saves."""
+        self._failed_request = request
+        self._failure = f"{self._framework} trains on, but its last save failed with {failure}"
+        self._publish()
+
+    def end(self, finished: bool) -> None:
+        self._saves = False
+        report.publish(str(self._framework), False)
+        with contextlib.suppress(OSError):
+            if self._claim and finished:
+                self._claim.set_over(True)
+            elif self._claim and not self._has_stepped:
+                self._claim.give_back()
+
+    def reopen(self) -> None:
+        """Let a launcher's next attempt be the first training, although `end` took it as over."""
+        with contextlib.suppress(OSError):
+            if self._claim:
+                self._claim.set_over(False)
+
+    def _turn_off(self, reason: str = "") -> None:
+        self._saves = False
+        if reason:
+            self._warning = f"{self._framework} cannot save this training: {reason}"
+        self._publish()
+
+    def _publish(self) -> None:
+        saves_now = self._saves and not self._failed_request
+        report.publish(str(self._framework), saves_now, self._failure or self._warning)
+
+    def _say(self, message: str) -> None:
+        if self.ranks.rank == 0:
+            report.say(message)
+
+
+def is_gang() -> bool:
+    return int(os.environ.get("DECAMP_MEMBERS") or 1) > 1
+
+
+def _has_own_handler() -> bool:
+    """Say whether the script answers decamp's signal itself. Lightning's handlers do not count."""
+    number = signal.Signals.__members__.get(f"SIG{os.environ.get('DECAMP_SIGNAL')}")
+    handler = signal.getsignal(number) if number else None
+    handlers: list[Callable[..., object]] = getattr(handler, "signal_handlers", [handler])
+    return any(
+        callable(each)
+        and each is not signal.default_int_handler
+        and not getattr(each, "__qualname__", "").startswith("_SignalConnector.")
+        for each in handlers
+    )
