@@ -4,7 +4,7 @@ The engine derives the pending commands from its state and resends each until it
 command may arrive twice, late or out of order.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, TypeAdapter
 
@@ -83,6 +83,9 @@ class Release(MemberCommand):
     """
 
     type: Literal["release"] = "release"
+    offline: bool = False
+    """It also calls off the gang's offline save, which can no longer become whole. A member that
+    has begun such a save takes no other release."""
 
 
 class Stop(MemberCommand):
@@ -105,6 +108,8 @@ class Probe(_Command):
 class OfflineSave(Model):
     """A final save that the node makes on its own if it is reclaimed and no engine answers."""
 
+    GANG_FEATURE: ClassVar = "gang_offline_saves"
+
     member: MemberId
     checkpoint: int
     """The checkpoint number reserved for this save, under which the engine will look for it."""
@@ -112,6 +117,10 @@ class OfflineSave(Model):
     after: float = 0.0
     before: float | None = None
     """These two are the rule's `for` and `before`."""
+    gang: bool = False
+    """The node asks for the save in the store, and makes it when any member's node has asked."""
+    only_joins: bool = False
+    """A reclaim of this node is no reason to ask for the gang's save."""
 
 
 class OfflineSaves(_Command):

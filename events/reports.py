@@ -70,6 +70,17 @@ class Usage(Model):
     """The framework that would save the job through its adapter, if one is training."""
 
 
+class OfflinePart(Model):
+    """A member's part of its gang's offline save. It has no image or failure while it is made."""
+
+    checkpoint: int
+    asked_by: int = Field(ge=0)
+    """The rank whose node saw the reclaim."""
+    image: Image | None = None
+    failure: Failure | None = None
+    """The member never tries this number again, so the checkpoint cannot become whole."""
+
+
 class _Report(Model):
     v: Literal[1] = 1
     node: Name
@@ -114,6 +125,8 @@ class MemberReport(_Report):
     usage: Usage | None = None
     other_leases: tuple[Lease, ...] = Field(default=(), alias="rivals")
     """The other leases found in the store that made its `Prepare` fail."""
+    offline: OfflinePart | None = None
+    """Set from the start of its gang's offline save until a `Release` calls that off."""
 
 
 class StoreReport(_Report):

@@ -138,7 +138,7 @@ class Agent:
         self._allocation = allocation
         self._store_worker = StoreWorker(node, transport)
         self._members: dict[MemberId, ShimHandle] = {}
-        self._offline_saver = OfflineSaver(state, self._members, node.info.heartbeat)
+        self._offline_saver = OfflineSaver(state, self._members, node)
         self._beat_now = anyio.Event()
         self._turn = anyio.Lock()
 
@@ -173,6 +173,7 @@ class Agent:
             tasks.start_soon(self._remove_expired_files)
             if self._allocation:
                 tasks.start_soon(self._renew_for, self._allocation)
+            tasks.start_soon(self._offline_saver.join_gangs)
             if seen is not None:
                 tasks.start_soon(self._offline_saver.follow, seen)
                 tasks.start_soon(self._offline_saver.stand_by)
@@ -348,6 +349,9 @@ class Agent:
                 measure, self._info, self._live(), self._state.reserve, abandon_on_cancel=True
             )
             await self._transport.beat(beat)
+            for member in self._live():
+                if member.record.offline:  # The engine awaits no answer, so would never ask again.
+                    self._report(member.id)
             await self._tend_reserve(beat)
             self._metrics.beat(beat, self._info.heartbeat)
             leases = [each.record.lease / 4 for each in self._live() if each.record.lease]

@@ -53,7 +53,7 @@ class Departure:
             if not schedule.is_handled(time.time()):
                 return
             self._offline_saver.trust_engine()  # The engine may be lost before the saves end.
-        if live := _live(members):
+        if live := _unsaved(members):
             log.warning(
                 "the machine is going, so the executor stays until %s saved; "
                 "another SIGTERM or SIGINT stops it at once",
@@ -61,7 +61,7 @@ class Departure:
             )
         with anyio.move_on_after(LONGEST):
             await self._await_saves(members)
-        for member in _live(members):
+        for member in _unsaved(members):
             log.warning("leaving with %s not saved", member.id, extra={"uid": member.id.job})
         # If the reports cannot be delivered, the engine finds the final images in the store.
         with anyio.move_on_after(_TO_REPORT):
@@ -71,7 +71,7 @@ class Departure:
     async def _await_saves(self, members: Mapping[MemberId, ShimHandle]) -> None:
         schedule, last_hope = self._offline_saver.schedule, anyio.current_time()
         answered = {who: each.record.answered for who, each in members.items()}
-        while (live := _live(members)) and anyio.current_time() < last_hope + _QUIET:
+        while (live := _unsaved(members)) and anyio.current_time() < last_hope + _QUIET:
             if not (schedule.threatened(now := time.time()) or schedule.is_handled(now)):
                 return  # The reclaim was withdrawn.
             if any([await self._expects_save(each, answered.get(each.id)) for each in live]):
@@ -86,12 +86,15 @@ class Departure:
             return True
         if record.failure and record.failure.kind is not FailureKind.TRANSIENT:
             return False
-        if schedule.number_for(member.id) is not None:
+        save, part = schedule.save_for(member.id), record.offline
+        if save and not (save.only_joins or (part and part.failure)):
             return True
-        # A gang has no offline save, and only an engine can save it.
+        # An engine can save a gang that has no offline save, or whose offline save has failed.
         spec = await to_thread.run_sync(lambda: member.spec)
         return spec is not None and spec.members > 1 and schedule.is_handled(time.time())
 
 
-def _live(members: Mapping[MemberId, ShimHandle]) -> list[ShimHandle]:
-    return [each for each in members.values() if not each.record.phase.gone]
+def _unsaved(members: Mapping[MemberId, ShimHandle]) -> list[ShimHandle]:
+    """List the live members, but for those that only wait for the rest of an offline save."""
+    live = (each for each in members.values() if not each.record.phase.gone)
+    return [each for each in live if not (each.record.offline and each.record.offline.image)]

@@ -12,6 +12,7 @@ from pathlib import Path
 from anyio import to_thread
 from pydantic import ValidationError
 
+from decamp.events.commands import OfflineSave
 from decamp.events.limits import oversized_host
 from decamp.events.model import SAVE_AND_EXIT, Capacity, Host, Lease, NodeInfo
 from decamp.events.values import describe_invalid
@@ -172,6 +173,8 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
     # An allocation needs no store lease: its scheduler ends it, and its wrapper prevents a second.
     features = {SAVE_AND_EXIT} if settings.allocation else {SAVE_AND_EXIT, Lease.FEATURE}
+    if not settings.allocation:  # A scheduler warns all of an allocation's nodes at once.
+        features.add(OfflineSave.GANG_FEATURE)
     if not (no_sandbox or runc.obstacle()):
         features.add("runc")
     if settings.bridge:

@@ -134,7 +134,11 @@ class ShimHandle:
 
     def _see(self, record: MemberStatus) -> None:
         was, self.record = self.record, record
-        if (record.phase, record.answered) != (was.phase, was.answered):
+        if (record.phase, record.answered, record.offline) != (
+            was.phase,
+            was.answered,
+            was.offline,
+        ):
             self._on_change(self)
 
 

@@ -81,6 +81,11 @@ class BucketStore:
             return bytes(self._client.get(check_key(key)).bytes())
         raise missing(self.locate(key))
 
+    def peek(self, key: str) -> bytes | None:
+        with self._explained(f"read {key}"), contextlib.suppress(FileNotFoundError):
+            return bytes(self._client.get(check_key(key)).bytes())
+        return None
+
     def get_into(self, key: str, buffer: memoryview) -> int:
         with self._explained(f"read {key}"):
             try:

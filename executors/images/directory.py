@@ -98,6 +98,14 @@ class DirectoryStore:
             return _read(root, check_key(key))
         raise missing(self.locate(key))
 
+    def peek(self, key: str) -> bytes | None:
+        with self._entered(f"read {key}") as root, contextlib.suppress(FileNotFoundError):
+            # NFS remembers that a name is missing for up to a minute, unless its folder is opened.
+            for folder in reversed(Path(check_key(key)).parents[:2]):
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=root))
+            return _read(root, key)
+        return None
+
     def get_into(self, key: str, buffer: memoryview) -> int:
         with self._explained(f"read {key}"), contextlib.suppress(FileNotFoundError):
             return _read_into(None, self.locate(check_key(key)), buffer)

@@ -70,6 +70,10 @@ def manifest(job: str, checkpoint: int, rank: int) -> str:
     return f"{checkpoint_folder(job, checkpoint)}/manifest-{rank}.json"
 
 
+def save_request(job: str, checkpoint: int) -> str:
+    return f"{checkpoint_folder(job, checkpoint)}/request.json"
+
+
 def chunk(job: str, checkpoint: int, rank: int, attempt: str, number: int) -> str:
     """Return a chunk's key. It includes the attempt, so a retry never overwrites a listed chunk."""
     return f"{chunk_folder(job)}/{checkpoint}-{rank}-{attempt}-{number:06d}"

@@ -10,6 +10,9 @@ HOLD_EXPIRED = Failure(
     message="a member had already gone on, so the gang's images would not show one instant",
     kind=FailureKind.TRANSIENT,
 )
+SAVING_OFFLINE = Failure(
+    code="out_of_turn", message="its gang has begun an offline save", kind=FailureKind.TRANSIENT
+)
 
 REBOOTED = Failure(code="rebooted", message="its machine was restarted", kind=FailureKind.TRANSIENT)
 REVOKED = Failure(

@@ -2,6 +2,7 @@
 
     preparing --Prepare--> prepared --Activate--> running --Save--> saving
     saving --> running, or saved after a final image, or held until a gang's Release
+    running or held --its gang's offline save--> held, or running if that fails
     any phase --> stopped by a Stop, exited with the job, or broken by a failure
 
 The shim, the simulator and the core's tests do the work of a command in their own ways, and all
@@ -16,9 +17,9 @@ from pydantic import Field
 
 from decamp.events.commands import Activate, MemberCommand, Prepare, Release, Save, Stop
 from decamp.events.model import Image, Lease
-from decamp.events.reports import Failure, FailureKind, Phase
+from decamp.events.reports import Failure, FailureKind, OfflinePart, Phase
 from decamp.events.values import Model
-from decamp.executors.protocol.failures import HOLD_EXPIRED
+from decamp.executors.protocol.failures import HOLD_EXPIRED, SAVING_OFFLINE
 
 _PHASE_FOR: dict[type[MemberCommand], Phase] = {
     Prepare: Phase.PREPARING,
@@ -52,6 +53,9 @@ class MemberStatus(Model):
     cgroups: tuple[Path, ...] = ()
     restored_on_gpu: bool = False
     """Whether CRIU restored it and it may hold GPU memory, and so needs a suspend before a kill."""
+    offline: OfflinePart | None = None
+    called_off_below: int = 0
+    """Its gang's offline saves with lower numbers were called off, and are never begun."""
 
     def but(self, **changes: Any) -> "MemberStatus":
         return self.model_copy(update=changes)
@@ -75,12 +79,36 @@ def is_answered(status: MemberStatus, command: MemberCommand) -> bool:
 
 def refusal(status: MemberStatus, command: MemberCommand) -> Failure | None:
     """Say why a live member cannot carry out a command in its phase. A stop is never refused."""
+    if is_barred(status, command):
+        return SAVING_OFFLINE
     if status.phase is _PHASE_FOR.get(type(command), status.phase):
         return None
     if isinstance(command, Release):
         return HOLD_EXPIRED
     message = f"a {status.phase} member cannot {type(command).__name__.lower()}"
     return Failure(code="out_of_turn", message=message, kind=FailureKind.TRANSIENT)
+
+
+def is_barred(status: MemberStatus, command: MemberCommand) -> bool:
+    """Whether the member's part in an offline save rules out a command sent in ignorance of it.
+
+    After a release, the store could come to hold a final checkpoint of a gang that has run on. The
+    same goes for a save, since the engine releases all once it hears that one part has failed.
+    """
+    ignorant = isinstance(command, Save) or (isinstance(command, Release) and not command.offline)
+    return ignorant and status.offline is not None
+
+
+def may_join(status: MemberStatus, checkpoint: int) -> bool:
+    """Whether a member has yet to begin its part of this offline save of its gang."""
+    begun = status.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
+    return begun and status.offline is None and checkpoint > status.called_off_below
+
+
+def called_off_by(command: MemberCommand) -> dict[str, Any]:
+    """Return what a command changes of a member's offline save, whatever its answer is."""
+    calls_off = isinstance(command, Release) and command.offline
+    return {"offline": None, "called_off_below": command.serial} if calls_off else {}
 
 
 def phase_after(command: MemberCommand, image: Image | None = None) -> Phase:

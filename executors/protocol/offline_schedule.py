@@ -1,12 +1,18 @@
 """Decides when an offline save is due: a reclaim was seen here, and no engine is handling it."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from decamp.events.commands import OfflineSave, OfflineSaves, Save
 from decamp.events.model import MemberId
 from decamp.events.notices import Notice
+from decamp.events.reports import OfflinePart, Phase
+from decamp.events.values import Model
+from decamp.executors.protocol.member import MemberStatus, may_join
+
+POLL_EVERY = 2.0
+"""How often a node looks in the store for a request to save each of its gangs' members."""
 
 _ENDINGS = ("spot.reclaim", "job.preempt")
 """The notices that mean the node is being taken back, by a cloud or a scheduler."""
@@ -16,6 +22,13 @@ _BEATS_UNHANDLED = 2.5
 _RETRY = 5.0
 _OUTLIVED = 600.0
 """How long after its deadline a reclaim is ignored, since the node has evidently survived."""
+
+
+class GangSave(Model):
+    """Tells a shim to make its member's part of an offline save."""
+
+    command: Save
+    part: OfflinePart
 
 
 @dataclass
@@ -79,26 +92,56 @@ class OfflineSchedule:
     def _lately_handled(self, now: float) -> bool:
         return now <= self._handled + self._patience
 
-    def number_for(self, member: MemberId) -> int | None:
-        offline_saves = self.offline_saves.saves if self.offline_saves else ()
-        return next((each.checkpoint for each in offline_saves if each.member == member), None)
+    def save_for(self, member: MemberId) -> OfflineSave | None:
+        return next((each for each in self._saves if each.member == member), None)
 
-    def next_save(self, now: float, running: Container[MemberId]) -> Save | None:
+    def number_for(self, member: MemberId) -> int | None:
+        return save.checkpoint if (save := self.save_for(member)) else None
+
+    def next_save(
+        self, now: float, statuses: Mapping[MemberId, MemberStatus]
+    ) -> OfflineSave | None:
         """Return the next due save, if any. Call it only after the last: saves go one at a time."""
-        offline_saves = self.offline_saves
-        if offline_saves is None or self._lately_handled(now):
+        if self._lately_handled(now):
             return None
-        for save in offline_saves.saves:
+        for save in self._saves:
+            if save.only_joins or not _may_begin(save, statuses):
+                continue
             for reclaim in self._reclaims.values():
-                if save.member in running and reclaim.calls_for(save, now):
+                if reclaim.calls_for(save, now):
                     reclaim.next_try[save.member] = now + _RETRY
-                    return Save(
-                        node=offline_saves.node,
-                        incarnation=offline_saves.incarnation,
-                        expires=offline_saves.expires,
-                        member=save.member,
-                        serial=save.checkpoint,
-                        method=save.method,
-                        final=True,
-                    )
+                    return save
         return None
+
+    def to_join(self, statuses: Mapping[MemberId, MemberStatus]) -> list[OfflineSave]:
+        """List the gangs' saves that another node may ask for, whatever the engine is doing."""
+        return [save for save in self._saves if save.gang and _may_begin(save, statuses)]
+
+    def command_for(self, save: OfflineSave) -> Save:
+        assert self.offline_saves
+        return Save(
+            node=self.offline_saves.node,
+            incarnation=self.offline_saves.incarnation,
+            expires=self.offline_saves.expires,
+            member=save.member,
+            serial=save.checkpoint,
+            method=save.method,
+            final=True,
+            hold=1.0 if save.gang else None,  # After a final image, any hold lasts for ever.
+        )
+
+    def gang_save(self, save: OfflineSave, asked_by: int) -> GangSave:
+        part = OfflinePart(checkpoint=save.checkpoint, asked_by=asked_by)
+        return GangSave(command=self.command_for(save), part=part)
+
+    @property
+    def _saves(self) -> tuple[OfflineSave, ...]:
+        return self.offline_saves.saves if self.offline_saves else ()
+
+
+def _may_begin(save: OfflineSave, statuses: Mapping[MemberId, MemberStatus]) -> bool:
+    if (status := statuses.get(save.member)) is None:
+        return False
+    if save.gang:
+        return may_join(status, save.checkpoint)
+    return status.phase in (Phase.RUNNING, Phase.SAVING)

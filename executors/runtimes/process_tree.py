@@ -21,7 +21,8 @@ from decamp.executors.linux import inventory, processes
 from decamp.executors.linux.affinity import Affinity
 from decamp.executors.linux.init import MAY_EXIT
 from decamp.executors.protocol.failures import CALLED_OFF, Failed, raise_if
-from decamp.executors.protocol.member import MemberStatus
+from decamp.executors.protocol.member import MemberStatus, is_barred
+from decamp.executors.runtimes.handlers import Recipients
 from decamp.executors.runtimes.signals import Signals
 from decamp.executors.runtimes.stopwatch import Stopwatch
 from decamp.executors.state.member_dir import MemberFolder, notify, replace
@@ -102,7 +103,8 @@ class ProcessTree:
     def called_off(self) -> bool:
         """Whether a `Release` is waiting, because another member of the gang failed to save."""
         releases = (each for each in self.folder.read_commands() if isinstance(each, Release))
-        return any(each.serial > self.record.answered for each in releases)
+        record = self.record
+        return any(it.serial > record.answered and not is_barred(record, it) for it in releases)
 
     def check_not_called_off(self) -> None:
         raise_if(CALLED_OFF if self.stopping or self.called_off else None)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from decamp.events.commands import Prepare, Save
 from decamp.events.model import Image, Origin
-from decamp.events.reports import Phase
+from decamp.events.reports import OfflinePart, Phase
 from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation import visible_gpus
@@ -118,6 +118,9 @@ class ChildDriver:
         if failure and failure.code == "exited_on_signal" and not job.stopping:
             self.end(Phase.BROKEN, command.serial, failure=failure)
         return {"image": image, "failure": failure} | job.watch.read()
+
+    def recommit(self, image: Image, part: OfflinePart) -> Image | None:
+        return commit_intent.recommit(self._job, image, part)
 
     def resume(self, serial: int | None, **result: Any) -> dict[str, Any]:
         job, image, failure = self._job, result.get("image"), result.get("failure")

@@ -12,6 +12,7 @@ from typing import Literal
 
 from decamp.events.manifest import Manifest
 from decamp.events.model import Image
+from decamp.events.reports import OfflinePart
 from decamp.events.values import Model
 from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import open_store
@@ -51,6 +52,26 @@ def carry_out(job: ProcessTree) -> Image | None:
             job.watch.lap("commit")
             return image
     return None
+
+
+def recommit(job: ProcessTree, image: Image, part: OfflinePart) -> Image | None:
+    """Commit the image with which a member is held once more, as its part of an offline save.
+
+    Return None if the store fails before that has begun, or after a `Release`.
+    """
+    node_config = job.folder.read_node_config()
+    try:
+        store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
+        manifest = transfer.read_manifest(store, image)
+        changes = {"checkpoint": part.checkpoint, "final": True, "key_id": None}
+        write(job, node_config.store, manifest.model_copy(update=changes))
+    except (ImageError, OSError) as error:
+        log.warning("the member cannot join its gang's offline save yet: %s", error)
+        return None
+    with job.lock:
+        job.freeze()
+        job.write(job.record.but(offline=part))
+    return carry_out(job)
 
 
 def withdraw(job: ProcessTree) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from decamp.events.commands import Prepare, Save
-from decamp.events.reports import Phase
+from decamp.events.model import Image
+from decamp.events.reports import OfflinePart, Phase
 from decamp.executors.protocol.member import MemberStatus
 
 
@@ -34,6 +35,9 @@ class Driver(Protocol):
 
     def save(self, command: Save) -> dict[str, Any]:
         """Save the job, perhaps frozen until `resume`. Return `image`, `failure` and times."""
+
+    def recommit(self, image: Image, part: OfflinePart) -> Image | None:
+        """Make the image with which the member is held its part of an offline save."""
 
     def resume(self, serial: int | None, **result: Any) -> dict[str, Any]:
         """Let the job go on after a save, and return what that adds to the save's result."""

@@ -85,9 +85,8 @@ class LeaseKeeper:
     def _write_success(self, lease: Lease) -> None:
         job = self._job
         # The engine may never hear of the shutdown that made the job exit.
-        if job.catches_sigterm and (
-            job.folder.offline_save.exists() or anyio.run(is_shutting_down)
-        ):
+        reclaimed = job.folder.offline_save.exists() or job.folder.gang_save.exists()
+        if job.catches_sigterm and (reclaimed or anyio.run(is_shutting_down)):
             return
         try:
             success = Success(catches_sigterm=job.catches_sigterm, ended=time.time())

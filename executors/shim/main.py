@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from decamp.events.commands import Activate, MemberCommand, Prepare, Release, Save, Stop
+from decamp.events.model import Image
 from decamp.events.reports import Phase
 from decamp.executors.linux import init
 from decamp.executors.protocol import member
+from decamp.executors.protocol.offline_schedule import GangSave
 from decamp.executors.shim.child_driver import ChildDriver
 from decamp.executors.shim.driver import Driver
 from decamp.executors.shim.errors import explain
@@ -38,6 +40,7 @@ class Shim:
         self._driver = driver
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._held_until = math.inf
+        self._held_with: Image | None = None
 
     def run(self) -> None:
         status = self._driver.status
@@ -72,6 +75,8 @@ class Shim:
                 self._answer(command)
                 self._folder.command_file(command.serial).unlink(missing_ok=True)
                 self._wake.put(None)
+        if self._folder.gang_save.exists():
+            self._save_with_gang()
         if driver.status.phase is Phase.HELD and time.monotonic() > self._held_until:
             driver.resume(None)
             driver.update(phase=Phase.RUNNING)
@@ -84,10 +89,12 @@ class Shim:
         driver = self._driver
         if member.is_answered(driver.status, command):
             return
+        result = member.called_off_by(command)
         if failure := member.refusal(driver.status, command):
-            driver.update(command.serial, failure=failure, seconds=0.0, laps={}, remark="")
+            result |= {"failure": failure, "seconds": 0.0, "laps": {}, "remark": ""}
+            driver.update(command.serial, **result)
             return
-        result: dict[str, Any] = {"phase": member.phase_after(command)}
+        result["phase"] = member.phase_after(command)
         try:
             match command:
                 case Prepare():
@@ -109,6 +116,7 @@ class Shim:
             self._driver.end(phase, command.serial, **result)
         if phase is Phase.HELD:
             self._held_until = time.monotonic() + member.hold_seconds(command, result["image"])
+            self._held_with = result["image"]
         else:
             result |= self._driver.resume(command.serial, **result)
         return result | {"phase": phase}
@@ -119,6 +127,28 @@ class Shim:
         log.warning("the offline save failed: %s", self._save(command)["failure"])
         self._folder.offline_save.unlink()
         self._driver.update(phase=Phase.RUNNING)
+
+    def _save_with_gang(self) -> None:
+        """Make the member's part of an offline save, which answers no command."""
+        driver, file = self._driver, self._folder.gang_save
+        save = GangSave.model_validate_json(file.read_bytes())
+        if not member.may_join(driver.status, save.part.checkpoint):
+            file.unlink()
+        elif driver.status.phase is Phase.RUNNING:
+            driver.idle()
+            driver.update(offline=save.part)
+            try:
+                result = self._save(save.command)
+            except Exception as error:
+                driver.end(Phase.BROKEN, failure=explain(error))
+            part = save.part.model_copy(update={key: result[key] for key in ("image", "failure")})
+            driver.update(phase=result["phase"], offline=part)
+        elif self._held_with and self._held_with.method == save.command.method:
+            # It could not save anew: the members that were asked since wait at the same step.
+            if image := driver.recommit(self._held_with, save.part):
+                driver.update(offline=save.part.model_copy(update={"image": image}))
+            if driver.status.offline:
+                self._held_until = math.inf
 
 
 def _exit_on_crash(crash: threading.ExceptHookArgs) -> None:

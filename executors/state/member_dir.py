@@ -66,6 +66,8 @@ class MemberFolder:
         """The job's spec, kept while the member lives for an engine that has lost its journal."""
         self.offline_save = path / "last-resort.json"
         """The `Save` of an offline save, kept apart from the engine's sequence of commands."""
+        self.gang_save = path / "gang-save.json"
+        """The same for a gang, in a file that shims which cannot hold such a save do not read."""
         self.renewed = path / "renewed"
         """The uptime from which the engine's last renewal of the lease counts."""
         self.lease_ends = path / "lease-ends"

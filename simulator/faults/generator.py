@@ -44,15 +44,18 @@ class Generator:
 
     def job(self, name: str) -> tuple[JobSpec, Workload]:
         rng = self._rng
+        members = rng.choice((2, 2, 3)) if rng.happens(self.gangs) else 1
+        # Only gangs that save themselves have offline saves.
+        third = "application" if members > 1 else "auto"
         spec = job_spec(
             name,
-            members=rng.choice((2, 2, 3)) if rng.happens(self.gangs) else 1,
+            members=members,
             reconnects=rng.happens(0.8),
             gpus=rng.choice((0, 0, 1, 1, min(2, self._gpus))),
             priority=rng.choice((5, 50, 50, 90)),
             labels=rng.choice(({}, {"team": "a"})),
             signal=rng.choice((None, None, "USR1")),
-            method=rng.choice(("auto", "auto", "auto", "criu", "application")),
+            method=rng.choice(("auto", "auto", third, "criu", "application")),
             lease=rng.choice((20, 120, 200)) if rng.happens(self._leasing) else None,
         )
         workload = Workload(

@@ -121,6 +121,8 @@ class _Run:
                 self.log.tally["times a node was found dead"] += 1
             elif (decision.event, decision.code) == ("refused", "drill_failed"):
                 self.log.tally["times a check refused a move"] += 1
+            elif (decision.event, decision.code) == ("notice", "saving_offline"):
+                self.log.tally["times a gang began an offline save"] += 1
         for outcome in output.outcomes:
             verdict = "done" if outcome.ok else "failed"
             self.log.write("> outcome", f"{outcome.ticket} {verdict}: {outcome.message}")

@@ -54,6 +54,8 @@ class SafetyChecker:
         self._last_restored: dict[str, int] = {}
         self._unordered: set[tuple[str, int]] = set()
         """The checkpoints that were written by an offline save, without a command."""
+        self._over: dict[tuple[str, int], int] = {}
+        """The final checkpoints of gangs that have become whole, by job and epoch."""
         self._found: set[str] = set()
         """The jobs that a rescan has found, and that are not yet adopted."""
         self._failed_drills: set[tuple[str, str]] = set()
@@ -107,17 +109,22 @@ class SafetyChecker:
 
     def _committed(self, copy: Copy, image: Image) -> None:
         uid, number, fleet = image.job, image.checkpoint, self._world.core.fleet
-        self.durability.ages[uid, number] = (copy.id.epoch, self._world.clock.now)
+        age = (copy.id.epoch, copy.imaged_at)
+        self.durability.ages[uid, number] = max(age, self.durability.ages.get((uid, number), age))
         self._saved_by.setdefault((uid, number), set()).add(copy.id)
         members, gang = self._world.context.accounts[uid].spec.members, self._gang(copy.id)
+        durable = (each.image for each in self._world.store.durable(uid, number) if each.image)
+        final = sum(each.final and each.origin.epoch == copy.id.epoch for each in durable)
+        if final == members > 1:
+            self._over[uid, copy.id.epoch] = number
+        offline = copy.offline_number == number
         if not self._written_off.isdisjoint(gang):
-            self.excused.update([(uid, number)] if copy.offline_save else ())
+            self.excused.update([(uid, number)] if copy.offline_save or offline else ())
         elif self._condemned.isdisjoint(gang):
             unheard_of = uid not in fleet.jobs or isinstance(fleet.jobs[uid].phase, Discovered)
-            final = sum(it.image.final for it in self._world.store.durable(uid, number) if it.image)
             if final == members or (unheard_of and members == 1):
                 self.durability.numbers[uid] = number
-        if copy.offline_save and copy.offline_save.serial == number:
+        if offline:
             self._unordered.add((uid, number))
 
     def _members(self, uid: str | None) -> list[MemberId]:
@@ -206,7 +213,8 @@ class SafetyChecker:
                 self._saved_by.setdefault((member.job, command.serial), set()).add(member)
             case OfflineSaves(saves=saves):
                 for save in saves:
-                    self._saved_by[save.member.job, save.checkpoint] = {save.member}
+                    writers = self._gang(save.member)
+                    self._saved_by[save.member.job, save.checkpoint] = set(writers)
             case Stop(member=member) if member not in self._written_off | self._condemned:
                 for copy in self._world.copies(member.job):
                     if copy.id == member and _begun(copy) and not self._cannot_go_on(copy):
@@ -258,6 +266,8 @@ class SafetyChecker:
             if uid not in self.data_loss.misled and (live := doubled_copies(begun)):
                 yield f"one job has several live copies: {live}"
             for copy in copies:
+                if copy.computing and (number := self._over.get((uid, copy.id.epoch))):
+                    yield f"{copy.id} runs on after its gang's final checkpoint {number}"
                 for uuid in copy.gpus:
                     if (other := holders.setdefault(uuid, copy)).id.job == uid:
                         continue

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from decamp.events.commands import OfflineSave
 from decamp.events.model import Gpu, Host, JobSpec, Lease, NodeInfo, Owner
 
 NO_HEARTBEAT = 1e9
@@ -35,7 +36,7 @@ def node_info(
         gpus=tuple(Gpu(uuid=uuid, chip=chip, memory=gpu_memory) for uuid in uuids),
     )
     if fields.setdefault("heartbeat", NO_HEARTBEAT) < NO_HEARTBEAT:
-        fields.setdefault("features", frozenset({Lease.FEATURE}))
+        fields.setdefault("features", frozenset({Lease.FEATURE, OfflineSave.GANG_FEATURE}))
     return NodeInfo(name=name, boot_id="", state_id="", host=host, **fields)
 
 

@@ -9,6 +9,7 @@ from decamp.events.commands import (
     JobStoreCommand,
     ListJobs,
     MemberCommand,
+    OfflineSave,
     OfflineSaves,
     Probe,
     Renew,
@@ -28,7 +29,7 @@ from decamp.executors.protocol import dispatch
 from decamp.executors.protocol.command_log import CommandLog
 from decamp.executors.protocol.dispatch import Action
 from decamp.executors.protocol.member import MemberStatus
-from decamp.executors.protocol.offline_schedule import OfflineSchedule
+from decamp.executors.protocol.offline_schedule import POLL_EVERY, OfflineSchedule
 from decamp.simulator.world.bandwidth import Transfer
 from decamp.simulator.world.clock import Timer
 from decamp.simulator.world.gang import Rank
@@ -63,6 +64,7 @@ class Machine:
         """The reclaim notice that the cloud shows this machine, which a new agent also sees."""
         self._next_beat: Timer | None = None
         self._next_look: Timer | None = None
+        self._next_poll: Timer | None = None
         self._drills: dict[tuple[str, int], Transfer | Timer] = {}
 
     @property
@@ -78,6 +80,7 @@ class Machine:
             self._schedule = OfflineSchedule(self.info.heartbeat, self._saves_on_disk)
             if self._reclaim:
                 self.see(self._reclaim)
+            self._poll_soon()
         self._announce()
         if self.info.heartbeat < NO_HEARTBEAT:
             self._beat()
@@ -140,6 +143,7 @@ class Machine:
             case OfflineSaves() if self._schedule:
                 self._schedule.take(command, self._now)
                 self._saves_on_disk = self._schedule.offline_saves
+                self._poll_soon()
             case Renew():
                 for copy in self.live:
                     if copy.id in command.members:
@@ -222,18 +226,45 @@ class Machine:
     def _stand_by(self) -> None:
         if self._next_look:
             self._next_look.cancel()
-        running = {c.id: c for c in self.live if c.phase in (Phase.RUNNING, Phase.SAVING)}
-        if self.live and self._schedule and self._schedule.threatened(self._now):
-            busy = any(copy.offline_save for copy in running.values())
-            if not busy and (save := self._schedule.next_save(self._now, running)):
-                running[save.member].save_offline(save)
+        schedule, store = self._schedule, self._context.store
+        if self.live and schedule and schedule.threatened(self._now):
+            busy = any(copy.offline_save for copy in self.live)
+            save = None if busy else schedule.next_save(self._now, self._statuses)
+            if save and not save.gang:
+                self.copies[save.member].save_offline(schedule.command_for(save))
+            elif save and store.answers(self.info.incarnation):
+                store.request_save(save)
+                self.copies[save.member].join(schedule.gang_save(save, save.member.rank))
             self._next_look = self._context.clock.after(_LOOK_EVERY, self._stand_by)
+
+    @property
+    def _statuses(self) -> dict[MemberId, MemberStatus]:
+        return {copy.id: copy.status for copy in self.live}
+
+    def _to_join(self) -> list[OfflineSave]:
+        return self._schedule.to_join(self._statuses) if self._schedule else []
+
+    def _poll_soon(self) -> None:
+        store, saves = self._context.store, self._to_join()
+        if not saves:
+            store.pollers.pop(self._poll_soon, None)
+            return
+        store.pollers[self._poll_soon] = None
+        if not self._next_poll and any(store.asked_by(each) is not None for each in saves):
+            self._next_poll = self._context.clock.after(POLL_EVERY, self._poll)
+
+    def _poll(self) -> None:
+        store, self._next_poll = self._context.store, None
+        for save in self._to_join() if store.answers(self.info.incarnation) else ():
+            if self._schedule and (rank := store.asked_by(save)) is not None:
+                self.copies[save.member].join(self._schedule.gang_save(save, rank))
+        self._poll_soon()
 
     def _describe(self, member: MemberId) -> None:
         copy = self.copies.get(member)
         if copy and not copy.phase.gone and self._schedule:
-            begun, spec = copy.offline_save, self._context.accounts[member.job].spec
-            number = begun.serial if begun else self._schedule.number_for(member)
+            spec = self._context.accounts[member.job].spec
+            number = copy.offline_number or self._schedule.number_for(member)
             commands = copy.commands.values()
             self._send(dispatch.details(self.info, member, copy.status, spec, commands, number))
 
@@ -274,6 +305,9 @@ class Machine:
             ),
         )
         self._send(beat)
+        for copy in live:
+            if copy.status.offline:
+                self._report(copy.id)
         if self._next_beat:
             self._next_beat.cancel()
         leases = [copy.keeper.strict / 4 for copy in live if copy.keeper.strict]

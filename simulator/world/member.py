@@ -12,6 +12,7 @@ from decamp.events.reports import Failure, FailureKind, Phase, Usage
 from decamp.executors.protocol import member
 from decamp.executors.protocol.failures import OTHER_COPY, REBOOTED, REVOKED
 from decamp.executors.protocol.member import MemberStatus
+from decamp.executors.protocol.offline_schedule import GangSave
 from decamp.simulator.world.accounting import Account, Activity
 from decamp.simulator.world.bandwidth import Link, Transfer
 from decamp.simulator.world.clock import Action, Clock, Timer
@@ -80,10 +81,15 @@ class Copy:
         self.progress = 0.0
         self.source: Image | None = None
         self.since = context.clock.now
+        self.imaged_at = 0.0
+        """When its last image was first committed. A held member may commit the same one again."""
         self.frozen = False
         """Whether it is frozen because its lease has expired."""
         self.offline_save: Save | None = None
         """The save that it has been told to make without the engine."""
+        self._gang_save: GangSave | None = None
+        """The offline save of its gang, from when it is told of it until it has made its part."""
+        self._held_with: Image | None = None
         self._context, self._changed, self._local_time = context, changed, local_time
         self._account = context.accounts[who.job]
         self.keeper = LeaseKeeper(
@@ -123,12 +129,23 @@ class Copy:
         return self._final and (self.phase is Phase.HELD or self.phase.gone)
 
     @property
+    def offline_number(self) -> int | None:
+        """The number of the offline save that it has begun, alone or with its gang."""
+        if self.offline_save:
+            return self.offline_save.serial
+        return self.status.offline.checkpoint if self.status.offline else None
+
+    @property
     def keeps_up(self) -> bool:
         """Whether it is running or has succeeded, so that its gang need not wait for it."""
         return (self.phase is Phase.RUNNING and not self.frozen) or self.status.exit_code == 0
 
     def save_offline(self, command: Save) -> None:
         self.offline_save = command
+        self._next()
+
+    def join(self, save: GangSave) -> None:
+        self._gang_save = self._gang_save or save
         self._next()
 
     def take(self, command: MemberCommand) -> None:
@@ -226,7 +243,10 @@ class Copy:
     def _next(self) -> None:
         unasked = self.offline_save if self.phase is Phase.RUNNING else None
         command = self.commands[min(self.commands)] if self.commands else unasked
-        if self._busy or command is None:
+        if self._busy:
+            return
+        if command is None:
+            self._save_with_gang()
             return
         starts = isinstance(command, Activate) and self.phase is Phase.PREPARED
         if starts and not self.keeper.holds:
@@ -234,7 +254,21 @@ class Copy:
         self._busy, self._began = True, self._context.clock.now
         self._carry_out(command)
 
+    def _save_with_gang(self) -> None:
+        save, held = self._gang_save, self._held_with
+        if save is None or not member.may_join(self.status, save.part.checkpoint):
+            self._gang_save = None
+        elif self.phase is Phase.RUNNING:
+            self._busy, self.status = True, self.status.but(offline=save.part)
+            self._save(save.command)
+            self._changed(self.id)
+        elif held and held.method == save.command.method and self._reaches_store:
+            self._busy, self.status = True, self.status.but(offline=save.part)
+            pending = self._context.store.begin(self.id, save.part.checkpoint, self.progress)
+            self._commit(save.command, pending)
+
     def _carry_out(self, command: MemberCommand) -> None:
+        self.status = self.status.but(**member.called_off_by(command))
         if failure := member.refusal(self.status, command):
             self._answer(command, self.phase, failure=failure)
         elif isinstance(command, Prepare):
@@ -250,6 +284,9 @@ class Copy:
         self._enter(phase or member.phase_after(command))
         if command is self.offline_save:  # An offline save answers no command from the engine.
             self.offline_save = None
+        elif self._gang_save and command is self._gang_save.command:
+            self.status = self.status.but(offline=self._gang_save.part.model_copy(update=result))
+            self._gang_save = None
         else:
             seconds = self.since - self._began
             self.status = self.status.answering(command.serial, seconds=seconds, **result)
@@ -345,7 +382,8 @@ class Copy:
             self._answer(command, failure=injected.failure)
 
     def _commit(self, command: Save, pending: Stored) -> None:
-        store, latest = self._context.store, self.offline_save or self.commands[command.serial]
+        store = self._context.store
+        latest = self.offline_save or self.commands.get(command.serial, command)
         final = isinstance(latest, Save) and latest.final
         if not self._reaches_store:
             if final:  # A write that failed may yet land, so the job stays frozen.
@@ -371,6 +409,8 @@ class Copy:
             ),
         )
         store.commit(image, pending, self._local_time())
+        if self.phase is Phase.SAVING:
+            self.imaged_at = self._context.clock.now
         self._context.committed(self, image)
         self._final = final
         self._saved(command, image)
@@ -383,10 +423,13 @@ class Copy:
         if phase.gone:
             self.end(phase, command.serial, image=image, seconds=clock.now - self._began)
             return
+        self._held_with = image
         self._answer(command, phase, image=image)
-        if self.phase is Phase.HELD and math.isfinite(hold := member.hold_seconds(command, image)):
+        waits = self.phase is Phase.HELD and self._held_with is image
+        if waits and math.isfinite(hold := member.hold_seconds(command, image)):
             self._task = clock.after(hold, self._end_hold)
 
     def _end_hold(self) -> None:
         self._enter(Phase.RUNNING)
         self._changed(self.id)
+        self._next()

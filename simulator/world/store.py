@@ -11,6 +11,7 @@ from decamp.events.commands import (
     JobStoreCommand,
     ListImages,
     ListJobs,
+    OfflineSave,
     Prune,
     PutSpec,
     Verify,
@@ -19,7 +20,7 @@ from decamp.events.model import Image, JobSpec, Lease, MemberId
 from decamp.events.reports import Failure, FailureKind, JobList, LeaseReport, StoreReport
 from decamp.events.values import Instant
 from decamp.simulator.world.bandwidth import Link
-from decamp.simulator.world.clock import Clock
+from decamp.simulator.world.clock import Action, Clock
 from decamp.simulator.world.lease_folder import LeaseFolder
 
 UNAVAILABLE = Failure(
@@ -46,6 +47,10 @@ class Store:
         """The images by job, checkpoint number and rank."""
         self.specs: dict[str, JobSpec] = {}
         self.leases = LeaseFolder()
+        self.save_requests: dict[tuple[str, int], MemberId] = {}
+        """Who has asked for a gang's offline save, by job and checkpoint number."""
+        self.pollers: dict[Action, None] = {}
+        """Called at each request, so that the polls which would find none need not be simulated."""
         self.available = True
         self.cut_off: set[str] = set()
         """The incarnations of the nodes that cannot reach it."""
@@ -54,6 +59,15 @@ class Store:
 
     def answers(self, incarnation: str) -> bool:
         return self.available and incarnation not in self.cut_off
+
+    def request_save(self, save: OfflineSave) -> None:
+        self.save_requests[save.member.job, save.checkpoint] = save.member
+        for poller in list(self.pollers):
+            poller()
+
+    def asked_by(self, save: OfflineSave) -> int | None:
+        asker = self.save_requests.get((save.member.job, save.checkpoint))
+        return asker.rank if asker and asker.epoch == save.member.epoch else None
 
     def begin(self, member: MemberId, number: int, progress: float) -> Stored:
         """Begin an image. An existing one with this number stays until the new one is committed."""
@@ -138,6 +152,9 @@ class Store:
                 self.leases.remove(command.job, ended)
                 for number in [each for each in held if each <= through and each not in keep]:
                     del held[number]
+                for job, number in list(self.save_requests):
+                    if job == command.job and number <= through and number not in keep:
+                        del self.save_requests[job, number]
                 if SPEC_NUMBER not in keep:
                     self.specs.pop(command.job, None)
         return StoreReport(

@@ -34,7 +34,7 @@ FAULTS = {
     *("reclaim unheard", "fleet split", "rescan", "times adopted", "times found"),
     *("journal rewritten", "journal lost", "journal's end lost"),
     *("cut off the store", "isolated", "name reused", "state folder lost", "shutdown's signal"),
-    "times a node was found dead",
+    *("times a node was found dead", "times a gang began an offline save"),
 }
 A_SECOND_COPY = "several live copies|is running, and is stopped with no reason|computes in several"
 BY_AGE_ALONE = "{each.number for each in job.checkpoints if fleet.now < each.at + max_age}"

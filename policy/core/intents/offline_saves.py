@@ -3,19 +3,19 @@
 import math
 
 from decamp.events.commands import OfflineSave, OfflineSaves
-from decamp.events.model import MemberId
+from decamp.events.model import MemberId, Method
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.intents import evaluation
-from decamp.policy.core.nodes import allocations
+from decamp.policy.core.nodes import allocations, liveness
 from decamp.policy.core.outputs import commands
 from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import SPOT_NOTICE, Node
-from decamp.policy.core.state.run import Run
-from decamp.rules import EventFacts, Facts
+from decamp.policy.core.state.run import Run, SavingOffline
+from decamp.rules import EventFacts, Facts, Rule
 
 _REFRESH = 300.0
 _WHILE_HANDLING = -math.inf
@@ -29,7 +29,7 @@ def kind_for(node: Node) -> str:
 
 def on_heartbeat(fleet: Fleet, node: Node) -> None:
     stale = fleet.now >= fleet.liveness[node.name].offline_saves_sent + _REFRESH
-    if node.info.watches and (stale or _is_handling(node)):
+    if (stale or _is_handling(node)) and _takes_offline_saves(fleet, node):
         fleet.due.offline_saves[node.name] = None
 
 
@@ -41,7 +41,7 @@ def reconcile(fleet: Fleet, node: Node) -> None:
 
 def send(fleet: Fleet, name: str) -> None:
     node = fleet.nodes.get(name)
-    if node and node.info.watches and node.lost_at is None:
+    if node and node.lost_at is None and _takes_offline_saves(fleet, node):
         runs = [(job, job.run) for job in fleet.jobs_at(node) if job.run]
         runs.sort(key=lambda each: -_value_per_second(fleet, *each))
         saves = tuple(filter(None, (_offline_save(fleet, node, job, run) for job, run in runs)))
@@ -53,8 +53,8 @@ def send(fleet: Fleet, name: str) -> None:
 
 def intent_after(fleet: Fleet, job: Job, run: Run) -> Intent:
     """Decide what follows a final save that the engine did not ask for."""
-    node = fleet.nodes[run.node]
-    if job.is_gang or not node.info.watches:
+    name, certain = _reclaimed(fleet, job, run)
+    if name is None or not (node := fleet.nodes[name]).info.watches:
         fleet.record(
             job,
             "notice",
@@ -63,11 +63,31 @@ def intent_after(fleet: Fleet, job: Job, run: Run) -> Intent:
         return Intent("recover", "manual")
     known, event = _facts_of_reclaim(fleet, job, node)
     what = "its allocation end" if node.info.allocation else "a reclaim or a shutdown"
-    fleet.record(job, "notice", f"{run.node} saw {what}, and saved it unasked", cause=event.kind)
+    fleet.record(job, "notice", f"{name} saw {what}, and saved it unasked", cause=event.kind)
     intent = evaluation.intent_after_loss(fleet, job, known, event) or Intent("recover", event.kind)
-    intent.exclude_origin = True  # The notice itself may still be on its way.
+    intent.exclude_origin = certain  # The notice itself may still be on its way.
+    intent.at = (name,) if job.is_gang else intent.at
     allocations.vacate(fleet, node.name)
     return intent
+
+
+def _reclaimed(fleet: Fleet, job: Job, run: Run) -> tuple[str | None, bool]:
+    """Name the node that would have begun an offline save, and say whether it can be no other."""
+    if not job.is_gang:
+        return run.node, True
+    if isinstance(run.phase, SavingOffline) and run.phase.asked_by is not None:
+        return run.nodes[run.phase.asked_by], True
+    unheard = (*(it.node for it in run.members if it.given_up), *liveness.silent_nodes(fleet, run))
+    watching = (name for name in unheard if fleet.nodes[name].info.watches)
+    return next(watching, None) if run.offline_checkpoint else None, False
+
+
+def _takes_offline_saves(fleet: Fleet, node: Node) -> bool:
+    """Whether the node can see a reclaim, or has a member of a gang whose other nodes can."""
+    return node.info.watches or any(
+        job.is_gang and job.run and job.run.offline_checkpoint and node.name in job.run.nodes
+        for job in fleet.jobs_at(node)
+    )
 
 
 def _is_handling(node: Node) -> bool:
@@ -79,25 +99,44 @@ def _is_handling(node: Node) -> bool:
 
 
 def _offline_save(fleet: Fleet, node: Node, job: Job, run: Run) -> OfflineSave | None:
-    if job.is_gang or run.node != node.name or run.started is None:
+    if node.name not in run.nodes or run.started is None or not _all_can_join(fleet, job, run):
+        return None
+    rule, method = _on_reclaim(fleet, node, job, run) or (None, "application")
+    if run.offline_checkpoint is None and rule:
+        run.offline_checkpoint = job.next_serial()
+        fleet.due.offline_saves.update((name, None) for name in run.nodes if name != node.name)
+        fleet.update(job)
+    if run.offline_checkpoint is None or not (rule or job.is_gang):
+        return None
+    return OfflineSave(
+        member=MemberId(job=job.uid, epoch=run.epoch, rank=run.nodes.index(node.name)),
+        checkpoint=run.offline_checkpoint,
+        method=method,
+        after=(rule.for_ if rule else None) or 0.0,
+        before=rule.before if rule else None,
+        gang=job.is_gang,
+        only_joins=rule is None,
+    )
+
+
+def _all_can_join(fleet: Fleet, job: Job, run: Run) -> bool:
+    infos = (fleet.nodes[name].info for name in run.present)
+    return not job.is_gang or all(OfflineSave.GANG_FEATURE in each.features for each in infos)
+
+
+def _on_reclaim(fleet: Fleet, node: Node, job: Job, run: Run) -> tuple[Rule, Method] | None:
+    """Return the rule and the method by which this node is to save the job if it sees a reclaim."""
+    if not node.info.watches:
         return None
     rules, kind = fleet.rules, kind_for(node)
     rule = (rules.match_for_all(kind) or rules.match(_facts_of_reclaim(fleet, job, node)[0])).rule
     if rule is None or rule.do not in ("migrate", "suspend"):
         return None
     choice = methods.choose(fleet, job, run, Intent("migrate", kind, rule.name, method=rule.method))
-    if isinstance(choice, Failure):
+    # A gang's nodes get their lists at different times, so with a choice they might not agree.
+    if isinstance(choice, Failure) or (job.is_gang and choice.method != "application"):
         return None
-    if run.offline_checkpoint is None:
-        run.offline_checkpoint = job.next_serial()
-        fleet.update(job)
-    return OfflineSave(
-        member=MemberId(job=job.uid, epoch=run.epoch),
-        checkpoint=run.offline_checkpoint,
-        method=choice.method,
-        after=rule.for_ or 0.0,
-        before=rule.before,
-    )
+    return rule, choice.method
 
 
 def _facts_of_reclaim(fleet: Fleet, job: Job, node: Node) -> tuple[Facts, EventFacts]:

@@ -10,6 +10,7 @@ from decamp.events.commands import (
     Find,
     ListImages,
     Prepare,
+    Probe,
     Prune,
     PutSpec,
     Release,
@@ -31,6 +32,7 @@ from decamp.policy.core.state.run import (
     Run,
     Running,
     Saving,
+    SavingOffline,
     Stopping,
 )
 from decamp.policy.core.state.store_task import (
@@ -157,8 +159,10 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
                 hold=hold if job.is_gang else None,
                 **common,
             )
-        case Releasing():
-            return Release(**common)
+        case SavingOffline():
+            return Probe(member=member, **address(fleet, node))
+        case Releasing(offline=offline):
+            return Release(offline=offline, **common)
         case Stopping(intent) if intent and intent.is_graceful:
             return Stop(grace=job.spec.grace, **common)
     return Stop(**common)

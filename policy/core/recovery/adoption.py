@@ -190,12 +190,14 @@ def _adopt_run(fleet: Fleet, job: Job) -> None:
         pending = Checkpoint(latest.serial, fleet.now, node.name, node.store, method, job.progress)
         phase = Saving(Intent("checkpoint", "manual"), pending)
     run = Run(job.epoch, adopted, None, phase, latest.serial, fleet.now, started=fleet.now)
-    run.offline_checkpoint, job.spec_backup = latest.offline_checkpoint, None
+    numbers = filter(None, (each.offline_checkpoint for each in found))
+    run.offline_checkpoint, job.spec_backup = max(numbers, default=None), None
+    run.offline_stale_below = min(each.serial for each in found) if job.is_gang else 0
     transitions.enter(fleet, job, Placed(run), "")
     estimates.run_began(fleet, run)
     if isinstance(phase, Running) and any(each.saving or each.held for each in found):
         transitions.step(fleet, job, run, Releasing(None))  # Another has been released already.
-    fleet.due.offline_saves[run.node] = None
+    fleet.due.offline_saves.update(dict.fromkeys(run.nodes))
     message = (
         f"found running on {run.where}, with no record of this run; its earlier history is lost, "
         "and its checkpoints are taken from the store on trust"

@@ -11,8 +11,9 @@ from dataclasses import replace
 from decamp.events.model import Image, MemberId
 from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
 from decamp.policy.core.intents import budgets
+from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import outcomes
-from decamp.policy.core.runs import endings, saves, starts, transitions
+from decamp.policy.core.runs import endings, gang_offline_saves, saves, starts, transitions
 from decamp.policy.core.state.checkpoint import Checkpoint, is_final, is_whole
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent
@@ -27,6 +28,7 @@ from decamp.policy.core.state.run import (
     Run,
     Running,
     Saving,
+    SavingOffline,
     Stopping,
     slowest,
 )
@@ -41,9 +43,14 @@ def observe(fleet: Fleet, job: Job, run: Run, member: Member, report: MemberRepo
     """Take in a report from a member of the job's present run."""
     if report.usage and not report.phase.gone:
         member.measure(report.usage)
+    if report.offline and isinstance(run.phase, Activating):  # The journal has lost its start.
+        starts.succeeded(fleet, job, run, run.phase)
+    made_its_part = gang_offline_saves.observe(fleet, job, run, report)
     phase, rank = run.phase, report.member.rank
     where = f"rank {rank} on {member.node}" if job.is_gang else f"on {member.node}"
     answers = report.answered == run.serial and not isinstance(phase, Running | Stopping)
+    if isinstance(phase, SavingOffline):
+        answers = made_its_part and member.report is None
     # A remark about a save is logged with its checkpoint.
     if answers and report.remark and not (member.report or report.image):
         fleet.record(job, "remark", f"{where}: {report.remark}", node=member.node)
@@ -84,7 +91,10 @@ def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
         message = f"giving up on {name}; the copy there is stopped if the node comes back"
         fleet.record(job, "fenced", message, intent=intent, node=name)
         _give_up(fleet, job, run, Loss(name, event, f"{name} is silent, and given up"))
-    if not (intent.fence and intent.action == "recover" and _may_yet_be_saved(run)):
+    recovers = intent.fence and intent.action == "recover"
+    if recovers and isinstance(run.phase, SavingOffline):
+        run.phase.fence = intent
+    elif not (recovers and _may_yet_be_saved(run)):
         if intent.fence or not intent.saves:
             message = f"was not saved: told to {intent.action} ({intent.cause})"
             outcomes.not_saved(fleet, job, message)
@@ -93,6 +103,18 @@ def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
         _advance(fleet, job, run)
     else:
         fleet.record(job, "stop", f"stopping without a save, to {intent.action}", intent=intent)
+
+
+def abandon_offline_save(fleet: Fleet, job: Job, run: Run, phase: SavingOffline) -> None:
+    """Stop a gang whose offline save has not become whole, and that cannot be let go on."""
+    if run.loss:
+        run.loss.during = run.intent
+        _stop_members(fleet, job, run, phase.fence)
+        return
+    unsaved = ", ".join(each.node for each in run.members if each.report is None) or run.where
+    fleet.record(job, "save_failed", f"its offline save has waited too long for {unsaved}")
+    at = () if phase.asked_by is None else (run.nodes[phase.asked_by],)
+    stop(fleet, job, run, Intent("recover", "spot.reclaim", at=at))
 
 
 def note_silence(fleet: Fleet, job: Job, run: Run, node: str) -> None:
@@ -122,14 +144,39 @@ def _advance(fleet: Fleet, job: Job, run: Run) -> None:
             elif not loss:  # It is certain now that the store will never hold a final set.
                 transitions.step(fleet, job, run, Releasing(run.phase))
             answered = loss is not None or not run.present
-    if isinstance(run.phase, Releasing) and answered:
-        _settle_save(fleet, job, run, run.phase.save)
+        case SavingOffline():
+            _advance_offline(fleet, job, run, run.phase)
+            return
+    if isinstance(releasing := run.phase, Releasing) and answered:
+        _settle_save(fleet, job, run, releasing.save)
+        if releasing.offline:
+            gang_offline_saves.called_off(fleet, job, run)
 
     if not run.present:
         _end(fleet, job, run)
     elif loss and not isinstance(run.phase, Stopping) and (answered or not _may_yet_be_saved(run)):
-        loss.during = run.intent
-        _stop_members(fleet, job, run, None)
+        if gang_offline_saves.may_have_begun(job, run):
+            gang_offline_saves.begin(fleet, job, run)
+            gang_offline_saves.search_again(job)
+        else:
+            loss.during = run.intent
+            _stop_members(fleet, job, run, None)
+
+
+def _advance_offline(fleet: Fleet, job: Job, run: Run, phase: SavingOffline) -> None:
+    """Settle an offline save if the reports suffice. Otherwise a search of the store does."""
+    if is_final(job.spec, images := gang_offline_saves.reported_images(run)):
+        saves.finish(fleet, job, run, images, None)
+    elif not run.present:
+        if phase.fence:
+            _stop_members(fleet, job, run, phase.fence)
+        _end(fleet, job, run)
+    elif (why := gang_offline_saves.why_failed(run)) and run.loss:
+        abandon_offline_save(fleet, job, run, phase)
+    elif why:
+        gang_offline_saves.call_off(fleet, job, run, why)
+    elif run.loss or liveness.silent_nodes(fleet, run):
+        gang_offline_saves.search_again(job)
 
 
 def _settle_save(fleet: Fleet, job: Job, run: Run, save: Saving | None) -> None:
@@ -178,7 +225,8 @@ def _stop_members(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> No
         reason = job.reason if run.started is None else "stopping the rest of the gang"
         # Ignore the intent: the save may have been started before the records were lost.
         unproven = isinstance(run.phase, Saving) and all(image.final for image in _images(run))
-        kept = unproven or isinstance(run.phase, Stopping) or bool(run.intent and run.intent.leaves)
+        unproven |= isinstance(run.phase, SavingOffline | Stopping)
+        kept = unproven or bool(run.intent and run.intent.leaves)
     transitions.step(fleet, job, run, Stopping(intent, pending if kept else None), reason)
 
 

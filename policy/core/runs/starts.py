@@ -54,7 +54,7 @@ def succeeded(fleet: Fleet, job: Job, run: Run, activating: Activating) -> None:
     _pass_over_newer(job, run)
     transitions.step(fleet, job, run, Running(), "")
     estimates.run_began(fleet, run)
-    fleet.due.offline_saves[run.node] = None
+    fleet.due.offline_saves.update(dict.fromkeys(run.nodes))
 
     kept = source.progress if source else 0.0
     lost, job.progress, job.saved_progress = max(job.progress - kept, 0.0), kept, kept

@@ -37,6 +37,7 @@ from decamp.policy.core.state.run import (
     Running,
     RunPhase,
     Saving,
+    SavingOffline,
     Stopping,
 )
 
@@ -51,9 +52,10 @@ JOB_TRANSITIONS: dict[type[JobPhase], tuple[type[JobPhase], ...]] = {
 RUN_TRANSITIONS: dict[type[RunPhase], tuple[type[RunPhase], ...]] = {
     Preparing: (Activating,),
     Activating: (Running, Stopping),
-    Running: (Saving, Releasing, Stopping),
-    Saving: (Running, Releasing, Stopping),
-    Releasing: (Running, Stopping),
+    Running: (Saving, SavingOffline, Releasing, Stopping),
+    Saving: (Running, SavingOffline, Releasing, Stopping),
+    SavingOffline: (Releasing, Stopping),
+    Releasing: (Running, SavingOffline, Stopping),
     Stopping: (Stopping,),
 }
 """A run can also end in any phase, by `end_run`."""

@@ -1,22 +1,31 @@
 """Looks in the store for a save whose node has not answered. A final image proves the run over."""
 
+from decamp.events.model import Image
 from decamp.events.reports import StoreReport
+from decamp.policy.core.checkpoints import listings
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import outcomes, stats
-from decamp.policy.core.runs import saves
+from decamp.policy.core.runs import gang_offline_saves, members, saves
 from decamp.policy.core.state.checkpoint import is_final
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
-from decamp.policy.core.state.run import Releasing, Run, Stopping
+from decamp.policy.core.state.run import Releasing, Run, SavingOffline, Stopping
 from decamp.policy.core.state.store_task import FindTask
 
 
 def watch(fleet: Fleet, job: Job) -> None:
-    """Keep searching for a final image for as long as a node that may be writing one is silent."""
+    """Keep searching for final images while a node that may be writing one may not be heard."""
+    run, wanted = job.live, []
+    if run and isinstance(run.phase, SavingOffline):
+        if fleet.now < (limit := gang_offline_saves.gives_up_at(fleet, job, run)):
+            fleet.wake(job, limit)
+        else:
+            members.abandon_offline_save(fleet, job, run, run.phase)
     if job.unconfirmed_checkpoint:
         return
-    run, wanted = job.live, []
-    if run and _may_be_saving(run) and (silent := liveness.silent_nodes(fleet, run)):
+    if run and isinstance(run.phase, SavingOffline):
+        wanted = [FindTask(fleet.nodes[run.node].store, run.unanswered)]
+    elif run and _may_be_saving(run) and (silent := liveness.silent_nodes(fleet, run)):
         may_end = run.offline_checkpoint is not None or (run.intent and run.intent.leaves)
         wanted = [FindTask(fleet.nodes[silent[0]].store, run.unanswered)] if may_end else []
     if job.tasks(FindTask) != wanted:
@@ -28,9 +37,7 @@ def watch(fleet: Fleet, job: Job) -> None:
 
 def observe(fleet: Fleet, job: Job, task: FindTask, report: StoreReport) -> bool:
     """Take in what a search has found, and return whether that search is over."""
-    found = [each for each in report.found if each.checkpoint in task.checkpoints]
-    last = max(found, key=lambda each: each.final, default=None)
-    images = tuple(each for each in found if last and each.checkpoint == last.checkpoint)
+    images = _best(job, task, report)
     run, final = job.live, is_final(job.spec, images)
     if pending := job.unconfirmed_checkpoint:
         # Until now, prunes have spared the numbers that were looked for.
@@ -47,10 +54,27 @@ def observe(fleet: Fleet, job: Job, task: FindTask, report: StoreReport) -> bool
     if run is None or not _may_be_saving(run) or task.checkpoints != run.unanswered:
         return True
     if final:
-        silent = ", ".join(liveness.silent_nodes(fleet, run)) or run.node
-        fleet.record(job, "found", f"{silent} is silent, but its final image is in the store")
+        message = "the store holds the final images of all its members"
+        if (silent := liveness.silent_nodes(fleet, run)) or not job.is_gang:
+            message = (
+                f"{', '.join(silent) or run.node} is silent, but its final image is in the store"
+            )
+        fleet.record(job, "found", message)
         saves.finish(fleet, job, run, images, None)
+    elif isinstance(run.phase, SavingOffline) and not any(
+        gang_offline_saves.may_become_whole(run, number, report.found)
+        for number in task.checkpoints
+    ):
+        members.abandon_offline_save(fleet, job, run, run.phase)
+        return True
     return final
+
+
+def _best(job: Job, task: FindTask, report: StoreReport) -> tuple[Image, ...]:
+    """Choose among the checkpoints that were found: a final one, or else any."""
+    found = listings.by_number(report)
+    sets = (images for number, images in found.items() if number in task.checkpoints)
+    return max(sets, key=lambda images: is_final(job.spec, images), default=())
 
 
 def _may_be_saving(run: Run) -> bool:

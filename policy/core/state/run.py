@@ -159,12 +159,35 @@ class Releasing:
     """The members of a gang, which kept still after a save, were told to go on."""
 
     save: Saving | None
-    """None if the run was adopted after that save."""
+    """None if the run was adopted after that save, or if the save was made offline."""
+    offline: bool = False
+    """It calls off their offline save."""
     name: Literal["releasing"] = "releasing"
 
     @property
     def intent(self) -> Intent | None:
         return self.save.intent if self.save else None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.save.checkpoint if self.save else None
+
+
+@dataclass(slots=True)
+class SavingOffline:
+    """The members of a gang are making their offline save, or may be, and are left to it."""
+
+    save: Saving | None
+    """The engine's own save that it has overtaken, whose images may yet be final or be shared."""
+    asked_by: int | None = None
+    """The rank whose node saw the reclaim, once a member has said so."""
+    fence: Intent | None = None
+    """Why a silent member was given up meanwhile. It applies if the save fails."""
+    name: Literal["saving_offline"] = "saving_offline"
+
+    @property
+    def intent(self) -> Intent | None:
+        return self.save.intent if self.save and self.save.intent.leaves else None
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -182,7 +205,7 @@ class Stopping:
     name: Literal["stopping"] = "stopping"
 
 
-RunPhase = Preparing | Activating | Running | Saving | Releasing | Stopping
+RunPhase = Preparing | Activating | Running | Saving | SavingOffline | Releasing | Stopping
 
 
 @dataclass(slots=True)
@@ -201,6 +224,8 @@ class Run:
     started: Instant | None = None
     offline_checkpoint: int | None = None
     """The number that is reserved for a save that its node makes without the engine."""
+    offline_stale_below: int = 0
+    """A report that has answered a lower serial may tell of an offline save that was called off."""
     failed_methods: dict[Method, Failure] = field(default_factory=dict)
     lasting_failures: dict[Method, Failure] = field(default_factory=dict)
     """The methods whose last save failed for a cause that will not pass by itself."""
@@ -234,7 +259,10 @@ class Run:
     def unanswered(self) -> tuple[int, ...]:
         """The numbers under which the store may hold an image that no node has reported."""
         pending, offline = self.pending_checkpoint, self.offline_checkpoint
-        unheard = any(member.given_up or not member.gone for member in self.members)
+        unheard = any(
+            member.given_up or not member.gone or (member.report and member.report.offline)
+            for member in self.members
+        )
         numbers = (pending.number if pending else None, offline if unheard else None)
         return tuple(number for number in numbers if number is not None)
 
