@@ -1,6 +1,7 @@
 """Reads processes from /proc. Any process may vanish between two reads."""
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
@@ -10,10 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from decamp.executors.linux.descriptors import opened
 from decamp.executors.linux.init import PR_SET_PDEATHSIG, call
 from decamp.executors.linux.libc import open_process
 
 _PROC = Path("/proc")
+_WIDEST_PIPE = 2**20
 _FORKED = 0x40
 _CAP_SYS_RESOURCE = 24
 
@@ -211,6 +214,19 @@ def mappings(pid: int) -> set[tuple[str, str]]:
 
 def catches(pid: int, number: int) -> bool:
     return bool(int(status(pid).get("SigCgt", "0"), 16) & _bit(number))
+
+
+def ignores(pid: int, number: int) -> bool:
+    return bool(int(status(pid).get("SigIgn", "0"), 16) & _bit(number))
+
+
+def widen_output(pid: int) -> None:
+    """Make room in a process's output pipes, for a time in which their reader is stopped."""
+    for number, target in descriptors(pid).items():
+        if number in (1, 2) and target.startswith("pipe:"):
+            path, flags = _PROC / str(pid) / f"fd/{number}", os.O_RDONLY | os.O_NONBLOCK
+            with contextlib.suppress(OSError), opened(path, flags) as pipe:
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _WIDEST_PIPE)
 
 
 def blocks(pid: int, number: int) -> bool:

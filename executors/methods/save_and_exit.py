@@ -1,6 +1,7 @@
 """The `application` method for a job that answers its signal by writing its files and exiting."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ TIMEOUT = 1800.0
 _POLL = 0.05
 _TO_FLUSH = 1.0
 """How long a process such as `tee` may outlast the program."""
+_LONGEST_START = 600.0
+_RUNS_A_LINE = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
 _GROMACS = ("gmx", "gmx_d", "gmx_mpi", "gmx_mpi_d")
 _GROMACS_STOPPED = 1
 
@@ -30,17 +33,12 @@ def ask(job: ProcessTree, spec: JobSpec, number: signal.Signals, give_up: float)
     """Signal the job and return once it has saved itself. Its wrappers are left stopped."""
     found = _await_handlers(job, number, give_up)
     accepted = _saved_codes(spec, number, found)
-    job.hold_wrappers(found.wrappers)
+    job.hold_wrappers(found)
+    # A scheduler may have sent SIGTERM to the job as well as to us.
+    if not (number is signal.SIGTERM and job.signals.is_awaiting_exit):
+        processes.send(found.handlers, number)
     job.signals.sent(number.name, exits=True)
-    processes.send(found.handlers, number)
-    give_up = time.monotonic() + TIMEOUT
-    while any(map(processes.alive, (*found.handlers, *found.commands))):
-        if time.monotonic() > give_up:
-            message = f"the job did not exit within {format_duration(TIMEOUT)} of {number.name}"
-            raise Failed("handshake_timeout", message, FailureKind.TRANSIENT)
-        job.check_lease()
-        time.sleep(_POLL)
-    for code in (_exit_code(job, pid, found) for pid in found.commands):
+    for code in _await_exit_codes(job, found, number):
         if code not in accepted:
             message = (
                 f"the job exited with code {code} on {number.name}, so its save may be half "
@@ -49,7 +47,7 @@ def ask(job: ProcessTree, spec: JobSpec, number: signal.Signals, give_up: float)
             raise Failed("exited_on_signal", message, FailureKind.TRANSIENT)
     job.signals.saved_and_exited = True
     give_up = time.monotonic() + _TO_FLUSH
-    while set(job.pids()[1:]).difference(found.wrappers) and time.monotonic() < give_up:
+    while set(job.own_pids).difference(found.wrappers) and time.monotonic() < give_up:
         time.sleep(_POLL)
 
 
@@ -71,9 +69,9 @@ def check_start(command: Prepare, node_config: NodeConfig) -> None:
 def resuming(spec: JobSpec) -> JobSpec:
     """Add the resume arguments to a job's command. A line for the shell gets them as its "$@"."""
     command = spec.command
-    match command:
-        case [shell, flags, line] if _runs_a_line(shell, flags) and spec.resume_args:
-            command = (shell, flags, line if "$@" in line else f'{line.rstrip()} "$@"', shell)
+    if spec.resume_args and _ends_in_a_line(command):
+        line = command[-1]
+        command = (*command[:-1], line if "$@" in line else f'{line.rstrip()} "$@"', "sh")
     return spec.model_copy(update={"command": (*command, *spec.resume_args)})
 
 
@@ -92,15 +90,18 @@ def warnings(spec: JobSpec, pids: Sequence[int]) -> list[str]:
     return []
 
 
-def _runs_a_line(shell: str, flags: str) -> bool:
-    return Path(shell).name in handlers.SHELLS and flags.startswith("-") and "c" in flags
+def _ends_in_a_line(command: Sequence[str]) -> bool:
+    """Whether a command ends as `bash -e -c LINE` does."""
+    shell = any(Path(word).name in handlers.SHELLS for word in command[:-2])
+    return shell and _RUNS_A_LINE.fullmatch(command[-2]) is not None
 
 
 def _await_handlers(job: ProcessTree, number: signal.Signals, give_up: float) -> Recipients:
     main, earlier = job.main_pid, Recipients()
     while processes.alive(main):
         # A program may block signals for a moment, so two looks must agree.
-        if (found := handlers.find(main, number)).handlers and found == earlier:
+        found = handlers.find(main, number)
+        if found.handlers and found == earlier and not _may_only_forward(job, found):
             return found
         if time.monotonic() > give_up:
             raise signals.no_handler(number.name)
@@ -121,6 +122,35 @@ def _saved_codes(spec: JobSpec, number: signal.Signals, found: Recipients) -> se
     return codes
 
 
-def _exit_code(job: ProcessTree, pid: int, found: Recipients) -> int | None:
-    """A stopped wrapper has not reaped its child, whose exit code can therefore still be read."""
-    return processes.exit_code(pid) if found.wrappers else job.exit_code(signals.PROMPTLY)
+def _await_exit_codes(
+    job: ProcessTree, found: Recipients, number: signal.Signals
+) -> set[int | None]:
+    """Wait for the program to exit. A job that was told to must never be frozen and moved instead.
+
+    A stopped wrapper does not reap its child, whose exit code can therefore still be read. A rank's
+    own code is seen only if it is read before its parent has reaped it.
+    """
+    codes: set[int | None] = set()
+    give_up = time.monotonic() + TIMEOUT
+    while any(map(processes.alive, (*found.handlers, *found.commands))):
+        ended = (pid for pid in found.handlers if not processes.alive(pid))
+        codes.update(filter(None, map(processes.exit_code, ended)))
+        if job.lapsed:
+            job.honour_renewal()
+            give_up = time.monotonic() + TIMEOUT
+        if time.monotonic() > give_up:
+            message = f"the job did not exit within {format_duration(TIMEOUT)} of {number.name}"
+            raise Failed("exited_on_signal", f"{message}, so it was ended", FailureKind.TRANSIENT)
+        time.sleep(_POLL)
+    if found.wrappers:
+        return codes.union(map(processes.exit_code, found.commands))
+    return codes | {job.exit_code(signals.PROMPTLY)}
+
+
+def _may_only_forward(job: ProcessTree, found: Recipients) -> bool:
+    """Whether a shell's trap may be meant for a program that is yet to set up its own handler."""
+    below = (
+        pid for it in found.handlers if handlers.is_shell(it) for pid in processes.family(it)[1:]
+    )
+    young = time.monotonic() < job.since + _LONGEST_START
+    return young and any(handlers.program(pid) != "sleep" for pid in below)

@@ -26,6 +26,9 @@ _LAUNCHERS = {
     *("orterun", "orted", "prterun", "prte", "prted"),
 }
 """Programs that serve their ranks until those have exited, and so must keep running."""
+_FATAL = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+_WORKING = 10
+"""The clock ticks of processor time that tell a program from a command such as `tee`."""
 _LOCAL_RANK = re.compile(rb"(?:^|\0)LOCAL_RANK=([1-9]\d*)\0")
 
 
@@ -56,10 +59,6 @@ def is_shell(pid: int) -> bool:
     return program(pid) in SHELLS
 
 
-def is_launcher(pid: int) -> bool:
-    return program(pid) in _LAUNCHERS
-
-
 def program(pid: int) -> str:
     """Name a process's program, or for Python its script or module."""
     words = [os.fsdecode(it.rpartition(b"/")[2]) for it in _command_line(pid).split(b"\0")]
@@ -80,7 +79,7 @@ class _Tree:
         self._ticks = defaultdict(int, self._own_ticks)
         for pid in reversed(self.pids[1:]):
             self._ticks[self.parents[pid]] += self._ticks[pid]
-            if not _is_data_loader(pid):
+            if not (self._is_worker(pid) and _is_data_loader(pid)):
                 self._children[self.parents[pid]].append(pid)
 
     def search(self, pid: int) -> list[int]:
@@ -92,9 +91,12 @@ class _Tree:
         busiest = max(found, key=lambda each: (self._ticks[each], len(found[each])), default=None)
         # A helper, such as a logger's, may have a handler while the program itself has none.
         if busiest and (starts_others or self._leaves_the_work_to(pid, busiest)):
-            ranks = [found[each] for each in found if _shape(each) == _shape(busiest)]
-            if all(ranks):
-                return [handler for rank in ranks for handler in rank]
+            needed = [each for each in found if _shape(each) == _shape(busiest)]
+            needed += filter(self._works_in_foreground, found if name in SHELLS else ())
+            if all(found[each] for each in needed):
+                # Nothing says which of a script's programs holds the work, so all of them get it.
+                chosen = found if name in SHELLS else needed
+                return [handler for each in chosen for handler in found[each]]
         # For the sake of an EXIT trap, bash catches every signal that would end it.
         trapped = name in SHELLS and handles and not processes.catches(pid, signal.SIGVTALRM)
         return [pid] if trapped else []
@@ -109,13 +111,20 @@ class _Tree:
     def only_waits_for(self, child: int, handlers: list[int]) -> bool:
         """Whether a child can save itself while its parent is stopped."""
         parent = self.parents[child]
-        if parent in handlers or is_launcher(parent) or _reads_output(parent, child):
+        if parent in handlers or program(parent) in _LAUNCHERS:
             return False
-        one_program = child in self._forked or b"multiprocessing" in _command_line(child)
-        return is_shell(parent) or not one_program
+        return is_shell(parent) or not self._is_worker(child)
+
+    def _is_worker(self, pid: int) -> bool:
+        """Whether a process is a part of its parent's program."""
+        return pid in self._forked or b"multiprocessing" in _command_line(pid)
 
     def _handles(self, pid: int) -> bool:
         return processes.catches(pid, self._number) or processes.blocks(pid, self._number)
+
+    def _works_in_foreground(self, pid: int) -> bool:
+        """A shell makes the commands that it runs in the background ignore SIGQUIT."""
+        return self._ticks[pid] >= _WORKING and not processes.ignores(pid, signal.SIGQUIT)
 
     def _leaves_the_work_to(self, parent: int, child: int) -> bool:
         waits = processes.read(parent, "wchan") == b"do_wait"
@@ -135,19 +144,11 @@ def _is_data_loader(pid: int) -> bool:
     """Recognise a worker of PyTorch's by its name, or before 2.4 by the signals that it catches."""
     if processes.read(pid, "comm") == b"pt_data_worker\n":
         return True
-    own = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGTERM)
-    return all(processes.catches(pid, each) for each in own) and not processes.catches(
-        pid, signal.SIGILL
-    )
+    caught = {each for each in _FATAL if processes.catches(pid, each)}
+    return caught == {signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE}
 
 
 def _is_other_rank(child: int, parent: int) -> bool:
     """Whether rank 0 has started this process as one of its peers, as Lightning's does."""
     own, parents = (_LOCAL_RANK.search(processes.read(it, "environ")) for it in (child, parent))
     return own is not None and parents is None and program(child) == program(parent)
-
-
-def _reads_output(parent: int, child: int) -> bool:
-    output = (processes.descriptors(child).get(number, "") for number in (1, 2))
-    held = {target for number, target in processes.descriptors(parent).items() if number > 2}
-    return any(each.startswith("pipe:") and each in held for each in output)

@@ -77,6 +77,8 @@ class ProcessTree:
         self.signals = Signals()
         self.stopping = False
         """Whether the job is being sent SIGTERM before it is killed, so that no exit is its own."""
+        self.honour_renewal: Callable[[], None] = lambda: None
+        """Thaws the job if its expired lease has been renewed."""
         self._wrappers: list[int] = []
         self._handlers_due = 0.0
         self._frozen = False
@@ -118,11 +120,18 @@ class ProcessTree:
         """The main process's pid in our own namespace, or 0 if it has exited."""
         return self.by_inner_pid().get(self.main, 0)
 
-    def hold_wrappers(self, pids: list[int]) -> None:
-        """Stop these processes, so that they do not take their program's exit for its end."""
+    @property
+    def own_pids(self) -> list[int]:
+        """The job's processes without our init, which a container does not have."""
+        return self.pids()[0 if self.main == 1 else 1 :]
+
+    def hold_wrappers(self, found: Recipients) -> None:
+        """Stop a program's wrappers, so that they do not take its exit for the end of its work."""
         with self.lock:
-            self._wrappers += pids
-            for pid in pids:
+            for pid in found.commands:
+                processes.widen_output(pid)
+            self._wrappers += found.wrappers
+            for pid in found.wrappers:
                 processes.send([pid], signal.SIGSTOP)
                 processes.await_still(pid, time.monotonic() + _STOP_TIMEOUT)
 
@@ -142,7 +151,7 @@ class ProcessTree:
     def note_handlers(self, *, now: bool = False) -> None:
         """Check whether the job catches SIGTERM. Call it often: it checks less as the job ages."""
         if not self.catches_sigterm and (now or time.monotonic() >= self._handlers_due):
-            pids = self.pids()[1:]
+            pids = self.own_pids
             self.catches_sigterm = any(processes.catches(pid, signal.SIGTERM) for pid in pids)
             age = time.monotonic() - self.since
             self._handlers_due = time.monotonic() + min(age / 10, _SLOWEST_LOOK)

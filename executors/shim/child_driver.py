@@ -48,6 +48,7 @@ class ChildDriver:
         self._folder = folder
         self._job = ProcessTree(folder)
         self._lease = LeaseKeeper(self._job)
+        self._job.honour_renewal = self._lease.honour_renewal
         self._may_exit = False
         """Whether the job was asked to save itself, and may exit afterwards."""
         self._waits_for_marker = False
@@ -67,7 +68,7 @@ class ChildDriver:
 
     def open(self) -> None:
         if allocated := self._folder.read_node_config().allocated:
-            _outlive_signals()
+            _outlive_signals(self._job)
         cgroups = () if allocated else cgroup.plan(f"decamp-{self._folder.member}-{os.getpid()}")
         self.update(boot_id=inventory.boot_id(), cgroups=cgroups)
         cgroup.enter(cgroups)
@@ -193,7 +194,9 @@ class ChildDriver:
         return image
 
 
-def _outlive_signals() -> None:
+def _outlive_signals(job: ProcessTree) -> None:
     """Ignore a scheduler's warning signals by a handler, which unlike SIG_IGN is not inherited."""
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+    for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(signal.Signals[name], lambda *_: None)
+    # A SIGTERM that reaches us has reached the job too, and a second might spoil its save.
+    signal.signal(signal.SIGTERM, lambda *_: job.signals.sent("SIGTERM", exits=True))

@@ -37,20 +37,30 @@ def terminate(job: ProcessTree, grace: float) -> None:
     # A save that has frozen the job is called off by now, and thaws it.
     if not wait(lambda: not job.frozen):
         return
-    found = handlers.find(job.main_pid, signal.SIGTERM)
     # A second signal could interrupt the save that the first has begun.
     asked = job.signals.is_awaiting_exit
-    job.signals.sent("SIGTERM")
-    job.hold_wrappers(found.wrappers)
-    processes.send([] if asked else found.handlers, signal.SIGTERM)
-    if not wait(lambda: not any(map(processes.alive, (*found.handlers, *found.commands)))):
-        return
-    # What is left is a wrapper's trap or a helper. A wrapper with no trap must not go on.
-    rest = [pid for pid in job.pids() if pid != job.init or job.main == 1]
-    rest = [pid for pid in rest if processes.catches(pid, signal.SIGTERM)]
-    processes.send(rest, signal.SIGTERM)
-    processes.send(rest, signal.SIGCONT)
-    wait(lambda: not any(map(processes.alive, rest)))
+    found = handlers.find(job.main_pid, signal.SIGTERM)
+    if not all(map(handlers.is_shell, found.handlers)):
+        job.hold_wrappers(found)
+        processes.send([] if asked else found.handlers, signal.SIGTERM)
+        if not wait(lambda: not any(map(processes.alive, (*found.handlers, *found.commands)))):
+            return
+    # SIGTERM might kill a restored process on its GPU, which has been seen to hang a host.
+    if not job.record.restored_on_gpu:
+        catching = _terminate_the_rest(job)
+        wait(lambda: not any(map(processes.alive, catching)))
+
+
+def _terminate_the_rest(job: ProcessTree) -> list[int]:
+    """Signal every process, parents first, so that traps run. Return those that have a handler."""
+    pids, main = job.own_pids, job.main_pid
+    catching = [pid for pid in pids if processes.catches(pid, signal.SIGTERM)]
+    if main in pids and main not in catching:  # Its end would be that of all the others.
+        processes.send([main], signal.SIGSTOP)
+        pids.remove(main)
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        processes.send(pids, number)
+    return catching
 
 
 def _is_hurried(job: ProcessTree) -> bool:

@@ -105,10 +105,10 @@ class Saving:
             else:
                 upload.add_files(files, self._check_still_wanted)
 
-        job.check_lease()
         job.check_not_called_off()
         self._released = job.let_go = False
         if not job.signals.saved_and_exited:
+            job.check_lease()
             self._hooks.pre_stop(final=self._wants_final())
         try:
             capture = self._method.capture(take)

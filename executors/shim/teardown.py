@@ -18,7 +18,8 @@ from decamp.executors.shim import commit_intent
 def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
     """Kill the job, record its end and exit, from any thread. A serial is the command answered."""
     job.lock.acquire()
-    if phase is Phase.STOPPED and (job.record.phase is Phase.RUNNING or job.let_go):
+    running = (job.record.phase is Phase.RUNNING or job.let_go) and not job.stopping
+    if phase is Phase.STOPPED and running:
         with contextlib.suppress(ChildProcessError):  # Another shim started the job.
             if (code := job.exit_code()) is not None and not job.signals.interruption(code):
                 phase, result = Phase.EXITED, {"exit_code": code}

@@ -39,6 +39,13 @@ def test_a_cancelled_job_saves_itself_and_its_wrapper_only_cleans_up(fleet):
     assert "published" not in log.read_text()
 
 
+def test_a_wrapper_does_not_go_on_when_a_program_with_no_handler_is_cancelled(fleet):
+    loop = "while :; do echo rank 0 step 0; sleep 0.02; done"
+    log = run(fleet, "three", "bash", "-c", f"timeout 1h sh -c '{loop}'; echo published")
+    fleet.decamp("cancel", "three", "--timeout=1m")
+    assert "published" not in log.read_text()
+
+
 def test_an_exit_with_0_on_a_restart_is_no_success(fleet):
     log = run(fleet, "two", *exiting.command(fleet.folder), "two")
     fleet.decamp("notify", "job.preempt", "--job=two")

@@ -22,6 +22,8 @@ WATER = """
 water
 [ molecules ]
 """
+BUSY = "import signal as s; s.signal(15, lambda *_: exit()); sum(range(10**7)); s.pause()"
+DRIVER = 'import subprocess as s, sys; s.run(sys.argv[1:], stderr=s.PIPE); print("published")'
 STEPS = 20_000
 DYNAMICS = f"nsteps={STEPS}\ndt=0.002\ncoulombtype=reaction-field\nrcoulomb=0.8\nrvdw=0.8\n"
 
@@ -90,10 +92,13 @@ def test_a_checkpoint_and_a_move_lose_no_step(job, arguments, flags):
         '{} "$@"; echo published',
         'trap "echo cleaned" EXIT; sleep 600 & timeout 600 {} "$@" | tee -a copy; echo published',
         '{} "$@" & trap "kill $!" TERM; wait; echo published',
+        'python3 -c "$BUSY" & {} "$@"; echo published',
+        'exec python3 -c "$DRIVER" {} "$@"',
     ],
 )
 def test_a_wrapper_script_does_not_take_the_save_for_the_end(job, script):
-    (job.folder / "run.sh").write_text(script.format(shlex.join((*job.program, job.state))))
+    line = script.format(shlex.join((*job.program, job.state)))
+    (job.folder / "run.sh").write_text(f"BUSY='{BUSY}'\nDRIVER='{DRIVER}'\n{line}")
     job.run("bash", "run.sh")
     progresses(job.log)
     job.do("move", "--to=b")
@@ -112,7 +117,7 @@ def test_a_wrapper_that_drops_the_resume_arguments_is_warned_of(job):
 
 @pytest.mark.parametrize("line", ["echo begun && {}\n", '{} "$@" | cat'])
 def test_a_line_for_the_shell_gets_the_resume_arguments(job, line):
-    job.run("sh", "-c", line.format(shlex.join((*job.program, job.state))))
+    job.run("bash", "-e", "-c", line.format(shlex.join((*job.program, job.state))))
     progresses(job.log)
     job.do("move", "--to=b")
     job.finish()
@@ -162,6 +167,37 @@ def test_a_program_that_has_no_handler_yet_is_frozen_instead(job):
     job.do("checkpoint")
     assert "criu" in job.fleet.decamp("checkpoints", "list", job.name).out
     assert job.fleet.job(job.name)["epoch"] == 1
+
+
+def test_a_trap_that_would_kill_a_program_that_is_still_loading_is_not_run(job):
+    job.run(
+        "bash",
+        "-c",
+        f'{sys.executable} -c "import signal; signal.pause()" & trap "kill $!" TERM; wait',
+    )
+    job.do("checkpoint")
+    assert "criu" in job.fleet.decamp("checkpoints", "list", job.name).out
+
+
+def test_a_save_goes_on_after_its_lease_has_run_out_and_been_renewed(tmp_path):
+    need_criu()
+    with Fleet(tmp_path) as fleet:
+        job = Job(fleet.start("a"))
+        line = f'{shlex.join((*job.program, job.state))} "$@"; echo published'
+        job.run("sh", "-c", line, flags=(*RESUME, "--lease=3s"))
+        progresses(job.log)
+        (job.folder / "slow-0").touch()
+        fleet.spawn("checkpoint", "checkpoint", job.name)
+        wait_for((job.folder / "saving-0").exists, job.log)
+        fleet.kill("engine")
+        (shim,) = fleet.state_dir("a").glob("members/*/shim.log")
+        wait_for(lambda: "the job is frozen" in shim.read_text(), shim.read_text)
+        (job.folder / "slow-0").unlink()
+        fleet.restart("engine")
+        fleet.wait_for_job(job.name, state="running", epoch=2)
+        job.finish()
+        assert is_whole(job.log())
+        assert job.log().count("published") == 1
 
 
 def test_gromacs_is_rescued_and_ends_as_if_left_alone(job):

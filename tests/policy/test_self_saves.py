@@ -162,6 +162,16 @@ def test_the_next_node_is_told_of_a_save_that_was_cut_short():
     assert told == [False, False, True, False]
 
 
+def test_a_node_that_saves_offline_may_have_been_lost_in_a_save():
+    bench = Bench(rules())
+    bench.node("a", 1, features={SAVE_AND_EXIT}, watches=True)
+    bench.node("b", 1, features={SAVE_AND_EXIT})
+    bench.run("job", node="a", **EXITS)
+    bench.notify("node.lost", node="a")
+    bench.wait(600)
+    assert bench.commands(Prepare)[-1].after_broken_save
+
+
 def test_a_job_whose_first_save_crashes_fails_rather_than_start_over_for_ever():
     bench = fleet(rules())
     bench.run("job", node="a", **EXITS)

@@ -120,8 +120,8 @@ def _exited_in_its_save(job: Job, run: Run) -> bool:
 def cut_short(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -> None:
     """End a run without its answer. If it was saving, have the store searched for the result."""
     pending = saves.expected_checkpoint(fleet, job, run)
-    asked = run.pending_checkpoint is not None and job.spec.exits_to_save(pending.method)
-    job.broken_save |= asked or _exited_in_its_save(job, run)
+    maybe_asked = bool(run.unanswered) and job.spec.saves_and_exits
+    job.broken_save |= maybe_asked or _exited_in_its_save(job, run)
     transitions.end_run(fleet, job, run, lost_on=lost_on)
     if numbers := run.unanswered:
         job.unconfirmed_checkpoint, job.gc_pending = pending, pending.store
