@@ -61,11 +61,16 @@ class EmbeddedEngine:
         self._stirred = anyio.Event()
         self._turned = anyio.Event()
         self._turn = anyio.Lock()
+        self._routes: dict[str, Callable[[Command], None]] = {}
         self._send, self._commands = anyio.create_memory_object_stream[Command](math.inf)
 
     @property
     def transport(self) -> Transport:
         return self
+
+    def route(self, node: str, deliver: Callable[[Command], None]) -> None:
+        """Have this node's commands go to an executor in another process."""
+        self._routes[node] = deliver
 
     @contextlib.asynccontextmanager
     async def open(self, announce: Callable[[], None]) -> AsyncIterator[AsyncIterator[Command]]:
@@ -141,7 +146,7 @@ class EmbeddedEngine:
 
     async def send(self, commands: list[Command]) -> None:
         for command in commands:
-            self._send.send_nowait(command)
+            self._routes.get(command.node, self._send.send_nowait)(command)
 
     async def publish(self, out: Output) -> None:
         for decision in out.decisions:
@@ -212,7 +217,7 @@ def _load(options: ExecOptions) -> State:
             f"{where} is damaged; put it back from a backup, or delete it to start {options.name} "
             "from the beginning"
         ) from None
-    changes = {name: getattr(options.spec, name) for name in _FOLLOWS_THE_ALLOCATION}
+    changes = {name: getattr(options.submitted_spec, name) for name in _FOLLOWS_THE_ALLOCATION}
     for job in state.jobs.values():
         job.spec = job.spec.model_copy(update=changes)
     return state

@@ -19,8 +19,15 @@ COMMAND = "decamp/command"
 VERSIONS = "decamp/versions"
 STORE = "decamp/store"
 SUBMISSION = "decamp/submission"
+TASKS = "decamp/tasks"
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+# How torchrun, accelerate, DeepSpeed and common scripts are told where their ranks meet.
+_RENDEZVOUS = re.compile(
+    r"(master[-_](?:addr|port)|rdzv[-_](?:id|endpoint)|main[-_]process[-_](?:ip|port)"
+    r"|(?:node|machine)[-_]rank|dist[-_]url|coordinator[-_]address)[=\s\0]+[^\s\0]+",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,9 @@ class ExecOptions:
     decider: Address | RuleSet
     """The address of a fleet's engine, or the rules for an embedded engine."""
     accept_files: bool = False
+    declares_save: bool = False
+    """The user has said that the job saves itself, so its save is worth waiting for."""
+    rank: int = 0
 
     @property
     def name(self) -> str:
@@ -47,6 +57,12 @@ class ExecOptions:
     @property
     def managed(self) -> bool:
         return isinstance(self.decider, Address)
+
+    @property
+    def submitted_spec(self) -> JobSpec:
+        """The spec for the engine. A gang's tasks bring their own GPUs, which they may share."""
+        gpus = self.spec.gpus if self.spec.members == 1 else 0
+        return self.spec.model_copy(update={"env": {}, "gpus": gpus})
 
     @property
     def folder(self) -> str:
@@ -69,21 +85,37 @@ class ExecOptions:
 
     def marks(self) -> dict[str, str]:
         versions = ", ".join(f"{key}={it}" for key, it in sorted(self.spec.versions.items()))
-        return {
-            COMMAND: digest(self.spec.command, self.spec.cwd),
+        command: object = self.spec.command
+        tasks = {}
+        if self.spec.members > 1:  # Each allocation has other nodes.
+            command = _RENDEZVOUS.sub(r"\1", "\0".join(self.spec.command))
+            tasks = {TASKS: str(self.spec.members)}
+        return tasks | {
+            COMMAND: digest(command, self.spec.cwd),
             VERSIONS: versions if len(versions) < 1000 else digest(versions),
             SUBMISSION: self.submission,
         }
 
-    def objection(self, job: JobStatus) -> str | None:
-        """Say why the unfinished job must start over, or raise if that needs the user's consent."""
+    def objection(self, job: JobStatus, requeued: bool) -> str | None:
+        """Say why the unfinished job must start over, or raise if that needs the user's consent.
+
+        `requeued` says that the same line of the same submission ran it, whatever its words were.
+        """
         was, now = job.labels, self.marks()
         if was.get(VERSIONS) != now[VERSIONS]:
             old, new = (each.get(VERSIONS) or "nothing" for each in (was, now))
             return f"it declared {old}, and now declares {new}"
         if self.fresh and was.get(SUBMISSION) != self.submission:
             return "--fresh says so"
-        if was.get(COMMAND) == now[COMMAND]:
+        if (before := was.get(TASKS, "1")) != now.get(TASKS, "1"):
+            if job.last_checkpoint is None:
+                return "its number of tasks has changed"
+            raise DecampError(
+                f"{self.name} has checkpoints of {before} task{'s' * (before != '1')}, and now has "
+                f"{self.spec.members}; give it {before} again, choose another --name, or submit it "
+                "anew with --fresh to give them up"
+            )
+        if was.get(COMMAND) == now[COMMAND] or requeued:
             return None
         if job.last_checkpoint is None:
             return "its command or its folder has changed"

@@ -5,14 +5,17 @@ import errno
 import fcntl
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 
 from decamp.errors import DecampError
 from decamp.executors.images import ImageError, bucket_config
 from decamp.executors.images.store import Store
+from decamp.executors.linux.descriptors import opened
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_FOLLOWERS = "followers.lock"
 
 
 class FileLock:
@@ -23,10 +26,14 @@ class FileLock:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.descriptors = (os.open(path, os.O_RDWR | os.O_CREAT, 0o600),)
+        self._followers = path.with_name(_FOLLOWERS)
 
     def take(self) -> bool:
         try:
             fcntl.flock(self.descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The other tasks of a killed wrapper may still be ending their members.
+            with contextlib.suppress(FileNotFoundError), opened(self._followers, os.O_RDWR) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
@@ -79,7 +86,11 @@ class StoreLease:
         raise DecampError("another `decamp exec` has taken the job over, so this copy is ended")
 
     def holds(self) -> bool:
-        return monotonic() < self._renewed + self.lease
+        return self.age() < self.lease
+
+    def age(self) -> float:
+        """Return the seconds since the last renewal."""
+        return monotonic() - self._renewed
 
     def release(self) -> None:
         self._store.discard([self._key])
@@ -116,6 +127,20 @@ def lock_for(store: Store, folder: str) -> JobLock:
             if error.errno not in _NO_LOCKS:
                 raise
     return StoreLease(store, folder)
+
+
+@contextlib.contextmanager
+def share(store: Store, folder: str, *, leased: bool) -> Iterator[tuple[int, ...]]:
+    """Keep a `FileLock` from its next holder while this task runs a member for the present one.
+
+    A lease needs no such thing, since every member is frozen before it can be taken over.
+    """
+    if leased:
+        yield ()
+        return
+    with opened(store.locate(f"{folder}/{_FOLLOWERS}"), os.O_RDWR | os.O_CREAT) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield (descriptor,)
 
 
 def fetch(store: Store, key: str) -> bytes:

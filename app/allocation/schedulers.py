@@ -12,6 +12,7 @@ from typing import Literal
 import anyio
 
 from decamp.errors import DecampError
+from decamp.events.model import MAX_MEMBERS
 from decamp.executors.linux import processes
 
 _TIMEOUT = 10.0
@@ -31,12 +32,25 @@ class Term:
     """The submit time, in a first allocation only. Older records are another job's with this id."""
 
 
+@dataclass(frozen=True)
+class Step:
+    """The wrappers that the scheduler has started together, and this one's place among them."""
+
+    size: int = 1
+    rank: int = 0
+    id: str = ""
+    hosts: tuple[str, ...] = ()
+    """The names by which the others may reach this task's node."""
+
+
 class Scheduler:
     """The default scheduler: one that only sends signals, or no scheduler at all."""
 
     grace = 120.0
     keeps_home = True
     """Whether the next allocation will see this one's home folder."""
+    kills = False
+    """Whether a SIGTERM that `look` does not explain is followed by a SIGKILL."""
 
     def __init__(self) -> None:
         self.name: str | None = None
@@ -45,6 +59,7 @@ class Scheduler:
         """An id shared by all the allocations that result from one submission."""
         self.attempt = self.submission
         """An id of this allocation."""
+        self.step = Step()
 
     async def look(self) -> Term | None:
         return None
@@ -57,6 +72,7 @@ class Scheduler:
 class Pod(Scheduler):
     grace = 30.0
     keeps_home = False
+    kills = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,6 +95,7 @@ class Slurm(Scheduler):
         self.name = f"slurm-{job}"
         self.submission = f"{os.environ.get('SLURM_CLUSTER_NAME', '')}/{job}"
         self.attempt = str(self._restarts)
+        self.step = _slurm_step(f"{self.submission}/{self.attempt}")
 
     async def look(self) -> Term | None:
         try:
@@ -103,6 +120,28 @@ def detect() -> Scheduler:
     if job := os.environ.get("SLURM_JOB_ID"):
         return Slurm(job)
     return Pod() if "KUBERNETES_SERVICE_HOST" in os.environ else Scheduler()
+
+
+def _slurm_step(allocation: str) -> Step:
+    env = os.environ
+    size, rank = env.get("SLURM_STEP_NUM_TASKS", "1"), env.get("SLURM_PROCID", "")
+    # `srun --pty` gives only its first task a terminal, in which a person runs what they like.
+    if size == "1" or "SLURM_PTY_PORT" in env:
+        return Step()
+    if not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size)):
+        raise DecampError(
+            f"SLURM_PROCID={rank} is not a task of SLURM_STEP_NUM_TASKS={size}; start the tasks "
+            "with srun, or unset SLURM_STEP_NUM_TASKS"
+        )
+    if int(size) > MAX_MEMBERS:
+        raise DecampError(
+            f"this step has {size} tasks, and a job may have {MAX_MEMBERS}; use "
+            "--ntasks-per-node=1, and let a launcher such as torchrun start each node's ranks"
+        )
+    # The last is srun's own address, for a cluster in which the nodes' names do not resolve.
+    hosts = (socket.gethostname(), *map(env.get, ("SLURMD_NODENAME", "SLURM_LAUNCH_NODE_IPADDR")))
+    step = f"{allocation}/{env.get('SLURM_STEP_ID')}"
+    return Step(int(size), int(rank), step, tuple(dict.fromkeys(filter(None, hosts))))
 
 
 def read_term(shown: str, job: str, restarts: int) -> Term | None:

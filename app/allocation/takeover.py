@@ -2,9 +2,9 @@
 
 import logging
 
+from decamp.allocation.ending import Ending
 from decamp.allocation.engine import Engine
 from decamp.allocation.exec_options import STORE, SUBMISSION, ExecOptions
-from decamp.allocation.supervisor import Ending
 from decamp.errors import DecampError
 from decamp.events.api import JobRequest, JobStatus, Request, Submit
 from decamp.events.bus import new_ticket
@@ -16,7 +16,12 @@ log = logging.getLogger(__name__)
 
 
 async def take_over(
-    options: ExecOptions, engine: Engine, store: str, finished: str | None, submitted: float | None
+    options: ExecOptions,
+    engine: Engine,
+    store: str,
+    finished: str | None,
+    submitted: float | None,
+    requeued: bool,
 ) -> tuple[str, Request | None] | Ending:
     """Return the UID of the job to run and the request that starts it. The caller holds the lock.
 
@@ -35,9 +40,10 @@ async def take_over(
                 f"an earlier job with the same Slurm id has left {options.name} unfinished; submit "
                 f"this one again, with --name {options.name} if it is to go on with that"
             )
-        if job.node and not job.state.ended:
-            await engine.tell(node_lost_notice(job.node))
-        objection = "its last run has finished" if job.uid == finished else options.objection(job)
+        for node in job.nodes or ([job.node] if job.node and not job.state.ended else []):
+            await engine.tell(node_lost_notice(node))
+        done = job.uid == finished
+        objection = "its last run has finished" if done else options.objection(job, requeued)
         if objection is None:
             return job.uid, _resumption(job, options.accept_files)
         log.info("%s starts from the beginning: %s", options.name, objection)
@@ -55,7 +61,7 @@ async def take_over(
         known = finished or job
         log.info("%s starts from the beginning: %s", options.name, why if known else "it is new")
     labels = options.spec.labels | options.marks() | {STORE: store}
-    spec = options.spec.model_copy(update={"env": {}, "node": options.node, "labels": labels})
+    spec = options.submitted_spec.model_copy(update={"node": options.node, "labels": labels})
     submission = Submit(ticket=new_ticket(), spec=spec)
     return submission.ticket, submission
 

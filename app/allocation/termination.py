@@ -4,6 +4,7 @@ import contextlib
 import math
 import signal
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -15,7 +16,10 @@ from decamp.allocation.schedulers import Scheduler, Term
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP)
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
-_TO_REQUEUE = 5.0
+_LOOK_NOW = signal.SIGURG
+"""It only has us ask the scheduler. Every program ignores it, so a whole job may be sent it."""
+ENDING = (signal.SIGTERM, *_INTERRUPTS)
+TO_REQUEUE = 5.0
 _KILL_WAIT = 20.0
 """Somewhat less than Slurm leaves, by default, between its SIGTERM and its SIGKILL."""
 _LOOK_AT_LEAST_EVERY = 60.0
@@ -37,6 +41,14 @@ class TerminationNotice:
     cause: Cause
     why: str
     deadline: float
+    enforced: bool
+    """The scheduler will kill what is left, and perhaps later than the deadline suggests."""
+
+
+def signals() -> contextlib.AbstractContextManager[AsyncIterator[signal.Signals]]:
+    # What `nohup` has told us to ignore stays ignored.
+    handled = [each for each in _INTERRUPTS if signal.getsignal(each) is not signal.SIG_IGN]
+    return anyio.open_signal_receiver(signal.SIGTERM, *handled, *_WARNINGS, _LOOK_NOW)
 
 
 class TerminationWatcher:
@@ -45,15 +57,15 @@ class TerminationWatcher:
         self._grace = grace
         self._termination: TerminationNotice | None = None
         self._asking = anyio.Lock()
+        self._heard: Counter[tuple[str, int]] = Counter()
+        self._obeyed: Counter[int] = Counter()
         self.first_term = Term()
         self.terminated = False
         """A SIGTERM has come, which some schedulers send to the job as well."""
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        # What `nohup` has told us to ignore stays ignored.
-        handled = [each for each in _INTERRUPTS if signal.getsignal(each) is not signal.SIG_IGN]
-        with anyio.open_signal_receiver(signal.SIGTERM, *handled, *_WARNINGS) as received:
+        with signals() as received:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._listen, received)
                 await tasks.start(self._keep_time)
@@ -65,19 +77,28 @@ class TerminationWatcher:
         async with self._asking:
             return self._termination
 
+    async def hear(self, number: int, task: str = "") -> None:
+        """Act on a signal that this task or another has had. One sent to them all counts once."""
+        self._heard[task, number] += 1
+        if self._heard[task, number] <= self._obeyed[number]:
+            return
+        self._obeyed[number] += 1
+        name, terminates = signal.Signals(number).name, number == signal.SIGTERM
+        if number in _INTERRUPTS:
+            again = self._termination is not None and self._termination.cause >= Cause.DISMISSED
+            self._terminate(Cause.ABORTED if again else Cause.DISMISSED, name)
+            return
+        self.terminated |= terminates
+        async with self._asking:
+            term = await self._scheduler.look() or Term()
+            if term.state != "running" or (number in _WARNINGS and term.end):
+                self._note(term, name)
+            elif number != _LOOK_NOW:
+                self._terminate(Cause.PREEMPTED, name, terminates and self._scheduler.kills)
+
     async def _listen(self, received: AsyncIterator[signal.Signals]) -> None:
         async for number in received:
-            if number in _INTERRUPTS:
-                again = self._termination is not None and self._termination.cause >= Cause.DISMISSED
-                self._terminate(Cause.ABORTED if again else Cause.DISMISSED, number.name)
-                continue
-            self.terminated |= number is signal.SIGTERM
-            async with self._asking:
-                term = await self._scheduler.look() or Term()
-                if term.state != "running" or (number in _WARNINGS and term.end):
-                    self._note(term, number.name)
-                else:
-                    self._terminate(Cause.PREEMPTED, number.name)
+            await self.hear(number)
 
     async def _keep_time(self, task_status: TaskStatus[None]) -> None:
         """Poll the scheduler. By default Slurm signals a preemption only after the grace period."""
@@ -101,8 +122,11 @@ class TerminationWatcher:
             "dismissed": (Cause.DISMISSED, "ended by the scheduler"),
         }[term.state]
         end = term.end or time.time() + min(self._grace, _KILL_WAIT)
-        self._terminate(cause, why, end - _TO_REQUEUE * (cause is Cause.LIMIT))
+        self._terminate(cause, why, True, end - TO_REQUEUE * (cause is Cause.LIMIT))
 
-    def _terminate(self, cause: Cause, why: str, deadline: float | None = None) -> None:
+    def _terminate(
+        self, cause: Cause, why: str, enforced: bool = False, deadline: float | None = None
+    ) -> None:
         if self._termination is None or cause > self._termination.cause:
-            self._termination = TerminationNotice(cause, why, deadline or time.time() + self._grace)
+            deadline = deadline or time.time() + self._grace
+            self._termination = TerminationNotice(cause, why, deadline, enforced)

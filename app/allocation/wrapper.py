@@ -3,33 +3,36 @@
 import contextlib
 import logging
 import math
-import os
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
 import anyio
 from anyio import to_thread
 
-from decamp.allocation import completion_marker, embedded_engine, nats_engine
+from decamp.allocation import completion_marker, embedded_engine, nats_engine, remarks
 from decamp.allocation.completion_marker import CompletionMarker
+from decamp.allocation.departure import Departure
+from decamp.allocation.embedded_engine import EmbeddedEngine
+from decamp.allocation.ending import AGAIN, Ending
 from decamp.allocation.engine import Engine
-from decamp.allocation.exec_options import ExecOptions, digest
+from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.job_lock import JobLock, StoreLease, lock_for
 from decamp.allocation.schedulers import Scheduler
-from decamp.allocation.supervisor import AGAIN, TIMEOUT, Ending, Supervisor
+from decamp.allocation.script_order import ScriptOrder
+from decamp.allocation.step import follower
+from decamp.allocation.step.leader import Leader
+from decamp.allocation.supervisor import TIMEOUT, Supervisor
 from decamp.allocation.takeover import node_lost_notice, take_over
+from decamp.allocation.task import LocalTask, Task, open_workspace
 from decamp.allocation.termination import Cause, TerminationWatcher
-from decamp.allocation.workspace import Workspace, own_output
+from decamp.allocation.workspace import Workspace
 from decamp.errors import DecampError
-from decamp.events.api import Decision, JobRequest, Request
+from decamp.events.api import JobRequest, Request
 from decamp.events.bus import Address, new_ticket
 from decamp.events.notices import Notice
 from decamp.events.values import format_duration
-from decamp.executors.agent.agent import serve_over
 from decamp.executors.agent.allocation import TERMINATED, Allocation
-from decamp.executors.agent.node import Settings
 from decamp.executors.images import ImageError
 from decamp.executors.images.store import Store
 from decamp.executors.shim import lease
@@ -38,7 +41,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_WORTH_A_LINE = ("cold_start", "start_failed", "remark", "running", "saved", "save_failed")
 _PATIENT = 30.0
 _HURRIED = 5.0
 """Seconds to wait for a fleet's engine on exit. It is short, since a requeue may be waiting."""
@@ -46,6 +48,8 @@ _HURRIED = 5.0
 
 async def run(options: ExecOptions, scheduler: Scheduler) -> int:
     """Run the job in this allocation, and return the exit status."""
+    if scheduler.step.rank:
+        return await follower.run(options, scheduler.step)
     return await _Wrapper(options, scheduler).run()
 
 
@@ -54,11 +58,14 @@ class _Wrapper:
         self._options = options
         self._scheduler = scheduler
         self._watcher = TerminationWatcher(scheduler, options.grace)
+        self._leader = Leader(options, scheduler.step, self._watcher)
         self._patience = _HURRIED if options.managed else _PATIENT
 
     async def run(self) -> int:
-        async with self._watcher.watching():
+        async with self._watcher.watching(), self._leader.open():
             ending = await self._keep()
+            self._leader.dismiss(ending.code)
+            await self._leader.await_departures()
             log.info("%s", ending.words)
             if ending.code == AGAIN:
                 try:
@@ -71,6 +78,9 @@ class _Wrapper:
     async def _keep(self) -> Ending:
         options = self._options
         store = await to_thread.run_sync(partial(options.open_store, create=True))
+        gathered = await self._unless_terminated(partial(self._leader.gather, store))
+        if isinstance(gathered, Ending):
+            return gathered
         lock = await to_thread.run_sync(lock_for, store, options.folder)
         try:
             earlier = await to_thread.run_sync(completion_marker.read, store, options)
@@ -78,6 +88,7 @@ class _Wrapper:
             if isinstance(taken, Ending):
                 return taken
             marker = await to_thread.run_sync(completion_marker.read, store, options)
+            order = await to_thread.run_sync(ScriptOrder, store, options, self._scheduler.attempt)
             if marker and marker != earlier:
                 return Ending(0, f"{options.name} has finished meanwhile, and is not run again")
             if marker and self._is_repeat(marker):
@@ -86,9 +97,10 @@ class _Wrapper:
                 )
                 return Ending(0, words)
             async with self._engine(lock) as engine:
-                return await self._host(engine, store, lock, marker)
+                return await self._host(engine, store, lock, marker, order)
         finally:
-            lock.release()
+            if not (lock.lease and self._leader.may_run_elsewhere):  # Or else it must run out.
+                lock.release()
 
     @property
     def _submitted(self) -> float | None:
@@ -115,30 +127,40 @@ class _Wrapper:
     def _engine(self, lock: JobLock) -> contextlib.AbstractAsyncContextManager[Engine]:
         decider = self._options.decider
         if isinstance(decider, Address):
-            return nats_engine.start(self._options, decider, _log_decision)
-        return embedded_engine.start(self._options, decider, lock, _log_decision)
+            return nats_engine.start(self._options, decider, remarks.log_decision)
+        return embedded_engine.start(self._options, decider, lock, remarks.log_decision)
 
     async def _host(
-        self, engine: Engine, store: Store, lock: JobLock, marker: CompletionMarker | None
+        self,
+        engine: Engine,
+        store: Store,
+        lock: JobLock,
+        marker: CompletionMarker | None,
+        order: ScriptOrder,
     ) -> Ending:
         options = self._options
         with anyio.move_on_after(TIMEOUT) as limit:
             finished = marker.job if marker else None
-            succeed = partial(take_over, options, engine, store.id, finished, self._submitted)
+            succeed = partial(
+                take_over, options, engine, store.id, finished, self._submitted, order.is_requeued
+            )
             taken = await self._unless_terminated(succeed)
         if limit.cancelled_caught:
             raise DecampError("no engine answers; start one, or leave out --nats to do without")
         if isinstance(taken, Ending):
             return taken
         uid, request = taken
+        await to_thread.run_sync(order.take_job)
         if marker:
             await to_thread.run_sync(completion_marker.withdraw, store, options)
         try:
-            async with self._workspace(digest(store.id, options.name), lock) as workspace:
+            async with open_workspace(options, store.id, lock.descriptors) as workspace:
                 ending = await self._serve(engine, workspace, lock, uid, request)
+            await self._leader.await_departures()
         finally:
             with self._exit_timeout():
-                await engine.tell(node_lost_notice(options.node))
+                for node in (options.node, *(each.node for each in self._leader.followers)):
+                    await engine.tell(node_lost_notice(node))
         if ending.suspend:
             with self._exit_timeout():
                 await engine.ask(JobRequest(ticket=new_ticket(), verb="suspend", job=uid))
@@ -154,15 +176,6 @@ class _Wrapper:
         if limit.cancelled_caught:
             self._patience = 0.0
 
-    @contextlib.asynccontextmanager
-    async def _workspace(self, key: str, lock: JobLock) -> AsyncIterator[Workspace]:
-        workspace = Workspace(key, lock.descriptors)
-        try:
-            yield workspace
-        finally:
-            with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(workspace.close)
-
     async def _serve(
         self,
         engine: Engine,
@@ -172,36 +185,30 @@ class _Wrapper:
         request: Request | None,
     ) -> Ending:
         options = self._options
-        spec, gpus = options.here(workspace.output, lock.lease), options.gpus or ()
-        allocation = Allocation(uid, spec, gpus, lambda: self._watcher.terminated)
-        settings = Settings(
-            node=options.node,
-            store=options.store,
-            state_dir=workspace.state_dir,
-            labels={"host": socket.gethostname()},
-            allow_root=os.geteuid() == 0,
-            notice=options.grace,
-            key_file=options.key_file,
-            spared=own_output(),
-            allocation=options.name,
-            offered_gpus=gpus,
-        )
+        own = LocalTask(options, workspace, uid, lock.lease, lambda: self._watcher.terminated)
+        tasks: list[Task] = [own, *self._leader.followers]
+        if isinstance(engine, EmbeddedEngine):
+            self._leader.begin(engine, uid, lock)
         see, seen = anyio.create_memory_object_stream[Notice](math.inf)
         with see, seen:
-            async with anyio.create_task_group() as tasks:
+            async with anyio.create_task_group() as background:
                 # Offline saves are for an engine that can be out of reach.
-                serve = partial(serve_over, engine.transport, settings, allocation=allocation)
-                tasks.start_soon(serve, seen if options.managed else None)
+                background.start_soon(
+                    own.serve, engine.transport, seen if options.managed else None
+                )
+                background.start_soon(remarks.log_warnings, options, engine, own.allocation)
                 if isinstance(lock, StoreLease):
-                    tasks.start_soon(self._keep_lease, lock, allocation)
-                supervisor = Supervisor(options, engine, allocation, self._scheduler, see, tasks)
+                    background.start_soon(self._keep_lease, lock, own.allocation)
+                departure = Departure(options, engine, tasks, self._scheduler, see, background)
+                supervisor = Supervisor(options.name, uid, engine, tasks, departure, background)
                 ending = await supervisor.supervise(request, self._watcher)
                 if ending.code == 0:
                     self._patience = _PATIENT
                     await to_thread.run_sync(self._write_marker, uid)
                 with self._exit_timeout():
                     await supervisor.delivered()
-                tasks.cancel_scope.cancel()
+                self._leader.dismiss(ending.code)
+                background.cancel_scope.cancel()
         return ending
 
     async def _keep_lease(self, claim: StoreLease, allocation: Allocation) -> None:
@@ -243,9 +250,3 @@ class _Wrapper:
         assert termination
         code = AGAIN if termination.cause is Cause.PREEMPTED else TERMINATED
         return Ending(code, f"{termination.why}, before {self._options.name} could start")
-
-
-def _log_decision(decision: Decision) -> None:
-    first_start = decision.event == "running" and "lost" not in decision.figures
-    if decision.event in _WORTH_A_LINE and not first_start:  # `take_over` has already logged that.
-        log.info("%s: %s", decision.job, decision.message)

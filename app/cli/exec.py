@@ -79,7 +79,8 @@ async def exec(words: tuple[str, ...], **given: Any) -> None:
 
     It saves the job on a preemption, a SIGTERM or ahead of Slurm's time limit, has it requeued,
     and exits with 75. Otherwise its output and exit status are the job's. It needs no root, and
-    uses an engine only if --nats is given.
+    uses an engine only if --nats is given. A job that cannot be saved gets SIGTERM in time. The
+    tasks of one `srun` are saved and requeued together.
 
     \b
     Example, as the last line of a batch script:
@@ -103,10 +104,12 @@ def _options(
         raise click.UsageError("outside Slurm and Kubernetes the job needs a name; give --name")
     if not (given["store"] or scheduler.keeps_home):
         raise click.UsageError("a pod's own files go with it; give --store a volume or a bucket")
+    if scheduler.step.size > 1:
+        _check_for_several_tasks(given)
     store = given["store"] or str(default_store())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     uuids = gpus.allotted(visible, inventory.read_gpus()[1])
-    spec = _spec(name, words, len(uuids or ()), given)
+    spec = _spec(name, words, len(uuids or ()), scheduler.step.size, given)
     return ExecOptions(
         spec=spec,
         named=bool(given["name"]),
@@ -119,15 +122,36 @@ def _options(
         fresh=given["fresh"],
         accept_files=given["accept_files"],
         decider=_decider(given["rules"], given["every"]),
+        declares_save=bool(
+            given["signal"] or given["saves_and_exits"] or given["method"] == "application"
+        ),
+        rank=scheduler.step.rank,
     )
 
 
-def _spec(name: str, words: tuple[str, ...], gpus: int, given: dict[str, Any]) -> JobSpec:
+def _check_for_several_tasks(given: dict[str, Any]) -> None:
+    if common().nats:
+        raise click.UsageError(
+            "a job of several tasks cannot join a fleet; leave out --nats, and unset DECAMP_NATS"
+        )
+    if given["method"] == "criu":
+        raise click.UsageError(
+            "CRIU would break the connections between the tasks; leave out --method criu"
+        )
+    if given["node"]:
+        raise click.UsageError("each task needs a node name of its own; leave out --node")
+
+
+def _spec(
+    name: str, words: tuple[str, ...], gpus: int, tasks: int, given: dict[str, Any]
+) -> JobSpec:
     if not shutil.which(words[0]):  # Check first, so that a typo is not taken for a new command.
         raise DecampError(f"cannot run {words[0]!r}; check its name, and PATH")
     fields = {key: given[key] for key in _AS_GIVEN}
     fields["signal"] = given["signal"] or ("TERM" if given["saves_and_exits"] else "USR1")
     fields |= {key: dict(given[key]) for key in ("labels", "versions")}
+    if tasks > 1:
+        fields |= {"members": tasks, "method": "application"}
     job = build(JobFile, name=name, command=list(words), gpus=gpus, log=os.devnull, **fields)
     try:
         spec = job.spec("")

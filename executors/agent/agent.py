@@ -185,7 +185,7 @@ class Agent:
                     log.error("cannot record a command, so it waits to be sent again: %s", error)
 
     async def _handle(self, command: Command) -> None:
-        if self._allocation and isinstance(command, Prepare):
+        if self._allocation:
             if (own := self._allocation.accept(command)) is None:
                 return
             command = own
@@ -323,9 +323,9 @@ class Agent:
             log.warning("cannot start a spare shim: %s", error)
 
     def _register(self) -> None:
-        self._transport.post(Register, Register(info=self._info, at=time.time()))
         if self._allocation:
-            self._allocation.registered = True
+            self._allocation.node = self._info
+        self._transport.post(Register, Register(info=self._info, at=time.time()))
 
     def _announce(self) -> None:
         self._register()

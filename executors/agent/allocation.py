@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 import anyio
 
-from decamp.events.commands import Prepare
-from decamp.events.model import JobSpec
-from decamp.events.reports import MemberReport, Phase
+from decamp.events.commands import Command, MemberCommand, Prepare, Save
+from decamp.events.model import JobSpec, Method, NodeInfo
+from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
 
 TERMINATED = 143
 """The exit status after a SIGTERM."""
+
+_NOT_MENDED_BY_WAITING = ("no_handler", "called_off")
 
 
 class Allocation:
@@ -22,20 +24,50 @@ class Allocation:
     ) -> None:
         """`is_ending` says whether the scheduler has begun to signal the job."""
         self.uid = uid
-        self.registered = False
+        self.node: NodeInfo | None = None
+        """What the executor has registered."""
         self.member: MemberReport | None = None
         """The last report of the job's latest run."""
+        self.has_run = False
+        self.saved = False
+        """Whether the job has not run since its last image."""
         self.checkpointed = False
         """Whether a checkpoint was made in this allocation."""
+        self.resumable = False
+        """Whether the job has any checkpoint."""
+        self.method: Method | None = None
+        """That of the latest save."""
         self._spec, self._gpus, self._is_ending = spec, gpus, is_ending
+        self._failures: dict[Method, Failure] = {}
+        self._last_word: MemberReport | None = None
+        """Once the job is detached, the report that the engine goes on getting."""
         self._renewed = 0.0
         self._changed = anyio.Event()
 
-    def accept(self, command: Prepare) -> Prepare | None:
-        """Add the spec and GPUs to this job's `Prepare`. Return None for any other job's."""
-        if command.member.job != self.uid:
+    @property
+    def retry_may_help(self) -> bool:
+        """Whether some method's last failure to save is one that may pass."""
+        return any(
+            each.kind is FailureKind.TRANSIENT and each.code not in _NOT_MENDED_BY_WAITING
+            for each in self._failures.values()
+        )
+
+    def detach(self) -> None:
+        """Keep the engine from the job while it is being ended, or it would kill or restart it."""
+        self._last_word = self._last_word or self.member
+
+    def accept(self, command: Command) -> Command | None:
+        """Return the command as it is to be carried out here, or None if it is not."""
+        if self._last_word and isinstance(command, MemberCommand):
+            return None
+        if isinstance(command, Save):
+            self.method = command.method
+        if not isinstance(command, Prepare):
+            return command
+        if command.member.job != self.uid or self._is_ending():
             return None
         if self.member is None or command.member.epoch > self.member.member.epoch:
+            self.resumable = command.image is not None
             self.member = MemberReport(
                 node=command.node,
                 incarnation=command.incarnation,
@@ -53,12 +85,12 @@ class Allocation:
             return report
         if report.phase is Phase.EXITED and self.member.phase is Phase.EXITED:
             report = report.model_copy(update={"exit_code": self.member.exit_code})
-        elif report.phase is Phase.EXITED and self._is_ending():
+        elif report.phase is Phase.EXITED and (self._is_ending() or self._last_word):
             report = report.model_copy(update={"exit_code": TERMINATED})
+        self._note(report)
         self.member = report
-        self.checkpointed |= report.image is not None
         self._changed.set()
-        return report
+        return self._last_word if self._last_word and report.phase is not Phase.SAVED else report
 
     def renew(self, uptime: float) -> None:
         """Let the job run for the length of its lease from this uptime."""
@@ -70,3 +102,13 @@ class Allocation:
         await self._changed.wait()
         self._changed = anyio.Event()
         return self._renewed
+
+    def _note(self, report: MemberReport) -> None:
+        if report.phase in (Phase.RUNNING, Phase.SAVING):
+            self.has_run, self.saved = True, False
+        if report.image:
+            self.checkpointed = self.resumable = True
+            self.saved |= report.image.final and report.phase in (Phase.HELD, Phase.SAVED)
+            self._failures.clear()
+        elif report.failure and report.phase is Phase.RUNNING and self.method:
+            self._failures[self.method] = report.failure

@@ -6,14 +6,13 @@ import re
 import signal
 import time
 
-import pytest
-
 from decamp.executors.linux import processes
 from support.fake_driver import FakeDriver
-from support.fleet import TIMEOUT, Fleet, Terminal, wait_for
+from support.fleet import TIMEOUT, Fleet, wait_for
 from support.jobs import python, saver
 from support.programs import missing, need_criu, program
 from support.secured import SecuredFleet, Servers, access
+from support.wrappers import count, progresses, stand_in_for_scontrol, start
 
 # The capability lets it reach an interpreter that was installed in root's home.
 AS_NOBODY = (
@@ -21,48 +20,6 @@ AS_NOBODY = (
     *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
 )
 SAVES_ITSELF = ("--method", "application", "--store", "store")
-
-
-@pytest.fixture(autouse=True)
-def outside_any_scheduler(monkeypatch):
-    """Or a wrapper would requeue the job that runs the tests."""
-    for name in list(os.environ):
-        if name.startswith(("SLURM_", "KUBERNETES_")):
-            monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def terminal(tmp_path):
-    with Terminal(tmp_path, TMPDIR=str(tmp_path)) as opened:
-        yield opened
-
-
-def count(terminal, name):
-    return [int(line) for line in terminal.output(name).splitlines() if line.isdigit()]
-
-
-def start(terminal, name, *arguments, env=None):
-    process = terminal.spawn(name, "exec", *arguments, env=env)
-    progresses(terminal, name)
-    return process
-
-
-def progresses(terminal, name):
-    before = len(count(terminal, name))
-    wait_for(lambda: len(count(terminal, name)) > before + 2, lambda: terminal.output(name))
-
-
-def stand_in_for_scontrol(terminal, fields):
-    """Returns the file that holds what it shows of any job."""
-    scontrol, shown = terminal.folder / "scontrol", terminal.folder / "shown"
-    scontrol.write_text(
-        '#!/bin/sh\n[ "$1" = requeue ] && exec touch "requeued-$2"\n'
-        'echo "JobId=$4 JobName=x UserId=x JobState=RUNNING $(cat shown)"\n'
-    )
-    scontrol.chmod(0o755)
-    terminal.env["PATH"] = f"{terminal.folder}:{terminal.env['PATH']}"
-    shown.write_text(fields)
-    return shown
 
 
 def test_an_unprivileged_pod_is_saved_on_sigterm_and_finishes_only_once(terminal):

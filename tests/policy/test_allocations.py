@@ -2,6 +2,7 @@
 
 from decamp.events.commands import Find, OfflineSaves, Prepare
 from decamp.events.reports import Register
+from decamp.policy.core.scheduler.placers import RANK
 from support.core import Bench, is_save, rules
 
 
@@ -113,3 +114,17 @@ def test_a_late_allocation_that_cannot_restore_the_newest_checkpoint_goes_no_fur
     assert bench.where("train") == ("waiting", None)
     bench.node("third", 1, allocation="train")
     assert bench.commands(Prepare)[-1].image.final
+
+
+def test_each_rank_of_a_gang_goes_to_the_allocation_that_its_scheduler_gave_that_rank():
+    bench = Bench(rules())
+    for name, rank in [("a", "2"), ("b", "0"), ("c", "1")]:
+        bench.node(name, allocation="train", labels={RANK: rank})
+    bench.run("train", node="b", members=3, method="application")
+    assert bench.job("train").nodes == ("b", "c", "a")
+
+    bench.notify("job.preempt", 30, job="train", node="b")
+    for name, rank in [("d", "1"), ("e", "2"), ("f", "0")]:
+        assert bench.where("train") == ("waiting", None)
+        bench.node(name, allocation="train", labels={RANK: rank})
+    assert bench.job("train").nodes == ("f", "d", "e")

@@ -160,6 +160,7 @@ class _Search:
             among = [request.to] if request.to in (fleet.nodes if among is None else among) else []
         elif request.to and among == [request.to]:
             return None
+        among = placer_of(request.job).for_rank(fleet, request.job, rank, among)
         image, taken = request.ranks[rank], list(self.assignments.values())
         return _best_node(fleet, request, image, among, taken, self._found, self._barred)
 

@@ -5,6 +5,9 @@ from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 
+RANK = "decamp/rank"
+"""The label of an allocation whose scheduler has already given it a rank in its gang."""
+
 
 class Placer:
     """decamp chooses among all the nodes of the fleet."""
@@ -15,6 +18,12 @@ class Placer:
     def candidates(self, fleet: Fleet, job: Job) -> list[str] | None:
         """List the only nodes that the job may take, or return None for all."""
         return None
+
+    def for_rank(
+        self, fleet: Fleet, job: Job, rank: int, among: list[str] | None
+    ) -> list[str] | None:
+        """Narrow a choice of nodes to those that this rank may take. None stands for all."""
+        return among
 
     def refusal(self, node: Node) -> Failure | None:
         return None
@@ -31,6 +40,10 @@ class ExternalPlacer(Placer):
 
     def candidates(self, fleet: Fleet, job: Job) -> list[str]:
         return list(fleet.index.allocations.get(job.name, ()))
+
+    def for_rank(self, fleet: Fleet, job: Job, rank: int, among: list[str] | None) -> list[str]:
+        names = self.candidates(fleet, job) if among is None else among
+        return [it for it in names if fleet.nodes[it].info.labels.get(RANK, str(rank)) == str(rank)]
 
     def refusal(self, node: Node) -> Failure | None:
         if node.info.allocation is None:
