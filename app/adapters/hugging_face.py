@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from . import randomness, saves, shards
-from .patching import is_patchable, replaced, wrap
+from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
 from .training import Training, is_gang
@@ -43,6 +43,8 @@ def _framework() -> Framework:
 
 
 def _train(train: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_usable(_framework()):
+        return train(trainer, *args, **kwargs)
     # Another library may have wrapped `train` too, so its arguments are not taken from a signature.
     given = {**dict(zip(("resume_from_checkpoint", "trial"), args)), **kwargs}
     adapter = _Adapter(trainer, given.get("resume_from_checkpoint"), given.get("trial"))
@@ -158,9 +160,8 @@ class _Adapter:
         if self.is_sharded():
             states = [shards.state_of(each) for each in self._sharded_parts()]
             saves.dump(states, shards.file_in(folder, rank))
-        elif leads and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
-            if not any(folder.rglob("*model*")):
-                raise RuntimeError("Trainer wrote no weights on this node")
+        elif leads and not any(folder.rglob("*model*")):
+            raise RuntimeError("Trainer wrote no weights on this node")
 
     def _arguments_for(self, folder: Path, leads: bool) -> Any:
         args = copy.copy(self._trainer.args)

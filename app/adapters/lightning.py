@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from . import saves, shards
-from .patching import is_patchable, replaced, wrap
+from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
 from .training import Training, is_gang
@@ -34,8 +34,8 @@ def patch(module: Any) -> None:
     needs = {
         module.Trainer: ("_run",),
         connector: ("_restore_modules_and_callbacks", "_get_loops_state_dict", "dump_checkpoint"),
-        loops._TrainingEpochLoop: ("on_advance_end", "_is_training_done"),
-        loops._FitLoop: ("on_advance_end",),
+        loops._TrainingEpochLoop: ("on_advance_end", "_is_training_done", "_should_accumulate"),
+        loops._FitLoop: ("on_advance_end", "_can_stop_early"),
     }
     if is_patchable(framework, needs):
         wrap(module.Trainer, "_run", functools.partial(_run, framework))
@@ -47,6 +47,8 @@ def patch(module: Any) -> None:
 def _run(
     framework: Framework, run: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    if not is_usable(framework):
+        return run(trainer, *args, **kwargs)
     is_tuner = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
     if trainer.state.fn != "fit" or is_tuner or trainer.fast_dev_run:
         return run(trainer, *args, **kwargs)
@@ -103,17 +105,18 @@ class _Adapter:
     def begin(self, scripts_checkpoint: Any, options: tuple[Any, ...]) -> tuple[Save, Any] | None:
         self._scripts_checkpoint = scripts_checkpoint
         self._load_options = dict(zip(["weights_only"], options))
-        resumed = self.training.begin()
-        self._step = resumed[0].step if resumed else 0
-        return resumed
+        return self.training.begin()
 
     def after_batch(self) -> None:
-        trainer = self._trainer
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         before, self._step = self._step, trainer.global_step
-        # A step that has not changed means that gradients are being accumulated.
-        if self._step != before and not trainer.fit_loop.epoch_loop._is_training_done:
+        if trainer.lightning_module.automatic_optimization:
+            accumulates = loop._should_accumulate()
+        else:
+            accumulates = before in (None, self._step)
+        if not accumulates and not loop._is_training_done:
             self._offered_in_epoch = True
-            self.training.offer(trainer.global_step, ready=not trainer.should_stop)
+            self.training.offer(trainer.global_step, ready=not self._stops_early())
 
     def after_epoch(self) -> None:
         trainer = self._trainer
@@ -122,7 +125,11 @@ class _Adapter:
         is_last = trainer.current_epoch == trainer.max_epochs
         is_last = is_last or 0 <= trainer.max_steps <= trainer.global_step
         self._offered_in_epoch = False
-        self.training.offer(trainer.global_step, not (can_wait or is_last or trainer.should_stop))
+        self.training.offer(trainer.global_step, not (can_wait or is_last or self._stops_early()))
+
+    def _stops_early(self) -> bool:
+        """A checkpoint does not record that, so a resume would train on."""
+        return bool(self._trainer.should_stop and self._trainer.fit_loop._can_stop_early)
 
     def device(self) -> Any:
         return self._trainer.strategy.root_device

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import itertools
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -105,7 +103,7 @@ class _Adapter:
         except GeneratorExit:
             # This may be a `break` or an error in the loop's body, which only the exit tells apart.
             finished = True
-            atexit.register(lambda: hasattr(sys, "last_value") and self._training.reopen())
+            self._training.reopen_after_crash()
             raise
         finally:
             for hook in hooks:

@@ -26,6 +26,13 @@ def is_patchable(framework: Framework, needs: dict[Any, tuple[str, ...]]) -> boo
     return not lacking and not any(hasattr(method, _MARK) for method in methods.values())
 
 
+def is_usable(framework: Framework) -> bool:
+    """Say whether to go on. In a release that is far from those tested, nothing is touched."""
+    if not framework.is_usable:
+        report.publish(str(framework), False, framework.warning)
+    return framework.is_usable
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Make a method call `around`, with the original method before its own arguments."""
     original = getattr(owner, name)

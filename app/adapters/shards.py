@@ -6,11 +6,13 @@ ranks as it had, so each can keep its own shards instead, with no collective cal
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 _LAYOUT = "decamp.shard"
+_PLAIN = (dict, OrderedDict)
 
 
 def is_sharded(model: Any) -> bool:
@@ -57,14 +59,14 @@ def _to_local(value: Any) -> Any:
     if _is_shard(value):
         layout = (value.placements, value.shape, value.stride())
         return {_LAYOUT: layout, "local": value.to_local().detach()}
-    if isinstance(value, dict):
+    if type(value) in _PLAIN:
         return {key: _to_local(each) for key, each in value.items()}
     return value
 
 
 def _to_shards(value: Any, like: Any) -> Any:
     """`like` is a tensor on the device mesh to which the shards in `value` belong."""
-    if not isinstance(value, dict):
+    if type(value) not in _PLAIN:
         return value
     if _LAYOUT not in value:
         return {key: _to_shards(each, like) for key, each in value.items()}

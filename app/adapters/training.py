@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -66,36 +68,50 @@ class Training:
     def begin(self) -> tuple[Save, Any] | None:
         """Return the save to resume from, if any, and this rank's own state in it."""
         try:
-            return self._begin()
+            self.ranks = Ranks(self._subject.device())
+            resumed = None
+            try:
+                resumed = self._prepare()
+            finally:
+                self.ranks.post(self._facts(resumed[0] if resumed else None))  # Others wait for it.
+            if resumed and not self._all_resume(resumed[0]):
+                resumed = None
         except Exception as error:
             self._turn_off(f"its adapter failed with {error!r}")
             return None
+        self._publish()
+        return resumed
 
-    def _begin(self) -> tuple[Save, Any] | None:
-        self.ranks = ranks = Ranks(self._subject.device())
-        claim = Claim(ranks.rank)
+    def _prepare(self) -> tuple[Save, Any] | None:
+        claim = Claim(self.ranks.rank)
         self._claim = claim if claim.take() else None
         if not self._framework.is_usable or _has_own_handler():
-            self._turn_off()
-        elif obstacle := self._obstacle():
+            return None
+        if obstacle := self._obstacle():
             self._turn_off(obstacle)
-        else:
-            self._identity = {"number of ranks": str(ranks.size), **self._subject.identity()}
-            self._saves = True
-        save = self._usable_save() if self._saves else None
+            return None
+        self._identity = {"number of ranks": str(self.ranks.size), **self._subject.identity()}
+        save = self._usable_save()
+        resumed = (save, save.own_state(self.ranks.rank)) if save else None
+        self._saves = True
+        return resumed
+
+    def _facts(self, save: Save | None) -> list[str]:
         facts = ["saves"] if self._saves else []
         if save:
             facts.append(f"has-{save.step}")
             facts += ["script-is-ahead"] if self._scripts_step() > save.step else []
-        ranks.post(facts)
-        if save and not ranks.all_posted(f"has-{save.step}", _TIME_TO_BEGIN):
+        return facts
+
+    def _all_resume(self, save: Save) -> bool:
+        if not self.ranks.all_posted(f"has-{save.step}", _TIME_TO_BEGIN):
             self._warning = "the job's save is not loaded, since some ranks lack it"
-            save = None
-        self._publish()
-        if not save or ranks.all_posted("script-is-ahead", 0):
-            return None
-        self._say(f"resuming from step {save.step}")
-        return save, save.own_state(ranks.rank)
+            return False
+        if self.ranks.all_posted("script-is-ahead", 0):
+            return False
+        if self.ranks.rank == 0:
+            report.say(f"resuming from step {save.step}")
+        return True
 
     def _obstacle(self) -> str:
         if not self._claim:
@@ -121,12 +137,18 @@ class Training:
         """Save if all nodes have been asked. Every rank calls this after the same steps."""
         if not self._has_stepped:
             self._has_stepped = True
-            if self._saves and not self.ranks.all_posted("saves", _TIME_TO_STEP):
+            if self._saves and not self._all_save():
                 self._turn_off("some of its ranks cannot, or have no adapter")
         self._countdown -= 1
         if self._saves and self._countdown <= 0:
             self._vote(step, ready)
             self._countdown, self._last_vote = self._interval, time.monotonic()
+
+    def _all_save(self) -> bool:
+        try:
+            return self.ranks.all_posted("saves", _TIME_TO_STEP)
+        except RuntimeError:  # The job can train without its key-value store.
+            return False
 
     def _vote(self, step: int, ready: bool) -> None:
         request = self._sign_in()
@@ -214,11 +236,10 @@ class Training:
             elif self._claim and not self._has_stepped:
                 self._claim.give_back()
 
-    def reopen(self) -> None:
-        """Let a launcher's next attempt be the first training, although `end` took it as over."""
-        with contextlib.suppress(OSError):
-            if self._claim:
-                self._claim.set_over(False)
+    def reopen_after_crash(self) -> None:
+        """If the program dies of an exception, let a launcher's next attempt be the first."""
+        if self._claim:
+            atexit.register(_reopen_after_crash, self._claim)
 
     def _turn_off(self, reason: str = "") -> None:
         self._saves = False
@@ -230,9 +251,11 @@ class Training:
         saves_now = self._saves and not self._failed_request
         report.publish(str(self._framework), saves_now, self._failure or self._warning)
 
-    def _say(self, message: str) -> None:
-        if self.ranks.rank == 0:
-            report.say(message)
+
+def _reopen_after_crash(claim: Claim) -> None:
+    if hasattr(sys, "last_value"):
+        with contextlib.suppress(OSError):
+            claim.set_over(False)
 
 
 def is_gang() -> bool:

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -109,17 +110,38 @@ def asked(tmp_path, monkeypatch):
     signal.signal(signal.SIGURG, signal.SIG_DFL)
 
 
+def answer(folder, handshake, save):
+    """Offer, and let the job go on once it has created its marker."""
+    with ThreadPoolExecutor() as threads:
+        offered = threads.submit(handshake.offer, save)
+        try:
+            wait_for((folder / "saved").exists, "the marker")
+            assert not offered.done()
+        finally:
+            for name in ("asked", "saved"):
+                (folder / name).unlink(missing_ok=True)
+    return offered.result()
+
+
 def test_a_rank_that_died_in_mid_save_does_not_hold_up_those_that_replace_it(asked):
     dying = "import os, decamp.handshake as h; h.Handshake().offer(lambda _: os._exit(7))"
     assert subprocess.run([sys.executable, "-Pc", dying]).returncode == 7
-    marked = []
+    assert answer(asked, Handshake(lambda _: True), lambda _: None)
 
-    def everyone(mine):
-        marked.append((asked / "saved").exists())
-        return True
 
-    assert Handshake(everyone).offer(lambda _: None)
-    assert marked == [False, False, True]
+def test_no_collective_call_follows_the_save_since_a_peer_may_be_frozen(asked):
+    calls = []
+    handshake = Handshake(lambda _: not calls.append("vote"))
+    assert answer(asked, handshake, lambda _: calls.append("save"))
+    assert calls == ["vote", "vote", "save"]
+
+
+def test_a_save_that_raises_can_be_tried_again(asked):
+    handshake = Handshake(lambda _: True)
+    with pytest.raises(ZeroDivisionError):
+        handshake.offer(lambda _: 1 / 0)
+    assert not (asked / "saved").exists()
+    assert answer(asked, handshake, lambda _: None)
 
 
 def test_a_save_that_was_called_off_does_not_answer_the_next_request(asked):
