@@ -13,7 +13,7 @@ from decamp.allocation.engine import Engine
 from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.schedulers import Scheduler
 from decamp.allocation.task import Task, TaskState
-from decamp.allocation.termination import TO_REQUEUE, Cause, TerminationNotice
+from decamp.allocation.termination import Cause, TerminationNotice
 from decamp.errors import DecampError
 from decamp.events.bus import new_ticket
 from decamp.events.notices import Notice
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _TO_TRY = 15.0
 """Seconds within which a save will have begun, as an offline save if necessary."""
+_TO_HANDLE = 10.0
+"""The least time that a handler gets, however late its signal."""
 _OVERTIME = 3600.0
 """How long past the deadline a handler may run, where the scheduler will kill it when it must."""
 
@@ -60,7 +62,7 @@ class Departure:
         if termination.cause is Cause.ABORTED or phases & {Phase.PREPARING, Phase.PREPARED}:
             return self.leave(termination)
         if self.passed_sigterm:
-            self._requeue_if_late(termination, (Cause.LIMIT, Cause.PREEMPTED))
+            self._requeue_if_late(termination)
             return None
         self._announce(termination, members[0].member.epoch)
         outlooks = [each.outlook for each in states if each.outlook and each.live]
@@ -71,7 +73,7 @@ class Departure:
         tried = now >= self._tried_by
         if saving and any(each.cooperates for each in outlooks):
             if tried:
-                self._requeue_if_late(termination, (Cause.LIMIT,))
+                self._requeue_if_late(termination)
             return None
         if any(each.handles_sigterm for each in outlooks) and self._gives_up(termination, states):
             self._pass_sigterm(termination)
@@ -81,11 +83,10 @@ class Departure:
             return None
         if termination.cause is Cause.LIMIT and not self._checkpointed:
             return None  # To requeue it would only repeat this allocation, for ever.
-        late = now >= termination.deadline
-        if saving and (termination.enforced or not late):  # It may yet answer the handshake.
-            self._requeue_if_late(termination, (Cause.LIMIT,))
+        if saving and (termination.enforced or now < termination.deadline):  # It may yet answer.
+            self._requeue_if_late(termination)
             return None
-        if (termination.enforced or not late) and any(each.catches_sigterm for each in outlooks):
+        if any(each.catches_sigterm for each in outlooks):
             self._pass_sigterm(termination)
             return None
         return self.leave(termination)
@@ -132,7 +133,7 @@ class Departure:
             self._options.name,
             "resumes from its last checkpoint" if resumable else "starts its command again",
         )
-        left = max(termination.deadline - time.time(), 1.0)
+        left = max(termination.deadline - time.time(), _TO_HANDLE)
         self.passed_sigterm = True
         for task in self._tasks:
             task.pass_sigterm(left + _OVERTIME * termination.enforced)
@@ -162,12 +163,10 @@ class Departure:
         outcome = await self._engine.outcome(await self._engine.tell(notice))
         self._tried_by, self._refused = 0.0, not outcome.ok
 
-    def _requeue_if_late(self, termination: TerminationNotice, causes: Sequence[Cause]) -> None:
-        """Requeue before the allocation ends, while we still can. The job gets Slurm's KillWait."""
-        limit = termination.cause is Cause.LIMIT  # That deadline already leaves the time for this.
-        late = time.time() >= termination.deadline - (0.0 if limit else TO_REQUEUE)
-        wanted = termination.cause in causes and (self._checkpointed or not limit)
-        if late and wanted and termination.enforced and not self._requeued:
+    def _requeue_if_late(self, termination: TerminationNotice) -> None:
+        """Requeue before the time limit, as later is too late. The job gets Slurm's KillWait."""
+        late = termination.cause is Cause.LIMIT and time.time() >= termination.deadline
+        if late and self._checkpointed and not self._requeued:
             self._requeued = True
             self._background.start_soon(self._requeue)
 

@@ -81,7 +81,10 @@ class ExecOptions:
             visible = self.spec.env.get(_VISIBLE)
             setting = ("-u", _VISIBLE) if visible is None else (f"{_VISIBLE}={visible}",)
             command = ("/usr/bin/env", *setting, *command)
-        return self.spec.model_copy(update={"command": command, "log": str(log), "lease": lease})
+        # The executor is more wary of sending a signal that the user has not asked for.
+        signal = self.spec.signal if self.declares_save else None
+        changes = {"command": command, "log": str(log), "lease": lease, "signal": signal}
+        return self.spec.model_copy(update=changes)
 
     def marks(self) -> dict[str, str]:
         versions = ", ".join(f"{key}={it}" for key, it in sorted(self.spec.versions.items()))

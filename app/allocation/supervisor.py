@@ -52,7 +52,7 @@ class Supervisor:
                 return ending
             if any(each.live for each in states):
                 active = anyio.current_time()
-                ending = termination and self._departure.advance(termination)
+                ending = self._departure.advance(termination) if termination else None
             else:
                 ending = await self._idle(
                     states, termination, anyio.current_time() > active + TIMEOUT
@@ -132,7 +132,7 @@ class Supervisor:
 
 def _exit_code(states: Sequence[TaskState]) -> int | None:
     """Return 0 if all members of one run have exited with it, or else any member's other code."""
-    codes = [each.member and each.member.exit_code for each in states]
+    codes = [each.member.exit_code if each.member else None for each in states]
     if TERMINATED in codes:  # The others have only lost their peer.
         return TERMINATED
     runs = {each.member and each.member.member.epoch for each in states}

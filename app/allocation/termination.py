@@ -19,7 +19,7 @@ _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _LOOK_NOW = signal.SIGURG
 """It only has us ask the scheduler. Every program ignores it, so a whole job may be sent it."""
 ENDING = (signal.SIGTERM, *_INTERRUPTS)
-TO_REQUEUE = 5.0
+_TO_REQUEUE = 5.0
 _KILL_WAIT = 20.0
 """Somewhat less than Slurm leaves, by default, between its SIGTERM and its SIGKILL."""
 _LOOK_AT_LEAST_EVERY = 60.0
@@ -122,7 +122,7 @@ class TerminationWatcher:
             "dismissed": (Cause.DISMISSED, "ended by the scheduler"),
         }[term.state]
         end = term.end or time.time() + min(self._grace, _KILL_WAIT)
-        self._terminate(cause, why, True, end - TO_REQUEUE * (cause is Cause.LIMIT))
+        self._terminate(cause, why, True, end - _TO_REQUEUE * (cause is Cause.LIMIT))
 
     def _terminate(
         self, cause: Cause, why: str, enforced: bool = False, deadline: float | None = None

@@ -17,6 +17,7 @@ from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import signals
+from decamp.executors.runtimes.handlers import only_seems_to_handle
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import MemberFolder
 
@@ -99,13 +100,14 @@ class Application(Method):
         An adapter watches for the request by itself, so none is returned for a job that has one.
         """
         main = self._job.main_pid
+        undeclared = self._node_config.allocated and self._spec.signal is None
         seen_blocked: dict[int, int] = {}
         while processes.alive(main) and time.monotonic() < give_up:
             if self._spec.adapters and self._has_adapter():
                 return []
             everyone, handlers, covered = processes.stats(), [], set[int]()
             for pid in processes.family(main, everyone):
-                if pid in covered:
+                if pid in covered or (undeclared and only_seems_to_handle(pid)):
                     continue
                 seen_blocked[pid] = (
                     seen_blocked.get(pid, 0) + 1 if processes.blocks(pid, number) else 0

@@ -59,6 +59,12 @@ def is_shell(pid: int) -> bool:
     return program(pid) in SHELLS
 
 
+def only_seems_to_handle(pid: int) -> bool:
+    """Whether it catches signals merely to pass them on, or to run an EXIT trap before it dies."""
+    exit_trap = is_shell(pid) and processes.catches(pid, signal.SIGVTALRM)
+    return exit_trap or program(pid) in _FORWARDERS
+
+
 def program(pid: int) -> str:
     """Name a process's program, or for Python its script or module."""
     words = [os.fsdecode(it.rpartition(b"/")[2]) for it in _command_line(pid).split(b"\0")]

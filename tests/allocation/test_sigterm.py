@@ -53,13 +53,14 @@ def has_lost_nothing(terminal):
 def test_a_job_that_saves_on_sigterm_keeps_its_save_with_no_flags(restricted):
     terminal = restricted
     terminal.env["KUBERNETES_SERVICE_HOST"] = "127.0.0.1"
-    arguments = (*JOB, "--grace=4s", "--", "sh", "-c", '"$@"; touch went-on', "sh")
+    script = 'trap : EXIT; "$@"; touch went-on'  # With that trap, bash seems to handle USR1.
+    arguments = (*JOB, "--grace=2s", "--", program("bash"), "-c", script, "bash")
     pod = start(terminal, "job", *arguments, *saves_on_sigterm())
     assert "otherwise gets SIGTERM, since CRIU cannot freeze it" in terminal.output("job")
     (terminal.folder / "slow").touch()
     pod.terminate()
     terminal.wait_for_output("job", "saving\n")
-    time.sleep(3)  # Past the deadline. The kubelet may allow more than `--grace` says.
+    time.sleep(2)  # Past the deadline. The kubelet may allow more than `--grace` says.
     (terminal.folder / "slow").unlink()
     assert pod.wait(TIMEOUT) == 75
 
@@ -84,7 +85,7 @@ def test_a_job_that_saves_on_sigterm_keeps_its_save_with_no_flags(restricted):
 def test_an_unanswered_handshake_gives_way_to_sigterm_unless_it_was_declared(restricted):
     terminal = restricted
     deaf = saves_on_sigterm("signal.signal(signal.SIGUSR1, lambda *_: say('heard USR1'))")
-    start(terminal, "job", *JOB, "--grace=4s", "--", *deaf)
+    start(terminal, "job", *JOB, "--grace=3s", "--", *deaf)
     assert terminal.kill("job", signal.SIGTERM) == 75
     assert "heard USR1" in terminal.output("job")
     assert int((terminal.folder / "step").read_text()) == count(terminal, "job")[-1] + 1

@@ -78,7 +78,7 @@ def test_each_tasks_handler_gets_its_time_and_one_tasks_failure_is_the_steps(ter
     trap 'sleep $DECAMP_RANK; touch saved-$DECAMP_RANK; exit 0' TERM
     until [ -e fail-$DECAMP_RANK ]; do echo 0; sleep 0.02; done; exit 5
     """
-    wrappers = srun(terminal, 0, "--grace=6s", "sh", "-c", script)
+    wrappers = srun(terminal, 0, "--grace=2s", "sh", "-c", script)
     for each in wrappers:
         each.send_signal(signal.SIGHUP)  # The same signal in two tasks is not a second one.
     assert statuses(wrappers) == [143, 143]
