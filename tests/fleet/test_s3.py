@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from decamp.events.commands import OfflineSave
+from decamp.events.model import MemberId
 from decamp.events.reports import FailureKind
-from decamp.executors.images import chunks, store_id
+from decamp.executors.images import chunks, save_requests, store_id
 from decamp.executors.images.pruning import prune
 from decamp.executors.linux import processes
 from support.chain import Chain
@@ -51,6 +53,22 @@ def test_images_in_a_bucket_are_shared_pruned_and_checked(s3, tmp_path, monkeypa
         recall(store, second)
     prune(store, "j1", 5, [])
     assert (store.list("jobs/j1"), recall(store, other)) == ([], b"other")
+
+
+def test_a_request_for_a_gangs_save_is_seen_by_its_own_run_until_it_is_pruned(s3):
+    store = s3.open("requests", create=True)
+    asker, other, later = (
+        OfflineSave(
+            member=MemberId(job="j1", epoch=epoch, rank=rank), checkpoint=3, method="application"
+        )
+        for epoch, rank in ((1, 1), (1, 0), (2, 0))
+    )
+    assert save_requests.asked_by(store, other) is None
+    save_requests.write(store, asker)
+    prune(store, "j1", 4, [3])
+    assert [save_requests.asked_by(store, each) for each in (other, later)] == [1, None]
+    prune(store, "j1", 5, [])
+    assert store.list("jobs/j1") == []
 
 
 def test_executors_that_start_together_agree_on_a_buckets_id(s3):

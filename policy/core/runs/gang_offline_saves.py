@@ -34,10 +34,7 @@ def observe(fleet: Fleet, job: Job, run: Run, report: MemberReport) -> bool:
         run.offline_checkpoint, job.serial = part.checkpoint, max(job.serial, part.checkpoint)
         # A node that has missed its list of offline saves is not looking for the request.
         fleet.due.offline_saves.update(dict.fromkeys(run.present))
-        node = fleet.nodes[run.nodes[phase.asked_by]]
-        if node.name in (reaching := fleet.index.reaching[node.store]):
-            reaching.move_to_end(node.name)  # It may be gone, so another should search the store.
-        job.reason = f"saving offline, since {node.name} saw a reclaim"
+        job.reason = f"saving offline, since {run.nodes[phase.asked_by]} saw a reclaim"
         fleet.record(job, "notice", job.reason, code="saving_offline", cause="spot.reclaim")
         fleet.update(job)
     return bool(part.image or part.failure)
@@ -55,6 +52,16 @@ def begin(fleet: Fleet, job: Job, run: Run) -> None:
     job.reservation = job.reservation if run.checking else []
     phase = SavingOffline(save if isinstance(save, Saving) else None)
     transitions.step(fleet, job, run, phase, "looking for an offline save")
+
+
+def search(fleet: Fleet, run: Run) -> FindTask:
+    """Make the task that looks for the images, and put the nodes that may be gone last in line."""
+    store = fleet.nodes[run.node].store
+    reaching = fleet.index.reaching[store]
+    for member in run.members:
+        if member.report is None and member.node in reaching:
+            reaching.move_to_end(member.node)
+    return FindTask(store, run.unanswered)
 
 
 def search_again(job: Job) -> None:

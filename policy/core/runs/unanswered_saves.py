@@ -24,7 +24,7 @@ def watch(fleet: Fleet, job: Job) -> None:
     if job.unconfirmed_checkpoint:
         return
     if run and isinstance(run.phase, SavingOffline):
-        wanted = [FindTask(fleet.nodes[run.node].store, run.unanswered)]
+        wanted = [gang_offline_saves.search(fleet, run)]
     elif run and _may_be_saving(run) and (silent := liveness.silent_nodes(fleet, run)):
         may_end = run.offline_checkpoint is not None or (run.intent and run.intent.leaves)
         wanted = [FindTask(fleet.nodes[silent[0]].store, run.unanswered)] if may_end else []
