@@ -98,7 +98,7 @@ def test_a_prune_that_takes_an_image_made_offline_is_caught(monkeypatch):
 
 
 def test_a_core_that_does_not_look_for_an_image_made_alone_is_caught(monkeypatch):
-    plant(monkeypatch, endings, "cut_short", "run.unanswered", "()")
+    plant(monkeypatch, endings, "cut_short", ":= run.unanswered", ":= ()")
     assert "is started without a look at checkpoint" in first_failure(39)
 
 
@@ -114,7 +114,7 @@ def test_a_core_that_takes_a_lease_for_expired_too_early_is_caught(monkeypatch):
 
 def test_a_fence_that_does_not_wait_for_its_revocation_to_be_seen_is_caught(monkeypatch):
     plant(monkeypatch, leases, "_quiet_needed", "lease.interval + max", "0 * max")
-    assert "computes in several places" in first_failure(51)
+    assert "computes in several places" in first_failure(49)
 
 
 def test_a_copy_that_does_not_freeze_without_its_lease_is_caught(monkeypatch):
@@ -139,12 +139,12 @@ def test_a_core_that_takes_a_shutdowns_exit_for_a_success_is_caught(monkeypatch)
 
 def test_a_core_that_leaves_a_dead_nodes_job_waiting_is_caught(monkeypatch):
     monkeypatch.setattr(lease_records, "has_expired", lambda fleet, job, node: False)
-    assert "which is dead" in first_failure(2)
+    assert "which is dead" in first_failure(31)
 
 
 def test_a_partition_guard_that_lets_the_first_node_of_a_partition_through_is_caught(monkeypatch):
     plant(monkeypatch, liveness, "why_held", "_near_onsets(fleet)", "[]")
-    assert "fell silent at once" in first_failure(399, impatient=True)
+    assert "fell silent at once" in first_failure(584, impatient=True)
 
 
 def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
@@ -154,12 +154,12 @@ def test_a_rescan_that_starts_what_it_finds_is_caught(monkeypatch):
 
     monkeypatch.setattr(rescan, "resume", resume, raising=False)
     plant(monkeypatch, rescan, "_recover", "fleet.update(job)", "resume(fleet, job)")
-    assert re.search(A_SECOND_COPY, first_failure(532))
+    assert re.search(A_SECOND_COPY, first_failure(1051))
 
 
 def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatch):
     plant(monkeypatch, retention, "_records_incomplete", " or job.is_listing", "")
-    assert re.search("has been pruned|deleted from the store", first_failure(57))
+    assert re.search("has been pruned|deleted from the store", first_failure(112))
 
 
 def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
