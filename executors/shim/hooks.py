@@ -117,6 +117,7 @@ class Hooks:
 
         def spawn(host: int) -> _Begun:
             status, brand = processes.status(host), None
+            credentials = _credentials(status)  # The job's /proc does not show us.
             if self._node_config.sandboxed:
                 brand = _join(host, status, stack)
             hook = subprocess.Popen(
@@ -128,7 +129,7 @@ class Hooks:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                **_credentials(status),
+                **credentials,
             )
             return hook, brand
 
