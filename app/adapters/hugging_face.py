@@ -191,6 +191,10 @@ class _Adapter:
         if save.sharded:
             methods.update(_load_from_checkpoint=_skip, _load_optimizer_and_scheduler=load_shards)
         stack.enter_context(replaced(self._trainer, **methods))
+        module = sys.modules["transformers.trainer"]
+        if skip := getattr(module, "skip_first_batches", None):
+            skip_in_epoch = functools.partial(_skip_in_same_epoch, skip)
+            stack.enter_context(replaced(module, skip_first_batches=skip_in_epoch))
         return str(_checkpoint_in(save.folder, save.step))
 
     def _restore_callbacks(self) -> None:
@@ -216,6 +220,14 @@ def _changes_for_saving(model: Any, leads: bool) -> dict[str, Any]:
             model.save_pretrained, save_original_format=False
         )
     return changes
+
+
+def _skip_in_same_epoch(skip: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Some releases of accelerate would shuffle the rest of any epoch as they did the first."""
+    rest = skip(loader, *args, **kwargs)
+    if hasattr(loader, "iteration") and hasattr(rest, "iteration"):
+        rest.iteration = loader.iteration
+    return rest
 
 
 def _let_torch_load_to_cpu_0() -> None:
