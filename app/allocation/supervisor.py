@@ -13,6 +13,7 @@ from decamp.allocation.termination import TerminationNotice, TerminationWatcher
 from decamp.errors import DecampError
 from decamp.events.api import JobStatus, Request
 from decamp.events.model import JobState
+from decamp.events.reports import Phase
 from decamp.executors.agent.allocation import TERMINATED
 
 TIMEOUT = 45.0
@@ -45,18 +46,20 @@ class Supervisor:
         if request:
             self._starting = True
             self._background.start_soon(self._start, request)
-        active = anyio.current_time()
+        idle, looked = 0.0, anyio.current_time()
         while True:
             termination, states = await watcher.termination(), self._states
+            elapsed, looked = anyio.current_time() - looked, anyio.current_time()
             if ending := self._after_loss(states, termination):
                 return ending
             if any(each.live for each in states):
-                active = anyio.current_time()
+                # A restore that fails each time that it is tried must not keep the allocation.
+                if all(each.member and each.member.phase is Phase.RUNNING for each in states):
+                    idle = 0.0
                 ending = self._departure.advance(termination) if termination else None
             else:
-                ending = await self._idle(
-                    states, termination, anyio.current_time() > active + TIMEOUT
-                )
+                idle += elapsed
+                ending = await self._idle(states, termination, idle > TIMEOUT)
             if ending:
                 return ending
             await anyio.sleep(_LOOK_EVERY)

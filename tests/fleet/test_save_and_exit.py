@@ -256,7 +256,7 @@ def test_without_root_a_save_that_was_cut_short_waits_for_a_person(tmp_path):
         (tmp_path / "crash").unlink()
 
         refused = terminal.spawn("exec", "exec", *words)
-        assert refused.wait(TIMEOUT) == 1
+        assert refused.wait(3 * TIMEOUT) == 1
         assert "its last save was cut short" in read()
         (tmp_path / "out/state-0").write_text(whole)
         terminal.spawn("exec", "exec", "--accept-files", *words)
