@@ -30,6 +30,10 @@ _NEEDS = (
     "_load_optimizer_and_scheduler",
     "_load_rng_state",
 )
+_IDENTIFYING = (
+    *("learning_rate", "max_steps", "num_train_epochs", "weight_decay", "warmup_steps"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
+)
 _STATE = "trainer_state.json"
 
 
@@ -121,8 +125,7 @@ class _Adapter:
 
     def identity(self) -> Mapping[str, str]:
         args = self._trainer.args
-        names = ("learning_rate", "max_steps", "num_train_epochs")
-        settings = {name: getattr(args, name) for name in names}
+        settings = {name: getattr(args, name) for name in _IDENTIFYING}
         settings["output_dir"] = saves.without_times(args.output_dir)
         return saves.identify([self._trainer.model], settings)
 

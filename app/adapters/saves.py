@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import os
 import re
 import shutil
 import sys
@@ -17,6 +18,7 @@ from . import shards
 _WHOLE = "training"
 _SUMMARY = "decamp.json"
 _PER_RANK = "ranks.pt"
+_FOLDERS = ("output_dir", "default_root_dir")
 _TIME_OR_ID = re.compile(
     r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_./T ]?\d\d([-_:.]?\d\d){1,2}(\.\d+)?)?"  # A date and a time.
     r"|\d\d[-_:]\d\d[-_:]\d\d|\d{6,}|(?=[a-f]*\d)[0-9a-f]{8,}"
@@ -34,8 +36,10 @@ class Save(NamedTuple):
 
     def objection(self, identity: Mapping[str, str], rank: int) -> str:
         """Say why this rank of a training must not load the save, if so."""
+        # A folder's name may be random, so it counts only if another stage could have come first.
+        ignored = _FOLDERS if "DECAMP_FILES_AS_SAVED" in os.environ else ()
         for name, value in identity.items():
-            if (saved := self.identity.get(name)) != value:
+            if name not in ignored and (saved := self.identity.get(name)) != value:
                 return f"it is another training's, whose {name} was {saved} and not {value}"
         if self.sharded and not shards.file_in(self.folder, rank).exists():
             return f'another node has the shards of rank {rank}; give --node-rank "$DECAMP_RANK"'

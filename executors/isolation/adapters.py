@@ -17,6 +17,9 @@ from decamp.events.values import Model
 from decamp.executors.linux.descriptors import opened
 from decamp.executors.state.member_dir import MemberFolder
 
+FILES_AS_SAVED = "DECAMP_FILES_AS_SAVED"
+"""Tells an adapter that the script will skip no stage that it had not skipped before its save."""
+
 _SOURCE = "python"
 _LONGEST_REPORT = 4096
 

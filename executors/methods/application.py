@@ -135,6 +135,13 @@ class Application(Method):
         transfer.download(store, self._environment.unpack(store, manifest), folder.save_dir, owner)
         self._job.watch.lap("files")
 
+    def _finds_files_as_saved(self) -> bool:
+        """Whether the job's files have gone back to its save, or it has not run since."""
+        if (image := self._prepare.image) is None:
+            return False
+        next_run = self._prepare.member.epoch == image.origin.epoch + 1
+        return self._node_config.sandboxed or (image.final and next_run)
+
     def activate(self) -> None:
         job, folder = self._job, self._job.folder
         self._make_handshake_folders()
@@ -143,6 +150,7 @@ class Application(Method):
         env = self._environment.runtime.variables | environment(self._prepare, folder, handshake)
         if self._spec.adapters:
             env = adapters.install(folder, env, handshake)
+            env |= {adapters.FILES_AS_SAVED: "1"} if self._finds_files_as_saved() else {}
         job.main = self._environment.launch(env)
 
 

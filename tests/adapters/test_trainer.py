@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+from decamp.executors.isolation.adapters import FILES_AS_SAVED
+
 both_releases = pytest.mark.parametrize("releases", ["oldest", "newest"])
 ALL_STEPS = list(range(1, 13))
 
@@ -135,6 +137,13 @@ def test_a_save_is_not_loaded_when_the_script_skips_to_another_fold(new_job):
     run = job.start("train({1: tell_report}, output_dir='fold-2_2027-01-02_10-00')")
     assert run.told("step") == ALL_STEPS
     assert "another training's" in run.told("report")[0]["warning"]
+
+
+def test_a_random_output_folder_is_no_obstacle_if_the_files_are_as_they_were(new_job):
+    job = new_job()
+    job.start("train({6: ask}, output_dir='sunny-dawn')")
+    told = f"import os; os.environ['{FILES_AS_SAVED}'] = '1'"
+    assert job.start(f"{told}; train(output_dir='misty-lake')").told("step")[0] == 7
 
 
 def test_early_stopping_keeps_its_patience(new_job):

@@ -172,6 +172,14 @@ def test_a_node_that_saves_offline_may_have_been_lost_in_a_save():
     assert bench.commands(Prepare)[-1].after_broken_save
 
 
+def test_accepting_the_files_overtakes_a_restore_that_is_being_tried_without():
+    bench = fleet(rules())
+    bench.run("job", node="a", **EXITS)
+    bench.slow = lambda command: isinstance(command, Prepare) and not command.accept_files
+    bench.ask("checkpoint", "job")
+    assert bench.outcomes[bench.ask("resume", "job", accept_files=True)].ok
+
+
 def test_a_job_whose_first_save_crashes_fails_rather_than_start_over_for_ever():
     bench = fleet(rules())
     bench.run("job", node="a", **EXITS)

@@ -211,8 +211,10 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
         adoption.confirm(fleet, job)
         transitions.enqueue(fleet, job, plan)
         fleet.record(job, "asked", "asked by hand to resume", intent=plan.intent)
-    if job.plan and request.accept_files:
-        job.plan.accept_files = True
+    if job.plan and request.accept_files and not job.plan.accept_files:
+        job.plan.accept_files, job.plan.attempts = True, []
+        if job.run and not job.live:  # This try was begun without it.
+            transitions.abandon_start(fleet, job, job.run)
         fleet.update(job)
     outcomes.open_on(fleet, [(job, outcomes.until_running(job, request.ticket))])
 
