@@ -69,27 +69,18 @@ class Departure:
         if len(outlooks) < len(members):
             return None
 
-        now, saving = time.time(), phases != {Phase.RUNNING}
-        tried = now >= self._tried_by
-        if saving and any(each.cooperates for each in outlooks):
-            if tried:
-                self._requeue_if_late(termination)
-            return None
-        if any(each.handles_sigterm for each in outlooks) and self._gives_up(termination, states):
-            self._pass_sigterm(termination)
-            return None
-        # One save is always tried. Retries until the deadline are only for a job that is requeued.
-        if not tried or (now < termination.deadline and termination.cause < Cause.DISMISSED):
-            return None
-        if termination.cause is Cause.LIMIT and not self._checkpointed:
-            return None  # To requeue it would only repeat this allocation, for ever.
-        if saving and (termination.enforced or now < termination.deadline):  # It may yet answer.
+        saving = phases != {Phase.RUNNING}
+        if self._runs_on(termination) or (saving and any(each.cooperates for each in outlooks)):
             self._requeue_if_late(termination)
-            return None
-        if any(each.catches_sigterm for each in outlooks):
+        elif any(it.handles_sigterm for it in outlooks) and self._gives_up(termination, states):
             self._pass_sigterm(termination)
-            return None
-        return self.leave(termination)
+        elif self._may_yet_be_saved(termination, saving=saving):
+            self._requeue_if_late(termination)
+        elif any(each.catches_sigterm for each in outlooks):
+            self._pass_sigterm(termination)
+        else:
+            return self.leave(termination)
+        return None
 
     def leave(self, termination: TerminationNotice) -> Ending:
         name, states = self._options.name, [task.state for task in self._tasks]
@@ -116,6 +107,17 @@ class Departure:
     @property
     def _checkpointed(self) -> bool:
         return all(task.state.checkpointed for task in self._tasks)
+
+    def _runs_on(self, termination: TerminationNotice) -> bool:
+        """Whether the job may use all its time, as a requeue would only repeat the allocation."""
+        return termination.cause is Cause.LIMIT and not self._checkpointed
+
+    def _may_yet_be_saved(self, termination: TerminationNotice, *, saving: bool) -> bool:
+        """One save is always tried. Retries until the deadline are for a job that is requeued."""
+        in_time = time.time() < termination.deadline
+        retries = in_time and termination.cause < Cause.DISMISSED
+        may_answer = saving and (in_time or termination.enforced)
+        return time.time() < self._tried_by or retries or may_answer
 
     def _gives_up(self, termination: TerminationNotice, states: Sequence[TaskState]) -> bool:
         """Whether the rest of the time is better spent in the job's own handler than on a save."""
@@ -166,7 +168,8 @@ class Departure:
     def _requeue_if_late(self, termination: TerminationNotice) -> None:
         """Requeue before the time limit, as later is too late. The job gets Slurm's KillWait."""
         late = termination.cause is Cause.LIMIT and time.time() >= termination.deadline
-        if late and self._checkpointed and not self._requeued:
+        tried = time.time() >= self._tried_by or self.passed_sigterm
+        if late and tried and self._checkpointed and not self._requeued:
             self._requeued = True
             self._background.start_soon(self._requeue)
 

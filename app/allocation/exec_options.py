@@ -99,11 +99,8 @@ class ExecOptions:
             SUBMISSION: self.submission,
         }
 
-    def objection(self, job: JobStatus, requeued: bool) -> str | None:
-        """Say why the unfinished job must start over, or raise if that needs the user's consent.
-
-        `requeued` says that the same line of the same submission ran it, whatever its words were.
-        """
+    def objection(self, job: JobStatus) -> str | None:
+        """Say why the unfinished job must start over, or raise if that needs the user's consent."""
         was, now = job.labels, self.marks()
         if was.get(VERSIONS) != now[VERSIONS]:
             old, new = (each.get(VERSIONS) or "nothing" for each in (was, now))
@@ -118,7 +115,7 @@ class ExecOptions:
                 f"{self.spec.members}; give it {before} again, choose another --name, or submit it "
                 "anew with --fresh to give them up"
             )
-        if was.get(COMMAND) == now[COMMAND] or requeued:
+        if was.get(COMMAND) == now[COMMAND]:
             return None
         if job.last_checkpoint is None:
             return "its command or its folder has changed"

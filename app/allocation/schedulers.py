@@ -126,7 +126,7 @@ def _slurm_step(allocation: str) -> Step:
     env = os.environ
     size, rank = env.get("SLURM_STEP_NUM_TASKS", "1"), env.get("SLURM_PROCID", "")
     # `srun --pty` gives only its first task a terminal, in which a person runs what they like.
-    if size == "1" or "SLURM_PTY_PORT" in env:
+    if size == "1" or ("SLURM_PTY_PORT" in env and os.isatty(0)) or _is_batch_step():
         return Step()
     if not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size)):
         raise DecampError(
@@ -142,6 +142,13 @@ def _slurm_step(allocation: str) -> Step:
     hosts = (socket.gethostname(), *map(env.get, ("SLURMD_NODENAME", "SLURM_LAUNCH_NODE_IPADDR")))
     step = f"{allocation}/{env.get('SLURM_STEP_ID')}"
     return Step(int(size), int(rank), step, tuple(dict.fromkeys(filter(None, hosts))))
+
+
+def _is_batch_step() -> bool:
+    """A batch script inherits the variables of any step from which it was submitted."""
+    pid = os.environ.get("SLURM_TASK_PID", "")
+    task = processes.look(int(pid)) if pid.isdecimal() else None
+    return task is not None and b".batch]" in processes.read(task.parent, "cmdline")
 
 
 def read_term(shown: str, job: str, restarts: int) -> Term | None:

@@ -16,12 +16,7 @@ log = logging.getLogger(__name__)
 
 
 async def take_over(
-    options: ExecOptions,
-    engine: Engine,
-    store: str,
-    finished: str | None,
-    submitted: float | None,
-    requeued: bool,
+    options: ExecOptions, engine: Engine, store: str, finished: str | None, submitted: float | None
 ) -> tuple[str, Request | None] | Ending:
     """Return the UID of the job to run and the request that starts it. The caller holds the lock.
 
@@ -43,7 +38,7 @@ async def take_over(
         for node in job.nodes or ([job.node] if job.node and not job.state.ended else []):
             await engine.tell(node_lost_notice(node))
         done = job.uid == finished
-        objection = "its last run has finished" if done else options.objection(job, requeued)
+        objection = "its last run has finished" if done else options.objection(job)
         if objection is None:
             return job.uid, _resumption(job, options.accept_files)
         log.info("%s starts from the beginning: %s", options.name, objection)

@@ -5,8 +5,10 @@ A job has one task, unless `srun` has started several.
 
 import contextlib
 import os
+import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import anyio
@@ -25,10 +27,14 @@ from decamp.executors.agent.allocation import Allocation
 from decamp.executors.agent.node import Settings
 from decamp.executors.agent.shim_pool import stop_members
 from decamp.executors.agent.transport import Transport
+from decamp.executors.linux import processes
+from decamp.executors.runtimes import handlers
 from decamp.executors.state.member_dir import member_folders
 from decamp.policy.core.scheduler.placers import RANK
 
 _LOOK_EVERY = 0.25
+_WARNINGS = (signal.SIGUSR2, signal.SIGXCPU)
+"""USR1 is not among them, since the job has had that as a request to save."""
 
 
 class TaskState(Model):
@@ -70,7 +76,10 @@ class LocalTask:
         uid: str,
         lease: float | None,
         is_ending: Callable[[], bool],
+        own_signals: Container[int],
     ) -> None:
+        """`own_signals` gains each signal that this wrapper is sent."""
+        self._own_signals = own_signals
         self._options = options
         self._state_dir = workspace.state_dir
         spec = options.here(workspace.output, lease)
@@ -120,6 +129,7 @@ class LocalTask:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_looking)
             tasks.start_soon(self._stop_when_told)
+            tasks.start_soon(self._pass_warnings)
             await serve_over(transport, settings, seen, allocation=self.allocation)
 
     async def _keep_looking(self) -> None:
@@ -134,9 +144,27 @@ class LocalTask:
         known = self._options.declares_save or self.allocation.method == "criu"
         return outlook.look(max(folders, key=lambda each: each.member.epoch), cooperates=known)
 
+    async def _pass_warnings(self) -> None:
+        """Give a job that cannot be saved the scheduler's warning, as it would have had it."""
+        await self._watching.wait()
+        while not (self.allocation.is_unsavable or self._passing.is_set()):  # noqa: ASYNC110
+            await anyio.sleep(_LOOK_EVERY / 5)
+        for number in _WARNINGS:
+            if number in self._own_signals:
+                await to_thread.run_sync(_warn, self._state_dir, number)
+
     async def _stop_when_told(self) -> None:
         await self._passing.wait()
         await to_thread.run_sync(stop_members, self._state_dir, self._grace, abandon_on_cancel=True)
+
+
+def _warn(state_dir: Path, number: signal.Signals) -> None:
+    for folder in member_folders(state_dir):
+        init = processes.look(processes.remembered(folder.init) or 0)
+        pids = processes.family(init.pid if init else None)[1:]
+        if init and pids and (found := handlers.find(pids[0], number).handlers):
+            # Its parent is the shim, which then takes no exit for the end of the job's work.
+            processes.send([init.parent, *found], number)
 
 
 @contextlib.asynccontextmanager

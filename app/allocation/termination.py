@@ -60,6 +60,8 @@ class TerminationWatcher:
         self._heard: Counter[tuple[str, int]] = Counter()
         self._obeyed: Counter[int] = Counter()
         self.first_term = Term()
+        self.own_signals: set[int] = set()
+        """The signals that this wrapper itself has had."""
         self.terminated = False
         """A SIGTERM has come, which some schedulers send to the job as well."""
 
@@ -98,6 +100,7 @@ class TerminationWatcher:
 
     async def _listen(self, received: AsyncIterator[signal.Signals]) -> None:
         async for number in received:
+            self.own_signals.add(number)
             await self.hear(number)
 
     async def _keep_time(self, task_status: TaskStatus[None]) -> None:

@@ -19,7 +19,6 @@ from decamp.allocation.engine import Engine
 from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.job_lock import JobLock, StoreLease, lock_for
 from decamp.allocation.schedulers import Scheduler
-from decamp.allocation.script_order import ScriptOrder
 from decamp.allocation.step import follower
 from decamp.allocation.step.leader import Leader
 from decamp.allocation.supervisor import TIMEOUT, Supervisor
@@ -88,7 +87,6 @@ class _Wrapper:
             if isinstance(taken, Ending):
                 return taken
             marker = await to_thread.run_sync(completion_marker.read, store, options)
-            order = await to_thread.run_sync(ScriptOrder, store, options, self._scheduler.attempt)
             if marker and marker != earlier:
                 return Ending(0, f"{options.name} has finished meanwhile, and is not run again")
             if marker and self._is_repeat(marker):
@@ -97,7 +95,7 @@ class _Wrapper:
                 )
                 return Ending(0, words)
             async with self._engine(lock) as engine:
-                return await self._host(engine, store, lock, marker, order)
+                return await self._host(engine, store, lock, marker)
         finally:
             if not (lock.lease and self._leader.may_run_elsewhere):  # Or else it must run out.
                 lock.release()
@@ -136,21 +134,17 @@ class _Wrapper:
         store: Store,
         lock: JobLock,
         marker: CompletionMarker | None,
-        order: ScriptOrder,
     ) -> Ending:
         options = self._options
         with anyio.move_on_after(TIMEOUT) as limit:
             finished = marker.job if marker else None
-            succeed = partial(
-                take_over, options, engine, store.id, finished, self._submitted, order.is_requeued
-            )
+            succeed = partial(take_over, options, engine, store.id, finished, self._submitted)
             taken = await self._unless_terminated(succeed)
         if limit.cancelled_caught:
             raise DecampError("no engine answers; start one, or leave out --nats to do without")
         if isinstance(taken, Ending):
             return taken
         uid, request = taken
-        await to_thread.run_sync(order.take_job)
         if marker:
             await to_thread.run_sync(completion_marker.withdraw, store, options)
         try:
@@ -185,7 +179,10 @@ class _Wrapper:
         request: Request | None,
     ) -> Ending:
         options = self._options
-        own = LocalTask(options, workspace, uid, lock.lease, lambda: self._watcher.terminated)
+        watcher = self._watcher
+        own = LocalTask(
+            options, workspace, uid, lock.lease, lambda: watcher.terminated, watcher.own_signals
+        )
         tasks: list[Task] = [own, *self._leader.followers]
         if isinstance(engine, EmbeddedEngine):
             self._leader.begin(engine, uid, lock)

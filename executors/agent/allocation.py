@@ -52,6 +52,11 @@ class Allocation:
             for each in self._failures.values()
         )
 
+    @property
+    def is_unsavable(self) -> bool:
+        """Whether the last method that is tried has failed, and no retry will help."""
+        return "application" in self._failures and not self.retry_may_help
+
     def detach(self) -> None:
         """Keep the engine from the job while it is being ended, or it would kill or restart it."""
         self._last_word = self._last_word or self.member

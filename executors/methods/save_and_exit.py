@@ -31,13 +31,16 @@ _GROMACS_STOPPED = 1
 
 def ask(job: ProcessTree, spec: JobSpec, number: signal.Signals, give_up: float) -> None:
     """Signal the job and return once it has saved itself. Its wrappers are left stopped."""
+    code = None if job.main_pid else job.exit_code(_TO_FLUSH)
+    if code is not None and may_be_saved(job, spec, code):
+        job.signals.saved_and_exited = True
+        return
     found = _await_handlers(job, number, give_up)
-    accepted = _saved_codes(spec, number, found)
+    accepted = _saved_codes(spec, number, [*map(handlers.program, found.handlers)])
     job.hold_wrappers(found)
-    # A scheduler may have sent SIGTERM to the job as well as to us.
-    if not (number is signal.SIGTERM and job.signals.is_awaiting_exit):
+    if not job.signals.has_had(number.name):
         processes.send(found.handlers, number)
-    job.signals.sent(number.name, exits=True)
+    job.signals.told_to_stop(number.name)
     for code in _await_exit_codes(job, found, number):
         if code not in accepted:
             message = (
@@ -49,6 +52,18 @@ def ask(job: ProcessTree, spec: JobSpec, number: signal.Signals, give_up: float)
     give_up = time.monotonic() + _TO_FLUSH
     while set(job.own_pids).difference(found.wrappers) and time.monotonic() < give_up:
         time.sleep(_POLL)
+
+
+def may_be_saved(job: ProcessTree, spec: JobSpec, code: int) -> bool:
+    """Whether an exit that we did not ask for may be a save all the same.
+
+    A scheduler may have sent the signal itself, and a gang's ranks may tell each other of it.
+    """
+    if not (spec.saves_and_exits and spec.signal):
+        return False
+    number = signal.Signals[f"SIG{spec.signal}"]
+    asked = spec.members > 1 or job.signals.has_had(number.name)
+    return asked and code in _saved_codes(spec, number, [Path(it).name for it in spec.command[:1]])
 
 
 def check_start(command: Prepare, node_config: NodeConfig) -> None:
@@ -111,13 +126,13 @@ def _await_handlers(job: ProcessTree, number: signal.Signals, give_up: float) ->
     raise Failed("job_exited", "the job exited before it could be asked to save")
 
 
-def _saved_codes(spec: JobSpec, number: signal.Signals, found: Recipients) -> set[int]:
+def _saved_codes(spec: JobSpec, number: signal.Signals, programs: Sequence[str]) -> set[int]:
     """Return the exit codes that mean a whole save. Any other may be a crash in the midst of it."""
     codes = {0, *spec.saved_codes}
     # From a shell, this code may mean that its trap has only killed a program that had no handler.
-    if not any(map(handlers.is_shell, found.handlers)):
+    if handlers.SHELLS.isdisjoint(programs):
         codes.add(128 + number)
-    if all(handlers.program(pid) in _GROMACS for pid in found.handlers):
+    if programs and all(each in _GROMACS for each in programs):
         codes.add(_GROMACS_STOPPED)
     return codes
 

@@ -42,19 +42,22 @@ class Signals:
         self._name = ""
         self._stopping_until = self._leaving_until = -math.inf
         self._markers = 0
-        self._exits = False
+        self._told_to_stop: set[str] = set()
         self.saved_and_exited = False
         """Whether the job's program has ended in a whole save, so that the run cannot go on."""
 
-    @property
-    def is_awaiting_exit(self) -> bool:
-        return self._exits and time.monotonic() < self._stopping_until
-
-    def sent(self, name: str, *, exits: bool = False) -> None:
-        """Note a signal. With `exits`, the job is known to answer it by exiting."""
-        self._exits |= exits
-        if exits or name in ASK_TO_STOP:
+    def sent(self, name: str) -> None:
+        if name in ASK_TO_STOP:
             self._name, self._stopping_until = name, time.monotonic() + _SLOWEST_STOP
+
+    def told_to_stop(self, name: str) -> None:
+        """Note a signal, from us or from a scheduler, that the job may well answer by exiting."""
+        self._told_to_stop.add(name)
+        self._name, self._stopping_until = name, time.monotonic() + _SLOWEST_STOP
+
+    def has_had(self, name: str) -> bool:
+        """Whether the job is answering this signal. A second one might spoil its save."""
+        return name in self._told_to_stop and time.monotonic() < self._stopping_until
 
     def answered(self, *, waits: bool) -> None:
         """Note a marker. A job that lives to create a second one has shown that it `waits`."""
@@ -65,10 +68,8 @@ class Signals:
 
     def interruption(self, code: int) -> Failure | None:
         """Return the failure that an exit between saves means, or None if it is the job's own."""
-        if self.is_awaiting_exit:
-            message = (
-                f"the job exited with code {code} on {self._name}, too late to count as a save"
-            )
+        if self.has_had(self._name):
+            message = f"the job exited with code {code} after {self._name}, which is not its end"
             return Failure(code="exited_on_signal", message=message, kind=FailureKind.TRANSIENT)
         if time.monotonic() < self._stopping_until:
             return exited_on(self._name, code)

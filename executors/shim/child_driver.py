@@ -15,6 +15,7 @@ from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import cgroup, inventory
+from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.application import clear_marker
 from decamp.executors.protocol.failures import CALLED_OFF
 from decamp.executors.protocol.member import MemberStatus
@@ -33,6 +34,7 @@ from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 log = logging.getLogger(__name__)
 
 _RETRY = 2.0
+_SAVE_COMMAND_TIMEOUT = 6.0
 _CUDA_FAILURES = ("lock_failed", "suspend_failed", "driver_failed")
 _CRASHES_WITHIN = 1.0
 """How long a job that the GPU's driver has damaged may take to end."""
@@ -49,6 +51,7 @@ class ChildDriver:
         self._job = ProcessTree(folder)
         self._lease = LeaseKeeper(self._job)
         self._job.honour_renewal = self._lease.honour_renewal
+        self._exited = 0.0
         self._may_exit = False
         """Whether the job was asked to save itself, and may exit afterwards."""
         self._waits_for_marker = False
@@ -149,6 +152,8 @@ class ChildDriver:
         job = self._job
         # What a held member's exit means depends on the outcome of its gang's save.
         if not (held or job.stopping) and (code := job.exit_code()) is not None:
+            if self._awaits_save_command(code):
+                return
             clear_marker(job)  # The marker may be a late answer to an abandoned save.
             if failure := job.signals.interruption(code):
                 self.end(Phase.BROKEN, failure=failure)
@@ -168,6 +173,14 @@ class ChildDriver:
 
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
         end(self._job, phase, serial, **result)
+
+    def _awaits_save_command(self, code: int) -> bool:
+        """Whether to wait a little, since the exit may be a save whose command is on its way."""
+        running = self.status.phase is Phase.RUNNING
+        if not (running and save_and_exit.may_be_saved(self._job, self._start.command.spec, code)):
+            return False
+        self._exited = self._exited or time.monotonic()
+        return time.monotonic() < self._exited + _SAVE_COMMAND_TIMEOUT
 
     def _store(self, node_config: NodeConfig) -> Image | None:
         """Commit an image that is not final. For a final one, record the intent to commit it."""
@@ -195,8 +208,9 @@ class ChildDriver:
 
 
 def _outlive_signals(job: ProcessTree) -> None:
-    """Ignore a scheduler's warning signals by a handler, which unlike SIG_IGN is not inherited."""
-    for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        signal.signal(signal.Signals[name], lambda *_: None)
-    # A SIGTERM that reaches us has reached the job too, and a second might spoil its save.
-    signal.signal(signal.SIGTERM, lambda *_: job.signals.sent("SIGTERM", exits=True))
+    """Ignore a scheduler's signals by a handler, which unlike SIG_IGN is not inherited."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    # A signal that reaches us has reached the job too.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
+        signal.signal(number, lambda each, _: job.signals.told_to_stop(signal.Signals(each).name))

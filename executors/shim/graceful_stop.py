@@ -37,8 +37,7 @@ def terminate(job: ProcessTree, grace: float) -> None:
     # A save that has frozen the job is called off by now, and thaws it.
     if not wait(lambda: not job.frozen):
         return
-    # A second signal could interrupt the save that the first has begun.
-    asked = job.signals.is_awaiting_exit
+    asked = job.signals.has_had("SIGTERM")
     found = handlers.find(job.main_pid, signal.SIGTERM)
     if not all(map(handlers.is_shell, found.handlers)):
         job.hold_wrappers(found)

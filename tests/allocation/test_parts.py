@@ -7,7 +7,6 @@ from decamp.allocation.exec_options import ExecOptions
 from decamp.allocation.gpus import allotted
 from decamp.allocation.job_lock import FileLock, StoreLease, share
 from decamp.allocation.schedulers import Term, read_term
-from decamp.allocation.script_order import ScriptOrder
 from decamp.errors import DecampError
 from decamp.events.model import Gpu
 from decamp.executors.images.store import open_store
@@ -89,23 +88,6 @@ def test_the_lock_is_not_free_while_another_task_of_its_last_holder_lives(tmp_pa
 def options_for(folder, *command, submission="1", members=1):
     spec = JobFile(name="job", command=list(command), members=members).spec("")
     return ExecOptions(spec, True, "n", (), str(folder), None, 1.0, submission, False, load_rules())
-
-
-def test_a_changed_command_is_recognised_only_at_its_place_in_a_requeued_script(tmp_path):
-    store = open_store(str(tmp_path), create=True)
-
-    def enters(attempt, *command, **more):
-        return ScriptOrder(store, options_for(tmp_path, *command, **more), attempt)
-
-    enters("0", "python", "prepare").take_job()
-    enters("0", "python", "train", "1").take_job()
-    assert not enters("0", "python", "evaluate").is_requeued
-    assert not enters("1", "python", "prepare").is_requeued
-    assert enters("1", "python", "train", "2").is_requeued
-    enters("2", "python", "prepare")
-    assert not enters("2", "other", "train", "3").is_requeued
-    enters("3", "python", "prepare", submission="2")
-    assert not enters("3", "python", "train", "4", submission="2").is_requeued
 
 
 def test_where_its_ranks_meet_is_no_part_of_a_gangs_command(tmp_path):

@@ -111,14 +111,19 @@ def test_a_job_that_the_scheduler_has_signalled_itself_gets_no_second_sigterm(re
     assert (terminal.folder / "step").exists()
 
 
-def test_at_the_time_limit_it_gets_sigterm_but_no_requeue_that_might_repeat_for_ever(restricted):
+def test_at_the_time_limit_it_gets_only_slurms_sigterm_and_no_requeue(restricted):
     terminal = restricted
     shown = stand_in_for_scontrol(terminal, "EndTime=Unknown")
     arguments = (*JOB, "--grace=0.1s", "--", *saves_on_sigterm())
-    wrapper = start(terminal, "job", *arguments, env={"SLURM_JOB_ID": "1"})
+    start(terminal, "job", *arguments, env={"SLURM_JOB_ID": "1"})
     terminal.wait_for_output("job", "decamp: job: its save needs ")
     shown.write_text(f"EndTime={int(time.time()) + 1}")
-    assert wrapper.wait(TIMEOUT) == 1
+    terminal.wait_for_output("job", "could not be saved")
+    progresses(terminal, "job")
+    assert "heard SIGTERM" not in terminal.output("job")
+    scontrol = terminal.folder / "scontrol"
+    scontrol.write_text(scontrol.read_text().replace("RUNNING", "COMPLETING Reason=TimeLimit"))
+    assert terminal.kill("job", signal.SIGTERM) == 1
     assert terminal.output("job").count("its save needs") == 1
     assert "say so with --saves-and-exits" in terminal.output("job")
     assert (terminal.folder / "step").exists() and not (terminal.folder / "requeued-1").exists()
@@ -132,6 +137,27 @@ def test_a_job_that_saves_and_exits_on_usr1_is_run_again(restricted):
         assert terminal.kill("job", signal.SIGTERM) == 75
     assert has_lost_nothing(terminal) and "heard SIGTERM" not in terminal.output("job")
     assert "submit it with --saves-and-exits" in terminal.output("job")
+
+
+def test_a_warning_that_the_job_handles_is_passed_on_and_its_exit_is_no_success(restricted):
+    terminal = restricted
+    handlers = "signal.signal(15, signal.SIG_IGN); signal.signal(12, lambda *_: asked.append(1))"
+    for _ in range(2):
+        start(terminal, "job", *JOB, "--", *saves_on_sigterm(handlers))
+        assert terminal.kill("job", signal.SIGUSR2) == 75
+    assert has_lost_nothing(terminal)
+
+
+def test_an_exit_on_a_warning_that_the_scheduler_sent_to_the_job_is_its_save(restricted):
+    terminal = restricted
+    job = saves_on_sigterm("signal.signal(signal.SIGUSR2, lambda *_: asked.append(1))")
+    wrapper = start(terminal, "job", *JOB, "--saves-and-exits", "--signal=USR2", "--", *job)
+    others = processes.family(wrapper.pid)[1:]
+    processes.send(others, signal.SIGUSR2)  # As proctrack/linuxproc does, with us the slowest.
+    wait_for((terminal.folder / "step").exists, "its save")
+    time.sleep(0.5)
+    assert terminal.kill("job", signal.SIGUSR2) == 75
+    assert terminal.output("job").endswith("job is saved and stopped\n")
 
 
 def test_a_checkpoint_for_which_the_job_exits_does_not_end_the_allocation(restricted):

@@ -46,7 +46,7 @@ def test_tasks_are_saved_as_one_and_a_lost_task_ends_the_rest_without_a_success(
     *shell, script = saver()
     script = 'echo "task $SLURM_PROCID is rank $DECAMP_RANK of $DECAMP_PEERS"' + script
     job = ("--", *shell, script.replace("exit 7", "exit 0"))
-    wrappers = srun(terminal, 0, *job, "port-1")
+    wrappers = srun(terminal, 0, *job, "--master-port=1")
     host = socket.gethostname()
     for rank in TASKS:
         assert f"task {rank} is rank {rank} of {host},{host}\n" in terminal.output(rank)
@@ -54,7 +54,7 @@ def test_tasks_are_saved_as_one_and_a_lost_task_ends_the_rest_without_a_success(
     assert statuses(wrappers) == [75, 75] and requeues(terminal) == 1
     assert "slurm-1 is saved and stopped" in terminal.output("0")
 
-    wrappers = srun(terminal, 1, *job, "port-2")
+    wrappers = srun(terminal, 1, *job, "--master-port=2")
     for rank in TASKS:
         assert count(terminal, rank) == list(range(len(count(terminal, rank))))
     for victim, survivor in [("1", "0"), ("0", "1")]:
@@ -62,13 +62,13 @@ def test_tasks_are_saved_as_one_and_a_lost_task_ends_the_rest_without_a_success(
         terminal.kill(victim)
         assert terminal.processes[survivor].wait(TIMEOUT) == 1
         assert f"since task {victim} has ended" in terminal.output(survivor)
-        wrappers = srun(terminal, 2 + int(survivor), *job, "port-3")
+        wrappers = srun(terminal, 2 + int(survivor), *job, "--master-port=3")
         assert not any(map(processes.alive, family))
     wait_for(lambda: terminal.output("0").count("from checkpoint") == 3, "three restores")
 
     (terminal.folder / "finish").touch()
     assert statuses(wrappers) == [0, 0] and requeues(terminal) == 1
-    assert statuses([spawn(terminal, rank, 4, *job, "port-3") for rank in TASKS]) == [0, 0]
+    assert statuses([spawn(terminal, rank, 4, *job, "--master-port=3") for rank in TASKS]) == [0, 0]
     assert "has finished before" in terminal.output("0")
     assert not list(terminal.folder.glob("decamp-exec-*"))
 

@@ -6,10 +6,12 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
 import pytest
 
+from decamp.executors.linux import processes
 from support import exiting
 from support.exiting import RESUME, is_whole, progresses
 from support.fleet import TIMEOUT, Fleet, Terminal, wait_for
@@ -198,6 +200,31 @@ def test_a_save_goes_on_after_its_lease_has_run_out_and_been_renewed(tmp_path):
         job.finish()
         assert is_whole(job.log())
         assert job.log().count("published") == 1
+
+
+def test_a_member_that_has_heard_of_the_save_from_its_peer_has_not_finished(job):
+    line = f'RANK=$DECAMP_RANK exec {shlex.join((*job.program, job.state))} "$@"'
+    job.run("sh", "-c", line, flags=(*RESUME, "--members=2"))
+    progresses(job.log, 1)
+    (init,) = job.fleet.state_dir("b").glob(f"members/{job.fleet.job(job.name)['uid']}-*/init.stat")
+    # A node's clock is its own, so the start time in that file is not the one that we see.
+    (main,) = processes.family(int(init.read_text().split()[0]))[1:]
+    (job.folder / "slow-1").touch()
+    os.kill(main, signal.SIGTERM)
+    wait_for((job.folder / "saving-1").exists, job.log)
+    job.fleet.processes["b"].send_signal(signal.SIGSTOP)  # So that its command comes late.
+    asked = job.fleet.spawn("checkpoint", "checkpoint", job.name)
+    wait_for((job.folder / "saving-0").exists, job.log)
+    (job.folder / "slow-1").unlink()
+    processes.await_exit(main)
+    time.sleep(0.3)
+    job.fleet.processes["b"].send_signal(signal.SIGCONT)
+    assert asked.wait(TIMEOUT) == 0
+    job.fleet.wait_for_job(job.name, state="running", epoch=2)
+    progresses(job.log, 1)
+    job.finish()
+    assert is_whole(job.log(), 0)
+    assert is_whole(job.log(), 1)
 
 
 def test_gromacs_is_rescued_and_ends_as_if_left_alone(job):

@@ -49,10 +49,14 @@ class _Follower:
         self._joining = anyio.CancelScope()
         self._early_signals: list[int] | None = []
         """The signals to tell the leader of once there is a link. None from then on."""
-        self._terminated = False
+        self._own_signals: set[int] = set()
         self._working = anyio.CancelScope()
         self._code: int | None = None
         self._send, self._inbox = anyio.create_memory_object_stream[ToFollower](math.inf)
+
+    @property
+    def _terminated(self) -> bool:
+        return signal.SIGTERM in self._own_signals
 
     async def run(self) -> int:
         with termination.signals() as received, self._send, self._inbox:
@@ -64,7 +68,7 @@ class _Follower:
 
     async def _listen(self, received: AsyncIterator[signal.Signals]) -> None:
         async for number in received:
-            self._terminated |= number is signal.SIGTERM
+            self._own_signals.add(number)
             if self._early_signals is None:
                 self._link.post(messages.Signalled(number=number))
                 continue
@@ -155,7 +159,12 @@ class _Follower:
                 anyio.create_task_group() as tasks,
             ):
                 self._task = LocalTask(
-                    options, workspace, begin.uid, begin.lease, lambda: self._terminated
+                    options,
+                    workspace,
+                    begin.uid,
+                    begin.lease,
+                    lambda: self._terminated,
+                    self._own_signals,
                 )
                 tasks.start_soon(self._task.serve, self, None)
                 await self._send_states()
