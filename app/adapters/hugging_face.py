@@ -11,6 +11,7 @@ import copy
 import functools
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ from . import randomness, saves, shards
 from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
-from .training import Training, is_gang
+from .training import Training, is_gang, lost_best_model
 from .versions import Framework
 
 _NEEDS = (
@@ -35,6 +36,10 @@ _IDENTIFYING = (
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
 _STATE = "trainer_state.json"
+_REPEATED_DATASET = (
+    "Trainer can resume a dataset with no length only in its first pass; "
+    "give it a length, or make it repeat itself"
+)
 
 
 def patch(module: Any) -> None:
@@ -89,14 +94,25 @@ class _Adapter:
         self.training = Training(_framework(), self)
 
     def on_epoch_begin(self) -> None:
+        is_later_pass = self._at_epoch_start and self._trainer.state.global_step
+        if is_later_pass and self._would_skip_all_passes():
+            self.training.stop_saving(_REPEATED_DATASET)
         if self._to_restore:
             randomness.restore(self._to_restore["epoch"])  # It seeds the loader's workers.
         self._at_epoch_start = randomness.capture()
+
+    def _would_skip_all_passes(self) -> bool:
+        """Without a length, Trainer skips as many batches of one pass as it has taken in all."""
+        has_length = sys.modules["transformers.trainer_utils"].has_length
+        loader = self._trainer.callback_handler.train_dataloader
+        return not (has_length(loader) or self._trainer.args.ignore_data_skip)
 
     def on_step_begin(self) -> None:
         if self._to_restore:
             randomness.restore(self._to_restore["step"])
             self._restore_callbacks()
+            if self._to_restore["scaler"] and (scaler := self._trainer.accelerator.scaler):
+                scaler.load_state_dict(self._to_restore["scaler"])
             self._to_restore = None
         if self._step_has_ended:
             self._step_has_ended = False
@@ -141,8 +157,13 @@ class _Adapter:
     def is_sharded(self) -> bool:
         return shards.is_sharded(self._trainer.model)
 
-    def own_state(self) -> object:
-        return {"epoch": self._at_epoch_start, "step": randomness.capture()}
+    def own_state(self) -> Mapping[str, object]:
+        scaler = self._trainer.accelerator.scaler  # Older releases leave it out of a checkpoint.
+        return {
+            "epoch": self._at_epoch_start,
+            "step": randomness.capture(),
+            "scaler": scaler.state_dict() if scaler else None,
+        }
 
     def write(self, folder: Path, rank: int, leads: bool) -> None:
         trainer = self._trainer
@@ -153,6 +174,9 @@ class _Adapter:
                 )
             for module in trainer.model.modules():
                 stack.enter_context(replaced(module, **_changes_for_saving(module, leads)))
+            if writer := sys.modules.get("safetensors.torch"):
+                save_file = functools.partial(_save_tied_weights_too, writer.save_file)
+                stack.enter_context(replaced(writer, save_file=save_file))
             # Trainer's own method serves PEFT and subclasses. It works on copies, since it counts
             # operations into its state, and rotates and pushes checkpoints by its arguments.
             args, state = self._arguments_for(folder, leads), copy.deepcopy(trainer.state)
@@ -198,7 +222,12 @@ class _Adapter:
         if skip := getattr(module, "skip_first_batches", None):
             skip_in_epoch = functools.partial(_skip_in_same_epoch, skip)
             stack.enter_context(replaced(module, skip_first_batches=skip_in_epoch))
-        return str(_checkpoint_in(save.folder, save.step))
+        checkpoint = _checkpoint_in(save.folder, save.step)
+        if self._trainer.args.load_best_model_at_end and self.training.ranks.rank == 0:
+            best = json.loads((checkpoint / _STATE).read_text()).get("best_model_checkpoint")
+            if best and not os.path.isdir(best):  # noqa: PTH112  # It raises no PermissionError.
+                self.training.warn(lost_best_model(best))
+        return str(checkpoint)
 
     def _restore_callbacks(self) -> None:
         """By default Trainer forgets their state, such as the patience left to early stopping."""
@@ -223,6 +252,19 @@ def _changes_for_saving(model: Any, leads: bool) -> dict[str, Any]:
             model.save_pretrained, save_original_format=False
         )
     return changes
+
+
+def _save_tied_weights_too(
+    save_file: Callable[..., None], tensors: Any, filename: Any, *args: Any, **kwargs: Any
+) -> None:
+    """safetensors refuses shared or non-contiguous tensors. Trainer reads either kind of file."""
+    try:
+        save_file(tensors, filename, *args, **kwargs)
+    except (RuntimeError, ValueError):
+        if Path(filename).name != "model.safetensors":
+            raise
+        Path(filename).unlink(missing_ok=True)
+        saves.dump(tensors, Path(filename).with_name("pytorch_model.bin"))
 
 
 def _skip_in_same_epoch(skip: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,22 +6,25 @@ validation, and after an epoch. Only classes are patched, since a trainer may be
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import saves, shards
+from . import gradients, saves, shards
 from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
-from .training import Training, is_gang
+from .training import Training, is_gang, lost_best_model
 from .versions import Framework
 
 _CHECKPOINT = "lightning.ckpt"
 _REPLICATED, _SHARDED = "Strategy", "ModelParallelStrategy"
 _NEED_ONE_FOLDER = ("FSDPStrategy", "DeepSpeedStrategy")
+_DEFAULT_FOLDER = "_decamp_has_default_folder"
 
 _fitting: dict[int, _Adapter] = {}
 """By the `id` of the trainer."""
@@ -30,18 +33,24 @@ _fitting: dict[int, _Adapter] = {}
 def patch(module: Any) -> None:
     package = sys.modules[module.__name__.removesuffix(".trainer.trainer")]
     loops, connector = sys.modules[f"{package.__name__}.loops"], module._CheckpointConnector
+    callbacks = sys.modules[f"{package.__name__}.callbacks"]
     framework = Framework("Lightning", package.__version__)
     needs = {
         module.Trainer: ("_run",),
         connector: ("_restore_modules_and_callbacks", "_get_loops_state_dict", "dump_checkpoint"),
         loops._TrainingEpochLoop: ("on_advance_end", "_is_training_done", "_should_accumulate"),
-        loops._FitLoop: ("on_advance_end", "_can_stop_early"),
+        loops._FitLoop: ("advance", "on_advance_end", "_can_stop_early"),
+        loops._EvaluationLoop: ("run",),
+        callbacks.ModelCheckpoint: ("setup",),
     }
     if is_patchable(framework, needs):
         wrap(module.Trainer, "_run", functools.partial(_run, framework))
         wrap(connector, "_restore_modules_and_callbacks", _restore)
         wrap(loops._TrainingEpochLoop, "on_advance_end", _then(_Adapter.after_batch))
         wrap(loops._FitLoop, "on_advance_end", _then(_Adapter.after_epoch))
+        wrap(loops._FitLoop, "advance", _advance)
+        wrap(loops._EvaluationLoop, "run", _then(_Adapter.after_validation))
+        wrap(callbacks.ModelCheckpoint, "setup", _note_default_folder)
 
 
 def _run(
@@ -71,12 +80,32 @@ def _restore(
     resumed = adapter.begin(path, args) if adapter else None
     if not (adapter and resumed):
         return restore(connector, path, *args, **kwargs)
-    path = str(resumed[0].folder / _CHECKPOINT)
-    if adapter.kind in _NEED_ONE_FOLDER:
-        return restore(connector, path, *args, **kwargs)
-    checkpoint = adapter.load(*resumed)
-    with replaced(connector.trainer.strategy, load_checkpoint=lambda *_, **__: checkpoint):
-        return restore(connector, path, *args, **kwargs)
+    save, own_state = resumed
+
+    def resume_start(*args: Any, **kwargs: Any) -> None:
+        type(connector).resume_start(connector, *args, **kwargs)
+        adapter.amend(connector._loaded_checkpoint, own_state)
+
+    with contextlib.ExitStack() as stack:
+        if adapter.kind not in _NEED_ONE_FOLDER:
+            checkpoint, strategy = adapter.load(save), connector.trainer.strategy
+            stack.enter_context(replaced(strategy, load_checkpoint=lambda *_, **__: checkpoint))
+        stack.enter_context(replaced(connector, resume_start=resume_start))
+        return restore(connector, str(save.folder / _CHECKPOINT), *args, **kwargs)
+
+
+def _advance(advance: Callable[..., Any], loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if adapter := _fitting.get(id(loop.trainer)):
+        adapter.before_epoch()
+    return advance(loop, *args, **kwargs)
+
+
+def _note_default_folder(
+    setup: Callable[..., Any], callback: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if getattr(callback, "dirpath", "") is None:
+        setattr(callback, _DEFAULT_FOLDER, True)
+    return setup(callback, *args, **kwargs)
 
 
 def _then(after: Callable[[_Adapter], None]) -> Callable[..., Any]:
@@ -93,7 +122,8 @@ class _Adapter:
     def __init__(self, framework: Framework, trainer: Any) -> None:
         self._trainer = trainer
         self._step: int | None = None
-        self._offered_in_epoch = False
+        self._offered_in_epoch = self._has_validated = self._last_step_validated = False
+        self._to_restore: dict[str, Any] | None = None
         self.training = Training(framework, self)
 
     @property
@@ -107,6 +137,17 @@ class _Adapter:
         self._load_options = dict(zip(["weights_only"], options))
         return self.training.begin()
 
+    def before_epoch(self) -> None:
+        """Restore what Lightning would have cleared at any earlier point."""
+        if saved := self._to_restore:
+            gradients.restore(self._trainer.optimizers, saved.pop("gradients"))
+            # A scheduler that monitors a metric raises an error if it steps without it.
+            self._trainer._logger_connector._callback_metrics.update(saved.pop("metrics"))
+            self._to_restore = None
+
+    def after_validation(self) -> None:
+        self._has_validated = not self._trainer.sanity_checking
+
     def after_batch(self) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         before, self._step = self._step, trainer.global_step
@@ -114,9 +155,15 @@ class _Adapter:
             accumulates = loop._should_accumulate()
         else:
             accumulates = before in (None, self._step)
-        if not accumulates and not loop._is_training_done:
-            self._offered_in_epoch = True
-            self.training.offer(trainer.global_step, ready=not self._stops_early())
+        validated, self._has_validated = self._has_validated, False
+        if accumulates:
+            return
+        # A resume repeats the end of a batch that validated, so wait unless every step validates.
+        waits = validated and not self._last_step_validated
+        self._last_step_validated = validated
+        if not loop._is_training_done:
+            self._offered_in_epoch |= not waits
+            self.training.offer(trainer.global_step, ready=not (waits or self._stops_early()))
 
     def after_epoch(self) -> None:
         trainer = self._trainer
@@ -144,6 +191,8 @@ class _Adapter:
             return f"{self.kind} needs one folder for all nodes, which {_SHARDED} does not"
         if self.kind == _REPLICATED and shards.is_sharded(trainer.lightning_module):
             return f"its model is sharded, but not by {_SHARDED}"
+        if self.kind in _NEED_ONE_FOLDER and not trainer.lightning_module.automatic_optimization:
+            return f"with manual optimization, {self.kind} may hold gradients that it does not save"
         if any(hasattr(each, "_early_exit") for each in trainer.callbacks):
             return "a callback that finds the batch size or learning rate would undo a resume"
         return ""
@@ -169,9 +218,17 @@ class _Adapter:
     def is_sharded(self) -> bool:
         return self.kind == _SHARDED
 
-    def own_state(self) -> object:
+    def own_state(self) -> Mapping[str, object]:
         """The loops' state includes that of a resumable loader."""
-        return self._trainer._checkpoint_connector._get_loops_state_dict()
+        trainer = self._trainer
+        is_manual = not trainer.lightning_module.automatic_optimization
+        keeps_gradients = is_manual and self.kind not in _NEED_ONE_FOLDER
+        return {
+            "loops": trainer._checkpoint_connector._get_loops_state_dict(),
+            "datamodule": None if trainer.datamodule is None else trainer.datamodule.state_dict(),
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "gradients": gradients.capture(trainer.optimizers if keeps_gradients else ()),
+        }
 
     def write(self, folder: Path, rank: int, leads: bool) -> None:
         trainer = self._trainer
@@ -193,13 +250,30 @@ class _Adapter:
             if leads:
                 saves.dump(checkpoint, folder / _CHECKPOINT)
 
-    def load(self, save: Save, loops: Any) -> dict[str, Any]:
+    def load(self, save: Save) -> dict[str, Any]:
         """Do what the strategy's `load_checkpoint` would."""
         trainer = self._trainer
         if not save.sharded:
-            return {**saves.load(save.folder / _CHECKPOINT), "loops": loops}
+            return dict(saves.load(save.folder / _CHECKPOINT))
         checkpoint = saves.load(shards.file_in(save.folder, self.training.ranks.rank))
         shards.load_into(trainer.lightning_module, checkpoint.pop("state_dict"))
         for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"]):
             shards.load_into(optimizer, state)
         return dict(checkpoint)
+
+    def amend(self, checkpoint: dict[str, Any], own_state: dict[str, Any]) -> None:
+        """Put this rank's state in the checkpoint that Lightning has read and will now apply."""
+        trainer = self._trainer
+        self._to_restore = own_state
+        checkpoint["loops"] = own_state.pop("loops")
+        if state := own_state.pop("datamodule"):
+            checkpoint[type(trainer.datamodule).__qualname__] = state
+        for callback in trainer.checkpoint_callbacks:
+            saved = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+            # The default folder has the logger's new version, and there it would drop its scores.
+            if hasattr(callback, _DEFAULT_FOLDER) and saved.get("dirpath"):
+                callback.dirpath = saved["dirpath"]
+            best = str(saved.get("best_model_path", "")) if saved.get("monitor") else ""
+            is_local = best and "://" not in best and trainer.is_global_zero
+            if is_local and not os.path.exists(best):  # noqa: PTH110  # It raises no PermissionError.
+                self.training.warn(lost_best_model(best))

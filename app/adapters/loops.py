@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from . import randomness, saves, shards
+from . import gradients, randomness, saves, shards
 from .ranks import Ranks
 from .saves import Save
 from .training import Training
@@ -71,6 +71,11 @@ def _parts_of(value: Any) -> list[Any]:
         *value._custom_objects,
         *scalers,
     ]
+
+
+def _is_common(part: Any) -> bool:
+    """Ranks keep their models and optimizers in step. Other parts, such as a cursor, may differ."""
+    return hasattr(part, "named_parameters") or hasattr(part, "param_groups")
 
 
 class _Adapter:
@@ -189,31 +194,41 @@ class _Adapter:
     def is_sharded(self) -> bool:
         return any(shards.is_sharded(each) for each in self._having("named_parameters"))
 
-    def own_state(self) -> object:
+    def own_state(self) -> Mapping[str, object]:
+        optimizers = self._having("param_groups")
+        others = {f"part-{i}": it for i, it in enumerate(self._parts) if not _is_common(it)}
         return {
             "epoch": self._epoch,
             "position": self._position,
             "at_epoch_start": self._at_epoch_start,
             "now": randomness.capture(),
+            "gradients": gradients.capture(optimizers if len(optimizers) > 1 else ()),
+            **dict(zip(others, self._states_of(others.values()))),
         }
 
+    def _states_of(self, parts: Iterable[Any]) -> list[Any]:
+        """This may make collective calls."""
+        sharded = self.is_sharded()
+        return [shards.state_of(each) if sharded else each.state_dict() for each in parts]
+
     def write(self, folder: Path, rank: int, leads: bool) -> None:
+        states = self._states_of(filter(_is_common, self._parts))
         if self.is_sharded():
-            states = [shards.state_of(each) for each in self._parts]
             saves.dump(states, shards.file_in(folder, rank))
-        else:
-            states = [each.state_dict() for each in self._parts]  # It may be a collective call.
-            if leads:
-                saves.dump(states, folder / _STATES)
+        elif leads:
+            saves.dump(states, folder / _STATES)
 
     def _load(self, save: Save, own_state: dict[str, Any]) -> dict[str, Any]:
-        if save.sharded:
-            file = shards.file_in(save.folder, self._training.ranks.rank)
-            for part, state in zip(self._parts, saves.load(file)):
+        shard = shards.file_in(save.folder, self._training.ranks.rank)
+        common = iter(saves.load(shard if save.sharded else save.folder / _STATES))
+        for index, part in enumerate(self._parts):
+            # `own_state` lasts as long as the loop, so it must not keep tensors on the GPU.
+            state = next(common) if _is_common(part) else own_state.pop(f"part-{index}")
+            if save.sharded:
                 shards.load_into(part, state)
-        else:
-            for part, state in zip(self._parts, saves.load(save.folder / _STATES)):
+            else:
                 part.load_state_dict(state)
+        gradients.restore(self._having("param_groups"), own_state.pop("gradients"))
         self._count, self._epoch = save.step, own_state["epoch"]
         self._position = own_state["position"]
         return own_state

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Iterable
 from typing import Any
 
 from ..handshake import _SIZES
+from .agreement import Agreement
 
 
 class Ranks:
@@ -32,30 +32,17 @@ class Ranks:
         return any(int(os.environ.get(name) or 1) > self.size for name in _SIZES)
 
     def post(self, facts: Iterable[str]) -> None:
-        """Tell the other ranks what holds for this one.
-
-        This goes through the group's key-value store. A collective call would hang the job if some
-        rank had no adapter.
-        """
+        """Tell the other ranks what holds for this one. This is no collective call."""
         self._posted = set(facts)
         if self.size > 1:
-            self._store = self._distributed.distributed_c10d._get_default_store()
-            self._prefix = f"decamp/{self._store.add(f'decamp/posts/{self.rank}', 1)}"
-            for fact in (*self._posted, "posted"):
-                self._store.add(f"{self._prefix}/{fact}", 1)
+            store = self._distributed.distributed_c10d._get_default_store()
+            self._agreement = Agreement(store, self.rank, self.size, self._posted)
 
     def all_posted(self, fact: str, timeout: float) -> bool:
         """Say whether every rank has posted `fact`. All that ask get the same answer."""
         if self.size == 1:
             return fact in self._posted
-        give_up = time.monotonic() + timeout
-        while self._count("posted") < self.size and time.monotonic() < give_up:
-            time.sleep(0.05)
-        mine = "yes" if self._count(fact) == self.size else "no"
-        return bool(self._store.compare_set(f"{self._prefix}/{fact}/answer", "", mine) == b"yes")
-
-    def _count(self, fact: str) -> int:
-        return int(self._store.add(f"{self._prefix}/{fact}", 0))
+        return self._agreement.all_posted(fact, timeout)
 
     def least(self, *numbers: int) -> list[int]:
         """Return the minimum of each number over all ranks. This is a collective call."""

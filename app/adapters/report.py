@@ -10,6 +10,9 @@ import sys
 from pathlib import Path
 
 _said: set[str] = set()
+_live: list[object] = []
+"""The trainings that this process is in, from the outermost, to which the report belongs."""
+os.register_at_fork(after_in_child=_live.clear)
 
 
 def handshake_folder() -> Path:
@@ -22,11 +25,25 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
-def publish(name: str, saves: bool, warning: str = "") -> None:
+def enter(training: object) -> bool:
+    """Note that a training has begun, and say whether it is the outermost."""
+    if training not in _live:
+        _live.append(training)
+    return _live[0] is training
+
+
+def leave(training: object) -> None:
+    if training in _live:
+        _live.remove(training)
+
+
+def publish(name: str, saves: bool, warning: str = "", training: object = None) -> None:
     """Replace this process's report, and print a warning the first time that it is given."""
     if warning and warning not in _said:
         _said.add(warning)
         say(warning)
+    if _live and _live[0] is not training:
+        return
     file = handshake_folder() / "adapters" / str(os.getpid())
     report = {"name": _printable(name, 100), "saves": saves, "warning": _printable(warning, 500)}
     try:

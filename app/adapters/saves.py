@@ -18,6 +18,8 @@ from . import shards
 _WHOLE = "training"
 _SUMMARY = "decamp.json"
 _PER_RANK = "ranks.pt"
+_LARGEST_TO_GATHER = 2**20
+"""Bytes. Every rank holds what all have gathered, on its GPU in the case of NCCL."""
 _FOLDERS = ("output_dir", "default_root_dir")
 _TIME_OR_ID = re.compile(
     r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_./T ]?\d\d([-_:.]?\d\d){1,2}(\.\d+)?)?"  # A date and a time.
@@ -31,7 +33,16 @@ class Save(NamedTuple):
     sharded: bool
     identity: dict[str, str]
 
-    def own_state(self, rank: int) -> Any:
+    def own_state(self, rank: int, device: object) -> dict[str, Any]:
+        """Undo `pack`. What was on the rank's GPU goes to `device`, and the rest where it was."""
+        was_on, values = self._packed(rank)
+        moves = {} if was_on == "cpu" else {was_on: str(device)}
+        return {
+            name: load(self.folder / it if isinstance(it, str) else io.BytesIO(it), moves)
+            for name, it in values.items()
+        }
+
+    def _packed(self, rank: int) -> Any:
         return load(io.BytesIO(load(self.folder / _PER_RANK)[rank]))
 
     def objection(self, identity: Mapping[str, str], rank: int) -> str:
@@ -41,8 +52,10 @@ class Save(NamedTuple):
         for name, value in identity.items():
             if name not in ignored and (saved := self.identity.get(name)) != value:
                 return f"it is another training's, whose {name} was {saved} and not {value}"
-        if self.sharded and not shards.file_in(self.folder, rank).exists():
-            return f'another node has the shards of rank {rank}; give --node-rank "$DECAMP_RANK"'
+        files = [self.folder / it for it in self._packed(rank)[1].values() if isinstance(it, str)]
+        files += [shards.file_in(self.folder, rank)] if self.sharded else []
+        if not all(each.exists() for each in files):
+            return f'another node has the state of rank {rank}; give --node-rank "$DECAMP_RANK"'
         return ""
 
 
@@ -75,6 +88,23 @@ def draft_in(save_dir: Path, request: str) -> Path:
     return save_dir / f"{_WHOLE}.{request}"
 
 
+def pack(own_state: Mapping[str, object], device: object, draft: Path) -> bytes:
+    """Return a rank's state for `describe`, after writing its large values to this node's draft.
+
+    These files are named by their content, so ranks with equal values may change places.
+    """
+    values: dict[str, bytes | str] = {}
+    for name, value in own_state.items():
+        values[name] = data = _to_bytes(value)
+        if len(data) > _LARGEST_TO_GATHER:
+            values[name] = file_name = f"own-{hashlib.sha256(data).hexdigest()[:32]}.pt"
+            if not (draft / file_name).exists():
+                partial = draft / f".{os.getpid()}"  # A restarted rank may find this draft again.
+                partial.write_bytes(data)
+                partial.replace(draft / file_name)
+    return _to_bytes((str(device), values))
+
+
 def describe(draft: Save, own_states: list[bytes | None]) -> None:
     """Every node keeps each rank's small state, since a launcher may number the nodes anew."""
     dump(own_states, draft.folder / _PER_RANK)
@@ -93,7 +123,7 @@ def commit(draft: Path) -> None:
         shutil.rmtree(other, ignore_errors=True)
 
 
-def to_bytes(state: object) -> bytes:
+def _to_bytes(state: object) -> bytes:
     buffer = io.BytesIO()
     dump(state, buffer)
     return buffer.getvalue()
@@ -105,7 +135,7 @@ def dump(state: object, file: Path | io.BytesIO) -> None:
     torch.save(state, file)
 
 
-def load(file: Path | io.BytesIO) -> Any:
+def load(file: Path | io.BytesIO, devices: Any = "cpu") -> Any:
     import torch
 
-    return torch.load(file, map_location="cpu", weights_only=False)  # The job itself wrote it.
+    return torch.load(file, map_location=devices, weights_only=False)  # The job itself wrote it.

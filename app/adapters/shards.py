@@ -27,7 +27,7 @@ def file_in(folder: Path, rank: int) -> Path:
 def state_of(holder: Any) -> Any:
     """Return the `state_dict` of a module, an optimizer or the like, with plain tensors."""
     _reshard(holder)
-    return _to_local(holder.state_dict())
+    return to_local(holder.state_dict())
 
 
 def load_into(holder: Any, state: Any) -> None:
@@ -35,11 +35,11 @@ def load_into(holder: Any, state: Any) -> None:
     _reshard(holder)
     if hasattr(holder, "param_groups"):
         parameters = [each for group in holder.param_groups for each in group["params"]]
-        kept = {key: _to_shards(it, parameters[key]) for key, it in state["state"].items()}
+        kept = {key: to_shards(it, parameters[key]) for key, it in state["state"].items()}
         state = {**state, "state": kept}
     else:
         now = holder.state_dict()
-        state = {key: _to_shards(it, now.get(key)) for key, it in state.items()}
+        state = {key: to_shards(it, now.get(key)) for key, it in state.items()}
     holder.load_state_dict(state)
 
 
@@ -55,21 +55,21 @@ def _is_shard(value: Any) -> bool:
     return hasattr(value, "to_local") and hasattr(value, "placements")
 
 
-def _to_local(value: Any) -> Any:
+def to_local(value: Any) -> Any:
     if _is_shard(value):
         layout = (value.placements, value.shape, value.stride())
         return {_LAYOUT: layout, "local": value.to_local().detach()}
     if type(value) in _PLAIN:
-        return {key: _to_local(each) for key, each in value.items()}
+        return {key: to_local(each) for key, each in value.items()}
     return value
 
 
-def _to_shards(value: Any, like: Any) -> Any:
+def to_shards(value: Any, like: Any) -> Any:
     """`like` is a tensor on the device mesh to which the shards in `value` belong."""
     if type(value) not in _PLAIN:
         return value
     if _LAYOUT not in value:
-        return {key: _to_shards(each, like) for key, each in value.items()}
+        return {key: to_shards(each, like) for key, each in value.items()}
     from torch.distributed.tensor import DTensor
 
     placements, shape, stride = value[_LAYOUT]

@@ -46,8 +46,8 @@ class Subject(Protocol):
     def is_sharded(self) -> bool:
         """Say whether `write` gives each rank a file of shards."""
 
-    def own_state(self) -> object:
-        """Return the little that differs between ranks, apart from shards."""
+    def own_state(self) -> Mapping[str, object]:
+        """Return what may differ between ranks, apart from the model's and optimizer's shards."""
 
     def write(self, folder: Path, rank: int, leads: bool) -> None:
         """Called in every rank. One rank on each node leads, and writes what all have in common."""
@@ -60,15 +60,19 @@ class Training:
         self._claim: Claim | None = None
         self._saves = self._has_stepped = False
         self._warning = framework.warning
-        self._failure = ""
+        self._failure = self._reason_to_stop = ""
         self._failed_request: str | None = None
         self._interval = self._countdown = 1
         self._last_vote = time.monotonic()
 
     def begin(self) -> tuple[Save, Any] | None:
         """Return the save to resume from, if any, and this rank's own state in it."""
+        if not report.enter(self):
+            self._turn_off("it runs within another training")
+            return None
         try:
-            self.ranks = Ranks(self._subject.device())
+            self._device = self._subject.device()
+            self.ranks = Ranks(self._device)
             resumed = None
             try:
                 resumed = self._prepare()
@@ -92,7 +96,7 @@ class Training:
             return None
         self._identity = {"number of ranks": str(self.ranks.size), **self._subject.identity()}
         save = self._usable_save()
-        resumed = (save, save.own_state(self.ranks.rank)) if save else None
+        resumed = (save, save.own_state(self.ranks.rank, self._device)) if save else None
         self._saves = True
         return resumed
 
@@ -107,7 +111,7 @@ class Training:
         if not self.ranks.all_posted(f"has-{save.step}", _TIME_TO_BEGIN):
             self._warning = "the job's save is not loaded, since some ranks lack it"
             return False
-        if self.ranks.all_posted("script-is-ahead", 0):
+        if self.ranks.all_posted("script-is-ahead", _TIME_TO_STEP):
             return False
         if self.ranks.rank == 0:
             report.say(f"resuming from step {save.step}")
@@ -144,6 +148,16 @@ class Training:
             self._vote(step, ready)
             self._countdown, self._last_vote = self._interval, time.monotonic()
 
+    def warn(self, warning: str) -> None:
+        self._warning = warning
+        self._publish()
+
+    def stop_saving(self, reason: str) -> None:
+        """Make no more saves. The ranks stop at their next vote, so any one may call this."""
+        if self._saves:
+            self._reason_to_stop = reason
+            self.warn(f"{self._framework} cannot save this training any more: {reason}")
+
     def _all_save(self) -> bool:
         try:
             return self.ranks.all_posted("saves", _TIME_TO_STEP)
@@ -155,11 +169,13 @@ class Training:
         step_time = max(time.monotonic() - self._last_vote, 1e-6) / self._interval
         # The interval grows slowly, in case the first steps are not typical.
         wish = 1 if request else max(1, min(int(VOTE_EVERY / step_time), 2 * self._interval))
-        asked, self._interval, no_handler = self.ranks.least(
-            int(bool(request) and ready), wish, int(not _has_own_handler())
+        asked, self._interval, willing = self.ranks.least(
+            int(bool(request) and ready),
+            wish,
+            int(not (self._reason_to_stop or _has_own_handler())),
         )
-        agreed = self._requests.confirm(request, bool(asked and no_handler), self.ranks.everyone)
-        if not no_handler:
+        agreed = self._requests.confirm(request, bool(asked and willing), self.ranks.everyone)
+        if not willing:
             self._turn_off()
         elif agreed and request:
             self._save(step, request)
@@ -205,9 +221,10 @@ class Training:
         assert self._claim
         mine = None
         try:
+            own_state = self._subject.own_state()  # It may make collective calls.
             draft.mkdir(exist_ok=True)
             leads = self.ranks.rank == min(self._claim.local_ranks())
-            mine = saves.to_bytes(self._subject.own_state())
+            mine = saves.pack(own_state, self._device, draft)
         finally:
             own_states = self.ranks.gather(mine)  # The others wait in this call, whatever happens.
         if None in own_states:
@@ -229,7 +246,8 @@ class Training:
 
     def end(self, finished: bool) -> None:
         self._saves = False
-        report.publish(str(self._framework), False)
+        report.publish(str(self._framework), False, training=self)
+        report.leave(self)
         with contextlib.suppress(OSError):
             if self._claim and finished:
                 self._claim.set_over(True)
@@ -248,14 +266,22 @@ class Training:
         self._publish()
 
     def _publish(self) -> None:
-        saves_now = self._saves and not self._failed_request
-        report.publish(str(self._framework), saves_now, self._failure or self._warning)
+        saves_now = self._saves and not (self._failed_request or self._reason_to_stop)
+        report.publish(str(self._framework), saves_now, self._failure or self._warning, self)
 
 
 def _reopen_after_crash(claim: Claim) -> None:
     if hasattr(sys, "last_value"):
         with contextlib.suppress(OSError):
             claim.set_over(False)
+
+
+def lost_best_model(path: object) -> str:
+    """Word the warning for a resume on a node that lacks the script's best checkpoint."""
+    return (
+        "the best checkpoint so far is not on this node, so the script cannot load it after "
+        f"training unless a later one is better; keep it on a shared disk: {path}"
+    )
 
 
 def is_gang() -> bool:

@@ -113,3 +113,72 @@ def test_ranks_that_lightning_forks_save_and_resume(new_job):
     job = new_job()
     job.start(script, move=False)
     assert job.start(script).told("step")[0] == 7
+
+
+@both_releases
+def test_the_best_checkpoint_outlasts_a_new_logger_version_or_is_said_to_be_lost(new_job, releases):
+    script = """
+        Model.validation_step = lambda self, _: self.log("loss", float(self.global_step))
+        own = pl.callbacks.ModelCheckpoint(monitor="loss")
+        fit({6: ask, 7: tell_report}, callbacks=[own], logger=pl.loggers.CSVLogger("."))
+        tell("best", own.best_model_path)
+    """
+    job = new_job(releases)
+    job.start(script)
+    run = job.start(script)
+    assert run.told("best")[0].endswith("version_0/checkpoints/epoch=0-step=4.ckpt")
+    assert run.told("report")[0]["warning"] == ""
+    (job.cwd / "lightning_logs").rename(job.cwd / "left-behind")
+    assert "not on this node" in job.start(script).told("report")[0]["warning"]
+
+
+@both_releases
+@pytest.mark.parametrize(("batches", "first"), [(4, 8), (2, 7)])
+def test_a_save_waits_for_a_step_that_did_not_validate_if_any(new_job, releases, batches, first):
+    script = f"""
+        def configure(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            config = dict(scheduler=plateau, monitor="loss", interval="step", frequency={batches})
+            return dict(optimizer=optimizer, lr_scheduler=config)
+        Model.configure_optimizers = configure
+        Model.validation_step = lambda self, _: self.log("loss", 1.0)
+        fit({{6: ask}}, val_check_interval={batches})
+    """
+    job = new_job(releases)
+    job.start(script)
+    assert job.start(script).told("step") == ALL_STEPS[first - 1 :]
+
+
+def test_a_training_within_a_hook_leaves_the_outer_ones_report(new_job):
+    script = "fit({2: lambda: fit(max_epochs=1), 3: tell_report})"
+    [report] = new_job().start(script).told("report")
+    assert (report["saves"], report["warning"]) == (True, "")
+
+
+def test_each_rank_keeps_its_datamodule_and_its_pending_gradients(new_job):
+    script = """
+        class Data(pl.LightningDataModule):
+            train_dataloader = lambda _: loader()
+            state_dict = lambda _: {"rank": rank()}
+            def load_state_dict(self, state):
+                assert state == self.state_dict()
+        class Manual(Model):
+            automatic_optimization, validation_step = False, None
+            def training_step(self, batch, index):
+                self.manual_backward(self.layers.eval()(torch.ones(4)).square().mean())
+                for optimizer in self.optimizers()[: 1 + index % 2]:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            def on_train_batch_end(self, outputs, batch, index):
+                at_step(index, {2: ask})
+            def configure_optimizers(self):
+                return [torch.optim.SGD(self.layers[at].parameters(), 0.1) for at in (0, 2)]
+        model = Manual()
+        make(max_epochs=1, accumulate_grad_batches=1).fit(model, Data())
+        tell_weights(model)
+    """
+    job = new_job(nodes=2)
+    first, resumed = job.start(script, move=False), job.start(script)
+    assert resumed.told("step") == [3, 4, 5, 6, 7]
+    assert resumed.told("weights") == first.told("weights")

@@ -83,3 +83,58 @@ def test_outside_decamp_it_only_iterates():
     assert list(resumable(Loader(), epochs=2)) == [(0, 0), (0, 1), (1, 10), (1, 11)]
     with pytest.raises(TypeError, match="cannot save a dict"):
         resumable(range(3), {})
+
+
+@pytest.mark.parametrize("padding", [0, 2**21])
+def test_each_rank_gets_its_own_state_back(new_job, padding):
+    script = f"""
+        torch.distributed.init_process_group("gloo")
+        class Cursor:
+            at = 1000 * rank()
+            def state_dict(self):
+                return dict(at=self.at, padding=" " * {padding})
+            def load_state_dict(self, state):
+                self.at = state["at"]
+        cursor = Cursor()
+        for step in resumable(range(6), cursor):
+            cursor.at += 1
+            at_step(step, {{2: ask}})
+        assert cursor.at == 1000 * rank() + 6
+    """
+    job = new_job(nodes=2)
+    job.start(script)
+    assert job.start(script).told("step") == [3, 4, 5]
+    job.homes.reverse()  # A large state stays on its node.
+    assert job.start(script, move=False).told("step")[0] == (0 if padding else 3)
+
+
+def test_gradients_that_a_second_optimizer_accumulates_are_saved(new_job):
+    script = """
+        model = layers()
+        optimizers = [torch.optim.SGD(model[at].parameters(), 0.1) for at in (0, 2)]
+        for step in resumable(range(6), model, *optimizers):
+            model(torch.ones(4)).square().mean().backward()
+            for optimizer in optimizers[: 1 + step % 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+            at_step(step, {2: ask})
+        tell_weights(model)
+    """
+    job = new_job()
+    first, resumed = job.start(script, move=False), job.start(script)
+    assert resumed.told("step") == [3, 4, 5]
+    assert resumed.told("weights") == first.told("weights")
+
+
+def test_a_ranks_own_tensors_go_back_to_its_device(new_job):
+    # PyTorch takes a tensor's device from this tag, and "meta" stands in for the rank's new GPU.
+    script = """
+        from decamp.adapters import saves
+        held, on_cpu, tag = torch.ones(2), torch.ones(2), torch.serialization.location_tag
+        is_held = lambda storage: storage.data_ptr() == held.data_ptr()
+        torch.serialization.location_tag = lambda it: "cuda:1" if is_held(it) else tag(it)
+        save = saves.Save(Path(), 1, False, {})
+        saves.describe(save, [saves.pack({"ema": [held, on_cpu]}, "cuda:1", Path())])
+        tell("devices", [each.device.type for each in save.own_state(0, "meta")["ema"]])
+    """
+    assert new_job().start(script).told("devices") == [["meta", "cpu"]]

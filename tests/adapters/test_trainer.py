@@ -200,3 +200,51 @@ def test_ranks_resume_together_or_not_at_all(new_job):
     assert job.start("train()").told("step")[0] == 7
     (job.homes[1].with_suffix(".kept") / "training/decamp.json").unlink()
     assert job.start("train()").told("step") == ALL_STEPS
+
+
+@both_releases
+def test_a_dataset_with_no_length_is_saved_only_in_its_first_pass(new_job, releases):
+    script = """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return ({"labels": each} for each in samples(16))
+        trainer = make(ACTIONS, max_steps=12)
+        trainer.train_dataset = Stream()
+        trainer.train()
+        tell_weights(trainer.model)
+    """
+    job = new_job(releases)
+    first = job.start(script.replace("ACTIONS", "{2: ask, 5: tell_report, 6: ask}"), move=False)
+    [report] = first.told("report")
+    assert not report["saves"] and "only in its first pass" in report["warning"]
+    resumed = job.start(script.replace("ACTIONS", "{}"))
+    assert resumed.told("step") == ALL_STEPS[2:]
+    assert resumed.told("weights") == first.told("weights")
+
+
+@both_releases
+def test_tied_weights_and_the_gradient_scaler_are_saved(new_job, releases):
+    script = """
+        trainer = make({6: ask})
+        trainer.model.tied = trainer.model.layers[0]
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 1.0, growth_interval=4)
+        trainer.train()
+        tell_weights(trainer.model)
+        tell("scale", trainer.accelerator.scaler.get_scale())
+    """
+    job = new_job(releases)
+    first, resumed = job.start(script, move=False), job.start(script)
+    assert (resumed.told("step"), resumed.told("scale")) == (ALL_STEPS[6:], [8])
+    assert resumed.told("weights") == first.told("weights")
+
+
+def test_a_resume_warns_if_the_best_checkpoint_has_not_travelled(new_job):
+    script = """
+        train({5: ask, 6: tell_report}, eval_strategy="epoch", save_strategy="epoch",
+            load_best_model_at_end=True)
+    """
+    job = new_job()
+    job.start(script)
+    (job.cwd / "output").rename(job.cwd / "left-behind")
+    [report] = job.start(script).told("report")
+    assert report["saves"] and "best checkpoint so far is not on this node" in report["warning"]
