@@ -57,3 +57,14 @@ def test_a_container_survives_two_moves_and_a_drill_with_its_layer(fleet):
     seen = "runc /etc: kept replaced twin /etc/replaced: new 7:8,2"
     assert (shared / "seen").read_text().split() == seen.split()
     assert stamps(rootfs) == pristine
+
+
+def test_a_container_keeps_its_python_path_and_its_first_process_gets_a_cancels_sigterm(fleet):
+    job = "trap 'echo handled; exit' TERM; echo $PYTHONPATH; while :; do sleep 0.05; done"
+    bundle, log = make_bundle(fleet.folder / "bundle", job), fleet.folder / "box.log"
+    configure(bundle, process={"env": ["PATH=/bin", "PYTHONPATH=/own"]})
+    fleet.start("a")
+    fleet.decamp("run", "--name", "box", "--log", log, "--bundle", bundle)
+    wait_for(lambda: "/python:/own\n" in log.read_text(), log.read_text)
+    fleet.decamp("cancel", "box")
+    assert "handled" in log.read_text()
