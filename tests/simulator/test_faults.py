@@ -70,6 +70,12 @@ def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
     assert exemptions.total() < 60, exemptions
 
 
+@pytest.mark.parametrize("seed", [1406, 3099, 9431])
+def test_a_seed_that_meets_a_rare_race_keeps_every_promise(seed):
+    """A forgotten start on shared GPUs, a listed set that is torn, and a late offline part."""
+    assert run_seed(seed).broken is None
+
+
 def test_a_seed_tells_the_same_history_however_closely_it_is_watched():
     story = run_seed(7).history
     assert run_seed(7).history == story

@@ -20,6 +20,8 @@ def request(fleet: Fleet, job: Job, store: str, highest_seen: int) -> None:
     if job.is_gang:
         unsettled = (job.unconfirmed_checkpoint, job.run and job.run.pending_checkpoint)
         pending.update(each.number for each in unsettled if each)
+        # A save that was given up may have left a whole set, which is not of one instant.
+        pending.update([job.last_save] if job.last_save else ())
     job.drop_tasks(ListTask, PruneTask)
     known = tuple(each.number for each in job.checkpoints if each.store == store)
     job.add_task(ListTask(store, known, tuple(sorted(pending))))

@@ -6,6 +6,7 @@ from decamp.events.reports import Heartbeat
 from decamp.events.unsupported import refusal_for
 from decamp.policy.core.inputs import membership
 from decamp.policy.core.intents import offline_saves
+from decamp.policy.core.nodes import shared_gpus
 from decamp.policy.core.outputs import commands
 from decamp.policy.core.recovery import adoption
 from decamp.policy.core.state import lease_records
@@ -108,7 +109,7 @@ def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
             old.serial = job.next_serial()
             fleet.journal("jobs", job.uid)
             fleet.due.commands[job.uid] = None
-        else:
+        elif not shared_gpus.hold_until_stopped(fleet, job, node, who):
             stop = Stop(member=who, serial=job.next_serial(), **commands.address(fleet, node))
             fleet.out.commands.append(stop)
             fleet.journal("jobs", job.uid)

@@ -28,7 +28,7 @@ def begin(fleet: Fleet, job: Job, run: Run, intent: Intent, choice: methods.Choi
     """Begin a save, now that the save scheduler has admitted it."""
     store, progress = fleet.nodes[run.node].store, job.progress_at(fleet.now)
     pending = Checkpoint(job.next_serial(), fleet.now, run.node, store, choice.method, progress)
-    pending.base = _base(job, pending)
+    pending.base, job.last_save = _base(job, pending), pending.number
     saving = Saving(intent, pending, estimates.save_seconds(fleet, job, run, choice.method))
     transitions.step(fleet, job, run, saving)
     message = f"saving with {choice.method} ({choice.why})"

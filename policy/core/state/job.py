@@ -190,6 +190,8 @@ class Job:
     """Oldest first."""
     unconfirmed_checkpoint: Checkpoint | None = None
     """A save that was never answered, and may have finished."""
+    last_save: int | None = None
+    """The number of the latest save that was begun, whether or not it became a checkpoint."""
     restored: int | None = None
     """The checkpoint that was last restored."""
     proof: Proof = field(default_factory=Proof)
