@@ -45,7 +45,8 @@ class Baseline:
 
     def __init__(self, spec: JobSpec, scope: Scope) -> None:
         self._scope = scope
-        words = (each for word in spec.command for each in re.split(r"[\s=<>;]+", word))
+        # The program's own folder, such as /usr/bin, would use up the time that a refresh has.
+        words = (each for word in spec.command[1:] for each in re.split(r"[\s=<>;]+", word))
         self._named = [] if spec.bundle else [word for word in words if "/" in word][:20]
         self._listings: dict[str, _Listing] = {}
         self._earlier: dict[str, _Listing] = {}

@@ -96,9 +96,8 @@ def test_a_preemption_that_begins_with_sigterm_saves_both_tasks_and_requeues_onc
         *shell, script = saver()
         script = 'echo "$DECAMP_RANK $(hostname) $(id -u) $DECAMP_PEERS"' + script
         command = shlex.join([*shell, script.replace("exit 7", "exit 0")])
-        srun = (
-            f"srun --output=slurm-%j-%t.out --error=slurm-%j.out decamp exec -- {command} $RANDOM"
-        )
+        wrapper = f"decamp exec -- {command} --rdzv-id=$RANDOM"
+        srun = f"srun --output=slurm-%j-%t.out --error=slurm-%j.out {wrapper}"
         (slurm.home / "job").write_text(f"#!/bin/bash\ntrap : TERM\n{srun}\n")
         slurm.wait_until_up()
         job = Batch(slurm, "--nodes=2", "--requeue", "--open-mode=append", "job")
