@@ -14,7 +14,7 @@ def hold_until_stopped(fleet: Fleet, job: Job, node: Node, member: MemberId) -> 
     Its own executor would refuse its GPUs to others, but a neighbour cannot know of it. The record
     of which GPUs it has is gone, so all the free ones wait for its stop.
     """
-    if node.absent:  # The word is old, and no stop would be confirmed.
+    if node.lost_at is not None:  # The report is old, and no stop would be confirmed.
         return False
     gpus = (gpu.uuid for gpu in offered(node.info) if gpu.uuid not in fleet.index.holder)
     shared = tuple(gpu for gpu in gpus if len(fleet.index.sharing.get(gpu, ())) > 1)
