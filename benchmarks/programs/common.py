@@ -25,4 +25,9 @@ def end_step(step: int, loss: float) -> None:
 
 
 def print_result(device: str, weights: Iterable[bytes]) -> None:
-    print("result", device, hashlib.sha256(b"".join(weights)).hexdigest(), flush=True)
+    print_line(f"result {device} {hashlib.sha256(b''.join(weights)).hexdigest()}")
+
+
+def print_line(text: str) -> None:
+    """Print in one write, on a new line, since another rank may be in the middle of its own."""
+    print(f"\n{text}\n", end="", flush=True)
