@@ -11,17 +11,17 @@ import copy
 import functools
 import inspect
 import json
-import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import randomness, saves, shards
+from . import best, randomness, saves, shards
+from .origin import Origin, describe_data
 from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
-from .training import Training, is_gang, lost_best_model
+from .training import Training, is_gang
 from .versions import Framework
 
 _NEEDS = (
@@ -30,11 +30,13 @@ _NEEDS = (
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_load_rng_state",
+    "_load_best_model",
 )
 _IDENTIFYING = (
     *("learning_rate", "max_steps", "num_train_epochs", "weight_decay", "warmup_steps"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
+_NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state")
 _STATE = "trainer_state.json"
 _REPEATED_DATASET = (
     "Trainer can resume a dataset with no length only in its first pass; "
@@ -79,7 +81,7 @@ def _callback_for(adapter: _Adapter) -> Any:
     def calling(method: Callable[[], None]) -> Callable[..., None]:
         return lambda *_, **__: method()
 
-    events = ("on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end")
+    events = ("on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end", "on_train_end")
     methods = {event: calling(getattr(adapter, event)) for event in events}
     base = sys.modules["transformers.trainer_callback"].TrainerCallback
     return type("DecampCallback", (base,), methods)()
@@ -91,6 +93,7 @@ class _Adapter:
         self._to_restore: dict[str, Any] | None = None
         self._at_epoch_start: dict[str, Any] = {}
         self._step_has_ended = False
+        self._best_at_resume: tuple[object, str] | None = None
         self.training = Training(_framework(), self)
 
     def on_epoch_begin(self) -> None:
@@ -108,6 +111,7 @@ class _Adapter:
         return not (has_length(loader) or self._trainer.args.ignore_data_skip)
 
     def on_step_begin(self) -> None:
+        self._point_to_best()
         if self._to_restore:
             randomness.restore(self._to_restore["step"])
             self._restore_callbacks()
@@ -123,6 +127,15 @@ class _Adapter:
 
     def on_step_end(self) -> None:
         self._step_has_ended = True
+
+    def on_train_end(self) -> None:
+        self._point_to_best()
+
+    def _point_to_best(self) -> None:
+        """Trainer derives the path anew at each checkpoint, whoever wrote the folder there."""
+        state = self._trainer.state
+        if self._best_at_resume and self._best_at_resume[0] == state.best_metric:
+            state.best_model_checkpoint = self._best_at_resume[1]
 
     def device(self) -> Any:
         return self._trainer.args.device
@@ -142,8 +155,20 @@ class _Adapter:
     def identity(self) -> Mapping[str, str]:
         args = self._trainer.args
         settings = {name: getattr(args, name) for name in _IDENTIFYING}
-        settings["output_dir"] = saves.without_times(args.output_dir)
         return saves.identify([self._trainer.model], settings)
+
+    def origin(self) -> Origin:
+        trainer, args = self._trainer, self._trainer.args
+        details = {
+            "seed": (args.seed, args.data_seed),
+            "dataset": describe_data(trainer.train_dataset),
+            "pretrained model": getattr(trainer.model, "name_or_path", None),
+        }
+        return Origin.new(args.output_dir, details)
+
+    def best_checkpoints(self) -> list[best.Checkpoint]:
+        path = self._trainer.state.best_model_checkpoint
+        return [best.Checkpoint(path, needless=_NOT_THE_MODEL)] if path else []
 
     def scripts_step(self) -> int:
         checkpoint = self._scripts_checkpoint
@@ -159,7 +184,10 @@ class _Adapter:
 
     def own_state(self) -> Mapping[str, object]:
         scaler = self._trainer.accelerator.scaler  # Older releases leave it out of a checkpoint.
+        state = self._trainer.state  # Nodes that share no disk differ in its best checkpoint.
         return {
+            "best": (state.best_metric, state.best_model_checkpoint),
+            "output_dir": str(self._trainer.args.output_dir),
             "epoch": self._at_epoch_start,
             "step": randomness.capture(),
             "scaler": scaler.state_dict() if scaler else None,
@@ -222,12 +250,22 @@ class _Adapter:
         if skip := getattr(module, "skip_first_batches", None):
             skip_in_epoch = functools.partial(_skip_in_same_epoch, skip)
             stack.enter_context(replaced(module, skip_first_batches=skip_in_epoch))
-        checkpoint = _checkpoint_in(save.folder, save.step)
-        if self._trainer.args.load_best_model_at_end and self.training.ranks.rank == 0:
-            best = json.loads((checkpoint / _STATE).read_text()).get("best_model_checkpoint")
-            if best and not os.path.isdir(best):  # noqa: PTH112  # It raises no PermissionError.
-                self.training.warn(lost_best_model(best))
-        return str(checkpoint)
+        self._put_back_best(save, own_state, stack)
+        return str(_checkpoint_in(save.folder, save.step))
+
+    def _put_back_best(self, save: Save, own_state: Any, stack: contextlib.ExitStack) -> None:
+        trainer, (metric, path) = self._trainer, own_state.get("best", (None, None))
+        folder = str(trainer.args.output_dir)
+        places = {path: best.moved(path, own_state["output_dir"], folder)} if path else {}
+        places = self.training.put_back_best(save, own_state, places)
+        self._best_at_resume = (metric, places[path]) if path else None
+        load = trainer._load_best_model
+
+        def load_best_model() -> None:
+            self._point_to_best()
+            load()
+
+        stack.enter_context(replaced(trainer, _load_best_model=load_best_model))
 
     def _restore_callbacks(self) -> None:
         """By default Trainer forgets their state, such as the patience left to early stopping."""

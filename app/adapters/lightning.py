@@ -14,11 +14,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import gradients, saves, shards
+from . import best, gradients, saves, shards
+from .origin import Origin, describe_data
 from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
-from .training import Training, is_gang, lost_best_model
+from .training import Training, is_gang
 from .versions import Framework
 
 _CHECKPOINT = "lightning.ckpt"
@@ -85,6 +86,7 @@ def _restore(
     def resume_start(*args: Any, **kwargs: Any) -> None:
         type(connector).resume_start(connector, *args, **kwargs)
         adapter.amend(connector._loaded_checkpoint, own_state)
+        adapter.put_back_best(connector._loaded_checkpoint, save, own_state)
 
     with contextlib.ExitStack() as stack:
         if adapter.kind not in _NEED_ONE_FOLDER:
@@ -203,9 +205,37 @@ class _Adapter:
             "module": type(trainer.lightning_module).__name__,
             "max_epochs": trainer.max_epochs,
             "max_steps": trainer.max_steps,
-            "default_root_dir": saves.without_times(trainer.default_root_dir),
         }
         return saves.identify([trainer.lightning_module], settings)
+
+    def origin(self) -> Origin:
+        trainer = self._trainer
+        parts = (trainer.lightning_module, trainer.datamodule)
+        settings = [it for each in parts for it in getattr(each, "hparams", {}).items()]
+        loader = trainer.fit_loop._data_source.instance
+        details = {
+            "seed": os.environ.get("PL_GLOBAL_SEED"),
+            "dataset": describe_data(getattr(loader, "dataset", None)),
+            # A string among them may be the folder's name.
+            "hparams": [each for each in settings if isinstance(each[1], (int, float))],
+        }
+        return Origin.new(trainer.default_root_dir, details)
+
+    def best_checkpoints(self) -> list[best.Checkpoint]:
+        trainer = self._trainer
+        if writer := getattr(trainer.strategy.checkpoint_io, "_executor", None):
+            writer.submit(bool).result()  # It writes in the background, one file at a time.
+        return [
+            best.Checkpoint(path, may_be_rewritten="{step" not in (each.filename or "{step"))
+            for each in trainer.checkpoint_callbacks
+            if hasattr(each, "best_k_models") and not self._is_replaced_each_epoch(each)
+            for path in _best_paths(each.state_dict(), each.save_top_k)
+        ]
+
+    def _is_replaced_each_epoch(self, callback: Any) -> bool:
+        """The default callback's best is its latest, and would double the size of every save."""
+        periods = (callback.every_n_epochs, self._trainer.check_val_every_n_epoch)
+        return callback.monitor is None and periods == (1, 1)
 
     def scripts_step(self) -> int:
         if not (path := self._scripts_checkpoint):
@@ -268,12 +298,32 @@ class _Adapter:
         checkpoint["loops"] = own_state.pop("loops")
         if state := own_state.pop("datamodule"):
             checkpoint[type(trainer.datamodule).__qualname__] = state
-        for callback in trainer.checkpoint_callbacks:
+
+    def put_back_best(self, checkpoint: dict[str, Any], save: Save, own_state: Any) -> None:
+        """Move each callback's saved state to its folder, or Lightning would drop its scores."""
+        states, places = [], {}
+        for callback in self._trainer.checkpoint_callbacks:
             saved = checkpoint.get("callbacks", {}).get(callback.state_key, {})
-            # The default folder has the logger's new version, and there it would drop its scores.
-            if hasattr(callback, _DEFAULT_FOLDER) and saved.get("dirpath"):
+            if not (hasattr(callback, "best_k_models") and saved.get("dirpath")):
+                continue
+            # The default folder has the logger's new version. The first rank writes there.
+            old = str(saved["dirpath"])
+            is_here = hasattr(callback, _DEFAULT_FOLDER) and os.access(old, os.W_OK)
+            if self.training.ranks.everyone(is_here or not self._trainer.is_global_zero):
                 callback.dirpath = saved["dirpath"]
-            best = str(saved.get("best_model_path", "")) if saved.get("monitor") else ""
-            is_local = best and "://" not in best and trainer.is_global_zero
-            if is_local and not os.path.exists(best):  # noqa: PTH110  # It raises no PermissionError.
-                self.training.warn(lost_best_model(best))
+            saved["dirpath"] = callback.dirpath
+            states.append(saved)
+            for path in _best_paths(saved, callback.save_top_k):
+                places[path] = best.moved(path, old, str(callback.dirpath))
+        places = self.training.put_back_best(save, own_state, places)
+        for saved in states:
+            for name in ("best_model_path", "kth_best_model_path"):
+                saved[name] = places.get(saved[name], saved[name])
+            scores = saved["best_k_models"].items()
+            saved["best_k_models"] = {places.get(path, path): score for path, score in scores}
+
+
+def _best_paths(state: Mapping[str, Any], top_k: int) -> list[str]:
+    """Of a callback that keeps every checkpoint, only the very best counts."""
+    paths = {state["best_model_path"], *(state["best_k_models"] if top_k > 0 else ())}
+    return sorted(path for path in paths if path and "://" not in path)

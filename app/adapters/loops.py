@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from . import gradients, randomness, saves, shards
+from . import best, gradients, randomness, saves, shards
+from .origin import Origin
 from .ranks import Ranks
 from .saves import Save
 from .training import Training
@@ -187,6 +188,12 @@ class _Adapter:
     def identity(self) -> Mapping[str, str]:
         settings = {"length": self._length, "epochs": self._epochs, "state": len(self._parts)}
         return saves.identify(self._having("named_parameters"), settings)
+
+    def origin(self) -> Origin:
+        return Origin.new(".", {})
+
+    def best_checkpoints(self) -> list[best.Checkpoint]:
+        return []
 
     def scripts_step(self) -> int:
         return 0

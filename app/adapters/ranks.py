@@ -59,7 +59,18 @@ class Ranks:
         """Return what each rank has passed. This is a collective call."""
         gathered = [mine] * self.size
         if self.size > 1:
-            on_gpu = self._device.type == "cuda"
-            with self._torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+            with self._on_device():
                 self._distributed.all_gather_object(gathered, mine)
         return gathered
+
+    def broadcast(self, mine: bytes, sender: int) -> bytes:
+        """Return what the sender has passed. This is a collective call."""
+        box = [mine]
+        if self.size > 1:
+            with self._on_device():
+                self._distributed.broadcast_object_list(box, sender)
+        return box[0]
+
+    def _on_device(self) -> Any:
+        on_gpu = self._device.type == "cuda"
+        return self._torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext()

@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
@@ -14,17 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import shards
+from .origin import Origin, difference
 
 _WHOLE = "training"
 _SUMMARY = "decamp.json"
 _PER_RANK = "ranks.pt"
 _LARGEST_TO_GATHER = 2**20
 """Bytes. Every rank holds what all have gathered, on its GPU in the case of NCCL."""
-_FOLDERS = ("output_dir", "default_root_dir")
-_TIME_OR_ID = re.compile(
-    r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_./T ]?\d\d([-_:.]?\d\d){1,2}(\.\d+)?)?"  # A date and a time.
-    r"|\d\d[-_:]\d\d[-_:]\d\d|\d{6,}|(?=[a-f]*\d)[0-9a-f]{8,}"
-)
 
 
 class Save(NamedTuple):
@@ -32,6 +27,7 @@ class Save(NamedTuple):
     step: int
     sharded: bool
     identity: dict[str, str]
+    origin: Origin
 
     def own_state(self, rank: int, device: object) -> dict[str, Any]:
         """Undo `pack`. What was on the rank's GPU goes to `device`, and the rest where it was."""
@@ -45,13 +41,11 @@ class Save(NamedTuple):
     def _packed(self, rank: int) -> Any:
         return load(io.BytesIO(load(self.folder / _PER_RANK)[rank]))
 
-    def objection(self, identity: Mapping[str, str], rank: int) -> str:
+    def objection(self, identity: Mapping[str, str], origin: Origin, rank: int) -> str:
         """Say why this rank of a training must not load the save, if so."""
-        # A folder's name may be random, so it counts only if another stage could have come first.
-        ignored = _FOLDERS if "DECAMP_FILES_AS_SAVED" in os.environ else ()
-        for name, value in identity.items():
-            if name not in ignored and (saved := self.identity.get(name)) != value:
-                return f"it is another training's, whose {name} was {saved} and not {value}"
+        saved = {**dict.fromkeys(identity, "unset"), **self.identity}
+        if other := difference(saved, identity) or self.origin.objection(origin):
+            return f"it is another training's, whose {other}"
         files = [self.folder / it for it in self._packed(rank)[1].values() if isinstance(it, str)]
         files += [shards.file_in(self.folder, rank)] if self.sharded else []
         if not all(each.exists() for each in files):
@@ -70,18 +64,16 @@ def identify(models: Iterable[Any], settings: Mapping[str, object]) -> dict[str,
     return {name: str(value) for name, value in described.items()}
 
 
-def without_times(path: object) -> str:
-    """Blank out what makes a folder's name differ at each start, and keep a fold's number."""
-    folder, here = Path(str(path)), Path.cwd()
-    inside = folder.is_relative_to(here)
-    return _TIME_OR_ID.sub("*", str(folder.relative_to(here) if inside else folder))
-
-
 def find(save_dir: Path) -> Save | None:
     folder = save_dir / _WHOLE
     if not (folder / _SUMMARY).exists():
         return None
-    return Save(folder, **json.loads((folder / _SUMMARY).read_text()))
+    summary = json.loads((folder / _SUMMARY).read_text())
+    # An earlier release of decamp kept only the folder's name, as part of the identity.
+    identity = summary["identity"]
+    earlier = Origin.new(identity.get("output_dir") or identity.get("default_root_dir", "."), {})
+    origin = Origin(**summary.pop("origin")) if "origin" in summary else earlier
+    return Save(folder, origin=origin, **summary)
 
 
 def draft_in(save_dir: Path, request: str) -> Path:
@@ -109,7 +101,7 @@ def describe(draft: Save, own_states: list[bytes | None]) -> None:
     """Every node keeps each rank's small state, since a launcher may number the nodes anew."""
     dump(own_states, draft.folder / _PER_RANK)
     summary = {"step": draft.step, "sharded": draft.sharded, "identity": draft.identity}
-    (draft.folder / _SUMMARY).write_text(json.dumps(summary))
+    (draft.folder / _SUMMARY).write_text(json.dumps({**summary, "origin": draft.origin._asdict()}))
 
 
 def commit(draft: Path) -> None:

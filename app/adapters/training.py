@@ -9,13 +9,14 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..handshake import Requests
-from . import randomness, report, saves
+from . import best, randomness, report, saves
 from .first_training import Claim
+from .origin import Origin
 from .ranks import Ranks
 from .saves import Save
 from .versions import Framework
@@ -39,6 +40,11 @@ class Subject(Protocol):
         """Say why this training cannot be saved correctly, if so."""
 
     def identity(self) -> Mapping[str, str]: ...
+
+    def origin(self) -> Origin: ...
+
+    def best_checkpoints(self) -> Iterable[best.Checkpoint]:
+        """List the script's own checkpoints that it may load after the training."""
 
     def scripts_step(self) -> int:
         """Return the step of the checkpoint from which the script asks to resume, or 0."""
@@ -89,13 +95,18 @@ class Training:
     def _prepare(self) -> tuple[Save, Any] | None:
         claim = Claim(self.ranks.rank)
         self._claim = claim if claim.take() else None
+        if not self._claim:
+            self._note_end()  # The script may have caught the first training's error, and gone on.
         if not self._framework.is_usable or _has_own_handler():
             return None
         if obstacle := self._obstacle():
             self._turn_off(obstacle)
             return None
         self._identity = {"number of ranks": str(self.ranks.size), **self._subject.identity()}
+        self._origin = self._subject.origin()
         save = self._usable_save()
+        if save:
+            self._origin = self._origin.continuing(save.origin)
         resumed = (save, save.own_state(self.ranks.rank, self._device)) if save else None
         self._saves = True
         return resumed
@@ -126,7 +137,7 @@ class Training:
 
     def _usable_save(self) -> Save | None:
         save = saves.find(self._requests.folder)
-        if save and (objection := save.objection(self._identity, self.ranks.rank)):
+        if save and (objection := save.objection(self._identity, self._origin, self.ranks.rank)):
             self._warning = f"the job's save is not loaded, since {objection}"
             return None
         return save
@@ -136,6 +147,12 @@ class Training:
             return self._subject.scripts_step()
         except Exception:  # It may be half written, or have stayed on the last node.
             return 0
+
+    def put_back_best(
+        self, save: Save, own_state: Mapping[str, Any], places: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Every rank that resumes calls this. An error must end the job, or its result is wrong."""
+        return best.put_back(own_state.get("carried", ()), places, save.folder, self.ranks)
 
     def offer(self, step: int, ready: bool = True) -> None:
         """Save if all nodes have been asked. Every rank calls this after the same steps."""
@@ -224,7 +241,8 @@ class Training:
             own_state = self._subject.own_state()  # It may make collective calls.
             draft.mkdir(exist_ok=True)
             leads = self.ranks.rank == min(self._claim.local_ranks())
-            mine = saves.pack(own_state, self._device, draft)
+            carried = best.carry(self._subject.best_checkpoints() if leads else (), draft)
+            mine = saves.pack({**own_state, "carried": carried}, self._device, draft)
         finally:
             own_states = self.ranks.gather(mine)  # The others wait in this call, whatever happens.
         if None in own_states:
@@ -232,7 +250,8 @@ class Training:
         self._subject.write(draft, self.ranks.rank, leads)
         if leads:
             sharded = self._subject.is_sharded()
-            saves.describe(Save(draft, step, sharded, self._identity), own_states)
+            self._origin = self._origin.mark()
+            saves.describe(Save(draft, step, sharded, self._identity, self._origin), own_states)
 
     def _commit(self, draft: Path, step: int) -> None:
         saves.commit(draft)
@@ -250,9 +269,15 @@ class Training:
         report.leave(self)
         with contextlib.suppress(OSError):
             if self._claim and finished:
+                self._note_end()
                 self._claim.set_over(True)
             elif self._claim and not self._has_stepped:
                 self._claim.give_back()
+
+    def _note_end(self) -> None:
+        with contextlib.suppress(OSError):
+            if save := saves.find(self._requests.folder):
+                save.origin.end()
 
     def reopen_after_crash(self) -> None:
         """If the program dies of an exception, let a launcher's next attempt be the first."""
@@ -274,14 +299,6 @@ def _reopen_after_crash(claim: Claim) -> None:
     if hasattr(sys, "last_value"):
         with contextlib.suppress(OSError):
             claim.set_over(False)
-
-
-def lost_best_model(path: object) -> str:
-    """Word the warning for a resume on a node that lacks the script's best checkpoint."""
-    return (
-        "the best checkpoint so far is not on this node, so the script cannot load it after "
-        f"training unless a later one is better; keep it on a shared disk: {path}"
-    )
 
 
 def is_gang() -> bool:

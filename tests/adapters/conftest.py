@@ -96,6 +96,12 @@ class Job:
         assert ending == "moved" or output.count("THE END") == (0 if fails else len(pids))
         return output
 
+    def lose_files(self):
+        """Go on as on new nodes, which share no disk with the old ones."""
+        for folder in (self.cwd, self.folder / "cache"):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.cwd.mkdir()
+
     def _environments(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -105,6 +111,7 @@ class Job:
             files = {"SAVE_DIR": "state", "ASKED": "asked", "SAVED": "saved"}
             env = {f"DECAMP_{name}": self.homes[node] / file for name, file in files.items()}
             env |= {"DECAMP_SIGNAL": "USR1", "DECAMP_MEMBERS": len(self.homes)}
+            env["XDG_CACHE_HOME"] = self.folder / "cache"
             if size > 1:
                 env |= {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": node}
                 env |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": self.ranks}

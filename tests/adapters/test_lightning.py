@@ -116,20 +116,30 @@ def test_ranks_that_lightning_forks_save_and_resume(new_job):
 
 
 @both_releases
-def test_the_best_checkpoint_outlasts_a_new_logger_version_or_is_said_to_be_lost(new_job, releases):
-    script = """
+@pytest.mark.parametrize("folder", ["None", "f'{root}/own', 'best'"])
+def test_the_best_checkpoint_outlasts_a_new_folder_and_a_new_node(new_job, releases, folder):
+    script = f"""
         Model.validation_step = lambda self, _: self.log("loss", float(self.global_step))
-        own = pl.callbacks.ModelCheckpoint(monitor="loss")
-        fit({6: ask, 7: tell_report}, callbacks=[own], logger=pl.loggers.CSVLogger("."))
-        tell("best", own.best_model_path)
+        root = "ROOT"
+        own = pl.callbacks.ModelCheckpoint({folder}, monitor="loss")
+        logger = pl.loggers.CSVLogger(root)
+        trainer = fit(ACTIONS, callbacks=[own], logger=logger, default_root_dir=root)
+        trainer.validate(dataloaders=loader(), ckpt_path="best", verbose=False)
+        tell_weights(trainer.lightning_module)
+        tell("score", float(own.best_model_score))
     """
+
+    def start(root, actions, **options):
+        return job.start(script.replace("ROOT", root).replace("ACTIONS", actions), **options)
+
     job = new_job(releases)
-    job.start(script)
-    run = job.start(script)
-    assert run.told("best")[0].endswith("version_0/checkpoints/epoch=0-step=4.ckpt")
-    assert run.told("report")[0]["warning"] == ""
-    (job.cwd / "lightning_logs").rename(job.cwd / "left-behind")
-    assert "not on this node" in job.start(script).told("report")[0]["warning"]
+    alone = start("sunny-dawn", "{6: ask}", move=False)
+    assert start("sunny-dawn", "{7: ask}").told("step") == [7]
+    assert start("misty-lake", "{9: ask}").told("step") == [8, 9]
+    job.lose_files()
+    run = start("calm-sea", "{}")
+    assert (run.told("step"), run.told("score")) == ([10, 11, 12], [4])
+    assert run.told("weights")[1] == alone.told("weights")[1] != run.told("weights")[0]
 
 
 @both_releases

@@ -133,7 +133,7 @@ def test_a_ranks_own_tensors_go_back_to_its_device(new_job):
         held, on_cpu, tag = torch.ones(2), torch.ones(2), torch.serialization.location_tag
         is_held = lambda storage: storage.data_ptr() == held.data_ptr()
         torch.serialization.location_tag = lambda it: "cuda:1" if is_held(it) else tag(it)
-        save = saves.Save(Path(), 1, False, {})
+        save = saves.Save(Path(), 1, False, {}, saves.Origin.new(".", {}))
         saves.describe(save, [saves.pack({"ema": [held, on_cpu]}, "cuda:1", Path())])
         tell("devices", [each.device.type for each in save.own_state(0, "meta")["ema"]])
     """

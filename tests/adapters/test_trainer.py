@@ -1,6 +1,7 @@
 """The adapter for Hugging Face's Trainer, and with it the rules that all adapters share."""
 
 import functools
+import shutil
 
 import pytest
 
@@ -130,20 +131,42 @@ def test_a_launchers_restart_resumes_but_another_program_does_not(new_job):
     assert job.also("train()").told("step")[0] == 4
 
 
-def test_a_save_is_not_loaded_when_the_script_skips_to_another_fold(new_job):
+def test_a_training_that_has_not_ended_resumes_under_any_folder_name(new_job):
     job = new_job()
-    job.start("train({6: ask}, output_dir='fold-1_2027-01-02_10-00')")
-    assert job.start("train(output_dir='fold-1_2027-01-03_09-30')").told("step")[0] == 7
-    run = job.start("train({1: tell_report}, output_dir='fold-2_2027-01-02_10-00')")
-    assert run.told("step") == ALL_STEPS
-    assert "another training's" in run.told("report")[0]["warning"]
+    job.start("train({6: ask, 9: fail}, output_dir='run-1')", move=False, fails=True)
+    shutil.rmtree(job.folder / "cache")  # The nodes share only the output folder.
+    assert job.start("train({8: ask}, output_dir='run-2', seed=2)").told("step") == [7, 8]
+    shutil.rmtree(job.cwd)  # They share only the home folder.
+    job.cwd.mkdir()
+    assert job.start("train({10: ask}, output_dir='run-3', seed=3)").told("step") == [9, 10]
+    job.lose_files()
+    assert job.start("train(output_dir='misty-lake', seed=3)").told("step") == [11, 12]
 
 
-def test_a_random_output_folder_is_no_obstacle_if_the_files_are_as_they_were(new_job):
+def test_a_save_is_not_loaded_when_the_script_skips_to_another_stage(new_job):
+    def first_step(folder, settings="", before=""):
+        run = job.start(f"{before}train({{1: ask, 7: ask}}, output_dir='{folder}', {settings})")
+        shutil.rmtree(kept)
+        shutil.copytree(job.folder / "save", kept)
+        assert ("another training's" in run) == (run.told("step") == [1])
+        return run.told("step")[0]
+
     job = new_job()
-    job.start("train({6: ask}, output_dir='sunny-dawn')")
-    told = f"import os; os.environ['{FILES_AS_SAVED}'] = '1'"
-    assert job.start(f"{told}; train(output_dir='misty-lake')").told("step")[0] == 7
+    job.start("train({6: ask}, output_dir='cola-1_2027-01-02_10-00')", move=False)
+    kept = job.homes[0].with_suffix(".kept")
+    shutil.copytree(kept, job.folder / "save")
+    assert not list(job.cwd.glob(".decamp*"))
+    assert first_step("mrpc") == 1
+    assert first_step("cola-1_2027-01-03_09-30", "seed=2") == 1
+    job.lose_files()
+    assert first_step("cola-2_2027-01-02_10-00") == 1
+    assert first_step("mrpc", before=f"os.environ['{FILES_AS_SAVED}'] = '1'; ") == 7
+
+
+def test_a_training_that_has_ended_resumes_if_only_the_time_in_its_folder_differs(new_job):
+    job = new_job()
+    job.start("train({10: ask}, output_dir='run_2027-01-02_10-00')", move=False)
+    assert job.start("train(output_dir='run_2027-01-03_09-30')").told("step") == [11, 12]
 
 
 def test_early_stopping_keeps_its_patience(new_job):
@@ -238,13 +261,46 @@ def test_tied_weights_and_the_gradient_scaler_are_saved(new_job, releases):
     assert resumed.told("weights") == first.told("weights")
 
 
-def test_a_resume_warns_if_the_best_checkpoint_has_not_travelled(new_job):
-    script = """
-        train({5: ask, 6: tell_report}, eval_strategy="epoch", save_strategy="epoch",
-            load_best_model_at_end=True)
-    """
-    job = new_job()
-    job.start(script)
-    (job.cwd / "output").rename(job.cwd / "left-behind")
-    [report] = job.start(script).told("report")
-    assert report["saves"] and "best checkpoint so far is not on this node" in report["warning"]
+# The highest loss counts as the best, so that no later checkpoint replaces the first.
+KEEPS_BEST = """
+    os.makedirs(f"disk-{rank()}", exist_ok=True)
+    os.chdir(f"disk-{rank()}")
+    trainer = train(ACTIONS, eval_strategy="epoch", save_strategy="epoch", save_total_limit=2,
+        load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True,
+        output_dir="FOLDER")
+    tell("best", trainer.state.best_model_checkpoint)
+"""
+
+
+def keeps_best(actions="{}", folder="output"):
+    return KEEPS_BEST.replace("ACTIONS", actions).replace("FOLDER", folder)
+
+
+@both_releases
+def test_the_best_model_is_loaded_at_the_end_on_a_node_that_never_had_it(new_job, releases):
+    job = new_job(releases)
+    alone = job.start(keeps_best("{5: ask}"), move=False)
+    assert alone.told("best") == ["output/checkpoint-4"]
+    job.lose_files()
+    job.start(keeps_best("{9: ask}", "sunny-dawn"))
+    job.lose_files()
+    others = job.cwd / "disk-0/misty-lake/checkpoint-4/model.safetensors"
+    others.parent.mkdir(parents=True)
+    others.write_text("of another attempt")
+    run = job.start(keeps_best(folder="misty-lake").replace("limit=2", "limit=None"))
+    assert (run.told("step"), run.told("weights")) == ([10, 11, 12], alone.told("weights"))
+    assert run.told("best") == ["misty-lake/decamp-best-1/checkpoint-4"]
+    assert others.read_text() == "of another attempt"
+    shutil.rmtree(job.homes[0].with_suffix(".kept") / "training/best")
+    run = job.start(keeps_best(folder="misty-lake"), fails=True)
+    assert "cannot put back the best checkpoint" in run and not run.told("step")
+
+
+def test_the_best_model_reaches_the_first_rank_of_a_gang_that_is_numbered_anew(new_job):
+    job = new_job(nodes=2)
+    alone = job.start(keeps_best("{5: ask}"), move=False)
+    job.lose_files()
+    job.homes.reverse()
+    run = job.start(keeps_best())
+    assert run.told("best") == alone.told("best") == ["output/checkpoint-4"]
+    assert (run.told("step"), run.told("weights")) == (ALL_STEPS[5:], alone.told("weights"))
