@@ -114,6 +114,9 @@ class GatedJob(Job):
             assert not ordered.done() or saved() != before, ordered.result().text
             return saved() != before
 
+        # The engine learns of each run's adapter from a heartbeat. To suspend NCCL ranks that share
+        # a GPU would kill them, so nothing is asked before this shows.
+        self.wait_for(lambda: (it := self.status())["adapter"] and it["method"] == "application")
         before = saved()
         with ThreadPoolExecutor() as threads:
             ordered = threads.submit(self.fleet.decamp, *command, timeout=_TIME_TO_STOP)
@@ -132,8 +135,6 @@ class GatedJob(Job):
 def move_about(job: GatedJob) -> list[int]:
     """Return the steps from which the job was resumed."""
     job.trains()
-    # To suspend NCCL ranks that share a GPU would kill them, so nothing is asked before this shows.
-    job.wait_for(lambda: (it := job.status())["adapter"] and it["method"] == "application")
     stops = [job.moves_for("spot.reclaim", "--deadline=5m"), job.moves_for("driver.upgrade")]
     stops.append(job.saves_for("checkpoint", "train"))
     died, node = job.trains(), job.status()["nodes"][-1]
