@@ -10,6 +10,7 @@ given them has ended. What they raise comes out of that call unchanged.
 """
 
 import contextlib
+import itertools
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -86,7 +87,8 @@ class Upload:
     """Uploads one image's streams to a store. They become an image only at `commit`.
 
     What `base` holds is not stored again, so nobody may prune that image before the commit. An
-    error that leaves the `with` block discards what was stored.
+    error that leaves the `with` block discards what was stored. Several threads may add streams at
+    once, and all must have returned before anything else is called.
     """
 
     def __init__(
@@ -95,12 +97,13 @@ class Upload:
         self._store, self._job, self.checkpoint = store, job, checkpoint
         self._key = partial(layout.chunk, job, checkpoint, rank, secrets.token_hex(8))
         self._begun: list[str] = []
-        self._listed: list[tuple[Stream, slice | None]] = []
-        """Each stream with its slice of `_begun`, or with None if it has its chunks already."""
+        self._numbers = itertools.count()
+        self._listed: list[tuple[Stream, list[str]]] = []
+        """Each stream with the keys of its pieces, or with none if it has its chunks already."""
         self._done: dict[str, Chunk] = {}
         self._reusable, self._held = _held_by(store, job, base) if base else ({}, {})
         secret, pace = store.keyring.writer(job), Throughput(store.threads)
-        self._packers = [Packer(store, secret, pace, self._held) for _ in range(store.threads)]
+        self._packer = partial(Packer, store, secret, pace, self._held)
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +132,7 @@ class Upload:
         """Add the base's stream of this name as it is, if it has one and its chunks are there."""
         stream = self._reusable.get(name)
         if stream:
-            self._listed.append((stream, None))
+            self._listed.append((stream, []))
         return bool(stream)
 
     def start_over(self) -> None:
@@ -140,7 +143,7 @@ class Upload:
     def finish(self) -> tuple[Stream, ...]:
         """Make the uploaded chunks durable, and return the streams for the manifest."""
         streams = tuple(
-            stream.model_copy(update={"chunks": tuple(map(self._done.get, self._begun[part]))})
+            stream.model_copy(update={"chunks": tuple(map(self._done.get, part))})
             if part
             else stream
             for stream, part in self._listed
@@ -151,18 +154,20 @@ class Upload:
     def add(self, entries: Iterable[tree.Entry], check: Callable[[], None] = lambda: None) -> None:
         def tasks() -> Iterator[tuple[Piece, str]]:
             for stream, pieces in entries:
-                first = len(self._begun)
+                keys: list[str] = []
                 for piece in pieces:
-                    self._begun.append(self._key(len(self._begun)))
-                    yield piece, self._begun[-1]
+                    keys.append(self._key(next(self._numbers)))
+                    self._begun.append(keys[-1])
+                    yield piece, keys[-1]
                     check()
-                self._listed.append((stream, slice(first, len(self._begun))))
+                self._listed.append((stream, keys))
 
         def pack(packer: Packer, task: tuple[Piece, str]) -> None:
             piece, key = task
             self._done[key] = packer.pack(piece, key)
 
-        threads.share_out(tasks(), [partial(pack, each) for each in self._packers])
+        packers = [self._packer() for _ in range(self._store.threads)]
+        threads.share_out(tasks(), [partial(pack, each) for each in packers])
 
 
 def upload(
