@@ -8,6 +8,7 @@ that carries `--rate` MB a second each way, as its own network link would.
 
 import argparse
 import asyncio
+import os
 import statistics
 import sys
 import tempfile
@@ -73,14 +74,18 @@ def main() -> None:
         for node in [*nodes] * ROUNDS:
 
             def move(node: str = node) -> dict[str, float]:
-                fleet.decamp("move", "held", f"--to={node}")
+                # A checked move stores most bytes beforehand, which leaves nothing to overlap.
+                fleet.decamp("move", "held", f"--to={node}", "--force")
                 return {}
 
             pauses[node].append(job.time(move)["pause"])
     for node, each in pauses.items():
-        print(f"{node}: a pause of {statistics.median(each):.1f} s, median of {ROUNDS}")
+        shown = ", ".join(f"{pause:.1f}" for pause in each)
+        print(f"{node}: a pause of {statistics.median(each):.1f} s, the median of {shown}")
     in_turn, overlapped = map(statistics.median, pauses.values())
-    print(f"overlapped, to in turn: {overlapped / in_turn:.2f}")
+    print(
+        f"overlapped, to in turn: {overlapped / in_turn:.2f}, at a load of {os.getloadavg()[0]:.1f}"
+    )
 
 
 if __name__ == "__main__":
