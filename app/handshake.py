@@ -49,6 +49,8 @@ class Handshake:
             signal.signal(number, _do_nothing)
             signal.siginterrupt(number, False)
             atexit.register(_decline, number, requests.asked, os.getpid())
+            with contextlib.suppress(OSError):  # Shows `decamp exec` what the handler is for.
+                requests.asked.with_name("waits").touch()
 
     def offer(self, save: Callable[[Path], object]) -> bool:
         """Call `save` with the folder to write to, if a save is wanted, and say whether one was.

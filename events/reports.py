@@ -55,6 +55,10 @@ class Failure(Model):
     kind: FailureKind = Field(default=FailureKind.NODE, alias="blame")
 
 
+OwnSave = Literal["whole", "cut_short"]
+"""What a job's own signal handler has left in the job's files, of which no image was made."""
+
+
 class Usage(Model):
     host_bytes: int = Field(default=0, ge=0)
     gpu_bytes: int = Field(default=0, ge=0)
@@ -120,6 +124,8 @@ class MemberReport(_Report):
     """128 plus the signal's number, if one killed it."""
     catches_sigterm: bool = False
     """Set on exit: one of the member's processes had a SIGTERM handler."""
+    own_save: OwnSave | None = None
+    """Set on exit, if its own handler has saved it or begun to."""
     ended: Instant | None = None
     """When the member ended, by the node's clock. The engine may read the report much later."""
     usage: Usage | None = None

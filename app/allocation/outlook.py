@@ -1,13 +1,11 @@
 """Looks at a live job to tell whether to wait for its save, and whether SIGTERM is of use to it."""
 
-import contextlib
-import os
 import signal
 
 from decamp.events.values import Model
 from decamp.executors.isolation import adapters
 from decamp.executors.linux import processes
-from decamp.executors.runtimes import handlers
+from decamp.executors.runtimes import handlers, handshake_signs
 from decamp.executors.state.member_dir import MemberFolder
 
 
@@ -32,7 +30,6 @@ def look(folder: MemberFolder, *, cooperates: bool) -> Outlook:
 
 def _shakes_hands(folder: MemberFolder, pids: list[int]) -> bool:
     """A handler for the save signal proves nothing, since many programs use it otherwise."""
-    with contextlib.suppress(OSError):
-        if os.path.lexists(folder.saved) or any(folder.save_dir.iterdir()):
-            return True
+    if handshake_signs.has_taken_part(folder):
+        return True
     return bool(adapters.ready(adapters.reports(folder, map(processes.inner_pid, pids))))

@@ -95,7 +95,9 @@ class Allocation:
         self._note(report)
         self.member = report
         self._changed.set()
-        return self._last_word if self._last_word and report.phase is not Phase.SAVED else report
+        if self._last_word and report.phase is not Phase.SAVED:
+            return self._last_word.model_copy(update={"own_save": report.own_save})
+        return report
 
     def renew(self, uptime: float) -> None:
         """Let the job run for the length of its lease from this uptime."""

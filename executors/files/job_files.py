@@ -12,7 +12,7 @@ from pathlib import Path
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
 from decamp.events.reports import FailureKind
-from decamp.executors.files import changes, contents, log, retention
+from decamp.executors.files import changes, contents, log, retention, writes
 from decamp.executors.files.changes import Change, Segment
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.history import History
@@ -165,6 +165,12 @@ class JobFiles:
             path = self._tracker.scope.log
             if not self._tracker.mounts.at(path).shared:
                 log.capture(path, self._spec.owner, take)
+
+    def meter(self, pids: Sequence[int]) -> writes.Meter:
+        """Begin to measure what the job writes outside its save folder."""
+        if self._tracker and self._tracker.sees_writes:
+            return writes.by_name(self._tracker.written, self._spec.owner)
+        return writes.by_count(pids, self._folder.save_dir)
 
     def finish(self) -> None:
         """Record the job's last writes, which can be attributed only while its init lives."""

@@ -141,6 +141,16 @@ class Tracker:
             self._watch_reads(entries, {each.path for each in carried})
             self._report()
 
+    @property
+    def sees_writes(self) -> bool:
+        return not self._watcher.failure
+
+    def written(self) -> list[str]:
+        """List the paths that the job has written, apart from caches."""
+        with self._lock:
+            self._catch_up()
+            return [path for path in self._written if not self.scope.is_cache(path)]
+
     def finish(self) -> None:
         """Record the last writes of a job that has ended, waiting only briefly."""
 

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+from decamp.events.commands import Save
 from decamp.events.manifest import Manifest
 from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
@@ -16,7 +17,7 @@ from decamp.executors.linux import privileges, processes
 from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.method import Capture, Method, Take
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.runtimes import signals
+from decamp.executors.runtimes import handshake_signs, signals
 from decamp.executors.runtimes.handlers import only_seems_to_handle
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import MemberFolder
@@ -56,6 +57,8 @@ class Application(Method):
         """Ask the job to save itself, and return once it has created its marker."""
         job, name = self._job, number.name
         handlers = self._await_handlers(number, give_up)
+        if handlers and self._is_a_guess() and not self._shows_handshake(handlers):
+            raise signals.not_declared(name)
         clear_marker(job)
         _ask(job.folder)
         if handlers:
@@ -86,10 +89,27 @@ class Application(Method):
         """Classify an exit during a save. Many programs quit with 0 on a signal, unfinished."""
         declined = not os.path.lexists(self._job.folder.asked)
         late = after > signals.PROMPTLY
-        if code == 0 and name not in signals.ASK_TO_STOP and (declined or late):
+        own_end = declined or late or self._is_a_guess()
+        if code == 0 and name not in signals.ASK_TO_STOP and own_end:
             return Failed("job_exited", f"the job finished before it answered {name}")
         failure = signals.exited_on(name, code)
         return Failed(failure.code, failure.message, failure.kind)
+
+    @property
+    def _undeclared(self) -> bool:
+        return self._node_config.allocated and self._spec.signal is None
+
+    def _is_a_guess(self) -> bool:
+        """Whether nobody has said that the job saves on its signal, and it is meant to run on."""
+        folder = self._job.folder
+        saves = (each for each in folder.read_commands() if isinstance(each, Save))
+        return self._undeclared and not (
+            folder.offline_save.exists() or any(each.final for each in saves)
+        )
+
+    def _shows_handshake(self, handlers: list[int]) -> bool:
+        folder = self._job.folder
+        return handshake_signs.has_taken_part(folder) or handshake_signs.names_the_marker(handlers)
 
     def _has_adapter(self) -> bool:
         return bool(adapters.ready(adapters.reports(self._job.folder, self._job.by_inner_pid())))
@@ -100,14 +120,13 @@ class Application(Method):
         An adapter watches for the request by itself, so none is returned for a job that has one.
         """
         main = self._job.main_pid
-        undeclared = self._node_config.allocated and self._spec.signal is None
         seen_blocked: dict[int, int] = {}
         while processes.alive(main) and time.monotonic() < give_up:
             if self._spec.adapters and self._has_adapter():
                 return []
             everyone, handlers, covered = processes.stats(), [], set[int]()
             for pid in processes.family(main, everyone):
-                if pid in covered or (undeclared and only_seems_to_handle(pid)):
+                if pid in covered or (self._undeclared and only_seems_to_handle(pid)):
                     continue
                 seen_blocked[pid] = (
                     seen_blocked.get(pid, 0) + 1 if processes.blocks(pid, number) else 0

@@ -36,7 +36,7 @@ def ask(job: ProcessTree, spec: JobSpec, number: signal.Signals, give_up: float)
         job.signals.saved_and_exited = True
         return
     found = _await_handlers(job, number, give_up)
-    accepted = _saved_codes(spec, number, [*map(handlers.program, found.handlers)])
+    accepted = saved_codes(spec, number, [*map(handlers.program, found.handlers)])
     job.hold_wrappers(found)
     if not job.signals.has_had(number.name):
         processes.send(found.handlers, number)
@@ -63,7 +63,7 @@ def may_be_saved(job: ProcessTree, spec: JobSpec, code: int) -> bool:
         return False
     number = signal.Signals[f"SIG{spec.signal}"]
     asked = spec.members > 1 or job.signals.has_had(number.name)
-    return asked and code in _saved_codes(spec, number, [Path(it).name for it in spec.command[:1]])
+    return asked and code in saved_codes(spec, number, [Path(it).name for it in spec.command[:1]])
 
 
 def check_start(command: Prepare, node_config: NodeConfig) -> None:
@@ -126,7 +126,7 @@ def _await_handlers(job: ProcessTree, number: signal.Signals, give_up: float) ->
     raise Failed("job_exited", "the job exited before it could be asked to save")
 
 
-def _saved_codes(spec: JobSpec, number: signal.Signals, programs: Sequence[str]) -> set[int]:
+def saved_codes(spec: JobSpec, number: signal.Signals, programs: Sequence[str]) -> set[int]:
     """Return the exit codes that mean a whole save. Any other may be a crash in the midst of it."""
     codes = {0, *spec.saved_codes}
     # From a shell, this code may mean that its trap has only killed a program that had no handler.

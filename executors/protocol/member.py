@@ -17,7 +17,7 @@ from pydantic import Field
 
 from decamp.events.commands import Activate, MemberCommand, Prepare, Release, Save, Stop
 from decamp.events.model import Image, Lease
-from decamp.events.reports import Failure, FailureKind, OfflinePart, Phase
+from decamp.events.reports import Failure, FailureKind, OfflinePart, OwnSave, Phase
 from decamp.events.values import Model
 from decamp.executors.protocol.failures import HOLD_EXPIRED, SAVING_OFFLINE
 
@@ -42,6 +42,7 @@ class MemberStatus(Model):
     remark: str = ""
     exit_code: int | None = None
     catches_sigterm: bool = False
+    own_save: OwnSave | None = None
     ended: float | None = None
     gpus: tuple[str, ...] = ()
     lease: float | None = None

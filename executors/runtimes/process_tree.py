@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.commands import Release
-from decamp.events.reports import FailureKind
+from decamp.events.reports import FailureKind, OwnSave
 from decamp.executors.cuda import nccl
 from decamp.executors.cuda.checkpoint import Cuda
 from decamp.executors.files.job_files import JobFiles
@@ -79,6 +79,8 @@ class ProcessTree:
         """Whether the job is being sent SIGTERM before it is killed, so that no exit is its own."""
         self.honour_renewal: Callable[[], None] = lambda: None
         """Thaws the job if its expired lease has been renewed."""
+        self.own_save: Callable[[int | None], OwnSave | None] = lambda _: None
+        """Says what the job's own handler has left, given the exit code if the job had exited."""
         self._wrappers: list[int] = []
         self._handlers_due = 0.0
         self._frozen = False

@@ -27,6 +27,16 @@ def no_handler(name: str) -> Failed:
     )
 
 
+def not_declared(name: str) -> Failed:
+    return Failed(
+        "not_declared",
+        f"the job handles {name} but shows no sign of the handshake, so it gets that signal only "
+        f"when it must stop; if it saves on it, give --signal {name.removeprefix('SIG')}, and "
+        "--saves-and-exits if it then exits",
+        FailureKind.TRANSIENT,
+    )
+
+
 def exited_on(name: str, code: int) -> Failure:
     message = (
         f"the job exited with code {code} on {name}, and created no $DECAMP_SAVED; "

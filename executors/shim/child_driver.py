@@ -25,6 +25,7 @@ from decamp.executors.runtimes.stopwatch import Stopwatch
 from decamp.executors.shim import commit_intent, graceful_stop
 from decamp.executors.shim.errors import explain
 from decamp.executors.shim.lease import LeaseKeeper
+from decamp.executors.shim.own_save import OwnSaveWatch
 from decamp.executors.shim.saving import Saving
 from decamp.executors.shim.standby import start_standby
 from decamp.executors.shim.start import METHODS, Start
@@ -45,6 +46,7 @@ _TEARDOWN = 3.0
 class ChildDriver:
     _start: Start
     _saving: Saving
+    _own_save: OwnSaveWatch
 
     def __init__(self, folder: MemberFolder) -> None:
         self._folder = folder
@@ -71,7 +73,7 @@ class ChildDriver:
 
     def open(self) -> None:
         if allocated := self._folder.read_node_config().allocated:
-            _outlive_signals(self._job)
+            _outlive_signals(self._hear)
         cgroups = () if allocated else cgroup.plan(f"decamp-{self._folder.member}-{os.getpid()}")
         self.update(boot_id=inventory.boot_id(), cgroups=cgroups)
         cgroup.enter(cgroups)
@@ -84,6 +86,8 @@ class ChildDriver:
 
     def prepare(self, command: Prepare) -> None:
         self._job.watch = Stopwatch()
+        self._own_save = OwnSaveWatch(self._job, command.spec)
+        self._job.own_save = self._own_save.outcome
         self._start = Start(self._job, command, self._lease)
         self._start.prepare()
 
@@ -111,6 +115,8 @@ class ChildDriver:
         method = METHODS[command.method](job, prepare, node_config)
         self._saving = Saving(job, command, method, self._start.hooks, origin)
         self._may_exit = command.method == "application" and not self._waits_for_marker
+        if command.method == "application" and command.final and prepare.spec.signal is None:
+            self._own_save.begin(signal.SIGUSR1)  # It may answer in a way of its own.
         image = failure = None
         try:
             image = self._store(node_config)
@@ -169,10 +175,17 @@ class ChildDriver:
 
     def terminate(self, grace: float) -> None:
         if hasattr(self, "_start"):  # Otherwise another shim started the job, or none has.
-            graceful_stop.terminate(self._job, grace)
+            graceful_stop.terminate(self._job, self._own_save, grace)
+            self._own_save.grace_is_over()
 
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
         end(self._job, phase, serial, **result)
+
+    def _hear(self, number: signal.Signals) -> None:
+        """Note a signal that the job has had too. A thread looks, as this one may hold a lock."""
+        self._job.signals.told_to_stop(number.name)
+        if self.status.phase in (Phase.RUNNING, Phase.SAVING):
+            threading.Thread(target=self._own_save.begin, args=[number], daemon=True).start()
 
     def _awaits_save_command(self, code: int) -> bool:
         """Whether to wait a little, since the exit may be a save whose command is on its way."""
@@ -207,10 +220,10 @@ class ChildDriver:
         return image
 
 
-def _outlive_signals(job: ProcessTree) -> None:
+def _outlive_signals(hear: Callable[[signal.Signals], None]) -> None:
     """Ignore a scheduler's signals by a handler, which unlike SIG_IGN is not inherited."""
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     # A signal that reaches us has reached the job too.
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
-        signal.signal(number, lambda each, _: job.signals.told_to_stop(signal.Signals(each).name))
+        signal.signal(number, lambda each, _: hear(signal.Signals(each)))

@@ -9,11 +9,14 @@ from decamp.events.reports import Phase
 from decamp.executors.linux import processes
 from decamp.executors.runtimes import handlers
 from decamp.executors.runtimes.process_tree import ProcessTree
+from decamp.executors.shim.own_save import OwnSaveWatch
 
 _POLL = 0.05
+_TO_EXIT = 6.0
+"""How long the init may outlast the job, while its last writes are recorded."""
 
 
-def terminate(job: ProcessTree, grace: float) -> None:
+def terminate(job: ProcessTree, own_save: OwnSaveWatch, grace: float) -> None:
     """Return when the job has exited, when no process is left to handle SIGTERM, or at the timeout.
 
     The job's lock is not held meanwhile, since an expired lease must still be able to freeze it.
@@ -38,16 +41,29 @@ def terminate(job: ProcessTree, grace: float) -> None:
     if not wait(lambda: not job.frozen):
         return
     asked = job.signals.has_had("SIGTERM")
+    own_save.begin(signal.SIGTERM)
     found = handlers.find(job.main_pid, signal.SIGTERM)
+    if found.handlers:
+        job.signals.told_to_stop("SIGTERM")
     if not all(map(handlers.is_shell, found.handlers)):
         job.hold_wrappers(found)
         processes.send([] if asked else found.handlers, signal.SIGTERM)
         if not wait(lambda: not any(map(processes.alive, (*found.handlers, *found.commands)))):
             return
+        own_save.handlers_exited(_exit_codes(job, found))
     # SIGTERM might kill a restored process on its GPU, which has been seen to hang a host.
     if not job.record.restored_on_gpu:
         catching = _terminate_the_rest(job)
         wait(lambda: not any(map(processes.alive, catching)))
+    if found.handlers and not any(map(processes.alive, found.handlers)):
+        own_save.handlers_exited(_exit_codes(job, found))
+
+
+def _exit_codes(job: ProcessTree, found: handlers.Recipients) -> list[int | None]:
+    """A stopped wrapper does not reap its child, whose exit code can therefore still be read."""
+    if job.main_pid:
+        return [processes.exit_code(pid) for pid in found.commands if not processes.alive(pid)]
+    return [job.exit_code(_TO_EXIT)]
 
 
 def _terminate_the_rest(job: ProcessTree) -> list[int]:

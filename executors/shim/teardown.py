@@ -19,14 +19,18 @@ def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any
     """Kill the job, record its end and exit, from any thread. A serial is the command answered."""
     job.lock.acquire()
     running = (job.record.phase is Phase.RUNNING or job.let_go) and not job.stopping
-    if phase is Phase.STOPPED and running:
-        with contextlib.suppress(ChildProcessError):  # Another shim started the job.
-            if (code := job.exit_code()) is not None and not job.signals.interruption(code):
-                phase, result = Phase.EXITED, {"exit_code": code}
+    code = None
+    with contextlib.suppress(ChildProcessError):  # Another shim started the job.
+        code = job.exit_code()
+    finished = running and code is not None and not job.signals.interruption(code)
+    if phase is Phase.STOPPED and finished:
+        phase, result = Phase.EXITED, {"exit_code": code}
     job.kill()
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+    if phase in (Phase.STOPPED, Phase.BROKEN):
+        result["own_save"] = job.own_save(code)
     kept_layers.keep(job.folder, job.record, phase)
     if shutil.disk_usage(job.folder.path).free < 1024**2:
         job.folder.discard_data()

@@ -55,6 +55,26 @@ def test_an_exit_with_0_on_a_restart_is_no_success(fleet):
     fleet.decamp("cancel", "two")
 
 
+@pytest.mark.parametrize("flags", [(), ("--saves-and-exits",)], ids=["undeclared", "declared"])
+def test_a_restart_does_not_run_the_command_over_a_save_that_it_has_cut_short(fleet, flags):
+    name = f"cut-{len(flags)}"
+    state, log = fleet.folder / f"{name}.state", fleet.folder / f"{name}.log"
+    save = f"head -c 100000 /dev/zero >{state}; sleep 1000"
+    script = f"trap '{save}' TERM; while :; do echo rank 0 step 0; sleep 0.02; done"
+    words = (f"--name={name}", f"--log={log}", "--grace=1s", *flags)
+    fleet.decamp("run", *words, "--", "sh", "-c", script)
+    exiting.progresses(log.read_text)
+    fleet.decamp("notify", "job.preempt", f"--job={name}")
+
+    def is_settled():
+        job = fleet.job(name)
+        return "cut short" in job["reason"] or (job["state"] == "running" and job["epoch"] > 1)
+
+    wait_for(is_settled, lambda: fleet.job(name))
+    assert fleet.job(name)["state"] != "running" or not state.exists()
+    fleet.decamp("cancel", name, "--timeout=1m")
+
+
 @pytest.mark.parametrize(
     ("name", "trap", "grace"),
     [("stubborn", "trap 'echo no' TERM", "--grace=1s"), ("plain", ":", LONG)],

@@ -172,6 +172,25 @@ def test_a_node_that_saves_offline_may_have_been_lost_in_a_save():
     assert bench.commands(Prepare)[-1].after_broken_save
 
 
+@pytest.mark.parametrize("ending", ["cut_short", "node_lost", None])
+def test_a_save_that_a_restart_cuts_short_is_remembered_until_the_next_checkpoint(ending):
+    anew, again = "name: a, on: job.preempt, do: restart", "name: b, on: job.failed, do: recover"
+    bench = fleet(rules(anew, again))
+    bench.run("job", node="a", **EXITS)
+    bench.slow = lambda command: isinstance(command, Stop)
+    bench.notify("job.preempt", job="job")
+    if ending == "node_lost":
+        bench.notify("node.lost", node="a")
+    else:
+        bench.report("job", Phase.STOPPED, own_save=ending)
+    bench.wait(100)
+    bench.report("job", Phase.BROKEN, failure=Failure(code="killed", message="it was killed"))
+    bench.wait(100)
+    bench.ask("checkpoint", "job")
+    told = [each.after_broken_save for each in bench.commands(Prepare)]
+    assert told == [False, bool(ending), bool(ending), False]
+
+
 def test_accepting_the_files_overtakes_a_restore_that_is_being_tried_without():
     bench = fleet(rules())
     bench.run("job", node="a", **EXITS)

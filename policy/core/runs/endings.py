@@ -36,6 +36,17 @@ def as_interruption(fleet: Fleet, node: Node, report: MemberReport) -> MemberRep
     return report.model_copy(update={"phase": Phase.BROKEN, "failure": failure})
 
 
+def note_own_save(fleet: Fleet, job: Job, report: MemberReport) -> None:
+    """Take in what the job's own signal handler has left in its files."""
+    if report.own_save == "cut_short":
+        job.broken_save = True
+    elif report.own_save == "whole" and job.allocated:  # In a fleet, those files do not travel.
+        job.has_own_save = True
+    else:
+        return
+    fleet.update(job)
+
+
 def loss_in(fleet: Fleet, report: MemberReport) -> Loss:
     """Describe a report that a member is gone as a loss."""
     code, failure = report.exit_code or 0, None
@@ -120,7 +131,9 @@ def _exited_in_its_save(job: Job, run: Run) -> bool:
 def cut_short(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -> None:
     """End a run without its answer. If it was saving, have the store searched for the result."""
     pending = saves.expected_checkpoint(fleet, job, run)
-    maybe_asked = bool(run.unanswered) and job.spec.saves_and_exits
+    graceful = isinstance(run.phase, Stopping) and run.intent and run.intent.is_graceful
+    unheard = graceful and any(each.given_up or not each.gone for each in run.members)
+    maybe_asked = bool(run.unanswered or unheard) and job.spec.saves_and_exits
     job.broken_save |= maybe_asked or _exited_in_its_save(job, run)
     transitions.end_run(fleet, job, run, lost_on=lost_on)
     if numbers := run.unanswered:

@@ -43,6 +43,7 @@ def observe(fleet: Fleet, job: Job, run: Run, member: Member, report: MemberRepo
     """Take in a report from a member of the job's present run."""
     if report.usage and not report.phase.gone:
         member.measure(report.usage)
+    endings.note_own_save(fleet, job, report)
     if report.offline and isinstance(run.phase, Activating):  # The journal has lost its start.
         starts.succeeded(fleet, job, run, run.phase)
     made_its_part = gang_offline_saves.observe(fleet, job, run, report)

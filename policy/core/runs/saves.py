@@ -65,7 +65,7 @@ def commit(
     ]
     fleet.journal("images", job.uid)
     job.saved_progress, job.failed_saves, job.retry_at = pending.progress, 0, 0.0
-    job.proof.turn, job.broken_save = None, False
+    job.proof.turn, job.broken_save, job.has_own_save = None, False, False
     if is_final(job.spec, images):
         lease_records.close_run(fleet, job, images[0].origin.epoch)
     stats.clear_deadline(fleet, job, met=slowest is None or stats.in_time(fleet, job))

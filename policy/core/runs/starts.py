@@ -59,6 +59,7 @@ def succeeded(fleet: Fleet, job: Job, run: Run, activating: Activating) -> None:
     kept = source.progress if source else 0.0
     lost, job.progress, job.saved_progress = max(job.progress - kept, 0.0), kept, kept
     job.restored, job.exit_code = source.number if source else job.restored, None
+    lost = 0.0 if job.has_own_save else lost
     if not plan.first:
         figures["lost"] = lost
         stats.moved(fleet, job, plan.intent, kept, lost)
@@ -132,6 +133,8 @@ def _describe(fleet: Fleet, job: Job, run: Run, plan: StartPlan, lost: float) ->
         message += f", warm from {warm}"
     elif warm:
         message += f" from the beginning, as {warm} cannot be used: {warm.fault}"
+    elif job.has_own_save:
+        message += " from its own files"
     elif not plan.first:
         message += f" from checkpoint {source.number}" if source else " from the beginning"
     if plan.paused is not None:

@@ -84,7 +84,10 @@ def step(fleet: Fleet, job: Job, run: Run, phase: RunPhase, reason: str | None =
     elif not isinstance(phase, Running):
         run.serial = job.next_serial()
     elif run.started is None:
-        run.started, job.phase, job.broken_save = fleet.now, Placed(run), False
+        # A start from the beginning leaves a half-written save in place, for a later run to find.
+        job.broken_save &= run.source is None and not (job.plan and job.plan.accept_files)
+        job.has_own_save &= run.source is None
+        run.started, job.phase = fleet.now, Placed(run)
     for member in run.members:
         member.report = member.report if member.gone else None
         member.answer = member.answer if isinstance(phase, Releasing) else None

@@ -44,9 +44,16 @@ def candidates(fleet: Fleet, job: Job, plan: StartPlan) -> list[Checkpoint]:
         return [fleet.checkpoint_of(job.warm_source)]
     if plan.checkpoint is not None:
         return [each for each in job.good_checkpoints if each.number == plan.checkpoint]
+    if goes_on_by_itself(job):
+        return []
     # Those that were passed over hold another history, which only a person may prefer to this one.
     only_those = all(each.passed_over for each in job.checkpoints)
     return [each for each in job.good_checkpoints if only_those or not each.passed_over]
+
+
+def goes_on_by_itself(job: Job) -> bool:
+    """Whether a checkpoint would take the job back behind a whole save of its own."""
+    return job.has_own_save and not job.broken_save
 
 
 def may_start_cold(fleet: Fleet, plan: StartPlan) -> bool:

@@ -172,6 +172,8 @@ def _without_checkpoint(
         why = f"{job.warm_source} cannot be used"
     elif not job.checkpoints:
         why = "it has no checkpoint"
+    elif fallback.goes_on_by_itself(job) and plan.checkpoint is None:
+        why = "its own handler has saved it since its last checkpoint"
     elif plan.may_start_cold:
         why = "no checkpoint can be restored, and it was resumed with --cold"
     elif otherwise == "cold_start":

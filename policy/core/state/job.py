@@ -200,7 +200,9 @@ class Job:
     failed_saves: int = 0
     retry_at: Instant = 0.0
     broken_save: bool = False
-    """Its last run was told to save and exit, and may have left its own files half written."""
+    """A save of its own was cut short, and may have left its files half written."""
+    has_own_save: bool = False
+    """Its own handler has saved it since its last checkpoint, so its command goes on from there."""
 
     # Its part of the store.
     store_tasks: dict[int, StoreTask] = field(default_factory=dict)

@@ -1,0 +1,46 @@
+"""Whether a job that has declared nothing seems to know the handshake.
+
+A handler for USR1 proves nothing. Many programs use that signal otherwise, and some exit on it.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from decamp.executors.linux import processes
+from decamp.executors.linux.descriptors import opened
+from decamp.executors.state.member_dir import MemberFolder
+
+_MARKER = b"DECAMP_SAVED"
+_LONGEST_SCRIPT = 4 * 1024**2
+_MOST_WORDS = 32
+
+
+def has_taken_part(folder: MemberFolder) -> bool:
+    """Whether it has written any of the handshake's files, or has been given a save of its own."""
+    with contextlib.suppress(OSError):
+        markers = (folder.saved, folder.saved.with_name("waits"))
+        return any(map(os.path.lexists, markers)) or any(folder.save_dir.iterdir())
+    return False
+
+
+def names_the_marker(pids: Iterable[int]) -> bool:
+    """Whether a process's program, its arguments or a script among those mention the marker."""
+    for pid in pids:
+        line = processes.read(pid, "cmdline")
+        root, cwd, program = (Path(f"/proc/{pid}", name) for name in ("root", "cwd", "exe"))
+        words = map(os.fsdecode, line.split(b"\0")[:_MOST_WORDS])
+        paths = ((root if it.startswith("/") else cwd) / it.lstrip("/") for it in words)
+        if _MARKER in line or any(_MARKER in _start_of(each) for each in (program, *paths)):
+            return True
+    return False
+
+
+def _start_of(path: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(path.stat().st_mode):  # Merely to open a device may have an effect.
+            with opened(path, os.O_RDONLY | os.O_NONBLOCK) as file:
+                return os.read(file, _LONGEST_SCRIPT)
+    return b""
