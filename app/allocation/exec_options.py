@@ -49,6 +49,8 @@ class ExecOptions:
     declares_save: bool = False
     """The user has said that the job saves itself, so its save is worth waiting for."""
     rank: int = 0
+    inherited: tuple[int, ...] = ()
+    """The descriptors, beyond the standard three, that the wrapper was started with."""
 
     @property
     def name(self) -> str:

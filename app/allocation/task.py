@@ -5,6 +5,7 @@ A job has one task, unless `srun` has started several.
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Container, Sequence
@@ -27,7 +28,7 @@ from decamp.executors.agent.allocation import Allocation
 from decamp.executors.agent.node import Settings
 from decamp.executors.agent.shim_pool import stop_members
 from decamp.executors.agent.transport import Transport
-from decamp.executors.linux import processes
+from decamp.executors.linux import privileges, processes
 from decamp.executors.runtimes import handlers
 from decamp.executors.state.member_dir import member_folders
 from decamp.policy.core.scheduler.placers import RANK
@@ -125,6 +126,7 @@ class LocalTask:
             spared=own_output(),
             allocation=options.name,
             offered_gpus=options.gpus or (),
+            descriptors=() if _may_be_frozen(options) else options.inherited,
         )
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_looking)
@@ -156,6 +158,13 @@ class LocalTask:
     async def _stop_when_told(self) -> None:
         await self._passing.wait()
         await to_thread.run_sync(stop_members, self._state_dir, self._grace, abandon_on_cancel=True)
+
+
+def _may_be_frozen(options: ExecOptions) -> bool:
+    """Whether CRIU may save the job, which a pipe or a socket that leads outside would prevent."""
+    spec = options.spec
+    saves_itself = spec.method == "application" or spec.saves_and_exits
+    return privileges.may_change_user() and bool(shutil.which("criu")) and not saves_itself
 
 
 def _warn(state_dir: Path, number: signal.Signals) -> None:

@@ -35,7 +35,7 @@ from decamp.events.bus import Address
 from decamp.events.limits import oversized_spec
 from decamp.events.model import JobSpec
 from decamp.executors.images import ImageError
-from decamp.executors.linux import inventory
+from decamp.executors.linux import descriptors, inventory
 from decamp.executors.protocol.failures import ExecutorError
 from decamp.folders import default_store
 from decamp.jobfile import JobFile
@@ -107,6 +107,7 @@ def _options(
     if scheduler.step.size > 1:
         _check_for_several_tasks(given)
     store = given["store"] or str(default_store())
+    inherited = descriptors.inherited()  # Before any library has opened one of its own.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     uuids = gpus.allotted(visible, inventory.read_gpus()[1])
     spec = _spec(name, words, len(uuids or ()), scheduler.step.size, given)
@@ -126,6 +127,7 @@ def _options(
             given["signal"] or given["saves_and_exits"] or given["method"] == "application"
         ),
         rank=scheduler.step.rank,
+        inherited=inherited,
     )
 
 

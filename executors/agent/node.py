@@ -61,6 +61,7 @@ class Settings:
     """A Linux bridge that leads to the other nodes' bridges."""
     allocation: str | None = None
     offered_gpus: tuple[str, ...] | None = None
+    descriptors: tuple[int, ...] = ()
 
 
 class Node:
@@ -149,6 +150,7 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         allocated=settings.allocation is not None,
         hidden=tuple(path.resolve() for path in hidden),
         spared=settings.spared,
+        descriptors=settings.descriptors,
     )
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from decamp.events.commands import Stop
@@ -19,7 +20,9 @@ from decamp.executors.state.member_dir import MemberFolder, member_folders, noti
 class ShimPool:
     """Starts shims, and keeps a spare so that Python's start-up adds nothing to a move's pause."""
 
-    def __init__(self) -> None:
+    def __init__(self, descriptors: Sequence[int] = ()) -> None:
+        """`descriptors` are passed to each shim, for its job."""
+        self._descriptors = descriptors
         self._lock = threading.Lock()
         self._spare: subprocess.Popen[bytes] | None = None
         self._children: list[subprocess.Popen[bytes]] = []
@@ -58,6 +61,7 @@ class ShimPool:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            pass_fds=self._descriptors,
             start_new_session=True,
         )
         self._children.append(shim)

@@ -4,6 +4,7 @@ import marshal
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from decamp.events.model import JobSpec, Owner
@@ -19,7 +20,13 @@ if "LD_LIBRARY_PATH" in os.environ:  # Some builds of Python cannot start withou
     INIT_ENV["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
 
 
-def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Path) -> int:
+def launch(
+    spec: JobSpec,
+    env: dict[str, str],
+    root: Path | None,
+    stat_copy: Path,
+    descriptors: Sequence[int],
+) -> int:
     """Start the job, and return its main process's pid in the job's PID namespace.
 
     The caller is a subreaper, and so becomes the init's parent. The init's /proc/PID/stat is in
@@ -33,6 +40,7 @@ def launch(spec: JobSpec, env: dict[str, str], root: Path | None, stat_copy: Pat
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=INIT_ENV,
+        pass_fds=descriptors,
     ) as starter:
         assert starter.stdin and starter.stdout
         if starter.wait() == 0:

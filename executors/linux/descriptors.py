@@ -1,4 +1,4 @@
-"""File descriptors that are closed at the end of a block."""
+"""File descriptors that are closed at the end of a block, and those that a program inherits."""
 
 import contextlib
 import os
@@ -14,3 +14,13 @@ def opened(path: Path | str | bytes, flags: int, within: int | None = None) -> I
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def inherited() -> tuple[int, ...]:
+    """List those that we were started with, beyond the standard three. Python's are not such."""
+    found = []
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):  # The listing's own is closed by now.
+            if (number := int(path.name)) > 2 and os.get_inheritable(number):
+                found.append(number)
+    return tuple(found)

@@ -89,4 +89,5 @@ class OnHost(Runtime):
 
     def launch(self, env: dict[str, str]) -> int:
         root = sandbox.ROOT if self._node_config.sandboxed else None
-        return launch.launch(self._spec, env, root, self._job.folder.init)
+        descriptors = self._node_config.descriptors
+        return launch.launch(self._spec, env, root, self._job.folder.init, descriptors)

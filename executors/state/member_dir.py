@@ -44,6 +44,8 @@ class NodeConfig(Model):
     address: str = ""
     allocated: bool = False
     """Whether an outside scheduler gave the node to its job, and tracks the job's processes."""
+    descriptors: tuple[int, ...] = ()
+    """Open descriptors that a job inherits when it starts anew, such as an MPI launcher's."""
     drill: bool = False
     """Whether a restore here is a drill, which is never activated and touches no GPU or bridge."""
 

@@ -112,3 +112,12 @@ def test_what_several_tasks_cannot_do_is_named(terminal):
     ]:
         ran = terminal.decamp("exec", *flags, "true", env={"SLURM_PROCID": "0"} | env, code=None)
         assert ran.code and complaint in ran.err
+
+
+def test_each_task_inherits_the_descriptor_that_its_launcher_has_opened(terminal):
+    for rank in TASKS:
+        opens = f'PMI_FD=7 exec "$@" 7>{terminal.folder}/pmi-{rank}'
+        terminal.launchers[rank] = ("sh", "-c", opens, "sh")
+    job = ("--", "sh", "-c", 'echo "$DECAMP_RANK" >&"$PMI_FD"')
+    assert statuses([spawn(terminal, rank, 0, *job) for rank in TASKS]) == [0, 0]
+    assert [(terminal.folder / f"pmi-{rank}").read_text() for rank in TASKS] == ["0\n", "1\n"]
