@@ -57,7 +57,9 @@ def _inside(name: str) -> str:
 
 class Chunk(Model):
     key: Annotated[str, AfterValidator(check_key)] | None = None
-    """The chunk's key in the store. It is not tied to this image, so images can share chunks."""
+    """The key of its pack in the store. It is not tied to this image, so images can share it."""
+    offset: int = Field(default=0, ge=0, lt=2**32)
+    """Where it begins in its pack. In version 2, each chunk is a pack of its own."""
     hash: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     """BLAKE3 of the original bytes, so it is independent of the codec. Keyed if encrypted."""
     size: int = Field(gt=0, le=MAX_CHUNK)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from decamp.events.commands import (
     SPEC_NUMBER,
@@ -38,10 +38,11 @@ def run_store_command(
         store = open_store(location, access, expect=command.store)
         match command:
             case Find():
-                numbers = {command.checkpoint, command.also}
-                found = _find(store, command.job, damaged, lambda number: number in numbers)
+                numbers = {each for each in (command.checkpoint, command.also) if each is not None}
+                folders = [layout.checkpoint_folder(command.job, each) for each in numbers]
+                found = _find(store, command.job, damaged, folders)
             case ListImages():
-                found = _find(store, command.job, damaged, lambda _: True)
+                found = _find(store, command.job, damaged, [layout.job_folder(command.job)])
                 spec = _recall(store, found, created, damaged)
                 found = [image for image in found if image.checkpoint != SPEC_NUMBER]
                 held = leases.read_all(store, command.job)
@@ -110,13 +111,11 @@ def list_jobs(location: str, survey: ListJobs, access: Access | None = None) -> 
     )
 
 
-def _find(
-    store: Store, job: str, damaged: dict[int, Failure], wanted: Callable[[int], bool]
-) -> list[Image]:
+def _find(store: Store, job: str, damaged: dict[int, Failure], folders: list[str]) -> list[Image]:
     found = []
-    for key in store.list(layout.job_folder(job)):
+    for key in (key for folder in folders for key in store.list(folder)):
         checkpoint, rank = layout.checkpoint_of(key), layout.rank_of(key)
-        if checkpoint is not None and rank is not None and wanted(checkpoint):
+        if checkpoint is not None and rank is not None:
             with _noting_damage(damaged, checkpoint):
                 found.append(transfer.find(store, job, checkpoint, rank))
     return sorted(found, key=lambda image: (image.checkpoint, image.rank))

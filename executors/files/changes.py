@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from decamp.events.manifest import Manifest
 from decamp.events.model import MemberId
 from decamp.executors.files.index import Entry, Json, Run
-from decamp.executors.images import ImageError, chunks, layout
+from decamp.executors.images import ImageError, buffers, layout
 from decamp.executors.images.store import Store, open_store
 from decamp.executors.state.member_dir import NodeConfig
 
@@ -99,7 +99,7 @@ def write(store: Store, member: MemberId, serial: int, number: int, segment: Seg
     key = layout.changes(member, serial, number)
     data = memoryview(zlib.compress(_JSON.encode(segment), 1))
     if secret := store.keyring.writer(member.job):
-        data = secret.encrypt(data, key, chunks.new_buffer(len(data)))
+        data = secret.encrypt(data, key, buffers.new_buffer(len(data)))
     store.put(key, b"%b\n%b" % (secret.id.encode() if secret else b"", bytes(data)))
 
 
@@ -108,7 +108,7 @@ def _decode(store: Store, manifest: Manifest, key: str) -> Segment:
     data: memoryview | None = memoryview(body)
     if key_id:
         secret = store.keyring.find(key_id.decode(errors="replace"), manifest.job)
-        data = secret.decrypt(memoryview(body), key, chunks.new_buffer(len(body)))
+        data = secret.decrypt(memoryview(body), key, buffers.new_buffer(len(body)))
     if data and (key_id or not manifest.key_id):
         with contextlib.suppress(zlib.error, ValueError):
             return _JSON.decode(zlib.decompress(data))

@@ -1,14 +1,15 @@
 """A store in an S3, Google Cloud Storage or Azure bucket.
 
-Each object is written in one request, so an upload that is abandoned leaves only whole chunks,
+Each object is written in one request, so an upload that is abandoned leaves only whole packs,
 which pruning can see, and never the hidden parts of a multipart upload.
 """
 
 import contextlib
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 
 from obstore.exceptions import (
     AlreadyExistsError,
@@ -19,13 +20,18 @@ from obstore.exceptions import (
 from obstore.store import from_url
 
 from decamp.events.manifest import check_key, is_key
-from decamp.executors.images import store_id
-from decamp.executors.images.errors import missing, unavailable
+from decamp.executors.images import buffers, store_id
+from decamp.executors.images.errors import Throttled, missing, unavailable
 from decamp.executors.images.layout import JOBS
 from decamp.executors.images.threads import CORES
 
+_RETRIES = 10_000
+"""The client retries 429 and 5xx itself, after random waits that grow, until its time is up."""
+
 _QUERY = re.compile(r"(?<=\w)\?\S+")
 _COMPLAINT = re.compile(r'message: "([^"?]{1,100})"')
+_THROTTLED = re.compile(r"status code: (429|503)\b")
+_PAST_THE_END = re.compile(r"status code: 416\b")
 
 
 class BucketStore:
@@ -33,6 +39,7 @@ class BucketStore:
     threads = min(64, max(16, 2 * CORES))
     in_memory = False
     remote = True
+    buffered = True
 
     def __init__(self, url: str, timeout: float, create: bool, expect: str | None) -> None:
         self._url = url
@@ -42,7 +49,7 @@ class BucketStore:
                 retry_config={
                     # Ends just before the store's timeout, so that the cause is reported.
                     "retry_timeout": timedelta(seconds=min(0.8 * timeout, 240)),
-                    "max_retries": 10_000,
+                    "max_retries": _RETRIES,
                     "backoff": {
                         "init_backoff": timedelta(seconds=0.1),
                         "max_backoff": timedelta(seconds=1),
@@ -69,9 +76,8 @@ class BucketStore:
         with self._entered(f"write {key}"):
             self._client.put(check_key(key), data, use_multipart=False)
 
-    def add(self, key: str, data: memoryview) -> None:
-        with self._explained(f"write {key}"):
-            self._client.put(check_key(key), data, use_multipart=False)
+    def begin(self, key: str, room: int) -> "_Draft":
+        return _Draft(partial(self._add, check_key(key)), room)
 
     def sync(self, folder: str) -> None:
         """Do nothing, since what a bucket has acknowledged is already durable."""
@@ -86,18 +92,24 @@ class BucketStore:
             return bytes(self._client.get(check_key(key)).bytes())
         return None
 
-    def get_into(self, key: str, buffer: memoryview) -> int:
+    def get_into(self, key: str, buffer: memoryview, offset: int) -> int:
         with self._explained(f"read {key}"):
             try:
-                answer = self._client.get(check_key(key))
+                wanted = (offset, offset + len(buffer))
+                answer = self._client.get(check_key(key), options={"range": wanted})
             except FileNotFoundError:
-                return _fill(buffer, [self.get(key)])  # `get` checks that the store is there.
+                # `get` checks that the store is there.
+                return _fill(buffer, [self.get(key)[offset:]])
+            except BaseError as error:
+                if _PAST_THE_END.search(str(error)):
+                    return 0
+                raise
             return _fill(buffer, answer.stream(len(buffer)))
 
-    def list(self, folder: str) -> list[str]:
+    def list(self, folder: str) -> Iterator[tuple[str, int]]:
         with self._entered(f"list {folder}"):
-            found = self._client.list(check_key(folder)).collect()
-        return sorted(filter(is_key, (each["path"] for each in found)))
+            for part in self._client.list(check_key(folder)):
+                yield from ((each["path"], each["size"]) for each in part if is_key(each["path"]))
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._entered(f"delete {keys[0]}"):
@@ -110,6 +122,10 @@ class BucketStore:
 
     def locate(self, key: str) -> str:
         return f"{self._url}/{key}"
+
+    def _add(self, key: str, data: memoryview) -> None:
+        with self._explained(f"write {key}"):
+            self._client.put(key, data, use_multipart=False)
 
     @contextlib.contextmanager
     def _entered(self, action: str) -> Iterator[None]:
@@ -124,11 +140,15 @@ class BucketStore:
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
+            why = f"cannot {action}: {_cause(error)}"
+            if _THROTTLED.search(str(error)):
+                fix = "the store is overloaded or down; set --store-bandwidth to ask less of it"
+                raise unavailable(self._url, f"{why}; {fix}", Throttled) from error
             if isinstance(error, PermissionDeniedError | UnauthenticatedError):
                 fix = "give the executor credentials that may list, read, write and delete there"
             else:
                 fix = "check that the bucket exists, and the executor's endpoint and credentials"
-            raise unavailable(self._url, f"cannot {action}: {_cause(error)}; {fix}") from error
+            raise unavailable(self._url, f"{why}; {fix}") from error
 
     def _mark(self) -> None:
         """Write the store's marker, unless there is one or the bucket already holds jobs."""
@@ -148,6 +168,23 @@ class BucketStore:
     def _identify(self, expect: str | None) -> str:
         fix = "correct the executor's endpoint, or check --store"
         return store_id.identify(self._marker(), self._url, expect, fix)
+
+
+class _Draft:
+    def __init__(self, send: Callable[[memoryview], None], room: int) -> None:
+        self._send = send
+        self._buffer, self._size = buffers.new_buffer(room), 0
+
+    def append(self, data: memoryview) -> None:
+        buffers.copy(data, self._buffer[self._size :])
+        self._size += len(data)
+
+    def close(self) -> None:
+        self._send(self._buffer[: self._size])
+        self.abandon()
+
+    def abandon(self) -> None:
+        self._buffer = memoryview(b"")
 
 
 def _cause(error: Exception) -> str:

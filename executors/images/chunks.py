@@ -1,27 +1,26 @@
-"""Stores single chunks and reads them back. Each thread has its own packer or unpacker."""
+"""Stores chunks and reads them back. Each thread has its own packer or unpacker."""
 
 import contextlib
-import mmap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import zstandard
 
 from decamp.events.manifest import Chunk, hash_of
-from decamp.executors.images import encryption
+from decamp.executors.images.buffers import new_buffer
 from decamp.executors.images.compression import Compressor, Throughput
 from decamp.executors.images.encryption import Key
 from decamp.executors.images.errors import ImageError, damaged
+from decamp.executors.images.packs import Packs
 from decamp.executors.images.prefetch_cache import PrefetchCache
+from decamp.executors.images.spans import Span
 from decamp.executors.images.store import Store
 
 SIZE = 4 * 1024**2
 """The chunk size, small enough to stay in the CPU cache while it is hashed and compressed."""
 
 _ZEROS = bytes(SIZE)
-_SLACK = encryption.OVERHEAD + 64
-"""Extra buffer space, for the cipher's additional block and to detect an oversized chunk."""
 
 
 class Piece(NamedTuple):
@@ -33,18 +32,18 @@ class Piece(NamedTuple):
 
 class Packer:
     def __init__(
-        self, store: Store, secret: Key | None, pace: Throughput, held: Mapping[str, Chunk]
+        self, packs: Packs, secret: Key | None, pace: Throughput, held: Mapping[str, Chunk]
     ) -> None:
         """`held` has the chunks that may be shared, by hash."""
-        self._store = store
+        self._packs = packs
         self._secret = secret
         self._pace = pace
         self._held = held
         self._compressor = Compressor(pace)
-        self._plain, self._compressed, self._encrypted = (new_buffer(SIZE) for _ in range(3))
+        self._plain, self._spare = new_buffer(SIZE), new_buffer(SIZE)
 
-    def pack(self, piece: Piece, key: str) -> Chunk:
-        """Store a piece under `key`, unless it is all zeros or is stored already."""
+    def pack(self, piece: Piece) -> Chunk:
+        """Store a piece, unless it is all zeros or is stored already."""
         data, secret = self._plain[: piece.size], self._secret
         piece.read(data)
         if _ZEROS.startswith(data):
@@ -52,20 +51,23 @@ class Packer:
         digest = secret.hash(data) if secret else hash_of(data)
         if shared := self._held.get(digest):
             return shared
-        compressed = self._compressor.compress(data, self._compressed)
-        data = compressed or data
-        if secret:
-            data = secret.encrypt(data, key, self._encrypted)
+        compressed = self._compressor.compress(data, self._spare)
+        free = self._plain if compressed else self._spare
+
+        def encrypt(data: memoryview, key: str, offset: int) -> memoryview:
+            return secret.encrypt(data, _place(key, offset), free) if secret else data
+
         began = time.monotonic()
-        self._store.add(key, data)
-        self._pace.wrote(len(data), time.monotonic() - began)
+        key, offset, stored = self._packs.add(compressed or data, encrypt)
+        self._pace.wrote(stored, time.monotonic() - began)
         return Chunk(
             key=key,
+            offset=offset,
             hash=digest,
             size=piece.size,
             codec="zstd" if compressed else "raw",
             key_id=secret.id if secret else None,
-            stored=len(data),
+            stored=stored,
         )
 
 
@@ -79,22 +81,26 @@ class Unpacker:
         self._decompressor = zstandard.ZstdDecompressor()
         self._stored, self._decrypted, self._plain = (new_buffer(largest) for _ in range(3))
 
-    def unpack(self, chunk: Chunk) -> memoryview | None:
-        """Return a chunk's verified bytes, valid until the next call, or None if all are zero."""
-        if chunk.key is None:
-            return None
-        buffer = self._stored[: chunk.size + encryption.OVERHEAD + 1]
-        if self._cache and (early := self._cache.take(chunk.key, buffer)):
-            with contextlib.suppress(ImageError):  # It may have been fetched half written.
-                return self._open(chunk, chunk.key, early)
-        return self._open(chunk, chunk.key, self._store.get_into(chunk.key, buffer))
+    def unpack(self, span: Span) -> Iterator[memoryview]:
+        """Yield the verified bytes of each of a span's chunks, which are valid until the next."""
+        buffer, done = self._stored[: span.size], 0
+        if self._cache and (early := self._cache.take(span.key, buffer, span.offset)):
+            with contextlib.suppress(ImageError):  # Only part of it may have been fetched.
+                for chunk in span.chunks:
+                    yield self._open(span, chunk, early)
+                    done += 1
+        if rest := span.chunks[done:]:
+            data = self._store.get_into(span.key, buffer, span.offset)
+            yield from (self._open(span, chunk, data) for chunk in rest)
 
-    def _open(self, chunk: Chunk, key: str, data: memoryview) -> memoryview:
-        where = self._store.locate(key)
+    def _open(self, span: Span, chunk: Chunk, read: memoryview) -> memoryview:
+        where = self._store.locate(span.key)
+        data = read[chunk.offset - span.offset :][: chunk.stored]
         if chunk.stored != len(data):
-            raise damaged(where, f"it is not {chunk.stored} bytes long")
+            raise damaged(where, f"it ends within or before the chunk at byte {chunk.offset}")
         if secret := self._secrets[chunk.key_id] if chunk.key_id else None:
-            if (decrypted := secret.decrypt(data, key, self._decrypted)) is None:
+            place = _place(span.key, chunk.offset)
+            if (decrypted := secret.decrypt(data, place, self._decrypted)) is None:
                 raise damaged(where, "it was altered, or swapped for another chunk")
             data = decrypted
         if chunk.codec == "zstd":
@@ -110,9 +116,6 @@ class Unpacker:
         return data
 
 
-def new_buffer(size: int) -> memoryview:
-    """Map a buffer that takes memory only where it is used, and frees all of it afterwards."""
-    memory = mmap.mmap(-1, size + _SLACK, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel may have no huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+def _place(key: str, offset: int) -> str:
+    """Name what a chunk is authenticated with. No key has an `@`, and version 2 has no offsets."""
+    return f"{key}@{offset}" if offset else key

@@ -2,7 +2,7 @@
 
 An unmounted store looks like an empty folder, in which every image would seem lost and every write
 would land on the wrong disk. So each operation opens the folder, finds the store's marker in it,
-and works from that descriptor. Chunks skip the check by using a path that exists only in the store,
+and works from that descriptor. Packs skip the check by using a path that exists only in the store,
 and fall back on the check when that path is missing.
 """
 
@@ -11,6 +11,7 @@ import errno
 import os
 import secrets
 from collections.abc import Iterator, Sequence
+from io import FileIO
 from pathlib import Path
 
 from decamp.events.manifest import check_key, is_key
@@ -42,10 +43,11 @@ _FIXES = {
 class DirectoryStore:
     # More than the cores, since some of a thread's time goes on waiting for a disk.
     threads = min(32, CORES + 2)
+    buffered = False
 
     def __init__(self, root: Path, *, create: bool, expect: str | None) -> None:
         self._root = root
-        with self._explained("open it"):
+        with self.explained("open it"):
             if create and not (root / store_id.NAME).exists():
                 if point := mount_table.unmounted_above(root):
                     raise unavailable(root, f"/etc/fstab has a file system at {point}; mount it")
@@ -63,7 +65,7 @@ class DirectoryStore:
         with self._entered("write to it") as root:
             os.unlink(_write_draft(root, "check", bytes(4096)), dir_fd=root)
 
-    def put(self, key: str, data: bytes | memoryview) -> None:
+    def put(self, key: str, data: bytes) -> None:
         folder, _, name = check_key(key).rpartition("/")
         for attempts_left in reversed(range(_PUT_ATTEMPTS)):
             with self._entered(f"write {key}") as root:
@@ -76,13 +78,8 @@ class DirectoryStore:
                     if not attempts_left:
                         raise
 
-    def add(self, key: str, data: memoryview) -> None:
-        with self._explained(f"write {key}"):
-            try:
-                with opened(self.locate(check_key(key)), _CREATE) as descriptor:
-                    _write(descriptor, data)
-            except FileNotFoundError:
-                self.put(key, data)
+    def begin(self, key: str, room: int) -> "_Draft":
+        return _Draft(self, check_key(key))
 
     def sync(self, folder: str) -> None:
         with (
@@ -106,16 +103,16 @@ class DirectoryStore:
             return _read(root, key)
         return None
 
-    def get_into(self, key: str, buffer: memoryview) -> int:
-        with self._explained(f"read {key}"), contextlib.suppress(FileNotFoundError):
-            return _read_into(None, self.locate(check_key(key)), buffer)
+    def get_into(self, key: str, buffer: memoryview, offset: int) -> int:
+        with self.explained(f"read {key}"), contextlib.suppress(FileNotFoundError):
+            return _read_into(None, self.locate(check_key(key)), buffer, offset)
         with self._entered(f"read {key}") as root, contextlib.suppress(FileNotFoundError):
-            return _read_into(root, key, buffer)
+            return _read_into(root, key, buffer, offset)
         raise missing(self.locate(key))
 
-    def list(self, folder: str) -> list[str]:
+    def list(self, folder: str) -> Iterator[tuple[str, int]]:
         with self._entered(f"list {folder}") as root:
-            return sorted(_keys_below(root, check_key(folder)))
+            yield from _keys_below(root, check_key(folder))
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._entered(f"delete {keys[0]}") as root:
@@ -132,7 +129,7 @@ class DirectoryStore:
 
     @contextlib.contextmanager
     def _entered(self, action: str) -> Iterator[int]:
-        with self._explained(action):
+        with self.explained(action):
             with opened(self._root, _FOLDER) as root:
                 self._identify(root, self.id)
                 yield root
@@ -141,7 +138,7 @@ class DirectoryStore:
                 self._identify(root, self.id)
 
     @contextlib.contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def explained(self, action: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -171,6 +168,42 @@ class DirectoryStore:
         return store_id.identify(data, self._root, expect, _MOUNT_IT)
 
 
+class _Draft:
+    """A file that gets its name once it is whole, so that nobody fetches half of it ahead."""
+
+    def __init__(self, store: DirectoryStore, key: str) -> None:
+        self._store, self._key, self._draft = store, key, f"{key}.draft"
+        self._file: FileIO | None = None
+
+    def append(self, data: memoryview) -> None:
+        with self._store.explained(f"write {self._key}"):
+            file = self._file = self._file or self._create()
+            while data:
+                data = data[file.write(data) :]
+
+    def close(self) -> None:
+        store = self._store
+        with store.explained(f"write {self._key}"), self._file or self._create() as file:
+            os.fsync(file.fileno())
+            Path(store.locate(self._draft)).rename(store.locate(self._key))
+        self._file = None
+
+    def abandon(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            with contextlib.suppress(OSError):
+                Path(self._store.locate(self._draft)).unlink()
+
+    def _create(self) -> FileIO:
+        path = self._store.locate(self._draft)
+        try:
+            return FileIO(os.open(path, _CREATE, 0o600), "w")
+        except FileNotFoundError:
+            self._store.put(self._draft, b"")
+            return FileIO(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "w")
+
+
 @contextlib.contextmanager
 def _descend(root: int, folder: str, *, create: bool = False) -> Iterator[list[int]]:
     """Open every folder from the root down to this one, and yield their descriptors."""
@@ -189,29 +222,31 @@ def _read(root: int, key: str, limit: int | None = None) -> bytes:
         return file.read(limit)
 
 
-def _read_into(root: int | None, path: str, buffer: memoryview) -> int:
+def _read_into(root: int | None, path: str, buffer: memoryview, offset: int) -> int:
     done = 0
     with opened(path, _READ, root) as descriptor:
-        while count := os.readv(descriptor, [buffer[done:]]):
+        while done < len(buffer) and (
+            count := os.preadv(descriptor, [buffer[done:]], offset + done)
+        ):
             done += count
     return done
 
 
-def _write(descriptor: int, data: bytes | memoryview) -> None:
+def _write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]
     os.fsync(descriptor)
 
 
-def _write_draft(folder: int, name: str, data: bytes | memoryview) -> str:
+def _write_draft(folder: int, name: str, data: bytes) -> str:
     draft = f"{name}.{secrets.token_hex(8)}.draft"
     with _removed_on_failure(folder, draft), opened(draft, _CREATE, folder) as descriptor:
         _write(descriptor, data)
     return draft
 
 
-def _publish(folder: int, name: str, data: bytes | memoryview) -> None:
+def _publish(folder: int, name: str, data: bytes) -> None:
     draft = _write_draft(folder, name, data)
     with _removed_on_failure(folder, draft):
         os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -235,7 +270,7 @@ def _sync_folder(folder: int) -> None:
             raise
 
 
-def _keys_below(root: int, folder: str) -> Iterator[str]:
+def _keys_below(root: int, folder: str) -> Iterator[tuple[str, int]]:
     with (
         contextlib.suppress(FileNotFoundError),
         opened(folder, _FOLDER | os.O_NOFOLLOW, root) as descriptor,
@@ -246,4 +281,5 @@ def _keys_below(root: int, folder: str) -> Iterator[str]:
             if entry.is_dir(follow_symlinks=False):
                 yield from _keys_below(root, key)
             else:
-                yield key
+                with contextlib.suppress(FileNotFoundError):
+                    yield key, entry.stat(follow_symlinks=False).st_size

@@ -1,8 +1,8 @@
 """Loads an executor's key file, and encrypts, signs and hashes with its keys.
 
-A chunk is authenticated together with its key in the store, and a manifest is signed. Between them
-every chunk is bound to its place in every image that uses it, which a shared chunk could not be by
-itself. Hashes are keyed, so that nobody can test a guess at a chunk's content.
+A chunk is authenticated together with its place in the store, and a manifest is signed. Between
+them every chunk is bound to its place in every image that uses it, which a shared chunk could not
+be by itself. Hashes are keyed, so that nobody can test a guess at a chunk's content.
 """
 
 import hmac

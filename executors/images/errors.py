@@ -36,8 +36,12 @@ class ImageError(Exception):
         return self.failure.message
 
 
-def unavailable(store: object, why: str) -> ImageError:
-    return ImageError("store_unavailable", f"the store at {store} is unavailable: {why}")
+class Throttled(ImageError):
+    """The store kept refusing a request because it has too many."""
+
+
+def unavailable(store: object, why: str, error: type[ImageError] = ImageError) -> ImageError:
+    return error("store_unavailable", f"the store at {store} is unavailable: {why}")
 
 
 def missing(where: str) -> ImageError:

@@ -1,11 +1,12 @@
 """Where a job's images lie in a store.
 
-Chunks lie apart from their checkpoint's folder, since later checkpoints may share them. A decamp
-that knows nothing of sharing deletes only numbered folders, and so can do them no harm.
+Packs lie apart from their checkpoint's folder, since later checkpoints may share them. Releases
+before manifest 3 kept each chunk by itself under `chunks/`, and never touch `packs/`.
 """
 
 import re
 
+from decamp.events.manifest import hash_of
 from decamp.events.model import MemberId
 
 JOBS = "jobs"
@@ -14,7 +15,8 @@ _MANIFEST = re.compile(r"manifest-(\d+)\.json")
 _CHANGES = re.compile(rf"{JOBS}/[^/]+/changes/(\d+)-(\d+)-(\d+)-(\d+)")
 _LEASE = re.compile(rf"{JOBS}/[^/]+/leases/(\d+-\d+-\d+)")
 _JOB = re.compile(rf"{JOBS}/([^/]+)/")
-_CHECKPOINT = re.compile(rf"{JOBS}/[^/]+/(?:(\d+)/|chunks/(\d+)-)")
+_CHECKPOINT = re.compile(rf"{JOBS}/[^/]+/(?:(\d+)/|(?:chunks/|packs/\w+-)(\d+)-)")
+_PACK = re.compile(rf"({JOBS}/[^/]+/packs/\w+-\d+-\d+)/\w+")
 
 
 def job_folder(job: str) -> str:
@@ -25,8 +27,19 @@ def checkpoint_folder(job: str, checkpoint: int) -> str:
     return f"{job_folder(job)}/{checkpoint}"
 
 
-def chunk_folder(job: str) -> str:
-    return f"{job_folder(job)}/chunks"
+def pack_folder(job: str, checkpoint: int, rank: int) -> str:
+    """Return the folder of the packs that one image wrote, which can be listed by itself.
+
+    It begins with a hash, since a bucket scales worst when new names follow each other in order.
+    """
+    spread = hash_of(f"{job}/{checkpoint}/{rank}".encode())[:4]
+    return f"{job_folder(job)}/packs/{spread}-{checkpoint}-{rank}"
+
+
+def pack_folder_of(key: str) -> str | None:
+    """Return a finished pack's folder, or None for any other key."""
+    found = _PACK.fullmatch(key)
+    return found[1] if found else None
 
 
 def changes_folder(job: str) -> str:
@@ -72,16 +85,6 @@ def manifest(job: str, checkpoint: int, rank: int) -> str:
 
 def save_request(job: str, checkpoint: int) -> str:
     return f"{checkpoint_folder(job, checkpoint)}/request.json"
-
-
-def chunk(job: str, checkpoint: int, rank: int, attempt: str, number: int) -> str:
-    """Return a chunk's key. It includes the attempt, so a retry never overwrites a listed chunk."""
-    return f"{chunk_folder(job)}/{checkpoint}-{rank}-{attempt}-{number:06d}"
-
-
-def chunks_of(job: str, checkpoint: int, rank: int) -> re.Pattern[str]:
-    """Return a pattern for an image's own chunks, which excludes temporary files beside them."""
-    return re.compile(rf"{re.escape(chunk_folder(job))}/{checkpoint}-{rank}-\w+-\d+")
 
 
 def job_of(key: str) -> str | None:

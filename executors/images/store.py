@@ -3,8 +3,9 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -16,7 +17,7 @@ from decamp.events.values import Model, format_duration
 from decamp.executors.images import bucket_config, threads
 from decamp.executors.images.directory import DirectoryStore
 from decamp.executors.images.encryption import Keyring
-from decamp.executors.images.errors import ImageError, unavailable
+from decamp.executors.images.errors import ImageError, Throttled, unavailable
 from decamp.executors.images.prefetch_cache import PrefetchCache
 
 T = TypeVar("T")
@@ -40,6 +41,18 @@ class Access(Model):
     """A private folder on this node, for chunks that are fetched ahead of their restore."""
 
 
+class Draft(Protocol):
+    """A new key's value, which one thread at a time writes in parts."""
+
+    def append(self, data: memoryview) -> None: ...
+
+    def close(self) -> None:
+        """Give the key its whole value. Only a listing confirms that it is in the store."""
+
+    def abandon(self) -> None:
+        """Free what it holds, unless it was closed. This may hang."""
+
+
 class Backend(Protocol):
     """The operations of `Store`, as one kind of store does them. They may hang."""
 
@@ -49,15 +62,17 @@ class Backend(Protocol):
     """Whether the store is in memory, and so cannot hang and needs no thread for each chunk."""
     remote: bool
     """Whether the store is across a network, so that chunks are worth prefetching."""
+    buffered: bool
+    """Whether a draft stays in memory until it is closed."""
 
     def check(self) -> None: ...
     def put(self, key: str, data: bytes) -> None: ...
-    def add(self, key: str, data: memoryview) -> None: ...
+    def begin(self, key: str, room: int) -> Draft: ...
     def sync(self, folder: str) -> None: ...
     def get(self, key: str) -> bytes: ...
     def peek(self, key: str) -> bytes | None: ...
-    def get_into(self, key: str, buffer: memoryview) -> int: ...
-    def list(self, folder: str) -> list[str]: ...
+    def get_into(self, key: str, buffer: memoryview, offset: int) -> int: ...
+    def list(self, folder: str) -> Iterator[tuple[str, int]]: ...
     def delete(self, keys: Sequence[str]) -> None: ...
     def locate(self, key: str) -> str: ...
 
@@ -79,6 +94,7 @@ class Store:
         """The store's id, which is the same by whatever path the store is reached."""
         self.threads = self._backend.threads
         """How many chunks to move at once."""
+        self.buffered = self._backend.buffered
         self.cache = PrefetchCache(access.cache) if access.cache and self._backend.remote else None
 
     def check(self) -> None:
@@ -89,9 +105,9 @@ class Store:
         """Write a value atomically. It is durable after a `sync` of its folder."""
         self._ask(partial(self._backend.put, key, data))
 
-    def add(self, key: str, data: memoryview) -> None:
-        """Write a new key, faster than `put` but not atomically. Only `list` confirms the write."""
-        self._move(partial(self._backend.add, key, data))
+    def begin(self, key: str, room: int) -> Draft:
+        """Begin to write a new key of at most `room` bytes, faster than `put`."""
+        return _Guarded(self._backend.begin(key, room), self._move, self.buffered)
 
     def sync(self, folder: str) -> None:
         """Make the puts and deletes so far of the keys directly in `folder` survive a power cut."""
@@ -105,30 +121,55 @@ class Store:
         """Poll for a value with one request. None does not prove that the store is there."""
         return self._ask(partial(self._backend.peek, key))
 
-    def get_into(self, key: str, buffer: memoryview) -> memoryview:
+    def get_into(self, key: str, buffer: memoryview, offset: int = 0) -> memoryview:
         """Read as much as fits into `buffer`, faster than `get`. The caller must verify it."""
-        return buffer[: self._move(partial(self._backend.get_into, key, buffer))]
+        return buffer[: self._move(partial(self._backend.get_into, key, buffer, offset))]
 
     def delete(self, *keys: str) -> None:
         """Delete these keys, ignoring any that are missing."""
         for start in range(0, len(keys), _DELETES_AT_ONCE):
             self._ask(partial(self._backend.delete, keys[start : start + _DELETES_AT_ONCE]))
 
-    def discard(self, keys: Sequence[str]) -> None:
+    def discard(self, keys: Sequence[str], first: Callable[[], None] = lambda: None) -> None:
         """Try to delete, without keeping the caller long. What stays is left to pruning."""
+
+        def discard() -> None:
+            first()
+            self.delete(*keys)
+
         with contextlib.suppress(ImageError, TimeoutError):
-            threads.run_detached(partial(self.delete, *keys)).result(_DISCARD_TIMEOUT)
+            threads.run_detached(discard).result(_DISCARD_TIMEOUT)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of every key below `folder`, at any depth. Unfinished writes are among them."""
+
+        def collect() -> dict[str, int]:
+            found = {}
+            for key, size in self._backend.list(folder):
+                found[key] = size
+                self._answered = time.monotonic()  # A long listing is no silence.
+            return found
+
+        return self._ask(collect)
 
     def list(self, folder: str) -> list[str]:
-        """Every key below `folder`, at any depth, sorted. Unfinished writes are among them."""
-        return self._ask(partial(self._backend.list, folder))
+        """The keys that `sizes` gives, sorted."""
+        return sorted(self.sizes(folder))
 
     def locate(self, key: str) -> str:
         """Return a key's full path or URL, for messages."""
         return self._backend.locate(key)
 
     def _move(self, operation: Callable[[], T]) -> T:
-        return operation() if self._backend.in_memory else self._ask(operation)
+        """Run one of many parallel operations. If throttled, it goes on while others succeed."""
+        while not self._backend.in_memory:
+            asked = time.monotonic()
+            try:
+                return self._ask(operation)
+            except Throttled:
+                if self._answered < asked:
+                    raise
+        return operation()
 
     def _ask(self, operation: Callable[[], T]) -> T:
         """Run an operation, and time out only once the store has answered no thread for a while."""
@@ -149,6 +190,27 @@ class Store:
     def _heard(self, outcome: Future[T]) -> None:
         if not outcome.exception():
             self._answered = time.monotonic()
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    """A backend's draft, whose writes cannot hang."""
+
+    draft: Draft
+    move: Callable[[Callable[[], None]], None]
+    buffered: bool
+
+    def append(self, data: memoryview) -> None:
+        if self.buffered:  # A copy in memory must not count as an answer from the store.
+            self.draft.append(data)
+        else:
+            self.move(partial(self.draft.append, data))
+
+    def close(self) -> None:
+        self.move(self.draft.close)
+
+    def abandon(self) -> None:
+        self.draft.abandon()
 
 
 def open_store(

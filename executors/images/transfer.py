@@ -10,9 +10,6 @@ given them has ended. What they raise comes out of that call unchanged.
 """
 
 import contextlib
-import itertools
-import logging
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,12 +18,13 @@ from typing import Literal, Protocol, Self
 
 from decamp.events.manifest import Chunk, Manifest, Stream
 from decamp.events.model import Image, Owner
-from decamp.executors.images import chunks, layout, threads, tree
+from decamp.executors.images import chunks, layout, sharing, spans, threads, tree
 from decamp.executors.images.chunks import Packer, Piece, Unpacker
 from decamp.executors.images.compression import Throughput
-from decamp.executors.images.errors import ImageError
 from decamp.executors.images.manifests import commit, find, read_manifest
+from decamp.executors.images.packs import Packs
 from decamp.executors.images.prefetch_cache import PrefetchCache
+from decamp.executors.images.spans import Span
 from decamp.executors.images.store import Store
 
 __all__ = [
@@ -44,7 +42,8 @@ __all__ = [
     "verify",
 ]
 
-log = logging.getLogger(__name__)
+_BUFFERED_PACKERS = min(8, threads.CORES + 1)
+"""These threads never wait for a bucket, so a few of them keep up with any network."""
 
 
 class Source(Protocol):
@@ -94,23 +93,22 @@ class Upload:
     def __init__(
         self, store: Store, job: str, checkpoint: int, rank: int, base: Image | None = None
     ) -> None:
-        self._store, self._job, self.checkpoint = store, job, checkpoint
-        self._key = partial(layout.chunk, job, checkpoint, rank, secrets.token_hex(8))
-        self._begun: list[str] = []
-        self._numbers = itertools.count()
-        self._listed: list[tuple[Stream, list[str]]] = []
-        """Each stream with the keys of its pieces, or with none if it has its chunks already."""
-        self._done: dict[str, Chunk] = {}
-        self._reusable, self._held = _held_by(store, job, base) if base else ({}, {})
-        secret, pace = store.keyring.writer(job), Throughput(store.threads)
-        self._packer = partial(Packer, store, secret, pace, self._held)
+        self._store, self.checkpoint = store, checkpoint
+        self._folder = layout.pack_folder(job, checkpoint, rank)
+        self._packs = Packs(store, self._folder, chunks.SIZE)
+        self._listed: list[tuple[Stream, dict[int, Chunk]]] = []
+        """Each stream with its chunks by number, or with none if it has its chunks already."""
+        self._reusable, self._held = sharing.held_by(store, job, base) if base else ({}, {})
+        self._threads = _BUFFERED_PACKERS if store.buffered else store.threads
+        secret, pace = store.keyring.writer(job), Throughput(self._threads)
+        self._packer = partial(Packer, self._packs, secret, pace, self._held)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error:
-            self._store.discard(self._begun)
+            self._packs.discard()
 
     def add_folder(self, folder: Path, check: Callable[[], None] = lambda: None) -> None:
         """Upload a folder's tree. `check` is called between chunks, and may raise."""
@@ -132,42 +130,43 @@ class Upload:
         """Add the base's stream of this name as it is, if it has one and its chunks are there."""
         stream = self._reusable.get(name)
         if stream:
-            self._listed.append((stream, []))
+            self._listed.append((stream, {}))
         return bool(stream)
 
     def start_over(self) -> None:
         """Forget the streams so far. Their chunks are reused where the bytes are the same."""
+        for _, done in self._listed:
+            self._held.update((chunk.hash, chunk) for chunk in done.values() if chunk.hash)
         self._listed.clear()
-        self._held.update((chunk.hash, chunk) for chunk in self._done.values() if chunk.hash)
 
     def finish(self) -> tuple[Stream, ...]:
         """Make the uploaded chunks durable, and return the streams for the manifest."""
         streams = tuple(
-            stream.model_copy(update={"chunks": tuple(map(self._done.get, part))})
-            if part
+            stream.model_copy(update={"chunks": tuple(done[at] for at in range(len(done)))})
+            if done
             else stream
-            for stream, part in self._listed
+            for stream, done in self._listed
         )
-        _settle(self._store, self._job, (chunk for each in streams for chunk in each.chunks))
+        self._packs.flush()
+        self._store.sync(self._folder)
+        # Checked here, while the job can still resume.
+        sharing.check_present(self._store, [chunk for each in streams for chunk in each.chunks])
         return streams
 
     def add(self, entries: Iterable[tree.Entry], check: Callable[[], None] = lambda: None) -> None:
-        def tasks() -> Iterator[tuple[Piece, str]]:
+        def tasks() -> Iterator[tuple[Piece, dict[int, Chunk], int]]:
             for stream, pieces in entries:
-                keys: list[str] = []
-                for piece in pieces:
-                    keys.append(self._key(next(self._numbers)))
-                    self._begun.append(keys[-1])
-                    yield piece, keys[-1]
+                done: dict[int, Chunk] = {}
+                self._listed.append((stream, done))
+                for number, piece in enumerate(pieces):
+                    yield piece, done, number
                     check()
-                self._listed.append((stream, keys))
 
-        def pack(packer: Packer, task: tuple[Piece, str]) -> None:
-            piece, key = task
-            self._done[key] = packer.pack(piece, key)
+        def pack(packer: Packer, task: tuple[Piece, dict[int, Chunk], int]) -> None:
+            piece, done, number = task
+            done[number] = packer.pack(piece)
 
-        packers = [self._packer() for _ in range(self._store.threads)]
-        threads.share_out(tasks(), [partial(pack, each) for each in packers])
+        threads.share_out(tasks(), [partial(pack, self._packer()) for _ in range(self._threads)])
 
 
 def upload(
@@ -224,25 +223,28 @@ def verify(store: Store, manifest: Manifest) -> None:
 def _fill(
     store: Store, cache: PrefetchCache | None, manifest: Manifest, sinks: Mapping[str, Sink]
 ) -> None:
-    def tasks() -> Iterator[tuple[Sink, int, Chunk]]:
-        for name, sink in sinks.items():
-            offset = 0
-            for chunk in streams[name].chunks:
-                yield sink, offset, chunk
-                offset += chunk.size
-
-    def deliver(unpacker: Unpacker, task: tuple[Sink, int, Chunk]) -> None:
-        sink, offset, chunk = task
-        if data := unpacker.unpack(chunk):
+    def deliver(unpacker: Unpacker, span: Span) -> None:
+        if not span.key:
+            sink, offset = places[span.numbers[0]]
+            sink.zero(offset, span.chunks[0].size)
+            return
+        for number, data in zip(span.numbers, unpacker.unpack(span), strict=True):
+            sink, offset = places[number]
             sink.write(offset, data)
-        else:
-            sink.zero(offset, chunk.size)
 
     streams = {each.name: each for each in manifest.streams}
+    wanted, places = list[Chunk](), list[tuple[Sink, int]]()
+    for name, sink in sinks.items():
+        offset = 0
+        for chunk in streams[name].chunks:
+            wanted.append(chunk)
+            places.append((sink, offset))
+            offset += chunk.size
     used = {key_id: store.keyring.find(key_id, manifest.job) for key_id in manifest.key_ids}
-    largest = max((chunk.size for chunk in manifest.chunks), default=0)
-    unpackers = [Unpacker(store, cache, used, largest) for _ in range(store.threads)]
-    threads.share_out(tasks(), [partial(deliver, each) for each in unpackers])
+    reads = spans.covering(wanted, chunks.SIZE)
+    largest = max([chunks.SIZE, *(chunk.size for chunk in wanted)])
+    unpackers = [Unpacker(store, cache, used, largest) for _ in reads[: store.threads]]
+    threads.share_out(iter(reads), [partial(deliver, each) for each in unpackers])
 
 
 class _Nowhere:
@@ -268,39 +270,3 @@ def _entry(source: Source, kind: Literal["file", "range"] = "range") -> tree.Ent
         for offset in range(0, size, chunks.SIZE)
     )
     return Stream(name=source.name, kind=kind), pieces
-
-
-def _held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], dict[str, Chunk]]:
-    """Return the base image's streams by name and chunks by hash, if they are still in the store.
-
-    Nothing is shared across a change of key.
-    """
-    present = set(store.list(layout.chunk_folder(job)))
-    try:
-        manifest = read_manifest(store, base)
-    except ImageError as error:
-        log.warning("nothing is shared with checkpoint %d: %s", base.checkpoint, error)
-        return {}, {}
-    secret, streams, by_hash = store.keyring.writer(job), dict[str, Stream](), dict[str, Chunk]()
-    for stream in manifest.streams:
-        usable = tuple(
-            chunk.model_copy(update={"shared": bool(chunk.key)})
-            for chunk in stream.chunks
-            if not chunk.key or (chunk.key in present and chunk.key_id == (secret and secret.id))
-        )
-        by_hash |= {chunk.hash: chunk for chunk in usable if chunk.hash}
-        if len(usable) == len(stream.chunks):
-            streams[stream.name] = stream.model_copy(update={"chunks": usable})
-    return streams, by_hash
-
-
-def _settle(store: Store, job: str, used: Iterable[Chunk]) -> None:
-    """Make chunks durable, and check that none is missing while the job can still resume."""
-    folder = layout.chunk_folder(job)
-    store.sync(folder)
-    if lost := {chunk.key for chunk in used if chunk.key}.difference(store.list(folder)):
-        raise ImageError(
-            "store_unavailable",
-            f"{store.locate(min(lost))} vanished while its image was being written; "
-            "see that nothing else deletes from the store",
-        )

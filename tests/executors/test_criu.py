@@ -235,8 +235,8 @@ def test_a_damaged_image_is_not_started(bench, pair):
     # The copy of a file that the target has too is never read, so damage there would not show.
     streams = transfer.read_manifest(open_store(str(bench.store)), image).streams
     needed = (it for each in streams if not each.name.startswith(".decamp") for it in each.chunks)
-    chunk = bench.store / max(needed, key=lambda it: it.stored or 0).key
-    chunk.write_bytes(chunk.read_bytes()[:-1])
+    chunk = max(needed, key=lambda it: it.stored or 0)
+    os.truncate(bench.store / chunk.key, chunk.offset + chunk.stored - 1)
     report = bench.member(b, source.spec).prepare(image)
     assert (report.phase, report.failure.kind) == (Phase.BROKEN, FailureKind.IMAGE)
 

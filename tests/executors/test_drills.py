@@ -109,7 +109,7 @@ def test_a_drill_finds_damage_by_either_method_and_dies_with_its_executor(bench)
     assert (report.damaged, report.failure.kind) == ({}, FailureKind.TRANSIENT)
     assert "the image is whole" in report.failure.message
 
-    for chunk in bench.store.glob("jobs/*/chunks/**/*"):
+    for chunk in bench.store.glob("jobs/*/packs/**/*"):
         if chunk.is_file():
             chunk.write_bytes(b"rot")
     damaged = drill(node, spec, *images)

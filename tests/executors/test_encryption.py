@@ -1,6 +1,5 @@
 import json
 import random
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from decamp.executors.agent.store_tasks import run_store_command
 from decamp.executors.images import chunks, transfer
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import Access, open_store
-from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save
+from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save, swap_in
 
 CHUNK = 4096
 NOISE = random.Random(0).randbytes(3 * CHUNK)
@@ -41,9 +40,10 @@ def put(tmp_path):
     return lambda store, **more: save(store, tmp_path / "empty", sources=[Memory(DATA)], **more)
 
 
-def paths_of(store, image):
-    manifest = transfer.read_manifest(store, image)
-    return [Path(store.locate(chunk.key)) for chunk in manifest.chunks if chunk.key]
+def first_chunks(store, image):
+    """The first two chunks, each with its pack's path."""
+    one, two, *_ = transfer.read_manifest(store, image).chunks
+    return [(Path(store.locate(chunk.key)), chunk) for chunk in (one, two)]
 
 
 def test_the_store_shows_neither_content_nor_its_hashes(store_with, put):
@@ -104,11 +104,11 @@ def test_a_bad_key_file_is_refused_without_showing_it(store_with, line, cause):
 @pytest.mark.parametrize(
     "harm",
     [
-        lambda path, _: flip_a_bit(path, 0),
-        lambda path, _: flip_a_bit(path, 100),
-        lambda path, _: flip_a_bit(path),
-        lambda path, _: path.write_bytes(b"cut"),
-        lambda path, other: shutil.copy(other, path),
+        lambda path, it, _: flip_a_bit(path, it.offset),
+        lambda path, it, _: flip_a_bit(path, it.offset + 100),
+        lambda path, it, _: flip_a_bit(path, it.offset + it.stored - 1),
+        lambda path, *_: path.write_bytes(b"cut"),
+        lambda path, it, other: swap_in(path, it, *other),
     ],
     ids=["nonce", "text", "tag", "cut", "swapped"],
 )
@@ -116,8 +116,8 @@ def test_a_harmed_chunk_is_refused_by_name_in_every_image_that_shares_it(store_w
     store = store_with(OLD)
     first = put(store)
     second = put(store, checkpoint=2, base=first)
-    path, other, *_ = paths_of(store, second)
-    harm(path, other)
+    (path, chunk), other = first_chunks(store, second)
+    harm(path, chunk, other)
     for image in (first, second):
         with fails_with("image_damaged", FailureKind.IMAGE, str(path)):
             recall(store, image)
@@ -126,9 +126,20 @@ def test_a_harmed_chunk_is_refused_by_name_in_every_image_that_shares_it(store_w
 def test_a_chunk_of_the_same_content_cannot_stand_in_from_another_place(store_with, put):
     store = store_with(OLD)
     first, second = put(store), put(store, checkpoint=2)
-    shutil.copy(paths_of(store, first)[0], paths_of(store, second)[0])
+    swap_in(*first_chunks(store, second)[0], *first_chunks(store, first)[0])
     with fails_with("image_damaged", FailureKind.IMAGE, "swapped for another chunk"):
         recall(store, second)
+
+
+def test_nor_can_one_from_the_same_pack(store_with, tmp_path):
+    store = store_with(OLD)
+    store.threads = 1
+    (tmp_path / "empty").mkdir()
+    image = save(store, tmp_path / "empty", sources=[Memory(NOISE[:CHUNK] * 2)])
+    one, two = first_chunks(store, image)
+    swap_in(*two, *one)
+    with fails_with("image_damaged", FailureKind.IMAGE, "swapped for another chunk"):
+        recall(store, image)
 
 
 @pytest.mark.parametrize("signed", [True, False])

@@ -112,8 +112,8 @@ def test_a_log_in_an_image_is_read_at_any_offset_and_its_damage_is_told(folder):
     for offset in (0, 5, 4 * PIECE - 7, 8 * PIECE - 1, len(log), len(log) + 9):
         piece = node.read(command(image=image, offset=offset, ran_here=False))
         assert (piece.data == log[offset : offset + PIECE], piece.size) == (True, len(log))
-    for chunk in folder.glob("store/**/chunks/*"):
-        images.flip_a_bit(chunk)
+    for pack in folder.glob("store/**/packs/*/*"):
+        pack.write_bytes(bytes(pack.stat().st_size))
     assert "is damaged" in node.read(command(image=image, ran_here=False)).error
 
 

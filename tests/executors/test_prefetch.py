@@ -1,7 +1,9 @@
 """A target that fetches while the source still writes. A folder stands in for a network's store."""
 
+import os
 import random
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
@@ -11,7 +13,7 @@ from decamp.events.commands import Prefetch
 from decamp.events.model import Host
 from decamp.events.reports import FailureKind
 from decamp.executors.agent import prefetch
-from decamp.executors.images import chunks, prefetch_cache, transfer
+from decamp.executors.images import chunks, layout, prefetch_cache, transfer
 from decamp.executors.images.store import Access, open_store
 from decamp.executors.linux import mount_table
 from decamp.executors.state.member_dir import NodeConfig
@@ -29,6 +31,7 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(prefetch_cache, "_LEFT_FREE", 0)
     where, access = str(tmp_path / "store"), Access(cache=tmp_path / "shelf")
     store = open_store(where, access, create=True)
+    store.threads = 1  # So that chunks fill the packs in order.
     host = Host(store=store.id)
     node_config = NodeConfig(
         store=where, access=access, host=host, criu=None, sandboxed=False, hidden=()
@@ -39,7 +42,8 @@ def node(tmp_path, monkeypatch):
         node_config=node_config,
         empty=tmp_path / "empty",
         shelved=lambda: sorted(tmp_path.glob("shelf/*")),
-        stored=lambda: sorted(tmp_path.glob("store/jobs/j1/chunks/*")),
+        held=lambda: b"".join(path.read_bytes() for path in tmp_path.glob("shelf/*")),
+        stored=lambda: sorted(tmp_path.glob("store/jobs/j1/packs/*/*")),
     )
 
 
@@ -47,12 +51,17 @@ def hint(base=None):
     return Prefetch(node="b", incarnation="", expires=0, job="j1", checkpoint=2, base=base)
 
 
-def overlapped(node, base=None, count=6):
+def has_it_all(node):
+    held = node.held()
+    return all(NOISE[at : at + CHUNK] in held for at in range(0, len(NOISE), CHUNK))
+
+
+def overlapped(node, base=None):
     """An image whose chunks were all fetched before it had a manifest."""
     fetcher = threading.Thread(target=prefetch.Fetcher(hint(base)).run, args=(node.node_config,))
     fetcher.start()
     streams = transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)], base)
-    wait_for(lambda: len(node.shelved()) == count, "the chunks to be fetched")
+    wait_for(lambda: has_it_all(node), "the chunks to be fetched")
     image = transfer.commit(node.store, manifest_of(streams, checkpoint=2))
     fetcher.join()
     return image
@@ -60,36 +69,36 @@ def overlapped(node, base=None, count=6):
 
 def test_a_restore_takes_what_was_fetched_ahead_and_what_the_base_lends(node):
     base = save(node.store, node.empty, sources=[Memory(NOISE[: 2 * CHUNK] + b"stale")])
-    image = overlapped(node, base, count=7)
+    image = overlapped(node, base)
     for path in node.stored():
         path.unlink()
     with fails_with("image_missing", FailureKind.IMAGE):  # Only the store itself can be verified.
         transfer.verify(node.store, transfer.read_manifest(node.store, image))
     assert recall(node.store, image) == NOISE
-    assert [path.read_bytes() for path in node.shelved()] == [b"stale"]
+    assert node.held().strip(b"\0") in (b"stale", b"")  # What the restore took is freed.
 
 
-def test_a_chunk_that_was_fetched_wrong_is_fetched_again(node):
+@pytest.mark.parametrize("harm", [flip_a_bit, lambda path: os.truncate(path, 100), Path.unlink])
+def test_a_chunk_that_was_fetched_wrong_is_fetched_again(node, harm):
     image = overlapped(node)
-    flipped, cut, empty, *_ = node.shelved()
-    flip_a_bit(flipped)
-    cut.write_bytes(cut.read_bytes()[:100])
-    empty.write_bytes(b"")
+    for path in node.shelved():
+        harm(path)
     assert recall(node.store, image) == NOISE
 
 
 def test_neither_a_draft_nor_a_chunk_that_has_gone_stops_the_fetching(node):
     base = save(node.store, node.empty, sources=[Memory(b"gone")])
     [gone] = node.stored()
-    gone.rename(gone.with_name("2-0-attempt-000000.1234.draft"))
+    gone.unlink()
+    node.store.put(f"{layout.pack_folder('j1', 2, 0)}/0123.draft", b"half")
     assert recall(node.store, overlapped(node, base)) == NOISE
-    assert node.shelved() == []
+    assert len(node.shelved()) == 2
 
 
 def test_a_save_that_never_ends_leaves_nothing_on_the_target(node, monkeypatch):
     transfer.upload(node.store, "j1", 2, 0, node.empty, [Memory(NOISE)])
     threading.Thread(target=anyio.run, args=(prefetch.prefetch, node.node_config, hint())).start()
-    wait_for(lambda: len(node.shelved()) == 6, "the chunks to be fetched")
+    wait_for(lambda: has_it_all(node), "the chunks to be fetched")
     monkeypatch.setattr(prefetch, "TIMEOUT", 0)
     wait_for(lambda: not node.shelved(), "the shelf to be emptied")
 

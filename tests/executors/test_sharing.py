@@ -1,3 +1,4 @@
+import os
 import random
 from pathlib import Path
 
@@ -5,14 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from decamp.events.manifest import Chunk, Stream, hash_of
 from decamp.events.reports import FailureKind
 from decamp.executors.images import chunks, layout
+from decamp.executors.images.manifests import commit
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
-from support.images import Memory, fails_with, flip_a_bit, recall, save
+from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save
 
 CHUNK = 4096
-FROZEN = random.Random(0).randbytes(9 * CHUNK)
+FROZEN = random.Random(0).randbytes(8 * CHUNK)
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +28,11 @@ def state(step):
 
 
 class Job:
-    """Nine tenths of its memory never change."""
+    """Two packs of its memory never change, and one chunk does."""
 
     def __init__(self, folder):
         self.store = open_store(str(folder / "store"), create=True)
+        self.store.threads = 1  # So that chunks fill the packs in order.
         self.empty = folder / "empty"
         self.empty.mkdir()
 
@@ -42,8 +46,10 @@ class Job:
     def restores(self, *images):
         return all(recall(self.store, each) == state(each.checkpoint) for each in images)
 
-    def chunks(self):
-        return [Path(self.store.locate(key)) for key in self.store.list("jobs/j1/chunks")]
+    def packs(self):
+        """The largest come first."""
+        sizes = self.store.sizes("jobs/j1/packs")
+        return [Path(self.store.locate(key)) for key in sorted(sizes, key=sizes.get, reverse=True)]
 
     def manifest(self, number):
         return Path(self.store.locate(layout.manifest("j1", number, 0)))
@@ -58,18 +64,42 @@ def test_a_checkpoint_stores_only_what_its_base_lacks_and_outlives_it(job):
     first = job.save(1)
     second = job.save(2, first)
     third = job.save(3, second)
-    assert [each.stored for each in (first, second, third)] == [10 * CHUNK, CHUNK, CHUNK]
+    assert [each.stored for each in (first, second, third)] == [9 * CHUNK, CHUNK, CHUNK]
     job.prune(4, 3)
-    assert job.restores(third) and len(job.chunks()) == 10
+    assert job.restores(third) and len(job.packs()) == 3
     job.prune(5)
     assert job.store.list("jobs") == []
 
 
-def test_a_chunk_that_is_gone_is_stored_again(job):
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: os.truncate(path, CHUNK - 1)])
+def test_chunks_that_are_gone_are_stored_again(job, harm):
     first = job.save(1)
-    job.chunks()[0].unlink()
+    harm(job.packs()[0])
     second = job.save(2, first)
-    assert job.restores(second) and second.stored == 2 * CHUNK
+    assert job.restores(second) and second.stored == 5 * CHUNK
+
+
+@pytest.mark.parametrize(("unchanged", "kept"), [(1, 0), (2, 1)])
+def test_a_pack_that_is_mostly_unused_is_given_up(job, unchanged, kept):
+    image = None
+    for number in (1, 2, 3):
+        data = FROZEN[: unchanged * CHUNK] + random.Random(number).randbytes(3 * CHUNK)
+        image = save(job.store, job.empty, checkpoint=number, sources=[Memory(data)], base=image)
+    job.prune(4, 3)
+    assert recall(job.store, image) == data
+    assert len(job.store.list(layout.pack_folder("j1", 1, 0))) == kept
+
+
+def test_an_image_from_before_packs_restores_beside_new_ones_until_it_is_pruned(job):
+    key, data = "jobs/j1/chunks/1-0-attempt-000000", FROZEN[:CHUNK]
+    job.store.put(key, data)
+    chunk = Chunk(key=key, hash=hash_of(data), size=CHUNK, stored=CHUNK, codec="raw")
+    old = commit(job.store, manifest_of([Stream(name="memory", chunks=[chunk])], v=2))
+    new = job.save(2, old)
+    job.prune(3, 1, 2)
+    assert recall(job.store, old) == data
+    job.prune(3, 2)
+    assert job.restores(new) and job.store.list("jobs/j1/chunks") == []
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, flip_a_bit])
@@ -85,7 +115,7 @@ def test_a_shared_chunk_that_vanishes_during_the_save_fails_it(job):
         def read(self, offset, into):
             super().read(offset, into)
             if not offset:
-                job.chunks()[0].unlink()
+                job.packs()[0].unlink()
 
     with fails_with("store_unavailable", FailureKind.TRANSIENT, "vanished"):
         job.save(2, job.save(1), Thief)
@@ -126,15 +156,15 @@ def test_a_slow_prune_notices_a_checkpoint_that_took_over_from_the_one_it_saw(jo
 
 def test_no_chunk_is_deleted_while_a_surviving_manifest_cannot_be_read(job):
     job.save(2, job.save(1))
-    before = job.chunks()
+    before = job.packs()
     flip_a_bit(job.manifest(2))
     job.prune(3, 2)
     job.manifest(2).write_text('{"v": 99}')
     with fails_with("image_format", FailureKind.NODE):
         job.prune(3, 2)
-    assert job.chunks() == before
+    assert job.packs() == before
     job.prune(4)
-    assert job.chunks() == []
+    assert job.packs() == []
 
 
 @settings(max_examples=8)
@@ -149,4 +179,4 @@ def test_whatever_order_the_prunes_come_in_kept_checkpoints_restore(tmp_path_fac
         assert job.restores(*kept)
     if orders:
         job.prune(*orders[-1])
-        assert len(job.chunks()) == 9 + len(kept)
+        assert len(job.packs()) == 2 + len(kept)

@@ -10,12 +10,12 @@ import pytest
 from decamp.events.reports import FailureKind
 from decamp.executors.images.store import Access, open_store
 from decamp.executors.images.store_id import NAME as MARKER
-from support.images import fails_with
+from support.images import add, fails_with
 
 OPERATIONS = {
     "check": lambda store: store.check(),
     "put": lambda store: store.put("jobs/a/1/new", b"new"),
-    "add": lambda store: store.add("jobs/a/1/new", memoryview(b"new")),
+    "add": lambda store: add(store, "jobs/a/1/new", b"new"),
     "get_into": lambda store: store.get_into("jobs/a/1/old", memoryview(bytearray(9))),
     "sync": lambda store: store.sync("jobs/a/1"),
     "get": lambda store: store.get("jobs/a/1/old"),

@@ -66,7 +66,7 @@ def test_find_does_not_vouch_for_an_altered_or_misplaced_manifest(run, store, ro
 
 def test_verify_names_each_bad_checkpoint_and_no_good_one(run, store, root, source):
     images = [save(store, source, checkpoint=number) for number in (1, 2, 3)]
-    flip_a_bit(next(root.glob("jobs/j1/chunks/1-*")))
+    flip_a_bit(next(root.glob("jobs/j1/packs/*-1-0/*")))
     shutil.rmtree(root / "jobs/j1/3")
     report = run(Verify, images=images)
     codes = {number: failure.code for number, failure in report.damaged.items()}

@@ -4,7 +4,9 @@ import shutil
 import stat
 import struct
 import subprocess
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,11 +14,11 @@ import pytest
 from decamp.events.manifest import hash_of
 from decamp.events.model import Owner
 from decamp.events.reports import FailureKind
-from decamp.executors.images import chunks, transfer, tree
+from decamp.executors.images import chunks, packs, transfer, tree
 from decamp.executors.images.compression import Compressor, Throughput
 from decamp.executors.images.store import open_store
 from support.fleet import wait_for
-from support.images import Memory, fails_with, flip_a_bit, manifest_of, save
+from support.images import Memory, fails_with, flip_a_bit, manifest_of, recall, save, swap_in
 from support.programs import missing
 
 CHUNK = 64 * 1024
@@ -90,7 +92,7 @@ def test_zeros_take_no_room_text_less_and_noise_no_more(store, source):
         (source / "state").write_bytes(data)
         before = store.list("jobs")
         image = save(store, source)
-        added = [key for key in store.list("jobs/j1/chunks") if key not in before]
+        added = [key for key in store.list("jobs/j1/packs") if key not in before]
         assert image.stored == sum(len(store.get(key)) for key in added)
         return image.stored
 
@@ -122,6 +124,23 @@ def test_ranges_travel_beside_the_folder_and_come_back_with_it_or_later(store, s
     assert (now.data, now.zeros) == (b"?" * CHUNK + NOISE, {(0, CHUNK)})
     transfer.fill(store, manifest, {"later": later})
     assert later.data == NOISE
+
+
+def test_two_threads_add_to_one_upload_and_fill_from_one_store_at_once(store):
+    together = threading.Barrier(2)
+
+    class Paired(Memory):
+        def read(self, offset, into):
+            if offset == CHUNK:
+                together.wait(60)
+            super().read(offset, into)
+
+    sources = [Paired(random.Random(name).randbytes(20 * CHUNK), name) for name in "ab"]
+    with transfer.Upload(store, "j1", 1, 0) as upload, ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda each: upload.add_ranges([each]), sources))
+        image = transfer.commit(store, manifest_of(upload.finish()))
+        found = pool.map(lambda each: recall(store, image, each.name), sources)
+        assert list(found) == [each.data for each in sources]
 
 
 def test_what_a_source_or_a_sink_raises_comes_out_unchanged(store, source, target):
@@ -229,8 +248,8 @@ def test_chunks_and_every_folder_above_are_synced_before_the_manifest(store, sou
         return {path.stat().st_ino for path in paths}
 
     at = synced.index(manifest.stat().st_ino)
-    assert set(synced[: len(chunk_paths)]) == inodes(chunk_paths)
-    assert set(synced[len(chunk_paths) : at]) == inodes(chunk_paths[0].parents[:4])
+    assert set(synced[: at - 5]) >= inodes(chunk_paths)
+    assert set(synced[at - 5 : at]) == inodes(chunk_paths[0].parents[:5])
     assert set(synced[at + 1 :]) == inodes(manifest.parents[:4])
 
 
@@ -252,19 +271,18 @@ def test_an_upload_that_fills_the_store_removes_what_it_wrote_and_nothing_else(t
         subprocess.run(["umount", "--lazy", small], check=True)
 
 
+@pytest.mark.parametrize("at", [2, packs.CHUNKS], ids=["open pack", "closed pack"])
 @pytest.mark.parametrize("removed", ["store", "store/jobs"])
-def test_chunks_removed_in_mid_upload_fail_it(store, source, tmp_path, monkeypatch, removed):
-    (source / "state").write_bytes(NOISE)
-    store.threads, real_add = 1, store.add
+def test_chunks_removed_in_mid_upload_fail_it(store, source, tmp_path, removed, at):
+    class Thief(Memory):
+        def read(self, offset, into):
+            super().read(offset, into)
+            if offset == at * CHUNK:
+                shutil.rmtree(tmp_path / removed)
 
-    def add(key, data):
-        real_add(key, data)
-        if key.endswith("01"):
-            shutil.rmtree(tmp_path / removed)
-
-    monkeypatch.setattr(store, "add", add)
+    store.threads = 1
     with fails_with("store_unavailable", FailureKind.TRANSIENT):
-        transfer.upload(store, "j1", 1, 0, source)
+        transfer.upload(store, "j1", 1, 0, source, [Thief(NOISE * 2)])
     assert (tmp_path / "store").exists() == (removed != "store")
 
 
@@ -272,21 +290,21 @@ def test_chunks_removed_in_mid_upload_fail_it(store, source, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("harm", "code"),
     [
-        (lambda path, _: flip_a_bit(path, path.stat().st_size // 2), "image_damaged"),
-        (lambda path, _: flip_a_bit(path, 6), "image_damaged"),
-        (lambda path, _: os.truncate(path, path.stat().st_size - 1), "image_damaged"),
-        (lambda path, _: os.truncate(path, path.stat().st_size + 1), "image_damaged"),
-        (lambda path, _: os.truncate(path, 0), "image_damaged"),
-        (lambda path, other: shutil.copy(other, path), "image_damaged"),
-        (lambda path, _: path.unlink(), "image_missing"),
+        (lambda path, it, _: flip_a_bit(path, it.offset + it.stored // 2), "image_damaged"),
+        (lambda path, it, _: flip_a_bit(path, it.offset + 6), "image_damaged"),
+        (lambda path, it, _: os.truncate(path, it.offset + it.stored - 1), "image_damaged"),
+        (lambda path, *_: os.truncate(path, 0), "image_damaged"),
+        (lambda path, it, other: swap_in(path, it, path, other), "image_damaged"),
+        (lambda path, *_: path.unlink(), "image_missing"),
     ],
-    ids=["flipped", "flipped header", "cut", "grown", "emptied", "swapped", "deleted"],
+    ids=["flipped", "flipped header", "cut", "emptied", "swapped", "deleted"],
 )
 def test_a_harmed_chunk_is_refused_by_name(store, source, target, data, harm, code):
     (source / "state").write_bytes(data)
+    store.threads = 1
     manifest = transfer.read_manifest(store, save(store, source))
-    first, second = (Path(store.locate(chunk.key)) for chunk in manifest.streams[0].chunks[:2])
-    harm(second, first)
+    other, harmed = manifest.streams[0].chunks[:2]
+    harm(second := Path(store.locate(harmed.key)), harmed, other)
     with fails_with(code, FailureKind.IMAGE, str(second)):
         transfer.verify(store, manifest)
     with fails_with(code, FailureKind.IMAGE, str(second)):

@@ -1,5 +1,7 @@
 """A damaged image is never started: the job falls back on the checkpoint before, and says so."""
 
+import os
+
 import pytest
 
 from decamp.client import stamp
@@ -9,24 +11,23 @@ from decamp.executors.images import layout
 from support.chain import Chain
 from support.console import open_console
 from support.fleet import Fleet
+from support.images import flip_a_bit
 from support.programs import need_criu
 
 
-def flipped_bit(manifest, chunk):
-    data = bytearray(chunk.read_bytes())
-    data[len(data) // 2] ^= 1
-    chunk.write_bytes(data)
+def flipped_bit(manifest, pack, chunk):
+    flip_a_bit(pack, chunk.offset + chunk.stored // 2)
 
 
-def cut_off_chunk(manifest, chunk):
-    chunk.write_bytes(chunk.read_bytes()[:-1])
+def cut_off_chunk(manifest, pack, chunk):
+    os.truncate(pack, chunk.offset + chunk.stored - 1)
 
 
-def missing_chunk(manifest, chunk):
-    chunk.unlink()
+def missing_chunk(manifest, pack, chunk):
+    pack.unlink()
 
 
-def altered_manifest(manifest, chunk):
+def altered_manifest(manifest, pack, chunk):
     """Sealed anew, so that only the digest in the journal can tell."""
     read = Manifest.decode(manifest.read_bytes())
     manifest.write_bytes(read.model_copy(update={"created": read.created + 1}).encode())
@@ -57,7 +58,7 @@ class Scene:
         chunks, spared = (list(Manifest.decode(path.read_bytes()).chunks) for path in paths)
         shared = {None, *(chunk.key for chunk in spared)}
         own = max((each for each in chunks if each.key not in shared), key=lambda each: each.size)
-        damage(paths[0], self.fleet.store / own.key)
+        damage(paths[0], self.fleet.store / own.key, own)
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ def test_a_wrong_key_loses_nothing_and_a_swapped_chunk_is_named(fleet, tmp_path)
     fleet.wait_for_job("chain", state="running")
     assert chain.is_unbroken()
 
-    *_, one, other = sorted(fleet.store.glob("jobs/*/chunks/*"), key=lambda it: it.stat().st_size)
+    *_, one, other = sorted(fleet.store.glob("jobs/*/packs/*/*"), key=lambda it: it.stat().st_size)
     shutil.copy(other, one)
     ran = fleet.decamp("checkpoints", "verify", "chain", code=1)
     assert f"{one} is damaged: it was altered, or swapped for another chunk" in ran.text

@@ -13,12 +13,12 @@ import pytest
 from decamp.events.commands import OfflineSave
 from decamp.events.model import MemberId
 from decamp.events.reports import FailureKind
-from decamp.executors.images import chunks, save_requests, store_id
+from decamp.executors.images import chunks, layout, save_requests, store_id, transfer
 from decamp.executors.images.pruning import prune
 from decamp.executors.linux import processes
 from support.chain import Chain
 from support.fleet import Fleet, wait_for
-from support.images import Memory, fails_with, recall, save
+from support.images import Memory, add, fails_with, recall, save
 from support.programs import need_criu
 from support.s3 import SECRET, S3Server
 
@@ -39,15 +39,18 @@ def test_images_in_a_bucket_are_shared_pruned_and_checked(s3, tmp_path, monkeypa
     first = save(store, tmp_path, sources=[Memory(NOISE + b"first")])
     other = save(store, tmp_path, job="j10", sources=[Memory(b"other")])
     second = save(store, tmp_path, checkpoint=2, sources=[Memory(NOISE + b"next")], base=first)
-    store.add("jobs/j1/chunks/3-0-abandoned-000000", memoryview(b"left"))
+    add(store, f"{layout.pack_folder('j1', 3, 0)}/abandoned", b"left")
     prune(store, "j1", 4, [2])
     assert (recall(store, second), second.stored) == (NOISE + b"next", 4)
-    key, other_key, *rest = store.list("jobs/j1/chunks")
-    assert len(rest) == 8
+    kept = list(transfer.read_manifest(store, second).chunks)
+    assert store.list("jobs/j1/packs") == sorted({chunk.key for chunk in kept})
 
-    store.put(key, store.get(other_key))
-    with fails_with("image_damaged", FailureKind.IMAGE, f"s3://bucket/images/{key}"):
-        recall(store, second)
+    key = max(kept, key=lambda chunk: chunk.offset).key
+    for harmed in (bytes(len(store.get(key))), b"cut short"):
+        store.put(key, harmed)
+        with fails_with("image_damaged", FailureKind.IMAGE, f"s3://bucket/images/{key}"):
+            recall(store, second)
+    assert store.get_into(key, memoryview(bytearray(9)), CHUNK) == b""
     store.delete(key, key)
     with fails_with("image_missing", FailureKind.IMAGE, f"s3://bucket/images/{key}"):
         recall(store, second)
@@ -130,7 +133,7 @@ def test_a_move_survives_the_servers_restart_in_mid_upload(s3, fleet, tmp_path):
     store, uploader = s3.open(tmp_path.name), shim_of(chain)
 
     moving = fleet.spawn("move", "move", "chain", "--to", "b", "--force")
-    of_an_image = re.compile(r"/chunks/[1-9]")  # Number 0 is the job's note.
+    of_an_image = re.compile(r"/packs/\w+-[1-9]")  # Number 0 is the job's note.
     wait_for(lambda: any(map(of_an_image.search, store.list("jobs"))), "the first chunk")
     os.kill(uploader, signal.SIGSTOP)
     try:

@@ -45,6 +45,20 @@ def recall(store, image, name="memory"):
     return sink.data
 
 
+def add(store, key, data):
+    draft = store.begin(key, len(data))
+    draft.append(memoryview(bytearray(data)))
+    draft.close()
+
+
+def swap_in(path, chunk, other_path, other):
+    """Put another chunk's stored bytes in a chunk's place."""
+    stored = other_path.read_bytes()[other.offset :][: other.stored]
+    with path.open("r+b") as file:
+        file.seek(chunk.offset)
+        file.write(stored)
+
+
 def flip_a_bit(path, at=-1):
     data = bytearray(path.read_bytes())
     data[at] ^= 1

@@ -1,11 +1,11 @@
-"""A disk that holds up the writing of chunks, for executors started with `env`."""
+"""A disk that holds up the writing of packs, for executors started with `env`."""
 
 import contextlib
 
 _SITE = """
 import os, time
 def fsync(descriptor, fsync=os.fsync):
-    while os.path.exists({closed!r}) and "/chunks/" in os.readlink(f"/proc/self/fd/{{descriptor}}"):
+    while os.path.exists({closed!r}) and "/packs/" in os.readlink(f"/proc/self/fd/{{descriptor}}"):
         open({waiting!r}, "w").close()
         time.sleep(0.01)
     fsync(descriptor)
