@@ -27,6 +27,13 @@ from support.s3 import S3Server
 ROUNDS = 3
 
 
+class Changing(Job):
+    """Draws new bytes after each move, so that what its last checkpoint lends is of no use."""
+
+    def ask(self, what: str) -> None:
+        super().ask("again")
+
+
 class Link:
     def __init__(self, port: int, rate: float) -> None:
         self._port, self._rate = port, rate
@@ -69,7 +76,7 @@ def main() -> None:
         for node, flags in nodes.items():
             link = Link(urlsplit(s3.variables["AWS_ENDPOINT"]).port, options.rate * 1e6)
             fleet.start_executor(node, *flags, env=s3.variables | {"AWS_ENDPOINT": link.url})
-        job = Job(Path(folder), "held", held)
+        job = Changing(Path(folder), "held", held)
         fleet.decamp("run", "--name=held", "--node=overlapped", f"--log={job.log}", *job.command)
         for node in [*nodes] * ROUNDS:
 

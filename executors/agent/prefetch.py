@@ -25,6 +25,7 @@ from decamp.executors.images import (
 )
 from decamp.executors.images.prefetch_cache import PrefetchCache
 from decamp.executors.images.store import Store, open_store
+from decamp.executors.images.window import Window
 from decamp.executors.state.member_dir import NodeConfig
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ AT_ONCE = 8
 """The most prefetches at once; more are dropped. Each uses many threads, one of them anyio's."""
 
 _LOOK_EVERY = 0.1
+_QUICK = 0.25
+"""Seconds that a fetch may take. New packs and the restore's first requests wait behind it."""
+_AFTER_COMMIT = 32
+"""How many parts are still fetched once the restore can begin."""
 _turns = threading.Semaphore(AT_ONCE)
 
 _Part = tuple[str, int, int]
@@ -66,73 +71,73 @@ class Fetcher:
         self._hint = hint
         self.fetched: set[str] = set()
         self.over = threading.Event()
-        self._wanted = deque[_Part]()
+        self._new, self._lent = deque[_Part](), list[_Part]()
+        """What is left to fetch of the image's own packs, and of its base's chunks."""
         self._changed = threading.Condition()
         self._watching = True
 
     def run(self, node_config: NodeConfig) -> None:
-        """Fetch packs until the image is committed, then leave the network to its restore."""
+        """Fetch packs until just after the commit, then leave the network to the restore."""
         try:
             store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
             if cache := store.cache:
                 watcher = threads.run_detached(partial(self._watch, store))
-                room = (buffers.new_buffer(chunks.SIZE) for _ in range(store.threads))
-                workers = [partial(self._fetch, store, cache, buffer) for buffer in room]
-                threads.share_out(self._parts(), list(workers))
+                window = Window(_QUICK)
+                for key, offset, size in self._parts():
+                    window.start(partial(self._fetch, store, cache, key, offset, size), size)
+                window.wait()
                 watcher.result()
         except Exception as error:  # The restore fetches whatever is missing.
             self.over.set()
             log.info("fetching ahead for job %s has stopped: %s", self._hint.job, error)
 
-    def _fetch(self, store: Store, cache: PrefetchCache, buffer: memoryview, part: _Part) -> None:
-        key, offset, size = part
+    def _fetch(self, store: Store, cache: PrefetchCache, key: str, offset: int, size: int) -> None:
         try:
-            data = store.get_into(key, buffer[:size], offset)
+            data = store.get_into(key, buffers.new_buffer(size)[:size], offset)
             if not self.over.is_set():
                 self.fetched.add(key)
                 cache.put(key, data, offset)
         except Exception as error:
             if isinstance(error, ImageError) and error.failure.kind is FailureKind.IMAGE:
                 return  # It is gone since it was listed.
-            self.over.set()  # Stop the other threads waiting for the source's next pack.
+            self.over.set()  # Stop waiting for the source's next pack.
             raise
 
     def _parts(self) -> Iterator[_Part]:
-        while True:
+        """Yield parts of new packs as they appear, and the base image's while waiting."""
+        while not self.over.is_set():
             with self._changed:
-                self._changed.wait_for(lambda: self._wanted or not self._watching)
-                if not self._watching:
+                self._changed.wait_for(lambda: self._new or self._lent or not self._watching)
+                if not (self._new or self._lent):
                     return
-                part = self._wanted.popleft()
+                part = self._new.popleft() if self._new else self._lent.pop()
             yield part
 
     def _watch(self, store: Store) -> None:
-        """Ask for the base image's chunks, and for each new pack before those, as it appears."""
+        """Look for new packs, in a thread of its own so that no fetch waits for a listing."""
         hint = self._hint
         folder = layout.pack_folder(hint.job, hint.checkpoint, hint.rank)
         manifest = layout.manifest(hint.job, hint.checkpoint, hint.rank)
         seen, progress = set[str](), time.monotonic()
         try:
-            self._want(self._lent(store))
-            while time.monotonic() < progress + TIMEOUT and store.peek(manifest) is None:
-                for key, size in store.sizes(folder).items():
-                    if key not in seen and layout.pack_folder_of(key):
-                        seen.add(key)
-                        progress = time.monotonic()
-                        self._want(_cut(key, size))
-                if self.over.wait(_LOOK_EVERY):
+            self._lent = self._lent_by_base(store)
+            while time.monotonic() < progress + TIMEOUT:
+                committed, sizes = store.peek(manifest), store.sizes(folder)
+                if fresh := set(filter(layout.pack_folder_of, sizes.keys() - seen)):
+                    seen, progress = seen | fresh, time.monotonic()
+                with self._changed:
+                    self._new.extend(part for key in fresh for part in _cut(key, sizes[key]))
+                    self._changed.notify_all()
+                if committed or self.over.wait(_LOOK_EVERY):
                     break
         finally:
             with self._changed:
+                # The restore reaches the newest packs last. Any more would be fetched twice.
+                self._new, self._lent = deque(self._new, _AFTER_COMMIT), []
                 self._watching = False
                 self._changed.notify_all()
 
-    def _want(self, parts: list[_Part]) -> None:
-        with self._changed:
-            self._wanted.extendleft(parts)
-            self._changed.notify_all()
-
-    def _lent(self, store: Store) -> list[_Part]:
+    def _lent_by_base(self, store: Store) -> list[_Part]:
         """List the base image's chunks, with those already shared last, to be fetched first."""
         if self._hint.base:
             with contextlib.suppress(ImageError):

@@ -15,6 +15,8 @@ CHUNKS = 4
 """How many whole chunks fill a pack. A bucket needs each pack in memory until it has taken it."""
 
 _OPEN_IN_MEMORY = 4
+_QUICK = 1.0
+"""Seconds that a pack may take. With less, a link stands idle while the store works on packs."""
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Packs:
         self._store, self._folder = store, folder
         self._largest = chunk_size + encryption.OVERHEAD
         self._begun: list[_Pack] = []
-        self._window = Window()
+        self._window = Window(_QUICK)
         self._places = _OPEN_IN_MEMORY if store.buffered else store.threads
         # The pack used last is used next, so that a few small chunks make one pack.
         self._open = LifoQueue[_Pack | None]()

@@ -1,4 +1,4 @@
-"""Runs a save's requests to a bucket, as many at once as make it faster."""
+"""Runs requests to a store, as many at once as make the transfer faster."""
 
 import math
 import threading
@@ -9,11 +9,9 @@ from decamp.executors.images import threads
 
 FEWEST = 2
 MOST = 32
-"""One connection carries some 100 MB/s, and each request holds a pack in memory."""
+"""One connection carries some 100 MB/s, and each request holds its bytes in memory."""
 
 _FIRST = 4
-_QUICK = 0.5
-"""Seconds within which a request is never counted as slow, since its time varies anyway."""
 _SLOWER = 1.5
 
 
@@ -21,25 +19,30 @@ class Window:
     """Allows one more request after each that was quick, and one fewer after each that was slow.
 
     A request is slow when the link is full or the store throttles. More of them would then only
-    take memory, run into their timeout, and keep each pack from a node that fetches ahead.
+    take memory, run into their timeout, and delay what is sent after them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, quick: float) -> None:
+        """A request that ends within `quick` seconds is never slow, since times vary anyway."""
+        self._quick = quick
         self._changed = threading.Condition()
         self._running = 0
         self._best = math.inf
         """The fewest seconds that a byte has taken."""
+        self._latest = self._started = 0.0
+        """How long the last request to end took, and when the last one began."""
         self._error: BaseException | None = None
         self.allowed = _FIRST
 
     def start(self, request: Callable[[], None], size: int) -> None:
         """Start a request as soon as it is allowed, or raise what an earlier one raised."""
         with self._changed:
-            self._changed.wait_for(lambda: self._error or self._running < self.allowed)
+            while not self._error and (delay := self._delay(size)) > 0:
+                self._changed.wait(min(delay, threading.TIMEOUT_MAX))
             if self._error:
                 raise self._error
             threads.run_detached(lambda: self._run(request, size))
-            self._running += 1
+            self._running, self._started = self._running + 1, time.monotonic()
 
     def wait(self) -> None:
         """Wait for all requests to end, and raise what the first to fail raised."""
@@ -48,16 +51,25 @@ class Window:
         if self._error:
             raise self._error
 
+    def _delay(self, size: int) -> float:
+        if self._running >= self.allowed:
+            return math.inf
+        # Requests that begin together also end together, and the link then stands idle.
+        gap = min(self._best * size, self._latest) / self.allowed
+        return self._started + gap - time.monotonic()
+
     def _run(self, request: Callable[[], None], size: int) -> None:
-        began = time.monotonic()
+        began, allowed = time.monotonic(), self.allowed
         try:
             request()
         except BaseException as error:
             self._error = self._error or error
         seconds = time.monotonic() - began
         with self._changed:
-            self._best = min(self._best, seconds / size)
-            step = 1 if seconds <= max(_QUICK, _SLOWER * self._best * size) else -1
+            self._best, self._latest = min(self._best, seconds / (size or 1)), seconds
+            # Its time is scaled to the present number, so that the window does not overshoot.
+            longest = max(self._quick, _SLOWER * self._best * size)
+            step = 1 if seconds * self.allowed / allowed <= longest else -1
             self.allowed = min(max(FEWEST, self.allowed + step), MOST)
             self._running -= 1
             self._changed.notify_all()

@@ -126,7 +126,7 @@ def test_a_listing_is_not_given_up_while_its_keys_arrive(bucket, monkeypatch):
 def test_more_requests_run_at_once_until_they_get_slower(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    requests = window.Window()
+    requests = window.Window(quick=1)
 
     def allowed_after(seconds):
         for _ in range(window.MOST):

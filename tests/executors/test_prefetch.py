@@ -123,7 +123,7 @@ def test_no_failure_to_fetch_reaches_the_executor(node, monkeypatch, caplog):
     def exhausted(*_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(prefetch.threads, "share_out", exhausted)
+    monkeypatch.setattr(prefetch.threads, "run_detached", exhausted)
     with caplog.at_level("INFO"):
         anyio.run(prefetch.prefetch, node.node_config, hint())
     assert "has stopped: can't start new thread" in caplog.text
