@@ -14,7 +14,7 @@ from decamp.events.bus import Address, BusError
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.publisher import Watcher
 from decamp.events.values import format_size
-from decamp.executors.isolation import sandbox
+from decamp.executors.isolation import gpu_library, sandbox
 from decamp.executors.linux import inventory
 from decamp.executors.runtimes import runc
 
@@ -72,10 +72,16 @@ def examine_gpus(host_free: int) -> Iterator[Finding]:
         else:
             yield Finding("gpu", "ok", described)
     yield _examine_driver(driver)
+    if gpu_library.FILE.exists():
+        yield Finding("library", "ok", "it is built, and an executor tests it when it starts")
+    else:
+        yield Finding("library", "limit", f"moves are slower: {gpu_library.MISSING}")
     needed = max(gpu.memory for gpu in gpus)
-    memory = f"{format_size(host_free)} free, and a full GPU stages {format_size(needed)} in it"
+    memory = f"{format_size(host_free)} free, and the driver's copy of a full GPU needs"
+    memory += f" {format_size(needed)}"
     if host_free < needed:
-        yield Finding("memory", "limit", f"{memory}; larger jobs must save themselves")
+        words = f"{memory}; larger jobs need the library, or must save themselves"
+        yield Finding("memory", "limit", words)
     else:
         yield Finding("memory", "ok", memory)
     with contextlib.suppress(OSError):

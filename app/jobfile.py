@@ -23,7 +23,7 @@ _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
 _AS_WRITTEN = {
     *("node", "gpus", "priority", "labels", "method", "lease", "grace"),
     *("saves_and_exits", "resume_args", "saved_codes"),
-    *("members", "addresses", "reconnects", "profile", "io_uring", "versions"),
+    *("members", "addresses", "reconnects", "profile", "io_uring", "gpu_library", "versions"),
 }
 
 
@@ -120,6 +120,8 @@ class JobFile(BaseModel):
     """Its exit codes after a whole save, besides 0 and the signal's own."""
     adapters: bool = True
     """Hugging Face's `Trainer` and Lightning may save it, with no change to its script."""
+    gpu_library: bool = True
+    """It is given the library that shortens the pause of a job on one GPU."""
     grace: Duration = 30.0
     """The time between the SIGTERM and the SIGKILL of a cancel or a restart."""
     lease: Annotated[Duration, Field(ge=1)] | None = None

@@ -17,6 +17,14 @@ from support import hosts
 from support.fleet import DECAMP, Fleet
 from support.offline import enter_own_network
 
+ONLY_RECLAIMS = """
+version: 1
+defaults: false
+retention: {keep_last: 1}
+rules: [{name: reclaim, on: spot.reclaim, do: migrate}]
+"""
+"""Rules under which no timer's checkpoint gets in the way of what is measured."""
+
 
 @contextlib.contextmanager
 def quiet_fleet(folder: Path) -> Iterator[Fleet]:
@@ -31,14 +39,14 @@ def quiet_fleet(folder: Path) -> Iterator[Fleet]:
 
 
 @contextlib.contextmanager
-def local_fleet(folder: Path, nodes: int) -> Iterator[None]:
+def local_fleet(folder: Path, nodes: int, rules: str | None = None) -> Iterator[None]:
     """Its store and its state lie in `folder`. The caller moves to a network of its own with it."""
     enter_own_network()
     hosts.SHARED.append(Path.cwd())
     with quiet_fleet(folder) as fleet:
         os.environ["DECAMP_NATS"] = fleet.nats.url
         try:
-            fleet.start(*(f"node-{number}" for number in range(1, nodes + 1)))
+            fleet.start(*(f"node-{number}" for number in range(1, nodes + 1)), rules=rules)
             yield
         except BaseException:
             for name in fleet.processes:
@@ -56,6 +64,13 @@ def decamp(*arguments: str) -> str:
 def status() -> dict:
     done = subprocess.run([*DECAMP, "status", "--json"], capture_output=True)
     return json.loads(done.stdout) if done.returncode == 0 else {"nodes": [], "jobs": []}
+
+
+def move(job: str) -> None:
+    """Reclaim a job's node, and open that again for the next move."""
+    [node] = (each["node"] for each in status()["jobs"] if each["name"] == job)
+    decamp("notify", "spot.reclaim", f"--node={node}", "--deadline=1h", "--wait")
+    decamp("node", "uncordon", node)
 
 
 def story(job: str) -> dict[str, list[dict]]:

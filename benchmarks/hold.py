@@ -51,13 +51,35 @@ class GpuBlocks:
         self.blocks[0][0].item()
 
 
+class JaxBlocks:
+    """JAX takes most of the GPU for its pool, however little of that it uses."""
+
+    def __init__(self, count: int) -> None:
+        import jax
+
+        self.jax, self.count = jax, count
+
+    def draw(self) -> None:
+        keys = self.jax.random.split(self.jax.random.key(random.randrange(2**31)), self.count)
+        self.blocks = [self.jax.random.bits(key, (BLOCK // 4,)) for key in keys]
+
+    def checksums(self) -> list[int]:
+        return [zlib.crc32(block.reshape(-1, 1024).sum(1).tobytes()) for block in self.blocks]
+
+    def work(self) -> None:
+        self.blocks[0][0].item()
+
+
+KINDS = {"cuda": GpuBlocks, "jax": JaxBlocks, "cpu": HostBlocks}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ask", type=Path)
     parser.add_argument("--gib", type=float, required=True)
-    parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
+    parser.add_argument("--device", choices=KINDS, required=True)
     options = parser.parse_args()
-    held = (GpuBlocks if options.device == "cuda" else HostBlocks)(int(options.gib * 2**30 / BLOCK))
+    held = KINDS[options.device](int(options.gib * 2**30 / BLOCK))
     while True:
         held.draw()
         drawn = held.checksums()

@@ -1,10 +1,10 @@
-"""How long a move makes a job stand still: with stock CRIU, in the driver alone, and with decamp.
+"""How long a move makes a job stand still: with the library, through the driver, and with stock CRIU.
 
     sudo .venv/bin/python benchmarks/pause.py --gib 16 --python /path/to/python-with-pytorch
     sudo .venv/bin/python benchmarks/pause.py --gib 2 --device cpu
 
-Two like jobs run side by side, and take turns. A pause is the longest gap between two of a job's
-steps. It exits 1 unless every byte comes back.
+The ways take turns, each with a new job. A pause is the longest gap between two of a job's steps.
+`periodic` is a checkpoint with the library. It exits 1 unless every byte comes back.
 """
 
 import argparse
@@ -12,27 +12,32 @@ import contextlib
 import ctypes
 import itertools
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from fleet import decamp, fields, local_fleet, status, story, until
+from fleet import ONLY_RECLAIMS, decamp, fields, local_fleet, move, status, story, until
 
 from decamp.executors.cuda.checkpoint import Cuda
 from decamp.executors.runtimes.stopwatch import Stopwatch
 
 Figures = dict[str, float]
 
+WAYS = ("library", "driver", "stock", "periodic")
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Job:
     def __init__(self, folder: Path, name: str, options: argparse.Namespace) -> None:
+        self.name = name
         self.log, self._ask = folder / f"{name}.log", folder / f"{name}.ask"
         self.log.touch()
         self.command = [options.python, str(Path(__file__).resolve().with_name("hold.py"))]
@@ -51,8 +56,7 @@ class Job:
         figures = move()
         self.await_step()
         pause = max(after - before for before, after in itertools.pairwise(self.steps()[first:]))
-        self.ask("again")
-        self.await_step()
+        self.ask("finish")
         return {"pause": pause} | figures
 
     def ask(self, what: str) -> None:
@@ -83,14 +87,6 @@ class Stock:
         self._cuda.lock(pids)
         self._cuda.suspend()
 
-    def driver_alone(self) -> Figures:
-        watch = Stopwatch()
-        self._suspend(self._on_gpu)
-        watch.lap("suspend")
-        self._cuda.resume()
-        watch.lap("resume")
-        return watch.laps
-
     def move(self) -> Figures:
         with tempfile.TemporaryDirectory(dir=self._folder) as images:
             watch = Stopwatch()
@@ -116,7 +112,7 @@ class Stock:
         self._cuda.close()
 
     def wait(self) -> None:
-        self._process.wait()
+        os.waitpid(self._pid, 0)
 
     def _criu(self, verb: str, images: str, *options: str) -> None:
         # Its image folder holds no plugins, so the CUDA plugin stays out, as it does in decamp.
@@ -126,43 +122,78 @@ class Stock:
             sys.exit(Path(images, "log").read_text()[-2000:])
 
 
+class HostMemory(threading.Thread):
+    """Watches how far the machine's memory in use rises, with files in memory counted apart."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self._done = threading.Event()
+        self._samples = [self._sample()]
+        self.start()
+
+    def run(self) -> None:
+        while not self._done.wait(0.05):
+            self._samples.append(self._sample())
+
+    def peak_beyond(self, stored: float) -> float:
+        self._done.set()
+        self.join()
+        files, others = (max(each) - each[0] for each in zip(*self._samples, strict=True))
+        return others + max(files - stored, 0)
+
+    @staticmethod
+    def _sample() -> tuple[int, int]:
+        rows = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+        sizes = {row[0]: int(row[1]) * 1024 for row in rows}
+        return sizes["Shmem:"], sizes["MemTotal:"] - sizes["MemAvailable:"] - sizes["Shmem:"]
+
+
+def laps(job: Job, event: str, prefix: str) -> Figures:
+    figures = story(job.name)[event][-1]["figures"]
+    return {name.replace("lap", prefix): lap for name, lap in figures.items() if "lap." in name}
+
+
 def rescue(job: Job) -> Figures:
     """A reclaim notice, through the engine."""
-    node = status()["jobs"][0]["node"]
-    decamp("notify", "spot.reclaim", f"--node={node}", "--deadline=5m", "--wait")
-    job.await_step()
-    told = story("held")
-    notice, saved, running = (told[event][-1] for event in ("notice", "saved", "running"))
-    saving, loading = (
-        {name.removeprefix("lap."): lap for name, lap in figures.items() if "lap." in name}
-        for figures in (saved["figures"], running["figures"])
-    )
-    saving.pop("check")  # The job still runs.
-    figures = {"suspend": saving.pop("suspend", 0.0), "resume": loading.pop("resume")}
-    figures |= {"save": sum(saving.values()), "load": sum(loading.values())}
-    figures |= {"durable": saved["at"] - notice["at"], "GiB": saved["figures"]["stored"] / 2**30}
-    figures |= {f"save.{name}": lap for name, lap in saving.items()}
-    return figures | {f"load.{name}": lap for name, lap in loading.items()}
+    memory = HostMemory()
+    move(job.name)
+    notice, saved = (story(job.name)[event][-1] for event in ("notice", "saved"))
+    stored = saved["figures"]["stored"]
+    figures = {"durable": saved["at"] - notice["at"], "GiB stored": stored / 2**30}
+    figures["GiB of host memory"] = memory.peak_beyond(stored) / 2**30
+    return figures | laps(job, "saved", "save") | laps(job, "running", "load")
+
+
+def checkpoint(job: Job) -> Figures:
+    decamp("checkpoint", job.name)
+    return laps(job, "saved", "save")
+
+
+def with_decamp(job: Job, way: str, folder: Path, *, on_gpu: bool) -> Figures:
+    flags = [f"--name={job.name}", f"--gpus={on_gpu:d}", f"--log={job.log}"]
+    decamp("run", *flags, *["--no-gpu-library"] * (way == "driver"), "--", *job.command)
+    figures = job.time(partial(checkpoint if way == "periodic" else rescue, job))
+    until(lambda: all(each["state"] == "succeeded" for each in status()["jobs"]))
+    shutil.rmtree(folder / "store/jobs", ignore_errors=True)  # The next job needs the room.
+    return figures
+
+
+def with_stock_criu(job: Job, folder: Path, *, on_gpu: bool) -> Figures:
+    with contextlib.closing(Stock(job, folder, on_gpu=on_gpu)) as stock:
+        figures = job.time(stock.move)
+        stock.wait()
+    return figures
 
 
 def measure(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Figures]]:
-    on_gpu = options.device == "cuda"
-    theirs, ours = Job(folder, "stock", options), Job(folder, "decamp", options)
-    with (
-        contextlib.closing(Stock(theirs, folder, on_gpu=on_gpu)) as stock,
-        local_fleet(folder, nodes=options.repeats + 1),
-    ):
-        decamp("run", "--name=held", f"--gpus={on_gpu:d}", f"--log={ours.log}", "--", *ours.command)
-        theirs.await_step()
-        for _ in range(options.repeats):
-            yield "decamp", ours.time(partial(rescue, ours))
-            if on_gpu:
-                yield "driver", theirs.time(stock.driver_alone)
-            yield "stock", theirs.time(stock.move)
-        for job in (theirs, ours):
-            job.ask("finish")
-        stock.wait()
-        until(lambda: status()["jobs"][0]["state"] == "succeeded")
+    on_gpu = options.device != "cpu"
+    with local_fleet(folder, nodes=2, rules=ONLY_RECLAIMS):
+        for turn, way in itertools.product(range(options.repeats), options.ways):
+            job = Job(folder, f"{way}-{turn}", options)
+            if way == "stock":
+                yield way, with_stock_criu(job, folder, on_gpu=on_gpu)
+            else:
+                yield way, with_decamp(job, way, folder, on_gpu=on_gpu)
 
 
 def show(title: str, figures: Figures) -> None:
@@ -172,10 +203,11 @@ def show(title: str, figures: Figures) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=16)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["cuda", "jax", "cpu"], default="cuda")
     parser.add_argument("--python", default=sys.executable, help="one with PyTorch and NumPy (GPU)")
     parser.add_argument("--folder", default="/dev/shm", help="where both keep their images")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     options = parser.parse_args()
 
     runs: dict[str, list[Figures]] = {}
@@ -190,14 +222,10 @@ def main() -> None:
     }
     for way, figures in medians.items():
         show(way, figures)
-    ours, stock = medians["decamp"], medians["stock"]
-    print(f"pause, to stock CRIU's: {ours['pause'] / stock['pause']:.2f}")
-    speed = (stock["save"] + stock["load"]) / (ours["save"] + ours["load"])
-    print(f"speed of save plus load, to stock CRIU's: {speed:.2f}")
-    if driver := medians.get("driver"):
-        print(f"pause, to the driver's alone: {ours['pause'] / driver['pause']:.2f}")
-        with_huge_pages = ours["suspend"] + ours["resume"]
-        print(f"pause, to the driver's with huge pages: {ours['pause'] / with_huge_pages:.2f}")
+    for other in ("driver", "stock"):
+        if {"library", other} <= medians.keys():
+            ratio = medians["library"]["pause"] / medians[other]["pause"]
+            print(f"the library's pause, to that of {other}: {ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -91,6 +91,8 @@ class JobSpec(Interned):
     """More exit codes with which it ends after a whole save."""
     adapters: bool = False
     """Its Python processes are given the adapters for frameworks."""
+    gpu_library: bool = False
+    """Its processes are given the library that moves GPU memory around the driver's copy."""
     grace: float = Field(default=30.0, ge=0)
     """The seconds between the SIGTERM and the SIGKILL of a cancel or a restart."""
     lease: float | None = Field(default=None, ge=1)

@@ -62,6 +62,8 @@ OwnSave = Literal["whole", "cut_short"]
 class Usage(Model):
     host_bytes: int = Field(default=0, ge=0)
     gpu_bytes: int = Field(default=0, ge=0)
+    block_bytes: int = Field(default=0, ge=0)
+    """The part of `gpu_bytes` that the library tracks, and that the driver need not copy."""
     file_bytes: int = Field(default=0, ge=0)
     """The bytes of the files that the job has written and that a save would store."""
     refusal_codes: tuple[str, ...] = Field(default=(), alias="obstacles")

@@ -55,6 +55,7 @@ class JobOptions(TypedDict, total=False):
     post_ready: str | Sequence[Path]
     profile: Profile
     io_uring: bool
+    gpu_library: bool
     versions: Mapping[str, str]
 
 

@@ -19,6 +19,7 @@ from decamp.events.model import Image, JobSpec, MemberId
 from decamp.events.reports import Failure, FailureKind, Phase, StoreReport
 from decamp.events.values import Model, format_duration, format_size
 from decamp.executors.agent.store_tasks import run_store_command
+from decamp.executors.cuda import library
 from decamp.executors.files.job_files import JobFiles
 from decamp.executors.files.mounts import Mounts
 from decamp.executors.images import transfer
@@ -109,7 +110,7 @@ async def _try(
 def _on_gpus(state_dir: Path) -> int:
     by_pid = inventory.gpu_bytes_by_pid()
     inits = (processes.remembered(folder.init) for folder in member_folders(state_dir))
-    return sum(by_pid.get(pid, 0) for init in inits for pid in processes.family(init))
+    return sum(library.measure(processes.family(init), by_pid).staged for init in inits)
 
 
 async def _run(task: _Task) -> Failure | None:

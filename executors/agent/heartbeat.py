@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from decamp.events.model import NodeInfo
 from decamp.events.reports import Heartbeat, MemberHeartbeat, Usage
 from decamp.executors.agent.shim_handle import ShimHandle
+from decamp.executors.cuda import library
 from decamp.executors.isolation import adapters
 from decamp.executors.linux import inventory, processes
 from decamp.executors.methods import save_and_exit
@@ -52,9 +53,11 @@ def _usage(
     files = member.folder.read_file_usage()
     reports = adapters.reports(member.folder, map(processes.inner_pid, pids))
     of_adapters = dict.fromkeys(each.warning for each in reports if each.warning)
+    on_gpus = library.measure(pids, gpu_bytes)
     return Usage(
         host_bytes=sum(map(processes.resident_bytes, pids)),
-        gpu_bytes=sum(gpu_bytes.get(pid, 0) for pid in pids),
+        gpu_bytes=on_gpus.total,
+        block_bytes=on_gpus.in_blocks,
         refusal_codes=tuple(dict.fromkeys(each.code for each in refusals)),
         refusals=tuple(refusals),
         file_bytes=files.unsaved_bytes,

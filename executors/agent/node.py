@@ -62,6 +62,7 @@ class Settings:
     allocation: str | None = None
     offered_gpus: tuple[str, ...] | None = None
     descriptors: tuple[int, ...] = ()
+    gpu_library: bool = False
 
 
 class Node:
@@ -72,6 +73,7 @@ class Node:
         self.node_config = node_config
         """What the shims are told."""
         self._host, self._no_criu = info.host, info.no_criu
+        self._wants_library = node_config.gpu_library
 
     async def open(self) -> None:
         if cache := self.node_config.access.cache:
@@ -94,7 +96,9 @@ class Node:
             self.state_dir, self.node_config.model_copy(update={"host": found})
         )
         host = found.model_copy(update={"criu": None}) if unproven else found
-        self.node_config = self.node_config.model_copy(update={"host": host})
+        config = self.node_config.model_copy(update={"host": host})
+        library = self._wants_library and await selftest.prove_library(self.state_dir, config)
+        self.node_config = config.model_copy(update={"gpu_library": library})
         await write(node_config_file(self.state_dir), self.node_config.model_dump_json())
         self.info = self.info.model_copy(
             update={"host": host, "no_criu": unproven or self._no_criu}
@@ -151,6 +155,7 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         hidden=tuple(path.resolve() for path in hidden),
         spared=settings.spared,
         descriptors=settings.descriptors,
+        gpu_library=settings.gpu_library,
     )
 
 

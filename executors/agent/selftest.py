@@ -19,11 +19,13 @@ from anyio import to_thread
 
 from decamp.events.commands import Activate, MemberCommand, Prepare, Save
 from decamp.events.compatibility import refuse_dump
+from decamp.events.manifest import hash_of
 from decamp.events.model import Image, JobSpec, MemberId, Owner
 from decamp.events.reports import Phase
 from decamp.events.values import Model, format_duration
 from decamp.executors.agent.shim_pool import ShimPool, stop_members
 from decamp.executors.images.store import Access, open_store
+from decamp.executors.isolation import gpu_library
 from decamp.executors.isolation.launch import INIT_ENV
 from decamp.executors.linux import inventory
 from decamp.executors.protocol.failures import Failed, raise_if
@@ -62,6 +64,11 @@ class _Proven(Model):
         return " and ".join(f"{name} {getattr(self, name) or 'none'}" for name in changed)
 
 
+class _LibraryProven(_Proven):
+    library: str
+    """The hash of its file."""
+
+
 async def prove(state_dir: Path, node_config: NodeConfig) -> str | None:
     """Run the self-test if the node has changed. Return why it must not offer `criu`, or None."""
     with anyio.move_on_after(2 * _TIMEOUT):
@@ -83,14 +90,10 @@ def _prove(state_dir: Path, node_config: NodeConfig) -> str | None:
     if was == now:
         return None
     if was:
-        uuids = [
-            gpu.uuid
-            for gpu in node_config.host.gpus
-            if not refuse_dump(node_config.host, [gpu.uuid])
-        ]
+        uuids = _savable_gpus(node_config)
         free = _free_gpu(state_dir, uuids)
         try:
-            _SelfTest(scratch, node_config, free).run()
+            _SelfTest(scratch, node_config, free, with_library=False).run()
         except Exception as error:
             stop_members(scratch)  # Its logs stay, for whoever looks into it.
             why = f"with {now.since(was)}, a test move failed: {explain(error).message}"
@@ -102,6 +105,50 @@ def _prove(state_dir: Path, node_config: NodeConfig) -> str | None:
             return None  # The next start tries again, and may find a GPU.
     replace(file, now.model_dump_json().encode())
     return None
+
+
+async def prove_library(state_dir: Path, node_config: NodeConfig) -> bool:
+    """Say whether a job can be moved here with the library. A success is remembered."""
+    with anyio.move_on_after(2 * _TIMEOUT):
+        return await to_thread.run_sync(
+            _prove_library, state_dir, node_config, abandon_on_cancel=True
+        )
+    return False
+
+
+def _prove_library(state_dir: Path, node_config: NodeConfig) -> bool:
+    file, scratch = state_dir / "library-proven.json", state_dir / "library-trial"
+    _clear(scratch)
+    if not (uuids := _savable_gpus(node_config)):
+        return False
+    why = gpu_library.MISSING
+    if gpu_library.FILE.exists():
+        host, digest = node_config.host, hash_of(gpu_library.FILE.read_bytes())
+        now = _LibraryProven(
+            driver=host.driver, kernel=platform.release(), criu=host.criu, library=digest
+        )
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            if parse(_LibraryProven, file.read_bytes(), file) == now:
+                return True
+        why = "no GPU is free to test the library on; restart the executor when one is"
+        if free := _free_gpu(state_dir, uuids):
+            try:
+                _SelfTest(scratch, node_config, free, with_library=True).run()
+            except Exception as error:
+                stop_members(scratch)
+                why = f"a test move with the library failed: {explain(error).message}"
+            else:
+                _clear(scratch)
+                replace(file, now.model_dump_json().encode())
+                log.info("a test move with the library for GPU memory worked")
+                return True
+    log.warning("GPU memory will move by the driver's slower copy: %s", why)
+    return False
+
+
+def _savable_gpus(node_config: NodeConfig) -> list[str]:
+    host = node_config.host
+    return [gpu.uuid for gpu in host.gpus if not refuse_dump(host, [gpu.uuid])]
 
 
 def _free_gpu(state_dir: Path, uuids: list[str]) -> tuple[str, ...]:
@@ -119,7 +166,9 @@ def _clear(scratch: Path) -> None:
 
 
 class _SelfTest:
-    def __init__(self, scratch: Path, node_config: NodeConfig, gpus: tuple[str, ...]) -> None:
+    def __init__(
+        self, scratch: Path, node_config: NodeConfig, gpus: tuple[str, ...], *, with_library: bool
+    ) -> None:
         self._scratch, self._gpus = scratch, gpus
         self._give_up = time.monotonic() + _TIMEOUT
         self._serial = 0
@@ -127,6 +176,7 @@ class _SelfTest:
         store = open_store(str(scratch / "store"), create=True)
         host = node_config.host.model_copy(update={"store": store.id})
         own = {"store": store.locate(""), "access": Access(), "host": host, "hidden": ()}
+        own["gpu_library"] = with_library
         replace(
             node_config_file(scratch), node_config.model_copy(update=own).model_dump_json().encode()
         )
@@ -139,12 +189,15 @@ class _SelfTest:
             owner=owner,
             log=str(self._log),
             gpus=len(gpus),
+            gpu_library=with_library,
         )
 
     def run(self) -> None:
         source = self._start(1, None)
         self._await(source, lambda _: (source.save_dir / "ready").exists())
         saved = self._command(source, Save, method="criu", final=True)
+        if self._spec.gpu_library and "blocks" not in saved.laps:
+            raise Failed("library_failed", "the library tracked none of its job's GPU memory")
         target = self._start(2, saved.image)
         (target.save_dir / "moved").touch()
         self._await(target, lambda record: record.exit_code == 0)

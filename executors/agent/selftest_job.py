@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-_SIZE = 4 * 1024**2
+_SIZE = 8 * 1024**2
+"""The least that the library tracks."""
 _TIMEOUT = 600
 
 

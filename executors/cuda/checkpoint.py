@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from decamp.events.reports import FailureKind
 from decamp.executors.cuda import cuda_threads, gpu_devices
+from decamp.executors.cuda.library import Block, Library
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
@@ -60,12 +61,15 @@ class Cuda:
     def __init__(self) -> None:
         self.held: list[int] = []
         """The processes that may be locked or suspended, and that `resume` will resume."""
+        self.blocks: dict[int, list[Block]] = {}
+        """By pid, the blocks that are detached from a held process. `resume` gives them back."""
         self.hidden_devices: Sequence[Path] = ()
         """The devices hidden from the helper, so that it sees only the job's GPUs in a remap."""
         self.ranks_on_one_card: list[int] = []
         """Ranks seen sharing a GPU. A suspend harms them even with their communicators gone."""
         self._helper: subprocess.Popen[bytes] | None = None
         self._locked: list[int] = []
+        self._resting: list[Library] = []
         self._threads: dict[int, int] = {}
         """By pid, the thread that answers the driver's calls."""
         self._others: cuda_threads.StoppedThreads | None = None
@@ -86,6 +90,11 @@ class Cuda:
     def _settle_helper(self) -> None:
         processes.die_with_parent()
         visible_gpus.hide_from_self(self.hidden_devices)
+
+    def free_blocks(self) -> None:
+        while self.blocks:
+            for block in self.blocks.popitem()[1]:
+                block.close()
 
     def close(self) -> None:
         if self._helper:
@@ -147,16 +156,36 @@ class Cuda:
         """
         states = self._states(pids)
         pids = [pid for pid in pids if states[pid] is not None or not _is_exiting(pid)]
-        self.held = list(pids)
-        locks = self._call("Lock", _among(states, State.RUNNING), timeout=LOCK_TIMEOUT)
-        self.held = [pid for pid in pids if pid not in locks or not locks[pid].code]
-        if any(lock.code == _NOT_READY for lock in locks.values()):
-            message = f"the job's GPU work did not come to rest within {LOCK_TIMEOUT:g}s"
-            raise Failed("lock_timeout", message, FailureKind.TRANSIENT)
-        _require(locks, "lock_failed", "lock")
+        running = _among(states, State.RUNNING)
+        self._resting = self._libraries(running)
+        with contextlib.ExitStack() as on_failure:
+            for library in self._resting:
+                on_failure.callback(_end_rest, library)
+                if not library.rest(LOCK_TIMEOUT):
+                    raise _still_busy()
+            self.held = list(pids)
+            locks = self._call("Lock", running, timeout=LOCK_TIMEOUT)
+            self.held = [pid for pid in pids if pid not in locks or not locks[pid].code]
+            _require_locked(locks)
+            on_failure.pop_all()
         gpu_devices.holders(pids)  # Mark the devices now: children's copies outlast the suspend.
         self._locked = [pid for pid in pids if states[pid] != State.CHECKPOINTED]
         return pids
+
+    def detach(self) -> bool:
+        """Take any blocks from the processes last locked, inside `only_driver_running`.
+
+        A locked process can make no call, so the lock is lifted meanwhile. It has served to drain
+        the GPU's work, and to show that no stopped thread holds a lock of the driver's.
+        """
+        if pids := [library.pid for library in self._resting]:
+            assert self._others
+            self._others.settle()
+            _require(self._call("Unlock", pids), "lock_failed", "unlock")
+            for library in self._resting:
+                library.detach(self.blocks.setdefault(library.pid, []))
+            _require_locked(self._call("Lock", pids, timeout=LOCK_TIMEOUT))
+        return bool(pids)
 
     def suspend(self) -> None:
         """Take the processes last locked off their GPUs."""
@@ -174,6 +203,16 @@ class Cuda:
             if state != State.RUNNING and processes.alive(pid):
                 message = f"the driver left process {pid} in state {state}, not running"
                 raise Failed("gpu_restore_failed", message)
+        for library in self._libraries(pids):
+            library.resume(self.blocks.get(library.pid, ()))
+        self.free_blocks()
+
+    def _libraries(self, pids: Iterable[int]) -> list[Library]:
+        return [found for pid in pids if (found := Library.find(pid, self._end_deadlocks))]
+
+    def _end_deadlocks(self) -> None:
+        if self._others:
+            self._others.end_deadlocks()
 
     def _states(self, pids: Sequence[int]) -> dict[int, int | None]:
         states = self._call("GetState", pids)
@@ -192,8 +231,7 @@ class Cuda:
                 if select.select([helper.stdout], [], [], _LOOK_EVERY)[0]:
                     results = json.loads(helper.stdout.readline())
                     return {pid: _Result(*it) for pid, it in zip(pids, results, strict=True)}
-                if self._others:
-                    self._others.end_deadlocks()
+                self._end_deadlocks()
             why = f"gave no answer to {call} in {patience:g}s"
         except (OSError, ValueError):
             why = f"could not be loaded, or crashed in {call}; see the member's shim.log"
@@ -217,6 +255,22 @@ def _is_exiting(pid: int) -> bool:
 
 def _among(states: Mapping[int, int | None], *wanted: State) -> list[int]:
     return [pid for pid, state in states.items() if state in wanted]
+
+
+def _end_rest(library: Library) -> None:
+    with contextlib.suppress(Failed):  # The process may have exited.
+        library.resume(())
+
+
+def _still_busy() -> Failed:
+    message = f"the job's GPU work did not come to rest within {LOCK_TIMEOUT:g}s"
+    return Failed("lock_timeout", message, FailureKind.TRANSIENT)
+
+
+def _require_locked(locks: Mapping[int, _Result]) -> None:
+    if any(lock.code == _NOT_READY for lock in locks.values()):
+        raise _still_busy()
+    _require(locks, "lock_failed", "lock")
 
 
 def _require(results: Mapping[int, _Result], code: str, verb: str) -> None:

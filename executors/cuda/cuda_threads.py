@@ -9,12 +9,14 @@ import ctypes
 import errno
 import logging
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from decamp.executors.cuda.hugepage_tracer import Registers, ptrace
+from decamp.executors.cuda.library import Library
 from decamp.executors.linux import processes
 
 log = logging.getLogger(__name__)
@@ -23,8 +25,13 @@ _GETREGS, _DETACH, _SEIZE, _INTERRUPT = 12, 17, 0x4206, 0x4207
 _LOOK_ONLY = os.WSTOPPED | os.WNOHANG | os.WNOWAIT | 0x40000000
 _INTERRUPTED = (-errno.EINTR, -512, -513, -514, -516)
 """What the kernel leaves as the result of a system call that was waiting."""
-_FUTEX = b"202 "
 _STOP_TIMEOUT = 0.2
+_SETTLE_TIMEOUT = 0.05
+_HOLDS_LOCKS = re.compile(
+    rb"^(\w+)-(\w+) r-x.*/(?:libc[.-]|libpthread|ld-|libcuda\.|lib\w*malloc|libdecamp)[^/\n]*$",
+    re.MULTILINE,
+)
+"""The code in which a thread may hold a lock that the driver needs."""
 
 
 def of_driver(pid: int) -> list[int]:
@@ -33,27 +40,36 @@ def of_driver(pid: int) -> list[int]:
 
 
 class StoppedThreads:
-    """Keeps all threads of some processes stopped by ptrace until `close`, except the driver's.
+    """Keeps some processes' own threads stopped by ptrace until `close`.
 
-    They stay stopped through a SIGCONT, and afterwards obey a SIGSTOP that came meanwhile.
+    The driver's threads and the library's run on. The others stay stopped through a SIGCONT, and
+    afterwards obey a SIGSTOP that came meanwhile.
     """
 
     def __init__(self, restore_threads: Mapping[int, int]) -> None:
         """`restore_threads` has, by pid, the thread that answers the driver's calls."""
-        self._restore_threads = restore_threads
+        self._working = {
+            pid: [thread, *(it.thread for it in [Library.find(pid)] if it)]
+            for pid, thread in restore_threads.items()
+        }
         self._tracer = ThreadPoolExecutor(1)
         self._stopped: dict[int, set[int]] = {pid: set() for pid in restore_threads}
-        self._seen: dict[int, tuple[bytes, int]] = {}
+        self._seen: dict[int, tuple[list[bytes], int]] = {}
         self._tracer.submit(self._stop).result()
+
+    def settle(self) -> None:
+        """Let each thread run on until it is unlikely to hold a lock. The driver must be locked."""
+        self._tracer.submit(self._settle).result()
 
     def end_deadlocks(self) -> None:
         """Continue some threads if the driver waits on a lock they may hold. Call periodically.
 
         Those that were running go first, since one that slept is unlikely to hold the lock.
         """
-        for pid, thread in self._restore_threads.items():
-            now = processes.read(pid, f"task/{thread}/syscall"), processes.cpu_ticks(pid)
-            if now == self._seen.get(pid) and now[0].startswith(_FUTEX) and self._stopped[pid]:
+        for pid, threads in self._working.items():
+            calls = [processes.read(pid, f"task/{thread}/syscall") for thread in threads]
+            now, waits = (calls, processes.cpu_ticks(pid)), any(map(_is_futex, calls))
+            if now == self._seen.get(pid) and waits and self._stopped[pid]:
                 log.warning("the driver waits for a stopped thread of process %d", pid)
                 self._tracer.submit(self._continue_some, pid).result()
             self._seen[pid] = now
@@ -66,7 +82,7 @@ class StoppedThreads:
     def _stop(self) -> None:
         give_up = time.monotonic() + _STOP_TIMEOUT
         for pid, stopped in self._stopped.items():
-            done = {self._restore_threads[pid], *of_driver(pid)}
+            done = {*self._working[pid], *of_driver(pid), *stopped}
             while new := set(processes.threads(pid)) - done:
                 for thread in new:
                     with contextlib.suppress(OSError):  # It has ended.
@@ -76,6 +92,18 @@ class StoppedThreads:
                 done |= new
                 while time.monotonic() < give_up and not processes.is_still(pid, new):
                     time.sleep(0.0005)
+
+    def _settle(self) -> None:
+        for pid, stopped in self._stopped.items():
+            found = _HOLDS_LOCKS.findall(processes.read(pid, "maps"))
+            code = [range(int(start, 16), int(end, 16)) for start, end in found]
+            give_up = time.monotonic() + _SETTLE_TIMEOUT
+            while time.monotonic() < give_up and (
+                inside := [thread for thread in stopped if _was_running_in(thread, code)]
+            ):
+                self._continue(pid, inside)
+                time.sleep(0.0002)
+                self._stop()
 
     def _continue_some(self, pid: int) -> None:
         threads = sorted(self._stopped[pid])
@@ -90,8 +118,22 @@ class StoppedThreads:
                 ptrace(_DETACH, thread, stop.si_status if stop and caught else 0)
 
 
-def _was_waiting(thread: int) -> bool:
+def _is_futex(system_call: bytes) -> bool:
+    return system_call.startswith(b"202 ")
+
+
+def _registers(thread: int) -> Registers:
     registers = Registers()
     with contextlib.suppress(OSError):
         ptrace(_GETREGS, thread, ctypes.byref(registers))
+    return registers
+
+
+def _was_running_in(thread: int, code: Iterable[range]) -> bool:
+    address = _registers(thread).rip
+    return not _was_waiting(thread) and any(address in each for each in code)
+
+
+def _was_waiting(thread: int) -> bool:
+    registers = _registers(thread)
     return bool(registers.orig_rax >= 0 and registers.rax in _INTERRUPTED)

@@ -44,6 +44,12 @@ def holders(pids: Iterable[int]) -> list[Holder]:
     return [each for each in looked if each.opened or each.descriptors or each.mappings]
 
 
+def describe(pid: int) -> str:
+    """List a process's descriptors and mappings of devices, for a log."""
+    numbers = {it: path for it, path in processes.descriptors(pid).items() if _is_device(path)}
+    return f"descriptors {numbers}, mappings {[(hex(it.start), len(it)) for it in _mappings(pid)]}"
+
+
 def release(pid: int) -> None:
     """Replace a process's inherited GPU descriptors and mappings with placeholders."""
 

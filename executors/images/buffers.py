@@ -13,6 +13,9 @@ _SLACK = encryption.OVERHEAD + 64
 def new_buffer(size: int) -> memoryview:
     """Map a buffer that takes memory only where it is used, and frees all of it afterwards."""
     memory = mmap.mmap(-1, size + _SLACK, flags=mmap.MAP_PRIVATE)
+    memory.madvise(
+        mmap.MADV_DONTFORK
+    )  # Starting CRIU would otherwise have it copied, in small pages.
     with contextlib.suppress(OSError):  # The kernel may have no huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)

@@ -11,7 +11,7 @@ from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
-from decamp.executors.isolation import adapters, sandbox
+from decamp.executors.isolation import adapters, gpu_library, sandbox
 from decamp.executors.isolation.env_vars import environment
 from decamp.executors.linux import privileges, processes
 from decamp.executors.methods import save_and_exit
@@ -170,6 +170,8 @@ class Application(Method):
         if self._spec.adapters:
             env = adapters.install(folder, env, handshake)
             env |= {adapters.FILES_AS_SAVED: "1"} if self._finds_files_as_saved() else {}
+        if gpu_library.applies(self._spec, self._node_config):
+            env = gpu_library.install(folder, env, handshake)
         job.main = self._environment.launch(env)
 
 

@@ -17,8 +17,11 @@ from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
 
-Take = Callable[[Sequence[Source], Callable[[], None]], None]
-"""Takes memory that is readable only during the call, and a check that raises if the dump fails."""
+Take = Callable[[Sequence[Source], Callable[[], None]], bool]
+"""Takes memory that is readable only during the call, and a check that raises if the dump fails.
+
+It returns whether it has only copied the memory, to upload later. Two threads may call it at once.
+"""
 
 
 @dataclass(frozen=True)

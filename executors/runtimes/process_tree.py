@@ -180,7 +180,11 @@ class ProcessTree:
             while init and self.exit_code(_EXIT_TIMEOUT) is None and self.init:
                 processes.send([init], MAY_EXIT)
 
-    def suspend_gpu(self, before_freezing: Callable[[], None] = lambda: None) -> list[int]:
+    def suspend_gpu(
+        self,
+        before_freezing: Callable[[], None] = lambda: None,
+        on_detached: Callable[[], None] = lambda: None,
+    ) -> list[int]:
         """Take the job's CUDA processes off their GPUs, and return their pids.
 
         If there are any, the job is left frozen, since they must not run until they are resumed.
@@ -194,6 +198,9 @@ class ProcessTree:
                 if pids:
                     afterwards.enter_context(self.cuda.only_driver_running())
                     afterwards.callback(self._stop)
+                if self.cuda.detach():
+                    self.watch.lap("detach")
+                on_detached()
                 self.cuda.suspend()
             self._note_on_gpu(False)
             if pids:
@@ -347,6 +354,7 @@ class ProcessTree:
                 while self.pids():
                     time.sleep(0.005)
             processes.kill_descendants(os.getpid())
+            self.cuda.free_blocks()
             self.network.remove()
             self.cleanup.close()
 

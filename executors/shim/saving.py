@@ -85,18 +85,17 @@ class Saving:
     def _attempt(self, upload: Upload) -> Capture:
         job = self._job
 
-        def take(memory: Sequence[Source], dumping: Callable[[], None]) -> None:
+        def take(memory: Sequence[Source], dumping: Callable[[], None]) -> bool:
             def check() -> None:
                 dumping()
                 self._check_still_wanted()
 
-            if self._may_copy(memory):
-                self._ranges += _allot(memory)
-                _make(self._ranges)
-                job.watch.lap("copy")
+            if copied := self._may_copy(memory):
+                self._ranges.extend(copies := _allot(memory))
+                _make(copies)
             else:
                 upload.add_ranges(memory, check)
-                job.watch.lap("memory")
+            return copied
 
         def take_files(files: Sequence[Source]) -> None:
             if capture.spool and self._may_copy(files):

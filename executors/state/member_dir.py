@@ -46,6 +46,8 @@ class NodeConfig(Model):
     """Whether an outside scheduler gave the node to its job, and tracks the job's processes."""
     descriptors: tuple[int, ...] = ()
     """Open descriptors that a job inherits when it starts anew, such as an MPI launcher's."""
+    gpu_library: bool = False
+    """Whether new jobs are given the library for GPU memory, which has passed a self-test here."""
     drill: bool = False
     """Whether a restore here is a drill, which is never activated and touches no GPU or bridge."""
 

@@ -8,7 +8,9 @@
  */
 #define _GNU_SOURCE
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stddef.h>
@@ -29,8 +31,8 @@
 #define CARD_MEMORY (1ULL << 50)
 
 enum { RUNNING, LOCKED, CHECKPOINTED };
-enum { INVALID = 1, NO_CUDA = 3, NO_DEVICE = 100, ILLEGAL_STATE = 401, WOULD_HANG = 999 };
-struct gpu { uint64_t magic, bytes; int state, card; uint64_t seen; int has_devices, followed, thread; ino_t machine; };
+enum { INVALID = 1, NO_CUDA = 3, NO_DEVICE = 100, OS_CALL_FAILED = 304, ILLEGAL_STATE = 401, WOULD_HANG = 999 };
+struct gpu { uint64_t magic, bytes; int state, card; uint64_t seen; int has_devices, followed, thread; ino_t machine; int imported; };
 struct restore { unsigned char (*pairs)[2][16]; uint32_t count; };
 
 static int peek(int pid, struct gpu *gpu) {
@@ -117,6 +119,7 @@ static int step(const char *call, int pid, int from, int to, const struct restor
     struct gpu gpu;
     int code = !peek(pid, &gpu) ? NO_CUDA : stopped(pid) ? WOULD_HANG : planted(call, pid);
     if (!code && gpu.state != from) code = ILLEGAL_STATE;
+    if (!code && to == CHECKPOINTED && gpu.imported) code = OS_CALL_FAILED;
     if (!code && map && map->count) code = remap(&gpu, map);
     if (!code) {
         gpu.state = to, gpu.machine = machine();
@@ -218,12 +221,6 @@ int fakeCompute(void) {
 /* libcuda */
 
 int cuInit(unsigned flags) { close(creat(FOLDER "/initialised", 0600)); return 0; }
-int cuDeviceGet(int *card, int index) { *card = index; return 0; }
-int cuDevicePrimaryCtxRetain(void **context, int card) { return 0; }
-int cuCtxSetCurrent(void *context) { return 0; }
-int cuMemAlloc_v2(void **at, size_t size) { *at = malloc(size); return fakeAllocate(size); }
-int cuMemcpyHtoD_v2(void *to, void *from, size_t size) { fakeCompute(); memcpy(to, from, size); return 0; }
-int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { fakeCompute(); memcpy(to, from, size); return 0; }
 int cuGetErrorString(int code, const char **text) { *text = code == 2 ? "out of memory" : "fake error"; return 0; }
 int cuCheckpointProcessLock(int pid, void *_) { return step("Lock", pid, RUNNING, LOCKED, 0); }
 int cuCheckpointProcessCheckpoint(int pid, void *_) { return step("Checkpoint", pid, LOCKED, CHECKPOINTED, 0); }
@@ -288,3 +285,5 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned *count, struct p
     closedir(proc);
     return *count > room ? 7 : 0;
 }
+
+#include "fake_memory.c"

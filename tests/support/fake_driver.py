@@ -17,6 +17,8 @@ from support.programs import program
 OUT_OF_MEMORY = 2
 OS_CALL_FAILED = 304
 NOT_READY = 600
+CUDA_CALLS = Path(__file__).with_name("cuda_calls.py").read_text()
+"""To begin a job's program with."""
 
 _JOB = """
 import ctypes, itertools, os, sys, time
@@ -42,13 +44,15 @@ mount --move "$0" /dev; shift; exec "$@"
 
 
 class FakeDriver:
-    def __init__(self, folder, cards=2):
+    def __init__(self, folder, cards=2, *, gpu_library=False):
         folder.mkdir(parents=True)
         self.folder = folder
         self.library = folder / "libcuda.so.1"
-        self.env = {"LD_LIBRARY_PATH": str(folder)}
+        # Most tests are of the driver's own path, and count its calls, as a self-test would too.
+        self.env = {"LD_LIBRARY_PATH": str(folder), "DECAMP_GPU_LIBRARY": str(gpu_library)}
         self.cards = [f"GPU-00000000-0000-0000-0000-{index:012d}" for index in range(cards)]
         options = ["-shared", "-fPIC", "-pthread", f'-DFOLDER="{folder}"', f"-DCARDS={cards}"]
+        options += ["-Wl,-soname,libcuda.so.1,-Bsymbolic"]
         source = Path(__file__).with_suffix(".c")
         subprocess.run([program("gcc"), *options, "-o", self.library, source], check=True)
         (folder / "libnvidia-ml.so.1").symlink_to(self.library)

@@ -1,8 +1,10 @@
 """Suspends and resumes a job's GPU state around a CRIU dump or restore."""
 
+import contextlib
+import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from decamp.events.commands import Prepare
@@ -11,13 +13,17 @@ from decamp.events.manifest import Manifest
 from decamp.events.model import JobSpec
 from decamp.events.reports import Failure, FailureKind
 from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
-from decamp.executors.cuda import cuda_threads, gpu_devices, nccl
+from decamp.executors.cuda import cuda_threads, gpu_devices, library, nccl
+from decamp.executors.images.store import Store
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import inventory, processes
-from decamp.executors.methods.criu import memory
+from decamp.executors.methods.criu import gpu_blocks, memory
+from decamp.executors.methods.method import Take
 from decamp.executors.protocol.failures import Failed, raise_if
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
+
+log = logging.getLogger(__name__)
 
 _OPENER_TIMEOUT = 2.0
 """How long to wait for a process that is starting CUDA, or for one run of `nvidia-smi`."""
@@ -38,6 +44,7 @@ class Gpus:
         self._job, self._prepare, self._node_config = job, command, node_config
         self._remap: dict[str, str] = {}
         self._own_gpus_only = False
+        self._blocks: list[tuple[str, int, library.Block]] = []
         if command.spec.pre_stop and job.record.gpus:  # The hook will destroy the communicators.
             self._note_shared_gpu(nccl.find_ranks(job.pids()))
 
@@ -46,23 +53,37 @@ class Gpus:
         self._check_nccl()
         gpus, pids = self._job.record.gpus, self._job.pids()
         by_pid = inventory.gpu_bytes_by_pid() if gpus else {}
-        gpu_bytes = sum(by_pid.get(pid, 0) for pid in pids)
+        held = library.measure(pids, by_pid)
         found: list[UnsupportedFeature] = (
             ["mps"] if gpus and inventory.mps_clients() & set(pids) else []
         )
         free = min(map(inventory.host_free, (os.getpid(), *pids[:1])))
         host = self._node_config.host
-        raise_if(refuse_dump(host, gpus, obstacles=found, gpu_bytes=gpu_bytes, host_free=free))
-        return gpu_bytes
+        raise_if(refuse_dump(host, gpus, obstacles=found, gpu_bytes=held.staged, host_free=free))
+        return held.total
 
-    def suspend(self) -> Suspended:
+    @contextlib.contextmanager
+    def suspending(self, take: Take) -> Iterator[Suspended]:
+        """Suspend the job. Its blocks go to `take` during the `with` block, which waits for that."""
+        job = self._job
+        with gpu_blocks.Transfer(job.record.gpus) as blocks:
+            if job.record.gpus and any(map(library.Library.find, job.pids())):
+                blocks.warm()
+            with job.gpu_processes_running():
+                suspended = self._suspend(lambda: blocks.save(job.cuda.blocks, take))
+            blocks.suspended.set()
+            yield suspended
+        if job.cuda.blocks:
+            job.watch.lap("blocks")
+
+    def _suspend(self, on_detached: Callable[[], None]) -> Suspended:
         job = self._job
         with job.lock:
             job.check_lease()
             self._await_openers()
         self._check_nccl()  # A job that is starting may have come that far meanwhile.
         mapped = {pid: memory.starts(pid) for pid in job.pids()} if job.record.gpus else {}
-        pids = job.suspend_gpu(self._await_closing)
+        pids = job.suspend_gpu(self._await_closing, on_detached)
         # What the driver has just mapped is its staging buffer.
         staging = {pid: memory.starts(pid) - mapped.get(pid, set()) for pid in pids}
         self._release_children()
@@ -97,6 +118,10 @@ class Gpus:
         give_up = time.monotonic() + _OPENER_TIMEOUT
         while openers := _openers(self._job.pids()):
             if time.monotonic() > give_up:
+                for pid in openers:
+                    log.warning(
+                        "after the suspend, %d still has %s", pid, gpu_devices.describe(pid)
+                    )
                 raise _in_use(openers)
             time.sleep(0.05)
 
@@ -123,8 +148,25 @@ class Gpus:
             with job.lock:
                 job.cuda.warm()
 
+    @contextlib.contextmanager
+    def loading(self, store: Store, manifest: Manifest) -> Iterator[None]:
+        """Fill the image's blocks during the `with` block, which waits for that."""
+        self._blocks = [] if self._node_config.drill else list(gpu_blocks.listed_in(manifest))
+        if self._node_config.drill:
+            gpu_blocks.verify(store, manifest)
+        with gpu_blocks.Transfer(self._job.record.gpus) as blocks:
+            for _, _, block in self._blocks:
+                self._job.cleanup.callback(block.close)
+            blocks.load(store, manifest, {name: block for name, _, block in self._blocks})
+            yield
+        if self._blocks:
+            self._job.watch.lap("blocks")
+
     def restored(self, pids: list[int]) -> None:
         """Hide the other GPUs, and note the restored, still stopped CUDA processes for `resume`."""
+        by_inner_pid = self._job.by_inner_pid()
+        for _, inner_pid, block in self._blocks:
+            self._job.cuda.blocks.setdefault(by_inner_pid[inner_pid], []).append(block)
         if self._own_gpus_only:
             visible_gpus.hide_others(self._job.record.gpus, self._node_config.host)
         self._job.cuda.held = [] if self._node_config.drill else pids

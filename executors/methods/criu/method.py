@@ -18,6 +18,7 @@ from decamp.executors.isolation import sandbox
 from decamp.executors.linux import processes
 from decamp.executors.methods.criu import (
     capabilities,
+    gpu_blocks,
     hugepages,
     memory,
     page_server,
@@ -29,7 +30,7 @@ from decamp.executors.methods.criu import (
     xsave,
 )
 from decamp.executors.methods.criu.connections import Connections
-from decamp.executors.methods.criu.gpus import Gpus
+from decamp.executors.methods.criu.gpus import Gpus, Suspended
 from decamp.executors.methods.criu.open_files import OpenFiles
 from decamp.executors.methods.criu.process_state import ProcessState
 from decamp.executors.methods.method import Capture, Method, Take
@@ -62,20 +63,22 @@ class Criu(Method):
         self._connections = Connections()
 
     def capture(self, take: Take) -> Capture:
-        job = self._job
         gpu_bytes = self._gpus.check()
-        preflight.before_dump(job.pids())
+        preflight.before_dump(self._job.pids())
         if not (self._node_config.criu and sandbox.ROOT.exists()):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
         self._files.before_dump()
-        with job.gpu_processes_running():
-            suspended = self._gpus.suspend()
+        with self._gpus.suspending(take) as suspended:
+            return self._capture(self._node_config.criu, take, suspended, gpu_bytes)
+
+    def _capture(self, binary: str, take: Take, suspended: Suspended, gpu_bytes: int) -> Capture:
+        job = self._job
         with job.lock:  # Not sooner: GPU work may need the network in order to finish.
             job.network.down()
         job.before_dump()
         try:
-            self._dump(self._node_config.criu, take, suspended.staging)
+            self._dump(binary, take, suspended.staging)
         finally:
             self._files.after_dump()
         job.watch.lap("criu")
@@ -116,7 +119,7 @@ class Criu(Method):
             ranges = [each for pid in job.pids() for each in memory.find(pid, staging.get(pid, ()))]
             server.serve(ranges)
             job.watch.lap("freeze")
-            take(ranges, server.check)
+            job.watch.lap("copy" if take(ranges, server.check) else "memory")
 
         if not page_server.speaks(version):
             known = " or ".join(page_server.VERSIONS)
@@ -135,9 +138,14 @@ class Criu(Method):
         self._job.thaw()
 
     def load(self, store: Store, manifest: Manifest) -> None:
-        job, layout = self._job, _Layout.model_validate(manifest.layout)
-        assert self._node_config.criu
+        layout = _Layout.model_validate(manifest.layout)
         self._gpus.before_restore(manifest, on_gpu=bool(layout.cuda))
+        with self._gpus.loading(store, manifest):
+            self._restore(store, manifest, layout)
+
+    def _restore(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
+        job = self._job
+        assert self._node_config.criu
         self._files.check(manifest)
         job.watch.lap("check")
         self._lay_out(store, manifest, layout)
@@ -209,7 +217,7 @@ class Criu(Method):
         pids, sinks = job.by_inner_pid(), {}
         rseq_areas = cache(partial(rseq.areas, job.folder.data / program.IMAGES))
         for stream in manifest.streams:
-            if stream.kind == "range":
+            if stream.kind == "range" and not gpu_blocks.holds_block(stream):
                 inner_pid, start = memory.parse_name(stream.name)
                 pid = pids[inner_pid]
                 sinks[stream.name] = memory.Range(

@@ -7,7 +7,7 @@ from decamp.events.reports import MemberReport
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node, Pool, Rate
-from decamp.policy.core.state.run import Run
+from decamp.policy.core.state.run import Member, Run
 
 SHORTEST_INTERVAL = 60.0
 LONGEST_INTERVAL = 6 * 3600.0
@@ -20,6 +20,8 @@ _LOSS_MEMORY = 7 * 86400.0
 _ASSUMED_BYTES = 1e9
 _RATE_KEPT = 0.7
 _QUICKEST_SAVE = 0.25
+_DRIVER_RATE = 5e9
+"""How many bytes a second the driver copies off a GPU. A node's rate includes that copy."""
 _ASSUMED_RESTART = 60.0
 """What it costs a job that exits to save itself to get going again, which no node can see."""
 
@@ -54,8 +56,16 @@ def save_seconds(fleet: Fleet, job: Job, run: Run, method: Method | None) -> flo
     seconds = max(total / bandwidth, _QUICKEST_SAVE)
     for member in run.members:  # They save side by side.
         own = max(member.size, total / len(run.members))
-        seconds = max(seconds, own / save_rate(fleet, fleet.nodes[member.node]))
+        by_driver = own / save_rate(fleet, fleet.nodes[member.node])
+        spared = _spared_seconds(member) if method != "application" else 0.0
+        # A rate that was learnt from jobs without GPUs has no such copy to be spared.
+        seconds = max(seconds, by_driver - spared, by_driver / 4)
     return seconds
+
+
+def _spared_seconds(member: Member) -> float:
+    """Estimate how much sooner a member is saved since its blocks go around the driver."""
+    return member.block_bytes / _DRIVER_RATE
 
 
 def _incremental_rate(job: Job, run: Run) -> float | None:
@@ -84,6 +94,7 @@ def learn_save(
     size, stored = images[rank].size, images[rank].stored
     # A mostly shared or empty image would suggest a speed that no store has.
     if method == "criu" and 0 < size <= 2 * stored and took > 0 and "overtaken" not in laps:
+        took += _spared_seconds(run.members[rank])
         node = fleet.nodes[slowest.node]
         shared = _pool(fleet, _pools(run)[slowest.node]).rates.setdefault(node.store, Rate())
         for rate in (node.rate, shared):

@@ -36,6 +36,8 @@ class Member(Assignment):
     """It counts as gone although its node has not said so."""
     adapter: str = ""
     """The framework that would save it, as of its last heartbeat."""
+    block_bytes: int = 0
+    """The part of `gpu_bytes` that goes around the driver's copy."""
 
     @property
     def size(self) -> int:
@@ -44,7 +46,7 @@ class Member(Assignment):
 
     def measure(self, usage: Usage) -> None:
         self.host_bytes, self.gpu_bytes = usage.host_bytes, usage.gpu_bytes
-        self.file_bytes = usage.file_bytes
+        self.file_bytes, self.block_bytes = usage.file_bytes, usage.block_bytes
 
     @property
     def gone(self) -> bool:

@@ -1,0 +1,93 @@
+"""Show that the library does no harm to a training that keeps its GPU fully busy.
+
+    sudo .venv/bin/python benchmarks/full_load.py moves --python /path/to/python-with-pytorch
+    sudo .venv/bin/python benchmarks/full_load.py steps --python /path/to/python-with-pytorch
+
+`moves` moves it twenty times, and exits 0 only if every loss and the weights are those of a run
+without decamp. `steps` compares the time of a step with the library and without it.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from fleet import ONLY_RECLAIMS, decamp, fields, local_fleet, move, status, story, until
+
+from decamp.executors.isolation import gpu_library
+
+PROGRAM = Path(__file__).resolve().with_name("programs") / "with_full_load.py"
+ALLOCATORS = {"plain": "", "expandable": "expandable_segments:True", "graph": ""}
+
+
+def end_at(step: int) -> None:
+    Path("last.new").write_text(str(step))
+    Path("last.new").replace("last")
+
+
+def results(output: str) -> list[list[str]]:
+    return [each[:2] for each in fields(output, "step")] + fields(output, "result")
+
+
+def compare_moved(command: list[str], options: argparse.Namespace) -> None:
+    def trains() -> None:
+        goal = len(fields(log.read_text(), "step")) + 3
+        until(lambda: len(fields(log.read_text(), "step")) >= goal)
+
+    log, on_gpu = Path("train.log").absolute(), options.device == "cuda"
+    end_at(10**9)
+    with local_fleet(Path.cwd(), nodes=2, rules=ONLY_RECLAIMS):
+        decamp("run", "--name=train", f"--gpus={on_gpu:d}", f"--log={log}", "--", *command)
+        for _ in range(options.moves):
+            trains()
+            move("train")
+        trains()
+        end_at(0)
+        until(lambda: status()["jobs"][0]["state"] == "succeeded")
+        around = sum("lap.blocks" in each["figures"] for each in story("train")["saved"])
+    moved = results(log.read_text())
+    end_at(len(moved) - 1)
+    if moved != results(subprocess.check_output(command, text=True)):
+        sys.exit("THE RUNS DIFFER")
+    print(
+        f"{options.kind}: {len(moved) - 1} steps are bit-identical through {options.moves} moves,"
+    )
+    print(f"{around} of them with the library")
+
+
+def compare_steps(command: list[str], options: argparse.Namespace) -> None:
+    end_at(options.steps)
+    seconds: dict[str, list[float]] = {"": [], str(gpu_library.FILE): []}
+    for _, preload in itertools.product(range(3), seconds):
+        env = os.environ | {"LD_PRELOAD": preload}
+        steps = fields(subprocess.check_output(command, text=True, env=env), "step")
+        warm = [float(at) for _, _, at in steps[len(steps) // 4 :]]
+        seconds[preload].append((warm[-1] - warm[0]) / (len(warm) - 1))
+    without, with_it = map(statistics.median, seconds.values())
+    print(f"{options.kind}: a step takes {without * 1000:.2f} ms without the library, median of 3,")
+    print(f"and {with_it / without:.3f} times that with it")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["moves", "steps"])
+    parser.add_argument("--kind", choices=ALLOCATORS, default="plain")
+    parser.add_argument("--python", default=sys.executable, help="one with PyTorch and NumPy")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--folder", default="/dev/shm", help="where the images are kept")
+    parser.add_argument("--moves", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=128, help="in each timed run")
+    options = parser.parse_args()
+    os.environ |= {"PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[options.kind], "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        os.chdir(folder)
+        compare = compare_moved if options.what == "moves" else compare_steps
+        compare([options.python, str(PROGRAM), options.kind], options)
+
+
+if __name__ == "__main__":
+    main()
