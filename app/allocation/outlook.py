@@ -30,6 +30,6 @@ def look(folder: MemberFolder, *, cooperates: bool) -> Outlook:
 
 def _shakes_hands(folder: MemberFolder, pids: list[int]) -> bool:
     """A handler for the save signal proves nothing, since many programs use it otherwise."""
-    if handshake_signs.has_taken_part(folder):
+    if handshake_signs.has_saved(folder):
         return True
     return bool(adapters.ready(adapters.reports(folder, map(processes.inner_pid, pids))))

@@ -57,7 +57,7 @@ class Application(Method):
         """Ask the job to save itself, and return once it has created its marker."""
         job, name = self._job, number.name
         handlers = self._await_handlers(number, give_up)
-        if handlers and self._is_a_guess() and not self._shows_handshake(handlers):
+        if handlers and self._is_a_guess() and not handshake_signs.any_in(job.folder, handlers):
             raise signals.not_declared(name)
         clear_marker(job)
         _ask(job.folder)
@@ -106,10 +106,6 @@ class Application(Method):
         return self._undeclared and not (
             folder.offline_save.exists() or any(each.final for each in saves)
         )
-
-    def _shows_handshake(self, handlers: list[int]) -> bool:
-        folder = self._job.folder
-        return handshake_signs.has_taken_part(folder) or handshake_signs.names_the_marker(handlers)
 
     def _has_adapter(self) -> bool:
         return bool(adapters.ready(adapters.reports(self._job.folder, self._job.by_inner_pid())))

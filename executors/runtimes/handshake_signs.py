@@ -18,15 +18,19 @@ _LONGEST_SCRIPT = 4 * 1024**2
 _MOST_WORDS = 32
 
 
-def has_taken_part(folder: MemberFolder) -> bool:
-    """Whether it has written any of the handshake's files, or has been given a save of its own."""
+def any_in(folder: MemberFolder, handlers: Iterable[int]) -> bool:
+    waits = os.path.lexists(folder.saved.with_name("waits"))
+    return waits or has_saved(folder) or _name_the_marker(handlers)
+
+
+def has_saved(folder: MemberFolder) -> bool:
+    """Whether it has written to its save folder, in this run or an earlier one, or has answered."""
     with contextlib.suppress(OSError):
-        markers = (folder.saved, folder.saved.with_name("waits"))
-        return any(map(os.path.lexists, markers)) or any(folder.save_dir.iterdir())
+        return os.path.lexists(folder.saved) or any(folder.save_dir.iterdir())
     return False
 
 
-def names_the_marker(pids: Iterable[int]) -> bool:
+def _name_the_marker(pids: Iterable[int]) -> bool:
     """Whether a process's program, its arguments or a script among those mention the marker."""
     for pid in pids:
         line = processes.read(pid, "cmdline")
