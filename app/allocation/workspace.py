@@ -78,7 +78,12 @@ def _relay(source: int) -> None:
 def _clear(workspace: Path, output: Path) -> None:
     stop_members(workspace / "state")
     output.unlink(missing_ok=True)
-    shutil.rmtree(workspace, ignore_errors=True)
+    # A shim's standby starts when that has exited, and would create files in the midst of this.
+    aside = workspace.with_suffix(".gone")
+    with contextlib.suppress(OSError):
+        workspace.rename(aside)
+    for folder in (aside, workspace):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
