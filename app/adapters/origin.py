@@ -1,8 +1,8 @@
 """Decides whether a save is this training's, when the name of its output folder has changed.
 
-The name may be random, or the script may have skipped to its next stage. It skips a stage only
-once that has ended. So a training that saves keeps a marker file until it ends, where a later run
-can look: beside its output folder, and in the user's cache folder.
+The name may be random, or the script may have skipped to its next stage. A training that saves
+keeps a marker file until it ends, where a later run can look: beside its output folder, and in the
+user's cache folder. A marker is no proof, since some scripts skip any stage whose folder exists.
 """
 
 from __future__ import annotations
@@ -71,11 +71,11 @@ class Origin(NamedTuple):
         # A folder without its marker shows an end. A disk that this node lacks shows nothing.
         markers = [_exists(self._marker(each)) for each in self.marked]
         has_ended = any(_exists(it) and not marker for it, marker in zip(self.marked, markers))
-        if any(markers) and not has_ended:
-            return ""
         before, now = (_TIME_OR_ID.sub("*", each.output) for each in (self, new))
+        if before == now and not has_ended:
+            return ""
         is_renumbered = re.sub(r"\d+", "0", before) == re.sub(r"\d+", "0", now)
-        if before != now and (has_ended or is_renumbered):
+        if before != now and (has_ended or (is_renumbered and not any(markers))):
             return f"output folder was {self.output} and not {new.output}"
         return difference(self.details, new.details)
 

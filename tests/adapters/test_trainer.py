@@ -135,12 +135,12 @@ def test_a_training_that_has_not_ended_resumes_under_any_folder_name(new_job):
     job = new_job()
     job.start("train({6: ask, 9: fail}, output_dir='run-1')", move=False, fails=True)
     shutil.rmtree(job.folder / "cache")  # The nodes share only the output folder.
-    assert job.start("train({8: ask}, output_dir='run-2', seed=2)").told("step") == [7, 8]
+    assert job.start("train({8: ask}, output_dir='run-2')").told("step") == [7, 8]
     shutil.rmtree(job.cwd)  # They share only the home folder.
     job.cwd.mkdir()
-    assert job.start("train({10: ask}, output_dir='run-3', seed=3)").told("step") == [9, 10]
+    assert job.start("train({10: ask}, output_dir='run-3')").told("step") == [9, 10]
     job.lose_files()
-    assert job.start("train(output_dir='misty-lake', seed=3)").told("step") == [11, 12]
+    assert job.start("train(output_dir='misty-lake')").told("step") == [11, 12]
 
 
 def test_a_save_is_not_loaded_when_the_script_skips_to_another_stage(new_job):
