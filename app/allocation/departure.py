@@ -133,9 +133,7 @@ class Departure:
         log.info(
             "%s cannot be saved, so it gets SIGTERM; its next run %s",
             self._options.name,
-            "resumes from its last checkpoint, unless its handler saves it now"
-            if resumable
-            else "starts its command again",
+            "can resume from its last checkpoint" if resumable else "starts its command again",
         )
         left = max(termination.deadline - time.time(), _TO_HANDLE)
         self.passed_sigterm = True

@@ -166,11 +166,11 @@ class JobFiles:
             if not self._tracker.mounts.at(path).shared:
                 log.capture(path, self._spec.owner, take)
 
-    def meter(self, pids: Sequence[int]) -> writes.Meter:
-        """Begin to measure what the job writes outside its save folder."""
+    def meter(self) -> writes.Meter | None:
+        """Begin to measure what the job writes outside its save folder, if that can be seen."""
         if self._tracker and self._tracker.sees_writes:
-            return writes.by_name(self._tracker.written, self._spec.owner)
-        return writes.by_count(pids, self._folder.save_dir)
+            return writes.meter(self._tracker.written, self._spec.owner)
+        return None
 
     def finish(self) -> None:
         """Record the job's last writes, which can be attributed only while its init lives."""

@@ -3,26 +3,26 @@
 import contextlib
 import heapq
 import os
-import resource
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from decamp.events.model import Owner
 from decamp.executors.files import held
 from decamp.executors.files.index import Entry, look
-from decamp.executors.linux import as_user, processes
+from decamp.executors.files.mounts import holds_files
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import as_user
 from decamp.executors.linux.descriptors import opened
 
 Meter = Callable[[], int]
-"""Returns the bytes written since it was made. Call it once the job is gone and reaped."""
+"""Returns the bytes written since it was made. Call it once the job is gone."""
 
 _MOST_LOGS = 1000
 _SAMPLE = 256
-_BLOCK = 512
 
 
-def by_name(written: Callable[[], Iterable[str]], owner: Owner) -> Meter:
+def meter(written: Callable[[], Iterable[str]], owner: Owner) -> Meter:
     """Count the files that are new or written anew. `written` lists all of the job's files."""
 
     def files() -> dict[str, Entry]:
@@ -49,41 +49,16 @@ def by_name(written: Callable[[], Iterable[str]], owner: Owner) -> Meter:
     return measure
 
 
-def by_count(pids: Sequence[int], apart: Path) -> Meter:
-    """Use the kernel's count, which needs no root, less the job's open files and those in `apart`.
-
-    The caller must be the subreaper of `pids`. The count leaves out pipes, sockets and tmpfs.
-    """
-    counts = [processes.read(pid, "io").partition(b"\nwrite_bytes:")[2].split() for pid in pids]
-    if not all(counts):
-        return lambda: 0
-    start = _reaped() + sum(int(each[0]) for each in counts)
-    logs = [*map(look, open_for_writing(pids))]
-    saved = {each.path: each for each in files_in(apart)}
-
-    def measure() -> int:
-        grown = (now.size - was.size for was in logs if (now := look(was.path)) != was)
-        resaved = (each.size for each in files_in(apart) if each != saved.get(each.path))
-        # The kernel counts whole pages, and a write may begin and end in the middle of one.
-        others = sum(max(size, 0) + 2 * resource.getpagesize() for size in (*grown, *resaved))
-        counted = _reaped() - start
-        return max(counted - others, 0)
-
-    return measure
-
-
 def open_for_writing(pids: Iterable[int]) -> set[str]:
-    paths = {path for pid in pids for path, use in held.uses(pid) if use != "read"}
-    return {path for path in paths if look(path).kind == "file"}
+    """List the files that the processes are writing, other than by appending or by a mapping."""
+    uses = (each for pid in pids for each in held.uses(pid))
+    paths = {sandbox.outside(path) for path, use in uses if use == "write"}
+    return {path for path in paths if holds_files(path) and look(path).kind == "file"}
 
 
 def files_in(folder: Path) -> list[Entry]:
     paths = (str(Path(top, name)) for top, _, names in os.walk(folder) for name in names)
     return [each for each in map(look, paths) if each.kind == "file"]
-
-
-def _reaped() -> int:
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * _BLOCK
 
 
 def _sample(was: Entry) -> bytes:

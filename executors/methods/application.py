@@ -89,8 +89,7 @@ class Application(Method):
         """Classify an exit during a save. Many programs quit with 0 on a signal, unfinished."""
         declined = not os.path.lexists(self._job.folder.asked)
         late = after > signals.PROMPTLY
-        own_end = declined or late or self._is_a_guess()
-        if code == 0 and name not in signals.ASK_TO_STOP and own_end:
+        if code == 0 and name not in signals.ASK_TO_STOP and (declined or late):
             return Failed("job_exited", f"the job finished before it answered {name}")
         failure = signals.exited_on(name, code)
         return Failed(failure.code, failure.message, failure.kind)

@@ -20,12 +20,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TO_LOOK = 5.0
-_FAILED = 1
-"""The exit code after an exception, such as one in the midst of a save."""
-_CRASHES = {
-    128 + each
-    for each in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)
-}
+_CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)
+_FAILURES = {1, *(128 + each for each in _CRASHES)}
+"""The exit codes after an exception or a crash, such as one in the midst of a save."""
 _LEAST_MODEL = 1024**2
 """A framework's loggers write small files anew as it ends, and those are no save."""
 
@@ -34,7 +31,7 @@ _LEAST_MODEL = 1024**2
 class _Handling:
     number: signal.Signals
     programs: list[str]
-    written: writes.Meter
+    written: writes.Meter | None
     least: int
     """The fewest bytes that could hold the job's state."""
     open_files: set[str]
@@ -57,7 +54,7 @@ class OwnSaveWatch:
         found = handlers.find(job.main_pid, number).handlers
         if not (found and job.files):
             return None
-        written = job.files.meter(job.pids())
+        written = job.files.meter() if job.folder.read_node_config().allocated else None
         state = sum(each.size for each in writes.files_in(job.folder.save_dir))
         trains = bool(adapters.reports(job.folder, job.by_inner_pid()))
         least = max(state // 2, _LEAST_MODEL * trains, 1)
@@ -70,7 +67,7 @@ class OwnSaveWatch:
             self._codes = {code for code in codes if code is not None}
 
     def grace_is_over(self) -> None:
-        """Look for a file that a handler has opened, and perhaps emptied, but not yet written."""
+        """Look for a file that the job has opened since the signal, and is still writing."""
         if self._handling and self._codes is None:
             now = _briefly(lambda: writes.open_for_writing(self._job.pids())) or set()
             self._opened_a_file = bool(now - self._handling.open_files)
@@ -87,11 +84,10 @@ class OwnSaveWatch:
             return "cut_short" if codes is None or codes - good else None
         if handling is None:
             return None
-        if codes is None or codes & _CRASHES:
-            begun = job.stopping and (self._opened_a_file or _briefly(handling.written) != 0)
-            return "cut_short" if begun else None
+        if codes is None:
+            return "cut_short" if job.stopping and self._opened_a_file else None
         # A job with resume arguments would not read its save if it were started without an image.
-        if _FAILED in codes or spec.resume_args:
+        if codes & _FAILURES or spec.resume_args or not handling.written:
             return None
         return "whole" if (_briefly(handling.written) or 0) >= handling.least else None
 

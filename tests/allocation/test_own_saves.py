@@ -2,13 +2,12 @@
 
 import os
 import signal
-
-import pytest
+import time
 
 from support.fleet import TIMEOUT, wait_for
 from support.jobs import python
 from support.programs import need_criu, program
-from support.wrappers import count, start
+from support.wrappers import count, progresses, start
 
 JOB = ("--name", "job", "--store", "store")
 
@@ -43,24 +42,31 @@ def without_root(terminal):
         terminal.launchers["job"] = (program("setpriv"), "--bounding-set=-all", "--inh-caps=-all")
 
 
-@pytest.mark.parametrize("root", [True, False])
-def test_a_handlers_save_wins_over_an_older_checkpoint_and_its_log_does_not(terminal, root):
-    need_criu() if root else without_root(terminal)  # Only root sees which files a job writes.
+def test_a_handlers_save_wins_over_a_stale_checkpoint_and_its_log_does_not(terminal):
+    need_criu()  # Only root sees which files a job writes.
     job, no_criu = ("--", *python(_SAVES_IN_TWO_WAYS)), {"PATH": str(terminal.folder)}
 
-    def preempt_and_resume():
+    stops = []
+
+    def preempt_and_resume(after=0.0):
+        time.sleep(after)
         assert terminal.kill("job", signal.SIGTERM) == 75
+        stops.append(time.time())
         before = count(terminal, "job")
         start(terminal, "job", *JOB, "--grace=0.5s", *job, env=no_criu)
         return before[-1], count(terminal, "job")[len(before)]
 
-    start(terminal, "job", *JOB, *job, env=no_criu)
+    terminal.spawn("job", "exec", *JOB, *job, env=no_criu)
+    wait_for(lambda: terminal.output("job"), "the wrapper's first line")
+    began = time.time()
+    progresses(terminal, "job")
     _, checkpoint = preempt_and_resume()
+    stale = stops[0] - began  # The job cannot have run for longer before its checkpoint.
     (terminal.folder / "deaf").touch()
-    assert preempt_and_resume()[1] == checkpoint > 0
+    assert preempt_and_resume(stale)[1] == checkpoint > 0
 
     (terminal.folder / "saves").touch()
-    last, resumed = preempt_and_resume()
+    last, resumed = preempt_and_resume(stale)
     assert resumed == last + 1
     assert (terminal.folder / "step").exists()
     assert "its own handler has saved it" in terminal.output("job")
@@ -78,12 +84,12 @@ def test_a_job_that_uses_usr1_otherwise_gets_none_for_a_checkpoint_and_finishes_
     assert not heard.exists() and "from the beginning, after" not in terminal.output("job")
 
 
-def test_a_job_that_finishes_while_it_is_asked_for_a_checkpoint_has_finished(terminal):
+def test_an_exit_with_0_on_the_signal_for_a_checkpoint_is_no_success(terminal):
     without_root(terminal)
     script = """
-        echo "$DECAMP_SAVED" >>runs; [ -e done ] && exit
-        trap 'touch done' USR1; until [ -e done ]; do sleep 0.02; done
+        [ -e asked ] && touch finished && exit  # It never creates $DECAMP_SAVED.
+        trap 'touch asked; exit 0' USR1; while :; do sleep 0.02; done
     """
     wrapper = terminal.spawn("job", "exec", *JOB, "--every=0.2s", "--", "sh", "-c", script)
     assert wrapper.wait(TIMEOUT) == 0
-    assert len((terminal.folder / "runs").read_text().splitlines()) == 1
+    assert (terminal.folder / "finished").exists()

@@ -55,11 +55,17 @@ def test_an_exit_with_0_on_a_restart_is_no_success(fleet):
     fleet.decamp("cancel", "two")
 
 
-@pytest.mark.parametrize("flags", [(), ("--saves-and-exits",)], ids=["undeclared", "declared"])
-def test_a_restart_does_not_run_the_command_over_a_save_that_it_has_cut_short(fleet, flags):
-    name = f"cut-{len(flags)}"
+@pytest.mark.parametrize(
+    ("name", "flags", "save"),
+    [
+        ("amid-a-file", (), "sleep 1000 >STATE"),
+        ("declared", ("--saves-and-exits",), "echo 1 >STATE; sleep 1000"),
+        ("only-output", (), "echo 1 >STATE; sleep 1000 >>STATE.log"),
+    ],
+)
+def test_a_restart_waits_only_after_a_save_that_it_has_cut_short(fleet, name, flags, save):
     state, log = fleet.folder / f"{name}.state", fleet.folder / f"{name}.log"
-    save = f"head -c 100000 /dev/zero >{state}; sleep 1000"
+    save = save.replace("STATE", str(state))
     script = f"trap '{save}' TERM; while :; do echo rank 0 step 0; sleep 0.02; done"
     words = (f"--name={name}", f"--log={log}", "--grace=1s", *flags)
     fleet.decamp("run", *words, "--", "sh", "-c", script)
@@ -71,7 +77,8 @@ def test_a_restart_does_not_run_the_command_over_a_save_that_it_has_cut_short(fl
         return "cut short" in job["reason"] or (job["state"] == "running" and job["epoch"] > 1)
 
     wait_for(is_settled, lambda: fleet.job(name))
-    assert fleet.job(name)["state"] != "running" or not state.exists()
+    if state.exists():  # On a busy machine, the grace may end before the handler has begun.
+        assert ("cut short" in fleet.job(name)["reason"]) == (name != "only-output")
     fleet.decamp("cancel", name, "--timeout=1m")
 
 

@@ -1,7 +1,9 @@
 """Nodes that an outside scheduler gives to one job."""
 
+import pytest
+
 from decamp.events.commands import Find, OfflineSaves, Prepare
-from decamp.events.reports import Register
+from decamp.events.reports import Phase, Register
 from decamp.policy.core.scheduler.placers import RANK
 from support.core import Bench, is_save, rules
 
@@ -128,3 +130,16 @@ def test_each_rank_of_a_gang_goes_to_the_allocation_that_its_scheduler_gave_that
         assert bench.where("train") == ("waiting", None)
         bench.node(name, allocation="train", labels={RANK: rank})
     assert bench.job("train").nodes == ("f", "d", "e")
+
+
+@pytest.mark.parametrize(("before", "since"), [(86400, 900), (900, 86400)])
+def test_what_a_handler_wrote_replaces_only_a_checkpoint_that_holds_less_work(before, since):
+    bench = allocated(rules("name: r, on: node.lost, do: recover"))
+    bench.wait(before)
+    bench.ask("checkpoint", "train")
+    bench.wait(since)
+    bench.report("train", Phase.RUNNING, own_save="whole")
+    bench.notify("node.lost", node="first")
+    bench.node("second", 1, allocation="train")
+    assert bench.where("train") == ("running", "second")
+    assert bool(bench.commands(Prepare)[-1].image) == (before > since)

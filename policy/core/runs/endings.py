@@ -41,7 +41,8 @@ def note_own_save(fleet: Fleet, job: Job, report: MemberReport) -> None:
     if report.own_save == "cut_short":
         job.broken_save = True
     elif report.own_save == "whole" and job.allocated:  # In a fleet, those files do not travel.
-        job.has_own_save = True
+        # They may be mere output, which no run reads, so stake only the smaller part of the work.
+        job.has_own_save |= job.progress_at(fleet.now) - job.saved_progress > job.saved_progress
     else:
         return
     fleet.update(job)
