@@ -153,6 +153,7 @@ class LocalTask:
             await anyio.sleep(_LOOK_EVERY / 5)
         for number in _WARNINGS:
             if number in self._own_signals:
+                self.allocation.warned = True
                 await to_thread.run_sync(_warn, self._state_dir, number)
 
     async def _stop_when_told(self) -> None:

@@ -35,6 +35,8 @@ class Allocation:
         """Whether a checkpoint was made in this allocation."""
         self.resumable = False
         """Whether the job has any checkpoint."""
+        self.warned = False
+        """Whether the job has been given the scheduler's warning, which a new run would miss."""
         self.method: Method | None = None
         """That of the latest save."""
         self._spec, self._gpus, self._is_ending = spec, gpus, is_ending
@@ -70,6 +72,8 @@ class Allocation:
         if not isinstance(command, Prepare):
             return command
         if command.member.job != self.uid or self._is_ending():
+            return None
+        if self.warned and self.member and self.member.exit_code is None:  # It left on that.
             return None
         if self.member is None or command.member.epoch > self.member.member.epoch:
             self.resumable = command.image is not None

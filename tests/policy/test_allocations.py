@@ -4,6 +4,7 @@ import pytest
 
 from decamp.events.commands import Find, OfflineSaves, Prepare
 from decamp.events.reports import Phase, Register
+from decamp.executors.agent.allocation import Allocation
 from decamp.policy.core.scheduler.placers import RANK
 from support.core import Bench, is_save, rules
 
@@ -143,3 +144,13 @@ def test_what_a_handler_wrote_replaces_only_a_checkpoint_that_holds_less_work(be
     bench.node("second", 1, allocation="train")
     assert bench.where("train") == ("running", "second")
     assert bool(bench.commands(Prepare)[-1].image) == (before > since)
+
+
+def test_a_job_that_has_left_on_the_schedulers_warning_is_not_started_again_there():
+    bench = allocated()
+    [first] = bench.commands(Prepare)
+    second = first.model_copy(update={"member": first.member.model_copy(update={"epoch": 2})})
+    allocation = Allocation(first.member.job, first.spec, (), lambda: False)
+    assert allocation.accept(first) and allocation.accept(second)
+    allocation.warned = True
+    assert allocation.accept(second) is None
