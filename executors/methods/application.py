@@ -57,7 +57,7 @@ class Application(Method):
         """Ask the job to save itself, and return once it has created its marker."""
         job, name = self._job, number.name
         handlers = self._await_handlers(number, give_up)
-        if handlers and self._is_a_guess() and not self._shows_handshake(handlers):
+        if handlers and self._is_a_guess() and not handshake_signs.any_in(job.folder, handlers):
             raise signals.not_declared(name)
         clear_marker(job)
         _ask(job.folder)
@@ -89,8 +89,7 @@ class Application(Method):
         """Classify an exit during a save. Many programs quit with 0 on a signal, unfinished."""
         declined = not os.path.lexists(self._job.folder.asked)
         late = after > signals.PROMPTLY
-        own_end = declined or late or self._is_a_guess()
-        if code == 0 and name not in signals.ASK_TO_STOP and own_end:
+        if code == 0 and name not in signals.ASK_TO_STOP and (declined or late):
             return Failed("job_exited", f"the job finished before it answered {name}")
         failure = signals.exited_on(name, code)
         return Failed(failure.code, failure.message, failure.kind)
@@ -106,10 +105,6 @@ class Application(Method):
         return self._undeclared and not (
             folder.offline_save.exists() or any(each.final for each in saves)
         )
-
-    def _shows_handshake(self, handlers: list[int]) -> bool:
-        folder = self._job.folder
-        return handshake_signs.has_taken_part(folder) or handshake_signs.names_the_marker(handlers)
 
     def _has_adapter(self) -> bool:
         return bool(adapters.ready(adapters.reports(self._job.folder, self._job.by_inner_pid())))

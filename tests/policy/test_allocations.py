@@ -1,7 +1,10 @@
 """Nodes that an outside scheduler gives to one job."""
 
+import pytest
+
 from decamp.events.commands import Find, OfflineSaves, Prepare
-from decamp.events.reports import Register
+from decamp.events.reports import Phase, Register
+from decamp.executors.agent.allocation import Allocation
 from decamp.policy.core.scheduler.placers import RANK
 from support.core import Bench, is_save, rules
 
@@ -128,3 +131,26 @@ def test_each_rank_of_a_gang_goes_to_the_allocation_that_its_scheduler_gave_that
         assert bench.where("train") == ("waiting", None)
         bench.node(name, allocation="train", labels={RANK: rank})
     assert bench.job("train").nodes == ("f", "d", "e")
+
+
+@pytest.mark.parametrize(("before", "since"), [(86400, 900), (900, 86400)])
+def test_what_a_handler_wrote_replaces_only_a_checkpoint_that_holds_less_work(before, since):
+    bench = allocated(rules("name: r, on: node.lost, do: recover"))
+    bench.wait(before)
+    bench.ask("checkpoint", "train")
+    bench.wait(since)
+    bench.report("train", Phase.RUNNING, own_save="whole")
+    bench.notify("node.lost", node="first")
+    bench.node("second", 1, allocation="train")
+    assert bench.where("train") == ("running", "second")
+    assert bool(bench.commands(Prepare)[-1].image) == (before > since)
+
+
+def test_a_job_that_has_left_on_the_schedulers_warning_is_not_started_again_there():
+    bench = allocated()
+    [first] = bench.commands(Prepare)
+    second = first.model_copy(update={"member": first.member.model_copy(update={"epoch": 2})})
+    allocation = Allocation(first.member.job, first.spec, (), lambda: False)
+    assert allocation.accept(first) and allocation.accept(second)
+    allocation.warned = True
+    assert allocation.accept(second) is None
