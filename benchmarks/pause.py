@@ -1,4 +1,4 @@
-"""How long a move makes a job stand still: with the library, through the driver, and with stock CRIU.
+"""How long a move stops a job: with the library, through the driver, and with stock CRIU.
 
     sudo .venv/bin/python benchmarks/pause.py --gib 16 --python /path/to/python-with-pytorch
     sudo .venv/bin/python benchmarks/pause.py --gib 2 --device cpu

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import platform
 import select
@@ -20,6 +21,8 @@ from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
 
+log = logging.getLogger(__name__)
+
 LOCK_TIMEOUT = 10.0
 
 _SCRIPT = (sys.executable, "-I", "-S")
@@ -27,6 +30,7 @@ _HELPER = (*_SCRIPT, str(Path(__file__).absolute().with_name("helper.py")))
 _STAGING = (*_SCRIPT, str(Path(__file__).absolute().with_name("hugepage_tracer.py")))
 _TIMEOUT = {"Checkpoint": 600.0, "Restore": 600.0}
 _USUAL_TIMEOUT = 60.0
+_IDLE_LOCK_TIMEOUT = 0.25
 _LOOK_EVERY = 0.5
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
@@ -180,12 +184,29 @@ class Cuda:
         """
         if pids := [library.pid for library in self._resting]:
             assert self._others
-            self._others.settle()
-            _require(self._call("Unlock", pids), "lock_failed", "unlock")
+            self._settle(pids, self._others)
             for library in self._resting:
                 library.detach(self.blocks.setdefault(library.pid, []))
             _require_locked(self._call("Lock", pids, timeout=LOCK_TIMEOUT))
         return bool(pids)
+
+    def _settle(self, pids: Sequence[int], others: cuda_threads.StoppedThreads) -> None:
+        """Unlock the processes, with their threads stopped where they let it be locked again.
+
+        One that waited for the driver's lock is handed it, and must run on until it has let go.
+        """
+        give_up = time.monotonic() + LOCK_TIMEOUT
+        while time.monotonic() < give_up:
+            others.settle()
+            _require(self._call("Unlock", pids), "lock_failed", "unlock")
+            locks = self._call("Lock", pids, timeout=_IDLE_LOCK_TIMEOUT)
+            if not (busy := [pid for pid in pids if locks[pid].code]):
+                _require(self._call("Unlock", pids), "lock_failed", "unlock")
+                return
+            log.info("a stopped thread of process %d holds the driver's lock", busy[0])
+            with others.running():
+                _require_locked(self._call("Lock", busy, timeout=LOCK_TIMEOUT))
+        raise _still_busy()
 
     def suspend(self) -> None:
         """Take the processes last locked off their GPUs."""

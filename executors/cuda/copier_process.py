@@ -1,7 +1,7 @@
 """The process that copies between blocks of GPU memory and a ring of buffers that the shim shares.
 
 It runs as a script under `python -I -S`. Its arguments are the ring's descriptor, and a socket for
-each of the ring's slots. It sees one GPU.
+each request that may be under way at once. It sees one GPU.
 """
 
 import ctypes
@@ -11,12 +11,13 @@ import socket
 import struct
 import sys
 import threading
+import traceback
+from enum import IntEnum
 
-REQUEST = struct.Struct("=QQQ")
-"""A verb, an address and a size."""
+REQUEST = struct.Struct("=QQQQ")
+"""A verb, an address on the GPU, a size, and an offset in the ring."""
 ANSWER = struct.Struct("=QQ")
 """A CUDA result, and the address of a block that was mapped."""
-PING, START, IMPORT, CREATE, READ, WRITE, ZERO = range(7)
 
 _PINNED = _ON_DEVICE = _DESCRIPTOR = _NON_BLOCKING = 1
 _READ_WRITE, _SUPPORTS_RDMA, _BLOCKING_SYNC = 3, 110, 4
@@ -25,45 +26,55 @@ _ACCESS = struct.pack("=iii", _ON_DEVICE, 0, _READ_WRITE)
 _Word = ctypes.c_uint64
 
 
+class Verb(IntEnum):
+    PING = 0
+    START = 1
+    IMPORT = 2
+    CREATE = 3
+    READ = 4
+    WRITE = 5
+    ZERO = 6
+
+
 class _DriverError(Exception):
     pass
 
 
 class _Copier:
-    def __init__(self, ring: mmap.mmap, slots: int) -> None:
+    def __init__(self, ring: int) -> None:
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         self._cuda = ctypes.CDLL("libcuda.so.1")
-        self._cuda.cuInit(0)  # If it fails, so does the first request.
-        self._ring, self._slot_size = ring, len(ring) // slots
-        self._base = ctypes.addressof(ctypes.c_char.from_buffer(ring))
+        # Both are slow. If the driver fails to start, so does the first request.
+        (loading := threading.Thread(target=self._cuda.cuInit, args=(0,))).start()
+        self._ring = mmap.mmap(ring, 0, flags=flags)
+        loading.join()
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._ring))
         self._context = self._rdma = 0
 
-    def serve(self, slot: int, channel: socket.socket) -> None:
-        buffer, stream = self._base + slot * self._slot_size, 0
+    def serve(self, channel: socket.socket) -> None:
+        stream = 0
         while (received := socket.recv_fds(channel, REQUEST.size, 1))[0]:
-            verb, address, size = REQUEST.unpack(received[0])
-            code, made = 0, list[int]()
+            verb, address, size, offset = REQUEST.unpack(received[0])
+            code, given, made = 0, received[1], list[int]()
             try:
-                if verb == START:
+                if verb == Verb.START:
                     self._start()
-                if self._context and not stream:
-                    stream = self._new_stream()
-                if verb in (IMPORT, CREATE):
-                    handle = (
-                        self._import(*received[1]) if verb == IMPORT else self._create(size, made)
-                    )
-                    address = self._map(handle, size)
-                elif verb in (READ, WRITE, ZERO):
-                    self._copy(verb, address, size, buffer, stream)
+                elif verb != Verb.PING:
+                    stream = stream or self._new_stream()
+                if verb == Verb.IMPORT:
+                    address = self._map(self._import(*given), size)
+                elif verb == Verb.CREATE:
+                    address = self._map(self._create(size, made), size)
+                elif verb >= Verb.READ:
+                    self._copy(verb, address, size, self._base + offset, stream)
             except _DriverError as error:
                 code = error.args[0]
             socket.send_fds(channel, [ANSWER.pack(code, address)], made)
-            for descriptor in (*received[1], *made):
+            for descriptor in (*given, *made):
                 os.close(descriptor)
 
     def _start(self) -> None:
-        self._call(
-            "cuDevicePrimaryCtxSetFlags_v2", 0, int(os.environ.get("X_FLAGS", _BLOCKING_SYNC))
-        )
+        self._call("cuDevicePrimaryCtxSetFlags_v2", 0, _BLOCKING_SYNC)
         self._context = self._get("cuDevicePrimaryCtxRetain", 0)
         self._call("cuCtxSetCurrent", self._context)
         self._call("cuMemHostRegister_v2", self._base, len(self._ring), 0)
@@ -89,9 +100,9 @@ class _Copier:
         return address
 
     def _copy(self, verb: int, address: int, size: int, buffer: int, stream: int) -> None:
-        if verb == READ:
+        if verb == Verb.READ:
             self._call("cuMemcpyDtoHAsync_v2", buffer, address, size, stream)
-        elif verb == WRITE:
+        elif verb == Verb.WRITE:
             self._call("cuMemcpyHtoDAsync_v2", address, buffer, size, stream)
         else:
             self._call("cuMemsetD8Async", address, 0, size, stream)
@@ -109,11 +120,16 @@ class _Copier:
             raise _DriverError(code)
 
 
+def _crash(error: threading.ExceptHookArgs) -> None:
+    traceback.print_exception(error.exc_value)
+    os._exit(1)
+
+
 def main(ring: int, *sockets: int) -> None:
-    copier = _Copier(mmap.mmap(ring, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE), len(sockets))
-    threading.excepthook = lambda error: (sys.excepthook(*error[:3]), os._exit(1))
-    for slot, number in enumerate(sockets):
-        threading.Thread(target=copier.serve, args=(slot, socket.socket(fileno=number))).start()
+    threading.excepthook = _crash
+    copier = _Copier(ring)
+    for number in sockets:
+        threading.Thread(target=copier.serve, args=(socket.socket(fileno=number),)).start()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from decamp.executors.cuda.hugepage_tracer import Registers, ptrace
@@ -61,6 +61,15 @@ class StoppedThreads:
         """Let each thread run on until it is unlikely to hold a lock. The driver must be locked."""
         self._tracer.submit(self._settle).result()
 
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Let the threads run for the block."""
+        self._continue_all()
+        try:
+            yield
+        finally:
+            self._tracer.submit(self._stop).result()
+
     def end_deadlocks(self) -> None:
         """Continue some threads if the driver waits on a lock they may hold. Call periodically.
 
@@ -75,9 +84,12 @@ class StoppedThreads:
             self._seen[pid] = now
 
     def close(self) -> None:
+        self._continue_all()
+        self._tracer.shutdown()  # Its exit detaches any thread that never stopped.
+
+    def _continue_all(self) -> None:
         for pid, threads in self._stopped.items():
             self._tracer.submit(self._continue, pid, sorted(threads)).result()
-        self._tracer.shutdown()  # Its exit detaches any thread that never stopped.
 
     def _stop(self) -> None:
         give_up = time.monotonic() + _STOP_TIMEOUT

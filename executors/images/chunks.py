@@ -20,7 +20,10 @@ from decamp.executors.images.store import Store
 SIZE = 4 * 1024**2
 """The chunk size, small enough to stay in the CPU cache while it is hashed and compressed."""
 
-_ZEROS = bytes(SIZE)
+LARGE = 2 * SIZE
+"""For a GPU's memory in a local store. That is so fast that Python's cost for a chunk limits it."""
+
+_ZEROS = bytes(LARGE)
 
 
 class Piece(NamedTuple):
@@ -32,15 +35,20 @@ class Piece(NamedTuple):
 
 class Packer:
     def __init__(
-        self, packs: Packs, secret: Key | None, pace: Throughput, held: Mapping[str, Chunk]
+        self,
+        packs: Packs,
+        secret: Key | None,
+        pace: Throughput,
+        held: Mapping[str, Chunk],
+        buffer: memoryview | None,
     ) -> None:
-        """`held` has the chunks that may be shared, by hash."""
+        """`held` has the chunks that may be shared, by hash. Pieces are read into `buffer`."""
         self._packs = packs
         self._secret = secret
         self._pace = pace
         self._held = held
         self._compressor = Compressor(pace)
-        self._plain, self._spare = new_buffer(SIZE), new_buffer(SIZE)
+        self._plain, self._spare = buffer or new_buffer(LARGE), new_buffer(LARGE)
 
     def pack(self, piece: Piece) -> Chunk:
         """Store a piece, unless it is all zeros or is stored already."""
@@ -73,13 +81,21 @@ class Packer:
 
 class Unpacker:
     def __init__(
-        self, store: Store, cache: PrefetchCache | None, secrets: Mapping[str, Key], largest: int
+        self,
+        store: Store,
+        cache: PrefetchCache | None,
+        secrets: Mapping[str, Key],
+        largest: int,
+        buffer: memoryview | None,
     ) -> None:
+        """Chunks that are stored as they are get read into `buffer`, if they fit."""
         self._store = store
         self._cache = cache
         self._secrets = secrets
         self._decompressor = zstandard.ZstdDecompressor()
         self._stored, self._decrypted, self._plain = (new_buffer(largest) for _ in range(3))
+        if buffer and len(buffer) >= len(self._stored):
+            self._stored = buffer
 
     def unpack(self, span: Span) -> Iterator[memoryview]:
         """Yield the verified bytes of each of a span's chunks, which are valid until the next."""

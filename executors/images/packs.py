@@ -51,7 +51,7 @@ class Packs:
             data = encrypt(data, pack.key, offset)
             pack.draft.append(data)
             pack.size += len(data)
-            if pack.size > (CHUNKS - 1) * self._largest:
+            if pack.size > (CHUNKS - 1) * max(self._largest, len(data)):
                 self._close(pack)
             else:
                 kept = pack

@@ -94,7 +94,7 @@ class Store:
         """The store's id, which is the same by whatever path the store is reached."""
         self.threads = self._backend.threads
         """How many chunks to move at once."""
-        self.buffered = self._backend.buffered
+        self.buffered, self.remote = self._backend.buffered, self._backend.remote
         self.cache = PrefetchCache(access.cache) if access.cache and self._backend.remote else None
 
     def check(self) -> None:

@@ -120,6 +120,19 @@ class Upload:
     ) -> None:
         self.add(map(_entry, sources), check)
 
+    def add_blocks(
+        self,
+        sources: Iterable[Source],
+        check: Callable[[], None] = lambda: None,
+        buffers: Sequence[memoryview] = (),
+    ) -> None:
+        """Upload ranges that are large and never grow, as those of a GPU's memory are.
+
+        They are read into any `buffers`, each of which serves one thread.
+        """
+        size = chunks.SIZE if self._store.remote else chunks.LARGE
+        self.add((_entry(source, "range", size) for source in sources), check, buffers)
+
     def add_files(
         self, sources: Iterable[Source], check: Callable[[], None] = lambda: None
     ) -> None:
@@ -153,7 +166,12 @@ class Upload:
         sharing.check_present(self._store, [chunk for each in streams for chunk in each.chunks])
         return streams
 
-    def add(self, entries: Iterable[tree.Entry], check: Callable[[], None] = lambda: None) -> None:
+    def add(
+        self,
+        entries: Iterable[tree.Entry],
+        check: Callable[[], None] = lambda: None,
+        buffers: Sequence[memoryview] = (),
+    ) -> None:
         def tasks() -> Iterator[tuple[Piece, dict[int, Chunk], int]]:
             for stream, pieces in entries:
                 done: dict[int, Chunk] = {}
@@ -166,7 +184,8 @@ class Upload:
             piece, done, number = task
             done[number] = packer.pack(piece)
 
-        threads.share_out(tasks(), [partial(pack, self._packer()) for _ in range(self._threads)])
+        packers = map(self._packer, _for_each(self._threads, buffers))
+        threads.share_out(tasks(), [partial(pack, each) for each in packers])
 
 
 def upload(
@@ -203,9 +222,14 @@ def download(
         fill(store, manifest, {**files, **sinks})
 
 
-def fill(store: Store, manifest: Manifest, sinks: Mapping[str, Sink]) -> None:
-    """Fill sinks, by the names of their streams, verifying every byte."""
-    _fill(store, store.cache, manifest, sinks)
+def fill(
+    store: Store, manifest: Manifest, sinks: Mapping[str, Sink], buffers: Sequence[memoryview] = ()
+) -> None:
+    """Fill sinks, by the names of their streams, verifying every byte.
+
+    Where it can, it writes to them from `buffers`, each of which serves one thread.
+    """
+    _fill(store, store.cache, manifest, sinks, buffers)
 
 
 def read(store: Store, manifest: Manifest, name: str) -> bytes:
@@ -221,7 +245,11 @@ def verify(store: Store, manifest: Manifest) -> None:
 
 
 def _fill(
-    store: Store, cache: PrefetchCache | None, manifest: Manifest, sinks: Mapping[str, Sink]
+    store: Store,
+    cache: PrefetchCache | None,
+    manifest: Manifest,
+    sinks: Mapping[str, Sink],
+    buffers: Sequence[memoryview] = (),
 ) -> None:
     def deliver(unpacker: Unpacker, span: Span) -> None:
         if not span.key:
@@ -243,8 +271,14 @@ def _fill(
     used = {key_id: store.keyring.find(key_id, manifest.job) for key_id in manifest.key_ids}
     reads = spans.covering(wanted, chunks.SIZE)
     largest = max([chunks.SIZE, *(chunk.size for chunk in wanted)])
-    unpackers = [Unpacker(store, cache, used, largest) for _ in reads[: store.threads]]
+    given = _for_each(min(len(reads), store.threads), buffers)
+    unpackers = [Unpacker(store, cache, used, largest, each) for each in given]
     threads.share_out(iter(reads), [partial(deliver, each) for each in unpackers])
+
+
+def _for_each(count: int, buffers: Sequence[memoryview]) -> list[memoryview | None]:
+    """Share out buffers among so many threads. Those that get none make their own."""
+    return [*buffers, *[None] * count][:count]
 
 
 class _Nowhere:
@@ -263,10 +297,12 @@ class _Buffer(_Nowhere):
         self.data[offset : offset + len(data)] = data
 
 
-def _entry(source: Source, kind: Literal["file", "range"] = "range") -> tree.Entry:
+def _entry(
+    source: Source, kind: Literal["file", "range"] = "range", chunk_size: int = chunks.SIZE
+) -> tree.Entry:
     size = source.size
     pieces = (
-        Piece(min(chunks.SIZE, size - offset), partial(source.read, offset))
-        for offset in range(0, size, chunks.SIZE)
+        Piece(min(chunk_size, size - offset), partial(source.read, offset))
+        for offset in range(0, size, chunk_size)
     )
     return Stream(name=source.name, kind=kind), pieces

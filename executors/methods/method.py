@@ -3,8 +3,10 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from pydantic import JsonValue
 
@@ -17,11 +19,15 @@ from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
 
-Take = Callable[[Sequence[Source], Callable[[], None]], bool]
-"""Takes memory that is readable only during the call, and a check that raises if the dump fails.
 
-It returns whether it has only copied the memory, to upload later. Two threads may call it at once.
-"""
+class Take(Protocol):
+    """Takes memory that is readable only during the call. Both methods may run at once."""
+
+    def memory(self, ranges: Sequence[Source], check: Callable[[], None]) -> None:
+        """`check` raises if the dump fails."""
+
+    def blocks(self, blocks: Sequence[Source], buffers: Sequence[memoryview]) -> None:
+        """The blocks are read fastest into `buffers`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Capture:
     """Functions that each upload a folder of the job's, which stays unchanged until `release`."""
     pids: Sequence[int] = ()
     """The captured processes, whose open files the image must hold too."""
+    taking: AbstractContextManager[object] = field(default_factory=nullcontext)
+    """Leaving it waits for memory that is still being taken, as must be done before `release`."""
 
 
 class Method(ABC):

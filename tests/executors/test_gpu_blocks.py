@@ -28,14 +28,14 @@ start()
 noise = os.urandom(5 * MIB)
 counter, small = allocate(11 * MIB), allocate(MIB)
 segment, handles = map_segment(8 * MIB, 8 * MIB)
-held = {{counter + 8: noise, small: noise[:MIB], segment: bytes(6 * MIB) + noise + bytes(5 * MIB)}}
+held = {{counter + 8: noise, small: noise[:MIB], segment: bytes(9 * MIB) + noise}}
 for address, data in held.items():
     write(address, data)
 
 def keep_busy():
     start()
     for turn in itertools.count():
-        assert read(segment + 6 * MIB, 9) == noise[:9]
+        assert read(segment + 9 * MIB, 9) == noise[:9]
         if turn % 20 == 0:
             call("cuMemFree", allocate(8 * MIB))
         time.sleep(0.0005)
@@ -106,7 +106,6 @@ def test_a_failure_anywhere_in_a_save_gives_the_job_its_memory_back(bench, drive
         ("Lock", NOT_READY, "lock_timeout"),
         ("Unlock", OS_CALL_FAILED, "lock_failed"),
         ("Checkpoint", OUT_OF_MEMORY, "suspend_failed"),
-        ("Import", OS_CALL_FAILED, "gpu_copy_failed"),
         ("Read", OS_CALL_FAILED, "gpu_copy_failed"),
         ("Read", "crash", "gpu_copy_failed"),
     ]:

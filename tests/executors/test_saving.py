@@ -94,7 +94,7 @@ def job(tmp_path):
 
 def save(job, memory=(), hold=None):
     def capture(take):
-        take(memory, lambda: None)
+        take.memory(memory, lambda: None)
         return Capture(job.folder.save_dir)
 
     store = open_store(str(job.folder.path.with_name("store")), create=True)

@@ -1,4 +1,4 @@
-"""What jobs of the library's tests call CUDA with. It works on the fake driver and on a real one."""
+"""What the jobs of the library's tests call CUDA with."""
 
 import ctypes
 import struct
@@ -41,7 +41,7 @@ def allocate(size):
 
 
 def map_segment(*sizes):
-    """Map pieces side by side, as PyTorch's expandable segments do. Return where, and the handles."""
+    """Map pieces side by side, as expandable segments do. Return where, and the handles."""
     first = at = get("cuMemAddressReserve", sum(sizes), 0, 0, 0)
     handles = [get("cuMemCreate", size, PLAIN, 0) for size in sizes]
     for size, handle in zip(sizes, handles, strict=True):

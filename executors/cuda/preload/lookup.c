@@ -35,21 +35,22 @@ const struct driver *driver(void) {
     return loaded;
 }
 
-/* Some families of functions are only wrapped. Each of them takes at most ten words. */
+/* Some families of functions are only wrapped. Each of them takes at most twelve words. */
 
-#define WORDS long a, long b, long c, long d, long e, long f, long g, long h, long i, long j
+#define WORDS long a, long b, long c, long d, long e, long f, long g, long h, long i, long j, long k, long l
+#define ARGUMENTS a, b, c, d, e, f, g, h, i, j, k, l
 typedef CUresult Function(WORDS);
 typedef CUresult Wrapper(Function *real, WORDS);
 
 static CUresult unless_at_rest(Function *real, WORDS) {
     begin_call();
-    CUresult error = real(a, b, c, d, e, f, g, h, i, j);
+    CUresult error = real(ARGUMENTS);
     end_call();
     return error;
 }
 
 static CUresult may_end_context(Function *real, WORDS) {
-    CUresult error = real(a, b, c, d, e, f, g, h, i, j);
+    CUresult error = real(ARGUMENTS);
     if (!error) free_allocations_of_ended_context();
     return error;
 }
@@ -64,6 +65,15 @@ static const struct { const char *prefix; Wrapper *wrapper; } families[] = {
     {"cuStreamWaitValue", unless_at_rest},
     {"cuStreamWriteValue", unless_at_rest},
     {"cuStreamBatchMemOp", unless_at_rest},
+    {"cuLaunch", unless_at_rest},
+    {"cuGraphLaunch", unless_at_rest},
+    {"cuCtxSynchronize", unless_at_rest},
+    {"cuStreamSynchronize", unless_at_rest},
+    {"cuStreamQuery", unless_at_rest},
+    {"cuStreamWaitEvent", unless_at_rest},
+    {"cuEventRecord", unless_at_rest},
+    {"cuEventSynchronize", unless_at_rest},
+    {"cuEventQuery", unless_at_rest},
     {"cuDevicePrimaryCtxReset", may_end_context},
     {"cuDevicePrimaryCtxRelease", may_end_context},
 };
@@ -78,7 +88,7 @@ static const struct { const char *prefix; Wrapper *wrapper; } families[] = {
 static struct { Function *_Atomic real; Wrapper *_Atomic wrapper; } slots[256];
 
 #define DEFINE_ENTRY(n) \
-    static CUresult entry_##n(WORDS) { return slots[n].wrapper(slots[n].real, a, b, c, d, e, f, g, h, i, j); }
+    static CUresult entry_##n(WORDS) { return slots[n].wrapper(slots[n].real, ARGUMENTS); }
 SLOTS(DEFINE_ENTRY)
 #define NAME_ENTRY(n) entry_##n,
 static Function *const entries[] = {SLOTS(NAME_ENTRY)};

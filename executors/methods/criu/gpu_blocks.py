@@ -1,7 +1,6 @@
 """Moves detached blocks of GPU memory to and from an image, beside the driver's and CRIU's work."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,6 @@ from decamp.executors.methods.method import Take
 from decamp.executors.protocol.failures import Failed
 
 _PREFIX = "gpu-"
-_NICE = 19
 
 
 class Transfer:
@@ -56,40 +54,51 @@ class Transfer:
             for block in of_process
         }
 
-        def run(copier: Copier, sources: list[Contents]) -> None:
-            try:
-                copier.start()
-            except Failed:  # The job may fill its GPU, or have it in exclusive mode.
+        if not named:
+            return
+        copier, sources = self._copier(), self._contents(named)
+
+        def run() -> None:
+            if not started:
                 self.suspended.wait()
                 copier.start()
-            take(sources, lambda: None)
+            take.blocks(sources, copier.buffers)
 
-        self._begin(named, run)
+        started = False
+        with contextlib.suppress(Failed):  # The job may fill its GPU, or have it in exclusive mode.
+            copier.start()
+            started = True
+        self._begin(run)
+        # The driver does one such thing at a time, so the copy would wait for the whole suspend.
+        with contextlib.suppress(Failed):  # The copy reports any failure that lasts.
+            for source in sources if started else ():
+                source.map()
 
     def load(self, store: Store, manifest: Manifest, blocks: Mapping[str, Block]) -> None:
         """Begin to make and fill blocks, which are given by the names of their streams."""
+        if not blocks:
+            return
+        copier, sinks = self._copier(), {each.name: each for each in self._contents(blocks)}
 
-        def run(copier: Copier, sinks: list[Contents]) -> None:
+        def run() -> None:
             copier.start()
-            transfer.fill(store, manifest, {sink.name: sink for sink in sinks})
+            transfer.fill(store, manifest, sinks, copier.buffers)
 
-        self._begin(blocks, run)
+        self._begin(run)
 
     def _copier(self) -> Copier:
         self._started = self._started or Copier(self._gpus[0])
         return self._started
 
-    def _begin(
-        self, blocks: Mapping[str, Block], run: Callable[[Copier, list[Contents]], None]
-    ) -> None:
-        def run_and_end(copier: Copier) -> None:
-            # CRIU's and the driver's steps come one after another, and must not wait for a core.
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICE)
-            with contextlib.closing(copier):
-                run(copier, [Contents(name, block, copier) for name, block in blocks.items()])
+    def _contents(self, blocks: Mapping[str, Block]) -> list[Contents]:
+        return [Contents(name, block, self._copier()) for name, block in blocks.items()]
 
-        if blocks:
-            self._result = self._thread.submit(run_and_end, self._copier()).result
+    def _begin(self, run: Callable[[], None]) -> None:
+        def run_and_end() -> None:
+            with contextlib.closing(self._copier()):
+                run()
+
+        self._result = self._thread.submit(run_and_end).result
 
 
 def holds_block(stream: Stream) -> bool:

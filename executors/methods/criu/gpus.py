@@ -64,7 +64,7 @@ class Gpus:
 
     @contextlib.contextmanager
     def suspending(self, take: Take) -> Iterator[Suspended]:
-        """Suspend the job. Its blocks go to `take` during the `with` block, which waits for that."""
+        """Suspend the job. Its blocks go to `take` during the `with` block, whose end waits."""
         job = self._job
         with gpu_blocks.Transfer(job.record.gpus) as blocks:
             if job.record.gpus and any(map(library.Library.find, job.pids())):

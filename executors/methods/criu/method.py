@@ -1,6 +1,7 @@
 """The `criu` method: the job's processes, with their GPU memory, exactly as they were."""
 
 import contextlib
+import dataclasses
 import ipaddress
 import os
 import shutil
@@ -69,8 +70,10 @@ class Criu(Method):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
         self._files.before_dump()
-        with self._gpus.suspending(take) as suspended:
-            return self._capture(self._node_config.criu, take, suspended, gpu_bytes)
+        with contextlib.ExitStack() as taking:
+            suspended = taking.enter_context(self._gpus.suspending(take))
+            capture = self._capture(self._node_config.criu, take, suspended, gpu_bytes)
+            return dataclasses.replace(capture, taking=taking.pop_all())
 
     def _capture(self, binary: str, take: Take, suspended: Suspended, gpu_bytes: int) -> Capture:
         job = self._job
@@ -119,7 +122,7 @@ class Criu(Method):
             ranges = [each for pid in job.pids() for each in memory.find(pid, staging.get(pid, ()))]
             server.serve(ranges)
             job.watch.lap("freeze")
-            job.watch.lap("copy" if take(ranges, server.check) else "memory")
+            take.memory(ranges, server.check)
 
         if not page_server.speaks(version):
             known = " or ".join(page_server.VERSIONS)
