@@ -277,8 +277,8 @@ def _fill(
 
 
 def _for_each(count: int, buffers: Sequence[memoryview]) -> list[memoryview | None]:
-    """Share out buffers among so many threads. Those that get none make their own."""
-    return [*buffers, *[None] * count][:count]
+    """Plan a thread for each buffer, and up to `count` with more that make their own."""
+    return [*buffers, *[None] * (count - len(buffers))]
 
 
 class _Nowhere:

@@ -13,23 +13,29 @@ import pytest
 from support.programs import program
 
 ROOT = Path(__file__).parents[2]
+LIBRARY = "decamp/executors/cuda/libdecamp.abi3.so"
 PARTS = {"app": "decamp"} | {
     part: f"decamp/{part}" for part in ("events", "executors", "policy", "rules", "simulator")
 }
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built from a copy, since setuptools would reuse whatever an earlier build left behind."""
-    folder = tmp_path_factory.mktemp("wheel")
+def build_wheel(folder, **env):
+    """From a copy, since setuptools would reuse whatever an earlier build left behind."""
+    built = shutil.ignore_patterns("__pycache__", "*.so")
     for part in PARTS:
-        shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / part, folder / part, ignore=built)
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, folder)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
-    done = subprocess.run(build, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(build, cwd=folder, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    with zipfile.ZipFile(next(folder.glob("dist/*.whl"))) as archive:
+    return zipfile.ZipFile(next(folder.glob("dist/*.whl")))
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    program("gcc")
+    with build_wheel(tmp_path_factory.mktemp("wheel")) as archive:
         yield archive
 
 
@@ -42,7 +48,12 @@ def test_the_wheel_holds_all_of_decamp_and_nothing_beside_it(wheel):
         if file.suffix in (".py", ".yaml", ".typed", ".css", ".html", ".js", ".svg")
     }
     assert "decamp/rules/packs/default.yaml" in held
-    assert held == sources
+    assert {name for name in held if "/preload/" not in name} == sources | {LIBRARY}
+
+
+def test_without_a_compiler_the_wheel_lacks_only_the_library(wheel, tmp_path):
+    with build_wheel(tmp_path, CC="no-such-compiler") as without:
+        assert set(wheel.namelist()) - set(without.namelist()) == {LIBRARY}
 
 
 def test_the_demo_passes_from_the_wheel(wheel, tmp_path):
