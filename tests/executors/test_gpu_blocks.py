@@ -81,7 +81,10 @@ def copiers(member):
 
 
 def test_a_busy_job_of_another_user_is_saved_and_moved_again_and_again(bench, driver):
-    nodes = [start_node(bench, driver, name) for name in "ab"]
+    # The image holds its own release of the library, so the other node needs none.
+    without = bench.patched("isolation.gpu_library", "it.FILE = it.Path('/none')")
+    nodes = [start_node(bench, driver), start_node(bench, driver, "b", without)]
+    assert "install a C compiler" in nodes[1].output.read_text()
     limits = [("NOFILE", 64, resource.getrlimit(resource.RLIMIT_NOFILE)[1])]
     member = start_job(bench, driver, nodes[0], "busy", owner=NOBODY, limits=limits)
     for turn in (1, 0, 1):
@@ -114,6 +117,11 @@ def test_a_failure_anywhere_in_a_save_gives_the_job_its_memory_back(bench, drive
         assert (report.phase, report.failure.code) == (Phase.RUNNING, failure), call
         bench.assert_counted()
         assert not copiers(member)
+    driver.fail("Lock", NOT_READY, after=2)  # By then, the blocks have been detached.
+    assert member.save().failure.code == "lock_timeout"
+    bench.assert_counted()
+    # A stopped thread that has been handed the driver's lock runs on for a moment.
+    driver.fail("Lock", NOT_READY, after=1)
     # With no room on the GPU for the copier, it starts once the driver has made some.
     driver.fail("HostRegister", OUT_OF_MEMORY)
     member.move(member.node)

@@ -105,14 +105,15 @@ static int remap(struct gpu *gpu, const struct restore *map) {
 /* The code that a test has planted for this call, once. */
 static int planted(const char *call, int pid) {
     char path[4096], taken[4200];
-    int code = 0, kills = 0;
+    int code = 0, kills = 0, after = 0;
     sprintf(path, FOLDER "/fail-%s", call);
     sprintf(taken, "%s.taken", path);
     if (rename(path, taken)) return 0;
     FILE *file = fopen(taken, "r");
-    if (fscanf(file, "%d %d", &code, &kills) == 2 && kills) kill(pid, SIGKILL);
+    if (fscanf(file, "%d %d %d", &code, &kills, &after) >= 2 && kills && !after) kill(pid, SIGKILL);
     fclose(file);
-    return code;
+    if (after && (file = fopen(path, "w"))) fprintf(file, "%d %d %d", code, kills, after - 1), fclose(file);
+    return after ? 0 : code;
 }
 
 static int step(const char *call, int pid, int from, int to, const struct restore *map) {

@@ -70,9 +70,9 @@ class FakeDriver:
         script = (_WITH_DEVICES, str(self.folder / "dev"), " ".join(map(str, minors)))
         return ("unshare", "--mount", "sh", "-ec", *script)
 
-    def fail(self, call, code, *, kills=False):
-        """Make the next call of this name, such as Lock, fail, and perhaps kill its target."""
-        (self.folder / f"fail-{call}").write_text(f"{code} {int(kills)}")
+    def fail(self, call, code, *, kills=False, after=0):
+        """Make a call of this name fail, `after` so many more, and perhaps kill its target."""
+        (self.folder / f"fail-{call}").write_text(f"{code} {int(kills)} {after}")
 
     def set_free(self, free_bytes):
         (self.folder / "free").write_text(str(free_bytes))

@@ -88,7 +88,7 @@ static const struct { const char *prefix; Wrapper *wrapper; } families[] = {
 static struct { Function *_Atomic real; Wrapper *_Atomic wrapper; } slots[256];
 
 #define DEFINE_ENTRY(n) \
-    static CUresult entry_##n(WORDS) { return slots[n].wrapper(slots[n].real, ARGUMENTS); }
+    static CUresult entry_##n(WORDS) { return atomic_load(&slots[n].wrapper)(slots[n].real, ARGUMENTS); }
 SLOTS(DEFINE_ENTRY)
 #define NAME_ENTRY(n) entry_##n,
 static Function *const entries[] = {SLOTS(NAME_ENTRY)};
