@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from decamp.events.reports import FailureKind
 from decamp.executors.cuda import cuda_threads, gpu_devices
-from decamp.executors.cuda.library import Block, Library
+from decamp.executors.cuda.library import Block, Library, Unreachable
 from decamp.executors.isolation import visible_gpus
 from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
@@ -161,12 +161,11 @@ class Cuda:
         states = self._states(pids)
         pids = [pid for pid in pids if states[pid] is not None or not _is_exiting(pid)]
         running = _among(states, State.RUNNING)
-        self._resting = self._libraries(running)
+        self._resting = []
         with contextlib.ExitStack() as on_failure:
-            for library in self._resting:
+            for library in filter(None, map(self._library, running)):
                 on_failure.callback(_end_rest, library)
-                if not library.rest(LOCK_TIMEOUT):
-                    raise _still_busy()
+                self._resting += [library] if _comes_to_rest(library) else []
             self.held = list(pids)
             locks = self._call("Lock", running, timeout=LOCK_TIMEOUT)
             self.held = [pid for pid in pids if pid not in locks or not locks[pid].code]
@@ -188,7 +187,7 @@ class Cuda:
             for library in self._resting:
                 library.detach(self.blocks.setdefault(library.pid, []))
             _require_locked(self._call("Lock", pids, timeout=LOCK_TIMEOUT))
-        return bool(pids)
+        return any(self.blocks.values())
 
     def _settle(self, pids: Sequence[int], others: cuda_threads.StoppedThreads) -> None:
         """Unlock the processes, with their threads stopped where they let it be locked again.
@@ -224,12 +223,26 @@ class Cuda:
             if state != State.RUNNING and processes.alive(pid):
                 message = f"the driver left process {pid} in state {state}, not running"
                 raise Failed("gpu_restore_failed", message)
-        for library in self._libraries(pids):
-            library.resume(self.blocks.get(library.pid, ()))
+        self.check_libraries()
+        for library in filter(None, map(self._library, pids)):
+            blocks = self.blocks.get(library.pid, ())
+            try:
+                library.resume(blocks)
+            except Failed as error:
+                never_rested = isinstance(error, Unreachable) and not blocks
+                if processes.alive(library.pid) and not never_rested:
+                    raise
         self.free_blocks()
 
-    def _libraries(self, pids: Iterable[int]) -> list[Library]:
-        return [found for pid in pids if (found := Library.find(pid, self._end_deadlocks))]
+    def check_libraries(self) -> None:
+        """Raise if a process could not be given its blocks."""
+        for pid, blocks in self.blocks.items():
+            if blocks and not self._library(pid) and processes.alive(pid):
+                message = f"process {pid} has no library that this release can give its memory to"
+                raise Failed("library_failed", message)
+
+    def _library(self, pid: int) -> Library | None:
+        return Library.find(pid, self._end_deadlocks)
 
     def _end_deadlocks(self) -> None:
         if self._others:
@@ -276,6 +289,18 @@ def _is_exiting(pid: int) -> bool:
 
 def _among(states: Mapping[int, int | None], *wanted: State) -> list[int]:
     return [pid for pid, state in states.items() if state in wanted]
+
+
+def _comes_to_rest(library: Library) -> bool:
+    """Say no if the job has closed the library's socket, and the driver can do without it."""
+    try:
+        if not library.rest(LOCK_TIMEOUT):
+            raise _still_busy()
+    except Unreachable:
+        if library.imported_bytes:
+            raise
+        return False
+    return True
 
 
 def _end_rest(library: Library) -> None:

@@ -7,6 +7,7 @@ comes from the job, and is trusted only with that job's own memory.
 import contextlib
 import ctypes
 import fcntl
+import logging
 import os
 import re
 import resource
@@ -25,14 +26,20 @@ from decamp.executors.linux.descriptors import opened
 from decamp.executors.linux.libc import copy_descriptor
 from decamp.executors.protocol.failures import Failed
 
+log = logging.getLogger(__name__)
+
 PROTOCOL = 1
+"""Images hold their library, so a later release must go on speaking this as well."""
 
 _THREAD = re.compile(rb"decamp([0-9a-f]{1,9})\n")
 """The name of the library's thread, which has the number of the page that holds its status."""
+_KIND = (socket.SO_DOMAIN, socket.SO_TYPE)
 _PAGE = 4096
 _STATUS = struct.Struct("=QQQQ")
 _MESSAGE = struct.Struct("=IIQQ")
-_NOT_READY = 600
+_NOT_READY, _NOT_SUPPORTED = 600, 801
+_MAPPING_TRIES = 3
+_MOST_BLOCKS = 2**16
 _TIMEOUT = 60.0
 _LOOK_EVERY = 0.5
 _LARGEST_BLOCK = 2**41
@@ -45,6 +52,10 @@ class _Request(IntEnum):
     DETACH = 3
     ATTACH = 4
     RESUME = 5
+
+
+class Unreachable(Failed):
+    """The library could not be asked, so it has done nothing."""
 
 
 @dataclass
@@ -100,29 +111,56 @@ class Library:
             return self._ask(channel, _Request.REST, size=round(timeout * 1000)) != _NOT_READY
 
     def detach(self, into: list[Block]) -> None:
-        """Take the blocks from a job at rest. After a failure too, `resume` must be given them."""
+        """Take the blocks from a job at rest. After a failure too, `resume` must be given them.
+
+        Blocks that cannot be exported are left to the driver, unless they have been imported.
+        """
         with self._connected() as channel:
-            self._require(self._ask(channel, _Request.EXPORT, blocks=into), "export")
-            self._require(self._ask(channel, _Request.DETACH), "unmap")
+            if not (code := self._ask(channel, _Request.EXPORT, blocks=into)):
+                self._require(self._ask(channel, _Request.DETACH), "unmap")
+                return
+        while into:
+            into.pop().close()
+        if self.imported_bytes and code == _NOT_SUPPORTED:
+            raise self._failure("cannot move GPU memory while the job shares it between processes")
+        if self.imported_bytes:
+            self._require(code, "export")
+        log.warning("process %d keeps its blocks for the driver: CUDA error %d", self.pid, code)
 
     def resume(self, blocks: Iterable[Block]) -> None:
         """Give the job its blocks, and end its rest. The library refuses while any is missing."""
         with self._connected() as channel:
             for block in blocks:
-                code = self._ask(channel, _Request.ATTACH, block.id, block.size, block.descriptor)
-                self._require(code, "map")
+                self._require(self._attach(channel, block), "map")
             self._require(self._ask(channel, _Request.RESUME), "return to")
+
+    def _attach(self, channel: socket.socket, block: Block) -> int:
+        """Try more than once, since the job is lost without it."""
+        for _ in range(_MAPPING_TRIES):
+            if not (
+                code := self._ask(channel, _Request.ATTACH, block.id, block.size, block.descriptor)
+            ):
+                break
+            time.sleep(0.05)
+        return code
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[socket.socket]:
-        try:
-            with socket.socket(fileno=copy_descriptor(self.pid, self._socket)) as channel:
-                # Any other socket could lead to a service, which would take root for the sender.
-                if channel.family != socket.AF_UNIX or channel.getpeername():
-                    raise self._failure("has lost its socket")
+        with self._connect() as channel:
+            try:
                 yield channel
-        except (OSError, struct.error, ctypes.ArgumentError) as error:
-            raise self._failure(f"cannot be reached: {error}") from None
+            except (OSError, struct.error) as error:
+                raise self._failure(f"cannot be reached: {error}") from None
+
+    def _connect(self) -> socket.socket:
+        with contextlib.suppress(OSError, ctypes.ArgumentError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := copy_descriptor(self.pid, self._socket))
+            with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
+                kind = (channel.getsockopt(socket.SOL_SOCKET, it) for it in _KIND)
+                # Any other socket could lead to a service, which would take root for the sender.
+                if tuple(kind) == (channel.family, channel.type) and not channel.getpeername():
+                    return channel.dup()
+        raise self._failure("has lost its socket", Unreachable)
 
     def _ask(
         self,
@@ -134,14 +172,15 @@ class Library:
         blocks: list[Block] | None = None,
     ) -> int:
         """Return a request's CUDA result. The serial tells its answers from an earlier shim's."""
-        serial = secrets.randbits(32)
+        serial, give_up = secrets.randbits(32), time.monotonic() + _TIMEOUT
         message = _MESSAGE.pack(serial, request, block_id, size)
         channel.settimeout(_LOOK_EVERY)
         socket.send_fds(channel, [message], [] if descriptor is None else [descriptor])
         while True:
-            answer, descriptors = self._receive(channel)
+            answer, descriptors = self._receive(channel, give_up)
             to, code, block_id, size = _MESSAGE.unpack(answer)
-            if to == serial and blocks is not None and descriptors and size <= _LARGEST_BLOCK:
+            has_room = blocks is not None and len(blocks) < _MOST_BLOCKS and size <= _LARGEST_BLOCK
+            if to == serial and blocks is not None and has_room and descriptors:
                 block = Block(block_id, size)
                 block.hold(descriptors.pop())
                 blocks.append(block)
@@ -153,8 +192,7 @@ class Library:
                     raise self._failure("sent a block that could not be taken")
                 return int(code)
 
-    def _receive(self, channel: socket.socket) -> tuple[bytes, list[int]]:
-        give_up = time.monotonic() + _TIMEOUT
+    def _receive(self, channel: socket.socket, give_up: float) -> tuple[bytes, list[int]]:
         while time.monotonic() < give_up and processes.alive(self.pid):
             with contextlib.suppress(TimeoutError):
                 return socket.recv_fds(channel, _MESSAGE.size, 1)[:2]
@@ -165,9 +203,9 @@ class Library:
         if code:
             raise self._failure(f"could not {verb} its GPU memory: CUDA error {code}")
 
-    def _failure(self, what: str) -> Failed:
+    def _failure(self, what: str, kind: type[Failed] = Failed) -> Failed:
         message = f"decamp's library in process {self.pid} {what}"
-        return Failed("library_failed", message, FailureKind.TRANSIENT)
+        return kind("library_failed", message, FailureKind.TRANSIENT)
 
 
 class GpuMemory(NamedTuple):

@@ -18,9 +18,9 @@ MISSING = (
 
 
 def applies(spec: JobSpec, node_config: NodeConfig) -> bool:
-    """A container's programs may have another C library, and several GPUs need peer access."""
-    wanted = spec.gpu_library and spec.method != "application"
-    return wanted and node_config.gpu_library and spec.gpus == 1 and not spec.bundle
+    """A container may have another C library, and several GPUs share memory in their own ways."""
+    wanted = spec.gpu_library and spec.method != "application" and node_config.gpu_library
+    return wanted and spec.gpus == spec.members == 1 and not spec.bundle
 
 
 def install(folder: MemberFolder, env: dict[str, str], handshake: Path) -> dict[str, str]:

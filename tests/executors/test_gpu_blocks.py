@@ -102,8 +102,9 @@ def test_a_busy_job_of_another_user_is_saved_and_moved_again_and_again(bench, dr
 
 def test_a_failure_anywhere_in_a_save_gives_the_job_its_memory_back(bench, driver):
     member = start_job(bench, driver, start_node(bench, driver))
+    driver.fail("Export", OS_CALL_FAILED, after=1)
+    assert blocks_in(bench, member.save().image) == []  # The driver's copy has stood in.
     for call, code, failure in [
-        ("Export", OS_CALL_FAILED, "library_failed"),
         ("Unmap", OS_CALL_FAILED, "library_failed"),
         ("Release", OS_CALL_FAILED, "library_failed"),
         ("Lock", NOT_READY, "lock_timeout"),
@@ -146,6 +147,8 @@ def test_blocks_need_no_host_memory_and_the_engine_is_told_of_them(bench, driver
     node = start_node(bench, driver, env=env)
     member = start_job(bench, driver, node)
     until(lambda: [it.usage.block_bytes for it in bench.heartbeats[-1].members] == [TRACKED])
+    driver.fail("Export", OS_CALL_FAILED)
+    assert member.save().failure.code == "host_memory"
     assert blocks_in(bench, member.save().image) == [8 * MIB, 8 * MIB, 12 * MIB]
     member.stop()
 

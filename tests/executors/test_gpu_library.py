@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from decamp.executors.cuda import library
-from decamp.executors.cuda.library import Library
+from decamp.executors.cuda.library import Block, Library
 from decamp.executors.isolation import gpu_library
 from decamp.executors.protocol.failures import Failed
 from support.fake_driver import CUDA_CALLS, OS_CALL_FAILED, FakeDriver
@@ -111,6 +111,7 @@ def test_large_allocations_are_tracked_until_they_are_freed_or_their_context_end
     assert job.tracked == 10 + 8
     assert job(f"call('cuMemFree', {first + 8})") == "error 1"
     assert job(f"call('cuMemFree', {first}), call('cuMemFree', {small})") == (None, None)
+    job("call('cuMemFreeAsync', allocate(8 * MIB), 0)")
     assert job.tracked == 8
     job("call('cuDevicePrimaryCtxReset', 0)")
     assert job.tracked == 0
@@ -148,13 +149,14 @@ def test_a_jobs_own_handles_and_mappings_outlast_a_move(run):
     assert (job.tracked, job.library.imported_bytes) == (0, 0)
 
 
-def test_a_block_that_the_job_has_exported_stays_where_it_is(run):
-    job = run()
-    _, (shared, _) = job("map_segment(8 * MIB, 10 * MIB)")
-    job(f"get('cuMemExportToShareableHandle', {shared}, 1, 0)")
-    blocks = job.detach()
-    assert [block.size for block in blocks] == [10 * MIB]
-    job.attach(blocks)
+def test_blocks_that_cannot_be_handed_over_are_left_to_the_driver(run):
+    exporting, limited = run(), run("import resource")
+    _, (shared, _) = exporting("map_segment(8 * MIB, 10 * MIB)")
+    exporting(f"get('cuMemExportToShareableHandle', {shared}, 1, 0)")
+    limited("allocate(8 * MIB), resource.setrlimit(resource.RLIMIT_NOFILE, (1025, 1025))")
+    for job in (exporting, limited):
+        assert job.detach() == []
+        job.attach([])
 
 
 def test_cuda_ipc_works_as_with_the_drivers_own_memory_also_after_a_move(run):
@@ -167,8 +169,12 @@ def test_cuda_ipc_works_as_with_the_drivers_own_memory_also_after_a_move(run):
     assert opened == again and owner(f"read({at}, 6)") == b"shared"
     assert owner(f"open_shared({handle!r})") == "error 201"
     assert owner(f"get('cuMemRetainAllocationHandle', {at})") == "error 1"
-    assert owner.tracked == other.tracked == 0
+    with pytest.raises(Failed, match="shares it between processes"):
+        owner.detach()
+    owner.attach([])
     assert other(f"call('cuIpcCloseMemHandle', {opened})") is None
+    assert len(blocks := owner.detach()) == 1
+    owner.attach(blocks)
     owner(f"call('cuMemFree', {at})")
     assert other(f"open_shared({handle!r})") == "error 400"
 
@@ -180,12 +186,25 @@ def test_a_job_stays_at_rest_until_it_has_every_block(run, driver):
     blocks = job.detach()
     with pytest.raises(Failed, match="could not return to"):
         job.library.resume(blocks[:1])
-    for call in ("Import", "Map", "SetAccess"):
-        driver.fail(call, OS_CALL_FAILED)
-        with pytest.raises(Failed, match="could not map"):
-            job.library.resume(blocks)
+    with pytest.raises(Failed, match="could not map"):
+        job.library.resume([Block(blocks[1].id, blocks[1].size + 1, blocks[1].descriptor)])
     job.attach(blocks)
+    for call in ("Import", "Map", "SetAccess"):
+        blocks = job.detach()
+        driver.fail(call, OS_CALL_FAILED)
+        job.attach(blocks)
     assert job(f"read({at}, 4)") == b"kept"
+
+
+def test_code_that_is_linked_to_the_driver_waits_while_the_job_is_at_rest(run):
+    job = run("linked, into = ctypes.CDLL(None), ctypes.create_string_buffer(4)")
+    at = job("allocate(8 * MIB)")
+    job(f"write({at}, b'kept')")
+    blocks = job.detach()
+    copy = f"threading.Thread(target=linked.cuMemcpyDtoH_v2, args=(into, ctypes.c_uint64({at}), 4))"
+    assert job(f"(it := {copy}).start(), it.join(0.1), it.is_alive()")[2]
+    job.attach(blocks)
+    assert job("it.join(), into.raw")[1] == b"kept"
 
 
 BUSY = """

@@ -72,6 +72,8 @@ int cuMemFree_v2(void *at) {
     return 0;
 }
 
+int cuMemFreeAsync(void *at, void *stream) { return cuMemFree_v2(at); }
+
 /* New memory holds rubbish. */
 int cuMemCreate(struct physical **handle, size_t size, struct properties *properties, uint64_t flags) {
     ENTER("Create");

@@ -34,7 +34,7 @@ static struct block *new_block(size_t size, const CUproperties *properties) {
     CUproperties exportable = *properties;
     CUhandle handle;
     exportable.handle_types = DESCRIPTOR;
-    if (!has_room_for_block() || !start_control_thread()) return NULL;
+    if (!has_room_for_blocks(1) || !start_control_thread()) return NULL;
     if (CU(cuMemCreate, &handle, size, &exportable, 0)) return NULL;
     return add_block(handle, size, properties);
 }
@@ -64,6 +64,13 @@ CUresult allocate(CUdeviceptr *address, size_t size) {
 static struct mapping *allocation_at(CUdeviceptr address) {
     struct mapping *mapping = find_mapping(address);
     return mapping && mapping->origin == ALLOCATED && mapping->address == address ? mapping : NULL;
+}
+
+bool is_allocation(CUdeviceptr address) {
+    lock_tables();
+    bool found = allocation_at(address);
+    unlock_tables();
+    return found;
 }
 
 /* Programs count on cuMemFree to wait for the work that still uses the memory. Freeing a piece of
@@ -176,7 +183,7 @@ CUresult cuMemExportToShareableHandle(void *shareable, CUhandle handle, int type
     CUresult error = !block ? CU(cuMemExportToShareableHandle, shareable, handle, type, flags)
                      : shareable && type == DESCRIPTOR && !flags ? export_block(block, shareable)
                                                                  : INVALID_VALUE;
-    if (block && !error) share_block(block);
+    if (block && !error) block->exported = true;
     unlock_tables();
     return error;
 }

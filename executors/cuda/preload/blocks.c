@@ -27,9 +27,9 @@ void unlock_tables(void) {
 }
 
 /* After a move, each block needs a descriptor. */
-bool has_room_for_block(void) {
+bool has_room_for_blocks(size_t more) {
     struct rlimit limit;
-    return !getrlimit(RLIMIT_NOFILE, &limit) && USUAL_LIMIT + count < limit.rlim_max / 2;
+    return !getrlimit(RLIMIT_NOFILE, &limit) && USUAL_LIMIT + count + more <= limit.rlim_max / 2;
 }
 
 /* The block takes over the handle, also if there is no memory for it. */
@@ -56,7 +56,8 @@ CUresult import_block(struct block *block, int descriptor) {
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-    int kept = fcntl(descriptor, F_DUPFD_CLOEXEC, limit.rlim_max > USUAL_LIMIT ? USUAL_LIMIT : 0);
+    int kept = fcntl(descriptor, F_DUPFD_CLOEXEC, USUAL_LIMIT);
+    if (kept < 0) kept = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     setrlimit(RLIMIT_NOFILE, &limit);
     if (kept < 0) return OPERATING_SYSTEM;
     CUresult error = CU(cuMemImportFromShareableHandle, &block->handle, (void *)(long)descriptor, DESCRIPTOR);
@@ -80,17 +81,12 @@ CUresult release_memory(struct block *block) {
     return 0;
 }
 
-void share_block(struct block *block) {
-    if (!block->shared) status.bytes -= block->size;
-    block->shared = true;
-}
-
 void release_block(struct block *block) {
     if (--block->references) return;
     struct block **link = &blocks;
     while (*link != block) link = &(*link)->next;
     *link = block->next;
-    if (!block->shared) status.bytes -= block->size;
+    status.bytes -= block->size;
     release_memory(block);
     free(block), count--;
 }

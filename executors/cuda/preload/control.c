@@ -19,10 +19,19 @@ __attribute__((aligned(4096))) struct status status = {.protocol = 1};
 
 static int ends[2] = {-1, -1};
 
-/* Send each block that can move, as a message with its id, its size and a descriptor. */
+/* Another process would go on using the memory that the job had before its move. */
+static bool shares_memory(void) {
+    for (struct block *each = blocks; each; each = each->next)
+        if (each->exported) return true;
+    return shares_through_ipc();
+}
+
+/* Send each block, as a message with its id, its size and a descriptor. */
 static CUresult export_blocks(uint32_t serial) {
+    if (shares_memory()) return NOT_SUPPORTED;
+    if (!has_room_for_blocks(0)) return OPERATING_SYSTEM; /* The job has lowered its limit. */
     for (struct block *each = blocks; each; each = each->next) {
-        if (each->shared || each->detached) continue;
+        if (each->detached) continue;
         int descriptor;
         CUresult error = export_block(each, &descriptor);
         if (error) return error;
@@ -37,14 +46,14 @@ static CUresult export_blocks(uint32_t serial) {
 static CUresult detach_blocks(void) {
     CUresult error;
     for (struct mapping *each = mappings; each; each = each->next) {
-        if (each->block->shared || each->detached) continue;
+        if (each->detached) continue;
         if ((error = CU(cuMemGetAccess, &each->access, &each->block->properties.location, each->address)) ||
             (error = CU(cuMemUnmap, each->address, each->size)))
             return error;
         each->detached = true;
     }
     for (struct block *each = blocks; each; each = each->next) {
-        if (each->shared || each->detached) continue;
+        if (each->detached) continue;
         if ((error = release_memory(each))) return error;
         each->detached = true;
     }

@@ -19,7 +19,7 @@ typedef struct {
 } CUproperties;
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201 };
-enum { OPERATING_SYSTEM = 304, INVALID_HANDLE = 400, NOT_READY = 600 };
+enum { OPERATING_SYSTEM = 304, INVALID_HANDLE = 400, NOT_READY = 600, NOT_SUPPORTED = 801 };
 enum { PINNED = 1, ON_DEVICE = 1, DESCRIPTOR = 1, READ_WRITE = 3, SUPPORTS_RDMA = 110 };
 
 #define DRIVER_FUNCTIONS(X)                                                                        \

@@ -16,7 +16,7 @@ struct block {
     size_t size;
     CUproperties properties; /* As the job asked for them. */
     unsigned references;     /* The job's own, and one for each mapping. */
-    bool shared;             /* Another process may have it, so it is left to the driver. */
+    bool exported;           /* The job has exported it, so another process may have it. */
     bool detached;           /* The executor holds it, and `handle` is void. */
 };
 
@@ -39,13 +39,12 @@ extern struct mapping *mappings;
 void lock_tables(void);
 void unlock_tables(void);
 
-bool has_room_for_block(void);
+bool has_room_for_blocks(size_t more);
 struct block *add_block(CUhandle handle, size_t size, const CUproperties *properties);
 struct block *find_block(uint64_t id);
 CUresult import_block(struct block *block, int descriptor);
 CUresult export_block(const struct block *block, int *descriptor);
 CUresult release_memory(struct block *block);
-void share_block(struct block *block);
 void release_block(struct block *block);
 CUresult add_mapping(struct block *block, CUdeviceptr address, size_t size, size_t offset,
                      enum origin origin);
@@ -61,7 +60,12 @@ CUresult remove_mapping(struct mapping *mapping);
 
 CUresult allocate(CUdeviceptr *address, size_t size);
 CUresult create(CUhandle *handle, size_t size, const CUproperties *properties, uint64_t flags);
+bool is_allocation(CUdeviceptr address);
 void free_allocations_of_ended_context(void);
+
+/* ipc.c: CUDA IPC for blocks. */
+
+bool shares_through_ipc(void);
 
 /* rest.c: keeps the job out of calls that look at its memory, while that is away. */
 

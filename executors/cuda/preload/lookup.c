@@ -1,7 +1,7 @@
 /* Gives the job our functions where it looks up the driver's, by dlsym or by cuGetProcAddress.
  *
  * Only memory that is allocated through such a lookup is tracked. A program that is linked to the
- * driver copies through functions that we never see, so its allocations are left to the driver.
+ * driver may copy through functions that we never see, so its allocations are left to the driver.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -22,13 +22,17 @@ EARLY static Lookup *next_dlsym(void) {
     return found ? found : (found = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5"));
 }
 
+static void *look_up_in_driver(const char *name) {
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return library ? next_dlsym()(library, name) : NULL;
+}
+
 /* No lock is taken, since the caller may hold the dynamic linker's. */
 const struct driver *driver(void) {
     static const struct driver *_Atomic loaded;
     if (loaded) return loaded;
-    void *library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    struct driver *found = library ? malloc(sizeof *found) : NULL;
-#define LOOK_UP(name, ...) && (found->name = next_dlsym()(library, #name))
+    struct driver *found = malloc(sizeof *found);
+#define LOOK_UP(name, ...) && (found->name = look_up_in_driver(#name))
     const struct driver *none = NULL;
     if (!(found DRIVER_FUNCTIONS(LOOK_UP) && atomic_compare_exchange_strong(&loaded, &none, found)))
         free(found);
@@ -55,6 +59,11 @@ static CUresult may_end_context(Function *real, WORDS) {
     return error;
 }
 
+/* A stream may free what cuMemAlloc gave, too. */
+static CUresult frees_in_stream(Function *real, WORDS) {
+    return is_allocation(a) ? cuMemFree_v2(a) : real(ARGUMENTS);
+}
+
 static const struct { const char *prefix; Wrapper *wrapper; } families[] = {
     {"cuMemcpy", unless_at_rest},
     {"cuMemset", unless_at_rest},
@@ -74,6 +83,7 @@ static const struct { const char *prefix; Wrapper *wrapper; } families[] = {
     {"cuEventRecord", unless_at_rest},
     {"cuEventSynchronize", unless_at_rest},
     {"cuEventQuery", unless_at_rest},
+    {"cuMemFreeAsync", frees_in_stream},
     {"cuDevicePrimaryCtxReset", may_end_context},
     {"cuDevicePrimaryCtxRelease", may_end_context},
 };
@@ -103,6 +113,31 @@ static void *wrap(Function *real, Wrapper *wrapper) {
     }
     return real;
 }
+
+/* Code that is linked to the driver, as Triton's is, also works on memory that others allocated. */
+#define LINKED(name, wrapper)                                                                      \
+    EXPORTED CUresult name(WORDS) {                                                                \
+        static Function *_Atomic found;                                                            \
+        Function *real = found ? found : (found = look_up_in_driver(#name));                       \
+        return real ? wrapper(real, ARGUMENTS) : NOT_INITIALIZED;                                  \
+    }
+LINKED(cuLaunchKernel, unless_at_rest)
+LINKED(cuLaunchKernelEx, unless_at_rest)
+LINKED(cuLaunchCooperativeKernel, unless_at_rest)
+LINKED(cuGraphLaunch, unless_at_rest)
+LINKED(cuPointerGetAttribute, unless_at_rest)
+LINKED(cuPointerGetAttributes, unless_at_rest)
+LINKED(cuMemcpy, unless_at_rest)
+LINKED(cuMemcpyAsync, unless_at_rest)
+LINKED(cuMemcpyHtoD_v2, unless_at_rest)
+LINKED(cuMemcpyDtoH_v2, unless_at_rest)
+LINKED(cuMemcpyDtoD_v2, unless_at_rest)
+LINKED(cuMemcpyHtoDAsync_v2, unless_at_rest)
+LINKED(cuMemcpyDtoHAsync_v2, unless_at_rest)
+LINKED(cuMemcpyDtoDAsync_v2, unless_at_rest)
+LINKED(cuMemsetD8Async, unless_at_rest)
+LINKED(cuMemsetD32Async, unless_at_rest)
+LINKED(cuMemFreeAsync, frees_in_stream)
 
 /* Others are replaced. cuGetProcAddress takes a name without its suffix, and a version of CUDA. */
 static const struct { const char *name, *suffix; int since; void *ours; } replaced[] = {

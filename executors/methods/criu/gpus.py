@@ -44,6 +44,7 @@ class Gpus:
         self._job, self._prepare, self._node_config = job, command, node_config
         self._remap: dict[str, str] = {}
         self._own_gpus_only = False
+        self._held = library.GpuMemory(0, 0)
         self._blocks: list[tuple[str, int, library.Block]] = []
         if command.spec.pre_stop and job.record.gpus:  # The hook will destroy the communicators.
             self._note_shared_gpu(nccl.find_ranks(job.pids()))
@@ -57,23 +58,35 @@ class Gpus:
         found: list[UnsupportedFeature] = (
             ["mps"] if gpus and inventory.mps_clients() & set(pids) else []
         )
-        free = min(map(inventory.host_free, (os.getpid(), *pids[:1])))
-        host = self._node_config.host
-        raise_if(refuse_dump(host, gpus, obstacles=found, gpu_bytes=held.staged, host_free=free))
+        raise_if(refuse_dump(self._node_config.host, gpus, obstacles=found))
+        self._check_host_memory(held.staged)
+        self._held = held
         return held.total
+
+    def _check_host_memory(self, staged: int) -> None:
+        free = min(map(inventory.host_free, (os.getpid(), *self._job.pids()[:1])))
+        host, gpus = self._node_config.host, self._job.record.gpus
+        raise_if(refuse_dump(host, gpus, gpu_bytes=staged, host_free=free))
 
     @contextlib.contextmanager
     def suspending(self, take: Take) -> Iterator[Suspended]:
         """Suspend the job. Its blocks go to `take` during the `with` block, whose end waits."""
+
+        def on_detached() -> None:
+            detached = sum(block.size for each in job.cuda.blocks.values() for block in each)
+            if detached < self._held.in_blocks:  # The driver has to copy more than was thought.
+                self._check_host_memory(self._held.total - detached)
+            blocks.save(job.cuda.blocks, take)
+
         job = self._job
         with gpu_blocks.Transfer(job.record.gpus) as blocks:
             if job.record.gpus and any(map(library.Library.find, job.pids())):
                 blocks.warm()
             with job.gpu_processes_running():
-                suspended = self._suspend(lambda: blocks.save(job.cuda.blocks, take))
+                suspended = self._suspend(on_detached)
             blocks.suspended.set()
             yield suspended
-        if job.cuda.blocks:
+        if any(job.cuda.blocks.values()):
             job.watch.lap("blocks")
 
     def _suspend(self, on_detached: Callable[[], None]) -> Suspended:
@@ -167,6 +180,7 @@ class Gpus:
         by_inner_pid = self._job.by_inner_pid()
         for _, inner_pid, block in self._blocks:
             self._job.cuda.blocks.setdefault(by_inner_pid[inner_pid], []).append(block)
+        self._job.cuda.check_libraries()
         if self._own_gpus_only:
             visible_gpus.hide_others(self._job.record.gpus, self._node_config.host)
         self._job.cuda.held = [] if self._node_config.drill else pids
