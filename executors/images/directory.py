@@ -11,6 +11,7 @@ import errno
 import os
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from io import FileIO
 from pathlib import Path
 
@@ -97,17 +98,14 @@ class DirectoryStore:
 
     def peek(self, key: str) -> bytes | None:
         with self._entered(f"read {key}") as root, contextlib.suppress(FileNotFoundError):
-            # NFS remembers that a name is missing for up to a minute, unless its folder is opened.
-            for folder in reversed(Path(check_key(key)).parents[:2]):
-                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=root))
-            return _read(root, key)
+            return _read(root, check_key(key))
         return None
 
     def get_into(self, key: str, buffer: memoryview, offset: int) -> int:
         with self.explained(f"read {key}"), contextlib.suppress(FileNotFoundError):
-            return _read_into(None, self.locate(check_key(key)), buffer, offset)
+            return _read_into(opened(self.locate(check_key(key)), _READ), buffer, offset)
         with self._entered(f"read {key}") as root, contextlib.suppress(FileNotFoundError):
-            return _read_into(root, key, buffer, offset)
+            return _read_into(_reach(root, key, _READ), buffer, offset)
         raise missing(self.locate(key))
 
     def list(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -217,14 +215,25 @@ def _descend(root: int, folder: str, *, create: bool = False) -> Iterator[list[i
         yield chain
 
 
+@contextlib.contextmanager
+def _reach(root: int, key: str, flags: int) -> Iterator[int]:
+    """Open a key after each folder above it.
+
+    NFS remembers that a name is missing for up to a minute, unless its folder is opened.
+    """
+    folder, _, name = key.rpartition("/")
+    with _descend(root, folder) as (*_, parent), opened(name, flags, parent) as descriptor:
+        yield descriptor
+
+
 def _read(root: int, key: str, limit: int | None = None) -> bytes:
-    with opened(key, _READ, root) as descriptor, open(descriptor, "rb", closefd=False) as file:
+    with _reach(root, key, _READ) as descriptor, open(descriptor, "rb", closefd=False) as file:
         return file.read(limit)
 
 
-def _read_into(root: int | None, path: str, buffer: memoryview, offset: int) -> int:
+def _read_into(file: AbstractContextManager[int], buffer: memoryview, offset: int) -> int:
     done = 0
-    with opened(path, _READ, root) as descriptor:
+    with file as descriptor:
         while done < len(buffer) and (
             count := os.preadv(descriptor, [buffer[done:]], offset + done)
         ):
@@ -273,7 +282,7 @@ def _sync_folder(folder: int) -> None:
 def _keys_below(root: int, folder: str) -> Iterator[tuple[str, int]]:
     with (
         contextlib.suppress(FileNotFoundError),
-        opened(folder, _FOLDER | os.O_NOFOLLOW, root) as descriptor,
+        _reach(root, folder, _FOLDER | os.O_NOFOLLOW) as descriptor,
     ):
         for entry in list(os.scandir(descriptor)):
             if not is_key(key := f"{folder}/{entry.name}"):

@@ -4,6 +4,7 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -122,7 +123,7 @@ def test_a_store_that_vanishes_in_mid_read_does_not_blame_the_image(store, root,
     real_open = os.open
 
     def vanish_first(path, *arguments, **options):
-        if path == "jobs/a/1/x":
+        if path == "x":
             shutil.rmtree(root)
         return real_open(path, *arguments, **options)
 
@@ -214,3 +215,29 @@ def test_without_the_extra_a_bucket_is_refused_with_what_to_install(monkeypatch)
         monkeypatch.setitem(sys.modules, name, None)
     with fails_with("store_location", FailureKind.NODE, r"pip install 'decamp\[objects\]'"):
         open_store("s3://bucket/images")
+
+
+@pytest.mark.parametrize(
+    ("look", "found"),
+    [
+        (lambda store, key: store.get(key), b"data"),
+        (lambda store, key: store.peek(key), b"data"),
+        (lambda store, key: store.get_into(key, memoryview(bytearray(9)), 1), b"ata"),
+        (lambda store, key: [*store.sizes(key.rpartition("/")[0]).values()], [4]),
+    ],
+    ids=["get", "peek", "get_into", "sizes"],
+)
+def test_a_name_that_nfs_remembers_as_missing_is_found(tmp_path, monkeypatch, look, found):
+    store, key = open_store(str(tmp_path), create=True), "jobs/j1/packs/ab-1-0/pack"
+    store.put(key, b"data")
+    remembered, really_open = set(tmp_path.glob("jobs/**/*")), os.open
+
+    def as_nfs(path, *rest, dir_fd=None, **named):
+        whole = (Path(f"/proc/self/fd/{dir_fd}").readlink() if dir_fd else Path()) / path
+        if remembered & {whole, *whole.parents}:
+            raise FileNotFoundError(path)
+        remembered.difference_update([each for each in remembered if each.parent == whole])
+        return really_open(path, *rest, dir_fd=dir_fd, **named)
+
+    monkeypatch.setattr(os, "open", as_nfs)
+    assert look(store, key) == found
