@@ -118,7 +118,7 @@ class Upload:
     def add_ranges(
         self, sources: Iterable[Source], check: Callable[[], None] = lambda: None
     ) -> None:
-        self.add(map(_entry, sources), check)
+        self.add((_entry(source, "range", chunks.SIZE) for source in sources), check)
 
     def add_blocks(
         self,
@@ -137,7 +137,7 @@ class Upload:
         self, sources: Iterable[Source], check: Callable[[], None] = lambda: None
     ) -> None:
         """Upload sources as files. Their names may be inside a folder that has been added."""
-        self.add((_entry(source, "file") for source in sources), check)
+        self.add((_entry(source, "file", chunks.SIZE) for source in sources), check)
 
     def reuse(self, name: str) -> bool:
         """Add the base's stream of this name as it is, if it has one and its chunks are there."""
@@ -297,9 +297,7 @@ class _Buffer(_Nowhere):
         self.data[offset : offset + len(data)] = data
 
 
-def _entry(
-    source: Source, kind: Literal["file", "range"] = "range", chunk_size: int = chunks.SIZE
-) -> tree.Entry:
+def _entry(source: Source, kind: Literal["file", "range"], chunk_size: int) -> tree.Entry:
     size = source.size
     pieces = (
         Piece(min(chunk_size, size - offset), partial(source.read, offset))
