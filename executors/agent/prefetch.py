@@ -82,7 +82,7 @@ class Fetcher:
             store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
             if cache := store.cache:
                 watcher = threads.run_detached(partial(self._watch, store))
-                window = Window(_QUICK)
+                window = Window(_QUICK, store.timeout)
                 for key, offset, size in self._parts():
                     window.start(partial(self._fetch, store, cache, key, offset, size), size)
                 window.wait()

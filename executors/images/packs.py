@@ -33,7 +33,7 @@ class Packs:
         self._store, self._folder = store, folder
         self._largest = chunk_size + encryption.OVERHEAD
         self._begun: list[_Pack] = []
-        self._window = Window(_QUICK)
+        self._window = Window(_QUICK, store.timeout)
         self._places = _OPEN_IN_MEMORY if store.buffered else store.threads
         # The pack used last is used next, so that a few small chunks make one pack.
         self._open = LifoQueue[_Pack | None]()

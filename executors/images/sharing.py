@@ -1,6 +1,6 @@
 """Finds what a save may share with its base image, and checks that the chunks it uses are there.
 
-Only the folders that hold those chunks are listed, so the rest of the store costs a save nothing.
+It lists the folders that hold those chunks, so the rest of the store costs a save next to nothing.
 """
 
 import logging
@@ -17,7 +17,14 @@ from decamp.executors.images.store import Store
 log = logging.getLogger(__name__)
 
 _LEAST_USED = 0.5
-"""Of a pack that the base uses less of, the chunks are stored again, so that it can be pruned."""
+"""Of a pack that the base uses less of, chunks are not shared by hash, so that it can be pruned.
+
+A whole stream is reused all the same, since it would have to be read while the job is stopped.
+"""
+
+_FEW_FOLDERS = 32
+_KEYS_FOR_A_FOLDER = 100
+"""Listing a folder takes three requests, side by side with others. A page holds 1,000 keys."""
 
 
 def held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], dict[str, Chunk]]:
@@ -46,10 +53,13 @@ def held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], dic
         usable = tuple(
             chunk.model_copy(update={"shared": bool(chunk.key)})
             for chunk in stream.chunks
-            if not (key := chunk.key)
-            or ((key, chunk.offset) in present and used[key] >= _LEAST_USED * sizes[key])
+            if not chunk.key or (chunk.key, chunk.offset) in present
         )
-        by_hash |= {chunk.hash: chunk for chunk in usable if chunk.hash}
+        by_hash |= {
+            chunk.hash: chunk
+            for chunk in usable
+            if chunk.hash and chunk.key and used[chunk.key] >= _LEAST_USED * sizes[chunk.key]
+        }
         if len(usable) == len(stream.chunks):
             streams[stream.name] = stream.model_copy(update={"chunks": usable})
     return streams, by_hash
@@ -73,6 +83,11 @@ def _is_within(chunk: Chunk, sizes: dict[str, int]) -> bool:
 def _pack_sizes(store: Store, chunks: Sequence[Chunk]) -> dict[str, int]:
     keys = {chunk.key for chunk in chunks if chunk.key}
     folders, sizes = set(filter(None, map(layout.pack_folder_of, keys))), dict[str, int]()
+    if len(folders) > _FEW_FOLDERS and len(keys) < (most := _KEYS_FOR_A_FOLDER * len(folders)):
+        # Only a listing shows how many packs the job's other checkpoints and members have.
+        all_packs = store.sizes(min(folders).rpartition("/")[0], most)
+        if len(all_packs) < most:
+            return all_packs
 
     def look(folder: str) -> None:
         sizes.update(store.sizes(folder))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Protocol, TypeVar
 from urllib.parse import unquote
@@ -85,7 +86,7 @@ class Store:
 
     def __init__(self, where: str, connect: Callable[[], Backend], access: Access) -> None:
         self._where = where
-        self._timeout = access.timeout
+        self.timeout = access.timeout
         self._answered = time.monotonic()
         self._silent = False
         self.keyring = Keyring.load(access.key_file)
@@ -140,12 +141,15 @@ class Store:
         with contextlib.suppress(ImageError, TimeoutError):
             threads.run_detached(discard).result(_DISCARD_TIMEOUT)
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The size of every key below `folder`, at any depth. Unfinished writes are among them."""
+    def sizes(self, folder: str, most: int | None = None) -> dict[str, int]:
+        """The size of every key below `folder`, at any depth. Unfinished writes are among them.
+
+        A listing that reaches `most` keys ends there, and proves nothing.
+        """
 
         def collect() -> dict[str, int]:
             found = {}
-            for key, size in self._backend.list(folder):
+            for key, size in islice(self._backend.list(folder), most):
                 found[key] = size
                 self._answered = time.monotonic()  # A long listing is no silence.
             return found
@@ -177,13 +181,13 @@ class Store:
             asked = time.monotonic()
             future = threads.run_detached(operation)
             future.add_done_callback(self._heard)
-            while (left := max(asked, self._answered) + self._timeout - time.monotonic()) > 0:
+            while (left := max(asked, self._answered) + self.timeout - time.monotonic()) > 0:
                 with contextlib.suppress(TimeoutError):
                     return future.result(left)
             self._silent = True
         raise unavailable(
             self._where,
-            f"it has not answered for {format_duration(self._timeout)}; "
+            f"it has not answered for {format_duration(self.timeout)}; "
             "check its server and the network, or raise --store-timeout",
         )
 

@@ -22,9 +22,12 @@ class Window:
     take memory, run into their timeout, and delay what is sent after them.
     """
 
-    def __init__(self, quick: float) -> None:
-        """A request that ends within `quick` seconds is never slow, since times vary anyway."""
-        self._quick = quick
+    def __init__(self, quick: float, timeout: float) -> None:
+        """A request that ends within `quick` seconds is not slow, since times vary anyway.
+
+        One that takes a quarter of the store's `timeout` always is, since it may take only half.
+        """
+        self._quick, self._slow = quick, timeout / 4
         self._changed = threading.Condition()
         self._running = 0
         self._best = math.inf
@@ -68,8 +71,9 @@ class Window:
         with self._changed:
             self._best, self._latest = min(self._best, seconds / (size or 1)), seconds
             # Its time is scaled to the present number, so that the window does not overshoot.
+            scaled = seconds * self.allowed / allowed
             longest = max(self._quick, _SLOWER * self._best * size)
-            step = 1 if seconds * self.allowed / allowed <= longest else -1
+            step = 1 if scaled <= longest and max(seconds, scaled) <= self._slow else -1
             self.allowed = min(max(FEWEST, self.allowed + step), MOST)
             self._running -= 1
             self._changed.notify_all()

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from decamp.events.manifest import Chunk, hash_of
 from decamp.events.reports import FailureKind
-from decamp.executors.images import chunks, layout, packs, store, transfer, window
+from decamp.executors.images import chunks, layout, packs, sharing, store, transfer, window
 from decamp.executors.images.pruning import prune
 from support.bucket import PAGE, Bucket
 from support.fleet import wait_for
@@ -40,6 +41,23 @@ def test_a_save_lists_only_the_packs_that_it_uses(bucket, tmp_path):
     prune(opened, "j1", 4, [3])
     assert recall(opened, second) == NOISE + b"more"
     assert opened.list(folders[0]) == opened.list(folders[1]) == []
+
+
+@pytest.mark.parametrize(("others", "listings"), [(0, 1), (PAGE - 100, 1 + 5)])
+def test_many_folders_are_listed_as_one_unless_much_else_lies_there(
+    bucket, monkeypatch, others, listings
+):
+    monkeypatch.setattr(sharing, "_FEW_FOLDERS", 4)
+    opened, keys = bucket.open(), [f"{layout.pack_folder('j1', n, 0)}/pack" for n in range(5)]
+    bucket.add(dict.fromkeys(keys, b"x"))
+    bucket.add({f"{layout.pack_folder('j1', 1, 1)}/{n}": b"x" for n in range(others)})
+    used = [Chunk(key=key, hash=hash_of(b"x"), size=1, stored=1, codec="raw") for key in keys]
+    bucket.requests.clear()
+    sharing.check_present(opened, used)
+    assert sum(kind == "list" for kind, _ in bucket.requests) == listings
+    opened.delete(keys[2])
+    with fails_with("store_unavailable", FailureKind.TRANSIENT, f"{keys[2]} vanished"):
+        sharing.check_present(opened, used)
 
 
 def test_several_chunks_make_one_object(bucket, tmp_path):
@@ -123,10 +141,19 @@ def test_a_listing_is_not_given_up_while_its_keys_arrive(bucket, monkeypatch):
     assert len(opened.list("jobs")) == 5
 
 
-def test_more_requests_run_at_once_until_they_get_slower(monkeypatch):
+@pytest.mark.parametrize(
+    "expected",
+    [
+        # A distant store is slow from the start, and more requests do help there.
+        {2: window.MOST, 4: window.FEWEST, 2.5: window.MOST},
+        # On a link that is full from the start, more would run into their timeout.
+        {8: window.FEWEST, 7: window.MOST, 7.6: window.FEWEST},
+    ],
+)
+def test_more_requests_run_at_once_until_they_get_slow(monkeypatch, expected):
     clock = [0.0]
     monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    requests = window.Window(quick=1)
+    requests = window.Window(quick=1, timeout=30)
 
     def allowed_after(seconds):
         for _ in range(window.MOST):
@@ -134,6 +161,4 @@ def test_more_requests_run_at_once_until_they_get_slower(monkeypatch):
             requests.wait()
         return requests.allowed
 
-    # A distant store is slow from the start, and more requests do help there.
-    expected = [window.MOST, window.FEWEST, window.MOST]
-    assert [allowed_after(seconds) for seconds in (2, 4, 2.5)] == expected
+    assert {seconds: allowed_after(seconds) for seconds in expected} == expected

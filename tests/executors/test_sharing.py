@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from decamp.events.manifest import Chunk, Stream, hash_of
 from decamp.events.reports import FailureKind
-from decamp.executors.images import chunks, layout
+from decamp.executors.images import chunks, layout, transfer
 from decamp.executors.images.manifests import commit
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
@@ -88,6 +88,19 @@ def test_a_pack_that_is_mostly_unused_is_given_up(job, unchanged, kept):
     job.prune(4, 3)
     assert recall(job.store, image) == data
     assert len(job.store.list(layout.pack_folder("j1", 1, 0))) == kept
+
+
+@pytest.mark.parametrize("is_there", [True, False])
+def test_a_stream_is_reused_from_a_mostly_unused_pack_while_that_is_there(job, is_there):
+    with transfer.Upload(job.store, "j1", 1, 0) as first:
+        first.add_files([transfer.Bytes("file", FROZEN[:CHUNK])])
+        first.add_ranges([Memory(FROZEN[CHUNK : 4 * CHUNK])])
+        file, _ = first.finish()
+    base = commit(job.store, manifest_of([file]))
+    (pack,) = job.packs()
+    if not is_there:
+        pack.unlink()
+    assert transfer.Upload(job.store, "j1", 2, 0, base).reuse("file") == is_there
 
 
 def test_an_image_from_before_packs_restores_beside_new_ones_until_it_is_pruned(job):
