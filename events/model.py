@@ -22,6 +22,8 @@ Profile = Literal["plain", "dumpable"]
 MAX_MEMBERS = 128
 SAVE_AND_EXIT = "save_and_exit"
 """In `NodeInfo.features`: the executor knows `JobSpec.saves_and_exits`."""
+PACKS = "packs"
+"""In `NodeInfo.features`: the executor deletes packs when it prunes."""
 
 
 class JobState(StrEnum):

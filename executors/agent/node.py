@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from decamp.events.commands import OfflineSave
 from decamp.events.limits import oversized_host
-from decamp.events.model import SAVE_AND_EXIT, Capacity, Host, Lease, NodeInfo
+from decamp.events.model import PACKS, SAVE_AND_EXIT, Capacity, Host, Lease, NodeInfo
 from decamp.events.values import describe_invalid
 from decamp.executors.agent import selftest
 from decamp.executors.cuda import checkpoint
@@ -178,8 +178,10 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 
 
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
+    features = {PACKS, SAVE_AND_EXIT}
     # An allocation needs no store lease: its scheduler ends it, and its wrapper prevents a second.
-    features = {SAVE_AND_EXIT} if settings.allocation else {SAVE_AND_EXIT, Lease.FEATURE}
+    if not settings.allocation:
+        features.add(Lease.FEATURE)
     if not settings.allocation:  # A scheduler warns all of an allocation's nodes at once.
         features.add(OfflineSave.GANG_FEATURE)
     if not (no_sandbox or runc.obstacle()):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from decamp.events.commands import OfflineSave
-from decamp.events.model import SAVE_AND_EXIT, Gpu, Host, JobSpec, Lease, NodeInfo, Owner
+from decamp.events.model import PACKS, SAVE_AND_EXIT, Gpu, Host, JobSpec, Lease, NodeInfo, Owner
 
 NO_HEARTBEAT = 1e9
 """A node with this interval is never found silent, and is sent no command twice."""
@@ -14,7 +14,7 @@ HEARTBEAT: float = NodeInfo.model_fields["heartbeat"].default
 CHIP = "NVIDIA H100 80GB HBM3"
 DRIVER = "580.95.05"
 _OWNER = Owner(uid=1000, gid=1000)
-_FEATURES = frozenset({Lease.FEATURE, OfflineSave.GANG_FEATURE, SAVE_AND_EXIT})
+_FEATURES = frozenset({Lease.FEATURE, OfflineSave.GANG_FEATURE, PACKS, SAVE_AND_EXIT})
 
 
 def node_info(

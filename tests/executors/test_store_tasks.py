@@ -124,3 +124,7 @@ def test_a_prune_cut_short_leaves_no_manifest_without_its_chunks(
     monkeypatch.setattr(DirectoryStore, "delete", delete)
     assert run(Prune, through=1, keep=[]).failure.code == "store_unavailable"
     assert run(Verify, images=run(Find, checkpoint=1).found).damaged == {}
+
+
+def test_an_executor_says_that_it_prunes_packs(bench):
+    assert "packs" in bench.start("a").info.features

@@ -18,7 +18,7 @@ from decamp.events.commands import (
     Stop,
     Verify,
 )
-from decamp.events.model import Image, MemberId
+from decamp.events.model import PACKS, Image, MemberId
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
@@ -180,6 +180,8 @@ def _resend_after(fleet: Fleet, job: Job, task: StoreTask) -> float:
 def _address_task(fleet: Fleet, task: StoreTask) -> dict[str, Any] | None:
     if isinstance(task, DrillTask) and (node := fleet.nodes.get(task.node)):
         return address(fleet, node) | {"store": task.store}
+    if isinstance(task, PruneTask) and (to := to_store(fleet, task.store, PACKS)):
+        return to
     return to_store(fleet, task.store)
 
 
