@@ -1,6 +1,6 @@
 """Writes the contents of a job's files into an image, and reads them back.
 
-Small files are concatenated in packs, so that a hundred thousand make a few hundred chunks. A pack
+Each group of small files is one stream, so that a hundred thousand make a few hundred chunks. It
 is named after the versions of its files, so one that an earlier image holds is not even read.
 """
 
@@ -24,14 +24,14 @@ from decamp.executors.linux import as_user
 from decamp.executors.linux.descriptors import opened
 
 FOLDER = ".decamp-files"
-"""The image's folder for the packs and the index."""
+"""The image's folder for the groups and the index."""
 
 TakeFiles = Callable[[Sequence[transfer.Source]], None]
 """Reads these files before it returns, and adds them to the image then or later."""
 
 _INDEX = f"{FOLDER}/index.json"
 _ALONE_FROM = 1024**2
-_FILES_IN_A_PACK = 512
+_FILES_IN_A_GROUP = 512
 _JSON = Json(Index)
 
 
@@ -39,13 +39,13 @@ def capture(
     into: transfer.Upload, index: Index, carried: Iterable[Entry], owner: Owner, take: TakeFiles
 ) -> None:
     """Add these files to the upload, and then the index, which says where each of them is."""
-    packs = [_Pack(f"{FOLDER}/{_name(files)}", files, owner) for files in _group(carried)]
-    for pack in packs:
+    groups = [_Group(f"{FOLDER}/{_name(files)}", files, owner) for files in _group(carried)]
+    for group in groups:
         offset = 0
-        for file in pack.files:
-            file.pack, file.offset, offset = pack.name, offset, offset + file.size
+        for file in group.files:
+            file.stream, file.offset, offset = group.name, offset, offset + file.size
     into.add([(Stream(name=FOLDER, kind="folder", mode=0o700), iter(()))])
-    take([pack for pack in packs if not into.reuse(pack.name)])
+    take([group for group in groups if not into.reuse(group.name)])
     take([transfer.Bytes(_INDEX, _JSON.encode(index))])
 
 
@@ -63,24 +63,24 @@ def download(
 
     A file whose content is in no image is left full of zeros.
     """
-    packs = defaultdict[str, list[Entry]](list)
+    groups = defaultdict[str, list[Entry]](list)
     with as_user.of(owner):
         for path, file in files.items():
             with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as new:
                 os.ftruncate(new, file.size)
                 if file.content:
                     _write(new, memoryview(base64.b64decode(file.content)), 0)
-            if file.pack:
-                packs[file.pack].append(Entry(path, "file", size=file.size, offset=file.offset))
+            if file.stream:
+                groups[file.stream].append(Entry(path, "file", size=file.size, offset=file.offset))
     sinks = {
-        name: _Pack(name, sorted(members, key=lambda each: each.offset), owner)
-        for name, members in packs.items()
+        name: _Group(name, sorted(members, key=lambda each: each.offset), owner)
+        for name, members in groups.items()
     }
     transfer.fill(store, manifest, sinks)
 
 
 @dataclass
-class _Pack:
+class _Group:
     """Several files concatenated into one stream, as both a `Source` and a `Sink`."""
 
     name: str
@@ -95,7 +95,7 @@ class _Pack:
             for file, start, part in self._parts(offset, into):
                 if not _read(file, start, part):
                     part[:] = bytes(len(part))
-                    file.pack = file.version = ""
+                    file.stream = file.version = ""
 
     def write(self, offset: int, data: memoryview) -> None:
         with as_user.of(self.owner):
@@ -116,7 +116,7 @@ class _Pack:
 
 
 def _group(files: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Group files into packs, by age and cut at name hashes, so that a change alters two packs."""
+    """Group files by age and cut at name hashes, so that a change alters two groups."""
     read, written = list[Entry](), list[Entry]()
     for file in files:
         if file.size >= _ALONE_FROM:
@@ -126,14 +126,14 @@ def _group(files: Iterable[Entry]) -> Iterator[list[Entry]]:
     read.sort(key=lambda each: each.path)
     written.sort(key=lambda each: (each.mtime_ns, each.path))
     for small in (read, written):
-        pack, size = list[Entry](), 0
+        group, size = list[Entry](), 0
         for file in small:
-            pack.append(file)
+            group.append(file)
             size += file.size
-            is_cut = zlib.crc32(os.fsencode(file.path)) % _FILES_IN_A_PACK == 0
+            is_cut = zlib.crc32(os.fsencode(file.path)) % _FILES_IN_A_GROUP == 0
             if is_cut or size > chunks.SIZE - _ALONE_FROM or file is small[-1]:
-                yield pack
-                pack, size = [], 0
+                yield group
+                group, size = [], 0
 
 
 def _name(files: Sequence[Entry]) -> str:

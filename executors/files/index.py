@@ -55,9 +55,9 @@ class Entry:
     """The epoch in which the job first wrote it, or 0."""
     version: str = ""
     """A random id that stays the same for as long as the file is known to be unchanged."""
-    pack: str = ""
+    stream: str = ""
     offset: int = 0
-    """`pack` and `offset` locate the content in the image, if it is there."""
+    """`stream` and `offset` locate the content in the image, if it is there."""
     content: str | None = None
     """The content in base 64, for a small file that is in no image."""
     attributes: dict[str, str] | None = None
@@ -70,7 +70,7 @@ class Entry:
     @property
     def has_copy(self) -> bool:
         """Whether a restore can recreate the entry."""
-        stored = bool(self.pack) or self.content is not None or not self.size
+        stored = bool(self.stream) or self.content is not None or not self.size
         return stored if self.kind == "file" else self.kind != "unknown"
 
 

@@ -309,7 +309,7 @@ def _inherit(index: Index, later: list[Segment], plan: Plan, target: Target) -> 
 
 def _trees(declared: Declared) -> set[str]:
     """Return the image's names for the declared directories."""
-    return {each.pack.partition("/")[0] for each in declared.entries.values()}
+    return {each.stream.partition("/")[0] for each in declared.entries.values()}
 
 
 def _only(manifest: Manifest, names: Iterable[str]) -> Manifest:

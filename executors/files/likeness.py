@@ -17,7 +17,7 @@ class Likeness:
             return False
         if wanted.kind != "file":
             return wanted.fingerprint == now.fingerprint
-        if (copy := self._declared.entries.get(wanted.path)) and copy.pack == wanted.pack:
+        if (copy := self._declared.entries.get(wanted.path)) and copy.stream == wanted.stream:
             return wanted.path not in self._declared.lacking
         # A file that is only read may be another build, to which a package gave the same time.
         only_read = wanted.use == "read" and not wanted.written_in

@@ -49,11 +49,11 @@ class Wanted:
         for path, copy in self._declared.entries.items():
             known, before = tracked.get(path), wanted.get(path)
             if known and known.stamp == copy.stamp:
-                tracked[path] = replace(known, pack=copy.pack, offset=0)
+                tracked[path] = replace(known, stream=copy.stream, offset=0)
             elif known:
                 tracked[path] = replace(copy, use=known.use, written_in=known.written_in)
             elif before and before.stamp == copy.stamp:
-                wanted[path] = replace(before, pack=copy.pack, content=None)
+                wanted[path] = replace(before, stream=copy.stream, content=None)
             elif not before or before.mtime_ns <= self._history.source.until_ns:
                 wanted[path] = copy  # Otherwise somebody else changed it before the job did.
         wanted |= tracked

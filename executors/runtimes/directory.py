@@ -112,7 +112,7 @@ class Directory:
             entry = Entry(str(self._at(each.path)), each.kind, each.mode, owner.uid, owner.gid)
             entry.size, entry.mtime_ns, entry.attributes = each.size, each.mtime_ns, each.attributes
             entry.fingerprint = os.fsdecode(each.target_path)
-            entry.pack = f"{tree.name}/{each.name}" if each.kind == "file" else ""
+            entry.stream = f"{tree.name}/{each.name}" if each.kind == "file" else ""
             into.entries[entry.path] = entry
         with as_user.of(owner):
             found = list(self._contents(exempt))

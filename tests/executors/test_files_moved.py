@@ -68,11 +68,11 @@ for number in range(3000): Path(f"/tmp/many/{number}").write_bytes(os.urandom(40
     job.do("Path('/tmp/many/7').write_text('changed'); Path('/tmp/many/new').write_text('new')")
     second = job.member.answer(job.member.send(Save, method="criu", final=True, base=first)).image
     streams = transfer.read_manifest(open_store(str(bench.store)), second).streams
-    packs = [each for each in streams if each.name.startswith(".decamp-files/")]
+    groups = [each for each in streams if each.name.startswith(".decamp-files/")]
     fresh = [
-        it for each in packs for it in each.chunks if not it.shared and "index" not in each.name
+        it for each in groups for it in each.chunks if not it.shared and "index" not in each.name
     ]
-    assert len(packs) < 60 and 1 <= len(fresh) <= 3
+    assert len(groups) < 60 and 1 <= len(fresh) <= 3
     job.restore(pair[1], second)
     job.do(
         "assert len(os.listdir('/tmp/many')) == 3001 and open('/tmp/many/7').read() == 'changed'"
