@@ -121,7 +121,7 @@ class JobFile(BaseModel):
     adapters: bool = True
     """Hugging Face's `Trainer` and Lightning may save it, with no change to its script."""
     gpu_library: bool = True
-    """It is given the library that shortens the pause of a job on one GPU."""
+    """Its node may give it the library that shortens the pause of a job on one GPU."""
     grace: Duration = 30.0
     """The time between the SIGTERM and the SIGKILL of a cancel or a restart."""
     lease: Annotated[Duration, Field(ge=1)] | None = None

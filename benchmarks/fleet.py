@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -26,11 +27,29 @@ rules: [{name: reclaim, on: spot.reclaim, do: migrate}]
 """Rules under which no timer's checkpoint gets in the way of what is measured."""
 
 
+class OnOneGpu(Fleet):
+    """Its nodes use the library. The first tests it for all, or they would queue for the GPU."""
+
+    def start_executor(self, node: str, *flags: str, **options: object) -> None:
+        super().start_executor(node, "--gpu-library", *flags, **options)
+
+    def start(self, *nodes: str, rules: str | None = None) -> Fleet:
+        super().start(*nodes[:1], rules=rules)
+        for node in nodes[1:]:
+            self.state_dir(node).mkdir(mode=0o700, parents=True)
+            for proof in self.state_dir(nodes[0]).glob("library-proven.json"):
+                shutil.copy(proof, self.state_dir(node))
+            self.start_executor(node, wait=False)
+        for node in nodes[1:]:
+            self._wait_until_up(node)
+        return self
+
+
 @contextlib.contextmanager
 def quiet_fleet(folder: Path) -> Iterator[Fleet]:
     """The tests' fleet, whose nodes differ, without the logs that it prints at its end."""
     os.environ["PATH"] = programs.search_path()
-    fleet = Fleet(folder)
+    fleet = (OnOneGpu if Path("/dev/nvidiactl").exists() else Fleet)(folder)
     try:
         yield fleet
     finally:

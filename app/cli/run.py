@@ -67,7 +67,7 @@ from decamp.jobfile import JobFile, unsendable_variables
 @option(
     "--gpu-library/--no-gpu-library",
     default=True,
-    help="Give it the library that shortens its pause.  [default: on]",
+    help="Let its node give it the library that shortens its pause.  [default: on]",
 )
 @option("--warm-from", type=JOB, metavar="JOB", help="Start from that job's pinned checkpoint.")
 @option("--no-wait", is_flag=True, help="Return once it is accepted, without waiting for a node.")

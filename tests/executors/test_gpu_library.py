@@ -173,8 +173,8 @@ def test_cuda_ipc_works_as_with_the_drivers_own_memory_also_after_a_move(run):
         owner.detach()
     owner.attach([])
     assert other(f"call('cuIpcCloseMemHandle', {opened})") is None
-    assert len(blocks := owner.detach()) == 1
-    owner.attach(blocks)
+    owner.attach(blocks := owner.detach())
+    assert len(blocks) == 1
     owner(f"call('cuMemFree', {at})")
     assert other(f"open_shared({handle!r})") == "error 400"
 

@@ -44,12 +44,11 @@ mount --move "$0" /dev; shift; exec "$@"
 
 
 class FakeDriver:
-    def __init__(self, folder, cards=2, *, gpu_library=False):
+    def __init__(self, folder, cards=2):
         folder.mkdir(parents=True)
         self.folder = folder
         self.library = folder / "libcuda.so.1"
-        # Most tests are of the driver's own path, and count its calls, as a self-test would too.
-        self.env = {"LD_LIBRARY_PATH": str(folder), "DECAMP_GPU_LIBRARY": str(gpu_library)}
+        self.env = {"LD_LIBRARY_PATH": str(folder)}
         self.cards = [f"GPU-00000000-0000-0000-0000-{index:012d}" for index in range(cards)]
         options = ["-shared", "-fPIC", "-pthread", f'-DFOLDER="{folder}"', f"-DCARDS={cards}"]
         options += ["-Wl,-soname,libcuda.so.1,-Bsymbolic"]
