@@ -18,7 +18,7 @@ from decamp.events.model import JobSpec
 from decamp.executors.files.fanotify import CREATE, MADE, REMOVED
 from decamp.executors.files.index import Entry, fingerprint, look, reading
 from decamp.executors.files.mounts import Mounts, parent
-from decamp.executors.files.scope import Scope
+from decamp.executors.files.scope import NAMELESS, Scope, is_deleted
 from decamp.executors.linux import attributes
 from decamp.executors.linux.libc import inode_and_birth
 
@@ -166,6 +166,9 @@ class Baseline:
             return False
         if born := inode_and_birth(now.path):
             return born[1] / 1e9 > since
+        # Such a journal may have lost its name by the time that we hear of it.
+        if any(each == NAMELESS or is_deleted(each) for each in self.just_written):
+            return False
         # A new file's atime is its creation time, which is also its folder's mtime.
         made_just_now = status.st_mtime - _AT_ONCE < status.st_atime < named_at + _AT_ONCE
         return made_just_now and status.st_ctime == status.st_mtime

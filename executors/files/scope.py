@@ -15,6 +15,8 @@ _MIB, _GIB = 1024**2, 1024**3
 _CACHE = re.compile(
     r"/(\.cache|\.triton|\.nv|\.cupy|__pycache__|torchinductor_[^/]+|hsperfdata_[^/]+)(/|$)"
 )
+NAMELESS = ""
+"""Stands for a file that was deleted before the event of its write could be read."""
 _HIDDEN = re.compile(r"/\.[^/]*")
 _RENAMED_WHEN_DELETED = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 

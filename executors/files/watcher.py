@@ -16,7 +16,7 @@ from decamp.executors.files.index import look
 from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
 from decamp.executors.files.reads import Reads
 from decamp.executors.files.removals import Removals
-from decamp.executors.files.scope import Scope
+from decamp.executors.files.scope import NAMELESS, Scope
 from decamp.executors.linux import as_user, mount_table
 
 _MARK_TIMEOUT = 2.0
@@ -193,6 +193,9 @@ class Watcher:
 
     def _read_files(self, found: dict[str, Activity]) -> None:
         self._queue()
+        if self._files and self._files.dropped:
+            self._files.dropped = False
+            self.just_written.append(NAMELESS)
         while self._queued:
             _, name, mask, status = self._queued.popleft()
             if (path := self.mounts.on_host(name)) and path not in self.just_written:

@@ -209,3 +209,24 @@ def test_each_nodes_own_clone_and_a_file_with_a_fixed_time_survive_moves(bench, 
     job.do("unpack('2')")
     job.move(pair[0])
     assert pair[0].path("/tmp/shard").read_text() == "2"
+
+
+@pytest.mark.parametrize("work", ["network"], indirect=True)
+def test_a_database_stays_if_its_journal_is_gone_before_the_shim_hears_of_it(bench, work):
+    a, b = bench.start("a", "b")
+    (database := work.parent / "database/runs.db").parent.mkdir()
+    sql(database, "create table runs as select 1")
+    time.sleep(OLD)
+    job = Obedient(a, cwd=str(work))
+    job.do("import sqlite3")
+    image, shim = job.save(), job.member.shim()
+    os.kill(shim, signal.SIGSTOP)
+    try:
+        job.do(
+            f"with sqlite3.connect('{database}') as db: db.execute('insert into runs values (2)')"
+        )
+    finally:
+        os.kill(shim, signal.SIGCONT)
+    job.crash()
+    assert bench.member(b, job.spec).prepare(image, accept_files=True).failure is None
+    assert (1,) in sql(database, "select * from runs")
