@@ -19,7 +19,7 @@ options = parser.parse_args()
 class Progress(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.is_world_process_zero:
-            print("step", state.global_step, flush=True)
+            print(f"step {state.global_step}", flush=True)
         time.sleep(options.pause)
 
 
@@ -40,4 +40,4 @@ trainer = transformers.Trainer(model, arguments, train_dataset=texts, callbacks=
 trainer.train()
 if trainer.is_world_process_zero():
     weights = b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters())
-    print("weights", hashlib.sha256(weights).hexdigest(), flush=True)
+    print(f"weights {hashlib.sha256(weights).hexdigest()}", flush=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from support.fleet import Fleet, wait_for
 from support.programs import need_criu
 from support.slurm import CPUS, Slurm
+from support.wrappers import numbers_in
 
 EXAMPLE = Path(__file__).parents[2] / "examples/slurm"
 
@@ -30,7 +31,7 @@ class Batch:
 
     @property
     def count(self):
-        return [int(line) for line in self.output.splitlines() if line.isdigit()]
+        return numbers_in(self.output)
 
     def progresses(self):
         before = len(self.count)

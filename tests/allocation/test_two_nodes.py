@@ -16,6 +16,7 @@ from support.jobs import saver
 from support.ports import free_port
 from support.programs import missing
 from support.slurm import SIGNALS_ONLY_TASKS, WARNS_THE_WRAPPER, TwoNodeSlurm
+from support.wrappers import numbers_in
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TRAINER = EXAMPLES / "frameworks/with_trainer.py"
@@ -110,5 +111,5 @@ def test_a_preemption_that_begins_with_sigterm_saves_both_tasks_and_requeues_onc
         for rank, host in enumerate(["alpha", "beta"]):
             lines = job.output(f"-{rank}").splitlines()
             assert lines.count(f"{rank} {host} 65534 alpha,beta") == 2
-            count = [int(line) for line in lines if line.isdigit()]
+            count = numbers_in(job.output(f"-{rank}"))
             assert count == list(range(len(count)))

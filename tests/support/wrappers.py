@@ -1,10 +1,17 @@
 """Runs `decamp exec` in a `Terminal`, on jobs that print a rising number on each line."""
 
+import re
+
 from support.fleet import wait_for
 
 
+def numbers_in(output):
+    """The wrapper may write its own line between a job's number and that number's newline."""
+    return [int(line) for line in re.sub("decamp: .*\n", "", output).splitlines() if line.isdigit()]
+
+
 def count(terminal, name):
-    return [int(line) for line in terminal.output(name).splitlines() if line.isdigit()]
+    return numbers_in(terminal.output(name))
 
 
 def start(terminal, name, *arguments, env=None):
