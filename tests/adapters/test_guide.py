@@ -17,7 +17,7 @@ SCRIPT = """
     training.VOTE_EVERY, lines, real_print = 0, itertools.count(1), print
     def ask_at_the_fourth_step(*words, **options):
         real_print(*words, **options)
-        if words[:1] == ("step",) and next(lines) == ASK_AT:
+        if words and str(words[0]).startswith("step") and next(lines) == ASK_AT:
             ask()
     builtins.print = ask_at_the_fourth_step
     runpy.run_path(sys.argv[0], run_name="__main__")
