@@ -21,6 +21,7 @@ _PIPES = Path("/run/decamp-exec")
 # The guard is only a shell until needed. It inherits the lock, so the lock outlasts the job.
 _GUARD = 'trap "" HUP INT TERM USR1 USR2 XCPU; read -r _ || exec "$@"'
 _TO_DRAIN = 10.0
+_REMOVALS = 4
 
 
 class Workspace:
@@ -78,12 +79,9 @@ def _relay(source: int) -> None:
 def _clear(workspace: Path, output: Path) -> None:
     stop_members(workspace / "state")
     output.unlink(missing_ok=True)
-    # A shim's standby starts when that has exited, and would create files in the midst of this.
-    aside = workspace.with_suffix(".gone")
-    with contextlib.suppress(OSError):
-        workspace.rename(aside)
-    for folder in (aside, workspace):
-        shutil.rmtree(folder, ignore_errors=True)
+    # A shim's standby starts when that has exited, and may create its few files meanwhile.
+    for _ in range(_REMOVALS):
+        shutil.rmtree(workspace, ignore_errors=True)
 
 
 if __name__ == "__main__":

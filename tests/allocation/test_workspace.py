@@ -1,6 +1,5 @@
 """A wrapper's temporary files."""
 
-import contextlib
 import os
 import tempfile
 
@@ -12,12 +11,14 @@ def test_a_shim_that_starts_late_leaves_no_folder_behind(tmp_path, monkeypatch):
     workspace, rmdir = Workspace(f"test-{os.getpid()}", ()), os.rmdir
     workspace.state_dir.mkdir()
 
-    def after_a_late_write(*args, **options):
-        with contextlib.suppress(FileNotFoundError):
-            (workspace.state_dir / "lock").touch()
-        rmdir(*args, **options)
+    unwritten = ["lock", "log"]  # A standby creates each of these once.
+
+    def after_a_late_write(path, **options):
+        if unwritten and os.fspath(path).endswith("state"):
+            (workspace.state_dir / unwritten.pop()).touch()
+        rmdir(path, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "rmdir", after_a_late_write)
         workspace.close()
-    assert not list(tmp_path.iterdir())
+    assert not unwritten and not list(tmp_path.iterdir())
