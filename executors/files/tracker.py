@@ -84,6 +84,9 @@ class Tracker:
         self._bytes, self._unsaved_bytes = Counter[Allowance](), Counter[Allowance]()
         self._moved_older_files = False
         """Whether the current batch of events has the job renaming a file that it did not write."""
+        self._init: int | None = None
+        self._job_is_gone = False
+        """Whether all of the job's events have been read, so that any later one is not its own."""
         self._reported = FileUsage()
         self._began_ns = time.time_ns()
         for path in (paths.log, *paths.directories):
@@ -104,6 +107,7 @@ class Tracker:
 
     def start(self, init: int) -> None:
         """Start following the job's writes once its init exists. It may have written already."""
+        self._init = init
         self._watcher.attach(init)
         self._note_volume(self.scope.log)  # Of all its files, this is the likeliest to last.
         if self._prepare.image:
@@ -156,7 +160,9 @@ class Tracker:
 
         def last_look() -> None:
             with self._lock:
+                only_init_left = set(processes.family(self._init)) <= {self._init}
                 self._catch_up(thorough=True)
+                self._job_is_gone = only_init_left
             if not self._folder.commit_intent.exists():  # A final image implies the end.
                 self._recorder.end()
             self._recorder.flush(_FINISH_TIMEOUT)
@@ -249,6 +255,8 @@ class Tracker:
 
     def _catch_up(self, *, thorough: bool = False) -> None:
         found, removed = self._watcher.read(thorough=thorough), self._watcher.removed()
+        if self._job_is_gone:
+            return
         # After the writes, so that no change is stored without the read that came before it.
         for path in self._watcher.reads.take({*found, *removed}) if self._watcher.reads else ():
             self._recorder.note_read(path)

@@ -10,6 +10,7 @@ import zlib
 
 import pytest
 
+from decamp.events.reports import Phase
 from decamp.executors.files.series import Series
 from decamp.executors.images import layout
 from support.bench import until
@@ -89,6 +90,24 @@ def test_a_job_that_has_deleted_a_large_file_from_a_distant_folder_waits_for_it(
     job.crash()
     message = job.prepare(b, image).failure.message
     assert message.startswith(f"{task} was deleted by the job, which may have read it first")
+
+
+def test_what_brief_commands_write_just_after_the_job_has_ended_stays(bench):
+    (work := bench.folder / "work").mkdir()
+    ended, written = bench.folder / "ended", bench.folder / "written"
+    wait = f"touch {ended}; until [ -e {written} ]; do sleep 0.1; done; sleep 0.3"
+    slow_end = bench.patched(
+        "shim.teardown", f"it.kept_layers.keep = lambda *_: it.os.system({wait!r})"
+    )
+    a, b = bench.start("a", env=slow_end), bench.start("b")
+    job = Obedient(a, cwd=str(work))
+    image = job.save()
+    job.do("import threading; threading.Timer(0.2, os._exit, [1]).start()")
+    until(ended.exists)
+    shell(f"for n in $(seq 20); do touch theirs-$n; done; touch {written}", work)
+    job.member.await_phase(Phase.EXITED)
+    job.restore(b, image)
+    assert (len(contents(work)), set_aside(work)) == (20, {})
 
 
 def test_a_database_that_the_job_holds_keeps_what_others_added_after_its_node_died(bench, pair):
