@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from . import best, randomness, saves, shards
-from .origin import Origin, describe_data
+from .origin import Origin, describe_data, numbers_in
 from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
@@ -35,6 +35,10 @@ _NEEDS = (
 _IDENTIFYING = (
     *("learning_rate", "max_steps", "num_train_epochs", "weight_decay", "warmup_steps"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
+)
+_DETAILS = (
+    *("optim", "lr_scheduler_type", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
+    *("label_smoothing_factor", "neftune_noise_alpha"),
 )
 _NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state")
 _STATE = "trainer_state.json"
@@ -155,6 +159,7 @@ class _Adapter:
     def identity(self) -> Mapping[str, str]:
         args = self._trainer.args
         settings = {name: getattr(args, name) for name in _IDENTIFYING}
+        settings["trainer"] = type(self._trainer).__name__
         return saves.identify([self._trainer.model], settings)
 
     def origin(self) -> Origin:
@@ -163,6 +168,8 @@ class _Adapter:
             "seed": (args.seed, args.data_seed),
             "dataset": describe_data(trainer.train_dataset),
             "pretrained model": getattr(trainer.model, "name_or_path", None),
+            **numbers_in(getattr(getattr(trainer.model, "config", None), "__dict__", {})),
+            **{name: getattr(args, name, None) for name in _DETAILS},
         }
         return Origin.new(args.output_dir, details)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import best, gradients, saves, shards
-from .origin import Origin, describe_data
+from .origin import Origin, describe_data, numbers_in
 from .patching import is_patchable, is_usable, replaced, wrap
 from .ranks import Ranks
 from .saves import Save
@@ -211,13 +211,11 @@ class _Adapter:
     def origin(self) -> Origin:
         trainer = self._trainer
         parts = (trainer.lightning_module, trainer.datamodule)
-        settings = [it for each in parts for it in getattr(each, "hparams", {}).items()]
         loader = trainer.fit_loop._data_source.instance
         details = {
             "seed": os.environ.get("PL_GLOBAL_SEED"),
             "dataset": describe_data(getattr(loader, "dataset", None)),
-            # A string among them may be the folder's name.
-            "hparams": [each for each in settings if isinstance(each[1], (int, float))],
+            "hparams": [numbers_in(getattr(each, "hparams", {})) for each in parts],
         }
         return Origin.new(trainer.default_root_dir, details)
 

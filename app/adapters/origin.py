@@ -1,6 +1,6 @@
-"""Decides whether a save is this training's, when the name of its output folder has changed.
+"""Decides whether a save is this training's, when the script may have skipped to its next stage.
 
-The name may be random, or the script may have skipped to its next stage. A training that saves
+A new output folder does not show that, since its name may be random. A training that saves
 keeps a marker file until it ends, where a later run can look: beside its output folder, and in the
 user's cache folder. A marker is no proof, since some scripts skip any stage whose folder exists.
 """
@@ -66,7 +66,7 @@ class Origin(NamedTuple):
 
     def objection(self, new: Origin) -> str:
         """Say why `new` may be a later stage of the script, and not this training again."""
-        if self.output == new.output or "DECAMP_FILES_AS_SAVED" in os.environ:
+        if "DECAMP_FILES_AS_SAVED" in os.environ:
             return ""
         # A folder without its marker shows an end. A disk that this node lacks shows nothing.
         markers = [_exists(self._marker(each)) for each in self.marked]
@@ -89,6 +89,11 @@ def difference(saved: Mapping[str, str], new: Mapping[str, str]) -> str:
         if saved.get(name, value) != value:
             return f"{name} was {saved[name]} and not {value}"
     return ""
+
+
+def numbers_in(settings: Mapping[str, object]) -> dict[str, object]:
+    """Pick the settings that are numbers or flags, since a string may be the folder's name."""
+    return {name: it for name, it in settings.items() if isinstance(it, (int, float))}
 
 
 def describe_data(dataset: Any) -> str:

@@ -58,7 +58,8 @@ def identify(models: Iterable[Any], settings: Mapping[str, object]) -> dict[str,
 
     A script may skip the stages that it has finished, so that another training comes first.
     """
-    shapes = [(name, *it.size()) for model in models for name, it in model.named_parameters()]
+    parameters = (each for model in models for each in model.named_parameters())
+    shapes = [(name, it.requires_grad, *it.size()) for name, it in parameters]
     model = hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]
     described = {"script": Path(sys.argv[0]).name, "model": model, **settings}
     return {name: str(value) for name, value in described.items()}
@@ -69,11 +70,7 @@ def find(save_dir: Path) -> Save | None:
     if not (folder / _SUMMARY).exists():
         return None
     summary = json.loads((folder / _SUMMARY).read_text())
-    # An earlier release of decamp kept only the folder's name, as part of the identity.
-    identity = summary["identity"]
-    earlier = Origin.new(identity.get("output_dir") or identity.get("default_root_dir", "."), {})
-    origin = Origin(**summary.pop("origin")) if "origin" in summary else earlier
-    return Save(folder, origin=origin, **summary)
+    return Save(folder, origin=Origin(**summary.pop("origin")), **summary)
 
 
 def draft_in(save_dir: Path, request: str) -> Path:

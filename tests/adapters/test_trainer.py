@@ -163,6 +163,23 @@ def test_a_save_is_not_loaded_when_the_script_skips_to_another_stage(new_job):
     assert first_step("mrpc", before=f"os.environ['{FILES_AS_SAVED}'] = '1'; ") == 7
 
 
+@pytest.mark.parametrize(
+    ("stage", "first_step"),
+    [
+        ("train(pretrained=True)", 7),
+        ("train(pretrained=True, seed=2)", 1),
+        ("train(pretrained=True, max_grad_norm=0.5)", 1),
+        ("train(pretrained=True, kind=Seq2SeqTrainer)", 1),
+        ("it = make(pretrained=True); it.model.config.attn_pdrop = 0.3; it.train()", 1),
+        ("it = make(pretrained=True); it.model.transformer.h.requires_grad_(False); it.train()", 1),
+    ],
+)
+def test_a_later_stage_in_the_same_folder_does_not_get_the_save(new_job, stage, first_step):
+    job = new_job()
+    job.start("train({6: ask}, pretrained=True)", move=False)
+    assert job.start(stage).told("step")[0] == first_step
+
+
 def test_a_training_that_has_ended_resumes_if_only_the_time_in_its_folder_differs(new_job):
     job = new_job()
     job.start("train({10: ask}, output_dir='run_2027-01-02_10-00')", move=False)
