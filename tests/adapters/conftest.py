@@ -7,7 +7,6 @@ import os
 import runpy
 import shutil
 import signal
-import socket
 import subprocess
 import textwrap
 from pathlib import Path
@@ -17,6 +16,7 @@ import pytest
 
 from decamp.executors.isolation import adapters
 from support.fleet import wait_for
+from support.ports import free_port
 from support.programs import missing
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ class Python:
         self.env = adapters.install(SimpleNamespace(handshake=folder), QUIET, folder)
         self.env["DECAMP_ASKED"] = str(folder / "asked")
         self.env["LIGHTNING"] = "pytorch_lightning" if oldest else "lightning.pytorch"
-        self.servers = {}
+        self.servers, self.port = {}, free_port()
 
     def fork(self, toy, **order):
         if toy not in self.servers:
@@ -103,9 +103,7 @@ class Job:
         self.cwd.mkdir()
 
     def _environments(self):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        size = len(self.homes) * self.ranks
+        size, port = len(self.homes) * self.ranks, self.python.port
         for rank in range(size):
             node, local_rank = divmod(rank, self.ranks)
             files = {"SAVE_DIR": "state", "ASKED": "asked", "SAVED": "saved"}
@@ -130,6 +128,9 @@ class Job:
         if saved or any(_is_refused(home) for home in self.homes):
             for file in (home / name for home in self.homes for name in ("asked", "saved")):
                 file.unlink(missing_ok=True)
+        for home in self.homes:
+            if (home / "saved").exists() and not (home / "asked").exists():
+                (home / "saved").unlink()  # It answers a request that has just been given up.
         return None
 
 

@@ -54,13 +54,13 @@ def test_a_job_that_saves_on_sigterm_keeps_its_save_with_no_flags(restricted):
     terminal = restricted
     terminal.env["KUBERNETES_SERVICE_HOST"] = "127.0.0.1"
     script = 'trap : EXIT; "$@"; touch went-on'  # With that trap, bash seems to handle USR1.
-    arguments = (*JOB, "--grace=2s", "--", program("bash"), "-c", script, "bash")
+    arguments = (*JOB, "--grace=1s", "--", program("bash"), "-c", script, "bash")
     pod = start(terminal, "job", *arguments, *saves_on_sigterm())
     assert "otherwise gets SIGTERM, since CRIU cannot freeze it" in terminal.output("job")
     (terminal.folder / "slow").touch()
     pod.terminate()
     terminal.wait_for_output("job", "saving\n")
-    time.sleep(2)  # Past the deadline. The kubelet may allow more than `--grace` says.
+    time.sleep(1)  # Past the deadline. The kubelet may allow more than `--grace` says.
     (terminal.folder / "slow").unlink()
     assert pod.wait(TIMEOUT) == 75
 
@@ -85,7 +85,7 @@ def test_a_job_that_saves_on_sigterm_keeps_its_save_with_no_flags(restricted):
 def test_an_unanswered_handshake_gives_way_to_sigterm_unless_it_was_declared(restricted):
     terminal = restricted
     deaf = saves_on_sigterm("signal.signal(signal.SIGUSR1, lambda *_: say('heard USR1'))")
-    start(terminal, "job", *JOB, "--grace=3s", "--", *deaf)
+    start(terminal, "job", *JOB, "--grace=8s", "--", *deaf)  # It is asked within half of that.
     assert terminal.kill("job", signal.SIGTERM) == 75
     assert "heard USR1" in terminal.output("job")
     assert int((terminal.folder / "step").read_text()) == count(terminal, "job")[-1] + 1
@@ -103,6 +103,7 @@ def test_a_job_that_the_scheduler_has_signalled_itself_gets_no_second_sigterm(re
     (terminal.folder / "slow").touch()
     processes.send(processes.family(wrapper.pid), signal.SIGTERM)  # As proctrack/linuxproc does.
     terminal.wait_for_output("job", "so it gets SIGTERM")
+    terminal.wait_for_output("job", "saving\n")
     heard = terminal.output("job").count("heard SIGTERM")
     time.sleep(0.5)
     (terminal.folder / "slow").unlink()

@@ -20,6 +20,7 @@ class Batch:
             "PATH": f"{Path(sys.executable).parent}:{slurm.env['PATH']}",
             "XDG_DATA_HOME": str(folder / "data"),
             "TMPDIR": str(folder),
+            "PYTHONUNBUFFERED": "",  # Or Slurm's own lines might come within one of the job's.
         }
         self.id = slurm.run("sbatch", "--parsable", "count.sbatch", cwd=folder, env=env)
         self.name = f"slurm-{self.id}"

@@ -38,6 +38,11 @@ def statuses(wrappers):
     return [each.wait(TIMEOUT) for each in wrappers]
 
 
+def await_restores(terminal, number):
+    """The job may print before its restore is logged."""
+    wait_for(lambda: terminal.output("0").count("from checkpoint") == number, f"{number} restores")
+
+
 def requeues(terminal):
     return (terminal.folder / "requeued-1").read_text().count("once")
 
@@ -57,14 +62,15 @@ def test_tasks_are_saved_as_one_and_a_lost_task_ends_the_rest_without_a_success(
     wrappers = srun(terminal, 1, *job, "--master-port=2")
     for rank in TASKS:
         assert count(terminal, rank) == list(range(len(count(terminal, rank))))
-    for victim, survivor in [("1", "0"), ("0", "1")]:
+    for restores, victim, survivor in [(1, "1", "0"), (2, "0", "1")]:
+        await_restores(terminal, restores)
         family = [pid for each in wrappers for pid in processes.family(each.pid)]
         terminal.kill(victim)
         assert terminal.processes[survivor].wait(TIMEOUT) == 1
         assert f"since task {victim} has ended" in terminal.output(survivor)
         wrappers = srun(terminal, 2 + int(survivor), *job, "--master-port=3")
         assert not any(map(processes.alive, family))
-    wait_for(lambda: terminal.output("0").count("from checkpoint") == 3, "three restores")
+    await_restores(terminal, 3)
 
     (terminal.folder / "finish").touch()
     assert statuses(wrappers) == [0, 0] and requeues(terminal) == 1

@@ -169,8 +169,8 @@ def test_the_job_gets_the_allocations_gpus_and_environment_and_no_store_does(ter
 def test_a_job_gets_integers_for_the_allocations_gpus_and_a_mig_instance_stays_open(terminal):
     need_criu()
     driver = FakeDriver(terminal.folder / "driver", cards=4)
-    script = "for each in /dev/nvidia?; do true 2>/dev/null <$each && printf ${each#*a}; done"
-    job = ("--", "sh", "-c", f'{script}; echo " $CUDA_VISIBLE_DEVICES"')
+    script = "for each in /dev/nvidia?; do true 2>/dev/null <$each && n=$n${each#*a}; done"
+    job = ("--", "sh", "-c", f'n=; {script}; echo "$n $CUDA_VISIBLE_DEVICES"')
     for name, visible, seen in [("whole", "1,3", "02 0,1"), ("part", "MIG-7", "0123 MIG-7")]:
         terminal.launchers[name] = driver.wrapper()
         env = driver.env | {"CUDA_VISIBLE_DEVICES": visible}

@@ -21,6 +21,7 @@ signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 output = os.open(order["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 os.dup2(output, 1)
 os.dup2(output, 2)
+sys.stdout.reconfigure(line_buffering=True, write_through=False)  # Ranks share the output.
 os.chdir(order["cwd"])
 os.environ.update(order["env"])
 atexit.register(os._exit, 0)  # To unload PyTorch takes a second.
