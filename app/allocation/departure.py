@@ -23,6 +23,8 @@ from decamp.executors.agent.allocation import TERMINATED
 
 log = logging.getLogger(__name__)
 
+_TO_START = 10.0
+"""How long to wait for word of a start. The job runs before its shim reports that."""
 _TO_TRY = 15.0
 """Seconds within which a save will have begun, as an offline save if necessary."""
 _TO_HANDLE = 10.0
@@ -49,7 +51,7 @@ class Departure:
         self._background = background
         self._announced: tuple[TerminationNotice, int] | None = None
         """The notice that the engine was last given, and the epoch of the run that it was for."""
-        self._began = self._tried_by = 0.0
+        self._began = self._tried_by = self._started_by = 0.0
         self._refused = False
         self._requeued = False
         self.passed_sigterm = False
@@ -59,8 +61,11 @@ class Departure:
         states = [task.state for task in self._tasks]
         members = [each.member for each in states if each.member and each.live]
         phases = {member.phase for member in members}
-        if termination.cause is Cause.ABORTED or phases & {Phase.PREPARING, Phase.PREPARED}:
+        if termination.cause is Cause.ABORTED or Phase.PREPARING in phases:
             return self.leave(termination)
+        if Phase.PREPARED in phases:
+            self._started_by = self._started_by or time.time() + _TO_START
+            return None if time.time() < self._started_by else self.leave(termination)
         if self.passed_sigterm:
             self._requeue_if_late(termination)
             return None

@@ -186,3 +186,16 @@ def test_root_without_capabilities_saves_and_resumes_by_the_handshake(restricted
     (terminal.folder / "finish").touch()
     assert wrapper.wait(TIMEOUT) == 7
     assert has_lost_nothing(terminal)
+
+
+def test_a_job_is_not_killed_while_its_start_has_yet_to_be_reported(restricted):
+    terminal = restricted
+    (patch := terminal.folder / "patch").mkdir()
+    (patch / "sitecustomize.py").write_text(
+        "import time, decamp.executors.shim.hooks as it\n"
+        "it.Hooks.post_ready = lambda _, why='': time.sleep(1 if why else 0)\n"
+    )
+    arguments = (*JOB, "--grace=1s", "--", "env", "--unset=PYTHONPATH", *saves_on_sigterm())
+    start(terminal, "job", *arguments, env={"PYTHONPATH": str(patch)})
+    assert terminal.kill("job", signal.SIGTERM) == 75
+    assert int((terminal.folder / "step").read_text()) == count(terminal, "job")[-1] + 1
