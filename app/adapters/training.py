@@ -129,10 +129,10 @@ class Training:
         return True
 
     def _obstacle(self) -> str:
-        if not self._claim:
-            return _LATER
         if self.ranks.has_outsiders:
             return "the job has ranks outside its process group"
+        if not self._claim:
+            return _LATER
         return self._subject.obstacle(self.ranks)
 
     def _usable_save(self) -> Save | None:
