@@ -47,7 +47,7 @@ def test_an_executor_says_registration_before_it_beats_and_again_when_asked(benc
     bench.publish("a", b"not a command")
     bench.publish("a", Reregister(node="a"))
     assert running.await_report(since=since).phase is Phase.RUNNING
-    assert node.said(Register, since)[0].info == node.info
+    assert until(lambda: node.said(Register, since))[0].info == node.info
 
 
 def test_reports_wait_for_a_bus_that_is_down(bench, nats_server, node, running):

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -77,7 +78,9 @@ def test_a_job_that_exits_right_after_its_marker_has_saved(bench, node):
     bench.assert_counted()
 
 
-def test_a_job_that_left_for_a_move_that_then_failed_has_not_succeeded(bench, node):
+def test_a_job_that_left_for_a_move_that_then_failed_has_not_succeeded(bench):
+    # An exit may wait two seconds for a failing store, of the three that it usually has.
+    node = bench.start("a", env=bench.patched("shim.child_driver", "it._TEARDOWN = 60"))
     member = bench.member(node, bench.spec(*saver(after="sleep 0.2; exit 0"))).start()
     (bench.store / "jobs").touch()
     report = member.save("application", final=True)
@@ -110,8 +113,12 @@ def test_a_job_with_the_helper_that_finishes_while_it_is_asked_has_succeeded(ben
 
 @pytest.mark.parametrize("catches", [False, True])
 def test_an_exit_says_whether_the_job_had_a_handler_for_sigterm(bench, node, catches):
-    script = "trap 'exit 0' TERM; " * catches + "sleep 1.5"
-    report = bench.member(node, bench.spec("sh", "-c", script)).start().await_phase(Phase.EXITED)
+    script = "trap 'exit 0' TERM; " * catches + AWAIT_GO
+    member = bench.member(node, bench.spec("sh", "-c", script)).start()
+    until((bench.folder / "asked").exists)
+    time.sleep(1.5)  # Its shim looks once a second.
+    (bench.folder / "go").touch()
+    report = member.await_phase(Phase.EXITED)
     assert (report.exit_code, report.catches_sigterm) == (0, catches)
 
 
@@ -206,7 +213,7 @@ def test_the_store_the_state_and_credentials_are_hidden_even_from_root(bench, ro
         (bench.folder / name).write_text(f"{name}\n")
     (bench.folder / "link").symlink_to(bench.folder / "token")
     node = bench.start("a", private=[bench.folder / name for name in ("keys", "link", "absent")])
-    look = "find store state-a keys -mindepth 1; cat token public; cat /proc/[0-9]*/comm | head -2"
+    look = "find store state-a keys -mindepth 1; cat token public; cat /proc/1/comm /proc/2/comm"
     assert output_of(bench, node, "sh", "-c", look) == ["public", "decamp-init", "sh"]
 
 

@@ -16,6 +16,7 @@ from decamp.executors.linux import processes
 from support.bench import until
 from support.jobs import COUNTER, python, saver
 from support.owners import NOBODY, OWNERS
+from support.ports import free_port
 from support.programs import need_criu
 
 
@@ -118,8 +119,7 @@ for step in itertools.count():
 
 def test_threads_pipes_daemons_locks_deleted_files_and_listeners_all_move(bench, pair):
     a, b = pair
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = free_port()
     member = bench.member(a, bench.spec(*python(ORDINARY), port)).start()
     bench.await_progress()
     count = len(member.pids())
@@ -268,4 +268,6 @@ def test_a_state_folder_too_small_for_the_image_leaves_the_job_running(bench):
     finally:
         # The bench cannot see into that mount to do this.
         member.stop()
-        until(lambda: not list(Path("/sys/fs/cgroup").rglob(f"decamp-{member.id}-*")))
+        # `rglob` would raise if another test's cgroup were removed under it.
+        name = f"/decamp-{member.id}-"
+        until(lambda: not any(name in path for path, _, _ in os.walk("/sys/fs/cgroup")))

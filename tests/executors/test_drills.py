@@ -1,6 +1,5 @@
 """Drills of a job's images, and a node's own trial, with real CRIU."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 from decamp.events.reports import FailureKind
 from decamp.executors.images import layout
 from decamp.executors.isolation.network import Network
+from decamp.executors.linux import processes
 from support.bench import until
 from support.bundles import stamps
 from support.drills import ask_for_drill, drill, report_of
@@ -117,11 +117,8 @@ def test_a_drill_finds_damage_by_either_method_and_dies_with_its_executor(bench)
 
 
 def processes_with(words):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            found += [path] * (words.encode() in path.read_bytes())
-    return found
+    pids = (each.pid for each in processes.stats())
+    return [pid for pid in pids if words.encode() in processes.read(pid, "cmdline")]
 
 
 def test_a_node_makes_a_trial_move_when_its_driver_is_new_and_heeds_the_result(bench):

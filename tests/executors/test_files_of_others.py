@@ -102,7 +102,7 @@ def test_what_brief_commands_write_just_after_the_job_has_ended_stays(bench):
     a, b = bench.start("a", env=slow_end), bench.start("b")
     job = Obedient(a, cwd=str(work))
     image = job.save()
-    job.do("import threading; threading.Timer(0.2, os._exit, [1]).start()")
+    os.kill(job.member.pids()[1], signal.SIGTERM)
     until(ended.exists)
     shell(f"for n in $(seq 20); do touch theirs-$n; done; touch {written}", work)
     job.member.await_phase(Phase.EXITED)
@@ -139,6 +139,8 @@ def test_what_other_machines_wrote_before_the_job_did_stays(bench):
         with (folder / "own.csv").open("a") as file:
             file.write("theirs\n")
         await_record(job, folder / "own.csv", by="others")
+        job.do("Path('/tmp/later').touch()")
+        await_record(job, "/tmp/later")  # So the poll that found it is over.
         job.do("[open(name, 'a').write('ours\\n') for name in os.listdir()]")
         job.crash()
         assert "own.csv has been added to by others" in job.restore(b, image)

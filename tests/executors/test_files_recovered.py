@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import signal
 import sqlite3
 import time
+import zlib
 
 from decamp.events.reports import Phase
 from decamp.executors.images import layout
 from decamp.executors.images.pruning import prune
 from decamp.executors.images.store import open_store
+from decamp.executors.linux import processes
 from support.bench import until
 from support.files import Obedient, contents, network_folder, set_aside
 from support.jobs import python
@@ -23,7 +26,9 @@ def owned(path, text):
 
 
 def test_all_that_the_job_wrote_since_goes_back_and_is_kept_aside(bench, work):
-    a, b, c = bench.start("a", "b", "c")
+    # On a machine with many processes, a poll costs more and so comes less often.
+    often = bench.patched("files.tracker", "it._REST_PER_POLL = 0")
+    a, b, c = bench.start("a", "b", "c", env=often)
     owned(work / "history.csv", "an earlier job's\n")
     job = Obedient(a, cwd=str(work), owner=NOBODY)
     job.do("""
@@ -36,13 +41,18 @@ view = mmap.mmap(file.fileno(), 0)
 view[0] = view[0]
 """)
     image, at_checkpoint = job.save(), contents(work)
-    later = """
+
+    def run_on():
+        draft = f"logs/run.{job.member.node.name}"  # No earlier run's record has this name.
+        job.do(f"""
 metrics.write("2\\n"); replace("state", "2"); view[0] = ord("2")
 open("history.csv", "a").write("2\\n")
-os.makedirs("logs/run.tmp"); Path("logs/run.tmp/events").write_text("2"); time.sleep(0.2)
-os.rename("logs/run.tmp", "logs/run")
-"""
-    job.do(later)
+os.makedirs("{draft}"); Path("{draft}/events").write_text("2")
+""")
+        await_record(job, work / draft / "events")  # A network reports no folder's rename.
+        job.do(f"os.rename('{draft}', 'logs/run')")
+
+    run_on()
     owned(work / "config", "edited"), owned(work / "notes", "a colleague's")
     theirs, ran_on = {"config": "edited", "notes": "a colleague's"}, contents(work)
     await_record(job, work / "config", by="others")
@@ -52,16 +62,16 @@ os.rename("logs/run.tmp", "logs/run")
     assert set_aside(work) == {name: it for name, it in ran_on.items() if name not in theirs}
     assert f"{work}/metrics.csv" in remark and f"{work}/.decamp-replaced-" in remark
 
-    job.do(later)
+    run_on()
     job.crash()  # Before it has a checkpoint of its own.
     job.restore(c, image)
-    job.do(later)
+    run_on()
     assert contents(work) == ran_on
 
 
 TOTAL = """
-import os, sqlite3, time
-for step in range(1, 301):
+import itertools, os, sqlite3, time
+for step in itertools.count(1):
     with sqlite3.connect("total.db") as db:
         db.execute("pragma synchronous = off")
         db.execute("create table if not exists total as select 0 as n")
@@ -72,8 +82,8 @@ for step in range(1, 301):
     open(f"step-{step}", "x").close()
     print(step)
     time.sleep(0.01)
-    while step == 290 and not os.path.exists("../go"):
-        time.sleep(0.01)
+    if os.path.exists(f"../end-at-{step}"):
+        break
 """
 
 
@@ -82,17 +92,30 @@ def test_a_node_that_dies_in_mid_stride_leaves_no_step_counted_twice(bench, work
     source = bench.member(a, bench.spec(*python(TOTAL), cwd=str(work))).start()
     bench.await_progress(5)
     image = source.save().image
-    until(lambda: list((bench.store / layout.changes_folder("j1")).glob("*[0-9]")))
-    bench.await_progress(30)
+    shim, later = source.shim(), b'/step-%d"' % (len(bench.lines()) + 30)
+
+    def more_is_expected():
+        """A pause in the new files ends that, and a recovery then waits for the job's owner."""
+        segments = (bench.store / layout.changes_folder("j1")).glob("*[0-9]")
+        stored = b"".join(zlib.decompress(each.read_bytes()[1:]) for each in segments)
+        return later in stored and b'"unrecorded"' in stored
+
+    while not processes.is_stopped(shim) or not more_is_expected():
+        os.kill(shim, signal.SIGCONT)
+        until(more_is_expected)
+        os.kill(shim, signal.SIGSTOP)
+        until(lambda: processes.is_still(shim))
+    bench.await_progress()
     a.crash()
-    (work.parent / "go").touch()
+    last = len(bench.lines()) + 100
+    (work.parent / f"end-at-{last}").touch()
     target = bench.member(b, source.spec).start(image)
     assert target.await_phase(Phase.EXITED).exit_code == 0, bench.lines()[-3:]
     remarks = [each.remark for each in target.reports()]
-    assert len(bench.lines()) > 300
-    assert (work / "rows.csv").read_text().split() == [str(step) for step in range(1, 301)]
+    assert len(bench.lines()) > last
+    assert (work / "rows.csv").read_text().split() == [str(step) for step in range(1, last + 1)]
     with contextlib.closing(sqlite3.connect(work / "total.db")) as db:
-        assert db.execute("select n from total").fetchall() == [(300,)], remarks
+        assert db.execute("select n from total").fetchall() == [(last,)], remarks
 
 
 NO_COPIES = "it.SHARED = it.Allowance(5, 100)"
