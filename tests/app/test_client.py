@@ -7,6 +7,7 @@ import json
 import os
 import pty
 import re
+import select
 import signal
 import ssl
 import subprocess
@@ -280,8 +281,9 @@ def test_the_example_follows_outcomes_with_a_plain_nats_client(site, admin, tmp_
     url = site.nats.url.replace("//", f"//hook:{(home / 'password').read_text().strip()}@")
     env = site.env | {"SSL_CERT_FILE": str(home / "ca.pem")}
     with running(sys.executable, HOOKS / "follow_outcomes.py", url, "default", env=env) as follower:
-        os.set_blocking(follower.stdout.fileno(), False)
-        line = wait_for(lambda: admin.notify("custom.hi", node="b") and follower.stdout.readline())
+        out = follower.stdout
+        wait_for(lambda: admin.notify("custom.hi", node="b") and select.select([out], [], [], 0)[0])
+        line = out.readline()  # It may come a word at a time.
     assert line.startswith("done custom.hi on b")
 
     async def ask_for_one():

@@ -42,8 +42,8 @@ def assert_nothing_runs(terminal):
     wait_for(lambda: not processes(terminal), lambda: processes(terminal), timeout=10)
 
 
-def up(terminal, name, nodes=1):
-    terminal.spawn(name, "up", "--nodes", nodes, "--timeout", "5s")
+def up(terminal, name, nodes=1, timeout="30s"):
+    terminal.spawn(name, "up", "--nodes", nodes, "--timeout", timeout)
     terminal.wait_for_output(name, "is up")
 
 
@@ -61,12 +61,14 @@ def test_up_keeps_jobs_from_one_time_to_the_next_and_names_those_it_cannot(termi
     assert_nothing_runs(terminal)
     assert "is not up" in terminal.decamp("status", code=1).err
 
-    up(terminal, "second")
+    up(terminal, "second", timeout="1s")  # Now the wait for `deaf` ends before it is refused.
     terminal.wait_for_job("kept", state="running")
     (terminal.folder / "finish").touch()
     terminal.wait_for_job("kept", state="succeeded")
     assert prove(Transcript.read(terminal.folder / "log"), 7).ok
+    terminal.wait_for_job("deaf", state="running")
     assert terminal.kill("second", signal.SIGTERM) == 0
+    assert "deaf is stopped without being saved" in terminal.output("second")
     assert_nothing_runs(terminal)
 
 

@@ -131,5 +131,8 @@ async def test_a_consumer_is_given_up_only_after_a_standstill_longer_than_an_ele
     assert not any([await inbox.has_lost_deliveries() for _ in range(10)])
 
     await bus.store(bus.subjects.of("notice", "test"), b"{}")  # Nobody listens, so it stays.
+    consumer = bus.subjects.stream("inbox"), "engine"
+    while not (await bus.jetstream.consumer_info(*consumer)).num_pending:  # noqa: ASYNC110
+        await anyio.sleep(0.01)  # The server counts it only after it has acknowledged it.
     looks = [await inbox.has_lost_deliveries() for _ in range(10)]
     assert not any(looks[:5]) and looks[-1]

@@ -156,7 +156,9 @@ class Behind(ClusterWatcher):
         return "1" if self.lists == 1 and kind.name == "Node" else version
 
 
-def test_the_watch_survives_a_restart_of_the_server_and_a_410_in_the_stream(cluster, listener):
+def test_the_watch_survives_a_restart_of_the_server_and_a_410_in_the_stream(
+    cluster, listener, tmp_path
+):
     listener.start(watcher(cluster))
     cluster.do("PATCH", f"{NODES}/gpu", KARPENTER)
     listener.expect("node.drain")
@@ -167,6 +169,8 @@ def test_the_watch_survives_a_restart_of_the_server_and_a_410_in_the_stream(clus
     listener.expect()
     cluster.do("PATCH", f"{NODES}/gpu", UNTAINTED)
     listener.expect("notice.cancel")
+    # Until the watcher has noted that the withdrawal is stored, its successor would send it again.
+    wait_for(lambda: "notice.cancel" not in (tmp_path / "sources/kubernetes.json").read_text())
 
     listener.start(behind := Behind(cluster.kubeconfig("admin")))
     wait_for(lambda: behind.lists == 2)
