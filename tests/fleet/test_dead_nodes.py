@@ -27,12 +27,13 @@ def _criu():
 
 @pytest.fixture
 def chain(fleet):
-    """It runs on `a`, and has a checkpoint. `b` is idle."""
+    """It runs on `a`, and has gone on from a checkpoint. `b` is idle."""
     fleet.start("b", rules="proof: false")
     connect_store(fleet)
     fleet.start_executor("a", "--store", fleet.folder / "store-of-a", *HEARTBEAT)
     chain = Chain(fleet).run("--node", "a")
     fleet.decamp("checkpoint", "chain")
+    chain.progresses()
     return chain
 
 
@@ -193,10 +194,11 @@ def test_a_fleet_leaves_alone_the_job_that_it_finds_in_anothers_store(fleet):
     chain = Chain(fleet).run()
     fleet.decamp("checkpoint", "chain")
     fleet.decamp("checkpoints", "pin", "chain")
-    wait_for(lambda: list(fleet.store.glob("jobs/*/0/manifest-*")), "its note")
+    wait_for(lambda: list(fleet.store.glob("jobs/*/0/manifest-*.json")), "its note")
 
     def stored():
-        return {it for it in fleet.store.rglob("*") if "leases" not in it.parts}
+        whole = (it for it in fleet.store.rglob("*") if it.suffix != ".draft")
+        return {it for it in whole if "leases" not in it.parts}
 
     before = stored()
     with Fleet(fleet.folder / "other") as other:

@@ -53,5 +53,6 @@ def test_metrics_count_notices_and_nodes(fleet):
         return direct.open(f"http://{address}/metrics").read().decode()
 
     wait_for(lambda: 'decamp_nodes{state="ready"} 1.0' in scrape())
-    assert 'decamp_notices_total{kind="custom"} 1.0' in scrape()
+    # A turn is counted only after its outcomes have gone out.
+    wait_for(lambda: 'decamp_notices_total{kind="custom"} 1.0' in scrape(), scrape)
     assert "secret" not in scrape()

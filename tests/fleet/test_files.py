@@ -63,8 +63,9 @@ def test_a_job_waits_for_a_file_that_cannot_be_put_right_until_its_owner_accepts
     need_criu()
     fleet.start("a", "b")
     (data := fleet.folder / "data").write_bytes(bytes(17 * 2**20))
-    script = "exec 3<data; until [ -e finish ]; do sleep 0.01; done; head -c 3 <&3"
+    script = "exec 3<data; : >opened; until [ -e finish ]; do sleep 0.01; done; head -c 3 <&3"
     fleet.decamp("run", "--name=reader", "--", "sh", "-c", script)
+    wait_for((fleet.folder / "opened").exists, "it to open the file")
     fleet.decamp("suspend", "reader")
     data.write_text("new")
 
@@ -92,7 +93,7 @@ def test_a_job_whose_library_has_changed_waits_until_a_person_chooses(fleet):
     build(1)
     script = f"import ctypes, time; ctypes.CDLL({str(library)!r}); print('began'); time.sleep(1e6)"
     fleet.decamp("run", "--name=train", "--", *python(script))
-    wait_for(lambda: "began" in fleet.decamp("logs", "train").out, "its start")
+    wait_for(lambda: "began\n" in fleet.decamp("logs", "train").out, "its start")
     fleet.decamp("suspend", "train")
     (kept,) = fleet.decamp("checkpoints", "list", "--json").json()["checkpoints"]
     build(2)

@@ -53,12 +53,14 @@ def test_ranks_with_an_adapter_are_rescued_with_no_flag_and_never_suspended(flee
 
 def test_two_ranks_on_one_gpu_run_to_their_end_through_a_timer_and_a_reclaim(fleet, tmp_path):
     driver = FakeDriver(tmp_path / "driver")
-    fleet.start(rules=EVERY_SECOND)
-    for node in "ab":
-        fleet.start_executor(node, env=driver.env)
+    fleet.start(rules="proof: false")
+    for node in "ab":  # Once a heartbeat has told of the ranks, the timer tries no save.
+        fleet.start_executor(node, "--heartbeat=10m", env=driver.env)
     job = (sys.executable, "-Sc", RANKS, driver.library, "0", "1", "--nproc-per-node=2")
     ran = fleet.decamp("run", "--name", "pair", "--node", "a", "--gpus", 1, "--", *job)
     assert "NCCL ranks that share a GPU" in ran.err
+    wait_for(lambda: len(list(fleet.folder.glob("ready-*"))) == 2, "both ranks")
+    (fleet.folder / "rules.yaml").write_text(EVERY_SECOND)
 
     def says(command, *words):
         wait_for(lambda: all(each in " ".join(tell(command).split()) for each in words), tell)

@@ -1,5 +1,6 @@
 """Two ordinary users on one fleet, with real NATS and CRIU."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from decamp.client import Client, stamp
 from decamp.events.api import JobRequest, NodeRequest, Pin, Submit
 from decamp.events.model import JobSpec, Owner
+from decamp.executors.linux import processes
 from support import jobs
 from support.fleet import wait_for
 from support.programs import need_criu, program
@@ -75,14 +77,20 @@ def run_as(user, *command):
 
 
 def shell_of(fleet, user):
-    """The /proc folder of the shell that runs a user's counter."""
-    for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda path: int(path.name)):
-        try:
-            if (process / "fd/1").readlink().parts[-3:] == (fleet.folder.name, user, "log"):
-                return process
-        except OSError:
-            continue
-    raise AssertionError(f"{user} has no job")
+    """The /proc folder of the shell that runs a user's counter. Its child's pid may be lower."""
+    parents = {}
+    for process in processes.stats():
+        with contextlib.suppress(OSError):
+            output = Path(f"/proc/{process.pid}/fd/1").readlink()
+            if output.parts[-3:] == (fleet.folder.name, user, "log"):
+                parents[process.pid] = process.parent
+    assert parents, f"{user} has no job"
+    return next(Path(f"/proc/{pid}") for pid in parents if parents[pid] not in parents)
+
+
+def paths_below(folder):
+    """`rglob` would raise if an executor removed a folder meanwhile."""
+    return [Path(top, it) for top, folders, files in os.walk(folder) for it in (*folders, *files)]
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +114,7 @@ def test_each_users_job_moves_and_is_still_that_users(fleet, moved, user):
 
 
 def test_neither_can_read_the_others_image_save_folder_or_environment(fleet, moved):
-    kept = [*fleet.store.rglob("*"), *fleet.folder.glob("nodes/**/*")]
+    kept = [*paths_below(fleet.store), *paths_below(fleet.folder / "nodes")]
     files = [str(path) for path in kept if path.is_file()]
     assert any("manifest" in each for each in files) and any("save/step" in each for each in files)
     readable = 'for f; do if [ -r "$f" ]; then echo "$f"; fi; done'
@@ -154,9 +162,7 @@ def test_a_name_or_label_is_only_text_to_the_store_the_state_folder_and_the_subj
     name = "../../../escaped/*.> $(id)"
     assert submit(fleet, "alice", name, log="odd", labels={"../escaped": "/escaped"}).ok
     assert ask(fleet, "alice", JobRequest, verb="move", job=name).ok
-    # `rglob` would raise if an executor removed a folder meanwhile.
-    names = [name for _, folders, files in os.walk(fleet.folder) for name in (*folders, *files)]
-    assert not [name for name in names if "escaped" in name]
+    assert not [path for path in paths_below(fleet.folder) if "escaped" in path.name]
     assert not (fleet.folder.parent / "escaped").exists()
     assert {decision["job"] for decision in fleet.story(name)} == {name}
 
@@ -189,7 +195,8 @@ def test_a_secret_in_the_environment_is_in_no_log_status_history_or_error(fleet,
             assert "malformed" in (await Client(bus, print).outcome("t")).message
             return [line.data.decode() async for line in bus.read("story", ">")]
 
-    logs = [*fleet.folder.glob("*.out"), *fleet.folder.glob("nodes/**/*.log")]
+    logs = [path for path in paths_below(fleet.folder / "nodes") if path.suffix == ".log"]
+    logs += fleet.folder.glob("*.out")
     assert {"engine.out", "shim.log", "dump.log"} <= {log.name for log in logs}
     texts = [*anyio.run(story), json.dumps(fleet.status()), fleet.nats.logs()]
     assert not any(SECRET in text for text in texts + [log.read_text() for log in logs])

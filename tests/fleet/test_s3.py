@@ -25,6 +25,16 @@ from support.s3 import SECRET, S3Server
 CHUNK = 64 * 1024
 BALLAST = 160 * 1024**2
 NOISE = random.Random(0).randbytes(9 * CHUNK)
+# As a sitecustomize, it keeps a save from ending before the test has acted, however late that is.
+HOLD_MANIFESTS = """
+import os, time
+from obstore.store import S3Store
+def put(self, key, *rest, put=S3Store.put, **options):
+    while "/manifest-" in key and os.path.exists({held!r}):
+        time.sleep(0.01)
+    return put(self, key, *rest, **options)
+S3Store.put = put
+"""
 
 
 @pytest.fixture(scope="module")
@@ -126,12 +136,16 @@ def test_a_move_survives_the_servers_restart_in_mid_upload(s3, fleet, tmp_path):
     keys.touch(0o600)
     keys.write_text("5a" * 32)
     flags = ("--key-file", keys, "--store-timeout", "2m")  # The machine may be busy.
-    for node in "ab":
-        fleet.start_executor(node, *flags, env=s3.variables, wait=node == "b")
+    site, held = tmp_path / "site", tmp_path / "held"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(HOLD_MANIFESTS.format(held=str(held)))
+    fleet.start_executor("a", *flags, env=s3.variables | {"PYTHONPATH": str(site)}, wait=False)
+    fleet.start_executor("b", *flags, env=s3.variables)
     fleet.wait_for_node("a", state="ready")
     chain = Chain(fleet).run("--node", "a", ballast=BALLAST)
     store, uploader = s3.open(tmp_path.name), shim_of(chain)
 
+    held.touch()
     moving = fleet.spawn("move", "move", "chain", "--to", "b", "--force")
     of_an_image = re.compile(r"/packs/\w+-[1-9]")  # Number 0 is the job's note.
     wait_for(lambda: any(map(of_an_image.search, store.list("jobs"))), "the first chunk")
@@ -142,6 +156,7 @@ def test_a_move_survives_the_servers_restart_in_mid_upload(s3, fleet, tmp_path):
             wait_for(lambda: any(fleet.state_dir("b").glob("shelf/*")), "b to fetch ahead")
         s3.kill()
     finally:
+        held.unlink()
         os.kill(uploader, signal.SIGCONT)
     assert (fleet.job("chain")["state"], moving.poll()) == ("checkpointing", None)
     s3.start()

@@ -26,6 +26,15 @@ water
 """
 BUSY = "import signal as s; s.signal(15, lambda *_: exit()); sum(range(10**7)); s.pause()"
 DRIVER = 'import subprocess as s, sys; s.run(sys.argv[1:], stderr=s.PIPE); print("published")'
+WORK = """
+import time
+while time.process_time() < 0.3:
+    sum(range(10**5))
+print("working", flush=True)
+while True:
+    time.sleep(0.01)
+    sum(range(10**5))
+"""
 STEPS = 20_000
 DYNAMICS = f"nsteps={STEPS}\ndt=0.002\ncoulombtype=reaction-field\nrcoulomb=0.8\nrvdw=0.8\n"
 
@@ -164,8 +173,8 @@ def test_a_half_written_save_is_taken_back(job):
 
 def test_a_program_that_has_no_handler_yet_is_frozen_instead(job):
     helper = "import signal; signal.signal(15, print); signal.pause()"
-    work = "import time; [time.sleep(0.01) or sum(range(10**5)) for _ in iter(int, 1)]"
-    job.run("sh", "-c", f"{sys.executable} -c '{helper}' & {sys.executable} -c '{work}'; :")
+    job.run("sh", "-c", f"{sys.executable} -c '{helper}' & {sys.executable} -c '{WORK}'; :")
+    wait_for(job.log, "its work to tell the program from its helper")
     job.do("checkpoint")
     assert "criu" in job.fleet.decamp("checkpoints", "list", job.name).out
     assert job.fleet.job(job.name)["epoch"] == 1

@@ -111,10 +111,11 @@ def test_a_server_moves_under_load_and_its_replicas_start_warm(tmp_path):
 
 def test_a_server_that_is_not_ready_yet_is_started_elsewhere_at_a_reclaim(fleet):
     fleet.start("a", "b", rules="proof: false")
+    (starts := fleet.folder / "starts").touch()
     script = "echo >> starts; exec sleep 1000"
     ready = f"--ready=http://127.0.0.1:{free_port()}/"
     fleet.spawn("run", "run", "--name=web", "--node=a", ready, "--", "sh", "-c", script)
-    wait_for((starts := fleet.folder / "starts").exists, "its start")
+    wait_for(starts.read_text, "its start")
     fleet.decamp("notify", "spot.reclaim", "--node=a", "--deadline=2m")
     wait_for(lambda: starts.read_text().count("\n") == 2, "a second start")
     assert fleet.job("web")["node"] == "b"

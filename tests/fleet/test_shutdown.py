@@ -51,6 +51,11 @@ def await_orders(fleet, count=1):
     wait_for(lambda: file.exists() and file.read_text().count('"checkpoint"') == count, "orders")
 
 
+def await_notes(fleet, count=1):
+    """A job's note is written in a pack too, which a held disk would show as a save."""
+    wait_for(lambda: len(list(fleet.store.glob("jobs/*/0/manifest-*.json"))) == count, "notes")
+
+
 def tell_to_stop(fleet):
     fleet.processes["a"].send_signal(signal.SIGTERM)
 
@@ -93,6 +98,7 @@ def test_a_signal_during_the_first_of_two_saves_lets_both_finish(fleet, disk):
     with clouds.Gcp("vm-a") as gcp:
         start(fleet, "--watch", "gcp", "--metadata-url", gcp.url, env=disk.env)
         chains = [Chain(fleet, name).run("--node", "a") for name in ("one", "two")]
+        await_notes(fleet, 2)
         with disk.held():
             gcp.set("preempted", "TRUE")
             wait_for(disk.waiting.exists, "the first save")
@@ -105,6 +111,7 @@ def test_a_signal_during_the_first_of_two_saves_lets_both_finish(fleet, disk):
 def test_a_save_for_a_reclaim_that_only_the_engine_heard_of_is_awaited(fleet, disk):
     start(fleet, env=disk.env)
     chain = Chain(fleet).run("--node", "a")
+    await_notes(fleet)
     with disk.held():
         fleet.decamp("notify", "spot.reclaim", "--node", "a")
         wait_for(disk.waiting.exists, "the save")
@@ -152,6 +159,7 @@ def test_a_second_signal_ends_the_wait_and_a_shutdown_that_never_came_is_withdra
 ):
     start(fleet, env=systemd.env | disk.env, others=())
     chain = Chain(fleet).run()
+    await_notes(fleet)
     with disk.held():
         systemd.set("running", delaying=True)
         tell_to_stop(fleet)

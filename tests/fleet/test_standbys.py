@@ -14,6 +14,7 @@ from decamp.events.connection import connect
 from decamp.policy.engine import streams
 from support.cluster import SERVERS
 from support.console import STREAMS
+from support.fleet import wait_for
 from support.programs import need_criu
 from support.redundant import redundant_fleet
 
@@ -77,11 +78,13 @@ def test_a_leader_takes_back_an_inbox_that_a_deposed_one_has_diverted(site):
     stream = bus.subjects.stream("inbox")
 
     async def divert():
-        for consumer in await bus.jetstream.consumers_info(stream):
+        for consumer in (consumers := await bus.jetstream.consumers_info(stream)):
             await bus.jetstream.delete_consumer(stream, consumer.name)
             await bus.jetstream.add_consumer(stream, consumer.config, deliver_subject="nobody")
+        return consumers
 
-    site.console.call(divert)
+    # The leader may make its consumer anew between the two steps, which spoils the second.
+    wait_for(lambda: site.console.attempt(divert, timeout=20), "the inbox to be diverted")
     site.check_rescued(job, site.reclaim(job))
 
 
