@@ -58,7 +58,8 @@ import ctypes, itertools, sys, threading, time
 cuda = ctypes.CDLL(sys.argv[1])
 cuda.fakeAllocate(ctypes.c_uint64(1))
 for _ in sys.argv[2:]:
-    threading.Thread(target=cuda.fakeHoldHeap).start()
+    (holder := threading.Thread(target=cuda.fakeHoldHeap)).start()
+    holder.join()
 for step in itertools.count():
     print(step, cuda.fakeQuery(), flush=True)
     time.sleep(0.001)
@@ -79,9 +80,12 @@ def test_a_job_that_polls_its_streams_does_not_run_while_it_is_suspended(bench, 
 def test_a_thread_that_the_driver_waits_for_goes_on_and_a_sleeping_one_does_not(
     bench, driver, node
 ):
-    spec = bench.spec(*python(POLLING.replace("0.001", "0.2")), driver.library, "hold", gpus=1)
+    spec = bench.spec(*python(POLLING), driver.library, "hold", gpus=1)
     member = bench.member(node, spec, driver.cards[:1]).start()
-    bench.await_progress()
+    pid = member.pids()[1]
+    until(lambda: len(processes.threads(pid)) == 3)
+    spinning = processes.cpu_ticks(pid) + 5  # By then, the holder has the lock.
+    until(lambda: processes.cpu_ticks(pid) > spinning and processes.status(pid)["State"][0] == "S")
     assert member.save().failure is None
     bench.assert_counted()
     assert member.folder.log.read_text().count("waits for a stopped thread") == 1
@@ -128,7 +132,8 @@ def test_all_processes_are_locked_before_any_is_suspended(bench, driver, start):
 def test_heartbeats_carry_usage_and_free_memory(bench, driver, start):
     member = start(gpu_bytes=12345)
     driver.set_free(777)
-    beat = until(lambda: [each for each in bench.heartbeats if 777 in each.gpu_free.values()])[0]
+    # The first of them may have looked at the job before it had its memory.
+    beat = until(lambda: [it for it in bench.heartbeats if 777 in it.gpu_free.values()][1:])[0]
     (member_beat,) = beat.members
     assert (member_beat.member, member_beat.usage.gpu_bytes) == (member.id, 12345)
     assert member_beat.usage.host_bytes > 2**20

@@ -163,8 +163,9 @@ def test_blocks_need_no_host_memory_and_the_engine_is_told_of_them(bench, driver
 def test_a_job_that_was_stopped_is_moved_and_stays_stopped(bench, driver):
     member = start_job(bench, driver, start_node(bench, driver))
     os.kill(member.pids()[1], signal.SIGSTOP)
+    until(lambda: processes.is_stopped(member.pids()[1]))
     member = member.move(member.node)
-    assert processes.is_stopped(member.pids()[1])
+    until(lambda: processes.is_stopped(member.pids()[1]))  # Let go by ptrace, it wakes to stop.
     os.kill(member.pids()[1], signal.SIGCONT)
     bench.assert_counted()
 

@@ -109,14 +109,16 @@ def test_a_restored_job_sees_the_mounts_of_a_new_one(bench):
     member = bench.member(node, spec).start()
     bench.await_progress()
 
-    def mounts():
-        lines = Path(f"/proc/{member.pids()[1]}/mountinfo").read_text().splitlines()
+    def mounts(pid):
+        lines = Path(f"/proc/{pid}/mountinfo").read_text().splitlines()
         return sorted(tuple(line.split()[4:6]) for line in lines)
 
-    before = mounts()
+    of_node, before = mounts(node.process.pid), mounts(member.pids()[1])
     assert [point for point, options in before if "nosymfollow" in options].count(str(strict)) == 1
-    member = member.move(node)
-    assert mounts() == before
+    after = mounts(member.move(node).pids()[1])
+    # The node loses its copy of another test's mount when that test removes the mount point.
+    lost = dict(of_node).keys() - dict(mounts(node.process.pid))
+    assert [it for it in after if it[0] not in lost] == [it for it in before if it[0] not in lost]
 
 
 ASIDE = """

@@ -18,6 +18,7 @@ from decamp.executors.agent.log_reader import STREAM, LogReader
 from decamp.executors.images.store import open_store
 from decamp.executors.state.member_dir import NodeConfig
 from support import images
+from support.bench import until
 from support.owners import NOBODY
 
 ROOT, OTHER = Owner(uid=0, gid=0), Owner(uid=61002, gid=61002)
@@ -144,5 +145,6 @@ async def test_a_log_that_hangs_takes_one_thread_and_holds_up_no_other(nats_serv
                 assert "waiting for an earlier read" in (await ask("hung")).error
                 assert (await ask("well")).data == b"words"
                 tasks.cancel_scope.cancel()
+    until(lambda: "hung" in began)
     mended.set()
     assert sorted(began) == ["hung", "well"]

@@ -8,6 +8,7 @@ import platform
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.linux import processes
 from decamp.executors.methods.criu import memory
+from decamp.executors.shim import saving
 from support.bench import until
 from support.jobs import python
 from support.programs import need_criu, program
@@ -139,8 +141,7 @@ def test_a_job_that_is_signalled_and_woken_throughout_a_move_comes_back_whole(be
     member = bench.member(b, source.spec).start(source.answer(order).image)
     bench.await_progress()
     bench.log.write_text("")
-    order = member.send(Save, method="criu", final=True)
-    pid = member.pids()[1]
+    pid, order = member.pids()[1], member.send(Save, method="criu", final=True)
     until(lambda: processes.send([pid], signal.SIGUSR1) or not processes.alive(pid))
     bench.member(a, source.spec).start(member.answer(order).image)
     bench.await_progress()
@@ -250,6 +251,7 @@ def test_a_checkpoint_made_final_during_its_upload_captures_the_job_anew(bench, 
         bench.await_progress()
         member.send(Save, method="criu", final=True, serial=order.serial)
         until(lambda: member.folder.wants_final(order))
+        time.sleep(saving._LOOK_EVERY)  # Or the rest of the upload could end before its next look.
     saved = member.answer(order)
     assert (saved.phase, saved.image.final) == (Phase.SAVED, True)
     bench.member(member.node, member.spec).start(saved.image)

@@ -132,9 +132,10 @@ def test_a_stopped_cuda_process_is_moved_and_stays_stopped(bench):
     bench.await_progress()
     os.kill(member.pids()[-1], signal.SIGSTOP)
     until(lambda: processes.is_stopped(member.pids()[-1]))
-    assert member.save().image and processes.is_stopped(member.pids()[-1])
+    assert member.save().image
+    until(lambda: processes.is_stopped(member.pids()[-1]))  # Let go by ptrace, it wakes to stop.
     member = member.move(node, gpus=driver.cards[1:])
-    assert processes.is_stopped(member.pids()[-1])
+    until(lambda: processes.is_stopped(member.pids()[-1]))
     assert driver.calls() == ["Lock", "Checkpoint", "Restore", "Unlock"] * 2
     os.kill(member.pids()[-1], signal.SIGCONT)
     bench.assert_counted()

@@ -4,6 +4,7 @@ import shutil
 import stat
 import struct
 import subprocess
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -152,7 +153,7 @@ def test_what_a_source_or_a_sink_raises_comes_out_unchanged(store, source, targe
 
     with pytest.raises(ProcessLookupError):
         save(store, source, sources=[Memory(NOISE, "first"), Gone(NOISE)])
-    assert store.list("jobs") == []
+    wait_for(lambda: store.list("jobs") == [], "the packs to be discarded")
     manifest = transfer.read_manifest(store, save(store, source, sources=[Memory(NOISE)]))
     with pytest.raises(ProcessLookupError):
         transfer.download(store, manifest, target, sinks={"memory": Gone(NOISE)})
@@ -333,7 +334,9 @@ def test_an_image_may_use_the_chunks_of_another(store, source, target):
     assert contents(target) == contents(source)
 
 
-def test_neither_memory_nor_descriptors_are_held_for_each_chunk(store, source, target):
+def test_neither_memory_nor_descriptors_are_held_for_each_chunk(store, source, target, monkeypatch):
+    # pathlib interns names, and now and then Python makes its whole table of them anew.
+    monkeypatch.setattr(sys, "intern", str)
     (source / "state").write_bytes(NOISE * 100)
     before = set(Path("/proc/self/fd").iterdir())
     tracemalloc.start()

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from decamp.executors.linux import processes
 from support.bench import until
 from support.bundles import install, make_bundle
 from support.fake_driver import FakeDriver
@@ -35,9 +36,11 @@ int main(void) {
     void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
     ((int (*)(long))dlsym(cuda, "fakeAllocate"))(1);
     if (!fork()) pause();
-    for (int step = 0;; step++, usleep(10000)) {
+    for (int step = 0, was = -1, opens;; step++, usleep(10000)) {
         int card = ((int (*)(void))dlsym(cuda, "fakeCompute"))();
-        dprintf(1, "%d %d %d\n", step, card, !close(open("/dev/nvidia3", O_RDWR)));
+        /* Only on a new card, since a save that finds the device open is refused. */
+        if (card != was) was = card, opens = !close(open("/dev/nvidia3", O_RDWR));
+        dprintf(1, "%d %d %d\n", step, card, opens);
     }
 }
 """
@@ -76,7 +79,7 @@ def test_a_process_that_starts_cuda_after_a_move_gets_the_present_gpus(bench, dr
     member = bench.member(b, spec, [driver.cards[3], driver.cards[1]]).start(image)
     (bench.folder / "go").touch()
     until(lambda: bench.lines() == ["started"] * 4, bench.lines)
-    cards = [driver.card_of(pid) for pid in sorted(member.pids()[1:])]
+    cards = [driver.card_of(pid) for pid in sorted(member.pids()[1:], key=processes.inner_pid)]
     assert cards == [driver.cards[1], driver.cards[3]] * 2
     assert member.save().image.origin.own_gpus_only
 
