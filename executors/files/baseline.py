@@ -24,6 +24,8 @@ from decamp.executors.linux.libc import inode_and_birth
 
 _MOST_NAMES = 2000
 _TIMEOUT = 0.25
+_FEWEST_FOLDERS = 8
+"""So many are listed however long that takes, or a busy moment would lose every copy."""
 _LARGEST_COPY = 1024**2
 _ALL_COPIES = 8 * 1024**2
 _CLOCKS_DIFFER_BY = 2.0
@@ -64,7 +66,9 @@ class Baseline:
         named = (os.path.realpath(os.path.join(self._scope.cwd, each)) for each in self._named)  # noqa: PTH118
         folders = (each if os.path.isdir(each) else parent(each) for each in named)  # noqa: PTH112
         unseen = deque(dict.fromkeys((self._scope.cwd, *in_use, *folders)))
-        while unseen and names > 0 and time.monotonic() < give_up:
+        while unseen and names > 0:
+            if len(self._listings) >= _FEWEST_FOLDERS and time.monotonic() > give_up:
+                break
             if (folder := unseen.popleft()) not in self._listings and self._scope.tracks(folder):
                 entries = self._list(folder, mounts, min(names, _MOST_NAMES // 2)).entries.values()
                 names -= len(entries)
@@ -185,9 +189,14 @@ class Baseline:
                 continue
             listing.entries[path] = Entry(path, "unknown")
             with contextlib.suppress(OSError):
-                if not late or os.lstat(path).st_ctime < self._since - _CLOCKS_DIFFER_BY:
-                    listing.entries[path] = self._renew(look(path), earlier.get(path))
+                if not late or self._is_old(path):
+                    entry = self._renew(look(path), earlier.get(path))
+                    if not late or self._is_old(path):  # The job may have written it meanwhile.
+                        listing.entries[path] = entry
         return listing
+
+    def _is_old(self, path: str) -> bool:
+        return os.lstat(path).st_ctime < self._since - _CLOCKS_DIFFER_BY
 
     def _renew(self, entry: Entry, was: Entry | None) -> Entry:
         if was and was.stamp == entry.stamp:

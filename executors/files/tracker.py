@@ -273,6 +273,9 @@ class Tracker:
                     self._note_others(path)
             for path in sorted(removed):
                 self._note_removed(path)
+        # A batch may be of any size, and its removals' events may come in the next.
+        while len(self._gone) > _RECENT_FILES + len(found):
+            self._gone.popitem(last=False)
 
     def _catch_up_with_mappings(self, uses: dict[str, Use]) -> None:
         """Count writable shared mappings as writes, since they give no event until closed."""
@@ -322,8 +325,7 @@ class Tracker:
 
     def _note_gone(self, path: str) -> None:
         self._gone[path] = None
-        if len(self._gone) > _RECENT_FILES:
-            self._gone.popitem(last=False)
+        self._gone.move_to_end(path)
 
     def _note_removed(self, path: str) -> None:
         """Record a removal by an unknown process. A restore undoes it only if the path is empty."""

@@ -6,18 +6,16 @@ import signal
 import sqlite3
 import subprocess
 import time
-import zlib
 
 import pytest
 
 from decamp.events.reports import Phase
 from decamp.executors.files.series import Series
-from decamp.executors.images import layout
 from support.bench import until
 from support.files import Obedient, contents, network_folder, set_aside
 from support.owners import NOBODY
 from support.programs import need_criu
-from support.records import await_record
+from support.records import await_record, segments
 
 GIT = "git -c user.name=x -c user.email=x@localhost"
 OLD = 2.1
@@ -81,15 +79,24 @@ def test_a_job_that_has_deleted_a_large_file_from_a_distant_folder_waits_for_it(
     image = job.save()
     job.do(f"[tempfile.TemporaryDirectory(dir='{task.parent}') for _ in range(2000)]")
     job.do(f"os.unlink('{task}')")
-    segments = bench.store / layout.changes_folder("j1")
-    until(
-        lambda: any(
-            b"/task" in zlib.decompress(it.read_bytes()[1:]) for it in segments.glob("*[0-9]")
-        )
-    )
     job.crash()
     message = job.prepare(b, image).failure.message
     assert message.startswith(f"{task} was deleted by the job, which may have read it first")
+
+
+def test_a_flood_of_temporary_folders_is_not_taken_for_deleted_inputs(bench):
+    late = "read = it.Watcher.read; "
+    late += "it.Watcher.read = lambda *a, **k: (read(*a, **k), it.time.sleep(0.25))[0]"
+    job = Obedient(bench.start("a", env=bench.patched("files.watcher", late)))
+    job.save()
+    job.do("""
+for n in range(20_000, 0, -1):
+    os.mkdir(f"/tmp/{n:05}"); time.sleep(0 if n % 40 else 0.004); os.rmdir(f"/tmp/{n:05}")
+Path("/tmp/last").touch()
+""")
+    await_record(job, "/tmp/last")
+    changes = [each for segment in segments(job) for each in segment.get("changes", ())]
+    assert not [each for each in changes if each.get("before", {}).get("kind") == "unknown"]
 
 
 def test_what_brief_commands_write_just_after_the_job_has_ended_stays(bench):

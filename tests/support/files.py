@@ -5,10 +5,10 @@ import subprocess
 import time
 
 from decamp.events.reports import Phase
-from decamp.executors.images import layout
 from support.bench import until
 from support.owners import python_for_all
 from support.programs import program
+from support.records import await_record, segments
 
 _OBEDIENT = """
 import mmap, os, shutil, signal, sys, time, traceback
@@ -67,9 +67,11 @@ class Obedient:
 
     def crash(self):
         """Lose its node, once the store has heard of all that it did."""
-        folder, seen = self.bench.store / layout.changes_folder(self.name), None
-        while seen != (seen := {each: each.stat().st_mtime_ns for each in folder.glob("*[0-9]")}):
-            time.sleep(0.7)
+        time.sleep(1)  # The shim's next look then follows renames and mappings too.
+        last = f"/var/tmp/last-of-{self.member.id}"
+        self.do(f"Path('{last}').touch()")
+        await_record(self, last)
+        until(lambda: not any(each.get("unrecorded") for each in segments(self)))
         self.member.node.crash()
 
     def _answer(self):
