@@ -112,17 +112,14 @@ def _ends_in_a_line(command: Sequence[str]) -> bool:
 
 
 def _await_handlers(job: ProcessTree, number: signal.Signals, give_up: float) -> Recipients:
-    main, earlier = job.main_pid, Recipients()
+    main = job.main_pid
     while processes.alive(main):
-        # A program may block signals for a moment, so two looks must agree.
-        found = handlers.find(main, number)
-        if found.handlers and found == earlier and not _may_only_forward(job, found):
+        found = handlers.find_twice(main, number)
+        if found.handlers and not _may_only_forward(job, found):
             return found
         if time.monotonic() > give_up:
             raise signals.no_handler(number.name)
         job.check_not_called_off()
-        earlier = found
-        time.sleep(_POLL)
     raise Failed("job_exited", "the job exited before it could be asked to save")
 
 

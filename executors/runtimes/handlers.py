@@ -8,6 +8,7 @@ it, so the signal goes straight to the processes that do the work.
 import os
 import re
 import signal
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -29,6 +30,9 @@ _LAUNCHERS = {
 _FATAL = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 _WORKING = 10
 """The clock ticks of processor time that tell a program from a command such as `tee`."""
+_SHARE_OF_WORK = 0.25
+_MOST_LOOKS = 5
+_BETWEEN_LOOKS = 0.05
 _LOCAL_RANK = re.compile(rb"(?:^|\0)LOCAL_RANK=([1-9]\d*)\0")
 
 
@@ -40,6 +44,20 @@ class Recipients:
     """The processes that would go on to their next command, parents first."""
     commands: list[int] = field(default_factory=list)
     """The children that those wait for, or the main process. Their exit codes are the result."""
+
+
+def find_twice(main: int, number: signal.Signals) -> Recipients:
+    """Return what two looks in a row have found, or nothing if they keep differing.
+
+    A program may block signals for a moment, and a child has its parent's handlers until its exec.
+    """
+    found = find(main, number)
+    for _ in range(_MOST_LOOKS):
+        time.sleep(_BETWEEN_LOOKS)
+        earlier, found = found, find(main, number)
+        if found == earlier:
+            return found
+    return Recipients()
 
 
 def find(main: int, number: signal.Signals) -> Recipients:
@@ -98,7 +116,7 @@ class _Tree:
         # A helper, such as a logger's, may have a handler while the program itself has none.
         if busiest and (starts_others or self._leaves_the_work_to(pid, busiest)):
             needed = [each for each in found if _shape(each) == _shape(busiest)]
-            needed += filter(self._works_in_foreground, found if name in SHELLS else ())
+            needed += (each for each in found if name in SHELLS and self._may_work(each, busiest))
             if all(found[each] for each in needed):
                 # Nothing says which of a script's programs holds the work, so all of them get it.
                 chosen = found if name in SHELLS else needed
@@ -128,13 +146,24 @@ class _Tree:
     def _handles(self, pid: int) -> bool:
         return processes.catches(pid, self._number) or processes.blocks(pid, self._number)
 
-    def _works_in_foreground(self, pid: int) -> bool:
-        """A shell makes the commands that it runs in the background ignore SIGQUIT."""
-        return self._ticks[pid] >= _WORKING and not processes.ignores(pid, signal.SIGQUIT)
+    def _may_work(self, pid: int, busiest: int) -> bool:
+        """Whether a shell's command may be the job's program, although another has been busier."""
+        if _is_in_background(pid):
+            return False
+        if not _is_in_background(busiest):  # In a pipeline, even `tee` uses time as the days pass.
+            return self._ticks[pid] >= max(_WORKING, self._ticks[busiest] * _SHARE_OF_WORK)
+        is_program = pid not in self._forked and program(pid) != "sleep"
+        is_starting = is_program and processes.status(pid).get("State", "X")[0] in "RD"
+        return is_starting or self._ticks[pid] >= _WORKING
 
     def _leaves_the_work_to(self, parent: int, child: int) -> bool:
         waits = processes.read(parent, "wchan") == b"do_wait"
         return waits or self._ticks[child] > self._own_ticks[parent]
+
+
+def _is_in_background(pid: int) -> bool:
+    """A shell makes the commands that it runs in the background ignore SIGQUIT."""
+    return processes.ignores(pid, signal.SIGQUIT)
 
 
 def _command_line(pid: int) -> bytes:

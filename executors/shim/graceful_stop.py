@@ -42,7 +42,8 @@ def terminate(job: ProcessTree, own_save: OwnSaveWatch, grace: float) -> None:
         return
     asked = job.signals.has_had("SIGTERM")
     own_save.begin(signal.SIGTERM)
-    found = handlers.find(job.main_pid, signal.SIGTERM)
+    found = handlers.find_twice(job.main_pid, signal.SIGTERM)
+    give_up = time.monotonic() + grace  # All of it is the job's, however long the search took.
     if found.handlers:
         job.signals.told_to_stop("SIGTERM")
     if not all(map(handlers.is_shell, found.handlers)):
