@@ -60,7 +60,7 @@ def routes(front: Front, health: Health) -> list[Route]:
             raise HTTPException(400, describe_invalid(error)) from None
         bus = front.connection()
         try:
-            answer = await _ask_the_leader(bus, asked)
+            answer = await _ask_the_leader(front, asked)
         except (BusError, nats.errors.Error, TimeoutError):
             raise HTTPException(503, health.trouble() or "no leader answers yet") from None
         return _json(answer, {"Decamp-Fleet": bus.address.fleet, "Decamp-Role": health.role})
@@ -79,10 +79,11 @@ def routes(front: Front, health: Health) -> list[Route]:
     return [*map(file, _FILES), Route("/page/board", board), Route("/page/story", history)]
 
 
-async def _ask_the_leader(bus: Bus, asked: DashboardQuery) -> bytes:
+async def _ask_the_leader(front: Front, asked: DashboardQuery) -> bytes:
     """Query the leader, and repeat in case it has died. A live leader merges the repeats."""
     with anyio.fail_after(_LEADER_ANSWERS_IN):
         while True:
+            bus = front.connection()  # It raises if NATS has gone meanwhile.
             with anyio.move_on_after(_ASK_AGAIN):
                 return await bus.ask(bus.subjects.of("board"), asked)
 
