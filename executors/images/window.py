@@ -44,8 +44,9 @@ class Window:
                 self._changed.wait(min(delay, threading.TIMEOUT_MAX))
             if self._error:
                 raise self._error
+            self._started = time.monotonic()
             threads.run_detached(lambda: self._run(request, size))
-            self._running, self._started = self._running + 1, time.monotonic()
+            self._running += 1
 
     def wait(self) -> None:
         """Wait for all requests to end, and raise what the first to fail raised."""

@@ -151,13 +151,13 @@ def test_a_listing_is_not_given_up_while_its_keys_arrive(bucket, monkeypatch):
     ],
 )
 def test_more_requests_run_at_once_until_they_get_slow(monkeypatch, expected):
-    clock = [0.0]
-    monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    spent = []
+    monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: sum(spent)))
     requests = window.Window(quick=1, timeout=30)
 
     def allowed_after(seconds):
         for _ in range(window.MOST):
-            requests.start(lambda: clock.append(clock.pop() + seconds), 2**24)
+            requests.start(lambda: spent.append(seconds), 2**24)
             requests.wait()
         return requests.allowed
 
