@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from decamp.events.commands import Save
-from decamp.events.reports import Phase
+from decamp.events.reports import FailureKind, Phase
 from decamp.executors.cuda import hugepage_tracer
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
@@ -137,8 +137,12 @@ def test_a_job_that_is_signalled_and_woken_throughout_a_move_comes_back_whole(be
         return source.reports()[-1].answered == order.serial
 
     until(pester)
+    if failure := (saved := source.answer(order)).failure:
+        assert failure.kind is FailureKind.TRANSIENT, failure
+        saved = source.save()
+    assert saved.image, saved.failure
     source.stop()
-    member = bench.member(b, source.spec).start(source.answer(order).image)
+    member = bench.member(b, source.spec).start(saved.image)
     bench.await_progress()
     bench.log.write_text("")
     pid, order = member.pids()[1], member.send(Save, method="criu", final=True)

@@ -48,7 +48,8 @@ _NOISE = re.compile(r"RLIMIT_NOFILE|FAILED|Unable to restore capabilities|exited
 _CHANGED = re.compile(r"has bad (size|build-ID)")
 _PORT_BUSY = re.compile(r"bind inet socket \(id (\d+)\): Address already in use")
 _UNACCEPTED = re.compile(r"Non-empty write queue on an in-flight socket (0x\w+)")
-_NEW_CONNECTION = "half of stream unix connection"
+_BAD_MOMENT = re.compile("half of stream unix connection|task interruption")
+"""A connection that is being made, or a SIGCONT in the midst of a dump."""
 
 
 @dataclass(frozen=True)
@@ -207,5 +208,5 @@ def _failure(verb: str, status: int, log: Path, job: ProcessTree) -> Failed:
             "yet accepted, which CRIU cannot save; a save succeeds once the server has"
         )
         return Failed("dump_failed", message, FailureKind.TRANSIENT)
-    kind = FailureKind.TRANSIENT if _NEW_CONNECTION in cause else FailureKind.NODE
+    kind = FailureKind.TRANSIENT if _BAD_MOMENT.search(cause) else FailureKind.NODE
     return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", kind)
