@@ -1,6 +1,6 @@
 """Decides whether a save is this training's, when the script may have skipped to its next stage.
 
-A new output folder does not show that, since its name may be random. A training that saves
+A new output folder is no sign of that, since its name may be random. A training that saves
 keeps a marker file until it ends, where a later run can look: beside its output folder, and in the
 user's cache folder. A marker is no proof, since some scripts skip any stage whose folder exists.
 """
@@ -70,7 +70,10 @@ class Origin(NamedTuple):
             return ""
         # A folder without its marker shows an end. A disk that this node lacks shows nothing.
         markers = [_exists(self._marker(each)) for each in self.marked]
-        has_ended = any(_exists(it) and not marker for it, marker in zip(self.marked, markers))
+        ended = [it for it, marker in zip(self.marked, markers) if _exists(it) and not marker]
+        if self.output == new.output:  # The new run may have made that folder, on another disk.
+            ended = [each for each in ended if Path(each).name == self.token]
+        has_ended = bool(ended)
         before, now = (_TIME_OR_ID.sub("*", each.output) for each in (self, new))
         if before == now and not has_ended:
             return ""

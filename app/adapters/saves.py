@@ -44,7 +44,9 @@ class Save(NamedTuple):
     def objection(self, identity: Mapping[str, str], origin: Origin, rank: int) -> str:
         """Say why this rank of a training must not load the save, if so."""
         saved = {**dict.fromkeys(identity, "unset"), **self.identity}
-        if other := difference(saved, identity) or self.origin.objection(origin):
+        # The other ranks may have seeds and data of their own, and resume only if the first does.
+        other_stage = "" if rank else self.origin.objection(origin)
+        if other := difference(saved, identity) or other_stage:
             return f"it is another training's, whose {other}"
         files = [self.folder / it for it in self._packed(rank)[1].values() if isinstance(it, str)]
         files += [shards.file_in(self.folder, rank)] if self.sharded else []

@@ -180,6 +180,19 @@ def test_a_later_stage_in_the_same_folder_does_not_get_the_save(new_job, stage, 
     assert job.start(stage).told("step")[0] == first_step
 
 
+def test_a_new_seed_is_no_obstacle_in_the_same_folder_on_a_new_disk(new_job):
+    job = new_job()
+    job.start("train({6: ask}, seed=1)")
+    job.lose_files()
+    assert job.start("train(seed=2)").told("step")[0] == 7
+
+
+def test_ranks_with_seeds_of_their_own_resume_in_a_new_folder(new_job):
+    job, seed = new_job(ranks=2), "seed=int(os.environ['RANK'])"
+    job.start(f"train({{6: ask}}, output_dir='misty-lake', {seed})")
+    assert job.start(f"train(output_dir='sunny-dawn', {seed})").told("step")[0] == 7
+
+
 def test_a_training_that_has_ended_resumes_if_only_the_time_in_its_folder_differs(new_job):
     job = new_job()
     job.start("train({10: ask}, output_dir='run_2027-01-02_10-00')", move=False)
