@@ -25,7 +25,7 @@ from decamp.executors.linux.libc import inode_and_birth
 _MOST_NAMES = 2000
 _TIMEOUT = 0.25
 _FEWEST_FOLDERS = 8
-"""So many are listed however long that takes, or a busy moment would lose every copy."""
+"""This many are listed even after the timeout, so that a busy machine still gets copies."""
 _LARGEST_COPY = 1024**2
 _ALL_COPIES = 8 * 1024**2
 _CLOCKS_DIFFER_BY = 2.0

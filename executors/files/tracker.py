@@ -273,7 +273,7 @@ class Tracker:
                     self._note_others(path)
             for path in sorted(removed):
                 self._note_removed(path)
-        # A batch may be of any size, and its removals' events may come in the next.
+        # Keep all of this batch's paths, since the events of their removal may come in the next.
         while len(self._gone) > _RECENT_FILES + len(found):
             self._gone.popitem(last=False)
 

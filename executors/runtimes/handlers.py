@@ -30,6 +30,8 @@ _LAUNCHERS = {
 _FATAL = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 _WORKING = 10
 """The clock ticks of processor time that tell a program from a command such as `tee`."""
+_STARTING = 300
+"""The clock ticks that a helper may use before the program beside it has used any to speak of."""
 _SHARE_OF_WORK = 0.25
 _MOST_LOOKS = 5
 _BETWEEN_LOOKS = 0.05
@@ -152,9 +154,10 @@ class _Tree:
             return False
         if not _is_in_background(busiest):  # In a pipeline, even `tee` uses time as the days pass.
             return self._ticks[pid] >= max(_WORKING, self._ticks[busiest] * _SHARE_OF_WORK)
+        has_just_begun = self._ticks[busiest] < _STARTING
         is_program = pid not in self._forked and program(pid) != "sleep"
-        is_starting = is_program and processes.status(pid).get("State", "X")[0] in "RD"
-        return is_starting or self._ticks[pid] >= _WORKING
+        is_busy = processes.status(pid).get("State", "X")[0] in "RD"
+        return self._ticks[pid] >= _WORKING or (has_just_begun and is_program and is_busy)
 
     def _leaves_the_work_to(self, parent: int, child: int) -> bool:
         waits = processes.read(parent, "wchan") == b"do_wait"

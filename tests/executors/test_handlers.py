@@ -55,6 +55,9 @@ def test_a_helper_is_not_taken_for_a_program_that_is_still_starting(script, monk
     shell, helper, program = script(line, "helper", "it")
     monkeypatch.setattr(processes, "cpu_ticks", lambda pid: 50 if pid == helper else 1)
     assert handlers.find_twice(shell, signal.SIGTERM).handlers == []
+    # Once it has done real work, it is the program, and the other is a monitor's brief command.
+    monkeypatch.setattr(processes, "cpu_ticks", lambda pid: 5000 if pid == helper else 1)
+    assert handlers.find(shell, signal.SIGTERM).handlers == [helper]
 
 
 def test_a_shell_with_a_trap_is_found_however_often_it_forks(script):

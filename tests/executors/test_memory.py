@@ -138,7 +138,7 @@ def test_a_job_that_is_signalled_and_woken_throughout_a_move_comes_back_whole(be
 
     until(pester)
     if failure := (saved := source.answer(order)).failure:
-        assert failure.kind is FailureKind.TRANSIENT, failure
+        assert failure.kind is FailureKind.TRANSIENT and "task interruption" in failure.message
         saved = source.save()
     assert saved.image, saved.failure
     source.stop()

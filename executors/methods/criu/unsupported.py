@@ -88,11 +88,11 @@ def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
     for pid in pids:
         if not (status := processes.status(pid)):
             continue
-        # The threads of a process that is exiting also outlast the main one, but with an exit code.
+        # The threads of a killed process also outlast the main one, but that has an exit code.
         if (
             status["State"].startswith("Z")
             and status["Threads"] != "1"
-            and not processes.exit_code(pid)
+            and processes.exit_code(pid) == 0
         ):
             yield _trait(pid, "has ended its main thread", "have that thread wait for the others")
         if (tracer := int(status["TracerPid"])) and not _is_ours(tracer, pids):
