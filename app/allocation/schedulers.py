@@ -16,6 +16,8 @@ from decamp.events.model import MAX_MEMBERS
 from decamp.executors.linux import processes
 
 _TIMEOUT = 10.0
+_SCONTROL = ("/bin/sh", "-c", "trap '' TERM USR1; exec scontrol \"$@\"", "sh")
+"""Slurm signals all of a job's processes, even the command that has asked for its requeue."""
 _SLURM_ALLOCATED = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 
 AllocationState = Literal["running", "preempted", "timed_out", "dismissed"]
@@ -173,7 +175,7 @@ async def _scontrol(*arguments: str) -> str:
     try:
         with anyio.fail_after(_TIMEOUT):
             done = await anyio.run_process(
-                ["scontrol", *arguments],
+                [*_SCONTROL, *arguments],
                 stdin=subprocess.DEVNULL,
                 env=env | {"SLURM_TIME_FORMAT": "%s"},
                 check=False,

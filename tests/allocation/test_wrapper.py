@@ -152,6 +152,7 @@ def test_a_job_that_exits_with_0_on_the_schedulers_sigterm_has_not_finished(term
     start(terminal, "job", *arguments, env={"SLURM_JOB_ID": "1"})
     assert terminal.kill("job", signal.SIGTERM) == 75
     assert (terminal.folder / "requeued-1").exists()
+    assert terminal.output("job").endswith("is back in the queue\n")
     assert not list(terminal.folder.glob("store/allocations/*/finished-*"))
 
 

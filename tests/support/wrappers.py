@@ -26,10 +26,10 @@ def progresses(terminal, name):
 
 
 def stand_in_for_scontrol(terminal, fields):
-    """Returns the file that holds what it shows of any job."""
+    """Returns the file that holds what it shows of any job. A requeue sends it SIGTERM."""
     scontrol, shown = terminal.folder / "scontrol", terminal.folder / "shown"
     scontrol.write_text(
-        '#!/bin/sh\n[ "$1" = requeue ] && echo once >>"requeued-$2" && exit\n'
+        '#!/bin/sh\n[ "$1" = requeue ] && echo once >>"requeued-$2" && kill $$ && exit\n'
         'echo "JobId=$4 JobName=x UserId=x JobState=RUNNING $(cat shown)"\n'
     )
     scontrol.chmod(0o755)
