@@ -47,3 +47,4 @@ if __name__ == "__main__":
     make_trainer().fit(model)
     if RANK == 0:
         print_weights(model)
+    torch.distributed.destroy_process_group()

@@ -42,3 +42,4 @@ if __name__ == "__main__":
     trainer.train()
     if RANK == 0:
         print_weights(trainer.model)
+    torch.distributed.destroy_process_group()

@@ -41,3 +41,5 @@ trainer.train()
 if trainer.is_world_process_zero():
     weights = b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters())
     print(f"weights {hashlib.sha256(weights).hexdigest()}", flush=True)
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()
