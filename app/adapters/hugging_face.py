@@ -40,6 +40,7 @@ _DETAILS = (
     *("optim", "lr_scheduler_type", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("label_smoothing_factor", "neftune_noise_alpha"),
 )
+"""These are compared only if the script may have skipped to its next stage."""
 _NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state")
 _STATE = "trainer_state.json"
 _REPEATED_DATASET = (

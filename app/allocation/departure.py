@@ -24,7 +24,7 @@ from decamp.executors.agent.allocation import TERMINATED
 log = logging.getLogger(__name__)
 
 _TO_START = 10.0
-"""How long to wait for word of a start. The job runs before its shim reports that."""
+"""How long to wait for the shim to report a start, since the job is running before it does."""
 _TO_TRY = 15.0
 """Seconds within which a save will have begun, as an offline save if necessary."""
 _TO_HANDLE = 10.0

@@ -33,6 +33,7 @@ _WORKING = 10
 _STARTING = 300
 """The clock ticks that a helper may use before the program beside it has used any to speak of."""
 _SHARE_OF_WORK = 0.25
+"""A command in a pipeline counts as a program from this share of the busiest one's time."""
 _MOST_LOOKS = 5
 _BETWEEN_LOOKS = 0.05
 _LOCAL_RANK = re.compile(rb"(?:^|\0)LOCAL_RANK=([1-9]\d*)\0")
