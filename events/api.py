@@ -8,9 +8,17 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field, TypeAdapter
 
-from decamp.events.model import Capacity, JobSpec, JobState, Method, MethodChoice, NodeState
+from decamp.events.model import (
+    Capacity,
+    JobSpec,
+    JobState,
+    Method,
+    MethodChoice,
+    NodeState,
+    RunningProcess,
+)
 from decamp.events.notices import Notice
-from decamp.events.values import Instant, Model, Name, Uid
+from decamp.events.values import Instant, Labels, Model, Name, Uid
 
 
 class _Request(Model):
@@ -27,11 +35,13 @@ class Submit(_Request):
     spec: JobSpec
     warm_from: Name | None = None
     """Start from this job's newest pinned checkpoint, as a job of its own."""
+    adopt: RunningProcess | None = None
+    """Take over these processes in place of a first start. The job fails if that cannot be done."""
 
 
 class JobRequest(_Request):
     type: Literal["job"] = "job"
-    verb: Literal["checkpoint", "move", "suspend", "resume", "cancel", "verify", "drill"]
+    verb: Literal["checkpoint", "move", "suspend", "resume", "cancel", "remove", "verify", "drill"]
     job: Name
     to: Name | None = None
     method: MethodChoice = "auto"
@@ -107,7 +117,8 @@ class Reason(Model):
 
 WaitCode = Literal[
     "node",
-    "gang_ahead",
+    "job_ahead",
+    "yield",
     "allocation",
     "address",
     "checkpoint",
@@ -169,6 +180,14 @@ class NodeStatus(Model):
     jobs: tuple[str, ...]
     notices: tuple[NoticeStatus, ...]
     """Those in force."""
+    cpus: float | None = None
+    """What it offers to jobs. Null if its executor does not say."""
+    cpus_free: float | None = None
+    memory: int | None = None
+    """The bytes that it offers to jobs. Null if its executor does not say."""
+    memory_free: int | None = None
+    price: float | None = None
+    """For an hour."""
 
 
 ProofState = Literal["proven", "unproven", "unsavable"]
@@ -219,6 +238,16 @@ class JobStatus(Model):
     method_reason: str = ""
     adapter: str = ""
     """The framework through which it can save itself, such as `Trainer 5.0.0`."""
+    cpus: float = 0.0
+    """Asked for, for each member."""
+    memory: int = 0
+    """The bytes asked for, for each member."""
+    idle_time: float = 0.0
+    """Seconds for which it has had no CPU, GPU or network activity to speak of."""
+    gpu_utilization: int = 0
+    """In percent."""
+    wakes_on: str | None = None
+    """HOST:PORT, for a suspended job that resumes when a client connects there."""
 
 
 class Need(Model):
@@ -229,6 +258,10 @@ class Need(Model):
     count: int
     gpus: int
     """On each of a job's nodes."""
+    cpus: float = 0.0
+    """On each of a job's nodes."""
+    memory: int = 0
+    """In bytes, on each of a job's nodes: what it asked for, or more if its image needs more."""
     members: int = 1
     """The nodes that each job needs at once."""
     node_gpus: int | None = None
@@ -241,12 +274,25 @@ class Need(Model):
     """The rule's own condition on the target."""
 
 
+class CallsStatus(Model):
+    """One rule's calls that have not been delivered."""
+
+    rule: str
+    waiting: int
+    """How many are in the outbox."""
+    dropped: int
+    """How many have been lost since the outbox was last empty, because it was full."""
+    error: str = ""
+    """Why the last attempt failed."""
+
+
 class RulesStatus(Model):
     names: tuple[str, ...] = ()
     errors: dict[str, int] = Field(default_factory=dict)
     """How often each rule's condition has failed at run time."""
     reload_error: str | None = None
     """Why the rules on disk are not those in force."""
+    calls: tuple[CallsStatus, ...] = ()
 
 
 class CheckpointStatus(Model):
@@ -306,8 +352,14 @@ class Query(Model):
     about: Literal["status", "checkpoints", "plan", "rollout"]
     job: Name | None = None
     """Narrows `status` and `checkpoints`, by name or UID."""
+    labels: Labels = Field(default_factory=dict)
+    """Narrows `status` to the jobs that have all of these labels."""
+    states: tuple[JobState, ...] = ()
+    """Narrows `status` to the jobs that are in one of these states."""
     notice: Notice | None = None
     """For `plan`."""
+    spec: JobSpec | None = None
+    """For `plan`, in place of a notice: a job to submit."""
     driver: Name | None = None
     """For `rollout`, which plans a `driver.upgrade` of every node: the new version."""
 

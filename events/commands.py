@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, TypeAdapter
 
-from decamp.events.model import Image, JobSpec, Lease, MemberId, Method
+from decamp.events.model import Image, JobSpec, Lease, MemberId, Method, RunningProcess
 from decamp.events.values import Instant, Model, Name, Uid
 
 LeaseName = Annotated[str, Field(pattern=r"^\d+-\d+-\d+$")]
@@ -50,6 +50,8 @@ class Prepare(MemberCommand):
     lease: Lease | None = None
     ended_leases: tuple[LeaseName, ...] = ()
     """Leases to remove from the store. Any other lease of the same rank fails the command."""
+    adopt: RunningProcess | None = None
+    """Take over these processes, and start none. Until `Activate`, they are left untouched."""
 
 
 class Activate(MemberCommand):
@@ -139,6 +141,27 @@ class Renew(_Command):
     members: tuple[MemberId, ...]
     uptime: float
     """The uptime in that heartbeat, so that a delayed renewal does not extend the lease further."""
+
+
+class Listener(Model):
+    """A node's stand-in for a server that was suspended there for being idle."""
+
+    job: Uid
+    port: int
+    bind: bool
+    """Hold the port. It is false while the job itself needs that port on this machine."""
+    endpoint: str | None = None
+    """The HOST:PORT to pass connections on to. Without one, they wait for the job to run."""
+
+
+class Listen(_Command):
+    """All of a node's listeners. The list that expires last is used.
+
+    It is sent when it changes, and after each heartbeat of a node that has or should have any.
+    """
+
+    type: Literal["listen"] = "listen"
+    listeners: tuple[Listener, ...]
 
 
 class Reregister(Model):
@@ -245,5 +268,5 @@ class CheckLease(_Command):
 JobStoreCommand = Find | Verify | Drill | Prune | PutSpec | ListImages
 _ToMember = Prepare | Activate | Save | Release | Stop
 _ToStore = JobStoreCommand | ListJobs | CheckLease
-Command = _ToMember | _ToStore | Probe | OfflineSaves | Renew | Reregister | Prefetch
+Command = _ToMember | _ToStore | Probe | OfflineSaves | Renew | Listen | Reregister | Prefetch
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])

@@ -37,6 +37,8 @@ KINDS = {
     "node.ready": Traits(needs_node=True),
     "notice.cancel": Traits(),
 }
+ENGINE_KINDS = ("job.blocking", "job.waiting", "job.ended", "rescue.failed")
+"""What the engine sees for itself. Rules act on these too, but no notice can report one."""
 _NONE = Traits()
 
 

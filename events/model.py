@@ -24,6 +24,10 @@ SAVE_AND_EXIT = "save_and_exit"
 """In `NodeInfo.features`: the executor knows `JobSpec.saves_and_exits`."""
 PACKS = "packs"
 """In `NodeInfo.features`: the executor deletes packs when it prunes."""
+ADOPT = "adopt"
+"""In `NodeInfo.features`: the executor knows `Prepare.adopt`."""
+MAX_CPUS = 65536
+MAX_MEMORY = 2**60
 
 
 class JobState(StrEnum):
@@ -80,6 +84,9 @@ class JobSpec(Interned):
     node: Name | None = None
     """Where the first start goes."""
     gpus: int = Field(default=0, ge=0, le=1024)
+    cpus: float = Field(default=0.0, ge=0, le=MAX_CPUS)
+    memory: int = Field(default=0, ge=0, le=MAX_MEMORY)
+    """These two are set aside for each member on its node. They are not limits."""
     priority: int = Field(default=50, ge=-(2**31), lt=2**31)
     labels: Labels = Field(default_factory=dict)
     method: MethodChoice = "auto"
@@ -152,6 +159,17 @@ class JobSpec(Interned):
             SAVE_AND_EXIT: self.saves_and_exits,
         }
         return {feature for feature, reason in wanted.items() if reason}
+
+
+class RunningProcess(Model):
+    """The root of a process tree that decamp did not start."""
+
+    boot_id: str
+    pid: int = Field(gt=0)
+    started: int = Field(ge=0)
+    """In clock ticks since the boot. It tells the process from a later one with the same id."""
+    gpus: tuple[str, ...] = ()
+    """The UUIDs of the GPUs that the tree uses."""
 
 
 class MemberId(Model):
@@ -232,6 +250,11 @@ class NodeInfo(Model):
     pool: Name | None = None
     """Nodes that are lost at the same rate. By default, those of one capacity and GPU type."""
     labels: Labels = Field(default_factory=dict)
+    cpus: float | None = Field(default=None, ge=0, le=MAX_CPUS)
+    memory: int | None = Field(default=None, ge=0, le=MAX_MEMORY)
+    """These two are what it offers to jobs. None sets no bound."""
+    price: float | None = Field(default=None, ge=0)
+    """What the node costs for an hour, in any one currency."""
     uid: int = 0
     """The executor's own user. Unless that is root, it can run only that user's jobs."""
     allow_root: bool = False
@@ -273,6 +296,8 @@ class Origin(Interned):
     """It saw those GPUs, and none of the host's others."""
     gpu_bytes: int = 0
     """Its memory on all of them together."""
+    memory: int = 0
+    """The host memory that it needs to be restored, and to go on."""
     epoch: int = 0
     """Of the run. It puts a job's images in order when no journal does."""
     versions: Labels = Field(default_factory=dict)

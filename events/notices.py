@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from decamp.events import cloudevents
-from decamp.events.kinds import KINDS, traits
+from decamp.events.kinds import ENGINE_KINDS, KINDS, traits
 from decamp.events.values import Labels, Model, Name, describe_invalid, did_you_mean
 
 MAX_NOTICE_BYTES = 64 * 1024
@@ -30,6 +30,8 @@ class MalformedNotice(ValueError):
 def check_kind(kind: str) -> str:
     if kind in KINDS or (len(kind) <= 253 and _CUSTOM.fullmatch(kind)):
         return kind
+    if kind in ENGINE_KINDS:
+        raise ValueError(f"only the engine can see {kind}, so it cannot be sent as a notice")
     hint = did_you_mean(kind[:100], KINDS) or f"; use one of {', '.join(KINDS)} or custom.NAME"
     raise ValueError(f"unknown kind {kind[:100]!r}{hint}")
 

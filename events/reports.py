@@ -61,6 +61,8 @@ OwnSave = Literal["whole", "cut_short"]
 
 class Usage(Model):
     host_bytes: int = Field(default=0, ge=0)
+    memory: int = Field(default=0, ge=0)
+    """The host memory that it holds, with a page that its processes share counted once."""
     gpu_bytes: int = Field(default=0, ge=0)
     block_bytes: int = Field(default=0, ge=0)
     """The part of `gpu_bytes` that the library tracks, and that the driver need not copy."""
@@ -74,6 +76,10 @@ class Usage(Model):
     """Warnings for the job's owner that do not prevent a save."""
     adapter: str = ""
     """The framework that would save the job through its adapter, if one is training."""
+    idle_time: float = Field(default=0.0, ge=0)
+    """For how long it has had no CPU, GPU or network activity to speak of."""
+    gpu_utilization: int = Field(default=0, ge=0, le=100)
+    """In percent, since the last heartbeat, as the mean over its GPUs."""
 
 
 class OfflinePart(Model):
@@ -208,6 +214,16 @@ class MemberHeartbeat(Model):
     """Asks the engine to renew the lease, because renewing it in the store has failed."""
 
 
+class ListenerState(Model):
+    """A `Listener` that a node has taken on."""
+
+    job: Uid
+    waiting: bool = False
+    """A client has connected, and waits for the job to run."""
+    local: bool = False
+    """The job listens on a loopback address, so it can be served only on this machine."""
+
+
 class Heartbeat(_Report):
     """A node's periodic status. It is neither stored nor journalled."""
 
@@ -218,6 +234,7 @@ class Heartbeat(_Report):
     """Every member that is not gone."""
     gpu_free: dict[str, int] = Field(default_factory=dict)
     """Free bytes by UUID, which shows what programs other than ours have taken."""
+    listeners: tuple[ListenerState, ...] = ()
 
 
 Report = Register | MemberReport | StoreReport | LeaseReport | JobList | MemberDetails

@@ -5,7 +5,7 @@ from decamp.rules.files import fingerprint
 from decamp.rules.load import check_rules, load_rules, parse_rules
 from decamp.rules.match import Match, Restore, Rule, RuleSet
 from decamp.rules.problems import DocumentError, Problem, RulesError
-from decamp.rules.schema import Action, Amount, Budgets, Retention, json_schema
+from decamp.rules.schema import Action, Amount, Budgets, Retention, Webhook, json_schema
 
 __all__ = [
     "Action",
@@ -23,6 +23,7 @@ __all__ = [
     "Rule",
     "RuleSet",
     "RulesError",
+    "Webhook",
     "check_rules",
     "fingerprint",
     "json_schema",

@@ -11,6 +11,7 @@ from cel_expr_python.ext import ext_optional, ext_strings
 _TYPES = {
     "string": cel.Type.STRING,
     "int": cel.Type.INT,
+    "double": cel.Type.DOUBLE,
     "bool": cel.Type.BOOL,
     "map": cel.Type.Map(cel.Type.STRING, cel.Type.STRING),
     "timestamp": cel.Type.TIMESTAMP,

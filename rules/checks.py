@@ -7,6 +7,7 @@ with one mistake still has its others reported.
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
+from decamp.events.kinds import ENGINE_KINDS
 from decamp.rules.cel import CompileError
 from decamp.rules.conditions import compile_condition
 from decamp.rules.documents import Document, Where
@@ -15,9 +16,13 @@ from decamp.rules.schema import Action
 
 _ACTIONS_WITH = {
     "every": (("checkpoint", "ignore"), "cannot be repeated on a timer"),
-    "method": (("checkpoint", "migrate", "suspend"), "saves nothing"),
-    "restore": (("migrate", "suspend", "recover", "restart"), "restores nothing"),
+    "method": (("checkpoint", "migrate", "yield", "suspend"), "saves nothing"),
+    "restore": (
+        ("migrate", "yield", "suspend", "resume", "recover", "restart"),
+        "restores nothing",
+    ),
 }
+_MAKE_ROOM = ("yield", "suspend", "recover", "restart", "ignore")
 
 
 def rules_in(document: Document) -> Iterator[tuple[Where, dict[str, Any]]]:
@@ -31,18 +36,25 @@ def check_rule(document: Document, where: Where, rule: dict[str, Any]) -> None:
         if key in rule and action in get_args(Action) and action not in actions:
             message = f"{key!r} does not go with {action}, which {reason}; it is for "
             document.report((*where, key), message + ", ".join(actions), key=True)
+    _check_action(document, where, rule)
 
-    periodic = "every" in rule and "on" not in rule
-    _check_condition(document, (*where, "when"), rule, event=not periodic, target=False)
+    event = "on" in rule or not rule.keys() & {"every", "while"}
+    _check_condition(document, (*where, "when"), rule, event=event, target=False)
+    _check_condition(document, (*where, "while"), rule, event=False, target=False)
     if isinstance(restore := rule.get("restore"), dict):
-        _check_condition(document, (*where, "restore", "require"), restore)
+        _check_condition(document, (*where, "restore", "require"), restore, event=event)
         for place, preference in _mappings_under(restore, (*where, "restore"), "prefer"):
-            _check_condition(document, (*place, "when"), preference)
+            _check_condition(document, (*place, "when"), preference, event=event)
 
 
 def shadows(rule: Rule, earlier: Sequence[Rule]) -> list[Rule]:
     """Return the earlier rules that together match every job that this rule could match."""
-    wider = [other for other in earlier if other.when is None or other.when == rule.when]
+    if rule.call:
+        return []
+    if rule.while_:
+        same = (it for it in earlier if it.while_ == rule.while_ and it.do in (rule.do, "ignore"))
+        return [other for other in same if (other.for_ or 0.0) <= (rule.for_ or 0.0)][:1]
+    wider = [it for it in earlier if it.do and (it.when is None or it.when == rule.when)]
     if rule.every is not None:
         return [other for other in wider if other.every is not None][:1]
     takers = [next((other for other in wider if other.covers(kind)), None) for kind in rule.on]
@@ -54,10 +66,50 @@ def _check_trigger(document: Document, where: Where, rule: dict[str, Any]) -> No
         for key in rule.keys() & {"on", "before", "for"}:
             message = f"{key!r} is about a notice, so it does not go with 'every'"
             document.report((*where, key), message, key=True)
+        for key in rule.keys() & {"while", "call"}:
+            document.report((*where, key), f"{key!r} does not go with 'every'", key=True)
+    elif "while" in rule:
+        for key in rule.keys() & {"on", "before"}:
+            message = f"{key!r} is about a notice, so it does not go with 'while'"
+            document.report((*where, key), message, key=True)
+        if "when" in rule and "on" not in rule:
+            message = "'when' does not go with 'while'; join the two conditions with &&"
+            document.report((*where, "when"), message, key=True)
     elif rule.get("on") == []:
         document.report((*where, "on"), "'on' must name at least one kind")
-    elif "on" not in rule and not document.was_misspelt((*where, "on"), (*where, "every")):
-        document.report(where, "a rule needs 'on' (kinds of notice) or 'every' (an interval)")
+    elif "on" not in rule and not _misspelt(document, where, "on", "while", "every"):
+        needs = "'on' (kinds of event), 'while' (a condition) or 'every' (an interval)"
+        document.report(where, f"a rule needs {needs}")
+
+
+def _check_action(document: Document, where: Where, rule: dict[str, Any]) -> None:
+    action, on = rule.get("do"), rule.get("on")
+    kinds = on if isinstance(on, list) else [on] if on else []
+    if not (rule.keys() & {"do", "call"} or _misspelt(document, where, "do", "call")):
+        document.report(where, "a rule needs 'do' (an action), 'call' (a webhook) or both")
+    for key in rule.keys() & {"method", "restore"} if "do" not in rule and "call" in rule else ():
+        document.report((*where, key), f"{key!r} needs a 'do'", key=True)
+    if "before" in rule and (own := next((it for it in kinds if it in ENGINE_KINDS), None)):
+        document.report((*where, "before"), f"{own} has no deadline to act before", key=True)
+    if action in get_args(Action) and (why := _why_unsuited(str(action), kinds, rule)):
+        document.report((*where, "do"), why)
+
+
+def _why_unsuited(action: str, kinds: list[Any], rule: dict[str, Any]) -> str | None:
+    """Say why an action cannot follow from what sets its rule off."""
+    if only_calls := next((it for it in kinds if it in ENGINE_KINDS[1:]), None):
+        return f"nothing can be done to a job on {only_calls}; write 'call' in place of 'do'"
+    if "job.blocking" in kinds and action not in _MAKE_ROOM:
+        return f"{action} does not make room; job.blocking takes {', '.join(_MAKE_ROOM)}"
+    if action == "yield" and kinds != ["job.blocking"] and "every" not in rule:
+        return "yield is only for job.blocking, which says whom the job makes room for"
+    if action == "resume" and kinds:
+        return "resume needs 'while', since no notice is about a suspended job"
+    return None
+
+
+def _misspelt(document: Document, where: Where, *keys: str) -> bool:
+    return document.was_misspelt(*((*where, key) for key in keys))
 
 
 def _check_condition(

@@ -1,9 +1,11 @@
 """Conditions: CEL that is checked when it is loaded, and explains itself when it fails."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
+from decamp.events.values import parse_duration
 from decamp.rules import diagnosis
 from decamp.rules.cel import CompileError, Compiler, EvaluationError, Mistake, Program
 from decamp.rules.facts import Facts, NodeFacts
@@ -12,6 +14,7 @@ from decamp.rules.variables import DRIFTING, VARIABLES
 MAX_LENGTH = 4096
 
 _MISSING_KEY = re.compile(r'Key not found in map : "(.*)"', re.DOTALL)
+_DURATION = re.compile(r"""duration\s*\(\s*['"]([^'"]+)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,19 @@ class Condition:
     @property
     def drifts(self) -> bool:
         return not DRIFTING.isdisjoint(self._program.reads)
+
+    def reads(self, prefix: str) -> bool:
+        """Whether it reads a variable whose name begins like this."""
+        return any(name.startswith(prefix) for name in self._program.reads)
+
+    @property
+    def durations(self) -> list[float]:
+        """The durations that it names, in seconds."""
+        found = []
+        for text in _DURATION.findall(self.text):
+            with suppress(ValueError):  # CEL also knows negative ones, and nanoseconds.
+                found.append(parse_duration(text))
+        return found
 
     def test(self, facts: Facts, target: NodeFacts | None = None) -> bool | str:
         """Return True, False or an error message. Callers must test for a match with `is True`."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import get_args
 
-from decamp.events.model import Capacity, MethodChoice
+from decamp.events.kinds import ENGINE_KINDS
+from decamp.events.model import Capacity, JobState, MethodChoice
 from decamp.events.notices import check_kind
 from decamp.events.values import did_you_mean, parse_duration
 from decamp.rules.cel import CompileError, Compiler, EvaluationError, Mistake
@@ -31,6 +32,7 @@ _CHOICES = {
     "node.capacity": get_args(Capacity),
     "target.capacity": get_args(Capacity),
     "job.method": get_args(MethodChoice),
+    "job.state": tuple(state.value for state in JobState),
 }
 _FUNCTIONS = (
     *("all", "contains", "double", "duration", "endsWith", "exists", "getDayOfWeek", "getHours"),
@@ -94,7 +96,7 @@ def _out_of_place(masked: str, *, event: bool, target: bool) -> Iterator[Mistake
             message = "`target` exists only under 'restore'; the job's present node is `node`"
             yield Mistake(found.start(), message)
         elif found[1] == "event" and not event:
-            yield Mistake(found.start(), "an 'every' rule has no `event`: no notice sets it off")
+            yield Mistake(found.start(), "only a rule with 'on' has an `event`")
 
 
 def _presence_tests(masked: str) -> Iterator[Mistake]:
@@ -160,7 +162,7 @@ def _impossible_values(text: str, masked: str) -> Iterator[Mistake]:
             if name in _CHOICES and literal not in (choices := _CHOICES[name]):
                 hint = did_you_mean(literal.lower(), choices) or f"; it is {' or '.join(choices)}"
                 yield Mistake(found.start(), f"{name} is never {quote(literal)}{hint}")
-            elif name == "event.kind":
+            elif name == "event.kind" and literal not in ENGINE_KINDS:
                 try:
                     check_kind(literal)
                 except ValueError as error:
@@ -214,7 +216,7 @@ def _wrong_types(operator: str, types: str) -> str:
     if "string" in names and names & {"int", "double", "bool"}:
         return f"{message}; labels and versions are text in quotes, and numbers take none"
     if names >= {"int", "double"}:
-        return f"{message}; use whole numbers, or convert with double()"
+        return f"{message}; write a double with a point, as in 2.0, and an int without"
     return message
 
 

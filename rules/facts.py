@@ -18,6 +18,9 @@ class EventFacts:
     driver: str = ""
     exit_code: int = 0
     labels: Mapping[str, str] = field(default_factory=dict)
+    waiting_job: str = ""
+    waiting_priority: int = 0
+    """These two are set for `job.blocking`."""
 
     @property
     def xid_action(self) -> str:
@@ -41,6 +44,14 @@ class JobFacts:
     work_at_risk: float = 0.0
     lease_expired: bool = False
     """Its copy on the silent node is frozen or dead."""
+    state: str = "running"
+    cpus: float = 0.0
+    memory: int = 0
+    port: int = 0
+    idle_time: float = 0.0
+    gpu_utilization: int = 0
+    wait_time: float = 0.0
+    suspended_by: str = ""
 
 
 @dataclass(slots=True)
@@ -54,6 +65,7 @@ class NodeFacts:
     driver: str = ""
     reclaimed: bool = False
     """The deadline of a `spot.reclaim` has passed."""
+    price: float = 0.0
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ _SETTINGS = ("defaults", "budgets", "retention", "proof")
 
 
 def load_rules(*paths: Path) -> RuleSet:
-    """The rules in these files and folders, then the default pack. Raises RulesError."""
+    """The rules in these files and folders, then the packs. Raises RulesError."""
     return _Loader().add_paths(paths).rule_set()
 
 
@@ -34,15 +34,16 @@ def check_rules(*paths: Path) -> list[Problem]:
 
 
 @cache
-def _default_pack() -> tuple[Rule, ...]:
-    pack = resources.files("decamp.rules") / "packs" / "default.yaml"
-    return _Loader().add_text(pack.read_text("utf-8"), "default.yaml").own_rules()
+def _pack(name: str) -> tuple[Rule, ...]:
+    file = resources.files("decamp.rules") / "packs" / f"{name}.yaml"
+    return _Loader().add_text(file.read_text("utf-8"), file.name).own_rules()
 
 
 class _Loader:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
         self._rules: list[Rule] = []
+        self._packs: list[str] = []
         self._settings: dict[str, Any] = {}
         # Where each name and setting first appeared, as FILE:LINE.
         self._named_at: dict[str, str] = {}
@@ -76,8 +77,8 @@ class _Loader:
 
     def rule_set(self) -> RuleSet:
         rules, settings = self.own_rules(), RuleFile(**self._settings)
-        if settings.defaults:
-            rules += tuple(rule for rule in _default_pack() if rule.name not in self._named_at)
+        for name in dict.fromkeys([*self._packs, *(["default"] if settings.defaults else [])]):
+            rules += tuple(rule for rule in _pack(name) if rule.name not in self._named_at)
         return RuleSet(rules, settings.budgets, settings.retention, settings.proof)
 
     def _add(self, document: Document) -> None:
@@ -88,6 +89,7 @@ class _Loader:
             self._claim_name(document, (*where, "name"), rule.get("name"))
         if content is not None:
             self._add_settings(document, content)
+            self._packs += content.packs
             if not document.problems:
                 self._add_rules(document, content)
         self.problems += sorted(set(document.problems))
@@ -142,6 +144,8 @@ def _build_rule(spec: RuleSpec) -> Rule:
         every=spec.every,
         method=spec.method,
         restore=_build_restore(spec.restore),
+        while_=_condition(spec.while_),
+        call=spec.call,
     )
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from decamp.events.api import Reason
-from decamp.events.kinds import KINDS
+from decamp.events.kinds import ENGINE_KINDS, KINDS
 from decamp.events.model import MethodChoice
 from decamp.rules.conditions import Condition
 from decamp.rules.facts import Facts, NodeFacts
-from decamp.rules.schema import Action, Budgets, Otherwise, Retention
+from decamp.rules.schema import Action, Budgets, Otherwise, Retention, Webhook
 
 DEFAULT_WAIT = 15 * 60.0
+_SHORTEST_POLL, _LONGEST_POLL = 1.0, 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +47,16 @@ class Restore:
 class Rule:
     name: str
     on: tuple[str, ...]
-    do: Action
+    do: Action | None
+    """None if it only calls."""
     when: Condition | None = None
     before: float | None = None
     for_: float | None = None
     every: float | Literal["auto"] | None = None
     method: MethodChoice = "auto"
     restore: Restore = field(default_factory=Restore)
+    while_: Condition | None = None
+    call: Webhook | None = None
 
     def covers(self, kind: str) -> bool:
         return any(
@@ -75,23 +79,32 @@ class RuleSet:
     proof: bool = True
     periodic_for_all: Match | None = field(init=False, compare=False, repr=False)
     """The result of `match_periodic` if that does not depend on the facts, or else None."""
+    on_state: tuple[Rule, ...] = field(init=False, compare=False, repr=False)
+    """The rules that have a `while`."""
+    state_poll: float | None = field(init=False, compare=False, repr=False)
+    """How often to test those, if time alone can change their result."""
+    calling: tuple[Rule, ...] = field(init=False, compare=False, repr=False)
+    """The rules that make a call on an event."""
     _by_name: Mapping[str, Rule] = field(init=False, compare=False, repr=False)
     _by_kind: Mapping[str | None, tuple[Rule, ...]] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        kinds = {*KINDS, *(kind for rule in self.rules for kind in rule.on)}
+        kinds = {*KINDS, *ENGINE_KINDS, *(kind for rule in self.rules for kind in rule.on)}
         by_kind: dict[str | None, tuple[Rule, ...]] = {kind: self._covering(kind) for kind in kinds}
         by_kind[None] = tuple(rule for rule in self.rules if rule.every is not None)
         first = next(iter(by_kind[None]), None)
         object.__setattr__(self, "periodic_for_all", None if first and first.when else Match(first))
         object.__setattr__(self, "_by_kind", by_kind)
         object.__setattr__(self, "_by_name", {rule.name: rule for rule in self.rules})
+        object.__setattr__(self, "on_state", tuple(rule for rule in self.rules if rule.while_))
+        object.__setattr__(self, "state_poll", _poll_for(self.on_state))
+        object.__setattr__(self, "calling", tuple(it for it in self.rules if it.call and it.on))
 
     def get(self, name: str) -> Rule | None:
         return self._by_name.get(name)
 
     def on(self, kind: str) -> tuple[Rule, ...]:
-        """The rules for a kind of notice, in order."""
+        """The rules that have an action for a kind of event, in order."""
         rules = self._by_kind.get(kind)
         return self._covering(kind) if rules is None else rules
 
@@ -117,7 +130,15 @@ class RuleSet:
         return False
 
     def _covering(self, kind: str) -> tuple[Rule, ...]:
-        return tuple(rule for rule in self.rules if rule.covers(kind))
+        return tuple(rule for rule in self.rules if rule.do and rule.covers(kind))
+
+
+def _poll_for(rules: Iterable[Rule]) -> float | None:
+    """Test a `while` ten times within the shortest duration that any of them names."""
+    drifting = [(rule.while_, rule.for_) for rule in rules if rule.while_ and rule.while_.drifts]
+    spans = [span for condition, for_ in drifting for span in (*condition.durations, for_) if span]
+    poll = min([_LONGEST_POLL, *(span / 10 for span in spans)])
+    return max(poll, _SHORTEST_POLL) if drifting else None
 
 
 def _first(rules: Iterable[Rule], facts: Facts) -> Match:

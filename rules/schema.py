@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -14,18 +15,22 @@ from pydantic import (
     PlainValidator,
     WithJsonSchema,
     field_validator,
+    model_validator,
 )
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from decamp.events.kinds import KINDS
+from decamp.events.kinds import ENGINE_KINDS, KINDS
 from decamp.events.model import MethodChoice
 from decamp.events.notices import check_kind
-from decamp.events.values import Name, parse_duration
+from decamp.events.values import Name, did_you_mean, parse_duration
 
 VERSION = 1
 
-Action = Literal["checkpoint", "migrate", "suspend", "recover", "restart", "ignore"]
+Action = Literal[
+    "checkpoint", "migrate", "yield", "suspend", "resume", "recover", "restart", "ignore"
+]
+Pack = Literal["make-room", "park-idle", "back-to-spot", "call-for-help"]
 Otherwise = Literal["keep_waiting", "cold_start", "fail"]
 
 _CUSTOM_PATTERN = re.compile(r"custom(\.[\w-]+)*\.\*")
@@ -73,13 +78,36 @@ def _interval(value: object) -> float | Literal["auto"]:
 
 
 def _kind_or_pattern(kind: str) -> str:
-    if _CUSTOM_PATTERN.fullmatch(kind):
+    if _CUSTOM_PATTERN.fullmatch(kind) or kind in ENGINE_KINDS:
         return kind
     if "*" in kind:
         raise ValueError("only custom kinds take a *, as in custom.*; list the others by name")
     if "," in kind:
         raise ValueError("several kinds go in brackets, as in [spot.reclaim, job.preempt]")
+    hint = did_you_mean(kind[:100], (*KINDS, *ENGINE_KINDS))
+    if any(repr(each) in hint for each in ENGINE_KINDS) and not kind.startswith("custom."):
+        raise ValueError(f"unknown kind {kind[:100]!r}{hint}")
     return check_kind(kind)
+
+
+def check_url(url: str) -> str:
+    """Check a webhook's address. The messages never repeat it, as it may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        whole = False
+    if not whole or not url.isprintable() or " " in url:
+        raise ValueError("must be an address such as https://scaler.example/hook")
+    if parts.username is not None:
+        raise ValueError("must not hold a user or a password; put a token in 'token_file'")
+    return url
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/") or not path.isprintable():
+        raise ValueError("must be an absolute path on the engine's machine")
+    return path
 
 
 def _number(value: object) -> object:
@@ -100,7 +128,9 @@ def _either(*choices: dict[str, Any]) -> WithJsonSchema:
 _NUMBER = BeforeValidator(_number)
 _SECONDS: dict[str, Any] = {"type": "number", "minimum": 0}
 _UNITS = {"type": "string", "pattern": r"^([0-9.]+|([0-9.]+ *(ms|[wdhms]) *)+)$"}
-_KIND = {"anyOf": [{"enum": [*KINDS, "custom.*"]}, {"type": "string", "pattern": r"^custom\..+"}]}
+_CUSTOM = {"type": "string", "pattern": r"^custom\..+"}
+_KIND = {"anyOf": [{"enum": [*KINDS, *ENGINE_KINDS, "custom.*"]}, _CUSTOM]}
+_PACK = {"enum": list(get_args(Pack))}
 
 Span = Annotated[float, BeforeValidator(parse_duration), _either(_UNITS, _SECONDS)]
 PositiveSpan = Annotated[Span, AfterValidator(_longer_than_zero)]
@@ -118,6 +148,10 @@ Kinds = Annotated[
     BeforeValidator(_as_list),
     _either(_KIND, {"type": "array", "items": _KIND, "minItems": 1}),
 ]
+Packs = Annotated[
+    tuple[Pack, ...], BeforeValidator(_as_list), _either(_PACK, {"type": "array", "items": _PACK})
+]
+AbsolutePath = Annotated[str, AfterValidator(_absolute)]
 Expression = Annotated[str, _either({"type": "string"}, {"type": "boolean"})]
 
 
@@ -153,11 +187,30 @@ class RestoreSpec(_Section):
     """What to do when the wait is over."""
 
 
+class Webhook(_Section):
+    url: Annotated[str, AfterValidator(check_url)] | None = Field(default=None, repr=False)
+    """Where to POST."""
+    url_file: AbsolutePath | None = None
+    """In place of `url`: a file that holds it, for an address that is itself a secret."""
+    token_file: AbsolutePath | None = None
+    """A file that holds a bearer token. Both files are read at each attempt."""
+    format: Literal["cloudevents", "slack"] = "cloudevents"
+    """The form of the body."""
+
+    @model_validator(mode="after")
+    def _has_one_address(self) -> Self:
+        if (self.url is None) == (self.url_file is None):
+            raise ValueError("needs either 'url' or 'url_file'")
+        return self
+
+
 class RuleSpec(_Section):
     name: Name
     """Unique among all files. A default rule's name replaces that rule."""
     on: Kinds = ()
-    """The kinds of notice that set the rule off."""
+    """The kinds of event that set the rule off."""
+    while_: Expression | None = Field(default=None, alias="while")
+    """In place of `on`: a CEL condition over job, node and now that sets the rule off."""
     every: Interval | None = None
     """In place of `on`: the running time between checkpoints, or auto."""
     when: Expression | None = None
@@ -165,9 +218,11 @@ class RuleSpec(_Section):
     before: Span | None = None
     """Act no earlier than this long before the notice's deadline."""
     for_: Span | None = Field(default=None, alias="for")
-    """Act only once the notice has stood for this long."""
-    do: Action
+    """Act only once the event has stood, or the `while` has held, for this long."""
+    do: Action | None = None
     """What to do with each job that the rule matches."""
+    call: Webhook | None = None
+    """A webhook to tell of each job that the rule matches, whichever rule's action wins."""
     method: MethodChoice = "auto"
     """How to save the job."""
     restore: RestoreSpec = RestoreSpec()
@@ -208,6 +263,8 @@ class RuleFile(_Section):
     """The version of the rule language."""
     defaults: bool = True
     """Whether the default pack applies after these rules."""
+    packs: Packs = ()
+    """Ready-made rules to turn on. They apply after these rules, and before the default pack."""
     rules: tuple[RuleSpec, ...] = ()
     """For each job, the first rule that matches wins."""
     budgets: Budgets = Budgets()

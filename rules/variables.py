@@ -23,6 +23,7 @@ _NODE = {
     "gpu_type": "string",
     "driver": "string",
     "reclaimed": "bool",
+    "price": "double",
 }
 _FIELDS = {
     "event": {
@@ -35,6 +36,8 @@ _FIELDS = {
         "gpu": "string",
         "driver": "string",
         "exit_code": "int",
+        "waiting_job": "string",
+        "waiting_priority": "int",
         "labels": "map",
     },
     "job": {
@@ -52,6 +55,14 @@ _FIELDS = {
         "run_time": "duration",
         "work_at_risk": "duration",
         "lease_expired": "bool",
+        "state": "string",
+        "cpus": "double",
+        "memory": "int",
+        "port": "int",
+        "idle_time": "duration",
+        "gpu_utilization": "int",
+        "wait_time": "duration",
+        "suspended_by": "string",
     },
     "node": _NODE,
     "target": _NODE,
@@ -59,6 +70,7 @@ _FIELDS = {
 _CONVERT: dict[str, Callable[[Any], object]] = {
     "string": str,
     "int": int,
+    "double": float,
     "bool": bool,
     "map": dict,
     "timestamp": as_datetime,
@@ -100,5 +112,6 @@ VARIABLES = {
 
 DRIFTING = frozenset(
     {"now", "job.run_time", "job.work_at_risk", "job.size", "job.checkpoints", "node.reclaimed"}
+    | {"job.idle_time", "job.gpu_utilization", "job.wait_time"}
 )
 """The variables that change while a job runs, with no notice to report the change."""

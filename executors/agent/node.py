@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from decamp.events.commands import OfflineSave
 from decamp.events.limits import oversized_host
-from decamp.events.model import PACKS, SAVE_AND_EXIT, Capacity, Host, Lease, NodeInfo
+from decamp.events.model import ADOPT, PACKS, SAVE_AND_EXIT, Capacity, Host, Lease, NodeInfo
 from decamp.events.values import describe_invalid
 from decamp.executors.agent import selftest
 from decamp.executors.cuda import checkpoint
@@ -178,7 +178,7 @@ def _find_store(settings: Settings, access: Access) -> tuple[str, str]:
 
 
 def _features(settings: Settings, no_sandbox: str | None) -> frozenset[str]:
-    features = {PACKS, SAVE_AND_EXIT}
+    features = {ADOPT, PACKS, SAVE_AND_EXIT}
     # An allocation needs no store lease: its scheduler ends it, and its wrapper prevents a second.
     if not settings.allocation:
         features.add(Lease.FEATURE)

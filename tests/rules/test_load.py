@@ -166,8 +166,9 @@ def test_the_fingerprint_follows_each_change_and_never_raises(tmp_path):
 def test_the_json_schema_has_the_keys_as_people_write_them():
     schema = json.loads(json.dumps(json_schema()))
     rule, budgets = schema["$defs"]["RuleSpec"], schema["$defs"]["Budgets"]
-    assert " ".join(rule["properties"]) == "name on every when before for do method restore"
-    assert rule["required"] == ["name", "do"]
+    keys = "name on while every when before for do call method restore"
+    assert " ".join(rule["properties"]) == keys
+    assert rule["required"] == ["name"]
     assert budgets["properties"]["moves_at_once"]["default"] == "25%"
     for section in (schema, *schema["$defs"].values()):
         assert section["additionalProperties"] is False

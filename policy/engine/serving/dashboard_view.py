@@ -140,8 +140,8 @@ def rules(fleet: Fleet) -> tuple[RuleStatus, ...]:
         RuleStatus(
             name=rule.name,
             on=_occasion(rule),
-            when=rule.when and rule.when.text,
-            do=rule.do,
+            when=condition.text if (condition := rule.when or rule.while_) else None,
+            do=", ".join(filter(None, (rule.do, rule.call and "call"))),
             fired=fleet.state.stats.fired.get(rule.name, 0),
             errors=fleet.rule_errors[rule.name],
         )
@@ -231,5 +231,5 @@ def _occasion(rule: Rule) -> str:
     if rule.every is None:
         waits = (("before", rule.before), ("for", rule.for_))
         timing = (f"{word} {format_duration(time)}" for word, time in waits if time)
-        return ", ".join((*rule.on, *timing))
+        return ", ".join((*(rule.on or ["while"]), *timing))
     return f"every {rule.every if rule.every == 'auto' else format_duration(rule.every)}"
