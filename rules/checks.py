@@ -22,6 +22,8 @@ _ACTIONS_WITH = {
         "restores nothing",
     ),
 }
+_MOMENTS = ("job.ended", "rescue.failed")
+_ONLY_CALLS = ("job.waiting", *_MOMENTS)
 _MAKE_ROOM = ("yield", "suspend", "recover", "restart", "ignore")
 
 
@@ -91,13 +93,15 @@ def _check_action(document: Document, where: Where, rule: dict[str, Any]) -> Non
         document.report((*where, key), f"{key!r} needs a 'do'", key=True)
     if "before" in rule and (own := next((it for it in kinds if it in ENGINE_KINDS), None)):
         document.report((*where, "before"), f"{own} has no deadline to act before", key=True)
+    if "for" in rule and (over := next((it for it in kinds if it in _MOMENTS), None)):
+        document.report((*where, "for"), f"{over} is over at once, so 'for' cannot wait", key=True)
     if action in get_args(Action) and (why := _why_unsuited(str(action), kinds, rule)):
         document.report((*where, "do"), why)
 
 
 def _why_unsuited(action: str, kinds: list[Any], rule: dict[str, Any]) -> str | None:
     """Say why an action cannot follow from what sets its rule off."""
-    if only_calls := next((it for it in kinds if it in ENGINE_KINDS[1:]), None):
+    if only_calls := next((it for it in kinds if it in _ONLY_CALLS), None):
         return f"nothing can be done to a job on {only_calls}; write 'call' in place of 'do'"
     if "job.blocking" in kinds and action not in _MAKE_ROOM:
         return f"{action} does not make room; job.blocking takes {', '.join(_MAKE_ROOM)}"

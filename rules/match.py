@@ -1,7 +1,7 @@
 """Loaded rules, and which of them applies to a job. Nothing here changes once it is built."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from decamp.events.api import Reason
@@ -57,6 +57,9 @@ class Rule:
     restore: Restore = field(default_factory=Restore)
     while_: Condition | None = None
     call: Webhook | None = None
+
+    def without_action(self) -> "Rule":
+        return replace(self, do=None)
 
     def covers(self, kind: str) -> bool:
         return any(

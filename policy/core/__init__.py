@@ -18,6 +18,7 @@ Each package may import only those that are listed below it:
 from decamp.policy.core.core import Core
 from decamp.policy.core.inputs.messages import (
     Bound,
+    CallAttempted,
     Input,
     Listening,
     Noticed,
@@ -29,6 +30,7 @@ from decamp.policy.core.state.fleet import Output
 
 __all__ = [
     "Bound",
+    "CallAttempted",
     "Core",
     "Input",
     "Listening",

@@ -7,6 +7,7 @@ Each piece of work runs under a name, through `Fleet.each`, so that the engine c
 one that raises. Where a rescue depends on quarantined work, a simpler version runs instead.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 from decamp.events.api import Request
@@ -33,6 +34,7 @@ from decamp.policy.core.inputs import (
 )
 from decamp.policy.core.inputs.messages import (
     Bound,
+    CallAttempted,
     Input,
     Listening,
     Noticed,
@@ -40,9 +42,9 @@ from decamp.policy.core.inputs.messages import (
     ReloadFailed,
     Unreadable,
 )
-from decamp.policy.core.intents import budgets, offline_saves
+from decamp.policy.core.intents import budgets, offline_saves, triggers
 from decamp.policy.core.nodes import leases
-from decamp.policy.core.outputs import commands, outcomes, stats
+from decamp.policy.core.outputs import commands, listeners, outbox, outcomes, stats
 from decamp.policy.core.recovery import adoption, rescan
 from decamp.policy.core.runs import deadline_selection, queued, reconciler, save_scheduler
 from decamp.policy.core.runs.deadline_selection import Selector
@@ -85,11 +87,14 @@ class Core:
             _listen(fleet)
             _reconcile_all(fleet)
             _reconcile_nodes(fleet)
+            _do(fleet, "calls", outbox.drop_orphans)
         for each in inputs:
             _take(fleet, each)
         if not _do(fleet, "timers", _fire_timers) and fleet.now >= self._next_poll:
             self._next_poll = fleet.now + _POLL_WITHOUT_TIMERS
             _reconcile_all(fleet)
+        if not any(isinstance(each, Noticed) for each in inputs):  # A rescue does not wait for it.
+            _do(fleet, "triggers", triggers.scan)
         self._settle()
         if background := fleet.due.background:
             for _ in range(min(_BACKGROUND_JOBS_A_TURN, len(background))):
@@ -98,6 +103,9 @@ class Core:
         wake_at: Instant | None = self._next_poll
         for _ in fleet.each("timers", [""]):
             wake_at = fleet.timers.earliest()
+        for _ in fleet.each("triggers", [""]):
+            if (scan_at := triggers.next_scan(fleet)) is not None:
+                wake_at = min(max(scan_at, fleet.now), wake_at or math.inf)
         out, fleet.out = fleet.out, Output()
         out.wake_at = fleet.now if fleet.due.background else wake_at
         return out
@@ -122,6 +130,9 @@ class Core:
                 _do(fleet, "budgets", budgets.release)
                 if not due.jobs:
                     break
+        # A listener must give up its port before the job is restored there.
+        for name in fleet.each("listeners", _take_all(due.listeners)):
+            listeners.send(fleet, name)
         for job in _due_jobs(fleet, _take_all(due.commands)):
             commands.send(fleet, job)
 
@@ -170,12 +181,17 @@ def _take(fleet: Fleet, message: Input) -> None:
         case Reloaded(rules):
             fleet.rules, fleet.reload_error = rules, None
             _do(fleet, "counts", stats.forget_old_rules)
+            _do(fleet, "calls", outbox.drop_orphans)
+            fleet.trigger_scan.next_at = fleet.now
             fleet.record(None, "reloaded", f"{len(rules.rules)} rules are now in force")
             _reconcile_all(fleet)
             fleet.due.offline_saves.update(dict.fromkeys(fleet.nodes))
         case ReloadFailed(cause):
             fleet.reload_error = cause
             fleet.record(None, "reload_failed", f"the old rules stay in force: {cause}")
+        case CallAttempted(id_, error):
+            for _ in fleet.each("calls", [""]):
+                outbox.attempted(fleet, id_, error)
         case Unreadable(what, cause, ticket, sender):
             rejects.malformed(fleet, what, cause, ticket, sender)
         case Bound(request, owner):

@@ -54,7 +54,7 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
         if job:
             yield from (f"{job.name} {fault}" for fault in _unfinished(world, job))
             for fault in _placeable(world, job):
-                behind = isinstance(job.phase, Queued) and job.phase.waits_for == "gang_ahead"
+                behind = isinstance(job.phase, Queued) and job.phase.waits_for == "job_ahead"
                 yield (Exemption.GANG_AHEAD, uid) if behind else f"{job.name} {fault}"
 
 

@@ -15,9 +15,10 @@ from decamp.events.reports import Heartbeat, MemberReport, Phase
 from decamp.policy.core.inputs import heartbeats, member_reports, membership, notices
 from decamp.policy.core.intents import budgets, offline_saves
 from decamp.policy.core.runs import queued, reconciler, save_scheduler
-from decamp.policy.core.scheduler import scheduling
+from decamp.policy.core.scheduler import room, scheduling
 from decamp.policy.core.state import records
 from decamp.policy.core.state.queues import Timers
+from decamp.policy.core.state.resources import Resources
 from decamp.policy.engine import Metrics, decision_log, loop, serve, streams
 from decamp.policy.engine.journal.writer import Journal
 from decamp.policy.engine.serving import dashboard_view
@@ -46,7 +47,7 @@ async def test_what_trips_a_fault_is_set_aside(
     innocent = bench.run("innocent", node="a")
     talker = MemberId(job=bench.run("talker", node="c"), epoch=1)
     bench.run("queued", gpus=1)
-    monkeypatch.setattr(scheduling, "has_room", lambda *_: True)  # As if a GPU had come free.
+    monkeypatch.setattr(room, "free", lambda *_: Resources(1))  # As if a GPU had come free.
     monkeypatch.setattr(scheduling, "might_fit", lambda *_: True)
 
     def faulty(fleet, subject, *more):

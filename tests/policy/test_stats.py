@@ -19,6 +19,7 @@ def test_each_second_of_an_interrupted_run_is_saved_or_lost_once():
     bench.notify("spot.reclaim", 60, node="c")
     bench.notify("node.lost", node="c")
     assert asdict(bench.core.fleet.state.stats) | {"since": 0} == {
+        "dropped_calls": {},
         "since": 0,
         "saved": 2 * 150,
         "lost": 2 * 30,

@@ -54,6 +54,7 @@ class Bench:
         self.wake_at = None
         self.journal = {}
         self.infos, self.sizes, self.cards, self.versions = {}, {}, {}, {}
+        self.memory = {}
         self.sent, self.decisions, self.outcomes = [], [], {}
         self.statuses, self.unanswered = {}, []
         self.slow = lambda command: False
@@ -129,7 +130,8 @@ class Bench:
         report = dispatch.report(self.infos[command.node], command.member, status)
         news = _sender(command)
         if isinstance(command, Activate):
-            news["usage"] = Usage(host_bytes=self.sizes[command.member.job])
+            uid = command.member.job
+            news["usage"] = Usage(host_bytes=self.sizes[uid], memory=self.memory.get(uid, 0))
         self.give(report.model_copy(update=news))
 
     def write(self, save):
@@ -146,6 +148,7 @@ class Bench:
                 origin=Origin(
                     host=self.infos[save.node].host,
                     gpus=self.cards[save.member],
+                    memory=self.memory.get(save.member.job, 0),
                     epoch=save.member.epoch,
                     versions=self.versions[save.member],
                 ),
@@ -204,9 +207,9 @@ class Bench:
         self.core.fleet.out.records["jobs", last.member.job] = None
         self.beat(last.node, members=[MemberHeartbeat(member=last.member, usage=usage)])
 
-    def submission(self, name, size=GB, warm_from=None, **fields):
+    def submission(self, name, size=GB, warm_from=None, memory_used=0, **fields):
         ticket = next(self._tickets)
-        self.sizes[ticket] = size
+        self.sizes[ticket], self.memory[ticket] = size, memory_used
         fields.setdefault("owner", Owner(uid=1000, gid=1000))
         spec = JobSpec(name=name, command=("train",), **fields)
         return Submit(ticket=ticket, spec=spec, warm_from=warm_from)

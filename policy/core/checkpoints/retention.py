@@ -42,7 +42,7 @@ def apply(fleet: Fleet, job: Job) -> None:
     expired = over and fleet.now >= job.since + max_age
 
     keep = _in_use(job) | fleet.lent_checkpoints(job)
-    keep |= set() if expired else _worth_keeping(fleet, job)
+    keep |= set() if expired or job.removed else _worth_keeping(fleet, job)
     if dropped := [each for each in job.checkpoints if each.number not in keep]:
         job.checkpoints = [each for each in job.checkpoints if each.number in keep]
         fleet.journal("images", job.uid)
@@ -155,6 +155,7 @@ def _forget(fleet: Fleet, job: Job) -> None:
     if fleet.index.named.get(job.name) == job.uid:
         del fleet.index.named[job.name]
     fleet.resend_at.pop(job.uid, None)
+    fleet.target_turns.pop(job.uid, None)
     fleet.lease_watches.pop(job.uid, None)
     fleet.timers.cancel(("job", job.uid))
     fleet.out.records.update({("jobs", job.uid): None, ("specs", job.uid): None})

@@ -9,6 +9,7 @@ from decamp.policy.core.intents import offline_saves
 from decamp.policy.core.nodes import shared_gpus
 from decamp.policy.core.outputs import commands
 from decamp.policy.core.recovery import adoption
+from decamp.policy.core.runs import resumption
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
@@ -36,6 +37,10 @@ def observe(fleet: Fleet, beat: Heartbeat) -> None:
         fleet.offer(node.name)
     _reconcile_members(fleet, node, beat)
     offline_saves.on_heartbeat(fleet, node)
+    for listener in beat.listeners:
+        resumption.by_client(fleet, node, listener)
+    if beat.listeners or node.name in fleet.index.listening:
+        observed.listeners_sent = fleet.due.listeners[node.name] = None
 
 
 def _note_refusals(fleet: Fleet, observed: NodeLiveness, beat: Heartbeat) -> None:
@@ -88,7 +93,7 @@ def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
         if member := missing.pop((who.job, who.epoch, who.rank), None):
             # In a save the GPU's memory is counted as the host's, or twice.
             if job and (run := job.run) and isinstance(run.phase, Running):
-                member.measure(usage)
+                fleet.measure(member, usage)
                 if usage.adapter != member.adapter:
                     _note_adapter(fleet, job, run, member, usage.adapter)
             if job and (

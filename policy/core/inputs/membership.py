@@ -1,5 +1,6 @@
 """Tracks nodes as they join, fall silent, come back and are lost."""
 
+import itertools
 from collections.abc import Callable
 
 from decamp.events.reports import Register
@@ -54,9 +55,7 @@ def register(fleet: Fleet, message: Register) -> None:
         fleet.due.jobs[uid] = None
     if len(fleet.nodes) <= NAMED_UP_TO:
         # If it cannot take them, their decision logs should still say why.
-        fleet.due.jobs.update(
-            (uid, None) for queue in fleet.queue.by_need.values() for *_, uid in queue[:32]
-        )
+        fleet.due.jobs.update(dict.fromkeys(itertools.islice(fleet.queue, 64)))
         fleet.reconcile_soon(
             job for job in fleet.jobs.values() if job.live and not job.proof.elsewhere
         )
@@ -267,6 +266,7 @@ def _reindex(fleet: Fleet, node: Node) -> None:
     if conditions.closed(fleet, node):
         if name in index.open or node.conditions:
             fleet.due.jobs.update(index.jobs_at.get(name, {}))
+        fleet.due.jobs.update(fleet.queue.holders.get(name, {}))
         index.close(name)
     elif name not in index.open or changed:
         index.open[name] = None

@@ -58,6 +58,15 @@ class ReloadFailed:
     cause: str
 
 
+@dataclass(frozen=True, slots=True)
+class CallAttempted:
+    """An attempt to deliver a call has ended."""
+
+    id: str
+    error: str = ""
+    """Empty if the receiver has taken the call. It is shown to users, so it holds no secret."""
+
+
 Input = (
     Noticed
     | Bound
@@ -65,6 +74,7 @@ Input = (
     | Listening
     | Reloaded
     | ReloadFailed
+    | CallAttempted
     | Request
     | Report
     | Heartbeat

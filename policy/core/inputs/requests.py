@@ -18,13 +18,13 @@ from decamp.policy.core.inputs import (
 from decamp.policy.core.intents import budgets, portability
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.recovery import adoption, rescan
-from decamp.policy.core.runs import transitions
-from decamp.policy.core.scheduler import fallback, placement, ports, replicas
+from decamp.policy.core.runs import resumption, transitions
+from decamp.policy.core.scheduler import fallback, placement, ports, replicas, running_processes
 from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state.fleet import Fleet, Refused
 from decamp.policy.core.state.intent import Intent, StartPlan, Verb
-from decamp.policy.core.state.job import Ended, Job, Queued, Suspended, Waiter
+from decamp.policy.core.state.job import Ended, Job, Queued, Waiter
 from decamp.policy.core.state.store_task import VerifyTask
 
 _ACTIONS: dict[str, Verb] = {
@@ -55,6 +55,8 @@ def receive(fleet: Fleet, request: Request, bound_to: Owner | None) -> None:
             _drill(fleet, fleet.find_job(request.job), ticket, request.to)
         case JobRequest(verb="resume"):
             _resume(fleet, fleet.find_job(request.job), request)
+        case JobRequest(verb="remove"):
+            _remove(fleet, fleet.find_job(request.job), ticket)
         case JobRequest():
             _set_intent(fleet, fleet.find_job(request.job), request)
         case NodeRequest():
@@ -88,6 +90,7 @@ def _submit(fleet: Fleet, request: Submit) -> None:
 
     plan = StartPlan(Intent("recover", "manual", to=to.name if to else None), fleet.now, first=True)
     job = Job(request.ticket, spec, fleet.now, fleet.now, Queued(plan), warm_source=source)
+    adopted = running_processes.locate(fleet, job, request.adopt) if request.adopt else None
     fleet.jobs[job.uid] = job
     job.allocated = to is not None and to.info.allocation is not None
     fleet.index.named[spec.name] = job.uid
@@ -95,6 +98,10 @@ def _submit(fleet: Fleet, request: Submit) -> None:
     fleet.update(job)
     fleet.record(job, "submitted", "submitted", cause="manual")
     outcomes.open_on(fleet, [(job, Waiter(request.ticket, 0, "start"))])
+    if adopted and request.adopt:
+        plan.adopt, job.warm_source = request.adopt, None
+        transitions.place(fleet, job, [adopted], None)
+        fleet.record(job, "placed", f"adopting process {plan.adopt.pid} on {adopted.node}")
 
 
 def _set_intent(fleet: Fleet, job: Job, request: JobRequest) -> None:
@@ -104,7 +111,7 @@ def _set_intent(fleet: Fleet, job: Job, request: JobRequest) -> None:
     )
     run = job.live
     there = {"suspend": JobState.SUSPENDED, "cancel": JobState.CANCELLED}.get(request.verb)
-    if job.state is there and not job.discovered:
+    if job.state is there and not (job.discovered or job.listeners):
         outcomes.close(fleet, request.ticket, True, f"{job.name} is already {job.state}")
         return
     if run and to == run.node and job.state is JobState.RUNNING:
@@ -169,6 +176,26 @@ def _dismiss(fleet: Fleet, job: Job, ended: Ended, ticket: str) -> None:
     outcomes.close(fleet, ticket, True, message)
 
 
+def _remove(fleet: Fleet, job: Job, ticket: str) -> None:
+    """Unlist an ended job and delete its checkpoints. Its record stays, to stop any stray copy."""
+    if not isinstance(ended := job.phase, Ended):
+        raise Refused(f"{job.name} is {job.state}; `decamp cancel` ends it, and then it can go")
+    if pinned := [each for each in job.checkpoints if each.pinned]:
+        raise Refused(
+            f"checkpoint {pinned[0].number} of {job.name} is pinned; "
+            "`decamp checkpoints unpin` lets it go"
+        )
+    if fleet.lent_checkpoints(job):
+        raise Refused(f"a replica may still start from {job.name}; try again once it has saved")
+    if not ended.removed:
+        ended.removed, ended.dismissed = True, job.state is JobState.FAILED
+        if fleet.index.named.get(job.name) == job.uid:
+            del fleet.index.named[job.name]
+        fleet.record(job, "asked", "removed by hand, with its checkpoints", cause="manual")
+        fleet.update(job)
+    outcomes.close(fleet, ticket, True, f"{job.name} is removed, with its checkpoints")
+
+
 def _stands_in_the_way(busy: Intent, asked: Intent) -> bool:
     same = (busy.action, busy.to) == (asked.action, asked.to)
     return busy.leaves and not same and asked.strength <= busy.strength
@@ -193,13 +220,12 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
 
     if job.run is None:
         to = fleet.find_node(request.to).name if request.to else None
-        plan = StartPlan(Intent("recover", "manual", to=to), fleet.now, may_start_cold=request.cold)
-        earlier = job.phase.resume_plan if isinstance(job.phase, Suspended) else None
+        plan = StartPlan(Intent("recover", "manual", to=to), fleet.now)
         if request.checkpoint is not None:
             plan.checkpoint = _chosen(job, request.checkpoint, cold=request.cold)
-        elif earlier and earlier.intent.rule and not to:  # That rule's `restore` applies.
-            plan.intent.rule, plan.intent.event = earlier.intent.rule, earlier.intent.event
-            plan.origin = earlier.origin
+        elif not to:
+            plan = resumption.plan_for(fleet, job, plan.intent)
+        plan.may_start_cold = request.cold
         if to:
             needed = (
                 None if request.cold else next(iter(fallback.candidates(fleet, job, plan)), None)
@@ -207,6 +233,7 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
             wanted = replace(fallback.request_for(fleet, job, plan, needed), to=to)
             if not (found := placement.search(fleet, wanted)).assignments:
                 raise Refused(f"{job.name} cannot resume on {found.summary}")
+        job.rule_actions = []
         job.restarts, plan.first = 0, job.state is JobState.PENDING
         adoption.confirm(fleet, job)
         transitions.enqueue(fleet, job, plan)

@@ -1,10 +1,15 @@
 """Holds back voluntary moves. Nothing here touches a rescue or a request made by hand."""
 
 from decamp.events.values import format_duration, format_instant
+from decamp.policy.core.state.backoff import backoff
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.run import Run
+
+_FREE_ACTIONS = 2
+_FIRST_REST, _LONGEST_REST = 300.0, 6 * 3600.0
+_ACTIONS_COUNT_FOR = 86400.0
 
 
 def why_paused(fleet: Fleet) -> str | None:
@@ -31,6 +36,8 @@ def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
     if (allowed := (fleet.now if run.started is None else run.started) + least) > fleet.now:
         fleet.wake(job, allowed)
         return f"it has run for less than min_run_time ({format_duration(least)})"
+    if intent.cause == "while" and (resting := _why_resting(fleet, job)):
+        return resting
     spent = not counted and _room(fleet) <= 0
     if why := why_paused(fleet) or (spent and "the moves_at_once budget is spent"):
         fleet.awaiting_budget[job.uid] = None
@@ -38,10 +45,43 @@ def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
     return None
 
 
-def count(fleet: Fleet, intent: Intent) -> None:
-    """Tell the breaker of a move that has just begun."""
+def why_resume_held(fleet: Fleet, job: Job) -> str | None:
+    """Say why a rule may not resume a job now. It stops nothing, so it uses none of the budget."""
+    if why := why_paused(fleet):
+        fleet.awaiting_budget[job.uid] = None
+    return why or _why_resting(fleet, job)
+
+
+def note_rule_action(fleet: Fleet, job: Job) -> None:
+    job.rule_actions = [*_recent_actions(fleet, job), fleet.now]
+    fleet.journal("jobs", job.uid)
+
+
+def _why_resting(fleet: Fleet, job: Job) -> str | None:
+    """Keep `while` rules from making a job flap. Each further action in a day waits longer."""
+    recent = _recent_actions(fleet, job)
+    if len(recent) < _FREE_ACTIONS:
+        return None
+    until = recent[-1] + backoff(_FIRST_REST, len(recent) - _FREE_ACTIONS, _LONGEST_REST)
+    if until <= fleet.now:
+        return None
+    fleet.wake(job, min(until, recent[0] + _ACTIONS_COUNT_FOR))
+    return (
+        f"rules have stopped or resumed it {len(recent)} times within a day, "
+        f"so it is left alone until {format_instant(until)}"
+    )
+
+
+def _recent_actions(fleet: Fleet, job: Job) -> list[float]:
+    return [at for at in job.rule_actions if at + _ACTIONS_COUNT_FOR > fleet.now]
+
+
+def count(fleet: Fleet, job: Job, intent: Intent) -> None:
+    """Count a move that has just begun, for its job and for the breaker."""
     if not intent.voluntary:
         return
+    if intent.cause == "while":
+        note_rule_action(fleet, job)
     budget, breaker = fleet.state.budget, fleet.rules.budgets.breaker
     budget.moves = [at for at in budget.moves if at > fleet.now - breaker.within] + [fleet.now]
     fleet.journal("brakes")

@@ -4,7 +4,7 @@ from decamp.events.kinds import traits
 from decamp.events.reports import Failure
 from decamp.events.values import Instant, format_instant
 from decamp.policy.core.checkpoints import estimates, methods
-from decamp.policy.core.intents import proof
+from decamp.policy.core.intents import blocking, calls, proof, triggers
 from decamp.policy.core.nodes import conditions, liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.state import rule_context
@@ -37,6 +37,9 @@ def intents(fleet: Fleet, job: Job, run: Run) -> list[Intent]:
     for key in [key for key in run.matches if key not in current]:
         del run.matches[key]
         fleet.journal("jobs", job.uid)
+    if not any(intent and intent.leaves and not intent.voluntary for intent in wanted):
+        triggers.update(fleet, job)
+        wanted += [blocking.intent(fleet, job, run), *triggers.intents(fleet, job, run)]
     if isinstance(run.phase, Running):
         # A periodic save would lose to any intent that nothing can hold back.
         if run.check or all(intent is None or intent.voluntary for intent in wanted):
@@ -51,7 +54,7 @@ def intent_after_loss(fleet: Fleet, job: Job, facts: Facts, event: EventFacts) -
     _record(fleet, job, event.kind, match, "")
     rule = match.rule
     stats.fired(fleet, rule.name if rule else None)
-    if rule is None or rule.do == "ignore" or rule.do == "checkpoint":
+    if rule is None or rule.do not in ("migrate", "suspend", "recover", "restart"):
         return None
     action = "recover" if rule.do == "migrate" else rule.do
     return Intent(action, event.kind, rule.name, event, at=(facts.node.name,))
@@ -66,6 +69,11 @@ def _on_condition(
     match = fleet.rules.match_for_all(condition.kind) or fleet.rules.match(
         rule_context.of_job(fleet, job, rule_context.of_node(fleet, node), event)
     )
+    if fleet.rules.calling:
+        message, facts = conditions.describe(condition), rule_context.of_node(fleet, node)
+        calls.on_event(
+            fleet, job, event, f"{key} {condition.round}", message, node=facts, lasting=True
+        )
     rule = match.rule
     at = _starts_at(fleet, job, node, condition, rule) if rule else fleet.now
     later = f" at {format_instant(at)}" if at > fleet.now else ""
@@ -83,7 +91,7 @@ def _on_condition(
     if fleet.rules.changes_with_time(condition.kind):
         fleet.wake(job, fleet.now + max(_POLL, _until_raced(fleet, condition) / 100))
 
-    if rule is None or rule.do == "ignore":
+    if rule is None or rule.do not in ("checkpoint", "migrate", "suspend", "recover", "restart"):
         outcomes.settled_notice(
             fleet,
             job,

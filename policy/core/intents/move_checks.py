@@ -7,7 +7,9 @@ The check has these stages. A deadline that comes near, or a stronger intent, en
     passed     The final save may begin. It shares most of its chunks with the plain one.
     refused    No target will do. The job runs on, and the move is tried again later.
 
-A job with no target, which is to wait in the store, is drilled on its own nodes.
+A job with no target, which is to wait in the store, is drilled on its own nodes. A move that
+`needs_target` goes no further without one, and has these stages for its reservation's sake even if
+there is nothing to drill.
 """
 
 import math
@@ -16,6 +18,7 @@ from dataclasses import replace
 from decamp.events.kinds import traits
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import drills, estimates, methods
+from decamp.policy.core.intents import targets
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.scheduler import fallback, placement
 from decamp.policy.core.scheduler.placers import placer_of
@@ -40,27 +43,35 @@ _SLOWEST_RETRY = 3600.0
 
 def advance(fleet: Fleet, job: Job, run: Run, intent: Intent | None) -> Intent | None:
     """Return what to do now: the intent itself, the plain checkpoint, or nothing during a drill."""
-    if intent is None or not _needs_check(fleet, job, run, intent):
-        if run.check and run.check.stage != "refused":
-            run.check, job.reservation = None, []
-            fleet.update(job)
+    drilled = intent is not None and _needs_check(fleet, job, run, intent)
+    if intent is None or not (drilled or (intent.needs_target and not _is_going(run))):
+        _call_off(fleet, job, run)
         return intent
     check = run.check
+    checkpoint = job.checkpoint(check.checkpoint) if check and run.checking else None
+    failures = _failures(fleet, job, run, check, checkpoint) if check and checkpoint else {}
+    if check and run.checking and check.intent != intent:
+        job.reservation = []
+    found = _targets(fleet, job, run, intent, failures)
+    if intent.needs_target and not failures:
+        targets.note_search(fleet, job, found=bool(found.assignments))
+        if not found.assignments:
+            _call_off(fleet, job, run)
+            return None
     if check is None or check.stage == "refused":
         if isinstance(run.phase, Running) and fleet.now < job.retry_at:
             return intent  # Its last save failed, so nothing is reserved until the next is due.
         check = run.check = MoveCheck(intent, refusals=check.refusals if check else 0)
         fleet.update(job)
     elif check.intent != intent:
-        check.intent, job.reservation = intent, []
+        check.intent = intent
         fleet.update(job)
 
-    checkpoint = job.checkpoint(check.checkpoint)
-    failures = _failures(fleet, job, run, check, checkpoint) if checkpoint else {}
-    found = _targets(fleet, job, run, intent, failures)
     if found.assignments != job.reservation:
         job.reservation = found.assignments
         fleet.update(job)
+    if not drilled:
+        return intent
     if checkpoint is None:
         return replace(intent, action="checkpoint", deadline=None, voluntary=False)
     if not isinstance(run.phase, Running):
@@ -88,13 +99,24 @@ def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
     return check.reason
 
 
+def _call_off(fleet: Fleet, job: Job, run: Run) -> None:
+    if run.checking:
+        run.check, job.reservation = None, []
+        fleet.update(job)
+
+
+def _is_going(run: Run) -> bool:
+    return isinstance(run.phase, Stopping) or bool(run.intent and run.intent.leaves)
+
+
 def _needs_check(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     if not (intent.saves and intent.leaves) or intent.force or traits(intent.cause).rescue:
         return False
     if intent.action == "suspend" and job.proof.state != "failed" and not run.checking:
         return False  # With no target to ask, a drill is worth its time only after one has failed.
-    going = isinstance(run.phase, Stopping) or (run.intent and run.intent.leaves)
-    if going or not (fleet.rules.proof and placer_of(job).plans_ahead) or run.started is None:
+    if _is_going(run) or run.started is None:
+        return False
+    if not (fleet.rules.proof and placer_of(job).plans_ahead):
         return False
     # Only the job itself can load an application checkpoint, so a drill would show next to nothing.
     choice = methods.choose(fleet, job, run, intent)
@@ -117,7 +139,10 @@ def _targets(
 ) -> PlacementResult:
     if intent.action != "migrate" or len(failures) >= _MOST_TARGETS:
         return PlacementResult()
-    request = placement.request_for_running(fleet, job, run, intent, "criu")
+    if intent.needs_target:
+        request = targets.request_for(fleet, job, run, intent)
+    else:
+        request = placement.request_for_running(fleet, job, run, intent, "criu")
     request.preferred = [place.node for place in job.reservation]
     request.attempts = [
         FailedStart(None, node, each, math.inf, 1) for node, each in failures.items()

@@ -26,6 +26,8 @@ def adjust(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Intent:
 
     if (intent.action, intent.method) != ("migrate", "auto") or not job.saves_itself:
         return intent
+    if intent.cause == "job.blocking":  # It can wait for the node that it leaves.
+        return intent
     choice = methods.choose(fleet, job, run, intent)
     if isinstance(choice, Failure) or choice.method != "criu" or not placer_of(job).plans_ahead:
         return intent

@@ -74,18 +74,22 @@ def drill_if_due(fleet: Fleet, job: Job) -> None:
         or fleet.saves.intent_of(job)
         or job.tasks(DrillTask)
     )
-    if busy or not job.good_checkpoints or not _is_time(fleet, job, run.started):
-        return
-    if proof.turn is not None and proof.turn > fleet.now:  # To choose a node costs far more.
-        fleet.wake(job, proof.turn)
+    if busy or not job.good_checkpoints:
         return
     checkpoint = job.good_checkpoints[0]
+    # A job that waits for this one's place waits for the result, so the drill takes no turn.
+    awaited = run.blocking and not run.blocking.ready and not checkpoint.drills
+    if not (awaited or _is_time(fleet, job, run.started)):
+        return
+    if not awaited and proof.turn is not None and proof.turn > fleet.now:
+        fleet.wake(job, proof.turn)  # To choose a node costs far more.
+        return
     if (node := _choose_node(fleet, job, run, checkpoint)) is None:
         if proof.state != "restored":
             fleet.wake(job, fleet.now + _LOOK_LATER)
-    elif _is_busy(fleet, node):
+    elif not awaited and _is_busy(fleet, node):
         fleet.wake(job, fleet.now + _LOOK_SOON)
-    elif _has_its_turn(fleet, job, run):
+    elif awaited or _has_its_turn(fleet, job, run):
         proof.turn = None
         drills.start(fleet, job, checkpoint, node, "periodic")
 

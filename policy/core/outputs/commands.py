@@ -115,6 +115,18 @@ def peers(fleet: Fleet, job: Job, run: Run) -> tuple[str, ...]:
     return hosts(job.spec) or tuple(fleet.nodes[name].info.address or name for name in run.nodes)
 
 
+def endpoint(fleet: Fleet, job: Job) -> str | None:
+    """Say where a job that declares a port is reached, if it runs."""
+    run, port = job.run, job.spec.server and job.spec.server.port
+    if not (run and port) or run.started is None or isinstance(run.phase, Stopping):
+        return None
+    return join_address(peers(fleet, job, run)[0], port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def _outstanding(job: Job) -> Iterator[tuple[tuple[int, int, bool], str, int]]:
     """For each unanswered member, yield a key that changes with its command, its node and rank."""
     for old in job.terminating:
@@ -144,6 +156,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
                 accept_files=job.plan is not None and job.plan.accept_files,
                 after_broken_save=job.broken_save,
                 lease=lease_records.granted_to(job, member),
+                adopt=job.plan.adopt if job.plan else None,
                 ended_leases=lease_records.closed_names(job, rank),
                 **common,
             )

@@ -17,6 +17,19 @@ def forget_old_rules(fleet: Fleet) -> None:
         del _changing(fleet).fired[name]
 
 
+def dropped_call(fleet: Fleet, rule: str) -> int:
+    """Count a call for which the outbox had no room, and return how many that makes."""
+    counts = _changing(fleet).dropped_calls
+    counts[rule] = counts.get(rule, 0) + 1
+    return counts[rule]
+
+
+def forget_dropped_calls(fleet: Fleet, rule: str) -> int:
+    return (
+        _changing(fleet).dropped_calls.pop(rule) if rule in fleet.state.stats.dropped_calls else 0
+    )
+
+
 def moved(fleet: Fleet, job: Job, intent: Intent | None, kept: float, lost: float) -> None:
     """Count a move. The last run's time splits into kept and lost, so none is counted twice."""
     if intent and intent.action == "checkpoint":  # The job only exited to save itself.

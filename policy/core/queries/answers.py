@@ -1,21 +1,23 @@
 """Answers questions about the fleet, and changes nothing in it."""
 
 import copy
+import math
 import pickle
 from collections.abc import Iterator
 
-from decamp.events.api import Answer, Decision, Query
+from decamp.events.api import Answer, Decision, Query, Submit
+from decamp.events.model import JobSpec
 from decamp.events.notices import Notice
 from decamp.events.reports import Failure
 from decamp.events.values import Instant, as_datetime
 from decamp.policy.core.checkpoints import methods
 from decamp.policy.core.core import Core
 from decamp.policy.core.inputs import notices
-from decamp.policy.core.inputs.messages import Noticed
+from decamp.policy.core.inputs.messages import Input, Noticed
 from decamp.policy.core.intents import rollout
 from decamp.policy.core.queries import status
 from decamp.policy.core.scheduler import placement
-from decamp.policy.core.state.fleet import Fleet, Refused
+from decamp.policy.core.state.fleet import Fleet, Output, Refused
 from decamp.policy.core.state.run import name_nodes
 
 LISTS = ("nodes", "jobs", "checkpoints")
@@ -36,7 +38,7 @@ def in_pieces(core: Core, now: Instant, query: Query) -> Iterator[Answer]:
     fleet.now = max(fleet.now, now)
     view = status.status if query.about == "status" else status.checkpoints
     try:
-        yield from view(fleet, query.job)
+        yield from view(fleet, query)
     except Refused as refusal:
         yield Answer(error=str(refusal))
 
@@ -48,8 +50,10 @@ def dry_run(clone: Core, now: Instant, query: Query) -> Answer:
     try:
         if query.about == "rollout":
             return Answer(stranded=tuple(rollout.stranded(fleet, fleet.nodes, query.driver)))
+        if query.spec:
+            return _plan_submission(clone, query.spec)
         if query.notice is None:
-            raise Refused("a plan needs a notice")
+            raise Refused("a plan needs a notice or a job")
         return _plan(clone, query.notice)
     except Refused as refusal:
         return Answer(error=str(refusal))
@@ -71,12 +75,25 @@ def _plan(clone: Core, notice: Notice) -> Answer:
     stranded = []
     if notice.kind == "driver.upgrade" and notice.node and node:
         stranded = rollout.stranded(fleet, [node.name], notice.driver)
-    fleet.due.background.clear()  # What they are due has nothing to do with the notice.
-    out = clone.handle(fleet.now, Noticed(notice, "plan"))
-    decisions = list(out.decisions)
-    for uid in dict.fromkeys(each.uid for each in out.decisions if each.uid):
-        decisions += _destination(fleet, uid)
-    return Answer(decisions=tuple(decisions), stranded=tuple(stranded))
+    out = _suppose(clone, Noticed(notice, "plan"))
+    return Answer(decisions=tuple(out.decisions), stranded=tuple(stranded))
+
+
+def _plan_submission(clone: Core, spec: JobSpec) -> Answer:
+    out = _suppose(clone, Submit(ticket="plan", spec=spec))
+    refusals = [each.message for each in out.outcomes if each.ticket == "plan" and not each.ok]
+    return Answer(error=refusals[0]) if refusals else Answer(decisions=tuple(out.decisions))
+
+
+def _suppose(clone: Core, message: Input) -> Output:
+    fleet = clone.fleet
+    # What else is due has nothing to do with the question.
+    fleet.due.background.clear()
+    fleet.trigger_scan.next_at = math.inf
+    out = clone.handle(fleet.now, message)
+    for uid in dict.fromkeys([each.uid for each in out.decisions if each.uid]):
+        out.decisions += _destination(fleet, uid)
+    return out
 
 
 def _destination(fleet: Fleet, uid: str) -> list[Decision]:
@@ -84,6 +101,7 @@ def _destination(fleet: Fleet, uid: str) -> list[Decision]:
     job = fleet.jobs[uid]
     run = job.live
     intent = run and (run.checking or run.intent or fleet.saves.intent_of(job))
+    intent = run.blocking.intent if run and run.blocking else intent
     if not (run and intent and intent.action in ("migrate", "recover", "restart")):
         return []
     choice = run.pending_checkpoint or methods.choose(fleet, job, run, intent)

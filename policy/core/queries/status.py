@@ -10,6 +10,7 @@ from decamp.events.api import (
     Need,
     NodeStatus,
     NoticeStatus,
+    Query,
     RulesStatus,
 )
 from decamp.events.model import NodeState
@@ -19,31 +20,31 @@ from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.inputs import membership
 from decamp.policy.core.intents import budgets, proof
 from decamp.policy.core.nodes import allocations, conditions
-from decamp.policy.core.outputs import commands
-from decamp.policy.core.scheduler import fallback, placement
-from decamp.policy.core.scheduler.placers import placer_of
+from decamp.policy.core.outputs import commands, listeners, outbox
+from decamp.policy.core.scheduler import needs, room
+from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import offered
-from decamp.policy.core.state.job import Job, Queued
+from decamp.policy.core.state.job import Job, Queued, Suspended
 from decamp.policy.core.state.node import Node
-from decamp.policy.core.state.run import Run, Stopping
+from decamp.policy.core.state.run import Run
 
 _ROWS_A_PIECE = 64
 _STATES = {"node_lost": NodeState.LOST, "node_silent": NodeState.SILENT}
 
 
-def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
-    """Describe the fleet or one job, in pieces between which the fleet may change."""
-    if name is not None:
-        yield Answer(jobs=(job_status(fleet, fleet.find_job(name)),))
+def status(fleet: Fleet, query: Query) -> Iterator[Answer]:
+    """Describe the fleet or some jobs, in pieces between which the fleet may change."""
+    shown = _selected(fleet, query)
+    totals: dict[str, float] = {}
+    if query.job or query.labels or query.states:
+        for rows in _pieces(len(shown)):
+            yield Answer(jobs=tuple(job_status(fleet, job, totals) for job in shown[rows]))
         return
-    named = fleet.index.named
     names = sorted(
         name for name, node in fleet.nodes.items() if not allocations.is_over(fleet, node)
     )
-    shown = [job for job in fleet.jobs.values() if not job.ended or named.get(job.name) == job.uid]
-    shown.sort(key=lambda job: job.spec.name)
     whole = Answer(
         needs=tuple(_needs(fleet)),
         brake=budgets.why_paused(fleet),
@@ -51,9 +52,9 @@ def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
             names=tuple(rule.name for rule in fleet.rules.rules),
             errors=dict(fleet.rule_errors),
             reload_error=fleet.reload_error,
+            calls=outbox.status(fleet),
         ),
     )
-    totals: dict[str, float] = {}
     for rows in _pieces(max(len(names), len(shown))):
         some_nodes = tuple(
             node_status(fleet, each) for each in map(fleet.nodes.get, names[rows]) if each
@@ -62,8 +63,8 @@ def status(fleet: Fleet, name: str | None) -> Iterator[Answer]:
         yield whole.model_copy(update={"nodes": some_nodes, "jobs": some_jobs})
 
 
-def checkpoints(fleet: Fleet, name: str | None) -> Iterator[Answer]:
-    jobs = list(fleet.jobs.values()) if name is None else [fleet.find_job(name)]
+def checkpoints(fleet: Fleet, query: Query) -> Iterator[Answer]:
+    jobs = [fleet.find_job(query.job)] if query.job else list(fleet.jobs.values())
     for rows in _pieces(len(jobs)):
         yield Answer(
             checkpoints=tuple(
@@ -77,6 +78,17 @@ def node_state(fleet: Fleet, node: Node) -> tuple[NodeState, str]:
         return _STATES.get(closed[0], NodeState.DRAINING), closed[1]
     faulty = fleet.faulty_gpus.get(node.name)
     return NodeState.READY, f"a fault keeps jobs off {', '.join(faulty)}" if faulty else ""
+
+
+def _selected(fleet: Fleet, query: Query) -> list[Job]:
+    labels, states, named = query.labels.items(), query.states, fleet.index.named
+    jobs = [
+        job
+        for job in ([fleet.find_job(query.job)] if query.job else fleet.jobs.values())
+        if labels <= job.spec.labels.items() and (not states or job.state in states)
+        if query.job or not job.ended or named.get(job.name) == job.uid
+    ]
+    return sorted(jobs, key=lambda job: job.spec.name)
 
 
 def _pieces(rows: int) -> Iterator[slice]:
@@ -103,7 +115,13 @@ def node_status(fleet: Fleet, node: Node) -> NodeStatus:
     info, gpus = node.info, offered(node.info)
     state, reason = node_state(fleet, node)
     duplicate = membership.DUPLICATE if fleet.liveness[node.name].duplicate else ""
+    free = room.free(fleet, node)
     return NodeStatus(
+        cpus=info.cpus,
+        cpus_free=None if info.cpus is None else max(free.millicpus, 0) / 1000,
+        memory=info.memory,
+        memory_free=None if info.memory is None else max(int(free.memory), 0),
+        price=info.price,
         name=node.name,
         state=state,
         reason="; ".join(filter(None, (reason, duplicate))),
@@ -162,13 +180,18 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         warnings=warnings,
         save_fits=fits and state != "unsavable",
         nodes=tuple(job.run.nodes) if job.run else (),
-        endpoint=_endpoint(fleet, job),
+        endpoint=commands.endpoint(fleet, job),
         proof=state,
         proof_reason=why,
         file_bytes=sum(member.file_bytes for member in job.run.members) if job.run else 0,
         method=chosen.method if chosen else None,
         method_reason=chosen.why if chosen else "",
         adapter=job.run.adapter if job.run else "",
+        cpus=job.spec.cpus,
+        memory=job.spec.memory,
+        idle_time=round(rule_context.idle_time(fleet, job), 3),
+        gpu_utilization=rule_context.gpu_utilization(job),
+        wakes_on=listeners.wakes_on(fleet, job) if isinstance(job.phase, Suspended) else None,
     )
 
 
@@ -235,33 +258,11 @@ def _time_to_save_all(fleet: Fleet, node: Node) -> float:
 
 def _needs(fleet: Fleet) -> list[Need]:
     groups: defaultdict[Need, list[str]] = defaultdict(list)
-    for *_, uid in sorted(fleet.queue.keys.values()):
-        job = fleet.jobs[uid]
-        if (plan := job.plan) is None or not placer_of(job).plans_ahead:
-            continue
-        policy = placement.restore_policy(fleet, plan.intent)
-        size = job.spec.model_dump(include={"gpus", "members"})
-        need = Need(jobs=(), count=0, require=policy and policy.require_text, **size)
-        for checkpoint in fallback.candidates(fleet, job, plan)[:1]:
-            origin = checkpoint.images[0].origin
-            host = origin.host
-            bound: dict[str, object] = {"store": checkpoint.store}
-            if checkpoint.method == "criu":
-                bound["arch"] = host.arch
-            if checkpoint.method == "criu" and origin.gpus:
-                chip = next(gpu.chip for gpu in host.gpus if gpu.uuid in origin.gpus)
-                bound |= {"node_gpus": len(host.gpus), "chip": chip, "driver": host.driver}
-            need = need.model_copy(update=bound)
-        groups[need].append(job.name)
+    for job in map(fleet.jobs.__getitem__, fleet.queue):
+        # New hardware would come too late for a job for which room is being made.
+        if job.uid not in fleet.index.blocking and (need := needs.need_of(fleet, job)):
+            groups[need].append(job.name)
     return [
         need.model_copy(update={"jobs": tuple(names[:20]), "count": len(names)})
         for need, names in groups.items()
     ]
-
-
-def _endpoint(fleet: Fleet, job: Job) -> str | None:
-    run, port = job.run, job.spec.server and job.spec.server.port
-    if not (run and port) or run.started is None or isinstance(run.phase, Stopping):
-        return None
-    host = commands.peers(fleet, job, run)[0]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

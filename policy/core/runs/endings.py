@@ -2,7 +2,7 @@
 
 from decamp.events.model import JobState
 from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
-from decamp.policy.core.intents import evaluation
+from decamp.policy.core.intents import calls, evaluation
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import late_faults, saves, transitions
@@ -88,6 +88,9 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     )
     if failed and run.started is not None and (saved or fleet.now - run.started >= _STEADY):
         job.restarts = 0
+    rescue, node = intent, rule_context.of_node(fleet, fleet.nodes[loss.node])
+    if not ordered:
+        calls.on_event(fleet, job, event, str(run.epoch), message, node=node)
     if (
         job.manual_intent
         and job.manual_intent.action in ("cancel", "suspend")
@@ -97,9 +100,7 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     elif _exited_in_its_save(job, run) and not job.checkpoints:
         intent = None  # It would start from the beginning after every try.
     elif intent is None or not intent.leaves or crashed:
-        facts = rule_context.of_job(
-            fleet, job, rule_context.of_node(fleet, fleet.nodes[loss.node]), event
-        )
+        facts = rule_context.of_job(fleet, job, node, event)
         intent = evaluation.intent_after_loss(fleet, job, facts, event)
 
     own_doing = event.reason == "exited" or (ordered and ordered.voluntary)
@@ -111,6 +112,8 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     elif not job.unconfirmed_checkpoint or _exited_in_its_save(job, run):
         stats.clear_deadline(fleet, job, met=False)
         outcomes.not_saved(fleet, job, f"was not saved: {message}")
+        if rescue and rescue.saves:
+            calls.rescue_failed(fleet, job, rescue, "not_saved", f"was not saved: {message}")
     elif intent and intent.action == "suspend":  # It does not wait to hear from the store.
         outcomes.not_saved(fleet, job, f"is suspended, but may not have been saved: {message}")
     if intent is None:

@@ -42,7 +42,7 @@ _UNSAVED = Failure(
 def observe(fleet: Fleet, job: Job, run: Run, member: Member, report: MemberReport) -> None:
     """Take in a report from a member of the job's present run."""
     if report.usage and not report.phase.gone:
-        member.measure(report.usage)
+        fleet.measure(member, report.usage)
     endings.note_own_save(fleet, job, report)
     if report.offline and isinstance(run.phase, Activating):  # The journal has lost its start.
         starts.succeeded(fleet, job, run, run.phase)
@@ -86,7 +86,7 @@ def lose(fleet: Fleet, job: Job, run: Run, node: Node, event: EventFacts) -> Non
 
 def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
     """End a run without saving it. A fence does not wait for the members that are out of touch."""
-    budgets.count(fleet, intent)
+    budgets.count(fleet, job, intent)
     event = intent.event or EventFacts(kind="node.silent", since=fleet.now)
     for name in intent.at if intent.fence else ():
         message = f"giving up on {name}; the copy there is stopped if the node comes back"

@@ -1,16 +1,35 @@
-"""Takes jobs from the queue: asks the scheduler about each, and applies its decision."""
+"""Takes jobs from the queue: asks the scheduler about each, and commits what it has planned.
+
+This is the only place where a queued job is given nodes, holds them, or has room made for it.
+"""
+
+from dataclasses import replace
+from functools import partial
 
 from decamp.events.model import JobState
+from decamp.events.reports import FailureKind
+from decamp.policy.core.intents import blocking, calls
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.runs import transitions
-from decamp.policy.core.scheduler import fallback, scheduling
+from decamp.policy.core.scheduler import fallback, holds, room, scheduling, victims
+from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import StartPlan
 from decamp.policy.core.state.job import Job, Queued
+from decamp.policy.core.state.job_queue import QueueKey, queue_key
+from decamp.policy.core.state.resources import Resources, asked_by
+
+_MOST_ASKED = 64
+"""This many jobs are asked whether to hold a node. Those behind them only start, if they fit."""
+_GANG_POLL = 60.0
+_SOONEST_ROOM_POLL, _SLOWEST_ROOM_POLL = 5.0, 60.0
+_ROOM_SEARCHES_AT_ONCE = 16
+_ROOM_SEARCH_INTERVAL = 0.02
+_MOST_RESTARTS = 3
 
 
-def add(fleet: Fleet, job: Job, plan: StartPlan) -> None:
-    fleet.queue.add(job, plan.since)
+def add(fleet: Fleet, job: Job) -> None:
+    fleet.queue.add(job)
     fleet.due.searches[job.uid] = None
 
 
@@ -19,34 +38,82 @@ def remove(fleet: Fleet, job: Job) -> None:
     fleet.due.searches.pop(job.uid, None)
 
 
+def release(fleet: Fleet, job: Job) -> None:
+    """Keep no more room for a job, because it no longer waits for busy nodes."""
+    if fleet.queue.awaited.pop(job.uid, None) or job.uid in fleet.index.blocking:
+        _hold(fleet, job, {})
+        blocking.apply(fleet, job, None)
+
+
 def serve(fleet: Fleet) -> None:
     """Offer new room to the queue in its order, then search the whole fleet for the newcomers."""
-    while fleet.due.vacancies:
-        vacancies, fleet.due.vacancies = fleet.due.vacancies, {}
-        for name in vacancies:
-            for needs_gpu, queue in fleet.queue.by_need.items():
-                at = 0
-                while at < len(queue) and scheduling.has_room(fleet, name, needs_gpu):
-                    job = fleet.jobs[queue[at][2]]
-                    for _ in fleet.each("job", [job.uid]):
-                        if job.plan and scheduling.might_fit(fleet, job, job.plan, name):
-                            _schedule(fleet, job, job.plan)
-                    at += job.uid in fleet.queue
-    for uid in fleet.each("job", sorted(fleet.due.searches, key=fleet.queue.keys.__getitem__)):
-        if plan := fleet.jobs[uid].plan:
+    due = fleet.due
+    _offer_all(fleet)
+    for uid in fleet.each("job", sorted(due.searches, key=fleet.queue.keys.__getitem__)):
+        if uid in due.searches and (plan := fleet.jobs[uid].plan):
             _schedule(fleet, fleet.jobs[uid], plan)
+        _offer_all(fleet)  # Room that it has let go is not for the next newcomer first.
+
+
+def _offer_all(fleet: Fleet) -> None:
+    while fleet.due.vacancies:
+        for name in list(fleet.due.vacancies):
+            fleet.due.vacancies.pop(name, None)
+            _offer(fleet, name)
+
+
+def _offer(fleet: Fleet, name: str, before: QueueKey | None = None) -> bool:
+    """Offer a node to the queue, or to the part before a place. Return whether any was asked."""
+    if name not in fleet.index.open or not fleet.queue.keys:
+        return False
+    node, key, asked = fleet.nodes[name], None, 0
+    free = room.free(fleet, node)
+    while (key := fleet.queue.next_for(free, key)) and (before is None or key < before):
+        job, asked = fleet.jobs[key[2]], asked + 1
+        if asked > _MOST_ASKED and not free.covers(asked_by(job.spec)):
+            continue
+        for _ in fleet.each("job", [job.uid]):
+            undecided = job.uid in fleet.due.searches
+            if job.plan and (undecided or scheduling.might_fit(fleet, job, job.plan, name)):
+                _schedule(fleet, job, job.plan)
+            if job.plan and job.uid in fleet.queue.awaited and asked <= _MOST_ASKED:
+                _hold(fleet, job, holds.choose(fleet, job, job.plan, [name]))
+        free = room.free(fleet, node).minus(room.held(fleet, node, key)[0])
+        if own := fleet.queue.holds.get(job.uid, {}).get(name):
+            free = free.minus(own)
+    return asked > 0
+
+
+def _decide(fleet: Fleet, job: Job, plan: StartPlan) -> scheduling.Verdict:
+    """Decide for a job. New room that it would take is first offered to those ahead of it."""
+    offered: set[str] = set()
+    while isinstance(decision := scheduling.decide(fleet, job, plan), scheduling.Start):
+        names = [each.node for each in decision.found.assignments if each.node not in offered]
+        offered.update(names)
+        asked = [_offer(fleet, it, queue_key(job)) for it in names if it in fleet.due.vacancies]
+        if not any(asked):
+            break
+    return decision
+
+
+def _hold(fleet: Fleet, job: Job, nodes: dict[str, Resources]) -> None:
+    for node in filter(None, map(fleet.nodes.get, fleet.queue.hold(job.uid, nodes))):
+        for name in room.sharing(fleet, node):
+            fleet.offer(name)
 
 
 def _schedule(fleet: Fleet, job: Job, plan: StartPlan) -> None:
     fleet.due.searches.pop(job.uid, None)
     fleet.due.commands[job.uid] = None
-    match decision := scheduling.decide(fleet, job, plan):
+    match decision := _decide(fleet, job, plan):
         case scheduling.Start():
             _start(fleet, job, plan, decision)
         case scheduling.Wait():
-            _wait(fleet, job, plan, decision)
+            _wait(fleet, job, plan, _keep_room(fleet, job, plan, decision))
         case scheduling.Fail(message):
             remove(fleet, job)
+            release(fleet, job)
+            calls.rescue_failed(fleet, job, plan.intent, "restore_failed", message)
             transitions.end(fleet, job, JobState.FAILED, message)
 
 
@@ -59,6 +126,7 @@ def _start(fleet: Fleet, job: Job, plan: StartPlan, start: scheduling.Start) -> 
         fleet.record(job, "cold_start", message, intent=plan.intent, reasons=reasons + passed)
     remove(fleet, job)
     run = transitions.place(fleet, job, start.found.assignments, checkpoint)
+    release(fleet, job)
     message, reasons = f"placed on {run.where}", []
     if checkpoint:
         reasons = fallback.damaged(job, checkpoint.number) + passed
@@ -84,3 +152,53 @@ def _wait(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> Non
         damaged = fallback.damaged(job, next((each.number for each in job.good_checkpoints), 0))
         in_doubt = plan.attempts or damaged or job.unconfirmed_checkpoint
         outcomes.queued(fleet, job, not (in_doubt or fallback.loses_everything(fleet, job, plan)))
+    if wait.settled and wait.found:
+        calls.job_waits(fleet, job, plan, wait.code)
+    elif wait.settled and wait.code in ("checkpoint", "file"):
+        calls.rescue_failed(fleet, job, plan.intent, "restore_failed", why)
+
+
+def _keep_room(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> scheduling.Wait:
+    """Hold nodes for a job that waits for busy ones, and make room on them if the rules allow."""
+    found = wait.found
+    wanted = (
+        found
+        and (found.hopeful or found.partial)
+        and holds.awaited(fleet, job, plan, wait.checkpoint)
+    )
+    if not (found and wanted):
+        release(fleet, job)
+        return wait
+    fleet.queue.awaited[job.uid] = wanted
+    if job.is_gang:  # It lets its nodes go if the fleet has become too small for it.
+        fleet.wake(job, fleet.now + _GANG_POLL)
+    made = _plan_room(fleet, job, plan, found)
+    blocking.apply(fleet, job, made)
+    busy = [name for name, it in found.refusals.items() if it.kind is FailureKind.TRANSIENT]
+    names = (*busy, *found.partial, *(made.nodes if made else ()))
+    _hold(fleet, job, holds.choose(fleet, job, plan, names))
+    if not (made and made.victims):
+        return wait
+    leaving = ", ".join(fleet.jobs[uid].name for uid in made.victims)
+    why = f"room is being made on {', '.join(made.nodes)} by {leaving}"
+    return replace(wait, code="yield", message=why, reasons=(), settled=False)
+
+
+def _plan_room(
+    fleet: Fleet, job: Job, plan: StartPlan, found: PlacementResult
+) -> victims.RoomPlan | None:
+    """Search for victims now and then, and less often the further back in the queue the job is."""
+    crashing = job.restarts > _MOST_RESTARTS  # Others would yield again after each of its failures.
+    if crashing or not fleet.rules.on(blocking.KIND):
+        return None
+    position = fleet.queue.position(job)
+    poll = min(max((fleet.now - plan.since) / 20, _SOONEST_ROOM_POLL), _SLOWEST_ROOM_POLL)
+    fleet.wake(job, fleet.now + poll * (1 + position / 2))
+    if not (victims.outranks_some(fleet, job) and blocking.may_begin(fleet, job)):
+        return None
+    delay = max(position - _ROOM_SEARCHES_AT_ONCE, 0) * _ROOM_SEARCH_INTERVAL
+    turn = max(plan.since, fleet.listening_since) + delay
+    if delay and turn > fleet.now and job.uid not in fleet.index.blocking:
+        fleet.wake(job, turn)
+        return None
+    return victims.choose(fleet, job, plan, found, partial(blocking.would_leave, fleet, job, plan))

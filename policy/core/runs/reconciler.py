@@ -11,12 +11,22 @@ from decamp.events.kinds import traits
 from decamp.events.model import Lease
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import drills, methods, retention
-from decamp.policy.core.intents import budgets, evaluation, move_checks, portability, proof, rollout
+from decamp.policy.core.intents import (
+    budgets,
+    evaluation,
+    move_checks,
+    portability,
+    proof,
+    rollout,
+    targets,
+    triggers,
+)
 from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import (
     members,
     queued,
+    resumption,
     save_scheduler,
     saves,
     starts,
@@ -48,6 +58,9 @@ def reconcile(fleet: Fleet, job: Job) -> None:
     queued.remove(fleet, job)
     _drop_terminating(fleet, job)
     replicas.release_source(fleet, job)
+    fleet.due.listeners.update(dict.fromkeys(job.listeners))
+    if not job.live:
+        triggers.update(fleet, job)
     if run := job.live:
         _drive(fleet, job, run)
     elif asked := job.manual_intent:
@@ -57,7 +70,11 @@ def reconcile(fleet: Fleet, job: Job) -> None:
     elif job.run:
         starts.activate_if_ready(fleet, job, job.run)
     elif job.plan:
-        queued.add(fleet, job, job.plan)
+        queued.add(fleet, job)
+    elif job.triggers:
+        resumption.by_rule(fleet, job)
+    if job.uid not in fleet.queue:
+        queued.release(fleet, job)
     drills.expire(fleet, job)
     proof.drill_if_due(fleet, job)
     unanswered_saves.watch(fleet, job)
@@ -147,6 +164,7 @@ def _choose_intent(
             liveness.why_held(fleet, job, run, intent)
             or move_checks.why_held(fleet, job, run, intent)
             or budgets.why_held(fleet, job, run, intent)
+            or targets.why_held(fleet, job, run, intent)
         ):
             holds.append((why, intent))
         else:

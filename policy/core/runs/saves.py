@@ -7,7 +7,7 @@ from decamp.events.model import Image
 from decamp.events.reports import Failure, FailureKind, MemberReport
 from decamp.events.values import format_duration, format_size
 from decamp.policy.core.checkpoints import estimates, methods, retention
-from decamp.policy.core.intents import budgets, offline_saves
+from decamp.policy.core.intents import budgets, calls, offline_saves
 from decamp.policy.core.outputs import commands, outcomes, stats
 from decamp.policy.core.runs import transitions
 from decamp.policy.core.scheduler import placement
@@ -109,7 +109,7 @@ def finish(
     commit(fleet, job, pending, images, slowest if ordered else None)
     transitions.end_run(fleet, job, run)
     if stays:  # No job that waits may take its place.
-        job.reservation = [Assignment(member.node, member.gpus) for member in run.members]
+        job.reservation = [Assignment(it.node, it.gpus, memory=it.memory) for it in run.members]
     transitions.follow(fleet, job, run, intent, pending.at)
 
 
@@ -148,6 +148,7 @@ def refuse(fleet: Fleet, job: Job, run: Run, intent: Intent, failure: Failure) -
         job, "save_failed", f"{message} [{failure.code}]", code=failure.code, intent=intent
     )
     outcomes.not_saved(fleet, job, message)
+    calls.rescue_failed(fleet, job, intent, "save_failed", message)
 
 
 def expected_checkpoint(fleet: Fleet, job: Job, run: Run) -> Checkpoint:
@@ -171,12 +172,12 @@ def _reserve_target(fleet: Fleet, job: Job, run: Run, saving: Saving) -> None:
     intent, pending = saving.intent, saving.checkpoint
     if intent.leaves:
         run.check = None
-    if intent.action == "migrate":
+    if intent.action == "migrate" and not intent.needs_target:
         request = placement.request_for_running(fleet, job, run, intent, pending.method)
         request.bounded = True
         request.preferred = [place.node for place in job.reservation]  # Those just checked.
         job.reservation = placement.search(fleet, request).assignments
-    elif not run.checking:
+    elif not (run.checking or intent.needs_target):
         job.reservation = []
     for rank, place in enumerate(job.reservation if intent.leaves else ()):
         if place.node != run.members[rank].node:
@@ -184,7 +185,7 @@ def _reserve_target(fleet: Fleet, job: Job, run: Run, saving: Saving) -> None:
             to = commands.address(fleet, fleet.nodes[place.node])
             hint = Prefetch(job=job.uid, checkpoint=pending.number, rank=rank, base=base, **to)
             fleet.out.commands.append(hint)
-    budgets.count(fleet, intent)
+    budgets.count(fleet, job, intent)
     bound = f", bound for {name_nodes(job.reservation)}" if job.reservation else ""
     job.reason = f"{intent.action} ({intent.cause}){bound}"
     fleet.update(job)

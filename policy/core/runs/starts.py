@@ -4,6 +4,7 @@ from decamp.events.model import JobState
 from decamp.events.reports import Failure, FailureKind
 from decamp.events.values import format_duration
 from decamp.policy.core.checkpoints import drills, estimates
+from decamp.policy.core.intents import calls
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import transitions
@@ -75,6 +76,8 @@ def succeeded(fleet: Fleet, job: Job, run: Run, activating: Activating) -> None:
     if _missed_by_hand(plan, run):
         amiss = f"the move failed, and it is {message}; `decamp explain` says why"
         outcomes.moved_to_wrong_node(fleet, job, amiss)
+    if not as_asked or (lost and plan.intent.deadline is not None and plan.intent.saves):
+        calls.rescue_failed(fleet, job, plan.intent, "work_lost", message)
     outcomes.started(fleet, job, as_asked, message)
     fleet.update(job)
 
@@ -84,7 +87,7 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
     plan, warm = job.plan, job.warm_source if run.warm else None
     assert plan
     number = warm.number if warm else run.source.number if run.source else None
-    what = "it could not start"
+    what = f"process {plan.adopt.pid} was not adopted" if plan.adopt else "it could not start"
     if number:
         what = f"{fallback.describe(job, number)} could not be restored"
     message, code = f"{what} on {node}: {failure.message}", failure.code
@@ -92,7 +95,7 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
         job, "start_failed", f"{message} [{code}]", code=code, intent=plan.intent, node=node
     )
     transitions.abandon_start(fleet, job, run)
-    if failure.kind is FailureKind.JOB and plan.first:
+    if plan.adopt or (failure.kind is FailureKind.JOB and plan.first):
         transitions.end(fleet, job, JobState.FAILED, message, code)
         return
     holder = fleet.jobs[warm.job] if warm else job

@@ -10,8 +10,9 @@ from decamp.events.api import WaitCode
 from decamp.events.model import JobState
 from decamp.events.values import Instant
 from decamp.policy.core.checkpoints import estimates
+from decamp.policy.core.intents import calls
 from decamp.policy.core.nodes import allocations, conditions
-from decamp.policy.core.outputs import outcomes
+from decamp.policy.core.outputs import listeners, outcomes
 from decamp.policy.core.scheduler import preemption
 from decamp.policy.core.state import lease_records, rule_context
 from decamp.policy.core.state.checkpoint import Checkpoint
@@ -110,7 +111,10 @@ def place(fleet: Fleet, job: Job, assignments: list[Assignment], source: Checkpo
     """Begin a queued job's next run, from this checkpoint or from the beginning."""
     job.epoch, job.reservation = job.last_epoch + 1, []
     job.allocated |= any(fleet.nodes[each.node].info.allocation for each in assignments)
-    members = [Member(it.node, it.gpus, pool=fleet.nodes[it.node].pool) for it in assignments]
+    members = [
+        Member(it.node, it.gpus, memory=it.memory, pool=fleet.nodes[it.node].pool)
+        for it in assignments
+    ]
     for member, image in zip(members, source.images if source else (), strict=False):
         # This is the best guess at its size until the first heartbeat.
         member.gpu_bytes = image.origin.gpu_bytes
@@ -163,10 +167,14 @@ def follow(fleet: Fleet, job: Job, run: Run | None, intent: Intent, paused: Inst
     asked, job.manual_intent = job.manual_intent, None
     if asked and asked.action in ("cancel", "suspend"):
         intent = asked
+    if intent.needs_target:  # If its target falls through, any node is better than none.
+        intent = replace(intent, anywhere=True)
     origin = rule_context.of_node(fleet, fleet.nodes[run.node_for(intent)]) if run else None
     plan = StartPlan(intent, fleet.now, origin, paused, former=tuple(run.nodes) if run else ())
     if intent.action == "cancel":
         end(fleet, job, JobState.CANCELLED, "by hand")
+    elif job.plan and job.plan.adopt:  # The processes may run on, so no copy is to be started.
+        end(fleet, job, JobState.FAILED, f"process {job.plan.adopt.pid} was not adopted in full")
     elif intent.action == "suspend":
         _suspend(fleet, job, plan)
     else:
@@ -178,15 +186,22 @@ def end(fleet: Fleet, job: Job, state: JobState, reason: str, code: str | None =
     allocations.vacate(fleet, job.last_node)
     if job.state is JobState.RUNNING:
         preemption.job_ended_on(fleet, job.last_node)
-    enter(fleet, job, Ended(state), reason)
+    unadopted = state is JobState.FAILED and job.plan is not None and job.plan.adopt is not None
+    listeners.clear(fleet, job)
+    enter(fleet, job, Ended(state, dismissed=unadopted), reason)
     fleet.record(job, "ended", f"{state}: {reason}", code=code)
     outcomes.ended(fleet, job)
+    calls.job_ended(fleet, job)
 
 
 def _suspend(fleet: Fleet, job: Job, plan: StartPlan) -> None:
     by = f"rule {plan.intent.rule}" if plan.intent.rule else "hand"
     kept, job.reservation = job.good_checkpoints, []
     reason = f"suspended by {by}, " + (f"at checkpoint {kept[0].number}" if kept else "unsaved")
+    if plan.intent.wakes and plan.former:
+        listeners.add(fleet, job, plan.former[0])
+    else:
+        listeners.clear(fleet, job)
     enter(fleet, job, Suspended(plan), reason)
     fleet.record(job, "suspended", reason, intent=plan.intent)
     outcomes.suspended(fleet, job)

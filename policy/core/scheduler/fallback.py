@@ -18,16 +18,23 @@ def request_for(
     fleet: Fleet, job: Job, plan: StartPlan, checkpoint: Checkpoint | None
 ) -> PlacementRequest:
     number = checkpoint.number if checkpoint else None
+    pinned = plan.first or (plan.pinned and plan.intent.to in fleet.index.open)
     return PlacementRequest(
         job,
         plan.intent,
         checkpoint.images if checkpoint else (),
         plan.origin,
-        to=plan.intent.to if plan.first and placer_of(job).plans_ahead else None,
+        to=plan.intent.to if pinned and placer_of(job).plans_ahead else None,
         excluded=[name for name in plan.left if preemption.bars(fleet, plan, name)],
         former=plan.former,
         attempts=[each for each in plan.attempts if _applies(each, number)],
+        memory=memory_needed(fleet, job, plan) if checkpoint else 0,
     )
+
+
+def memory_needed(fleet: Fleet, job: Job, plan: StartPlan) -> int:
+    """Go by the best checkpoint, or a smaller and older one would be restored for want of room."""
+    return next((each.memory for each in candidates(fleet, job, plan)), 0)
 
 
 def _applies(attempt: FailedStart, number: int | None) -> bool:

@@ -4,12 +4,11 @@ from decamp.events.compatibility import refuse_job, refuse_restore
 from decamp.events.model import Gpu, Image, Origin
 from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core.nodes import conditions
-from decamp.policy.core.scheduler import ports
+from decamp.policy.core.scheduler import ports, room
 from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementRequest
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import offered
-from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.run import Assignment
 
@@ -29,10 +28,10 @@ def refusal(
         return failure
     if taken and fleet.nodes[taken[0].node].info.host.store != node.store:
         return Failure(code="other_store", message="it uses another store than the other members")
-    failure = refuse_job(request.job.spec, node.info)
+    failure = refuse_job(request.job.spec, node.info) or room.refuse_size(request, node)
     if failure or request.ignore_usage:
         return failure
-    return ports.refuse_port(fleet, request.job, node, taken)
+    return ports.refuse_port(fleet, request.job, node, taken, request.without)
 
 
 def choose_gpus(
@@ -46,16 +45,18 @@ def choose_gpus(
     if len(gpus) < count:
         message = f"it has {len(gpus) or 'no'} GPUs; the job needs {count}"
         return Failure(code="too_few_gpus", message=message)
-    own = {gpu.uuid for gpu in gpus} if request.ignore_usage else own_gpus(request.job)
+    holder = fleet.index.holder
+    own = {it.uuid for it in gpus if request.ignore_usage or holder.get(it.uuid) in request.without}
+    own.update(room.own_gpus(request.job))
     memory = {
         gpu: free for gpu, free in fleet.liveness[node.name].gpu_free.items() if gpu not in own
     }
     unusable = {gpu for place in taken for gpu in place.gpus}
-    unusable.update(gpu for faulty in fleet.faulty_gpus.values() for gpu in faulty)
+    unusable.update(gpu.uuid for gpu in gpus if room.is_faulty(fleet, gpu.uuid))
     free = [
         gpu
         for gpu in gpus
-        if (gpu.uuid in own or gpu.uuid not in fleet.index.holder) and gpu.uuid not in unusable
+        if (gpu.uuid in own or gpu.uuid not in holder) and gpu.uuid not in unusable
     ]
     was = image.origin if image and image.method == "criu" else None
     # A node that could never take the job should say that, rather than that it is busy.
@@ -64,13 +65,7 @@ def choose_gpus(
     if len(free) < count and (not failure or failure.kind is FailureKind.TRANSIENT):
         message = f"{len(free)} of its {len(gpus)} GPUs are free; the job needs {count}"
         return Failure(code="gpus_busy", message=message, kind=FailureKind.TRANSIENT)
-    return failure or choice
-
-
-def own_gpus(job: Job) -> dict[str, None]:
-    """Return the GPUs that a job may reserve although it holds them: those it leaves or goes to."""
-    assignments: list[Assignment] = [*(job.run.members if job.run else ()), *job.reservation]
-    return {gpu: None for place in assignments for gpu in place.gpus}
+    return failure or room.refuse_busy(fleet, request, node) or choice
 
 
 def _pick(

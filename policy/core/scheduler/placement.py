@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from decamp.events.model import Image, Method, Origin
 from decamp.events.reports import Failure
-from decamp.policy.core.scheduler import feasibility
+from decamp.policy.core.scheduler import feasibility, room
 from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import NAMED_UP_TO, PlacementRequest, PlacementResult
 from decamp.policy.core.state import rule_context
@@ -45,8 +45,11 @@ def request_for_running(
         for rank, member in enumerate(run.members)
     ]
     origin = rule_context.of_node(fleet, fleet.nodes[run.node_for(intent)])
+    # What the library does not carry goes to the GPU through the host's memory.
+    by_driver = (it.gpu_bytes - it.block_bytes if method == "criu" else 0 for it in run.members)
+    memory = max(it.memory + max(more, 0) for it, more in zip(run.members, by_driver, strict=True))
     return PlacementRequest(
-        job, intent, images, origin, intent.to, intent.at or [run.node], run.nodes
+        job, intent, images, origin, intent.to, intent.at or [run.node], run.nodes, memory=memory
     )
 
 
@@ -63,7 +66,7 @@ def _sees_own_gpus_only(fleet: Fleet, job: Job, run: Run, rank: int) -> bool:
 
 def restore_policy(fleet: Fleet, intent: Intent) -> Restore | None:
     """Look up the rule's `restore` afresh, so that an edit frees the jobs that wait on it."""
-    rule = fleet.rules.get(intent.rule) if intent.rule else None
+    rule = fleet.rules.get(intent.rule) if intent.rule and not intent.anywhere else None
     return rule.restore if rule else None
 
 
@@ -71,7 +74,6 @@ def search(fleet: Fleet, request: PlacementRequest) -> PlacementResult:
     """Find the best nodes for all of a job's members, or none."""
     found, count = PlacementResult(), request.job.spec.members
     tried: set[str] = set()
-    most = 0
     while True:
         attempt = _Search(fleet, request, found, tried)
         if attempt.fill():
@@ -79,12 +81,13 @@ def search(fleet: Fleet, request: PlacementRequest) -> PlacementResult:
             for place in found.assignments:
                 found.refusals.pop(place.node, None)
             return found
-        most = max(most, len(attempt.assignments))
+        if len(attempt.assignments) > len(found.partial):
+            found.partial = [place.node for place in attempt.assignments.values()]
         if request.images or not attempt.assignments:
             break
         tried.update(fleet.nodes[place.node].store for place in attempt.assignments.values())
     if count > 1:
-        found.shortfall = f"it needs {count} nodes at once, and {most} would do"
+        found.shortfall = f"it needs {count} nodes at once, and {len(found.partial)} would do"
     return found
 
 
@@ -99,9 +102,8 @@ def can_restore(
     fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, found: PlacementResult
 ) -> bool:
     """Whether the node could restore all the images, if it had GPUs free."""
-    request = PlacementRequest(
-        job, Intent("recover", "manual"), checkpoint.images, ignore_usage=True
-    )
+    request = PlacementRequest(job, Intent("recover", "manual"), checkpoint.images)
+    request.ignore_usage, request.memory = True, checkpoint.memory
     return all(fits(fleet, request, node, image, found) for image in checkpoint.images)
 
 
@@ -183,6 +185,8 @@ def _best_node(
     if policy and request.origin and (policy.require_text or policy.has_preferences):
         facts = rule_context.of_job(fleet, request.job, request.origin, request.intent.event)
     if among is None:
+        among = request.among
+    if among is None:
         among = placer_of(request.job).candidates(fleet, request.job)
     sampling = among is None and len(fleet.nodes) > NAMED_UP_TO
     names: Iterable[str] = fleet.nodes if among is None else among
@@ -194,6 +198,8 @@ def _best_node(
     used = {place.node for place in taken}
     for asked, name in enumerate(name for name in names if name not in used):
         if request.bounded and asked == _MOST_IF_BOUNDED:
+            if request.veto:  # It is asked again and again, and should then see other nodes.
+                _send_to_back(fleet, found.refusals)
             return None
         node = fleet.nodes[name]
         if node.store in barred:
@@ -201,6 +207,8 @@ def _best_node(
         gpus = feasibility.refusal(fleet, request, node, taken) or feasibility.choose_gpus(
             fleet, request, node, image, taken
         )
+        if request.veto and not isinstance(gpus, Failure):
+            gpus = request.veto(node) or gpus
         if isinstance(gpus, Failure):
             found.refusals[name] = gpus
             continue
@@ -221,7 +229,14 @@ def _best_node(
         return None
     *_, name, gpus = min(ranked)
     fleet.index.open.move_to_end(name)  # The next sample then starts elsewhere.
-    return Assignment(name, gpus)
+    return Assignment(name, gpus, memory=request.memory)
+
+
+def _send_to_back(fleet: Fleet, names: Iterable[str]) -> None:
+    for name in names:
+        for nodes in (fleet.index.open, fleet.index.with_room):
+            if name in nodes:
+                nodes.move_to_end(name)
 
 
 def _best_first(fleet: Fleet, request: PlacementRequest, names: Iterator[str]) -> Iterator[str]:
@@ -235,7 +250,7 @@ def _likely(fleet: Fleet, request: PlacementRequest) -> Iterator[str]:
     if request.ignore_usage or not job.spec.gpus:
         yield from index.open
         return
-    own = {name: None for gpu in feasibility.own_gpus(job) for name in index.sharing.get(gpu, ())}
+    own = {name: None for gpu in room.own_gpus(job) for name in index.sharing.get(gpu, ())}
     yield from own
     full = []
     try:

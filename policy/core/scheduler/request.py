@@ -1,7 +1,7 @@
 """The input and the output of a search for nodes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from decamp.events.api import Reason
@@ -9,6 +9,8 @@ from decamp.events.model import Image
 from decamp.events.reports import Failure, FailureKind
 from decamp.policy.core.state.intent import FailedStart, Intent
 from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.resources import Resources, asked_by
 from decamp.policy.core.state.run import Assignment
 from decamp.rules import NodeFacts
 
@@ -37,6 +39,17 @@ class PlacementRequest:
     """Something waits on the search, and finding no node is better than searching long."""
     ignore_usage: bool = False
     """Ask where it could run if other jobs were not there."""
+    without: Container[str] = ()
+    """Ask where it could run if these jobs were not there."""
+    among: Sequence[str] | None = None
+    """The only nodes to ask."""
+    memory: int = 0
+    """What each member is known to need, whatever it has asked for."""
+    veto: Callable[[Node], Failure | None] | None = None
+
+    @property
+    def need(self) -> Resources:
+        return asked_by(self.job.spec, self.memory)
 
     @property
     def ranks(self) -> Sequence[Image | None]:
@@ -52,6 +65,8 @@ class PlacementResult:
     """Nodes of a large fleet that were full or closed."""
     shortfall: str = ""
     """For a gang, how many of its members found a node."""
+    partial: list[str] = field(default_factory=list)
+    """The nodes that those members found."""
 
     @property
     def hopeful(self) -> bool:

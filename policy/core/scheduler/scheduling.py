@@ -13,7 +13,7 @@ from decamp.events.api import Reason, WaitCode
 from decamp.events.reports import FailureKind
 from decamp.events.values import Instant
 from decamp.policy.core.nodes import leases
-from decamp.policy.core.scheduler import fallback, placement, ports, preemption
+from decamp.policy.core.scheduler import fallback, placement, ports, preemption, room
 from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
 from decamp.policy.core.state.checkpoint import Checkpoint
@@ -25,6 +25,7 @@ DEFAULT_WAIT = 15 * 60.0
 NODES_PER_CHECKPOINT = 3
 _SHORTEST_STORE_SEARCH = 60.0
 _POLL = 5.0
+_PATIENT = ("job.blocking", "while", "client")
 _BY_HAND = "`decamp resume --checkpoint N` or `--cold`"
 
 
@@ -45,6 +46,9 @@ class Wait:
     reasons: Sequence[Reason] = ()
     settled: bool = True
     """Nothing is about to change, so those who wait on the job are told."""
+    found: PlacementResult | None = None
+    checkpoint: Checkpoint | None = None
+    """These two are set if it waits for nodes: the search that found none, and what it was for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +56,14 @@ class Fail:
     message: str
 
 
-def decide(fleet: Fleet, job: Job, plan: StartPlan) -> Start | Wait | Fail | None:
-    """Decide for one job, and set timers for when that may change. None changes nothing."""
+Verdict = Start | Wait | Fail | None
+"""None changes nothing."""
+
+
+def decide(fleet: Fleet, job: Job, plan: StartPlan) -> Verdict:
+    """Decide for one job, and set timers for when that may change."""
+    if plan.adopt:
+        return Fail(f"process {plan.adopt.pid} was not adopted: its node could not take it over")
     policy = placement.restore_policy(fleet, plan.intent)
     due = plan.since + (0.0 if plan.may_start_cold else policy.wait if policy else DEFAULT_WAIT)
     searched = max(plan.since, plan.reached) + _SHORTEST_STORE_SEARCH
@@ -70,17 +80,7 @@ def decide(fleet: Fleet, job: Job, plan: StartPlan) -> Start | Wait | Fail | Non
         return None  # Its last members are being stopped, and hold GPUs that it may want again.
     if blocked := _blocked(fleet, job, plan, store_due):
         return blocked
-    decision = _choose_checkpoint(fleet, job, plan, overdue=fleet.now >= due)
-    if isinstance(decision, Start) and (ahead := _gang_ahead(fleet, job, plan, decision.found)):
-        fleet.wake(job, fleet.now + _POLL)
-        return Wait("gang_ahead", f"{ahead.name} has waited longer for the same nodes")
-    return decision
-
-
-def has_room(fleet: Fleet, name: str, needs_gpu: bool) -> bool:
-    if name not in fleet.index.open:
-        return False
-    return not needs_gpu or placement.has_free_gpu(fleet, fleet.nodes[name])
+    return _choose_checkpoint(fleet, job, plan, overdue=fleet.now >= due)
 
 
 def might_fit(fleet: Fleet, job: Job, plan: StartPlan, name: str) -> bool:
@@ -129,7 +129,7 @@ def _choose_checkpoint(
 ) -> Start | Wait | Fail:
     keeps = _keeps_checkpoints(fleet, job, plan)
     passed: list[Reason] = []
-    first: PlacementResult | None = None
+    first: tuple[PlacementResult, Checkpoint] | None = None
     for checkpoint in fallback.candidates(fleet, job, plan):
         about = fallback.describe(job, checkpoint.number)
         if invalid := fallback.why_invalid(job, checkpoint):
@@ -137,17 +137,19 @@ def _choose_checkpoint(
             continue
         request = fallback.request_for(fleet, job, plan, checkpoint)
         found = _search(fleet, job, plan, request)
-        first = first or found
+        first = first or (found, checkpoint)
         if found.assignments:
             return Start(found, checkpoint, passed)
         # A replica that starts cold loses no work, so it waits only for a node that is busy.
         expired = overdue or (job.warm_source is not None and not found.hopeful)
+        # A job that a rule stopped to free its hardware expects to wait for that, however long.
+        expired &= not (keeps and found.hopeful and plan.intent.cause in _PATIENT)
         fixable = [each for each in request.attempts if fallback.needs_file(each.failure)]
         if fixable and (keeps or not (expired or plan.may_start_cold or job.warm_source)):
             return _wait_for_file(fixable[-1], found)
         next_may_suit = keeps and not placer_of(job).plans_ahead
         if next_may_suit or not fallback.gives_up(fleet, request, found, overdue=expired):
-            return _wait_for_node(fleet, plan, found, about)
+            return _wait_for_node(fleet, plan, found, checkpoint, about)
         outdated = any(each.code == "version_changed" for each in found.refusals.values())
         # A node that would do once it has room is worth waiting for.
         busy = any(each.kind is FailureKind.TRANSIENT for each in found.refusals.values())
@@ -161,7 +163,7 @@ def _without_checkpoint(
     job: Job,
     plan: StartPlan,
     passed: list[Reason],
-    first: PlacementResult | None,
+    first: tuple[PlacementResult, Checkpoint] | None,
     *,
     overdue: bool,
 ) -> Start | Wait | Fail:
@@ -179,12 +181,12 @@ def _without_checkpoint(
     elif otherwise == "cold_start":
         why = f"no checkpoint can be restored, and rule {plan.intent.rule} says cold_start"
     elif otherwise == "fail":
-        cause = first.summary if first else "every one is damaged"
+        cause = first[0].summary if first else "every one is damaged"
         return Fail(f"no checkpoint can be restored: {cause}")
     elif passed and all(each.code == "invalid" for each in passed) and plan.checkpoint is None:
         why = "its checkpoints are no longer valid"
     elif first:
-        return _wait_for_node(fleet, plan, first, "any of its checkpoints")
+        return _wait_for_node(fleet, plan, *first, "any of its checkpoints")
     else:
         what = "every checkpoint is damaged"
         if plan.checkpoint:
@@ -197,7 +199,7 @@ def _without_checkpoint(
     hopeless = plan.first and fallback.gives_up(fleet, request, found, overdue=False)
     if hopeless or (overdue and otherwise == "fail"):
         return Fail(f"no node can start it: {found.summary}")
-    return _wait_for_node(fleet, plan, found, "it")
+    return _wait_for_node(fleet, plan, found, None, "it")
 
 
 def _search(fleet: Fleet, job: Job, plan: StartPlan, request: PlacementRequest) -> PlacementResult:
@@ -216,29 +218,17 @@ def _search(fleet: Fleet, job: Job, plan: StartPlan, request: PlacementRequest) 
     return found
 
 
-def _gang_ahead(fleet: Fleet, job: Job, plan: StartPlan, found: PlacementResult) -> Job | None:
-    """Find a gang that waits for these nodes among others. Smaller ones could pass it for ever."""
-    if not (job.is_gang and job.spec.gpus and plan.first):
-        return None
-    for other in (fleet.jobs[uid] for uid in fleet.queue.ahead_of(job)):
-        if other.is_gang and other.plan:
-            best = next(iter(fallback.candidates(fleet, other, other.plan)), None)
-            request = fallback.request_for(fleet, other, other.plan, best)
-            request.ignore_usage = True
-            request.preferred = [each.node for each in found.assignments][: other.spec.members]
-            wanted = placement.search(fleet, request).assignments
-            if any(each.node in request.preferred for each in wanted):
-                return other
-    return None
-
-
-def _wait_for_node(fleet: Fleet, plan: StartPlan, found: PlacementResult, what: str) -> Wait:
+def _wait_for_node(
+    fleet: Fleet, plan: StartPlan, found: PlacementResult, checkpoint: Checkpoint | None, what: str
+) -> Wait:
     retrying = any(
         each.failure.kind is FailureKind.TRANSIENT and each.count < 3 and each.until > fleet.now
         for each in plan.attempts
     )
     why = f"no node can take {what}: {found.summary}"
-    return Wait("node", why, found.reasons, settled=not retrying)
+    behind = any(each.code == room.HELD for each in found.refusals.values())
+    code: WaitCode = "job_ahead" if behind else "node"
+    return Wait(code, why, found.reasons, not retrying, found, checkpoint)
 
 
 def _wait_for_file(last: FailedStart, found: PlacementResult) -> Wait:

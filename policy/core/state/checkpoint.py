@@ -51,6 +51,11 @@ class Checkpoint:
         return sum(image.size for image in self.images)
 
     @property
+    def memory(self) -> int:
+        """The host memory that its largest member needs."""
+        return max((image.origin.memory for image in self.images), default=0)
+
+    @property
     def stored(self) -> int:
         """The bytes that its save added to the store."""
         return sum(image.stored for image in self.images)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from decamp.events.api import JobOutcome
+from decamp.events.calls import Call
 from decamp.events.values import Instant
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node, Pool
@@ -51,6 +52,8 @@ class Stats:
     """Deadlines that came before the save."""
     fired: dict[str, int] = field(default_factory=dict)
     """By rule."""
+    dropped_calls: dict[str, int] = field(default_factory=dict)
+    """By rule, since its outbox was last empty."""
 
 
 @dataclass(slots=True)
@@ -61,5 +64,7 @@ class State:
     tickets: dict[str, Ticket] = field(default_factory=dict)
     seen: dict[str, Seen] = field(default_factory=dict)
     """Notices and requests already acted on, oldest first."""
+    calls: dict[str, Call] = field(default_factory=dict)
+    """The outbox, oldest first."""
     budget: MoveBudget = field(default_factory=MoveBudget)
     stats: Stats = field(default_factory=Stats)

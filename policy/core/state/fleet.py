@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from decamp.events.api import Decision, Outcome, Reason
 from decamp.events.commands import Command
 from decamp.events.model import JobState
+from decamp.events.reports import Usage
 from decamp.events.values import Instant, as_datetime, did_you_mean
 from decamp.policy.core.state.checkpoint import Checkpoint, WarmSource
 from decamp.policy.core.state.durable import State
-from decamp.policy.core.state.index import Index, machine
+from decamp.policy.core.state.index import Index, machine, node_port
 from decamp.policy.core.state.intent import Intent
 from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.job_queue import JobQueue
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.observations import (
     LeaseWatch,
@@ -21,10 +23,12 @@ from decamp.policy.core.state.observations import (
     RescanProgress,
     Silences,
 )
-from decamp.policy.core.state.queues import JobQueue, SaveQueue, Timers, WorkQueues
+from decamp.policy.core.state.queues import SaveQueue, ScanProgress, Timers, WorkQueues
 from decamp.policy.core.state.records import Key, Table
-from decamp.policy.core.state.run import Run, Running
+from decamp.policy.core.state.run import Member, Run, Running
 from decamp.rules import RuleSet
+
+_MEMORY_STEPS = 256
 
 
 class Refused(Exception):
@@ -85,6 +89,11 @@ class Fleet:
         self.resend_at: dict[str, dict[Hashable, Instant]] = {}
         self.next_proof_turn: dict[str, Instant] = {}
         """By store, when the next first save or drill may begin."""
+        self.trigger_scan = ScanProgress()
+        self.target_turns: dict[str, Instant] = {}
+        """When each job that a `while` rule would move may search for a target."""
+        self.next_target_turn: Instant = 0.0
+        self.calls_waiting = Counter(call.data.rule for call in state.calls.values())
         self.lowest_loss_rate: dict[str, float] = {}
         """By pool, the lowest that any timer of a periodic save was set by."""
 
@@ -97,6 +106,8 @@ class Fleet:
         self.rescans: dict[str, RescanProgress] = {}
         self.rejects = RejectCounts()
         self.rule_errors: Counter[str] = Counter()
+        self.call_errors: dict[str, str] = {}
+        """By rule, why the last attempt failed, until all its calls are delivered."""
         self.reload_error: str | None = None
         self.working_on: tuple[str, str] | None = None
         """The kind and name of the present piece of work, for the engine to blame if it raises."""
@@ -106,6 +117,8 @@ class Fleet:
             self.index.add_node(node.info)
         for job in sorted(self.jobs.values(), key=lambda job: (job.submitted, not job.ended)):
             self.index.named[job.name] = job.uid
+            if job.removed:
+                del self.index.named[job.name]
             self.index.update(job)
             self.index.follow_warm_source(job)
 
@@ -137,14 +150,24 @@ class Fleet:
         self.revisit(job)
         if source_job := self.index.follow_warm_source(job):
             self.due.jobs[source_job] = None
-        gpus, ports = self.index.update(job)
-        for node in filter(None, map(self.nodes.get, ports)):
-            for name in self.index.machines[machine(node.info)]:
+        gpus, left = self.index.update(job)
+        for node in filter(None, map(self.nodes.get, left)):
+            sharing_port = self.index.machines[machine(node.info)] if node_port(job.spec) else ()
+            for name in sharing_port or [node.name]:
                 self.offer(name)
         for gpu in gpus:
             for name in self.index.sharing.get(gpu, ()):
                 self.liveness[name].gpu_free.pop(gpu, None)  # Measured while the job was on it.
                 self.offer(name)
+
+    def measure(self, member: Member, usage: Usage) -> None:
+        """Take in what a member uses, and offer its node if it has freed some memory."""
+        before = member.memory
+        member.measure(usage)
+        if before > member.memory and self.queue.keys:
+            step = (self.nodes[member.node].info.memory or 0) // _MEMORY_STEPS + 1
+            if before // step > member.memory // step:
+                self.offer(member.node)
 
     def update_node(self, node: Node, *, and_its_jobs: bool = True) -> None:
         """Have a node that has changed journalled and reconciled."""

@@ -14,8 +14,8 @@ from decamp.policy.core.state.store_task import DrillTask
 class _Footprint(NamedTuple):
     gpus: tuple[str, ...] = ()
     nodes: tuple[str, ...] = ()
-    ports: tuple[str, ...] = ()
-    """The nodes on which it holds its port."""
+    places: tuple[str, ...] = ()
+    """The node of each of its assignments and listeners."""
 
 
 def machine(info: NodeInfo) -> str:
@@ -54,6 +54,12 @@ class Index:
         self.jobs_at: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that are on a node, bound for it, or on their way from it."""
         self.placed: set[str] = set()
+        self.by_priority: dict[int, OrderedDict[str, None]] = defaultdict(OrderedDict)
+        """The jobs that are placed."""
+        self.blocking: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The jobs that are to make room for each waiting one."""
+        self.listening: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The jobs whose port each node keeps."""
         self.moving: set[str] = set()
         """Jobs in the middle of a voluntary move."""
         self.instances: dict[str, str] = {}
@@ -75,16 +81,22 @@ class Index:
         self.drilling: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that have a drill under way on each node."""
         self._drills: dict[str, list[str]] = {}
+        self._blocked: dict[str, list[str]] = {}
+        self._listeners: dict[str, list[str]] = {}
         self._sources: dict[str, str] = {}
         self._footprints: dict[str, _Footprint] = {}
 
     def update(self, job: Job) -> tuple[list[str], list[str]]:
-        """Follow a change to a job. Returns the GPUs it has let go, and where it freed a port."""
+        """Follow a change to a job. Returns the GPUs and the nodes that it has let go."""
         uid, run, plan = job.uid, job.run, job.plan
         intent = run and (run.checking or run.intent or (plan and plan.intent))
-        (self.placed.add if run else self.placed.discard)(uid)
+        self._follow_placement(job)
         (self.moving.add if intent and intent.voluntary else self.moving.discard)(uid)
-        self._follow_drills(job)
+        _follow(self.drilling, self._drills, uid, [task.node for task in job.tasks(DrillTask)])
+        _follow(self.listening, self._listeners, uid, job.listeners)
+        _follow(
+            self.blocking, self._blocked, uid, [run.blocking.job] if run and run.blocking else []
+        )
 
         places = job.assignments
         for address in hosts(job.spec):
@@ -94,11 +106,11 @@ class Index:
         origin = list(plan.left) if plan else []
         gpus = tuple([gpu for place in places for gpu in place.gpus])
         nodes = tuple([place.node for place in places] + origin)
-        ports = nodes[: len(places)] if node_port(job.spec) else ()
-        if self._footprints.get(uid) == (gpus, nodes, ports):
+        held = (*nodes[: len(places)], *job.listeners)
+        if self._footprints.get(uid) == (gpus, nodes, held):
             return [], []
-        now, was = _Footprint(gpus, nodes, ports), self._footprints.pop(uid, _Footprint())
-        if nodes:
+        now, was = _Footprint(gpus, nodes, held), self._footprints.pop(uid, _Footprint())
+        if nodes or held:
             self._footprints[uid] = now
         for node in was.nodes:
             if node not in now.nodes:
@@ -114,7 +126,11 @@ class Index:
             if self.holder.get(gpu) == uid:
                 del self.holder[gpu]
                 self._count(gpu, +1)
-        return freed, [node for node in was.ports if node not in ports]
+        left = list(was.places)
+        for node in held:
+            if node in left:
+                left.remove(node)
+        return freed, left
 
     def follow_warm_source(self, job: Job) -> str | None:
         """Follow a change to a replica, and return the job whose checkpoint it no longer needs."""
@@ -151,16 +167,32 @@ class Index:
         self.open.pop(name, None)
         self.with_room.pop(name, None)
 
-    def _follow_drills(self, job: Job) -> None:
-        for node in self._drills.pop(job.uid, ()):
-            _remove(self.drilling, node, job.uid)
-        for task in job.tasks(DrillTask):
-            self.drilling[task.node][job.uid] = None
-            self._drills.setdefault(job.uid, []).append(task.node)
+    def _follow_placement(self, job: Job) -> None:
+        uid, priority = job.uid, job.spec.priority
+        if job.run and uid not in self.placed:
+            self.placed.add(uid)
+            self.by_priority[priority][uid] = None
+        elif not job.run and uid in self.placed:
+            self.placed.remove(uid)
+            del self.by_priority[priority][uid]
+            if not self.by_priority[priority]:
+                del self.by_priority[priority]
 
     def _count(self, gpu: str, change: int) -> None:
         for name in self.sharing.get(gpu, ()):
             self.free_gpus[name] += change
+
+
+def _follow(
+    groups: dict[str, dict[str, None]], known: dict[str, list[str]], uid: str, names: list[str]
+) -> None:
+    """Put a job in just these groups. `known` says which each job is in."""
+    if names != known.get(uid, []):
+        for name in known.pop(uid, ()):
+            _remove(groups, name, uid)
+        for name in names:
+            groups[name][uid] = None
+            known.setdefault(uid, []).append(name)
 
 
 def _remove(groups: dict[str, dict[str, None]], group: str, member: str) -> None:

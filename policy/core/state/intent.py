@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from decamp.events.model import MethodChoice
+from decamp.events.model import MethodChoice, RunningProcess
 from decamp.events.reports import Failure
 from decamp.events.values import Instant
 from decamp.rules import EventFacts, NodeFacts
@@ -19,7 +19,7 @@ class Intent:
 
     action: Verb
     cause: str
-    """A kind of notice, `periodic` or `manual`."""
+    """A kind of event, `while`, `periodic`, `client` or `manual`."""
     rule: str | None = None
     event: EventFacts | None = None
     method: MethodChoice = "auto"
@@ -38,6 +38,12 @@ class Intent:
     """The job is stopped without a check that its checkpoint restores."""
     portable: bool = False
     """No node that the job could move to would restore a CRIU image of it."""
+    needs_target: bool = False
+    """The move begins only once the job's next nodes are reserved."""
+    anywhere: bool = False
+    """Its rule's `restore` has chosen the reservation, and binds the job no further."""
+    wakes: bool = False
+    """The job is suspended until a client connects to it."""
 
     @property
     def saves(self) -> bool:
@@ -55,6 +61,15 @@ class Intent:
     @property
     def strength(self) -> int:
         return _STRENGTH[self.action]
+
+
+@dataclass(slots=True)
+class Trigger:
+    """A `while` rule's condition that is true of a job."""
+
+    since: Instant
+    announced: bool = False
+    """Its `for` has run out, which has been logged, and its call is made."""
 
 
 @dataclass(slots=True)
@@ -89,6 +104,10 @@ class StartPlan:
     """The only one to try, as chosen by hand."""
     first: bool = False
     """The job has never run."""
+    pinned: bool = False
+    """Only the intent's `to` will do, for as long as that node takes jobs."""
+    adopt: RunningProcess | None = None
+    """The processes that are to become the job. It is never started in their place."""
 
     @property
     def left(self) -> tuple[str, ...]:

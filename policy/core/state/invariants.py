@@ -23,6 +23,9 @@ def violations(fleet: Fleet) -> Iterator[str]:
         yield from (f"{job.name} {fault}" for fault in _faults(fleet, job))
     for gpu in sorted(holders.keys() ^ fleet.index.holder.keys()):
         yield f"{gpu} is {'held but not reserved' if gpu in holders else 'reserved for nobody'}"
+    for uid in fleet.queue.holds.keys() | fleet.index.blocking.keys():
+        if uid not in fleet.queue:
+            yield f"room is kept for {uid}, which is not in the queue"
     for name, ticket in fleet.state.tickets.items():
         if waiters[name] != ticket.open - len(ticket.results):
             yield f"ticket {name} waits on jobs that will never answer"

@@ -10,7 +10,7 @@ from decamp.events.api import WaitCode
 from decamp.events.model import JobSpec, JobState, Lease, MemberId, Method
 from decamp.events.values import Instant
 from decamp.policy.core.state.checkpoint import Checkpoint, Proof, WarmSource
-from decamp.policy.core.state.intent import Intent, StartPlan, Verb
+from decamp.policy.core.state.intent import Intent, StartPlan, Trigger, Verb
 from decamp.policy.core.state.run import (
     Assignment,
     DiscoveredMember,
@@ -99,6 +99,8 @@ class Ended:
     state: JobState
     dismissed: bool = False
     """It has failed, and was then cancelled."""
+    removed: bool = False
+    """It is no longer listed, and its checkpoints are deleted."""
     name: Literal["ended"] = "ended"
     run = plan = None
 
@@ -159,6 +161,16 @@ class Job:
     manual_intent: Intent | None = None
     """A request that has not been carried out yet."""
     waiters: list[Waiter] = field(default_factory=list)
+
+    # What the rules have seen of it, and done.
+    triggers: dict[str, Trigger] = field(default_factory=dict)
+    """By rule, in the rules' order."""
+    rule_actions: list[Instant] = field(default_factory=list)
+    """When `while` rules have lately stopped or resumed it."""
+    calls_made: list[str] = field(default_factory=list)
+    """The latest events for which a rule has called, so that it calls once for each."""
+    listeners: list[str] = field(default_factory=list)
+    """The nodes that keep its port for its clients, since it was suspended there."""
 
     # Its runs.
     epoch: int = 0
@@ -251,6 +263,10 @@ class Job:
         return isinstance(self.phase, Ended) and self.phase.dismissed
 
     @property
+    def removed(self) -> bool:
+        return isinstance(self.phase, Ended) and self.phase.removed
+
+    @property
     def assignments(self) -> list[Assignment]:
         """Every node and GPU that it holds."""
         members = run.members if (run := self.phase.run) else self.discovered.values()
@@ -316,9 +332,9 @@ class Job:
     def terminate(self, member: Assignment, epoch: int, rank: int) -> None:
         """Have a member stopped. It keeps its GPUs until it is known to be gone."""
         who = MemberId(job=self.uid, epoch=epoch, rank=rank)
-        self.terminating.append(
-            TerminatingMember(member.node, member.gpus, who, self.next_serial())
-        )
+        old = TerminatingMember(member.node, member.gpus, who, self.next_serial())
+        old.memory = member.memory
+        self.terminating.append(old)
 
     def awaits(self, member: MemberId) -> bool:
         """Whether this is a rank of a gang whose other ranks are still being discovered."""

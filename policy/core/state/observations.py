@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from decamp.events.api import JobOutcome
+from decamp.events.commands import Listener
 from decamp.events.reports import Failure
 from decamp.events.values import Instant
 
@@ -19,6 +20,7 @@ class NodeLiveness:
     """What stands in the way of a dump there, by job and epoch."""
     warnings: dict[tuple[str, int], tuple[str, ...]] = field(default_factory=dict)
     offline_saves_sent: Instant = 0.0
+    listeners_sent: tuple[Listener, ...] | None = None
     last_silence: tuple[Instant, Instant] = (0.0, 0.0)
     """When it began, and until when it counts for the partition guard although it is over."""
     duplicate: str = ""

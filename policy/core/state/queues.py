@@ -1,6 +1,5 @@
 """The work that lies ahead. It is rebuilt after a restart, by reconciling every node and job."""
 
-import bisect
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -57,39 +56,22 @@ class WorkQueues:
     save_groups: dict[str, None] = field(default_factory=dict)
     offline_saves: dict[str, None] = field(default_factory=dict)
     """Nodes to tell which saves they may make without the engine."""
+    listeners: dict[str, None] = field(default_factory=dict)
+    """Nodes whose listeners may have changed."""
     commands: dict[str, None] = field(default_factory=dict)
     """Jobs that may have a command to send."""
     background: list[str] = field(default_factory=list)
     """Jobs that are reconciled a few a turn, so that no rescue waits for them all."""
 
 
-QueueKey = tuple[int, Instant, str]
+@dataclass(slots=True)
+class ScanProgress:
+    """How far the `while` rules have been tested against all jobs."""
 
-
-class JobQueue:
-    """The jobs that need nodes, by priority and then by how long they have waited."""
-
-    def __init__(self) -> None:
-        self.keys: dict[str, QueueKey] = {}
-        self.by_need: dict[bool, list[QueueKey]] = {True: [], False: []}
-        """The keys in order, apart for the jobs that need a GPU and for those that do not."""
-
-    def __contains__(self, uid: str) -> bool:
-        return uid in self.keys
-
-    def add(self, job: Job, since: Instant) -> None:
-        key = self.keys[job.uid] = (-job.spec.priority, since, job.uid)
-        bisect.insort(self.by_need[job.spec.gpus > 0], key)
-
-    def remove(self, job: Job) -> None:
-        if job.uid in self.keys:
-            del self.by_need[job.spec.gpus > 0][self._position(job)], self.keys[job.uid]
-
-    def ahead_of(self, job: Job) -> list[str]:
-        return [uid for *_, uid in self.by_need[job.spec.gpus > 0][: self._position(job)]]
-
-    def _position(self, job: Job) -> int:
-        return bisect.bisect_left(self.by_need[job.spec.gpus > 0], self.keys[job.uid])
+    uids: list[str] = field(default_factory=list)
+    """The jobs that are left in this round."""
+    began: Instant = 0.0
+    next_at: Instant = 0.0
 
 
 class SaveQueue:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from decamp.events.calls import Call
 from decamp.events.model import Image, JobSpec
 from decamp.policy.core.state import migrations
 from decamp.policy.core.state.durable import MoveBudget, Seen, State, Stats, Ticket
@@ -21,7 +22,9 @@ from decamp.policy.core.state.node import Node, Pool
 FORMAT = 4
 OLDEST_FORMAT = 3
 
-Table = Literal["specs", "images", "jobs", "nodes", "pools", "tickets", "seen", "brakes", "tally"]
+Table = Literal[
+    "specs", "images", "jobs", "nodes", "pools", "tickets", "seen", "calls", "brakes", "tally"
+]
 Key = tuple[Table, str]
 
 TABLES: dict[Table, TypeAdapter[Any]] = {
@@ -32,6 +35,7 @@ TABLES: dict[Table, TypeAdapter[Any]] = {
     "pools": TypeAdapter(Pool),
     "tickets": TypeAdapter(Ticket),
     "seen": TypeAdapter(Seen),
+    "calls": TypeAdapter(Call),
     "brakes": TypeAdapter(MoveBudget),
     "tally": TypeAdapter(Stats),
 }
@@ -94,6 +98,7 @@ def assemble(records: Mapping[Key, Any]) -> State:
         pools=tables["pools"],
         tickets=tables["tickets"],
         seen=dict(sorted(tables["seen"].items(), key=lambda row: row[1].at)),
+        calls=dict(sorted(tables["calls"].items(), key=lambda row: row[1].at)),
         budget=tables["brakes"].get("") or MoveBudget(),
         stats=tables["tally"].get("") or Stats(),
     )

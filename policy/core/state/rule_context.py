@@ -2,7 +2,8 @@
 
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.index import node_port
+from decamp.policy.core.state.job import Job, Queued, Suspended
 from decamp.policy.core.state.node import Condition, Node
 from decamp.rules import EventFacts, Facts, JobFacts, NodeFacts
 
@@ -24,8 +25,40 @@ def of_job(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) ->
         run_time=fleet.now - run.started if run and run.started is not None else 0.0,
         work_at_risk=job.work_at_risk(fleet.now),
         lease_expired=lease_records.has_expired(fleet, job, node.name),
+        state=job.state,
+        cpus=spec.cpus,
+        memory=spec.memory,
+        port=node_port(spec) or 0,
+        idle_time=idle_time(fleet, job),
+        gpu_utilization=gpu_utilization(job),
+        wait_time=max(fleet.now - job.phase.plan.since, 0) if isinstance(job.phase, Queued) else 0,
+        suspended_by=_suspended_by(job),
     )
     return Facts(now=fleet.now, job=known, node=node, event=event)
+
+
+def idle_time(fleet: Fleet, job: Job) -> float:
+    """Say for how long all its members have been idle. One that is out of touch may be busy."""
+    if (run := job.run) is None:
+        return 0.0
+    return min(0.0 if fleet.nodes[it.node].silent else it.idle_time for it in run.members)
+
+
+def gpu_utilization(job: Job) -> int:
+    members = job.run.members if job.run else []
+    return sum(each.gpu_utilization for each in members) // max(len(members), 1)
+
+
+def _suspended_by(job: Job) -> str:
+    if not isinstance(job.phase, Suspended):
+        return ""
+    return (job.phase.resume_plan and job.phase.resume_plan.intent.rule) or "hand"
+
+
+def of_place(fleet: Fleet, job: Job) -> NodeFacts:
+    """Describe the node that a job is on, or else the one that it last ran on."""
+    name = job.run.node if job.run else job.last_node or ""
+    return of_node(fleet, node) if (node := fleet.nodes.get(name)) else NodeFacts(name=name)
 
 
 def of_node(fleet: Fleet, node: Node) -> NodeFacts:
@@ -38,6 +71,7 @@ def of_node(fleet: Fleet, node: Node) -> NodeFacts:
         gpus=len(gpus),
         gpu_type=gpus[0].chip if gpus else "",
         driver=info.host.driver or "",
+        price=info.price or 0.0,
         reclaimed=any(
             each.kind == "spot.reclaim" and node.taken_at(each) <= fleet.now
             for each in node.conditions.values()

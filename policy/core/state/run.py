@@ -20,6 +20,8 @@ class Assignment:
 
     node: str
     gpus: tuple[str, ...]
+    memory: int = field(default=0, kw_only=True)
+    """What its image needs, and later what it is measured to hold."""
 
 
 @dataclass(slots=True)
@@ -38,6 +40,9 @@ class Member(Assignment):
     """The framework that would save it, as of its last heartbeat."""
     block_bytes: int = 0
     """The part of `gpu_bytes` that goes around the driver's copy."""
+    idle_time: Annotated[float, Field(exclude=True)] = field(default=0.0, compare=False)
+    gpu_utilization: Annotated[int, Field(exclude=True)] = field(default=0, compare=False)
+    """These two are of its last heartbeat, and too short-lived to journal."""
 
     @property
     def size(self) -> int:
@@ -47,6 +52,8 @@ class Member(Assignment):
     def measure(self, usage: Usage) -> None:
         self.host_bytes, self.gpu_bytes = usage.host_bytes, usage.gpu_bytes
         self.file_bytes, self.block_bytes = usage.file_bytes, usage.block_bytes
+        self.memory = usage.memory
+        self.idle_time, self.gpu_utilization = usage.idle_time, usage.gpu_utilization
 
     @property
     def gone(self) -> bool:
@@ -94,6 +101,17 @@ class MoveCheck:
     """Why the move was refused."""
     refusals: int = 0
     retry_at: Instant = 0.0
+
+
+@dataclass(slots=True)
+class Blocking:
+    """Why and how a run is to make room for a job that waits."""
+
+    job: str
+    """The UID of the job that waits."""
+    intent: Intent
+    ready: bool = False
+    """It can be stopped without losing work."""
 
 
 @dataclass(slots=True)
@@ -237,6 +255,7 @@ class Run:
     warm: bool = False
     """It starts from another job's checkpoint."""
     check: MoveCheck | None = None
+    blocking: Blocking | None = None
 
     @property
     def intent(self) -> Intent | None:

@@ -141,7 +141,7 @@ def rules(fleet: Fleet) -> tuple[RuleStatus, ...]:
             name=rule.name,
             on=_occasion(rule),
             when=condition.text if (condition := rule.when or rule.while_) else None,
-            do=", ".join(filter(None, (rule.do, rule.call and "call"))),
+            do=", ".join(filter(None, (rule.do, "call" if rule.call else None))),
             fired=fleet.state.stats.fired.get(rule.name, 0),
             errors=fleet.rule_errors[rule.name],
         )

@@ -1,0 +1,141 @@
+"""Counts what is free on a node, and refuses a member for which that is not enough."""
+
+from collections.abc import Collection, Container
+
+from decamp.events.reports import Failure, FailureKind
+from decamp.events.values import format_size
+from decamp.policy.core.scheduler.request import PlacementRequest
+from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.index import offered
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.job_queue import QueueKey, queue_key
+from decamp.policy.core.state.node import Node
+from decamp.policy.core.state.resources import Resources, asked_by, offered_by
+
+HELD = "held"
+
+
+def taken_by(job: Job, node: Node) -> Resources:
+    """Return what a job has of a node. It has the memory that it uses, if it asked for less."""
+    uuids = {gpu.uuid for gpu in offered(node.info)}
+    gpus = uuids.intersection(gpu for place in job.assignments for gpu in place.gpus)
+    return _share(job, node.name, reusable=False)._replace(gpus=len(gpus))
+
+
+def occupants(fleet: Fleet, node: Node) -> list[Job]:
+    """List the jobs that may have something of a node, through another on its machine too."""
+    holders = (fleet.index.holder.get(gpu.uuid) for gpu in offered(node.info))
+    uids = dict.fromkeys((*fleet.index.jobs_at.get(node.name, ()), *filter(None, holders)))
+    return [fleet.jobs[uid] for uid in uids]
+
+
+def sharing(fleet: Fleet, node: Node) -> Collection[str]:
+    """List a node and those that offer any of the same GPUs."""
+    others = (name for gpu in offered(node.info) for name in fleet.index.sharing[gpu.uuid])
+    return dict.fromkeys((node.name, *others))
+
+
+def free(
+    fleet: Fleet, node: Node, without: Container[str] = (), taker: Job | None = None
+) -> Resources:
+    """Count what is free, or would be without some jobs. A `taker` may have its own place again."""
+    index, own = fleet.index, own_gpus(taker) if taker else ()
+    gpus = sum(
+        (gpu.uuid in own or (holder := index.holder.get(gpu.uuid)) is None or holder in without)
+        and not is_faulty(fleet, gpu.uuid)
+        for gpu in offered(node.info)
+    )
+    room = offered_by(node.info)._replace(gpus=gpus)
+    if node.info.cpus is not None or node.info.memory is not None:
+        for job in fleet.jobs_at(node):
+            if job.uid not in without:
+                room = room.minus(_share(job, node.name, reusable=job is taker))
+    return room
+
+
+def held(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[Job]]:
+    """Sum what is held on a node for the jobs ahead of a place in the queue, and list those."""
+    total, holders, queue = Resources(), [], fleet.queue
+    if not queue.holds:
+        return total, []
+    for name in sharing(fleet, node):
+        for job in map(fleet.jobs.__getitem__, queue.holders.get(name, ())):
+            if queue_key(job) < ahead_of:
+                need = queue.holds[job.uid][name]
+                total = total.plus(need if name == node.name else Resources(need.gpus))
+                holders.append(job)
+    return total, holders
+
+
+def free_for(fleet: Fleet, job: Job, node: Node, without: Container[str] = ()) -> Resources:
+    """Count what a queued job may take, which is not what is held for those ahead of it."""
+    return free(fleet, node, without, job).minus(held(fleet, node, queue_key(job))[0])
+
+
+def refuse_size(request: PlacementRequest, node: Node) -> Failure | None:
+    """Refuse a node that would be too small even if it were empty."""
+    need, has = request.need, offered_by(node.info)
+    if need.millicpus > has.millicpus:
+        message = f"it offers {_cpus(has)} CPUs; the job needs {_cpus(need)}"
+        return Failure(code="too_few_cpus", message=message)
+    if need.memory > has.memory:
+        message = f"it offers {_memory(has)} of memory; the job needs {_memory(need)}"
+        return Failure(code="too_little_memory", message=message)
+    return None
+
+
+def refuse_busy(fleet: Fleet, request: PlacementRequest, node: Node) -> Failure | None:
+    """Refuse a node whose CPUs or memory are in use, or that is held for a job ahead."""
+    job, need = request.job, request.need
+    if request.ignore_usage or not (need.millicpus or need.memory or fleet.queue.holds):
+        return None
+    room = free(fleet, node, request.without, job)
+    lack = room.lack(need)
+    # The messages leave out how much is free, or each heartbeat would make a new one to log.
+    if lack.millicpus:
+        return _busy("cpus_busy", f"fewer than the {_cpus(need)} CPUs that the job needs are free")
+    if lack.memory:
+        return _busy("memory_busy", f"less than the {_memory(need)} that the job needs is free")
+    taken, holders = held(fleet, node, queue_key(job))
+    if holders and not room.minus(taken).covers(need) and node.name not in _places(job):
+        first = min(holders, key=queue_key)
+        return _busy(HELD, f"it is held for {first.name}, which is ahead in the queue")
+    return None
+
+
+def own_gpus(job: Job) -> dict[str, None]:
+    """Return the GPUs that a job may reserve although it holds them: those it leaves or goes to."""
+    places = (*(job.run.members if job.run else ()), *job.reservation)
+    return {gpu: None for place in places for gpu in place.gpus}
+
+
+def is_faulty(fleet: Fleet, gpu: str) -> bool:
+    faulty = fleet.faulty_gpus
+    return bool(faulty) and any(gpu in faulty.get(it, ()) for it in fleet.index.sharing[gpu])
+
+
+def _places(job: Job) -> Collection[str]:
+    return [*(job.run.nodes if job.run else ()), *(place.node for place in job.reservation)]
+
+
+def _share(job: Job, name: str, *, reusable: bool) -> Resources:
+    """Sum a job's CPUs and memory on a node. Its next run follows this one, so they count once."""
+    members = job.run.members if job.run else job.discovered.values()
+    current = [it.memory for it in (*members, *job.reservation) if it.node == name]
+    shares = [old.memory for old in job.terminating if old.node == name]
+    total = Resources()
+    for memory in (*shares, *([max(current)] if current and not reusable else ())):
+        total = total.plus(asked_by(job.spec, memory))
+    return total._replace(gpus=0)
+
+
+def _busy(code: str, message: str) -> Failure:
+    return Failure(code=code, message=message, kind=FailureKind.TRANSIENT)
+
+
+def _cpus(amount: Resources) -> str:
+    return f"{amount.millicpus / 1000:g}"
+
+
+def _memory(amount: Resources) -> str:
+    return format_size(amount.memory)

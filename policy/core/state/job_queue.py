@@ -1,0 +1,83 @@
+"""The queue of jobs that need nodes, and the nodes that are held for them."""
+
+import bisect
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from decamp.events.values import Instant
+from decamp.policy.core.state.checkpoint import Checkpoint
+from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.resources import Resources, asked_by
+
+QueueKey = tuple[int, Instant, str]
+
+
+def queue_key(job: Job) -> QueueKey:
+    """Order jobs by priority and then by age, so that one that is moved keeps its place."""
+    return -job.spec.priority, job.submitted, job.uid
+
+
+class Awaited(NamedTuple):
+    """What a job would start from if the nodes were not busy."""
+
+    checkpoint: Checkpoint | None
+    store: str | None
+    """For a gang, a store that has enough nodes."""
+
+
+class JobQueue:
+    def __init__(self) -> None:
+        self.keys: dict[str, QueueKey] = {}
+        self.awaited: dict[str, Awaited] = {}
+        """The jobs that wait only because nodes are busy."""
+        self.holds: dict[str, dict[str, Resources]] = {}
+        """By job and node, what no job behind it may take."""
+        self.holders: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The jobs for which each node is held."""
+        self._by_kind: defaultdict[Resources, list[QueueKey]] = defaultdict(list)
+        """The keys in order, apart by which resources the jobs ask for."""
+
+    def __contains__(self, uid: str) -> bool:
+        return uid in self.keys
+
+    def __iter__(self) -> Iterator[str]:
+        return (uid for *_, uid in heapq.merge(*self._by_kind.values()))
+
+    def add(self, job: Job) -> None:
+        key = self.keys[job.uid] = queue_key(job)
+        bisect.insort(self._by_kind[_kind(job)], key)
+
+    def remove(self, job: Job) -> None:
+        """Take a job out. Its holds stay, since it is put back each time that it is reconciled."""
+        if key := self.keys.pop(job.uid, None):
+            keys = self._by_kind[_kind(job)]
+            del keys[bisect.bisect_left(keys, key)]
+
+    def position(self, job: Job) -> int:
+        return sum(bisect.bisect_left(keys, queue_key(job)) for keys in self._by_kind.values())
+
+    def next_for(self, room: Resources, after: QueueKey | None) -> QueueKey | None:
+        """Find the next job for which this room has some of everything that it asks for."""
+        found = []
+        for kind, keys in self._by_kind.items():
+            at = bisect.bisect_right(keys, after) if after else 0
+            if at < len(keys) and room.has_some(kind):
+                found.append(keys[at])
+        return min(found, default=None)
+
+    def hold(self, uid: str, nodes: dict[str, Resources]) -> list[str]:
+        """Replace a job's holds, and return the nodes that it has let go."""
+        released = [name for name in self.holds.pop(uid, ()) if name not in nodes]
+        for name in released:
+            del self.holders[name][uid]
+            if not self.holders[name]:
+                del self.holders[name]
+        for name in nodes:
+            self.holds[uid], self.holders[name][uid] = nodes, None
+        return released
+
+
+def _kind(job: Job) -> Resources:
+    return Resources(*map(bool, asked_by(job.spec)))
