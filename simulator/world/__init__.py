@@ -14,10 +14,14 @@
 
 Times given to `at` and `run` count from the world's start. The core learns only what a real one
 would: a node that vanishes tells nobody. Nothing here decides anything.
+
+A job is busy until `make_idle`, and `connect` is a client of its port. Rules' calls go to
+`world.receiver`, which keeps them in `taken` unless it is `down`.
 """
 
 from decamp.simulator.world.accounting import Account, Activity, Span, Workload
 from decamp.simulator.world.clock import START
+from decamp.simulator.world.demand import Client
 from decamp.simulator.world.doubles import Engine, InjectedFailure, Network
 from decamp.simulator.world.hardware import NO_HEARTBEAT, job_spec, node_info
 from decamp.simulator.world.machine import Machine
@@ -28,6 +32,7 @@ __all__ = [
     "START",
     "Account",
     "Activity",
+    "Client",
     "Engine",
     "InjectedFailure",
     "Livelock",

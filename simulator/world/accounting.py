@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from decamp.events.model import JobSpec
 from decamp.events.values import Instant
+from decamp.simulator.world.demand import Demand
 
 Activity = Literal["running", "dumping", "restoring", "waiting"]
 
@@ -27,6 +28,12 @@ class Workload:
     """The time for a cold start."""
     patience: float | None = None
     """How long a gang's member outlives a peer before it exits with 1. By default it waits on."""
+    memory: int = 0
+    """The host memory that each member really holds, whatever the job asked for."""
+    gpu_utilization: int = 100
+    """In percent, while it is busy. It starts busy."""
+    loopback: bool = False
+    """Whether it listens on a loopback address, so that only its own machine can serve it."""
 
 
 class Span(NamedTuple):
@@ -71,6 +78,10 @@ class Account:
     """The epoch of the latest copy to have run. Work that older copies still do is lost."""
     revived: int | None = None
     """The checkpoint from which a copy was last activated."""
+    demand: Demand = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.demand = Demand(self.workload.gpu_utilization)
 
     @property
     def done(self) -> float:

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from decamp.events.commands import OfflineSave
-from decamp.events.model import PACKS, SAVE_AND_EXIT, Gpu, Host, JobSpec, Lease, NodeInfo, Owner
+from decamp.events.model import (
+    PACKS,
+    SAVE_AND_EXIT,
+    Gpu,
+    Host,
+    JobSpec,
+    Lease,
+    NodeInfo,
+    Owner,
+    Server,
+)
 
 NO_HEARTBEAT = 1e9
 """A node with this interval is never found silent, and is sent no command twice."""
@@ -41,7 +51,9 @@ def node_info(
     return NodeInfo(name=name, boot_id="", state_id="", host=host, **fields)
 
 
-def job_spec(name: str, **fields: Any) -> JobSpec:
+def job_spec(name: str, *, port: int | None = None, **fields: Any) -> JobSpec:
     """Build a `JobSpec` with a dummy command, with `fields` passed on."""
     fields.setdefault("owner", _OWNER)
+    if port:
+        fields["server"] = Server(port=port)
     return JobSpec(name=name, command=("simulated",), **fields)

@@ -7,6 +7,7 @@ from decamp.events.commands import (
     Command,
     Drill,
     JobStoreCommand,
+    Listen,
     ListJobs,
     MemberCommand,
     OfflineSave,
@@ -32,14 +33,18 @@ from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.protocol.offline_schedule import POLL_EVERY, OfflineSchedule
 from decamp.simulator.world.bandwidth import Transfer
 from decamp.simulator.world.clock import Timer
+from decamp.simulator.world.demand import Client
 from decamp.simulator.world.gang import Rank
-from decamp.simulator.world.hardware import NO_HEARTBEAT
+from decamp.simulator.world.hardware import HEARTBEAT, NO_HEARTBEAT
+from decamp.simulator.world.listeners import Listeners
 from decamp.simulator.world.member import Context, Copy
 
 _KEEP_GONE = 24 * 3600.0
 _LOOK_EVERY = 1.0
 _HANG = 900.0
 """How long a drill hangs before its executor ends it."""
+_STALENESS = 0.02
+"""The share by which an idle time may lag, on a node whose regular heartbeats are left out."""
 
 
 class Machine:
@@ -55,6 +60,7 @@ class Machine:
         """Whether its agent is gone for good, which leaves its jobs unmanaged."""
         self.copies: dict[MemberId, Copy] = {}
         """The members on this machine, including those that ended within the last day."""
+        self.listeners = Listeners(info.name, context.accounts)
         self._context, self._send = context, send
         self._command_log = CommandLog()
         self._schedule: OfflineSchedule | None = None
@@ -82,7 +88,19 @@ class Machine:
                 self.see(self._reclaim)
             self._poll_soon()
         self._announce()
-        if self.info.heartbeat < NO_HEARTBEAT:
+        if self.info.heartbeat < NO_HEARTBEAT or self._counting_since():
+            self._beat()
+
+    def report_demand(self) -> None:
+        """Send a heartbeat for a job that has become idle or busy, unless one is due anyway."""
+        if self.connected and self.info.heartbeat >= NO_HEARTBEAT:
+            self._beat()
+
+    def accept(self, job: str, client: Client) -> None:
+        """Have a client wait at this machine's listener, and tell the engine at once."""
+        client.node = self.info.name
+        self._context.accounts[job].demand.waiting.append(client)
+        if self.connected:
             self._beat()
 
     def disconnect(self) -> None:
@@ -94,6 +112,7 @@ class Machine:
     def kill_agent(self) -> None:
         self.disconnect()
         self._end_drills()
+        self.listeners.close()
         self._command_log, self._schedule = CommandLog.load(self._command_log.dump()), None
 
     def see(self, reclaim: Notice) -> None:
@@ -106,6 +125,7 @@ class Machine:
     def power_off(self, cause: str) -> None:
         self.disconnect()
         self._end_drills()
+        self.listeners.close()
         self.powered, self._schedule, self._reclaim = False, None, None
         for copy in self.live:
             copy.power_off(cause)
@@ -148,6 +168,8 @@ class Machine:
                 for copy in self.live:
                     if copy.id in command.members:
                         copy.keeper.engine_renewed(command.uptime)
+            case Listen():
+                self.listeners.take(command)
             case ListJobs():
                 self._send(store.list_jobs(command))
             case CheckLease():
@@ -273,6 +295,8 @@ class Machine:
         copy = self.copies[member]
         if copy.keeper.strict and copy.phase is Phase.PREPARED and self.connected:
             self._beat()  # It cannot start before its lease is granted.
+        elif copy.phase is Phase.RUNNING and copy.idle_since is not None:
+            self.report_demand()
 
     def _register(self) -> None:
         self._send(Register(info=self.info, at=self._now))
@@ -303,6 +327,7 @@ class Machine:
                 MemberHeartbeat(member=copy.id, usage=copy.usage, renew=copy.keeper.runs_low)
                 for copy in live
             ),
+            listeners=self.listeners.states(),
         )
         self._send(beat)
         for copy in live:
@@ -311,4 +336,11 @@ class Machine:
         if self._next_beat:
             self._next_beat.cancel()
         leases = [copy.keeper.strict / 4 for copy in live if copy.keeper.strict]
-        self._next_beat = clock.after(min([info.heartbeat, *leases]), self._beat)
+        waits = [max(HEARTBEAT, _STALENESS * (clock.now - it)) for it in self._counting_since()]
+        interval = info.heartbeat if info.heartbeat < NO_HEARTBEAT else min([NO_HEARTBEAT, *waits])
+        self._next_beat = clock.after(min([interval, *leases]), self._beat)
+
+    def _counting_since(self) -> list[Instant]:
+        """List when each idleness, and each client's wait, began. Only heartbeats tell of these."""
+        idle = (copy.idle_since for copy in self.live)
+        return [*filter(None, idle), *self.listeners.waiting_since()]

@@ -9,6 +9,7 @@ from decamp.events.commands import Activate, Drill, MemberCommand, Prepare, Save
 from decamp.events.compatibility import refuse_dump, refuse_restore
 from decamp.events.model import Image, MemberId, NodeInfo, Origin
 from decamp.events.reports import Failure, FailureKind, Phase, Usage
+from decamp.events.values import Instant
 from decamp.executors.protocol import member
 from decamp.executors.protocol.failures import OTHER_COPY, REBOOTED, REVOKED
 from decamp.executors.protocol.member import MemberStatus
@@ -100,6 +101,7 @@ class Copy:
             self._revoked,
         )
         self._began = self.since
+        self._activated: Instant | None = None
         self._task: Timer | Transfer | None = None
         """The timer or transfer of the current command or, while it runs, of its work's end."""
         self._busy = self._final = False
@@ -116,8 +118,21 @@ class Copy:
 
     @property
     def usage(self) -> Usage:
-        size = self._account.workload.size
-        return Usage(gpu_bytes=size) if self.gpus else Usage(host_bytes=size)
+        workload, demand = self._account.workload, self._account.demand
+        idle_since = self.idle_since
+        return Usage(
+            host_bytes=0 if self.gpus else workload.size,
+            gpu_bytes=workload.size if self.gpus else 0,
+            memory=workload.memory,
+            idle_time=0.0 if idle_since is None else self._context.clock.now - idle_since,
+            gpu_utilization=demand.gpu_utilization if self.gpus and idle_since is None else 0,
+        )
+
+    @property
+    def idle_since(self) -> Instant | None:
+        """When it was last active, if it is idle. Its own start counts as activity."""
+        since = self._account.demand.idle_since
+        return None if since is None or self._activated is None else max(since, self._activated)
 
     @property
     def computing(self) -> bool:
@@ -186,6 +201,8 @@ class Copy:
         self._close(phase.value if cause is None else cause)
         self._account.count_copies(-1, self.since)
         self._context.copies[self.id.job].remove(self)
+        if self._activated is not None:
+            self._account.demand.refuse(None)
         self.status = member.ended(self.status, phase, serial, **result)
         self._changed(self.id)
         for serial in sorted(self.commands):
@@ -228,6 +245,8 @@ class Copy:
             self._final = False
             self.frozen = not self.keeper.holds
             self.pace()
+            if not self.frozen:
+                self._account.demand.serve(self.since)
 
     def _on_lease_change(self) -> None:
         if self.phase is Phase.PREPARED:
@@ -340,6 +359,7 @@ class Copy:
             self.end(Phase.BROKEN, command.serial, failure=injected.failure)
             return
         self.keeper.enforce()
+        self._activated = self._context.clock.now
         for copy in self._context.copies[self.id.job]:
             copy.book()
         self._account.take_over(self.id.epoch, self.progress if self.source else None)
@@ -404,6 +424,7 @@ class Copy:
                 host=self.node.host,
                 gpus=self.gpus,
                 gpu_bytes=self.usage.gpu_bytes,
+                memory=self._account.workload.memory,
                 epoch=self.id.epoch,
                 versions=self._account.spec.versions,
             ),

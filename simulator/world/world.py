@@ -9,18 +9,22 @@ from decamp.events.api import Request, Submit
 from decamp.events.commands import Command
 from decamp.events.model import JobSpec, NodeInfo
 from decamp.events.notices import Notice
+from decamp.events.reports import Phase
 from decamp.events.values import Instant, as_datetime
 from decamp.policy.core import Core, Input, Noticed, Output
 from decamp.rules import RuleSet
 from decamp.simulator.world.accounting import Account, Span, Workload
 from decamp.simulator.world.clock import START, Action, Clock, Timer
+from decamp.simulator.world.demand import Client
 from decamp.simulator.world.doubles import Engine, Network
 from decamp.simulator.world.machine import Machine
 from decamp.simulator.world.member import Context, Copy
+from decamp.simulator.world.receiver import Receiver
 from decamp.simulator.world.store import Store
 
 _TURNS_AN_INSTANT = 1000
 """The most turns in one instant, plus ten for each job, before `Livelock` is raised."""
+_STARTED = (Phase.RUNNING, Phase.SAVING, Phase.HELD)
 
 
 class Livelock(Exception):
@@ -38,6 +42,10 @@ class World:
         self.context = Context(self.clock, self.store, {}, {})
         self.engine = Engine(rules)
         self.network = Network()
+        # Calls are made by the engine's own process, so their results cross no network.
+        self.receiver = Receiver(
+            self.clock, lambda: self.core.fleet.state.calls, lambda it: self.engine.take(it)
+        )
         self.machines: dict[str, Machine] = {}
         self.displaced: list[Machine] = []
         """Machines that live on, although another executor has taken their name."""
@@ -71,6 +79,7 @@ class World:
                     watcher(output)
                 for command in output.commands:
                     self.network.carry(command, partial(self._deliver, command))
+                self.receiver.deliver_new_calls()
         clock.advance(end)
 
     def accounts(self) -> dict[str, Account]:
@@ -128,6 +137,38 @@ class World:
         self.context.accounts[uid] = Account(spec, workload, self._tell_span, self.clock.now)
         return uid
 
+    def make_idle(self, uid: str) -> None:
+        """Leave a job with nothing to do. Its `work`, if it has any, still runs out."""
+        demand = self.context.accounts[uid].demand
+        if demand.idle_since is None:
+            demand.idle_since = self.clock.now
+            self._report_demand(uid)
+
+    def make_busy(self, uid: str, gpu_utilization: int | None = None) -> None:
+        """Give a job something to do. Only `connect` wakes one that is suspended."""
+        account = self.context.accounts[uid]
+        usual = account.workload.gpu_utilization
+        account.demand.idle_since = None
+        account.demand.gpu_utilization = usual if gpu_utilization is None else gpu_utilization
+        self._report_demand(uid)
+
+    def connect(self, uid: str) -> Client:
+        """Connect a client to a job's port: to the job if it has started, else to a listener."""
+        client, demand = Client(self.clock.now), self.context.accounts[uid].demand
+        started = [it for it in self.copies(uid) if it.phase in _STARTED]
+        listening = [it for it in self.machines.values() if uid in it.listeners.by_job]
+        if any(it.phase is Phase.RUNNING and not it.frozen for it in started):
+            demand.waiting.append(client)
+            demand.serve(self.clock.now)
+            self._report_demand(uid)
+        elif started:
+            demand.waiting.append(client)
+        elif listening:
+            listening[0].accept(uid, client)
+        else:
+            client.refused = True
+        return client
+
     def request(self, kind: Callable[..., Request], **fields: Any) -> str:
         """Send a request, as in `request(JobRequest, verb="move", job="a")`. Return its ticket."""
         request = kind(ticket=f"t{next(self._serials)}", **fields)
@@ -140,6 +181,11 @@ class World:
         ticket = f"t{next(self._serials)}"
         self._send(Noticed(Notice(kind=kind, deadline=due, **fields), ticket))
         return ticket
+
+    def _report_demand(self, uid: str) -> None:
+        for copy in self.copies(uid):
+            if machine := self.machines.get(copy.node.name):
+                machine.report_demand()
 
     def _send(self, message: Input) -> None:
         self.network.carry(message, lambda: self.engine.take(message))
