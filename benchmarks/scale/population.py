@@ -41,7 +41,7 @@ def populate(nodes: int, heartbeat: float) -> State:
         state.nodes[node.name] = node
         state.pools.setdefault(node.pool, Pool(now)).running += JOBS_A_NODE
         for gpu in node.info.host.gpus[:JOBS_A_NODE]:
-            job = _job(f"train-{len(state.jobs)}", node, (gpu.uuid,), now)
+            job = _job(len(state.jobs), node, (gpu.uuid,), now)
             state.jobs[job.uid] = job
     return state
 
@@ -63,7 +63,7 @@ def image(job: str, number: int, host: Host, gpus: tuple[str, ...], *, final: bo
         size=HOST_BYTES + GPU_BYTES,
         stored=HOST_BYTES + GPU_BYTES,
         final=final,
-        origin=Origin(host=host, gpus=gpus, gpu_bytes=GPU_BYTES),
+        origin=Origin(host=host, gpus=gpus, gpu_bytes=GPU_BYTES, memory=HOST_BYTES),
     )
 
 
@@ -76,6 +76,8 @@ def _node(number: int, heartbeat: float) -> NodeInfo:
         instance_id=f"i-{secrets.token_hex(8)}",
         capacity="spot",
         labels={"zone": f"zone-{number % 3}", "rack": f"rack-{number // 16}"},
+        cpus=192,
+        memory=2 * 10**12,
         heartbeat=heartbeat,
         watches=True,
         host=Host(
@@ -88,9 +90,10 @@ def _node(number: int, heartbeat: float) -> NodeInfo:
     )
 
 
-def _job(name: str, node: Node, gpus: tuple[str, ...], now: float) -> Job:
+def _job(index: int, node: Node, gpus: tuple[str, ...], now: float) -> Job:
     """It was restored from the oldest of its checkpoints, and last saved minutes ago."""
     uid, host, since = secrets.token_hex(8), node.info.host, now - random.uniform(0, 300)
+    name = f"train-{index}"
     spec = JobSpec(
         name=name,
         command=("python", "train.py", "--config", f"configs/{name}.yaml"),
@@ -99,7 +102,7 @@ def _job(name: str, node: Node, gpus: tuple[str, ...], now: float) -> Job:
         owner=Owner(uid=1000, gid=1000),
         log=f"/home/research/{name}/out.log",
         gpus=len(gpus),
-        labels={"team": "research", "experiment": name},
+        labels={"team": "research", "project": f"project-{index % 100}", "experiment": name},
     )
     members = [Member(node.name, gpus, HOST_BYTES, GPU_BYTES, pool=node.pool)]
     run = Run(2, members, None, Running(), _CHECKPOINTS, since)
