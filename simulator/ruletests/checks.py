@@ -12,7 +12,7 @@ Mistake = tuple[Where, str]
 
 _KIND_OF_NAME = {
     **dict.fromkeys(("node", "to", "silence", "reconnect", "vanish"), "node"),
-    **dict.fromkeys(("job", "damage"), "job"),
+    **dict.fromkeys(("job", "damage", "idle", "connect"), "job"),
     "rule": "rule",
 }
 
@@ -26,6 +26,8 @@ def mistakes(suite: Suite, rules: RuleSet) -> Iterator[Mistake]:
             yield (*where, "name"), "this test has no 'expect', so it could never fail"
         yield from _order(test, where)
         yield from _names(suite, test, where, [rule.name for rule in rules.rules])
+        yield from _clients(suite, test, where)
+        yield from _calls(test, where, rules)
 
 
 def _order(test: Scenario, where: Where) -> Iterator[Mistake]:
@@ -58,9 +60,33 @@ def _names(suite: Suite, test: Scenario, where: Where, rules: list[str]) -> Iter
             yield from _unknown((*here, "expect", "state"), kind, expect.state, states)
 
 
+def _clients(suite: Suite, test: Scenario, where: Where) -> Iterator[Mistake]:
+    jobs, connected = suite.jobs | test.jobs, set()
+    for index, step in enumerate(test.steps):
+        here, expect = (*where, "steps", index), step.expect
+        jobs |= step.run or {}
+        connected.add(step.connect)
+        if step.connect in jobs and not jobs[step.connect].port:
+            yield (*here, "connect"), f"{step.connect} has no port to connect to; give it a 'port'"
+        if expect and expect.client and expect.job not in connected:
+            message = f"no client has connected to {expect.job}; add a 'connect' step before this"
+            yield (*here, "expect", "client"), message
+
+
+def _calls(test: Scenario, where: Where, rules: RuleSet) -> Iterator[Mistake]:
+    calling = [rule.name for rule in rules.rules if rule.call]
+    for index, step in enumerate(test.steps):
+        if step.expect and (call := step.expect.call):
+            here = (*where, "steps", index, "expect", "call", "rule")
+            if rules.get(call.rule) and call.rule not in calling:
+                yield here, f"rule {call.rule} has no 'call'"
+            else:
+                yield from _unknown(here, "rule", call.rule, calling)
+
+
 def _mentions(step: Step) -> Iterator[tuple[tuple[str, ...], str]]:
     key, action = step.action
-    if isinstance(action, str):
+    if isinstance(action, str) and key in _KIND_OF_NAME:
         yield (key,), action
     for field in _KIND_OF_NAME:
         if name := getattr(action, field, None):

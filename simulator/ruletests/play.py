@@ -16,6 +16,10 @@ from decamp.simulator import world as sim
 from decamp.simulator.ruletests import expectations, schema
 
 _FAILURE = Failure(code="test", message="the test made it fail")
+_BEHAVIOUR = {
+    "saves_itself", "size", "work", "save", "restore", "uses_memory", "gpu_utilization", "loopback",
+}  # fmt: skip
+"""A job's keys that say how it behaves, and that the engine is not told."""
 
 
 class Impossible(Exception):
@@ -54,6 +58,8 @@ class Play:
         self._history: list[HistoryLine] = []
         self._commands: set[str] = set()
         self._uids: dict[str, str] = {}
+        self._clients: dict[str, sim.Client] = {}
+        """The latest client of each job."""
         self._doomed: Counter[tuple[str, str]] = Counter()
 
     def run(self, document: Document, where: Where) -> Result:
@@ -85,7 +91,7 @@ class Play:
     def _take(self, key: str, action: Any) -> list[tuple[Where, str]]:
         world = self._world
         if isinstance(action, schema.Expect):
-            return list(expectations.unmet(action, world, self._decisions))
+            return list(expectations.unmet(action, world, self._decisions, self._clients))
         self._history.append(HistoryLine(world.elapsed, "step", f"{key}: {_words(action)}"))
         match key, action:
             case _, schema.NoticeSpec():
@@ -99,6 +105,14 @@ class Play:
                 self._exit(action)
             case _, schema.Fail():
                 self._doomed[self._uids[action.job], action.next] += action.times
+            case _, schema.Busy():
+                world.make_busy(self._uids[action.job], action.gpu_utilization)
+            case "idle", job:
+                world.make_idle(self._uids[job])
+            case "connect", job:
+                self._clients[job] = world.connect(self._uids[job])
+            case "receiver", state:
+                world.receiver.down = state == "down"
             case "join", _:
                 self._join(action)
             case "run", _:
@@ -125,9 +139,17 @@ class Play:
 
     def _run(self, jobs: dict[str, schema.JobSpec]) -> None:
         for name, job in jobs.items():
-            fields = job.model_dump(exclude={"saves_itself", "size", "work", "save", "restore"})
+            fields = job.model_dump(exclude=_BEHAVIOUR)
             spec = sim.job_spec(name, signal="USR1" if job.saves_itself else None, **fields)
-            workload = sim.Workload(job.size, job.work, job.save, job.restore)
+            workload = sim.Workload(
+                job.size,
+                job.work,
+                job.save,
+                job.restore,
+                memory=job.memory if job.uses_memory is None else job.uses_memory,
+                gpu_utilization=job.gpu_utilization,
+                loopback=job.loopback,
+            )
             elder = self._world.core.fleet.jobs.get(self._uids.get(name, ""))
             if elder and not elder.state.ended:
                 raise Impossible(f"a job named {name} is still {elder.state}; choose another name")

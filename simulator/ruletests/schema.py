@@ -14,9 +14,19 @@ from pydantic import (
     model_validator,
 )
 
-from decamp.events.model import MAX_MEMBERS, Capacity, JobState, Method, MethodChoice, NodeState
+from decamp.events.kinds import ENGINE_KINDS, KINDS
+from decamp.events.model import (
+    MAX_CPUS,
+    MAX_MEMBERS,
+    MAX_MEMORY,
+    Capacity,
+    JobState,
+    Method,
+    MethodChoice,
+    NodeState,
+)
 from decamp.events.notices import Notice, check_kind
-from decamp.events.values import Duration, Labels, Model, Name, Size, describe_invalid
+from decamp.events.values import Duration, Labels, Model, Name, Size, describe_invalid, did_you_mean
 from decamp.simulator.world.hardware import CHIP, DRIVER, HEARTBEAT
 
 VERSION = 1
@@ -54,8 +64,27 @@ def _bounded(value: object) -> object:
     return value if isinstance(value, dict | None) else {"at_least": value, "at_most": value}
 
 
+def _named_job(value: object) -> object:
+    return {"job": value} if isinstance(value, str) else value
+
+
+def _kind_of_call(kind: str) -> str:
+    own = ("while", *ENGINE_KINDS)
+    try:
+        return kind if kind in own else check_kind(kind)
+    except ValueError:
+        hint = did_you_mean(kind[:100], (*own, *KINDS))
+        hint = hint or f"; use {', '.join(own)} or the kind of a notice"
+        raise ValueError(f"unknown kind {kind[:100]!r}{hint}") from None
+
+
+Cpus = Annotated[float, Field(ge=0, le=MAX_CPUS)]
+Memory = Annotated[Size, Field(le=MAX_MEMORY)]
+Percent = Annotated[int, Field(ge=0, le=100)]
+
+
 class _Keys(Model):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _has_no_blanks(self) -> Self:
@@ -70,6 +99,9 @@ class NodeSpec(_Keys):
     pool: Name | None = None
     labels: Labels = Field(default_factory=dict)
     gpus: int = Field(default=1, ge=0, le=64)
+    cpus: Cpus | None = None
+    memory: Memory | None = None
+    price: float | None = Field(default=None, ge=0)
     gpu_type: Name = CHIP
     driver: Name = DRIVER
     criu: bool = True
@@ -82,6 +114,9 @@ class NodeSpec(_Keys):
 class JobSpec(_Keys):
     node: Name | None = None
     gpus: int = Field(default=1, ge=0, le=64)
+    cpus: Cpus = 0.0
+    memory: Memory = 0
+    port: int | None = Field(default=None, ge=1, le=65535)
     members: int = Field(default=1, ge=1, le=MAX_MEMBERS)
     reconnects: bool = False
     priority: int = Field(default=50, ge=-(2**31), lt=2**31)
@@ -92,6 +127,15 @@ class JobSpec(_Keys):
     save: Duration | None = None
     restore: Duration | None = None
     work: Duration | None = None
+    uses_memory: Memory | None = None
+    gpu_utilization: Percent = 100
+    loopback: bool = False
+
+    @model_validator(mode="after")
+    def _listens_on_a_port(self) -> Self:
+        if self.loopback and not self.port:
+            raise ValueError("'loopback' says where the job listens; give it a 'port' too")
+        return self
 
 
 class NoticeSpec(_Keys):
@@ -156,6 +200,27 @@ class Fail(_Keys):
     times: int = Field(default=1, ge=1)
 
 
+class Busy(_Keys):
+    job: Name
+    gpu_utilization: Percent | None = None
+
+
+class Need(_Keys):
+    gpus: int | None = None
+    cpus: Cpus | None = None
+    memory: Memory | None = None
+    members: int | None = None
+    chip: Name | None = None
+    driver: Name | None = None
+
+
+class Call(_Keys):
+    rule: Name
+    kind: Annotated[str, AfterValidator(_kind_of_call)] | None = None
+    reason: str | None = None
+    need: Need | None = None
+
+
 class Count(_Keys):
     at_least: int = Field(default=0, ge=0)
     at_most: int | None = Field(default=None, ge=0)
@@ -176,6 +241,13 @@ class Expect(_Keys):
     checkpoints: Annotated[Count | None, BeforeValidator(_bounded)] = None
     saves: Annotated[Count | None, BeforeValidator(_bounded)] = None
     cold_starts: Annotated[Count | None, BeforeValidator(_bounded)] = None
+    yields: Annotated[Count | None, BeforeValidator(_bounded)] = None
+    suspensions: Annotated[Count | None, BeforeValidator(_bounded)] = None
+    resumes: Annotated[Count | None, BeforeValidator(_bounded)] = None
+    moves: Annotated[Count | None, BeforeValidator(_bounded)] = None
+    calls: Annotated[Count | None, BeforeValidator(_bounded)] = None
+    call: Call | None = None
+    client: Literal["served", "waiting", "refused"] | None = None
     lost: Annotated[Time | None, BeforeValidator(_bounded)] = None
     says: Annotated[str, Field(min_length=1)] | None = None
 
@@ -213,6 +285,10 @@ class Step(_Keys):
     exit: Exit | None = None
     fail: Fail | None = None
     damage: Name | None = None
+    idle: Name | None = None
+    busy: Annotated[Busy | None, BeforeValidator(_named_job)] = None
+    connect: Name | None = None
+    receiver: Literal["down", "up"] | None = None
     expect: Expect | None = None
 
     @property
