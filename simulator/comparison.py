@@ -6,8 +6,10 @@ from statistics import fmean
 
 from decamp.events.values import format_duration
 from decamp.rules import RuleSet, parse_rules
+from decamp.simulator.preemption_models import models_of, preempts
 from decamp.simulator.replay import replay
 from decamp.simulator.script import Script
+from decamp.simulator.sharing import Sharing
 from decamp.simulator.usage import Cause, Tally
 
 Progress = Callable[[str, float], None]
@@ -58,6 +60,10 @@ class Contender:
     def deadlines_met(self) -> int:
         return sum(run.deadlines_met for run in self.runs)
 
+    @property
+    def sharing(self) -> list[Sharing]:
+        return [run.sharing for run in self.runs]
+
     def hours_lost(self, cause: Cause | None = None) -> float:
         return fmean(_part(run.lost, cause) for run in self.runs) / 3600
 
@@ -82,13 +88,30 @@ class Comparison:
     def gpu_hours(self) -> float:
         return fmean(script.gpu_seconds for script in self.scripts.values()) / 3600
 
-    def baselines_are_quick(self, interval: float) -> bool:
-        return self.gpu_hours * 3600 * len(self.scripts) / interval <= QUICK_SAVES
+    @property
+    def busy(self) -> bool:
+        return any(script.busy for script in self.scripts.values())
+
+    def baselines_are_quick(self, first: RuleSet, interval: float) -> bool:
+        saves = self.gpu_hours * 3600 * len(self.scripts) / interval
+        # Only one of the models of preemption saves at the interval.
+        return saves <= QUICK_SAVES * (10 if self._is_of_preemption(first) else 1)
 
     def add_rules(self, name: str, rules: RuleSet, progress: Progress) -> None:
         self.contenders.append(Contender(name, self._runs(name, rules, progress)))
 
     def add_baselines(self, first: RuleSet, interval: float, progress: Progress) -> None:
+        if not self._is_of_preemption(first):
+            self._add_models_of_saving(first, interval, progress)
+            return
+        for model in models_of(first, interval):
+            runs = self._runs(model.name, model.rules, progress)
+            self.contenders.append(Contender(model.name, runs, model.assumes, model.interval))
+
+    def _is_of_preemption(self, first: RuleSet) -> bool:
+        return self.busy and preempts(first)
+
+    def _add_models_of_saving(self, first: RuleSet, interval: float, progress: Progress) -> None:
         if any(each.warned is not None for it in self.scripts.values() for each in it.stints):
             runs = self._runs("arrival order", first, progress, in_arrival_order=True)
             about = f"As {self.contenders[0].name}, but saves race a deadline in arrival order."

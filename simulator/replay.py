@@ -4,16 +4,19 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from itertools import groupby
 
-from decamp.events.model import JobSpec
 from decamp.events.reports import Phase
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.runs import deadline_selection
 from decamp.rules import RuleSet
+from decamp.simulator.arrivals import Arrival
 from decamp.simulator.script import SILENT_AFTER, Script, Stint
+from decamp.simulator.sharing import Recorder
 from decamp.simulator.usage import Bookkeeper, Tally
-from decamp.simulator.world import START, Workload, World, job_spec, node_info
+from decamp.simulator.users import User
+from decamp.simulator.world import START, World, job_spec, node_info
 
 _AMPLE_MEMORY = 2**60
 _PROGRESS_STEPS = 100
@@ -74,8 +77,11 @@ def replay(
         _Cue.JOIN: stage.join,
         _Cue.WARN: stage.warn,
     }
-    for spec, workload in script.jobs:
-        stage.submit(spec, workload)
+    for arrival in script.jobs:
+        if arrival.at:
+            stage.world.at(arrival.at, partial(stage.submit, arrival))
+        else:
+            stage.submit(arrival)
     for (at, cue), together in groupby(sorted(cues), key=lambda each: each[:2]):
         # A save that ends at the same instant as its node is in time.
         stage.world.run(until=at)
@@ -84,8 +90,7 @@ def replay(
         else:
             acts[cue]([script.stints[index] for *_, index in together])
     stage.world.run(until=script.seconds)
-    stage.world.accounts()
-    return stage.books.close()
+    return stage.close()
 
 
 def _first_come(
@@ -97,16 +102,37 @@ def _first_come(
 class _Stage:
     def __init__(self, script: Script, rules: RuleSet) -> None:
         self.world = World(rules, store_bandwidth=script.store_bandwidth)
-        self.books = Bookkeeper(script)
+        self._recorder = Recorder(script)
+        self.books = Bookkeeper(script, self._recorder.note_lost_work)
         self.world.span_watchers.append(self.books.note)
+        if script.busy:
+            self.world.span_watchers.append(self._recorder.note)
+            self.world.watchers.append(self._recorder.hear)
+        self._users: list[User] = []
         self._script = script
         self._fillers = 0
         self._stranded: dict[str, int] = {}
         """The number of jobs on each node that is lost but not yet known to be dead."""
         self._empty: list[str] = []
 
-    def submit(self, spec: JobSpec, workload: Workload) -> None:
-        self.books.open(self.world.context.accounts[self.world.submit(spec, workload)])
+    def submit(self, arrival: Arrival) -> None:
+        world = self.world
+        uid = world.submit(arrival.spec, arrival.workload)
+        self.books.open(world.context.accounts[uid], arrival.idle)
+        self._recorder.open(world.context.accounts[uid], urgent=arrival.urgent)
+        if arrival.idle:
+            self._users.append(user := User(world, uid, self._recorder.sharing))
+            for left, back in arrival.idle:
+                world.at(left, user.leave)
+                world.at(back, user.come_back)
+
+    def close(self) -> Tally:
+        self.world.accounts()
+        for user in self._users:
+            user.stop_waiting()
+        tally = self.books.close()
+        tally.sharing = self._recorder.close()
+        return tally
 
     def join(self, stints: list[Stint]) -> None:
         for stint in stints:
@@ -114,6 +140,9 @@ class _Stage:
                 node_info(
                     stint.name,
                     gpus=stint.pool.gpus,
+                    cpus=stint.pool.cpus,
+                    memory=stint.pool.memory,
+                    price=stint.pool.price * stint.pool.gpus,
                     chip=stint.pool.gpu_type,
                     gpu_memory=_AMPLE_MEMORY,
                     driver=stint.driver,
@@ -138,7 +167,8 @@ class _Stage:
             self._empty = empty[:kept]
             for name in empty[kept:]:
                 self._fillers += 1
-                self.submit(job_spec(f"job-{self._fillers}", gpus=1, node=name), filler)
+                spec = job_spec(f"job-{self._fillers}", gpus=1, node=name)
+                self.submit(Arrival(at, spec, filler))
 
     def warn(self, stints: list[Stint]) -> None:
         for stint in stints:

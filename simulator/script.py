@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from decamp.events.model import JobSpec
 from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.state import lease_records
+from decamp.simulator.arrivals import Arrival, arrivals_of
 from decamp.simulator.scenario import Losses, Notices, Pool, Scenario
 from decamp.simulator.traces import Trace
 from decamp.simulator.traces.trace import Ending
-from decamp.simulator.world import Workload, job_spec
+from decamp.simulator.world import Workload
 from decamp.simulator.world.hardware import HEARTBEAT
 
 _TRACE_JOB_BYTES = 16 * 10**9
@@ -42,16 +42,22 @@ class Stint(NamedTuple):
 class Script:
     seconds: float
     stints: Sequence[Stint]
-    jobs: Sequence[tuple[JobSpec, Workload]] = ()
+    jobs: Sequence[Arrival] = ()
     filler: Workload | None = None
     """The workload to start on a new node if no job is waiting for it."""
     store_bandwidth: float | None = None
     detection: float = DEAD_AFTER
     """How long it takes to be sure that a lost node is dead."""
+    busy: bool = False
+    """Whether jobs come, end or go idle, so that their waits are worth reporting."""
 
     @property
     def gpu_seconds(self) -> float:
         return sum((each.end - each.start) * each.pool.gpus for each in self.stints)
+
+    def prices(self) -> dict[str, float]:
+        """Return the price of a GPU-second on each node."""
+        return {each.name: each.pool.price / 3600 for each in self.stints}
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,24 +98,11 @@ def script_of_scenario(scenario: Scenario, seed: int) -> Script:
         # Each pool has its own generator, so that editing one does not change the others' events.
         for stint in _stints(pool, scenario.duration, random.Random(f"{seed} {pool.name}"))
     ]
-    jobs = [
-        (
-            job_spec(
-                f"{kind.name}-{number + 1}",
-                gpus=kind.gpus,
-                members=kind.members,
-                reconnects=not kind.saves_itself,
-                priority=kind.priority,
-                labels=kind.labels,
-                signal="USR1" if kind.saves_itself else None,
-            ),
-            Workload(kind.size, restore=scenario.restore, start=scenario.restore),
-        )
-        for kind in scenario.jobs
-        for number in range(kind.count)
-    ]
-    random.Random(seed).shuffle(jobs)
-    return Script(scenario.duration, stints, jobs, store_bandwidth=scenario.store_bandwidth)
+    arrivals = arrivals_of(scenario, seed)
+    busy = any(it.arrives_every or it.work or it.use or it.urgent for it in scenario.jobs)
+    return Script(
+        scenario.duration, stints, arrivals, store_bandwidth=scenario.store_bandwidth, busy=busy
+    )
 
 
 def _stints(pool: Pool, seconds: float, rng: random.Random) -> Iterator[Stint]:

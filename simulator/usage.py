@@ -1,15 +1,18 @@
 """Accounts for one run's GPU time. Every second paid for is either kept or lost to one cause."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from decamp.simulator.arrivals import Interval
 from decamp.simulator.script import Script
+from decamp.simulator.sharing import Sharing
 from decamp.simulator.world import START, Account, Activity, Span
 
 Cause = Literal["unwarned", "late", "discarded", "saving", "restoring", "idle"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
-Doing = Literal["kept", "lost", "saving", "restoring", "waiting"]
+Doing = Literal["kept", "lost", "saving", "restoring", "waiting", "idle"]
 
 TIMELINE_JOBS = 32
 _TIMELINE_BARS = 4000
@@ -44,6 +47,7 @@ class Tally:
     timeline: dict[str, list[Bar]] = field(default_factory=dict)
     """The timeline bars of the first `TIMELINE_JOBS` jobs, by name."""
     timeline_end: float = 0.0
+    sharing: Sharing = field(default_factory=Sharing)
 
     @property
     def goodput(self) -> float:
@@ -53,6 +57,7 @@ class Tally:
 @dataclass(slots=True)
 class _Job:
     account: Account
+    idle: tuple[Interval, ...]
     work: list[Bar] = field(default_factory=list)
     """The periods of work that are still kept, oldest first. Lost work is taken off the end."""
     written_off: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -61,6 +66,18 @@ class _Job:
     def gpu_count(self) -> int:
         return self.account.spec.gpus * self.account.spec.members
 
+    def idle_within(self, bar: Bar) -> list[Bar]:
+        """List the parts of a period of work in which the job's user had left it idle."""
+        if bar.doing not in ("kept", "lost"):
+            return []
+        parts = ((max(start, bar.start), min(end, bar.end)) for start, end in self.idle)
+        return [Bar("idle", bar.node, start, end) for start, end in parts if start < end]
+
+    def gpu_seconds(self, bar: Bar) -> float:
+        """Count a bar's GPU time. Time in which it ran idle is neither work kept nor work lost."""
+        idle = sum(each.end - each.start for each in self.idle_within(bar))
+        return (bar.end - bar.start - idle) * self.gpu_count
+
 
 class Bookkeeper:
     """Prices the world's own accounts, by the node on which each second was spent.
@@ -68,23 +85,25 @@ class Bookkeeper:
     A gang's seconds are priced by the node of its first member.
     """
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, lost_work: Callable[[str, float], None]) -> None:
+        """`lost_work` is told the job and the GPU-seconds of all work that is discarded."""
         self.tally = Tally(script.gpu_seconds, timeline_end=script.seconds)
         self._script = script
-        self._price = {each.name: each.pool.price / 3600 for each in script.stints}
+        self._price = script.prices()
+        self._lost_work = lost_work
         self._jobs: dict[str, _Job] = {}
         self._bars = 0
 
-    def open(self, account: Account) -> None:
-        self._jobs[account.spec.name] = _Job(account)
+    def open(self, account: Account, idle: tuple[Interval, ...]) -> None:
+        self._jobs[account.spec.name] = _Job(account, idle)
         if len(self.tally.timeline) < TIMELINE_JOBS:
             self.tally.timeline[account.spec.name] = []
 
     def note(self, span: Span) -> None:
         job = self._jobs[span.job]
         bar = Bar(_DOING[span.activity], span.node, span.start - START, span.end - START)
+        self._write_off(job)
         if bar.doing == "kept":
-            self._write_off(job)
             job.work.append(bar)
         elif bar.doing == "saving" or bar.doing == "restoring":
             self._charge(job, bar, bar.doing)
@@ -95,7 +114,10 @@ class Bookkeeper:
         tally, earned = self.tally, 0.0
         for job in self._jobs.values():
             self._write_off(job)
-            tally.kept += job.account.kept * job.gpu_count
+            idle = [part for bar in job.work for part in job.idle_within(bar)]
+            tally.kept += job.account.kept * job.gpu_count - sum(map(job.gpu_seconds, idle))
+            if job.account.spec.name in tally.timeline:
+                tally.timeline[job.account.spec.name] += idle
             tally.saves += job.account.saves
             earned += sum(self._cost(job, bar) for bar in job.work)
         bill = sum(
@@ -118,13 +140,15 @@ class Bookkeeper:
                 bar.doing = "lost"
                 left -= bar.end - bar.start
                 self._charge(job, bar, _WORK_LOST_TO.get(why, "discarded"))
+                if why not in _WORK_LOST_TO:
+                    self._lost_work(job.account.spec.name, job.gpu_seconds(bar))
 
     def _charge(self, job: _Job, bar: Bar, cause: Cause) -> None:
-        self.tally.lost[cause] += (bar.end - bar.start) * job.gpu_count
+        self.tally.lost[cause] += job.gpu_seconds(bar)
         self.tally.money[cause] += self._cost(job, bar)
 
     def _cost(self, job: _Job, bar: Bar) -> float:
-        return (bar.end - bar.start) * job.gpu_count * self._price[bar.node or ""]
+        return job.gpu_seconds(bar) * self._price[bar.node or ""]
 
     def _draw(self, job: _Job, bar: Bar) -> None:
         bars = self.tally.timeline.get(job.account.spec.name)

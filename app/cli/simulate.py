@@ -18,7 +18,7 @@ from decamp.cli.output import Toned
 from decamp.cli.values import DURATION, PERIOD
 from decamp.errors import DecampError, FileError
 from decamp.events.values import did_you_mean, format_duration
-from decamp.rules import DocumentError, RuleSet, load_rules
+from decamp.rules import DocumentError, load_rules, parse_rules
 from decamp.simulator import report
 from decamp.simulator.comparison import Comparison, Progress
 from decamp.simulator.scenario import read_scenario, shipped_scenarios
@@ -78,12 +78,14 @@ def simulate(
 ) -> None:
     """Show what rules would lose, on a trace of interruptions or in a scenario.
 
-    SCENARIO is a file, or one that comes with decamp: spot, shared-link or driver-rollout.
-    The first --rules is under test. Alone, it is compared with the default rules.
+    SCENARIO is a file, or one that comes with decamp: spot, shared-link, driver-rollout,
+    gang or busy. The first --rules is under test, or else the scenario's packs. Alone, it is
+    compared with the default rules.
 
     \b
     Example:
       decamp simulate shared-link --html report.html
+      decamp simulate busy --seeds 5
       decamp simulate --trace history.csv --rules rules.yaml --dump 60s --notice 2m
       decamp simulate --trace history.csv --rules new.yaml --rules old.yaml --max-drop 0.005
     """
@@ -94,22 +96,28 @@ def simulate(
     if html:
         _check_destination(html, [Path(each) for each in (scenario, trace, *rules) if each])
     try:
-        rule_sets = _rule_sets(rules)
+        rule_sets = [(path, load_rules(Path(path))) for path in rules]
         if trace and not scenario:
             costs = Costs(dump, restore, notice, price)
             comparison = _of_trace(trace, costs, fleet_size, range(seed, seed + (seeds or 1)))
         else:
-            comparison = _of_scenario(scenario or _FIRST_SCENARIO, seed, seeds)
+            comparison, packs = _of_scenario(scenario or _FIRST_SCENARIO, seed, seeds)
+            if packs and not rules:
+                rule_sets.append(("the packs", parse_rules(f"packs: [{', '.join(packs)}]")))
+                comparison.notes.append(f"The packs are {', '.join(packs)}.")
     except DocumentError as error:
         raise FileError(str(error)) from None
-    if baselines is None and not (baselines := comparison.baselines_are_quick(interval)):
+    if len(rule_sets) < 2:
+        rule_sets.append(("default rules", load_rules()))
+    first = rule_sets[0][1]
+    if baselines is None and not (baselines := comparison.baselines_are_quick(first, interval)):
         comparison.notes.append("The baselines would take a while; --baselines adds them.")
 
     with _progress_bar() as progress:
         for name, rule_set in rule_sets:
             comparison.add_rules(name, rule_set, progress)
         if baselines:
-            comparison.add_baselines(rule_sets[0][1], interval, progress)
+            comparison.add_baselines(first, interval, progress)
 
     refusals = comparison.refusals(min_goodput, max_drop)
     if as_json:
@@ -135,11 +143,6 @@ def _check_destination(html: Path, inputs: Sequence[Path]) -> None:
         raise DecampError(f"the report would overwrite {html}, which is an input; name another")
 
 
-def _rule_sets(paths: Sequence[str]) -> list[tuple[str, RuleSet]]:
-    named = [(path, load_rules(Path(path))) for path in paths]
-    return named if len(named) > 1 else [*named, ("default rules", load_rules())]
-
-
 def _of_trace(path: Path, costs: Costs, fleet_size: int | None, seeds: range) -> Comparison:
     trace = read_trace(path, fleet_size=fleet_size)
     if was_typed("fleet_size") and trace.format != "faults":
@@ -158,7 +161,8 @@ def _of_trace(path: Path, costs: Costs, fleet_size: int | None, seeds: range) ->
     return Comparison(path.name, [fleet, assumed, *trace.notes], scripts)
 
 
-def _of_scenario(name: str, seed: int, seeds: int | None) -> Comparison:
+def _of_scenario(name: str, seed: int, seeds: int | None) -> tuple[Comparison, Sequence[str]]:
+    """Return the comparison, with no contender yet, and the packs that the scenario names."""
     for flag in filter(was_typed, _FOR_TRACES):
         raise click.UsageError(
             f"--{flag.replace('_', '-')} goes with --trace; a scenario has its own"
@@ -173,7 +177,8 @@ def _of_scenario(name: str, seed: int, seeds: int | None) -> Comparison:
     wanted = range(seed, seed + (seeds or scenario.seeds))
     scripts = {n: script_of_scenario(scenario, n) for n in wanted}
     notes = [" ".join(scenario.description.split()), report.describe_fleet(list(scripts.values()))]
-    return Comparison(f"Scenario {Path(name).name}", list(filter(None, notes)), scripts)
+    title = f"Scenario {Path(name).name}"
+    return Comparison(title, list(filter(None, notes)), scripts), scenario.packs
 
 
 @contextmanager
@@ -200,6 +205,7 @@ def _show(comparison: Comparison) -> None:
         report.summary_table(comparison),
         report.loss_table(comparison),
         report.loss_table(comparison, in_money=True),
+        *report.sharing.tables(comparison),
     )
     for table in tables:
         widths = [max(map(len, column)) for column in zip(table.headings, *table.rows, strict=True)]
@@ -209,7 +215,7 @@ def _show(comparison: Comparison) -> None:
         )
         output.say()
         output.table(headings, [[Toned(cell, "strong") for cell in first], *rest])
-    if findings := report.findings(comparison):
+    if findings := report.findings(comparison) + report.sharing.findings(comparison):
         output.say()
     for finding in findings:
         output.say(finding)

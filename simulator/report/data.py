@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from decamp.simulator.comparison import Comparison, Contender
+from decamp.simulator.report import sharing
 from decamp.simulator.usage import CAUSES
 
 
@@ -14,7 +15,10 @@ def as_json(comparison: Comparison) -> dict[str, object]:
         "notes": comparison.notes,
         "seeds": list(comparison.scripts),
         "gpu_hours": comparison.gpu_hours,
-        "results": [_result(each) for each in comparison.contenders],
+        "results": [
+            _result(each) | {"sharing": sharing.as_json(each) if comparison.busy else None}
+            for each in comparison.contenders
+        ],
         "intervals": [
             {"seconds": seconds, "goodput": goodput}
             for seconds, goodput in sorted(comparison.intervals.items())

@@ -5,7 +5,7 @@ from importlib import resources
 
 from decamp.events.values import format_duration
 from decamp.simulator.comparison import Comparison
-from decamp.simulator.report import charts, words
+from decamp.simulator.report import charts, sharing, words
 from decamp.simulator.report.markup import Content, Markup, tag
 from decamp.simulator.usage import TIMELINE_JOBS
 
@@ -17,6 +17,7 @@ _DOINGS = {
     "restoring": "starting or restoring",
     "waiting": "waiting for a node",
 }
+_DOINGS_IF_BUSY = _DOINGS | {"waiting": "waiting or suspended", "idle": "running idle"}
 
 
 def as_html(comparison: Comparison) -> str:
@@ -43,6 +44,8 @@ def _header(comparison: Comparison) -> Markup:
     if first.deadlines:
         met = first.deadlines_met / first.deadlines
         figures[f"of {words.count(first.deadlines, 'deadline')} met"] = f"{met:.0%}"
+    if (wait := sharing.urgent_wait(first)) is not None:
+        figures["urgent jobs' 95th-percentile wait"] = sharing.duration(wait)
     tiles = (tag("div", tag("b", value), tag("span", name)) for name, value in figures.items())
     return tag(
         "header",
@@ -60,6 +63,14 @@ def _sections(comparison: Comparison) -> Iterator[Markup]:
         _table(comparison, words.summary_table(comparison)),
         tag("ul", (tag("li", each) for each in words.findings(comparison))),
     )
+    if comparison.busy:
+        yield _section(
+            "Sharing the fleet",
+            "A wait is the time that a job had no node, or that a returning user had no answer. "
+            "A preemption loses its victim's save and restore, and any work that is not saved.",
+            (_table(comparison, table) for table in sharing.tables(comparison)),
+            tag("ul", (tag("li", each) for each in sharing.findings(comparison))),
+        )
     causes = words.causes_in(comparison)
     yield _section(
         "Where the GPU-hours went",
@@ -106,7 +117,8 @@ def _timelines(comparison: Comparison) -> Markup:
             charts.timeline(run, until),
         ]
     about += ". Point at a bar for its node and length."
-    return _section("Timeline", about, tag("div", tabs, class_="tabs"), _legend(_DOINGS))
+    legend = _legend(_DOINGS_IF_BUSY if comparison.busy else _DOINGS)
+    return _section("Timeline", about, tag("div", tabs, class_="tabs"), legend)
 
 
 def _section(title: str, about: str, *content: Content) -> Markup:

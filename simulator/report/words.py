@@ -15,7 +15,7 @@ MEANINGS: dict[Cause, str] = {
     "discarded": "work given up by a rule, or for want of a node that could restore it",
     "saving": "jobs paused for a dump",
     "restoring": "jobs starting or being restored",
-    "idle": "GPUs with no job",
+    "idle": "GPUs with no job, or with one that its user has left idle",
 }
 
 
@@ -86,7 +86,7 @@ def loss_table(comparison: Comparison, *, in_money: bool = False) -> Table:
 def findings(comparison: Comparison) -> list[str]:
     """Describe how the rules under test compare with the others, and what triage gained."""
     first, *others = comparison.contenders
-    hindsight = [each for each in others if each.interval][:1]
+    hindsight = [each for each in others if each.interval and comparison.intervals][:1]
     found = [
         f"With {first.name}, {_gain(first, other)} with {other.label}."
         for other in [each for each in others if not each.model] + hindsight

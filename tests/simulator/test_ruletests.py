@@ -54,6 +54,14 @@ def test_every_rule_of_the_example_is_shown_working():
     assert own <= set(shown)
 
 
+@pytest.mark.parametrize(("example", "count"), [("shared-fleet", 5), ("packs", 6)])
+def test_every_rule_on_state_is_named_by_a_test_of_its_example(example, count):
+    shown = re.findall(r"rule: ([\w-]+)", (ROOT / f"examples/{example}.test.yaml").read_text())
+    rules = load_rules(ROOT / f"examples/{example}.yaml").rules
+    own = {rule.name for rule in rules if not rule.name.startswith("default-")}
+    assert (len(own), own - set(shown)) == (count, set())
+
+
 def test_the_manual_shows_what_the_command_prints():
     manual = (ROOT / "docs/testing-rules.md").read_text()
     rules, tests = re.findall(r"```yaml\n(.*?)```", manual, re.S)[:2]
@@ -81,6 +89,11 @@ def test_the_manual_shows_what_the_command_prints():
             "cold_starts: {at_least: 1, at_most: 2}",
             "to have 1 to 2 cold starts, but it has 0",
         ),
+        ("moves: 0", "to have 0 moves, but it has 1"),
+        ("yields: 1", "to have 1 yield, but it has 0"),
+        ("suspensions: 1", "to have 1 suspension, but it has 0"),
+        ("resumes: 2", "to have 2 resumes, but it has 0"),
+        ("calls: 1", "to have 1 call, but it has 0"),
         ("lost: 5m", "to have lost 5m of work, but it has lost 0s"),
         ("says: hello", "to have 'hello' in its history, but no line has that"),
     ],
@@ -301,3 +314,47 @@ def test_a_gang_can_be_tested():
     assert [each.partition(" ")[2] for each in found] == [
         "at 15m, expected train to be on b, but it is on c, b"
     ]
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        ("{rule: call-for-hardware, kind: job.ended}", "but the latest has 'job.waiting'"),
+        ("{rule: call-for-hardware, need: {gpus: 2}}", "a need of gpus: 2, but the latest has 4"),
+        ("{rule: call-for-hardware, need: {chip: T4}}", "but the latest leaves that open"),
+        ("{rule: call-on-failed-job}", "but it has calls only by call-for-hardware"),
+        ("{rule: call-for-hardwear}", "did you mean 'call-for-hardware'?"),
+        ("{rule: default-drain}", "rule default-drain has no 'call'"),
+        ("{rule: call-for-hardware, kind: job.wating}", "did you mean 'job.waiting'?"),
+    ],
+)
+def test_a_call_that_was_not_made_says_what_was(call, complaint):
+    Path("rules.yaml").write_text("packs: [call-for-help]")
+    expect = f"{{at: 1m, expect: {{job: big, call: {call}}}}}"
+    (found,) = complaints("{run: {big: {gpus: 4}}}", expect)
+    assert found.endswith(complaint)
+
+
+@pytest.mark.parametrize(
+    ("step", "complaint"),
+    [
+        ("{connect: train}", "train has no port to connect to; give it a 'port'"),
+        ("{expect: {job: train, client: served}}", "add a 'connect' step before this"),
+        ("{idle: trian}", "did you mean 'train'?"),
+        ("{busy: trian}", "did you mean 'train'?"),
+        ("{run: {web: {loopback: true}}}", "give it a 'port' too"),
+    ],
+)
+def test_a_step_about_use_that_cannot_work_names_its_fix(step, complaint):
+    (found,) = complaints(step, RUNS)
+    assert found.endswith(complaint)
+
+
+def test_a_server_that_was_suspended_by_hand_refuses_its_client():
+    (found,) = complaints(
+        "{command: {verb: suspend, job: train}}",
+        "{at: 5m, connect: train}",
+        "{expect: {job: train, suspensions: 1, client: served}}",
+        head=HEAD.replace("node: a", "port: 8888"),
+    )
+    assert found.endswith("its client served, but it was refused, as nothing listened at the port")
