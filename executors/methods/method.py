@@ -46,6 +46,8 @@ class Capture:
     """The captured processes, whose open files the image must hold too."""
     taking: AbstractContextManager[object] = field(default_factory=nullcontext)
     """Leaving it waits for memory that is still being taken, as must be done before `release`."""
+    staged_bytes: int = 0
+    """The GPU memory that the driver has moved into the processes, where a restore puts it too."""
 
 
 class Method(ABC):

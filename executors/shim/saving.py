@@ -10,6 +10,8 @@ from decamp.events.model import Origin
 from decamp.events.reports import FailureKind
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
+from decamp.executors.isolation import sandbox
+from decamp.executors.linux import footprint
 from decamp.executors.methods.method import Capture, Method
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -40,6 +42,7 @@ class Saving:
         self._released = False
         self._lost: Exception | None = None
         self._looked = 0.0
+        self._memory = 0
 
     def run(self, store: Store) -> Manifest:
         """Save the job and return the manifest. Unless it is final, call `release` afterwards."""
@@ -57,6 +60,7 @@ class Saving:
         with self._job.lock:  # A stop holds this lock, and deletes files that we may have missed.
             if final := not self._released and self._wants_final():
                 self._job.freeze()
+        sizes = {"gpu_bytes": capture.gpu_bytes, "memory": self._memory + capture.staged_bytes}
         return Manifest(
             job=member.job,
             checkpoint=command.serial,
@@ -64,7 +68,7 @@ class Saving:
             method=command.method,
             final=final,
             created=time.time(),
-            origin=self._origin.model_copy(update={"gpu_bytes": capture.gpu_bytes}),
+            origin=self._origin.model_copy(update=sizes),
             streams=streams,
             layout=capture.layout,
         )
@@ -84,6 +88,8 @@ class Saving:
         if not job.signals.saved_and_exited:
             job.check_lease()
             self._hooks.pre_stop(final=self._wants_final())
+            # After the hook, which may free much, and while the job runs, since it takes a while.
+            self._memory = footprint.measure(job.pids(), sandbox.SHM)
         with contextlib.closing(take):
             capture = self._method.capture(take)
             with capture.taking:

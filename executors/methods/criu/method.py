@@ -70,10 +70,13 @@ class Criu(Method):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
         self._files.before_dump()
+        resident = {pid: processes.resident_bytes(pid) for pid in self._job.pids()}
         with contextlib.ExitStack() as taking:
             suspended = taking.enter_context(self._gpus.suspending(take))
+            grown = (processes.resident_bytes(pid) - resident.get(pid, 0) for pid in suspended.pids)
+            staged = max(sum(grown), 0)
             capture = self._capture(self._node_config.criu, take, suspended, gpu_bytes)
-            return dataclasses.replace(capture, taking=taking.pop_all())
+            return dataclasses.replace(capture, taking=taking.pop_all(), staged_bytes=staged)
 
     def _capture(self, binary: str, take: Take, suspended: Suspended, gpu_bytes: int) -> Capture:
         job = self._job
