@@ -16,7 +16,7 @@ from decamp.executors.files import changes, contents, log, retention, writes
 from decamp.executors.files.changes import Change, Segment
 from decamp.executors.files.declared import Declared
 from decamp.executors.files.history import History
-from decamp.executors.files.index import Aside, Index, Run, look
+from decamp.executors.files.index import Aside, Entry, Index, Run, look
 from decamp.executors.files.mounts import Mounts
 from decamp.executors.files.plan import Plan, Purpose, Target
 from decamp.executors.files.planner import Planner
@@ -58,6 +58,7 @@ class JobFiles:
         self._index: Index | None = None
         self._later: list[Segment] = []
         self._asides: list[Aside] = []
+        self._warnings: list[str] = []
         self._announced: tuple[Store, Segment] | None = None
         """The segment stored for this run, until the job starts running."""
         self._mounts = mounts
@@ -141,6 +142,12 @@ class JobFiles:
             (thread := threading.Thread(target=write, args=self._announced, daemon=True)).start()
             thread.join(_WITHDRAW_TIMEOUT)
 
+    def take_over(self, written: Iterable[Entry], warning: str) -> None:
+        """Count what an adopted job wrote earlier as this run's. This comes before `watch`."""
+        epoch = self._prepare.member.epoch
+        self._inherited = Index([], [replace(each, written_in=epoch) for each in written])
+        self._warnings = [warning] if warning else []
+
     def watch(self, directories: Iterable[str], elsewhere: Iterable[Path | str]) -> None:
         """Begin to track, once the sandbox is built and before any of the job's processes runs."""
         inherited, self._inherited = self._inherited, Index()
@@ -148,6 +155,7 @@ class JobFiles:
         self._tracker = Tracker(
             self._folder, self._prepare, self._node_config, scope, inherited, self._asides
         )
+        self._tracker.warnings += self._warnings
 
     def start(self, init: int | None) -> None:
         self._announced = None

@@ -88,12 +88,15 @@ class Tracker:
         self._job_is_gone = False
         """Whether all of the job's events have been read, so that any later one is not its own."""
         self._reported = FileUsage()
+        self.warnings: list[str] = []
+        """More for `status` to show during this run."""
         self._began_ns = time.time_ns()
         for path in (paths.log, *paths.directories):
             self._note_volume(path)
         for entry in earlier.entries:
             if entry.written_in and paths.covers(entry.path):
-                self._account(self._add(entry.path, entry.written_in), entry)
+                written = self._add(entry.path, entry.written_in)
+                self._account(written, entry, unsaved=bool(command.adopt))
         self._refresh_baseline()
         if command.image:
             self._watch_removals(earlier.entries)
@@ -438,7 +441,7 @@ class Tracker:
         return mount.point
 
     def _report(self) -> None:
-        warnings = []
+        warnings = list(self.warnings)
         if failure := self._watcher.failure:
             warnings.append(
                 f"its node cannot see what it writes ({failure}), so only the files that it "

@@ -33,6 +33,17 @@ def launch(
     `stat_copy` before the job can run, so that the job can be found if the caller is killed here.
     """
     program = (spec.command, env, spec.cwd, spec.log, limits.granted(spec))
+    return _start_init(spec, program, root, stat_copy, descriptors)
+
+
+def launch_init(spec: JobSpec, main: int, root: Path, stat_copy: Path) -> None:
+    """Start only the init, for a main process that is then restored below it with this pid."""
+    _start_init(spec, main, root, stat_copy, ())
+
+
+def _start_init(
+    spec: JobSpec, program: object, root: Path | None, stat_copy: Path, descriptors: Sequence[int]
+) -> int:
     commands = (program, _user(spec.owner), spec.umask, limits.hides_io_uring(spec))
     with subprocess.Popen(
         [*INIT, "start", str(root or "")],

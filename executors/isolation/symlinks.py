@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import mount_table
@@ -22,8 +22,11 @@ _FOLLOWED = ("/proc", str(sandbox.HOME))
 
 
 @contextlib.contextmanager
-def not_followed() -> Iterator[None]:
-    """Disable symlinks for the block. No other thread may use the namespace, or start a program."""
+def not_followed(followed: Sequence[str] = ()) -> Iterator[None]:
+    """Disable symlinks for the block. No other thread may use the namespace, or start a program.
+
+    `followed` has more mounts whose links only the kernel makes.
+    """
     if not sandbox.ROOT.exists():
         raise RuntimeError("this would change the host's own mounts")
     if not _kernel_can():  # Checkpoints must still restore on an old kernel.
@@ -32,7 +35,7 @@ def not_followed() -> Iterator[None]:
     as_mounted = _mounted_without_links()
     _change("/", follow=False, flags=_AT_RECURSIVE)
     try:
-        for point in _FOLLOWED:
+        for point in (*_FOLLOWED, *followed):
             _change(point, follow=True)
         yield
     finally:

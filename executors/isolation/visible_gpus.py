@@ -24,6 +24,8 @@ def restrict(command: Prepare, node_config: NodeConfig) -> None:
     """Hide the other GPUs from a job that starts anew. A CRIU image's manifest decides for it."""
     if (command.image and command.image.method == "criu") or not node_config.sandboxed:
         return
+    if command.adopt:  # Its processes have already seen, and numbered, all of them.
+        return
     # Its scheduler may have given it a MIG instance.
     if node_config.allocated and not command.gpus:
         return

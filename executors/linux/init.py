@@ -78,7 +78,9 @@ def start(root: str) -> None:
     os.close(null)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
-    if not (job := os.fork()):
+    if isinstance(job := program, int):  # The pid of a process that CRIU is about to restore here.
+        os.write(verdict, b"%d\n" % job)
+    elif not (job := os.fork()):
         _become(verdict, *program)
     os.close(verdict)
     status = _attend(job)
@@ -156,6 +158,18 @@ def mount_proc(root: str, pid: str) -> None:
     if child := os.fork():
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     _mount_proc(root)
+
+
+def enter(root: str, pid: str, *command: str) -> None:
+    """Run a command in an init's namespaces and root. What it leaves becomes that init's."""
+    for kind in ("ipc", "time", "pid"):
+        if os.path.exists(path := f"/proc/{pid}/ns/{kind}"):  # noqa: PTH110
+            call("setns", os.open(path, os.O_RDONLY), 0)
+    if child := os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os.chroot(root)
+    os.chdir("/")
+    os.execv(command[0], command)
 
 
 def probe() -> None:

@@ -30,6 +30,10 @@ class Process:
     dead: bool
     forked: bool
     """Whether the process has not called exec since its fork."""
+    group: int = 0
+    session: int = 0
+    foreground: int = -1
+    """The process group that has its terminal, or -1 if it has no terminal."""
 
     @classmethod
     def parse(cls, stat: bytes) -> "Process":
@@ -37,7 +41,8 @@ class Process:
         # A zombie's other threads may still run, and hold its memory, ports and GPUs.
         dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
         forked = bool(int(fields[6]) & _FORKED)
-        return cls(int(stat.partition(b" ")[0]), int(fields[1]), int(fields[19]), dead, forked)
+        pid, control = int(stat.partition(b" ")[0]), (int(fields[at]) for at in (2, 3, 5))
+        return cls(pid, int(fields[1]), int(fields[19]), dead, forked, *control)
 
 
 def read(pid: int, name: str) -> bytes:
@@ -56,6 +61,12 @@ def look(pid: int) -> Process | None:
 def alive(pid: int) -> bool:
     process = look(pid)
     return process is not None and not process.dead
+
+
+def started_at(pid: int) -> float:
+    """Return the Unix time of a process's start, erring a little early, as files' times do."""
+    ticks = process.started - 2 if (process := look(pid)) else 0
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def exit_code(pid: int) -> int | None:

@@ -15,7 +15,7 @@ from decamp.executors.isolation import adapters, gpu_library, sandbox
 from decamp.executors.isolation.env_vars import environment
 from decamp.executors.linux import privileges, processes
 from decamp.executors.methods import save_and_exit
-from decamp.executors.methods.method import Capture, Method, Take
+from decamp.executors.methods.method import Capture, Method, Take, make_handshake_folders
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import handshake_signs, signals
 from decamp.executors.runtimes.handlers import only_seems_to_handle
@@ -158,7 +158,7 @@ class Application(Method):
 
     def activate(self) -> None:
         job, folder = self._job, self._job.folder
-        self._make_handshake_folders()
+        make_handshake_folders(folder, self._spec.owner)
         self._environment.build()
         handshake = sandbox.HOME if self._node_config.sandboxed else folder.handshake
         env = self._environment.runtime.variables | environment(self._prepare, folder, handshake)

@@ -12,12 +12,13 @@ from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
+from decamp.events.model import Owner
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
 from decamp.executors.linux import privileges
 from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
-from decamp.executors.state.member_dir import NodeConfig
+from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 
 
 class Take(Protocol):
@@ -75,11 +76,11 @@ class Method(ABC):
     @abstractmethod
     def activate(self) -> None: ...
 
-    def _make_handshake_folders(self) -> None:
-        folder, owner = self._job.folder, self._spec.owner
-        folder.data.mkdir(mode=0o700, exist_ok=True)
-        for path in (folder.handshake, folder.save_dir):
-            if not path.is_symlink():
-                path.mkdir(mode=0o700, exist_ok=True)
-            if privileges.may_change_user():
-                os.lchown(path, owner.uid, owner.gid)
+
+def make_handshake_folders(folder: MemberFolder, owner: Owner) -> None:
+    folder.data.mkdir(mode=0o700, exist_ok=True)
+    for path in (folder.handshake, folder.save_dir):
+        if not path.is_symlink():
+            path.mkdir(mode=0o700, exist_ok=True)
+        if privileges.may_change_user():
+            os.lchown(path, owner.uid, owner.gid)

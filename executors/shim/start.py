@@ -9,6 +9,7 @@ from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.isolation.env_vars import write_peers
 from decamp.executors.methods import save_and_exit
+from decamp.executors.methods.adoption.takeover import Takeover
 from decamp.executors.methods.application import Application
 from decamp.executors.methods.criu.method import Criu
 from decamp.executors.protocol.failures import Failed, raise_if
@@ -36,12 +37,15 @@ class Start:
         if command.image and command.spec.exits_to_save(method):
             command = command.model_copy(update={"spec": save_and_exit.resuming(command.spec)})
         self._method = METHODS[method](job, command, node_config)
+        self._takeover = Takeover(job, command, node_config) if command.adopt else None
 
     def prepare(self) -> None:
         node_config, gpus = self._node_config, self.command.gpus
         save_and_exit.check_start(self.command, node_config)
         self._lease.acquire(self.command)
-        if image := self.command.image:
+        if self._takeover:
+            self._takeover.check()
+        elif image := self.command.image:
             raise_if(refuse_restore(image, node_config.host, gpus))
             store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
             self._method.load(store, transfer.read_manifest(store, image))
@@ -50,12 +54,14 @@ class Start:
         job = self._job
         self._lease.await_first()
         write_peers(self.command, job.folder)
-        self._method.activate()
+        (self._takeover or self._method).activate()
         self._lease.enforce()
         job.since = time.monotonic()
         if job.record.gpus and self.command.spec.method != "application":
             with job.lock:
                 job.cuda.warm()
+        if self._takeover:  # It was running already, so no check or hook may fail its start.
+            return
         if self._check:
             self._await_readiness(self._check, serial)
         self.hooks.post_ready("restore" if self.command.image else "start")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from decamp.events.reports import Failure, FailureKind, Phase
 from decamp.executors.files import kept_layers
 from decamp.executors.linux import inventory
+from decamp.executors.methods.adoption import original
 from decamp.executors.protocol import member
 from decamp.executors.protocol.failures import REBOOTED, Failed
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -26,6 +27,7 @@ def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any
     if phase is Phase.STOPPED and finished:
         phase, result = Phase.EXITED, {"exit_code": code}
     job.kill()
+    original.settle(job)
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -34,7 +34,7 @@ from decamp.executors.methods.criu.connections import Connections
 from decamp.executors.methods.criu.gpus import Gpus, Suspended
 from decamp.executors.methods.criu.open_files import OpenFiles
 from decamp.executors.methods.criu.process_state import ProcessState
-from decamp.executors.methods.method import Capture, Method, Take
+from decamp.executors.methods.method import Capture, Method, Take, make_handshake_folders
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import trees
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -176,7 +176,7 @@ class Criu(Method):
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
         preflight.before_activation(pids.values(), layout.paths, given)
         job.main = layout.main
-        self._processes.restored(manifest)
+        self._processes.restored(manifest.layout, job.folder.data / program.IMAGES)
         xsave.adapt(pids.values())
         xsave.check_signal_stacks(pids.values(), job.folder.data / program.IMAGES)
         shutil.rmtree(job.folder.data / program.IMAGES)
@@ -195,7 +195,7 @@ class Criu(Method):
         elif not manifest.final:  # Peers outside the gang have seen the job's later state.
             self._connections.keep_only(set(map(self._address, range(self._spec.members))))
         sandbox.open_log(self._spec).close()  # Its folder may be one that has only now arrived.
-        self._make_handshake_folders()
+        make_handshake_folders(job.folder, owner)
         self._environment.build(layout.own_shm)
         if changed := self._environment.runtime.changed_files():
             message = f"its root file system has changed: {', '.join(changed[:5])}"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,9 +70,9 @@ class ProcessState:
         with external.stand_ins(_Layout.model_validate(manifest.layout).terminals) as terminals:
             yield terminals
 
-    def restored(self, manifest: Manifest) -> None:
+    def restored(self, described: Mapping[str, JsonValue], images: Path) -> None:
         """Fix up the restored processes, while CRIU's image files are still there."""
-        job, layout = self._job, _Layout.model_validate(manifest.layout)
+        job, layout = self._job, _Layout.model_validate(described)
         by_inner_pid = job.by_inner_pid()
         pids = list(by_inner_pid.values())
         job.stopped = {pid for inner, pid in by_inner_pid.items() if inner in layout.stopped}
@@ -81,7 +81,7 @@ class ProcessState:
             self._environment.remark(
                 "it was pinned to cores that it cannot have here, and runs on any"
             )
-        self._resume_waits(job.folder.data / program.IMAGES, pids)
+        self._resume_waits(images, pids)
         for database in layout.databases:
             if not sqlite.update(pid := by_inner_pid[database.pid], database):
                 path = sandbox.outside(processes.descriptors(pid)[database.descriptors[0]])

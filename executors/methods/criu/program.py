@@ -10,12 +10,14 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from decamp.events.reports import FailureKind
 from decamp.executors.isolation import sandbox, symlinks
-from decamp.executors.isolation.launch import INIT_ENV
+from decamp.executors.isolation.launch import INIT, INIT_ENV
 from decamp.executors.linux import processes
+from decamp.executors.linux.descriptors import opened
 from decamp.executors.methods.criu import rpc, sockets
 from decamp.executors.methods.criu.page_server import PageServer
 from decamp.executors.protocol.failures import Failed, state_full
@@ -37,6 +39,7 @@ _BOTH_WAYS = (
 _DUMP = ("--skip-in-flight", "--link-remap", "--ghost-limit=64G")
 # A log made anew on this node may have another mode than the one left behind.
 _RESTORE = ("--skip-file-rwx-check",)
+_NO_PLUGINS = "no-plugins"
 
 _DUMPING_CAPS = (
     "+checkpoint_restore,+sys_ptrace,+sys_admin,+net_admin,+dac_override,+dac_read_search,"
@@ -59,11 +62,21 @@ class Options:
     env: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class Elsewhere:
+    """Other namespaces than the shim's for CRIU to run in, where an adoption needs it."""
+
+    launcher: Sequence[str]
+    descriptors: Sequence[int] = ()
+    """More for CRIU to inherit."""
+
+
 def dump(
     job: ProcessTree,
     program: str,
     options: Options,
     meanwhile: Callable[[PageServer], None] | None = None,
+    elsewhere: Elsewhere | None = None,
 ) -> None:
     """Write the job's image, and leave it stopped.
 
@@ -72,14 +85,17 @@ def dump(
     images = job.folder.spool / IMAGES
     images.mkdir(mode=0o700, parents=True)
     command = ["env", *map("=".join, options.env.items())] if options.env else []
-    command += [*_dumper(program, job), f"--tree={job.init}", f"--images-dir={images}", *_DUMP]
+    command += _dumper(program, job, dies_with_shim=not elsewhere)
+    command += [f"--tree={job.init}", f"--images-dir={images}", *_DUMP]
+    command += ["--shell-job"] if elsewhere else []
+    start = partial(_start, job, "dump", elsewhere=elsewhere)
     command += [f"--external={name}" for name in options.external]
     if meanwhile is None:
-        return _finish(job, "dump", _start(job, "dump", command))
+        return _finish(job, "dump", start(command))
     server = PageServer(images)
     with server.far_end:
         fd = server.far_end.fileno()
-        criu = _start(job, "dump", [*command, "--page-server", f"--ps-socket={fd}"], fd)
+        criu = start([*command, "--page-server", f"--ps-socket={fd}"], fd)
     processes.renice(criu.pid)
     try:
         # CRIU has given up, or fails without our answer, and its log says why.
@@ -104,8 +120,7 @@ def restore(
     connection, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with connection:
         with far_end:
-            command = [program, "swrk", str(far_end.fileno()), *_RESTORE]
-            command += [f"--inherit-fd=fd[{fd}]:{it.lstrip('/')}" for it, fd in instead.items()]
+            command = _restorer(program, far_end, instead)
             criu = _start(job, "restore", command, far_end.fileno(), *instead.values())
         steps = rpc.Restore(connection, criu.pid, job.folder.data / IMAGES)
         with contextlib.closing(steps):
@@ -113,62 +128,110 @@ def restore(
     _finish(job, "restore", criu)
 
 
+def restore_under_init(
+    job: ProcessTree, program: str, meanwhile: Callable[[], None], instead: Mapping[str, int]
+) -> None:
+    """Restore a dump that has no init of its own, below the job's. The rest is as in `restore`.
+
+    CRIU runs in that init's namespaces and root, so the host's paths lead it into the sandbox.
+    """
+    connection, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with connection, opened(job.folder.spool / IMAGES, os.O_RDONLY) as images:
+        with far_end:
+            inside = Elsewhere([*INIT, "enter", str(sandbox.ROOT), str(job.init)], [images])
+            command, given = _restorer(program, far_end, instead), instead.values()
+            criu = _start(job, "restore", command, far_end.fileno(), *given, elsewhere=inside)
+        with contextlib.closing(rpc.Restore(connection, criu.pid, images)) as steps:
+            if steps.run_until(rpc.BEGINNING):
+                own_proc = [str(sandbox.ROOT / "proc")]
+                _make_processes(job, steps, lambda: None, meanwhile, own_proc)
+    _finish(job, "restore", criu)
+
+
+def _restorer(program: str, far_end: socket.socket, instead: Mapping[str, int]) -> list[str]:
+    inherited = (f"--inherit-fd=fd[{fd}]:{it.lstrip('/')}" for it, fd in instead.items())
+    return [program, "swrk", str(far_end.fileno()), *_RESTORE, *inherited]
+
+
 def _take_steps(job: ProcessTree, steps: rpc.Restore, meanwhile: Callable[[], None]) -> None:
-    """Step CRIU through a restore, with symlinks disabled whenever it uses the job's paths."""
-    if not steps.run_until(rpc.NAMESPACES_MADE):
-        return
-    try:
+    def note_init() -> None:
         replace(job.folder.init, processes.read(steps.init, "stat"))
         with job.lock:
             sandbox.mount_proc(steps.init)
-        with _without_links(job, steps):
+
+    if steps.run_until(rpc.NAMESPACES_MADE):
+        _make_processes(job, steps, note_init, meanwhile)
+
+
+def _make_processes(
+    job: ProcessTree,
+    steps: rpc.Restore,
+    first: Callable[[], None],
+    meanwhile: Callable[[], None],
+    followed: Sequence[str] = (),
+) -> None:
+    """Step CRIU through a restore, with symlinks disabled whenever it uses the job's paths."""
+    try:
+        first()
+        with _without_links(job, steps, followed):
             if not steps.run_until(rpc.MEMORY_MAPPED):
                 return
         meanwhile()
     except Exception:
-        with _without_links(job, steps):
+        with _without_links(job, steps, followed):
             steps.abandon()
         raise
-    with _without_links(job, steps):
+    with _without_links(job, steps, followed):
         steps.run_until(rpc.CLEANED_UP)
     steps.run_until(None)
 
 
 @contextlib.contextmanager
-def _without_links(job: ProcessTree, steps: rpc.Restore) -> Iterator[None]:
-    with symlinks.not_followed():
+def _without_links(job: ProcessTree, steps: rpc.Restore, followed: Sequence[str]) -> Iterator[None]:
+    with symlinks.not_followed(followed):
         yield
         while steps.cut_short and (pids := job.pids()):  # They would go on opening files.
             processes.send(pids, signal.SIGKILL)
             time.sleep(0.005)
 
 
-def _dumper(program: str, job: ProcessTree) -> list[str]:
+def _dumper(program: str, job: ProcessTree, *, dies_with_shim: bool) -> list[str]:
     command, status = [program, "dump"], processes.status(job.init or 0)
     user, group = (int(status.get(name, "0").split()[0]) for name in ("Uid", "Gid"))
     if user and not processes.may_read_all_limits():
         command = [
             *("setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"),
-            *(f"--inh-caps={_DUMPING_CAPS}", f"--ambient-caps={_DUMPING_CAPS}", "--pdeathsig=KILL"),
+            *(f"--inh-caps={_DUMPING_CAPS}", f"--ambient-caps={_DUMPING_CAPS}"),
+            *(["--pdeathsig=KILL"] if dies_with_shim else []),
             *(*command, "--unprivileged"),
         ]
     return command
 
 
 def _start(
-    job: ProcessTree, verb: str, command: Sequence[str], *inherited: int
+    job: ProcessTree,
+    verb: str,
+    command: Sequence[str],
+    *inherited: int,
+    elsewhere: Elsewhere | None = None,
 ) -> subprocess.Popen[bytes]:
     # CRIU's CUDA plugin hides failed restores and cannot remap GPUs, so it is shown no plugins.
-    no_plugins = sandbox.HOME / "no-plugins"
-    no_plugins.mkdir(exist_ok=True)
-    places = (f"--work-dir={sandbox.HOME}", f"--libdir={no_plugins}", f"--log-file={verb}.log")
-    with job.lock, job.network.entered():
+    (sandbox.HOME / _NO_PLUGINS).mkdir(exist_ok=True)
+    with job.lock, job.network.entered(), opened(sandbox.HOME, os.O_RDONLY) as folder:
+        home = str(sandbox.HOME)
+        if elsewhere:
+            home, command = f"/proc/self/fd/{folder}", [*elsewhere.launcher, *command]
+            inherited += (folder, *elsewhere.descriptors)
+        places = (f"--work-dir={home}", f"--libdir={home}/{_NO_PLUGINS}", f"--log-file={verb}.log")
+        # To kill CRIU in a dump kills the processes, and those to be adopted must outlast the shim.
+        # So CRIU outlasts it too, and ignores the SIGPIPE from its page server as we do.
         job.criu_process = subprocess.Popen(
             [*command, *places, *_BOTH_WAYS],
             stdin=subprocess.DEVNULL,
             env=INIT_ENV | {"PATH": os.environ.get("PATH", os.defpath)},
             pass_fds=inherited,
-            preexec_fn=processes.die_with_parent,
+            preexec_fn=None if elsewhere else processes.die_with_parent,
+            restore_signals=not elsewhere,
         )
         return job.criu_process
 

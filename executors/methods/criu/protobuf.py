@@ -22,8 +22,12 @@ REGISTERS = (
 
 # Each field is `number name type`. A type that ends in `*` is repeated.
 _SCHEMA = {
-    "file": "3 reg reg_file, 4 isk inet_sk, 16 usk unix_sk",
-    "reg_file": "1 id int, 2 flags int, 6 name bytes, 8 size int",
+    "file": "1 type int, 2 id int, 3 reg reg_file, 4 isk inet_sk, 16 usk unix_sk",
+    "reg_file": "1 id int, 2 flags int, 3 pos int, 5 fown fown, 6 name bytes, 8 size int",
+    "fown": "1 uid int, 2 euid int, 3 signum int, 4 pid_type int, 5 pid int",
+    "fdinfo": "1 id int, 3 type int, 4 fd int",
+    "pstree": "1 pid int, 3 pgid int, 4 sid int",
+    "id": "2 files_id int",
     "inet_sk": "1 id int, 3 family int, 7 src_port int, 8 dst_port int, 11 src_addr int*",
     "unix_sk": "2 ino int, 3 type int, 6 uflags int, 8 peer int, 11 name bytes, 12 shutdown int, "
     "13 file_perms file_perms, 14 name_dir bytes, 15 deleted int",
@@ -44,7 +48,7 @@ _SCHEMA = {
     "creds": "9 cap_inh int*, 10 cap_prm int*, 11 cap_eff int*, 12 cap_bnd int*, 19 cap_amb int*",
     "rseq": "1 rseq_abi_pointer int, 2 rseq_abi_size int",
     "request": "1 type int, 2 opts options, 3 notify_success int",
-    "options": "1 images_dir_fd int, 12 notify_scripts int",
+    "options": "1 images_dir_fd int, 12 notify_scripts int, 68 images_dir bytes",
     "response": "1 type int, 5 notify notify",
     "notify": "1 script bytes, 2 pid int",
 }

@@ -12,23 +12,33 @@ from pathlib import Path
 from decamp.executors.linux.libc import open_process
 from decamp.executors.methods.criu import protobuf
 
+BEGINNING = b"pre-restore"
 NAMESPACES_MADE, MEMORY_MAPPED, CLEANED_UP = b"setup-namespaces", b"post-restore", b"pre-resume"
 
 _RESTORE, _NOTIFY = 2, 6
 _Request, _Response = protobuf.MESSAGES["request"], protobuf.MESSAGES["response"]
+_NO_DESCRIPTOR = -1 % 2**64
 _LONGEST_RESPONSE = 64 * 1024
 
 
 class Restore:
     """Steps through one restore. Failures show only in CRIU's exit status and log."""
 
-    def __init__(self, connection: socket.socket, criu: int, images: Path) -> None:
-        """`criu` is the pid of a `criu swrk` that has the connection's other end."""
+    def __init__(self, connection: socket.socket, criu: int, images: Path | int) -> None:
+        """`criu` is the pid of a `criu swrk` that has the connection's other end.
+
+        One in another PID namespace cannot open our descriptors, so it is told one of its own.
+        """
         self._connection = connection
         self._ended = open_process(criu)
-        self._images = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
-        options = {"images_dir_fd": self._images, "notify_scripts": 1}
-        self._next = _Request(type=_RESTORE, opts=options)
+        self._opened = [self._ended]
+        self._next = _Request(type=_RESTORE, opts={"notify_scripts": 1})
+        if isinstance(images, int):
+            self._next.opts.images_dir_fd = _NO_DESCRIPTOR
+            self._next.opts.images_dir = b"/proc/self/fd/%d" % images
+        else:
+            self._opened.append(os.open(images, os.O_RDONLY | os.O_DIRECTORY))
+            self._next.opts.images_dir_fd = self._opened[-1]
         self._concluded = False
         self.init = 0
         """The pid of the new init, once it is there."""
@@ -52,8 +62,8 @@ class Restore:
         self.run_until(None)
 
     def close(self) -> None:
-        os.close(self._ended)
-        os.close(self._images)
+        for descriptor in self._opened:
+            os.close(descriptor)
 
     def _exchange(self) -> bytes:
         connection = self._connection

@@ -83,7 +83,7 @@ def of_proc_files(held: Mapping[int, Mapping[int, str]]) -> Iterator[Finding]:
 def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
     if not pids:
         return
-    first, home = processes.status(pids[0]), _namespaces(pids[0])
+    first, home = processes.status(pids[0]), namespaces(pids[0])
     any_user = processes.may_read_all_limits()
     for pid in pids:
         if not (status := processes.status(pid)):
@@ -98,7 +98,7 @@ def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
         if (tracer := int(status["TracerPid"])) and not _is_ours(tracer, pids):
             name = processes.status(tracer).get("Name", "a debugger")
             yield _trait(pid, f"is traced by {name}", "detach the debugger or tracer")
-        if own := [kind for kind, it in _namespaces(pid).items() if it != home.get(kind, it)]:
+        if own := [kind for kind, it in namespaces(pid).items() if it != home.get(kind, it)]:
             remedy = "run it without `unshare` or a sandbox of its own"
             yield _trait(pid, f"has a namespace of its own ({', '.join(own)})", remedy)
         if first and not any_user and _identity(status) != _identity(first):
@@ -199,7 +199,7 @@ def _is_ours(tracer: int, pids: Sequence[int]) -> bool:
     return thread_of not in pids and init.parent in (thread_of, process.parent)
 
 
-def _namespaces(pid: int) -> dict[str, Path]:
+def namespaces(pid: int) -> dict[str, Path]:
     found = {}
     for kind in _NAMESPACES:
         with contextlib.suppress(OSError):
