@@ -14,14 +14,24 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from decamp.errors import DecampError
-from decamp.events.model import MAX_MEMBERS, JobSpec, MethodChoice, Owner, Profile, Server
-from decamp.events.values import Duration, Labels, Name
+from decamp.events.model import (
+    MAX_CPUS,
+    MAX_MEMBERS,
+    MAX_MEMORY,
+    JobSpec,
+    MethodChoice,
+    Owner,
+    Profile,
+    Server,
+)
+from decamp.events.values import Duration, Labels, Name, parse_size
 
 _NOT_FOR_JOBS = ("DECAMP_", "NATS_")
 # The others grant privileges, such as locked memory for RDMA, and are the node's to decide.
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
+_LEAST_MEMORY = 10**6
 _AS_WRITTEN = {
-    *("node", "gpus", "priority", "labels", "method", "lease", "grace"),
+    *("node", "gpus", "cpus", "memory", "priority", "labels", "method", "lease", "grace"),
     *("saves_and_exits", "resume_args", "saved_codes"),
     *("members", "addresses", "reconnects", "profile", "io_uring", "gpu_library", "versions"),
 }
@@ -39,6 +49,17 @@ def parse_signal(text: str) -> str:
     return chosen.name.removeprefix("SIG")
 
 
+def parse_memory(value: object) -> int:
+    """Bytes in `32GiB`, `500MB` or a plain number."""
+    size = parse_size(value)
+    # Slurm reads a plain 4096 as MiB. Taken for bytes, it would set nothing aside.
+    if 0 < size < _LEAST_MEMORY:
+        raise ValueError(f"{value!r} is less than 1MB; give its unit, as in 512MiB or 32GiB")
+    if size > MAX_MEMORY:
+        raise ValueError(f"{value!r} is more memory than any node has; write it like 32GiB")
+    return size
+
+
 def split_arguments(value: object) -> object:
     try:
         return shlex.split(value) if isinstance(value, str) else value
@@ -50,6 +71,17 @@ def _passable(text: str) -> str:
     if "\0" in text or not _is_unicode(text):
         raise ValueError("must be UTF-8 text without NUL characters")
     return text
+
+
+def parse_variable(text: str) -> tuple[str, str]:
+    """A name and a value, from `NAME=VALUE`, or from `NAME` and this process's environment."""
+    name, equals, value = text.partition("=")
+    if not name:
+        raise ValueError("it has no name; write it like OMP_NUM_THREADS=8")
+    if not equals and name not in os.environ:
+        # A secret may have been typed in place of its name, so this does not repeat it.
+        raise ValueError("a name alone must be that of a variable that is set; write NAME=VALUE")
+    return _variable(name), _passable(value if equals else os.environ[name])
 
 
 def _variable(name: str) -> str:
@@ -104,10 +136,14 @@ class JobFile(BaseModel):
     """Where it first starts."""
     gpus: int = Field(default=0, ge=0, le=1024)
     """For each member."""
+    cpus: float = Field(default=0.0, ge=0, le=MAX_CPUS, allow_inf_nan=False)
+    """Set aside for each member, such as 4 or 0.5. It is not a limit."""
+    memory: Annotated[int, BeforeValidator(parse_memory)] = 0
+    """Set aside for each member, such as `32GiB`. It is not a limit."""
     priority: int = Field(default=50, ge=-(2**31), lt=2**31)
-    """Higher is saved first."""
+    """Higher starts first, and is saved first."""
     labels: Labels = {}
-    """For rules to read."""
+    """For rules to read, and to choose jobs by."""
     method: MethodChoice = "auto"
     """How it is saved."""
     signal: Annotated[str, AfterValidator(parse_signal)] | None = None

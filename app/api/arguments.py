@@ -32,6 +32,8 @@ class JobOptions(TypedDict, total=False):
     log: Path
     node: str
     gpus: int
+    cpus: float
+    memory: int | str
     priority: int
     labels: Mapping[str, str]
     method: MethodChoice

@@ -14,7 +14,7 @@ import click
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from decamp.cli.options import Common, Option
-from decamp.cli.values import LABEL
+from decamp.cli.values import LABEL, VARIABLE
 from decamp.errors import FileError
 from decamp.rules import DocumentError
 from decamp.rules.documents import Document, Where
@@ -22,6 +22,7 @@ from decamp.rules.source import Source
 from decamp.settings import BESIDE_THE_FILE
 
 _NOT_IN_A_FILE = ("config",)
+_PAIRS = (LABEL, VARIABLE)
 _ONLY_IN_ITS_SECTION = {("executor", key) for key in ("http", "http-token", "http-token-file")}
 """At the top level of a file, these keys apply to the engine and not to the executor."""
 
@@ -76,7 +77,7 @@ def _as_option(value: object, key: str, ctx: click.Context) -> object:
     option = next(each for each in _options(ctx.command, ctx) if each.key == key)
     if isinstance(value, dict):
         # Some keys, such as `node` and `watch`, name a command too: this may be its section.
-        return [f"{name}={text}" for name, text in value.items()] if option.type is LABEL else None
+        return [f"{name}={text}" for name, text in value.items()] if option.type in _PAIRS else None
     return [value] if option.multiple and isinstance(value, str) else value
 
 
@@ -109,7 +110,7 @@ def _model(command: click.Command, ctx: click.Context, **more: Any) -> type[Base
     """Build the model of a command's section. Values stay text, for the options' types to parse."""
     shapes = {key: [shape] for key, shape in more.items()}
     for option in _options(command, ctx):
-        if option.type is LABEL:
+        if option.type in _PAIRS:
             shapes[option.key] = [dict[str, str], list[str], str]
         elif option.multiple:
             shapes[option.key] = [list[str], str]

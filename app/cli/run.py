@@ -16,9 +16,11 @@ from decamp.cli.values import (
     DURATION,
     JOB,
     LABEL,
+    MEMORY,
     NAME,
     NODE,
     SIGNAL,
+    VARIABLE,
     build,
     directory_option,
     exclude_option,
@@ -33,6 +35,9 @@ from decamp.events.model import Profile
 from decamp.events.unsupported import warnings_for
 from decamp.jobfile import JobFile, unsendable_variables
 
+_MAPS = ("labels", "env")
+"""Settings whose layers are merged key by key."""
+
 
 @command(context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="[--] COMMAND...", nargs=-1)
@@ -40,8 +45,13 @@ from decamp.jobfile import JobFile, unsendable_variables
 @option("--name", type=NAME, help="The job's name.")
 @option("--node", type=NODE, help="Where it first starts. It may be moved later.")
 @option("--gpus", type=int, metavar="N", help="How many GPUs it needs.  [default: 0]")
-@option("--priority", type=int, metavar="N", help="Higher is saved first.  [default: 50]")
-@option("--label", "labels", type=LABEL, multiple=True, help="For rules to read.")
+@option("--cpus", type=float, metavar="N", help="The CPUs to set aside for it, such as 4 or 0.5.")
+@option("--memory", type=MEMORY, help="The memory to set aside for it, such as 32GiB.")
+@option(
+    "--priority", type=int, metavar="N", help="Higher starts and is saved first.  [default: 50]"
+)
+@option("--label", "labels", type=LABEL, multiple=True, help="For rules, and to choose jobs by.")
+@option("--env", type=VARIABLE, multiple=True, help="Set a variable, or pass on one of yours.")
 @option("--log", metavar="FILE", help="Appended to.  [default: decamp-NAME-UID.log]")
 @method_option
 @option("--signal", type=SIGNAL, help="Declares that the job saves itself on this signal.")
@@ -117,12 +127,13 @@ def run(
 def _describe(words: tuple[str, ...], file: Path | None, options: dict[str, Any]) -> JobFile:
     """Merge a job's settings. Flags override the job file, which overrides shared settings."""
     from_file = _read(file) if file else {}
-    options |= {"labels": dict(options["labels"])}
+    options |= {key: dict(options[key]) for key in _MAPS}
     options |= {key: list(options[key]) for key in ("directories", "exclude", "saved_codes")}
     typed = {name: value for name, value in options.items() if was_typed(name)}
     layers = (options, from_file, typed)
     fields = {name: value for layer in layers for name, value in layer.items()}
-    fields["labels"] = {k: v for layer in layers for k, v in layer.get("labels", {}).items()}
+    for key in _MAPS:
+        fields[key] = {k: v for layer in layers for k, v in layer.get(key, {}).items()}
     if words:
         fields["command"] = list(words)
     required = {"name": "give --name", "command": "give one after --"}

@@ -15,7 +15,7 @@ from decamp.events import values
 from decamp.events.kinds import KINDS
 from decamp.events.model import MethodChoice
 from decamp.events.notices import check_kind
-from decamp.jobfile import parse_signal
+from decamp.jobfile import parse_memory, parse_signal, parse_variable
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -79,6 +79,8 @@ JOB = _parsed("job", _NAME.validate_python, partial(name_completion.names, "jobs
 NODE = _parsed("node", _NAME.validate_python, partial(name_completion.names, "nodes"))
 KIND = _parsed("kind", check_kind, lambda _: KINDS)
 LABEL = _parsed("key=value", _label)
+VARIABLE = _parsed("name[=value]", parse_variable)
+MEMORY = _parsed("size", parse_memory)
 DURATION = _parsed("duration", values.parse_duration)
 PERIOD = _parsed("duration", _above_zero(values.parse_duration))
 RATE = _parsed("rate", _above_zero(values.parse_size))
