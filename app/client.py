@@ -20,7 +20,7 @@ from decamp.events.connection import connect as connect_bus
 from decamp.events.logs import LogPiece, LogQuery, LogRoute
 from decamp.events.model import Owner
 from decamp.events.notices import Notice
-from decamp.events.values import did_you_mean, format_duration
+from decamp.events.values import format_duration
 
 _RESTART = 5.0
 """How long an engine or a server that is only restarting may take to answer."""
@@ -28,6 +28,8 @@ _QUIET = 2.0
 """Seconds to wait before printing what is being waited for."""
 _LOG_TIMEOUT = 10.0
 """How long the engine, and then a node, may take over one piece of a log."""
+_NO_SOURCE = 2**31
+"""Past the last source of any log, so that no node is asked for a piece."""
 
 Describe = Callable[[], Awaitable[str]]
 """Says what a wait is waiting for at this moment."""
@@ -72,14 +74,27 @@ class Client:
 
     async def job(self, name: str) -> JobStatus:
         """The newest job of that name, or the one with that UID."""
-        if job := await self.find_job(name):
+        answer = await self._ask(Query(about="status", job=name))
+        if job := _newest(answer):
             return job
-        hint = did_you_mean(name, (job.name for job in (await self.status()).jobs))
-        raise NotFound(f"there is no job {name!r}{hint or '; `decamp status` lists them'}")
+        # The engine guesses what was meant, since to list a large fleet here would take long.
+        hint = (answer.error or "").partition(repr(name))[2] or "; `decamp status` lists them"
+        raise NotFound(f"there is no job {name!r}{hint}")
 
     async def find_job(self, name: str) -> JobStatus | None:
-        jobs = (await self._ask(Query(about="status", job=name))).jobs
-        return max(jobs, key=lambda job: (not job.state.ended, job.since), default=None)
+        return _newest(await self._ask(Query(about="status", job=name)))
+
+    async def may_act_on(self, uid: str) -> bool:
+        """False if the credentials are bound to another user than the job's.
+
+        A query does not tell the engine who asks, but a log query does, and has the same check.
+        """
+        query = LogQuery(ticket=new_ticket(), job=uid, source=_NO_SOURCE, user=_this_user())
+        try:
+            answer = await self._bus.ask(self._subjects.of("log", self._sender), query, _RESTART)
+        except BusError:  # The engine checks each request in any case.
+            return True
+        return LogRoute.model_validate_json(answer).refusal != "forbidden"
 
     async def find_node(self, name: str) -> NodeStatus | None:
         return next((node for node in (await self.status()).nodes if node.name == name), None)
@@ -97,19 +112,26 @@ class Client:
 
     async def send(self, request: Request) -> None:
         """Store a request, unless no engine is there to take it."""
-        probe = Query(about="checkpoints", job=request.ticket)
+        await self.await_engine()
+        await self.store(request)
+
+    async def store(self, request: Request) -> None:
+        await self._store("request", request.model_dump_json().encode(), request.ticket)
+
+    async def await_engine(self) -> None:
+        """Return once an engine answers. Give up if that takes longer than a restart would."""
+        probe = Query(about="checkpoints", job=new_ticket())
         give_up = anyio.current_time() + _RESTART
         while True:
             try:
                 await self._ask(probe, _RESTART)
-                break
+                return
             except Forbidden:
                 raise
             except BusError as error:
                 if anyio.current_time() > give_up:
                     raise BusError(f"{error}. Nothing was changed") from None
                 await anyio.sleep(0.1)
-        await self._store("request", request.model_dump_json().encode(), request.ticket)
 
     async def request(self, request: Request, timeout: float, describe: Describe) -> Outcome:
         await self.send(request)
@@ -204,8 +226,7 @@ class Client:
         self, uid: str, rank: int, offset: int, source: int
     ) -> tuple[LogRoute, LogPiece]:
         """Ask one source for a piece of a job's log. If it gives none, the piece says why."""
-        user = Owner(uid=os.getuid(), gid=os.getgid(), groups=tuple(os.getgroups()))
-        ticket, subjects = new_ticket(), self._subjects
+        ticket, subjects, user = new_ticket(), self._subjects, _this_user()
         query = LogQuery(ticket=ticket, job=uid, rank=rank, offset=offset, source=source, user=user)
         async with self._bus.subscribe(subjects.of("output", self._sender, ticket)) as parts:
             answer = await self._bus.ask(subjects.of("log", self._sender), query, _LOG_TIMEOUT)
@@ -255,6 +276,14 @@ class Client:
                 raise
             except BusError:  # A server that is starting answers before it has loaded its streams.
                 await anyio.sleep(0.5)
+
+
+def _newest(answer: Answer) -> JobStatus | None:
+    return max(answer.jobs, key=lambda job: (not job.state.ended, job.since), default=None)
+
+
+def _this_user() -> Owner:
+    return Owner(uid=os.getuid(), gid=os.getgid(), groups=tuple(os.getgroups()))
 
 
 @contextlib.asynccontextmanager

@@ -28,6 +28,8 @@ _POLL = 0.25
 _OVERLAP = 1024
 """Each read repeats this much of the last, to show whether the log is still the same one."""
 _REMEMBERED = 8 * 1024**2
+_PAST_THE_END = 2**61
+"""A read at this offset gives only the log's size."""
 _OLD_ROLES = (
     "NATS does not let these credentials read logs from nodes. To update its roles, run "
     "`decamp access add DIR engine engine`, give each server its new nats.conf, and reload it twice"
@@ -41,16 +43,21 @@ async def read_log(
     job: JobStatus,
     *,
     follow: bool,
+    tail: int | None = None,
     warn: Warn,
     observe: Callable[[JobStatus], None] = lambda _: None,
 ) -> AsyncIterator[bytes]:
-    """Yield the log's bytes. While it follows, `observe` is given each new status of the job."""
+    """Yield the log's bytes, or those from its last `tail` lines on.
+
+    While it follows, `observe` is given each new status of the job.
+    """
+    is_new = not _has_started(job)
     while follow and not (_has_started(job) or job.state.ended):
         await anyio.sleep(_POLL)
         job = await _refresh(client, job)
     if not _has_started(job):
         return
-    reading = _Reading(client, job, warn)
+    reading = _Reading(client, job, warn, tail, is_new=is_new)
     while True:
         try:
             async for data in reading.read_new():
@@ -88,7 +95,12 @@ class _Found(NamedTuple):
 class _Reading:
     """Reads one job's log. A gang's members may each append to a file on their own node's disk."""
 
-    def __init__(self, client: Client, job: JobStatus, warn: Warn) -> None:
+    def __init__(
+        self, client: Client, job: JobStatus, warn: Warn, tail: int | None, *, is_new: bool
+    ) -> None:
+        self._tail = tail
+        self._is_new = is_new
+        """The job had not started when the reading began."""
         self._client = client
         self._job = job
         self._warn = warn
@@ -124,7 +136,10 @@ class _Reading:
 
     async def _read_member(self, rank: int) -> AsyncIterator[bytes]:
         """Yield a member's new output, up to the size first seen: the job may outpace this."""
-        cursor, goal = self._cursors.get(rank) or Cursor(), math.inf
+        if rank in self._sharing:
+            return
+        cursor = self._cursors.get(rank) or await self._begin(rank, is_new=self._is_new)
+        goal = math.inf
         source: int | None = 0  # A source that fails is skipped for the later pieces.
         while rank not in self._sharing and cursor.position < goal:
             piece, source, doubt = await self._find(rank, cursor.offset, source)
@@ -140,10 +155,35 @@ class _Reading:
                     f"{self._name(rank)} no longer holds some of what was printed, as after a "
                     "recovery or a rotation; going on from where it differs"
                 )
+                if cursor.position == 0 and self._tail is not None:
+                    cursor = self._cursors[rank] = await self._begin(rank, is_new=True)
+                    continue
             if data:
                 yield data
             if cursor.position == before and not cursor.went_back:
                 return
+
+    async def _begin(self, rank: int, *, is_new: bool) -> "Cursor":
+        """Find where the last `tail` lines start, by reading backwards from the end.
+
+        A log that `is_new` to a follower is printed whole unless it is large, so no line is missed.
+        """
+        if self._tail is None:
+            return Cursor()
+        piece, source, _ = await self._find(rank, _PAST_THE_END, 0)
+        if self._is_shared(rank, piece) or (is_new and piece.size <= PIECE):
+            return Cursor()
+        if self._tail == 0:
+            return Cursor(piece.size)
+        wanted, end = self._tail, piece.size - 1  # A line break at the very end starts no line.
+        while end > 0:
+            start = max(end - PIECE, 0)
+            piece, source, _ = await self._find(rank, start, source)
+            before, *lines = piece.data[: end - start].rsplit(b"\n", min(wanted, PIECE))
+            if len(lines) == wanted:
+                return Cursor(start + len(before) + 1)
+            wanted, end = wanted - len(lines), start
+        return Cursor()
 
     def _is_shared(self, rank: int, piece: LogPiece) -> bool:
         if rank == 0 and piece.found_in == "network":
@@ -211,12 +251,12 @@ class Cursor:
     what is read again is compared with what was printed, and only what differs is printed anew.
     """
 
-    def __init__(self) -> None:
-        self.position = 0
+    def __init__(self, start: int = 0) -> None:
+        self.position = start
         """The log is known to hold what was printed up to here."""
         self.went_back = False
         """The last piece replaced some of what was printed."""
-        self._start = 0
+        self._start = start
         self._printed = bytearray()
         """The printed bytes, from offset `_start` on."""
 

@@ -50,11 +50,14 @@ class Fleet:
     notify = _blocking(AsyncFleet.notify)
     outcome = _blocking(AsyncFleet.outcome)
     run = _blocking(AsyncFleet.run)
+    plan = _blocking(AsyncFleet.plan)
+    wait = _blocking(AsyncFleet.wait)
     checkpoint = _blocking(AsyncFleet.checkpoint)
     move = _blocking(AsyncFleet.move)
     suspend = _blocking(AsyncFleet.suspend)
     resume = _blocking(AsyncFleet.resume)
     cancel = _blocking(AsyncFleet.cancel)
+    remove = _blocking(AsyncFleet.remove)
     drain = _blocking(AsyncFleet.drain)
     cordon = _blocking(AsyncFleet.cordon)
     uncordon = _blocking(AsyncFleet.uncordon)
@@ -68,9 +71,9 @@ class Fleet:
         """Every decision made after this returns, or one job's, through any outage."""
         return self._each(self._call(lambda: self._fleet.watch(job)))
 
-    def logs(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
-        """A job's output, in pieces. With `follow`, it goes on across moves until the job ends."""
-        return self._each(self._call(lambda: self._fleet.logs(job, follow=follow)))
+    def logs(self, job: str, *, follow: bool = False, tail: int | None = None) -> Iterator[bytes]:
+        """A job's output, or its last `tail` lines, in pieces. `follow` goes on until it ends."""
+        return self._each(self._call(lambda: self._fleet.logs(job, follow=follow, tail=tail)))
 
     def close(self) -> None:
         """Disconnect. Calls that other threads are waiting in raise `Unavailable`."""

@@ -1,6 +1,7 @@
 """What can be asked of a fleet. The commands and the blocking client both come through here."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
@@ -11,6 +12,7 @@ import anyio
 import anyio.to_thread
 
 from decamp import client
+from decamp.api import bulk
 from decamp.api.arguments import (
     Duration,
     JobOptions,
@@ -21,6 +23,8 @@ from decamp.api.arguments import (
     seconds,
     sendable,
 )
+from decamp.api.selection import Names, Selection
+from decamp.api.waiting import until_ended
 from decamp.client import Client, Describe, plain_errors, stamp
 from decamp.errors import Failed
 from decamp.events.api import (
@@ -32,6 +36,7 @@ from decamp.events.api import (
     NodeStatus,
     Outcome,
     Pause,
+    Query,
     Request,
     RulesStatus,
     SourceStatus,
@@ -132,6 +137,22 @@ class AsyncFleet:
         early = partial(self._client.acceptance, begun=accepted)
         return await self._ask(request, limit, describe, None if wait else early)
 
+    async def plan(
+        self, name: str, command: str | Sequence[Path] | None = None, **options: Unpack[JobOptions]
+    ) -> list[Decision]:
+        """What `run` would cause now, such as which jobs would yield. Nothing is changed."""
+        spec = sendable(build(JobFile, name=name, command=command, **options), "plan")
+        with plain_errors():
+            return list((await self._client.query(Query(about="plan", spec=spec))).decisions)
+
+    async def wait(self, job: str, *, timeout: Duration | None = None) -> JobStatus:
+        """Wait until a job has ended, through moves and outages. Its `state` says how it ended."""
+        name, limit = name_of("job", job), math.inf if timeout is None else seconds(timeout)
+        with plain_errors():
+            await self._client.await_engine()
+            [ended] = await until_ended(self._client, [await self._client.job(name)], limit)
+        return ended
+
     async def checkpoint(
         self, job: str, *, method: MethodChoice = "auto", timeout: Duration = TIMEOUT
     ) -> Outcome:
@@ -190,9 +211,27 @@ class AsyncFleet:
             accept_files=accept_files,
         )
 
-    async def cancel(self, job: str, *, timeout: Duration = TIMEOUT) -> Outcome:
-        """End a job, without saving it."""
-        return await self._of_job("cancel", job, timeout)
+    async def cancel(
+        self,
+        job: Names | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        states: Names | None = None,
+        timeout: Duration = TIMEOUT,
+    ) -> Outcome:
+        """End a job without saving it, or several, chosen by name, label and state."""
+        return await self._of_jobs("cancel", Selection.of(job, labels, states), timeout)
+
+    async def remove(
+        self,
+        job: Names | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        states: Names | None = None,
+        timeout: Duration = TIMEOUT,
+    ) -> Outcome:
+        """Forget ended jobs, and delete their checkpoints. They are chosen as for `cancel`."""
+        return await self._of_jobs("remove", Selection.of(job, labels, states), timeout)
 
     async def drain(self, node: str, *, wait: bool = True, timeout: Duration = TIMEOUT) -> Outcome:
         """Close a node, and wait until no job is left there."""
@@ -228,10 +267,13 @@ class AsyncFleet:
         limit = seconds(timeout)
         return await self._ask(Pause(paused=False, **stamp(limit)), limit, _unanswered)
 
-    async def status(self) -> Status:
-        """The nodes, the jobs, and whatever needs attention."""
+    async def status(
+        self, *, labels: Mapping[str, str] | None = None, states: Names | None = None
+    ) -> Status:
+        """The nodes, the jobs, and whatever needs attention. A filter leaves only matching jobs."""
         with plain_errors():
-            return Status.model_validate(await self._client.status(), from_attributes=True)
+            answer = await Selection.of(None, labels, states).status(self._client)
+        return Status.model_validate(answer, from_attributes=True)
 
     async def job(self, job: str) -> JobStatus:
         """The newest job of that name, or the one with that UID."""
@@ -251,12 +293,18 @@ class AsyncFleet:
             decisions = await self._client.new_decisions()
         return chosen()
 
-    async def logs(self, job: str, *, follow: bool = False) -> AsyncIterator[bytes]:
-        """A job's output, in pieces. With `follow`, it goes on across moves until the job ends."""
+    async def logs(
+        self, job: str, *, follow: bool = False, tail: int | None = None
+    ) -> AsyncIterator[bytes]:
+        """A job's output, or its last `tail` lines, in pieces. `follow` goes on until it ends."""
+        if tail is not None and not (isinstance(tail, int) and tail >= 0):
+            raise ValueError(f"tail: {tail!r} is not a number of lines")
 
         async def pieces() -> AsyncIterator[bytes]:
             with plain_errors():
-                async for data in read_log(self._client, found, follow=follow, warn=warn):
+                async for data in read_log(
+                    self._client, found, follow=follow, tail=tail, warn=warn
+                ):
                     yield data
 
         found, warn = await self.job(job), partial(warnings.warn, category=RuntimeWarning)
@@ -266,6 +314,17 @@ class AsyncFleet:
         limit = seconds(timeout)
         request = build(JobRequest, verb=verb, job=job, **more, **stamp(limit))
         return await self._ask(request, limit, partial(self._client.describe_job, job))
+
+    async def _of_jobs(self, verb: bulk.Verb, selection: Selection, timeout: Duration) -> Outcome:
+        if selection.is_everything:
+            raise ValueError(f"say which jobs to {verb}, by name or with `labels` or `states`")
+        if name := selection.sole_name:
+            return await self._of_job(verb, name, timeout)
+        with plain_errors():
+            outcome = await bulk.act_on(self._client, verb, selection, seconds(timeout))
+        if not outcome.ok:
+            raise Failed(outcome)
+        return outcome
 
     async def _of_node(
         self, verb: str, node: str, timeout: Duration, until: _Until | None = None

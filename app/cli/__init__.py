@@ -23,11 +23,13 @@ _SECTIONS = {
     "Jobs": (
         ("run", "run", "Start a job."),
         ("exec", "exec", "Run, or resume, a job inside a Slurm allocation or a pod."),
+        ("wait", "wait", "Wait until jobs end, and exit with their code."),
         ("checkpoint", "jobs", "Save a job, which keeps running."),
         ("move", "jobs", "Move a job to another node."),
         ("suspend", "jobs", "Save a job and stop it until it is resumed."),
         ("resume", "jobs", "Continue a suspended job."),
-        ("cancel", "jobs", "End a job."),
+        ("cancel", "jobs", "End jobs."),
+        ("rm", "jobs", "Forget ended jobs, and delete their checkpoints."),
         ("checkpoints", "checkpoints", "List, verify and pin stored checkpoints."),
     ),
     "Seeing what happens": (

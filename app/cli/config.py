@@ -100,7 +100,9 @@ def _subcommands(command: click.Command, ctx: click.Context) -> dict[str, click.
 def _options(command: click.Command, ctx: click.Context) -> Iterator[Option]:
     """Yield the options of a command and of all its subcommands."""
     for parameter in command.params:
-        if isinstance(parameter, Option) and parameter.key not in _NOT_IN_A_FILE:
+        if isinstance(parameter, Option) and not (
+            parameter.typed_only or parameter.key in _NOT_IN_A_FILE
+        ):
             yield parameter
     for each in _subcommands(command, ctx).values():
         yield from _options(each, ctx)

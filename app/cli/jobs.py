@@ -1,15 +1,18 @@
-"""The commands that act on one job. Each returns when the action is done."""
+"""The commands that act on jobs. Each returns when the action is done."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import click
 
+from decamp.api.fleet import AsyncFleet
+from decamp.api.selection import Selection
 from decamp.cli import session
 from decamp.cli.command import command
 from decamp.cli.options import F, json_option, option
+from decamp.cli.selectors import selected, selector_options
 from decamp.cli.values import JOB, NODE, accept_files_option, method_option, timeout_option
-from decamp.events.api import JobRequest, Pin, Rescan
+from decamp.events.api import JobRequest, Outcome, Pin, Rescan
 from decamp.events.model import MethodChoice
 
 
@@ -122,14 +125,47 @@ def resume(job: str, as_json: bool, **options: Any) -> None:
 
 
 @command()
-@job_verb
-def cancel(job: str, timeout: float, as_json: bool) -> None:
-    """End a job, without saving it.
+@selector_options
+@timeout_option
+@json_option
+def cancel(timeout: float, as_json: bool, **selectors: Any) -> None:
+    """End jobs, without saving them.
 
-    It gets SIGTERM first, and its --grace to exit.
+    Each gets SIGTERM first, and its --grace to exit. A label alone chooses only jobs that have not
+    ended. Credentials that are bound to a user choose only that user's jobs.
 
     \b
-    Example:
+    Examples:
       decamp cancel train
+      decamp cancel --label sweep=7 --state pending
     """
-    session.carry_out(lambda fleet: fleet.cancel(job, timeout=timeout), as_json, job=job)
+    _on_each(AsyncFleet.cancel, selected(**selectors), timeout, as_json)
+
+
+@command()
+@selector_options
+@timeout_option
+@json_option
+def rm(timeout: float, as_json: bool, **selectors: Any) -> None:
+    """Forget jobs that have ended, and delete their checkpoints.
+
+    It refuses a job whose checkpoints are pinned or used by a replica. A label alone chooses only
+    jobs that have ended. Log files stay.
+
+    \b
+    Examples:
+      decamp rm train
+      decamp rm --label sweep=7 --state succeeded
+    """
+    _on_each(AsyncFleet.remove, selected(**selectors), timeout, as_json)
+
+
+def _on_each(
+    method: Callable[..., Awaitable[Outcome]], chosen: Selection, timeout: float, as_json: bool
+) -> None:
+    filters = {"labels": chosen.labels or None, "states": chosen.states or None}
+    session.carry_out(
+        lambda fleet: method(fleet, chosen.names, **filters, timeout=timeout),
+        as_json,
+        job=chosen.sole_name,
+    )

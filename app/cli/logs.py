@@ -19,8 +19,9 @@ from decamp.logs import read_log
 @command()
 @click.argument("job", type=JOB)
 @option("-f", "--follow", is_flag=True, help="Keep printing, across moves, until the job ends.")
+@option("-n", "--tail", type=click.IntRange(0), metavar="N", help="Begin at the last N lines.")
 @session.asynchronous
-async def logs(job: str, follow: bool) -> None:
+async def logs(job: str, follow: bool, tail: int | None) -> None:
     """Print a job's output, byte for byte, on any machine.
 
     The log comes from the node where the job runs or last ran. If that node is gone, it comes from
@@ -32,7 +33,7 @@ async def logs(job: str, follow: bool) -> None:
 
     \b
     Example:
-      decamp logs train --follow
+      decamp logs train --tail 20 --follow
     """
     standing = ""
 
@@ -45,7 +46,8 @@ async def logs(job: str, follow: bool) -> None:
         found = await client.job(job)
         standing = _standing(found)
         async with session.until_interrupted() if follow else contextlib.nullcontext():
-            async for data in read_log(client, found, follow=follow, warn=_warn, observe=observe):
+            pieces = read_log(client, found, follow=follow, tail=tail, warn=_warn, observe=observe)
+            async for data in pieces:
                 # NATS drops a client that does not answer it while a pager holds up the output.
                 await to_thread.run_sync(_print, data)
 

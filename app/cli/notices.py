@@ -1,5 +1,6 @@
 """Sending a notice, and asking what one would do."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -10,7 +11,7 @@ from decamp.cli.explain import decision_lines
 from decamp.cli.options import F, json_option, option
 from decamp.cli.output import Toned
 from decamp.cli.values import DEADLINE, JOB, KIND, LABEL, NAME, NODE, build, timeout_option
-from decamp.events.api import Answer, Query
+from decamp.events.api import Answer, Decision, Query
 from decamp.events.kinds import KINDS
 from decamp.events.notices import Notice
 
@@ -70,7 +71,7 @@ async def plan(as_json: bool, **fields: Any) -> None:
     """Show what a notice would do now, and change nothing.
 
     A driver.upgrade without --node plans a rollout to every node, and names the jobs and
-    checkpoints that it would strand.
+    checkpoints that it would strand. To plan a new job, use `decamp run --plan`.
 
     \b
     Examples:
@@ -86,15 +87,20 @@ async def plan(as_json: bool, **fields: Any) -> None:
     if as_json:
         output.say_json(answer.model_dump(mode="json", include={"v", "decisions", "stranded"}))
         return
-    if answer.decisions:
-        output.say(Toned("If it came now (nothing has been changed):", "strong"))
-    elif query.about == "plan":
-        output.say("It would change nothing.")
-    for decision in answer.decisions:
-        for line in decision_lines(decision, timed=False, named=True):
-            output.say(*line)
+    if answer.decisions or query.about == "plan":
+        show_plan(answer.decisions)
     if answer.stranded or query.about == "rollout":
         _show_stranded(answer)
+
+
+def show_plan(decisions: Sequence[Decision]) -> None:
+    if decisions:
+        output.say(Toned("If it came now (nothing has been changed):", "strong"))
+    else:
+        output.say("It would change nothing.")
+    for decision in decisions:
+        for line in decision_lines(decision, timed=False, named=True):
+            output.say(*line)
 
 
 def _show_stranded(answer: Answer) -> None:

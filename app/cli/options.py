@@ -40,12 +40,16 @@ def common() -> Common:
 
 
 class Option(click.Option):
-    """An option that may also come from DECAMP_<OPTION> or the config file."""
+    """An option that may also come from DECAMP_<OPTION> or the config file.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    One that is `typed_only` may not, because the same name is set there for other commands.
+    """
+
+    def __init__(self, *args: Any, typed_only: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.key = next(name for name in self.opts if name.startswith("--")).removeprefix("--")
-        self.envvar = variable_for(self.key)
+        self.typed_only = typed_only
+        self.envvar = None if typed_only else variable_for(self.key)
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         if self.key in _TOLD_TO_JOBS and "DECAMP_SAVED" in os.environ:

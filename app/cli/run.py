@@ -1,15 +1,19 @@
 """`decamp run`: start a job."""
 
 import contextlib
+import math
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from decamp.api.arguments import sendable
-from decamp.api.fleet import AsyncFleet
+from decamp.api.fleet import TIMEOUT, AsyncFleet
+from decamp.api.waiting import look_up
 from decamp.cli import output, session
-from decamp.cli.command import command
+from decamp.cli.notices import show_plan
 from decamp.cli.options import json_option, option, was_typed
 from decamp.cli.output import Toned
 from decamp.cli.values import (
@@ -29,8 +33,9 @@ from decamp.cli.values import (
     self_save_options,
     timeout_option,
 )
-from decamp.errors import DecampError, FileError
-from decamp.events.api import Outcome
+from decamp.cli.wait import WaitingCommand, conclude, follow
+from decamp.errors import DecampError, Failed, FileError
+from decamp.events.api import JobStatus, Outcome
 from decamp.events.model import Profile
 from decamp.events.unsupported import warnings_for
 from decamp.jobfile import JobFile, unsendable_variables
@@ -39,7 +44,7 @@ _MAPS = ("labels", "env")
 """Settings whose layers are merged key by key."""
 
 
-@command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=WaitingCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="[--] COMMAND...", nargs=-1)
 @option("-f", "--file", type=Path, metavar="FILE", help="A YAML job file. Flags override it.")
 @option("--name", type=NAME, help="The job's name.")
@@ -81,6 +86,10 @@ _MAPS = ("labels", "env")
 )
 @option("--warm-from", type=JOB, metavar="JOB", help="Start from that job's pinned checkpoint.")
 @option("--no-wait", is_flag=True, help="Return once it is accepted, without waiting for a node.")
+@option("--wait", is_flag=True, typed_only=True, help="Return once it ends, with its exit code.")
+@option(
+    "--plan", is_flag=True, typed_only=True, help="Show what it would cause, and start nothing."
+)
 @timeout_option
 @json_option
 def run(
@@ -88,6 +97,8 @@ def run(
     file: Path | None,
     warm_from: str | None,
     no_wait: bool,
+    wait: bool,
+    plan: bool,
     timeout: float,
     as_json: bool,
     **options: Any,
@@ -97,13 +108,19 @@ def run(
     It runs as you, in this folder, with this umask, these limits and this
     environment less DECAMP_* and NATS_*.
 
+    With --wait it goes on as `decamp wait` does, and has no time limit unless --timeout is given.
+
     \b
     Examples:
       decamp run --name train --gpus 1 -- python train.py
+      decamp run --name prepare --cpus 4 --memory 32GiB --wait -- python prepare.py
       decamp run -f job.yaml
     """
+    if sum((wait, plan, no_wait and was_typed("no_wait"))) > 1:
+        raise click.UsageError("give only one of --wait, --no-wait and --plan")
+    if plan and warm_from:
+        raise click.UsageError("--plan cannot allow for --warm-from; leave one of them out")
     job = _describe(words, file, options)
-    fields = job.model_dump(exclude={"version"})
     warnings = [f"the job will not get ${name}: it is not UTF-8" for name in unsendable_variables()]
     try:
         # Report mistakes before connecting to the fleet.
@@ -111,8 +128,21 @@ def run(
     except ValueError as error:
         raise DecampError(str(error)) from None
 
+    if plan:
+        _plan(job, as_json)
+        _warn(warnings)
+        return
+    if wait:
+        _warn(warnings)
+        source = click.get_current_context().get_parameter_source("timeout")
+        limit = math.inf if source is ParameterSource.DEFAULT else timeout
+        conclude(_run_to_its_end(job, warm_from, limit, as_json), as_json)
+        return
+
     async def submit(fleet: AsyncFleet) -> Outcome:
-        outcome = await fleet.run(**fields, warm_from=warm_from, wait=not no_wait, timeout=timeout)
+        outcome = await fleet.run(
+            **_fields(job), warm_from=warm_from, wait=not no_wait, timeout=timeout
+        )
         with contextlib.suppress(DecampError):  # The job has started even if this query fails.
             warnings.extend((await fleet.job(outcome.ticket)).warnings)
         return outcome
@@ -120,8 +150,46 @@ def run(
     outcome = session.carry_out(submit, as_json, job=job.name)
     if not as_json:
         output.say(Toned(f"log: {job.spec(outcome.ticket).log}", "faint"))
+    _warn(warnings)
+
+
+def _warn(warnings: list[str]) -> None:
     for warning in warnings:
         output.remark(Toned("warning: ", "warn"), warning)
+
+
+@session.asynchronous
+async def _plan(job: JobFile, as_json: bool) -> None:
+    async with session.connect() as client:
+        decisions = await AsyncFleet(client).plan(**_fields(job))
+    if as_json:
+        output.say_json({"v": 1, "decisions": [it.model_dump(mode="json") for it in decisions]})
+    else:
+        show_plan(decisions)
+
+
+@session.asynchronous
+async def _run_to_its_end(
+    job: JobFile, warm_from: str | None, limit: float, as_json: bool
+) -> list[JobStatus]:
+    async with session.connect() as client:
+        try:
+            outcome = await AsyncFleet(client).run(
+                **_fields(job), warm_from=warm_from, wait=False, timeout=min(limit, TIMEOUT)
+            )
+        except Failed as failure:  # It was refused, or it was accepted and has failed already.
+            outcome = failure.outcome
+        async with client.waiting(limit, partial(client.describe_job, outcome.ticket)):
+            found = await look_up(client, outcome.ticket)
+        if found is None:
+            raise DecampError(outcome.message)
+        if not as_json:
+            output.say(Toned(f"log: {found.log}", "faint"))
+        return await follow(client, [found], limit, as_json)
+
+
+def _fields(job: JobFile) -> dict[str, Any]:
+    return job.model_dump(exclude={"version"})
 
 
 def _describe(words: tuple[str, ...], file: Path | None, options: dict[str, Any]) -> JobFile:

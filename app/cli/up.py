@@ -11,6 +11,7 @@ from decamp.cli import output, session
 from decamp.cli.command import command
 from decamp.cli.daemons import http_options
 from decamp.cli.explain import decision_lines
+from decamp.cli.node_options import Setting, executor_flags, node_options
 from decamp.cli.options import common, option, was_typed
 from decamp.cli.output import Toned
 from decamp.cli.values import timeout_option
@@ -33,6 +34,7 @@ _LIVE = (JobState.RUNNING, JobState.CHECKPOINTING, JobState.RESTORING)
     metavar="N",
     help="How many executors to start.",
 )
+@node_options
 @option("--rules", type=Path, metavar="PATH", help="A rule file or folder for its engine.")
 @http_options("Where its engine serves the page and metrics. By default, nowhere.")
 @timeout_option
@@ -44,15 +46,19 @@ async def up(
     http_token: str | None,
     http_token_file: Path | None,
     timeout: float,
+    **settings: tuple[Setting, ...],
 ) -> None:
     """Run a local fleet until interrupted: NATS, an engine, and nodes node-1, node-2...
 
     Your other commands find it unaided. On Ctrl-C it suspends its running jobs, waiting up to
     --timeout, and the next `decamp up` resumes them. It names any job that it could not save.
 
+    An option that describes nodes holds for all of them, unless its value begins with one's name.
+
     \b
-    Example:
+    Examples:
       decamp up --nodes 3 --rules rules.yaml --http localhost:9470
+      decamp up --cpus 2 --capacity node-2:spot --label node-2:zone=b
     """
     from decamp.http import read_token
     from decamp.local import LocalFleet
@@ -65,7 +71,8 @@ async def up(
     token = read_token(http_token, http_token_file) if http else None
     secrets = (http and http_token_file, common().secret_config)
     hidden = [f"--private={path}" for path in secrets if path]
-    fleet = LocalFleet(session.local_folder(), dict.fromkeys(names, hidden), flags, token)
+    executors = {name: [*own, *hidden] for name, own in executor_flags(names, settings).items()}
+    fleet = LocalFleet(session.local_folder(), executors, flags, token)
     async with session.interruptions(signal.SIGHUP) as signals, fleet.running() as client:
         async with signals.phase(), anyio.create_task_group() as tasks:
             tasks.start_soon(_narrate, await client.new_decisions())

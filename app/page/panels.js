@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import {
-  choice, clock, count, duration, hours, labels, number, opener, seconds, state, sum, tone,
+  choice, clock, count, duration, hours, labels, number, opener, seconds, size, state, sum, tone,
 } from "./words.js";
 
 const JOB_STATES = [
@@ -11,8 +11,9 @@ const JOB_STATES = [
 ];
 const NODE_STATES = ["ready", "draining", "silent", "lost"];
 const NODES_NAMED = 2;
+const SHORTEST_IDLE = 60;
 
-export function banners({ census, deaf, aside }) {
+export function banners({ census, deaf, aside, calls = [] }) {
   const banner = (kind, title, text) => h(`p.banner.${kind}`, h("strong", title), " ", text);
   return [
     aside.length > 0 &&
@@ -20,6 +21,10 @@ export function banners({ census, deaf, aside }) {
     census.reload_error && banner("bad", "The old rules stay in force.", h("code", census.reload_error)),
     deaf.map((each) =>
       banner("warn", `The ${each.source} watcher of ${each.sender} is not listening.`, each.reason)),
+    calls.map((each) =>
+      banner(each.dropped ? "bad" : "warn", `The calls of rule ${each.rule} are not getting through.`,
+        [`${number(each.waiting)} to deliver`, each.dropped && `${number(each.dropped)} dropped`, each.error]
+          .filter(Boolean).join("; "))),
     census.brake && banner("warn", "Moves are held.", `Rescues go ahead, but ${census.brake}.`),
   ];
 }
@@ -124,6 +129,10 @@ export function atRisk(job, board, now) {
   return duration(job.work_at_risk + (job.state === "running" ? now - board.now : 0));
 }
 
+export const idleTime = (job) => job.idle_time >= SHORTEST_IDLE && duration(job.idle_time);
+export const endpoint = (job) => (job.wakes_on ? `wakes on ${job.wakes_on}` : job.endpoint);
+export const price = (node) => typeof node.price === "number" && `${number(node.price)}/h`;
+
 export function fit(job) {
   if (job.proof === "unsavable") return h("span.bad", "unsavable");
   if (job.save_estimate === null) return job.state === "running" && h("span.bad", "impossible");
@@ -152,9 +161,9 @@ function jobRow(job, board, view, now) {
   return h("tr", { "aria-current": view.job === job.name && "true" },
     h("td", h("div.line", opener("job", job.name, "jobs")), h("div.line.sub", labels(job.labels))),
     h("td", h("div.line", state(job.state), h("span.faint.wide", ` ${duration(now - seconds(job.since))}`)),
-      h("div.line.sub", { title: job.reason }, job.reason)),
+      h("div.line.sub", { title: job.reason }, job.reason || (idleTime(job) && `idle for ${idleTime(job)}`))),
     h("td.wide", h("div.line", { title: where.join(", ") }, where.slice(0, NODES_NAMED).join(", "), more > 0 && ` +${more}`),
-      h("div.line.sub", job.endpoint)),
+      h("div.line.sub", { title: endpoint(job) }, endpoint(job))),
     h("td.number.wide", job.gpus ? [where.length > 1 && `${where.length}×`, number(job.gpus)] : "–"),
     h("td.number", atRisk(job, board, now) ?? "–"),
     h("td.number", { title: job.warnings.join("\n") }, fit(job) || "–",
@@ -164,11 +173,13 @@ function jobRow(job, board, view, now) {
 
 function nodeRow(node, view, now) {
   const gpus = node.gpus > 0 && `${node.gpus - node.gpus_free}/${node.gpus} GPUs`;
+  const cpus = node.cpus_free < node.cpus && `${number(node.cpus - node.cpus_free)}/${number(node.cpus)} CPUs`;
+  const memory = node.memory_free < node.memory && `${size(node.memory - node.memory_free)} of ${size(node.memory)}`;
   const told = node.notices.length > 0 && node.state !== "lost";
   return h("li", { "aria-current": view.node === node.name && "true" },
     h("div.spread",
       h("div.line", opener("node", node.name, "nodes"), " ",
-        h("span.faint", [node.capacity, count(node.jobs.length, "job"), gpus].filter(Boolean).join(" · "))),
+        h("span.faint", [node.capacity, price(node), count(node.jobs.length, "job"), gpus, cpus, memory].filter(Boolean).join(" · "))),
       state(node.state)),
     told ? node.notices.slice(0, 3).map((each) => countdown(each, now)) : h("div.line.sub", node.reason));
 }

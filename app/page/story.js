@@ -1,8 +1,8 @@
 // One job's or node's story, as a timeline with the newest line first.
 
 import { h } from "./dom.js";
-import { atRisk, countdown, fit } from "./panels.js";
-import { choice, clock, labels, opener, state, tone } from "./words.js";
+import { atRisk, countdown, endpoint, fit, idleTime, price } from "./panels.js";
+import { choice, clock, labels, number, opener, size, state, tone } from "./words.js";
 
 const KEPT = 2000;
 
@@ -59,12 +59,16 @@ function line(decision) {
 
 function aboutJob(job, board, now) {
   const where = job.nodes.length ? job.nodes : [job.node].filter(Boolean);
+  const each = where.length > 1 ? " on each node" : "";
   return [
     facts({
       State: [state(job.state), job.reason && ` ${job.reason}`],
       Node: where.map((name) => [opener("node", name, "story"), " "]),
-      Endpoint: job.endpoint,
-      GPUs: job.gpus > 0 && `${job.gpus}${where.length > 1 ? " on each node" : ""}`,
+      Endpoint: endpoint(job),
+      GPUs: job.gpus > 0 && `${job.gpus}${each}${job.gpu_utilization ? `, ${job.gpu_utilization}% in use` : ""}`,
+      CPUs: job.cpus > 0 && `${number(job.cpus)}${each}`,
+      Memory: job.memory > 0 && `${size(job.memory)}${each}`,
+      Idle: idleTime(job),
       Priority: String(job.priority),
       "At risk": atRisk(job, board, now),
       Save: fit(job),
@@ -82,6 +86,9 @@ function aboutNode(node, now) {
     Notices: node.notices.map((each) => countdown(each, now)),
     Pool: node.pool,
     GPUs: node.gpus > 0 && `${node.gpus} × ${node.chip}, ${node.gpus_free} free`,
+    CPUs: node.cpus > 0 && `${number(node.cpus)}, ${number(node.cpus_free)} free`,
+    Memory: node.memory > 0 && `${size(node.memory)}, ${size(node.memory_free)} free`,
+    Price: price(node),
     Driver: node.driver,
     CRIU: node.criu ?? "none",
     Jobs: node.jobs.map((name) => [opener("job", name, "story"), " "]),

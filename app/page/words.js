@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 
 const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const SIZES = ["B", "KiB", "MiB", "GiB", "TiB"];
 const TONES = {
   good: "ready running succeeded saved joined heard proven",
   busy: "checkpointing restoring save placed start",
@@ -23,6 +24,11 @@ export function duration(length) {
   const [[large, largeSize], [small, smallSize]] = UNITS.slice(at);
   const rest = Math.floor((whole % largeSize) / smallSize);
   return `${Math.floor(whole / largeSize)}${large} ${String(rest).padStart(2, "0")}${small}`;
+}
+
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), SIZES.length - 1);
+  return `${(bytes / 1024 ** power).toLocaleString("en-US", { maximumFractionDigits: 1 })} ${SIZES[power]}`;
 }
 
 export function hours(length) {

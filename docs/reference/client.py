@@ -29,4 +29,5 @@ def _parameters(method) -> str:
 def _result(method) -> str:
     kind = inspect.signature(method).return_annotation
     items = getattr(kind, "__args__", None)
-    return f"an iterator of `{items[0].__name__}`" if items else f"`{kind.__name__}`"
+    many = "a list" if kind.__name__ == "list" else "an iterator"
+    return f"{many} of `{items[0].__name__}`" if items else f"`{kind.__name__}`"

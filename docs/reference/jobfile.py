@@ -6,11 +6,13 @@ from tables import table
 from decamp.jobfile import JobFile
 
 _LINE = "list of text or text"
+_TYPES = {"cpus": "number", "memory": "size"}
 
 
 def lines(_: str) -> list[str]:
     rows = []
     for key, shape, words in described(JobFile):
         shape = shape.removesuffix(" or null").replace(_LINE, "list, or a line for `/bin/sh`")
-        rows.append((f"`{key}`", "duration" if shape == "number" else shape, words))
+        usual = "duration" if shape == "number" else shape
+        rows.append((f"`{key}`", _TYPES.get(key, usual), words))
     return table(("Key", "Type", "Meaning"), rows)

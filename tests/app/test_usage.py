@@ -60,13 +60,14 @@ def test_every_command_has_an_example_that_parses():
             command.make_context("example", words, parent=ctx)
 
 
-def test_every_option_has_a_variable():
+def test_every_option_has_a_variable_unless_it_must_be_typed():
     for path, command in commands():
         if not isinstance(command, click.Group):
             for option in command.params:
                 if isinstance(option, click.Option):
                     assert isinstance(option, Option), (path, option)
-                    assert option.envvar == "DECAMP_" + option.key.upper().replace("-", "_")
+                    variable = "DECAMP_" + option.key.upper().replace("-", "_")
+                    assert option.envvar == (None if option.typed_only else variable)
 
 
 CONTRACT = {
@@ -144,6 +145,19 @@ def test_the_generated_parts_of_the_manual_are_current():
         ("run --name 'a\x1b[2J' true", "control characters"),
         ("status --fleet a.b", "cannot name a fleet"),
         ("cancel a --timeout 0", "more than zero"),
+        ("cancel", "say which jobs"),
+        ("cancel ''", "at least 1 character"),
+        ("cancel --label ''", "is not a label"),
+        ("cancel --label a=1 --label a=2", "two values"),
+        ("rm --state done", "'succeeded'"),
+        ("wait", "say which jobs"),
+        ("logs a --tail -1", "x>=0"),
+        ("run --name a --memory 4096 true", "give its unit"),
+        ("run --name a --cpus nan true", "cpus"),
+        ("run --name a --env UNSET_ true", "NAME=VALUE"),
+        ("run --name a --wait --plan true", "only one of"),
+        ("up --capacity node-2:cheap", "'on-demand'"),
+        ("up --label node-3:a=b", "raise --nodes"),
         ("engine --http 8080", "127.0.0.1:8080"),
         ("explain a --node b", "not both"),
     ],

@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 
 _WAITING = 256
 _LONGEST_PLAN = 60
+_NARROW_SLICE = 0.02
+"""The seconds between two turns that narrowed queries may use, and so may delay a notice."""
+_NARROW_STEPS = 160
+"""A narrowed query that needs more steps lists thousands of jobs, and joins the fleet-wide ones."""
 _FAULT = Answer(error="the query trips a fault in the engine, whose log has more")
 
 Work = AsyncGenerator[None, None]
@@ -38,7 +42,15 @@ class QueryServer:
         self._bus = bus
         self._core = core
         self._sources = sources
-        self.pending: deque[Work] = deque()
+        # Each kind has a queue of its own, so that none waits for a `status` of the whole fleet.
+        self._wide: deque[Work] = deque()
+        self._plans: deque[Work] = deque()
+        self._narrow: deque[tuple[Work, int]] = deque()
+        """Each with the number of steps that it has had."""
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._wide or self._plans or self._narrow)
 
     async def take(self, question: Msg) -> None:
         try:
@@ -49,25 +61,36 @@ class QueryServer:
             )
             return
         work = self._answer(question, query)
+        queue = self._plans if query.about in ("plan", "rollout") else self._wide
         if query.about in ("status", "checkpoints") and query.job is not None:
             async for _ in work:
                 pass
-        elif len(self.pending) < _WAITING:
-            self.pending.append(work)
+        elif _is_narrowed(query) and len(self._narrow) + len(self._wide) < 2 * _WAITING:
+            self._narrow.append((work, 0))
+        elif len(queue) < _WAITING:
+            queue.append(work)
         else:
             await self._bus.answer(
                 question, Answer(error="too many queries are waiting; try again")
             )
 
     async def advance(self) -> None:
-        if self.pending:
-            try:
-                await anext(self.pending[0])
-            except StopAsyncIteration:
-                self.pending.popleft()
+        """Do the work that fits between two turns."""
+        until = time.monotonic() + _NARROW_SLICE
+        while self._narrow and time.monotonic() < until:
+            work, steps = self._narrow.popleft()
+            if not await _step(work):
+                continue
+            if steps < _NARROW_STEPS:
+                self._narrow.append((work, steps + 1))
+            else:
+                self._wide.append(work)
+        for queue in (self._wide, self._plans):
+            if queue and not await _step(queue[0]):
+                queue.popleft()
 
     async def aclose(self) -> None:
-        for work in self.pending:
+        for work in (*self._wide, *self._plans, *(work for work, _ in self._narrow)):
             await work.aclose()
 
     async def _answer(self, question: Msg, query: Query) -> Work:
@@ -87,7 +110,7 @@ class QueryServer:
         now = time.time()
         pieces = answers.in_pieces(self._core, now, query)
         first = next(pieces)
-        if query.about == "status" and query.job is None:
+        if query.about == "status" and query.job is None and not _is_narrowed(query):
             first = first.model_copy(update={"sources": self._sources.status(self._core, now)})
         lists = {name: [to_json(getattr(first, name))[1:-1]] for name in answers.LISTS}
         for piece in pieces:
@@ -122,6 +145,19 @@ class QueryServer:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(os.waitpid, pid, 0)
         zlib.decompress(packed)  # Raises if the copy did not finish.
+
+
+def _is_narrowed(query: Query) -> bool:
+    return query.about == "status" and bool(query.labels or query.states)
+
+
+async def _step(work: Work) -> bool:
+    """Take one step, and return whether any are left."""
+    try:
+        await anext(work)
+    except StopAsyncIteration:
+        return False
+    return True
 
 
 def _fork(work: Callable[[], bytes]) -> tuple[int, int]:
