@@ -41,6 +41,7 @@ def site(tmp_path_factory):
     access("add", servers.folder, "node", "a", "b")
     access("add", servers.folder, "sender", "hook")
     access("add", servers.folder, "allocation", "batch", "--owner", "1000:1000")
+    access("add", servers.folder, "operator", "other", "--owner", "4321:4321")
     with SecuredFleet(folder, servers) as site:
         site.start_engine(env=site.role("engine"), wait=False)
         for node in "ab":
@@ -172,6 +173,21 @@ def test_status_shows_a_gangs_nodes_and_a_servers_endpoint(site, admin, start, t
     assert re.search(rf"^web +running .* {re.escape(web.endpoint)}", table, re.MULTILINE)
 
 
+def test_a_label_chooses_only_the_jobs_that_the_credentials_may_act_on(site, admin, tmp_path):
+    labels = {"sweep": "[7]"}
+    uid = admin.run("swept", "true", gpus=999, labels=labels, cwd=tmp_path, wait=False).ticket
+    with decamp.connect(config=config(site, "other")) as other:
+        spared = other.cancel(labels=labels)
+    assert (spared.jobs, "1 job of other users" in spared.message) == ((), True)
+    assert admin.cancel([], labels=labels).jobs == ()
+    with pytest.raises(decamp.TimedOut, match="swept is pending"):
+        admin.wait(uid, timeout=0.1)
+    assert [each.job for each in admin.cancel(labels=labels).jobs] == ["swept"]
+    assert admin.wait(uid).state == "cancelled"
+    admin.remove(labels=labels, states="cancelled")
+    assert admin.status(labels=labels).jobs == ()
+
+
 def test_each_way_to_fail_has_its_exception(site, admin, start, tmp_path):
     with pytest.raises(decamp.NotFound, match="no job 'nobody'"):
         admin.job("nobody")
@@ -190,6 +206,10 @@ def test_each_way_to_fail_has_its_exception(site, admin, start, tmp_path):
         (lambda: admin.run("typo", "true", gpu=1), "gpu: "),
         (lambda: admin.run("empty"), "command"),
         (lambda: admin.job(None), "^job: "),
+        (lambda: admin.cancel(None), "say which jobs"),
+        (lambda: admin.cancel(labels={}, states="running"), "labels is empty"),
+        (lambda: admin.remove(states=["done"]), "'succeeded'"),
+        (lambda: admin.logs("greedy", tail=-1), "number of lines"),
         (lambda: admin.outcome(""), "^ticket: "),
     ]:
         with pytest.raises(ValueError, match=complaint):

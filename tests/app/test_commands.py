@@ -62,6 +62,51 @@ def test_run_says_why_a_job_is_pending(shared):
     assert "needed: a node (999 free GPUs" in shared.decamp("status").out
 
 
+def test_a_wait_ends_with_the_jobs_code_or_with_one_of_its_own(shared):
+    script = 'seq 5; exit "$CODE"'
+    ran = shared.decamp("run", "--name", "w7", "--wait", "--env=CODE=7", "sh", "-c", script, code=7)
+    assert "w7: failed: exited with code 7" in ran.out
+    assert shared.decamp("logs", "w7", "--tail", "2").out == "4\n5\n"
+    [ended] = shared.decamp("run", "--name", "w0", "--wait", "--json", "true").json()["jobs"]
+    assert ended["state"] == "succeeded"
+    shared.decamp("wait", "w0", "w7", code=7)
+    shared.decamp("run", "--name", "never", "--wait", "no-such-thing", code=123)
+
+    stuck = ("run", "--name", "stuck", "--gpus", "998", "--wait")
+    assert "stuck is pending" in shared.decamp(*stuck, "--timeout", "1", "true", code=124).err
+    assert "choose another name" in shared.decamp(*stuck, "true", code=125).err
+    shared.decamp("wait", "w0", "nobody", code=125)
+    shared.decamp("wait", "w0", "--config", "missing.yaml", code=125)
+    waiter = shared.spawn("wait", "wait", "w0", "stuck")
+    shared.wait_for_output("wait", "w0: succeeded")
+    waiter.send_signal(signal.SIGINT)
+    assert waiter.wait(60) == 130
+    assert "keep running" in shared.output("wait")
+    assert shared.job("stuck")["state"] == "pending"
+    shared.decamp("cancel", "stuck")
+    shared.decamp("wait", "stuck", code=123)
+
+
+def test_jobs_are_listed_cancelled_and_removed_by_label_and_state(shared):
+    def states(*selectors):
+        jobs = shared.decamp("status", "--json", *selectors).json()["jobs"]
+        return {job["name"]: job["state"] for job in jobs}
+
+    queued = ("--gpus", "997", "--no-wait", "true")
+    shared.decamp("run", "--name", "s1", "--label", "sweep=7", *queued)
+    shared.decamp("run", "--name", "s2", "--label", "sweep=7", "sleep", "600")
+    shared.decamp("run", "--name", "s3", "--label", "sweep=8", *queued)
+    assert "s4: " in shared.decamp("run", "--name", "s4", "--label=sweep=7", "--plan", "true").out
+    assert states("--label", "sweep=7") == {"s1": "pending", "s2": "running"}
+    shared.decamp("cancel", "--label", "sweep=7", "--state", "pending")
+    assert states("s1", "s2", "s3") == {"s1": "cancelled", "s2": "running", "s3": "pending"}
+    shared.decamp("rm", "s2", code=1)
+    shared.decamp("rm", "--label", "sweep=7")
+    assert states("--label", "sweep=7") == {"s2": "running"}
+    assert "not done for nobody" in shared.decamp("cancel", "s2", "nobody", "s3", code=1).err
+    assert states("s2", "s3") == {"s2": "cancelled", "s3": "cancelled"}
+
+
 def test_a_job_that_cannot_start_fails_run_with_the_cause(shared):
     assert "no-such-thing" in shared.decamp("run", "--name", "x", "no-such-thing", code=1).err
 
@@ -108,6 +153,8 @@ def test_plan_changes_nothing_and_drain_fails_while_a_job_stays(fleet):
 def test_a_notice_outlives_the_engine_and_the_server_but_a_request_is_not_left_lying(fleet):
     fleet.start("a", "b")
     fleet.decamp("run", "--name", "job", "--node", "a", *saver(fleet.folder))
+    follower = fleet.spawn("wait", "wait", "job")
+    fleet.wait_for_output("wait", "waiting: job is")
     assert fleet.kill("engine", signal.SIGTERM) == 0
     assert "no engine answers" in fleet.decamp("cancel", "job", code=1).err
     assert "submitted" in fleet.decamp("explain", "job").out
@@ -125,6 +172,8 @@ def test_a_notice_outlives_the_engine_and_the_server_but_a_request_is_not_left_l
     assert waiter.wait(60) == 0, fleet.output("notify")
     assert "job: " in fleet.output("notify")
     fleet.wait_for_job("job", state="running", node="b")
+    (fleet.folder / "finish").touch()
+    assert follower.wait(60) == 0, fleet.output("wait")
 
 
 def test_a_notice_to_a_fleet_that_never_ran_is_refused(fleet):

@@ -7,6 +7,7 @@ import click
 import pytest
 
 from decamp.cli import cli, daemons, run
+from decamp.cli.node_options import executor_flags
 from decamp.cli.options import Common
 from decamp.errors import FileError
 
@@ -37,9 +38,8 @@ def spec_of(line, job_file=None, config=None):
     if job_file is not None:
         Path("job.yaml").write_bytes(job_file if isinstance(job_file, bytes) else job_file.encode())
     with parse(line, config) as ctx:
-        options = {
-            k: v for k, v in ctx.params.items() if k not in ("no_wait", "timeout", "as_json")
-        }
+        not_of_the_job = ("no_wait", "wait", "plan", "timeout", "as_json")
+        options = {k: v for k, v in ctx.params.items() if k not in not_of_the_job}
         return run._describe(options.pop("words"), options.pop("file"), options).spec("abc")
 
 
@@ -48,6 +48,36 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
     monkeypatch.setenv("DECAMP_TIMEOUT", "2m")
     assert parse("cancel a", "timeout: 1m").params["timeout"] == 120
     assert parse("cancel a --timeout 3m", "timeout: 1m").params["timeout"] == 180
+
+
+def test_what_is_set_for_other_commands_neither_chooses_jobs_nor_makes_run_wait(monkeypatch):
+    config = "label: {team: vision}\nwait: true\n"
+    assert parse("cancel", config).params["labels"] == ()
+    assert not parse("run true", config).params["wait"]
+    monkeypatch.setenv("DECAMP_LABEL", "team=vision")
+    monkeypatch.setenv("DECAMP_WAIT", "1")
+    assert parse("rm").params["labels"] == ()
+    assert not parse("run true").params["wait"]
+
+
+def test_resources_and_variables_come_from_flags_over_the_job_file(monkeypatch):
+    monkeypatch.setenv("DECAMP_SECRET", "kept")
+    job = "name: a\ncpus: 0.5\nmemory: 2GiB\nenv: {A: filed, B: filed}\n"
+    line = "run -f job.yaml --memory 500MB --env B=x=y --env C= --env DECAMP_SECRET true"
+    spec = spec_of(line, job)
+    assert (spec.cpus, spec.memory) == (0.5, 500 * 10**6)
+    wanted = {"A": "filed", "B": "x=y", "C": "", "DECAMP_SECRET": "kept"}
+    assert wanted.items() <= spec.env.items()
+    assert spec_of("run --name a true", config="run: {env: {D: shared}}").env["D"] == "shared"
+
+
+def test_up_gives_a_node_its_own_settings_after_those_for_all():
+    given = parse("up --capacity node-2:on-demand --capacity spot --label node-1:a=b:c").params
+    settings = {key: given[key] for key in ("label", "capacity")}
+    assert executor_flags(["node-1", "node-2"], settings) == {
+        "node-1": ["--label=a=b:c", "--capacity=spot"],
+        "node-2": ["--capacity=spot", "--capacity=on-demand"],
+    }
 
 
 def test_a_job_that_runs_jobs_does_not_pass_on_what_it_was_told_of_itself(monkeypatch):

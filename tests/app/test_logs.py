@@ -21,6 +21,7 @@ class Node:
 
     def __init__(self, versions, path):
         self._versions, self._path = list(versions), path
+        self.sent = 0
 
     async def job(self, _=None):
         self.log = self._versions.pop(0)
@@ -30,16 +31,17 @@ class Node:
     async def log_piece(self, uid, rank, offset, source):
         if self.log is None:
             raise BusError
-        return LogRoute(), LogPiece(data=self.log[offset : offset + PIECE], size=len(self.log))
+        self.sent += len(data := self.log[offset : offset + PIECE])
+        return LogRoute(), LogPiece(data=data, size=len(self.log))
 
 
 @pytest.fixture
 def follow(monkeypatch, tmp_path):
     monkeypatch.setattr(logs, "_POLL", 0)
 
-    async def printed(*versions):
+    async def printed(*versions, tail=None):
         node, warnings = Node(versions, tmp_path / "log"), []
-        pieces = logs.read_log(node, await node.job(), follow=True, warn=warnings.append)
+        pieces = logs.read_log(node, await node.job(), follow=True, tail=tail, warn=warnings.append)
         return b"".join([piece async for piece in pieces]), warnings
 
     return printed
@@ -79,3 +81,28 @@ async def test_an_outage_is_waited_out_unless_it_hides_the_logs_start_or_end(fol
     for versions in [(None, b"one"), (b"one", None)]:
         with pytest.raises(logs.Unavailable, match="the engine is away"):
             await follow(*versions)
+
+
+@pytest.mark.parametrize("tail", [0, 1, 2, 1500, 10**20])
+@pytest.mark.parametrize(
+    "log",
+    [b"", b"\n", b"a\n\nb", b"a\n" + b"b" * PIECE + b"\n", lines(0, 3000)],
+    ids=["empty", "blank", "unfinished", "long line", "several pieces"],
+)
+async def test_a_tail_is_the_last_lines_and_what_follows(follow, log, tail):
+    last = b"".join(log.splitlines(keepends=True)[-tail:]) if tail else b""
+    assert await follow(log, log + b"more\n", tail=tail) == (last + b"more\n", [])
+
+
+async def test_a_tail_fetches_only_the_end_of_a_large_log():
+    node = Node([lines(0, 12000)], "/log")
+    pieces = logs.read_log(node, await node.job(), follow=False, tail=2, warn=pytest.fail)
+    assert b"".join([piece async for piece in pieces]) == lines(11998, 12000)
+    assert node.sent < 2 * PIECE
+
+
+async def test_a_tail_that_is_cut_off_begins_again_without_the_whole_of_a_large_log(follow):
+    printed, [_] = await follow(lines(0, 4000), lines(0, 3000), lines(0, 3001), tail=1)
+    assert printed == lines(3999, 4000) + lines(2999, 3001)
+    printed, [_] = await follow(lines(0, 4000), b"one\ntwo\n", tail=1)
+    assert printed == lines(3999, 4000) + b"one\ntwo\n"

@@ -2,10 +2,21 @@
 
 from datetime import UTC, datetime, timedelta
 
-from decamp.cli import output, progress, status
+import pytest
+
+from decamp.cli import output, progress, status, wait
 from decamp.cli.explain import history_lines
 from decamp.cli.output import Toned
-from decamp.events.api import Answer, Decision, JobStatus, Need, Reason, RulesStatus
+from decamp.events.api import (
+    Answer,
+    CallsStatus,
+    Decision,
+    JobStatus,
+    Need,
+    NodeStatus,
+    Reason,
+    RulesStatus,
+)
 
 NOON = datetime(2027, 1, 5, 12, tzinfo=UTC)
 JOB = JobStatus(
@@ -97,6 +108,52 @@ def test_status_shows_a_gangs_nodes_and_a_servers_endpoint(capsys):
     assert all(f" {words} " in shown for words in ("a,b", "a,b,c and 3 more", "ENDPOINT", "c:80"))
     status.show(Answer(jobs=(wide,)), 0, nodes=False)
     assert "\n5     f\n" in capsys.readouterr().out
+
+
+def test_status_shows_resources_idleness_and_calls_only_where_they_matter(capsys):
+    def shown(**fields):
+        status.show(Answer(nodes=(node,), **fields), NOON.timestamp())
+        return " ".join(capsys.readouterr().out.split())
+
+    node = NodeStatus(
+        name="a", state="ready", reason="", capacity="spot", pool="", labels={}, gpus=0, jobs=(),
+        gpus_free=0, chip=None, driver=None, criu=None, notices=(), price=0.25,
+        cpus=4, cpus_free=3.5, memory=2**33, memory_free=2**32,
+    )  # fmt: skip
+    under_way = RulesStatus(calls=[CallsStatus(rule="page", waiting=1, dropped=0)])
+    quiet = shown(jobs=[job(idle_time=5)], rules=under_way)
+    assert "0.25/h" in quiet
+    assert not any(word in quiet for word in ("CPUS", "MEMORY", "IDLE", "calls"))
+    failing = CallsStatus(rule="page", waiting=9, dropped=2, error="HTTP 503")
+    full = shown(
+        jobs=[job(cpus=0.5, memory=2**32, idle_time=600), job(wakes_on="a:8888")],
+        needs=[Need(jobs=("big",), count=1, gpus=0, cpus=8, memory=2**35)],
+        rules=RulesStatus(calls=[failing]),
+    )
+    for words in (
+        "3.5/4 4.0 GiB/8.0 GiB",
+        " 0.5 4.0 GiB 50 ",
+        "unproven 10m",
+        "wakes on a:8888",
+        "a node (8 free CPUs, 32.0 GiB of free memory) for big",
+        "has 9 to deliver, and has dropped 2 from its full outbox; the last attempt failed: HTTP",
+    ):
+        assert words in full
+
+
+@pytest.mark.parametrize(
+    ("state", "own", "code"),
+    [
+        ("succeeded", 0, 0),
+        ("failed", 3, 3),
+        ("failed", 0, 123),
+        ("failed", None, 123),
+        ("cancelled", 0, 123),
+        ("cancelled", 143, 123),
+    ],
+)
+def test_only_a_job_that_succeeded_gives_exit_code_0(state, own, code):
+    assert wait.exit_code(job(state=state, exit_code=own)) == code
 
 
 def test_a_saves_bar_follows_its_estimate_and_never_fills(monkeypatch):

@@ -76,8 +76,8 @@ class QueryServer:
 
     async def advance(self) -> None:
         """Do the work that fits between two turns."""
-        until = time.monotonic() + _NARROW_SLICE
-        while self._narrow and time.monotonic() < until:
+        until = anyio.current_time() + _NARROW_SLICE
+        while self._narrow and anyio.current_time() < until:
             work, steps = self._narrow.popleft()
             if not await _step(work):
                 continue
