@@ -59,6 +59,5 @@ async def _refresh(client: Client, job: JobStatus) -> JobStatus:
     if found := job if job.state.ended else await look_up(client, job.uid):
         return found
     raise NotFound(
-        f"the engine has forgotten {job.name}, as it does after `decamp rm`; "
-        "`decamp explain` with that name tells how it ended"
+        f"the engine no longer knows of {job.name}; `decamp explain` tells what became of it"
     )

@@ -31,6 +31,8 @@ _TONES: dict[str, Tone] = {
     "save_failed": "bad",
     "start_failed": "bad",
     "cold_start": "bad",
+    "call_failed": "warn",
+    "call_dropped": "bad",
 }
 _EVENT_WIDTH = max(map(len, _TONES))
 _FEWEST_FOLDED = 3

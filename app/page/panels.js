@@ -13,7 +13,7 @@ const NODE_STATES = ["ready", "draining", "silent", "lost"];
 const NODES_NAMED = 2;
 const SHORTEST_IDLE = 60;
 
-export function banners({ census, deaf, aside, calls = [] }) {
+export function banners({ census, deaf, aside, calls }) {
   const banner = (kind, title, text) => h(`p.banner.${kind}`, h("strong", title), " ", text);
   return [
     aside.length > 0 &&

@@ -5,10 +5,10 @@ import { h } from "./dom.js";
 const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
 const SIZES = ["B", "KiB", "MiB", "GiB", "TiB"];
 const TONES = {
-  good: "ready running succeeded saved joined heard proven",
-  busy: "checkpointing restoring save placed start",
-  warn: "draining waiting pending notice held cold_start stop breaker",
-  bad: "silent lost failed late save_failed start_failed fenced abandoned reload_failed rival unsavable",
+  good: "ready running succeeded saved joined heard proven calls_delivered",
+  busy: "checkpointing restoring save placed start resumed",
+  warn: "draining waiting pending notice held cold_start stop breaker call_failed",
+  bad: "silent lost failed late save_failed start_failed fenced abandoned reload_failed rival unsavable call_dropped",
 };
 
 export const seconds = (instant) => Date.parse(instant) / 1000;

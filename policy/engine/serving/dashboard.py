@@ -19,6 +19,7 @@ from decamp.events.api import Answer, Decision, SourceStatus
 from decamp.events.bus import Bus, is_inbox
 from decamp.events.values import describe_invalid
 from decamp.policy.core import Core
+from decamp.policy.core.outputs import outbox
 from decamp.policy.engine import fleet_stats
 from decamp.policy.engine.background import Background, steps
 from decamp.policy.engine.metrics import Metrics
@@ -134,6 +135,7 @@ class Dashboard:
             rules=dashboard_view.rules(fleet),
             latest=latest,
             deaf=tuple(self._watchers[:_DEAF_SHOWN]),
+            calls=tuple(each for each in outbox.status(fleet) if each.error or each.dropped),
             aside=tuple(
                 f"{kind} {fleet.jobs[name].name if name in fleet.jobs else name}".strip()
                 for kind, name in sorted(fleet.quarantined)

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from decamp.events.api import Decision, JobStatus, NodeStatus, SourceStatus
+from decamp.events.api import CallsStatus, Decision, JobStatus, NodeStatus, SourceStatus
 from decamp.events.model import JobState, NodeState
 from decamp.events.values import Instant, Model, format_duration
 from decamp.policy.core.nodes import allocations
@@ -86,6 +86,8 @@ class DashboardView(Model):
     latest: tuple[Decision, ...]
     deaf: tuple[SourceStatus, ...]
     aside: tuple[str, ...]
+    calls: tuple[CallsStatus, ...]
+    """Those that are failing or were dropped."""
 
 
 def jobs(fleet: Fleet, asked: DashboardQuery, too_slow: set[str]) -> Scan[Rows[JobStatus]]:
