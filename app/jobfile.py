@@ -7,6 +7,7 @@ import re
 import resource
 import shlex
 import signal
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -68,7 +69,7 @@ def split_arguments(value: object) -> object:
 
 
 def _passable(text: str) -> str:
-    if "\0" in text or not _is_unicode(text):
+    if "\0" in text or not is_unicode(text):
         raise ValueError("must be UTF-8 text without NUL characters")
     return text
 
@@ -104,7 +105,7 @@ def _url(text: str) -> str:
     return text
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     """Whether text has no surrogates, which stand for undecodable bytes and cannot go in JSON."""
     return not re.search("[\ud800-\udfff]", text)
 
@@ -207,11 +208,11 @@ class JobFile(BaseModel):
             name=self.name,
             command=_words(self.command),
             cwd=str(cwd),
-            env=self.env if self.bundle else _inherited() | {"PWD": str(cwd)} | self.env,
+            env=self.env if self.bundle else passed_on(os.environ) | {"PWD": str(cwd)} | self.env,
             owner=Owner(uid=os.getuid(), gid=os.getgid(), groups=tuple(os.getgroups())),
             log=str(log),
             umask=_umask(),
-            limits=_limits(),
+            limits=limits_of(resource.getrlimit),
             directories=_from(cwd, self.directories),
             exclude=_from(cwd, self.exclude),
             bundle=self.bundle and str(_absolute(self.bundle)),
@@ -239,7 +240,7 @@ def _absolute(text: str) -> Path:
         path = Path(_expand(text)).absolute()
     except FileNotFoundError:
         raise DecampError("the current folder no longer exists; change to another") from None
-    if not _is_unicode(str(path)):
+    if not is_unicode(str(path)):
         raise DecampError(f"the path {path} is not UTF-8; use another")
     return path
 
@@ -257,22 +258,22 @@ def _umask() -> int:
     return umask
 
 
-def _limits() -> tuple[tuple[str, int, int], ...]:
+def limits_of(read: Callable[[int], tuple[int, int]]) -> tuple[tuple[str, int, int], ...]:
     limits = []
     for name in _LIMITS:
-        values = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+        values = read(getattr(resource, f"RLIMIT_{name}"))
         soft, hard = (-1 if each == resource.RLIM_INFINITY else each for each in values)
         limits.append((name, soft, hard))
     return tuple(limits)
 
 
-def _inherited() -> dict[str, str]:
+def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
-        for name, value in os.environ.items()
-        if not name.startswith(_NOT_FOR_JOBS) and _is_unicode(name + value)
+        for name, value in environment.items()
+        if not name.startswith(_NOT_FOR_JOBS) and is_unicode(name + value)
     }
 
 
 def unsendable_variables() -> list[str]:
-    return [name for name, value in os.environ.items() if not _is_unicode(name + value)]
+    return [name for name, value in os.environ.items() if not is_unicode(name + value)]

@@ -24,35 +24,40 @@ _LIKE_A_UNIX_TIME = 1e9
 _NAME: TypeAdapter[str] = TypeAdapter(Name)
 
 
-class JobOptions(TypedDict, total=False):
+class AdoptOptions(TypedDict, total=False):
+    """The keys of a job file that a running process does not settle by itself."""
+
+    node: str
+    cpus: float
+    memory: int | str
+    priority: int
+    labels: Mapping[str, str]
+    grace: Duration
+    lease: Duration
+    directories: Sequence[Path]
+    exclude: Sequence[Path]
+    port: int
+    ready: str
+    ready_timeout: Duration
+
+
+class JobOptions(AdoptOptions, total=False):
     """The keys of a job file."""
 
     cwd: Path
     env: Mapping[str, str]
     log: Path
-    node: str
     gpus: int
-    cpus: float
-    memory: int | str
-    priority: int
-    labels: Mapping[str, str]
     method: MethodChoice
     signal: str
     saves_and_exits: bool
     resume_args: str | Sequence[str]
     saved_codes: Sequence[int]
     adapters: bool
-    grace: Duration
-    lease: Duration
     members: int
     addresses: Sequence[str]
     reconnects: bool
-    directories: Sequence[Path]
-    exclude: Sequence[Path]
     bundle: Path
-    port: int
-    ready: str
-    ready_timeout: Duration
     pre_stop: str | Sequence[Path]
     post_ready: str | Sequence[Path]
     profile: Profile

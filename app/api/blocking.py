@@ -50,6 +50,7 @@ class Fleet:
     notify = _blocking(AsyncFleet.notify)
     outcome = _blocking(AsyncFleet.outcome)
     run = _blocking(AsyncFleet.run)
+    adopt = _blocking(AsyncFleet.adopt)
     plan = _blocking(AsyncFleet.plan)
     wait = _blocking(AsyncFleet.wait)
     checkpoint = _blocking(AsyncFleet.checkpoint)

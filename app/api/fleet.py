@@ -14,6 +14,7 @@ import anyio.to_thread
 from decamp import client
 from decamp.api import bulk
 from decamp.api.arguments import (
+    AdoptOptions,
     Duration,
     JobOptions,
     Path,
@@ -136,6 +137,25 @@ class AsyncFleet:
         request = build(Submit, spec=spec, warm_from=warm_from, **stamped)
         early = partial(self._client.acceptance, begun=accepted)
         return await self._ask(request, limit, describe, None if wait else early)
+
+    async def adopt(
+        self,
+        pid: int,
+        name: str | None = None,
+        *,
+        timeout: Duration = TIMEOUT,
+        **options: Unpack[AdoptOptions],
+    ) -> Outcome:
+        """Take over a running process of yours on this machine, with its descendants, as a job."""
+        from decamp.adoption.description import describe  # It loads the GPUs' library.
+
+        if unknown := options.keys() - AdoptOptions.__optional_keys__:
+            raise ValueError(f"{min(unknown)}: it cannot be set for a process that is running")
+        stamped = stamp(limit := seconds(timeout))
+        uid = stamped["ticket"]
+        spec, process = await anyio.to_thread.run_sync(describe, pid, name, uid, options)
+        request = build(Submit, spec=spec, adopt=process, **stamped)
+        return await self._ask(request, limit, partial(self._client.describe_job, uid))
 
     async def plan(
         self, name: str, command: str | Sequence[Path] | None = None, **options: Unpack[JobOptions]

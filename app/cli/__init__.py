@@ -22,6 +22,7 @@ _SECTIONS = {
     ),
     "Jobs": (
         ("run", "run", "Start a job."),
+        ("adopt", "adopt", "Make a job of a program that is already running."),
         ("exec", "exec", "Run, or resume, a job inside a Slurm allocation or a pod."),
         ("wait", "wait", "Wait until jobs end, and exit with their code."),
         ("checkpoint", "jobs", "Save a job, which keeps running."),

@@ -17,10 +17,7 @@ from decamp.cli.notices import show_plan
 from decamp.cli.options import json_option, option, was_typed
 from decamp.cli.output import Toned
 from decamp.cli.values import (
-    DURATION,
     JOB,
-    LABEL,
-    MEMORY,
     NAME,
     NODE,
     SIGNAL,
@@ -30,7 +27,10 @@ from decamp.cli.values import (
     exclude_option,
     io_uring_option,
     method_option,
+    scheduling_options,
     self_save_options,
+    server_options,
+    stopping_options,
     timeout_option,
 )
 from decamp.cli.wait import WaitingCommand, conclude, follow
@@ -50,29 +50,18 @@ _MAPS = ("labels", "env")
 @option("--name", type=NAME, help="The job's name.")
 @option("--node", type=NODE, help="Where it first starts. It may be moved later.")
 @option("--gpus", type=int, metavar="N", help="How many GPUs it needs.  [default: 0]")
-@option("--cpus", type=float, metavar="N", help="The CPUs to set aside for it, such as 4 or 0.5.")
-@option("--memory", type=MEMORY, help="The memory to set aside for it, such as 32GiB.")
-@option(
-    "--priority", type=int, metavar="N", help="Higher starts and is saved first.  [default: 50]"
-)
-@option("--label", "labels", type=LABEL, multiple=True, help="For rules, and to choose jobs by.")
+@scheduling_options
 @option("--env", type=VARIABLE, multiple=True, help="Set a variable, or pass on one of yours.")
 @option("--log", metavar="FILE", help="Appended to.  [default: decamp-NAME-UID.log]")
 @method_option
 @option("--signal", type=SIGNAL, help="Declares that the job saves itself on this signal.")
 @self_save_options
-@option("--grace", type=DURATION, help="From SIGTERM to SIGKILL in a cancel.  [default: 30s]")
-@option(
-    "--lease",
-    type=DURATION,
-    help="Freeze it after this long without the engine, even if the store answers.",
-)
+@stopping_options
 @option("--members", type=int, metavar="N", help="Run it on N nodes, as a gang.  [default: 1]")
 @directory_option
 @exclude_option
 @option("--bundle", metavar="DIR", help="Run this OCI bundle under runc.")
-@option("--port", type=int, metavar="N", help="The port it serves on, reserved wherever it runs.")
-@option("--ready", metavar="URL", help="It counts as running once this answers.")
+@server_options
 @option(
     "--profile",
     type=click.Choice(get_args(Profile)),

@@ -100,9 +100,65 @@ def method_option(function: F) -> F:
     return option("--method", type=METHOD, default="auto", help="How to save it.")(function)
 
 
+def _with(function: F, *options: Callable[[F], F]) -> F:
+    for add in reversed(options):
+        function = add(function)
+    return function
+
+
+def scheduling_options(function: F) -> F:
+    return _with(
+        function,
+        option(
+            "--cpus",
+            type=float,
+            metavar="N",
+            help="The CPUs to set aside for it, such as 4 or 0.5.",
+        ),
+        option("--memory", type=MEMORY, help="The memory to set aside for it, such as 32GiB."),
+        option(
+            "--priority",
+            type=int,
+            metavar="N",
+            help="Higher starts and is saved first.  [default: 50]",
+        ),
+        option(
+            "--label", "labels", type=LABEL, multiple=True, help="For rules, and to choose jobs by."
+        ),
+    )
+
+
+def stopping_options(function: F) -> F:
+    return _with(
+        function,
+        option(
+            "--grace", type=DURATION, help="From SIGTERM to SIGKILL in a cancel.  [default: 30s]"
+        ),
+        option(
+            "--lease",
+            type=DURATION,
+            help="Freeze it after this long without the engine, even if the store answers.",
+        ),
+    )
+
+
+def server_options(function: F) -> F:
+    return _with(
+        function,
+        option(
+            "--port",
+            type=int,
+            metavar="N",
+            help="The port it serves on, reserved wherever it runs.",
+        ),
+        option("--ready", metavar="URL", help="It counts as running once this answers."),
+    )
+
+
 def self_save_options(function: F) -> F:
     """Add the options for jobs that save themselves without the handshake."""
-    options = (
+    return _with(
+        function,
         option(
             "--saves-and-exits",
             is_flag=True,
@@ -123,9 +179,6 @@ def self_save_options(function: F) -> F:
             help="Let Trainer and Lightning save it.  [default: on]",
         ),
     )
-    for add in reversed(options):
-        function = add(function)
-    return function
 
 
 def directory_option(function: F) -> F:

@@ -28,6 +28,7 @@ MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_UNBINDABLE = 0x20000
 MS_SLAVE = 0x80000
+NAME = "decamp-init"
 MAY_EXIT = _signal.SIGURG
 """The signal that lets the init exit. The shim needs its PID namespace to attribute last writes."""
 
@@ -55,7 +56,7 @@ def start(root: str) -> None:
         return
     os.setsid()
     call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    call("prctl", PR_SET_NAME, "decamp-init", 0, 0, 0)
+    call("prctl", PR_SET_NAME, NAME, 0, 0, 0)
     if not (launch := sys.stdin.buffer.read()):
         os._exit(1)
     program, user, umask, hide_io_uring = marshal.loads(launch)

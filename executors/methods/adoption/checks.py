@@ -90,8 +90,8 @@ def of_descriptors(pids: Sequence[int], owner: Owner) -> Iterator[str]:
                     f"{named(pid)} holds an exclusive lock on {target}, which another program "
                     "could take meanwhile; adopt it once it has released that"
                 )
-    for finding in unsupported.find(pids):  # Their remedies are for a job that decamp starts.
-        yield finding.failure().message.partition("; ")[0]
+    for finding in unsupported.find(pids, sandboxed=False):
+        yield finding.failure().message.partition("; ")[0]  # Its remedy is for `decamp run`.
     if kind := _system_v(pids, owner):
         yield (
             f"it may use System V {kind}, which would stay behind; "

@@ -183,13 +183,15 @@ class Takeover:
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
         # Their user could have changed the original since it was checked, but not the copy.
         _refuse(checks.of_rights(job.own_pids, self._spec.owner))
+        self._environment.runtime.restored()
         ProcessState(job, self._environment).restored(described, self._images)
         job.watch.lap("restore")
 
     def _fill(self) -> None:
-        self._environment.runtime.restored()
-        copies = self._job.by_inner_pid()
-        spared = {pid: rseq.areas(self._images, copies[pid]) for pid in copies if pid != 1}
+        assert self._job.criu_process
+        below_criu = processes.family(self._job.criu_process.pid)[2:]  # The first only starts it.
+        copies = {processes.inner_pid(pid): pid for pid in below_criu}
+        spared = {pid: rseq.areas(self._images, copies[pid]) for pid in self._original.pids()}
 
         def copy(buffer: memoryview, piece: tuple[memory.Range, int]) -> None:
             old, offset = piece

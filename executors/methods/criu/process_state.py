@@ -74,7 +74,8 @@ class ProcessState:
         """Fix up the restored processes, while CRIU's image files are still there."""
         job, layout = self._job, _Layout.model_validate(described)
         by_inner_pid = job.by_inner_pid()
-        pids = list(by_inner_pid.values())
+        # An adopted job's first init was not in the dump.
+        pids = [pid for it, pid in by_inner_pid.items() if (images / f"core-{it}.img").exists()]
         job.stopped = {pid for inner, pid in by_inner_pid.items() if inner in layout.stopped}
         _return_pipes(pids)
         if not job.affinity.restore(pids, {int(it): on for it, on in layout.affinity.items()}):

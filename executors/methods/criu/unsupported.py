@@ -51,11 +51,11 @@ class Finding:
         return Failure(code=self.code, message=f"{name} (pid {self.pid}){self.message}")
 
 
-def find(pids: Sequence[int]) -> list[Finding]:
-    """Return all findings for a job's processes, of which its init is the first."""
+def find(pids: Sequence[int], *, sandboxed: bool = True) -> list[Finding]:
+    """Return all findings for a job's processes, of which its init, if any, is the first."""
     held = {pid: processes.descriptors(pid) for pid in pids}
     found = [*_of_processes(pids), *_of_pipes(held), *of_proc_files(held)]
-    mounts = _mount_ids(pids[0]) if pids else set()
+    mounts = _mount_ids(pids[0], sandboxed) if pids else set()
     for pid, descriptors in held.items():
         for fd, target in descriptors.items():
             with contextlib.suppress(OSError):  # It has been closed meanwhile.
@@ -218,10 +218,10 @@ def _is_readable(pid: int, fd: int) -> bool:
     return False
 
 
-def _mount_ids(init: int) -> set[str]:
+def _mount_ids(init: int, sandboxed: bool) -> set[str]:
     """Return the shim's mount ids, since a confined process sees only some of its namespace's."""
     process = processes.look(init)
-    table = processes.read(process.parent, "mountinfo") if process else b""
+    table = processes.read(process.parent if sandboxed else init, "mountinfo") if process else b""
     return {each.id for each in mount_table.parse(table)}
 
 

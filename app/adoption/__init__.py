@@ -1,0 +1,1 @@
+"""What `decamp adopt` learns of a running process, with the rights of its user."""
