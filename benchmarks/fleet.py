@@ -58,7 +58,7 @@ def quiet_fleet(folder: Path) -> Iterator[Fleet]:
 
 
 @contextlib.contextmanager
-def local_fleet(folder: Path, nodes: int, rules: str | None = None) -> Iterator[None]:
+def local_fleet(folder: Path, nodes: int, rules: str | None = None) -> Iterator[Fleet]:
     """Its store and its state lie in `folder`. The caller moves to a network of its own with it."""
     enter_own_network()
     hosts.SHARED.append(Path.cwd())
@@ -66,7 +66,7 @@ def local_fleet(folder: Path, nodes: int, rules: str | None = None) -> Iterator[
         os.environ["DECAMP_NATS"] = fleet.nats.url
         try:
             fleet.start(*(f"node-{number}" for number in range(1, nodes + 1)), rules=rules)
-            yield
+            yield fleet
         except BaseException:
             for name in fleet.processes:
                 print(f"--- {name}\n{fleet.output(name)[-2000:]}", file=sys.stderr)

@@ -3,8 +3,8 @@
     sudo .venv/bin/python benchmarks/gpu_rescue.py --python /path/to/python-with-pytorch
 
 `--workload` is one process, one with DataLoader workers, four ranks under torchrun, or one
-in a container. It exits 0 only if the final loss and weights are bit-identical and every step
-ran once.
+in a container. With `--adopt` it is started under `nohup`, and adopted once it trains. It exits
+0 only if the final loss and weights are bit-identical and every step ran once.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from pathlib import Path
 
 from fleet import decamp, fields, local_fleet, status, until
 
-MOVES = 3
+from support.fleet import DECAMP
+from support.hosts import Host
 
 
 @dataclass
@@ -46,6 +47,8 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--workload", choices=WORKLOADS, default="plain")
+    parser.add_argument("--moves", type=int, default=3)
+    parser.add_argument("--adopt", action="store_true", help="start it outside decamp")
     options = parser.parse_args()
     workload, script = WORKLOADS[options.workload], Path(__file__).resolve().with_name("train.py")
     options.gib = options.gib or workload.gib
@@ -57,12 +60,12 @@ def main() -> int:
         flags = [f"--gpus={options.device == 'cuda':d}"]
         if options.workload == "container":
             flags.append(f"--bundle={bundle(Path(folder, 'bundle'), options.python)}")
-        moved = rescue(Path(folder), [*flags, "--", *train], options.steps)
+        moved = rescue(Path(folder), flags, train, options)
 
     steps = [(int(step), float(at)) for step, at in fields(moved, "step")]
     gaps = sorted((after[1] - before[1], before[0]) for before, after in itertools.pairwise(steps))
     print(f"GPU memory in tensors: {int(fields(moved, 'held')[0][0]) / 2**30:.2f} GiB")
-    for seconds, step in sorted(gaps[-MOVES:], key=lambda gap: gap[1]):
+    for seconds, step in sorted(gaps[-options.moves - options.adopt :], key=lambda gap: gap[1]):
         print(f"the job stood still for {seconds:.1f} s after step {step}")
     print("never suspended:", *fields(plain, "result")[0])
     print("moved:          ", *fields(moved, "result")[0])
@@ -91,19 +94,29 @@ def bundle(folder: Path, python: str) -> Path:
     return folder
 
 
-def rescue(folder: Path, job: list[str], steps: int) -> str:
-    log = folder / "train.log"
-    with local_fleet(folder, nodes=MOVES + 1):
-        decamp("run", "--name=train", f"--log={log}", *job)
-        for move in range(1, MOVES + 1):
-            due = steps * move // (MOVES + 1)
+def adopt(host: Host, train: list[str], log: Path) -> None:
+    script = 'nohup "$@" </dev/null >"$0" 2>&1 & echo $!'
+    pid = host.run("sh", "-c", script, log, *train, start_new_session=True).strip()
+    until(lambda: log.exists() and fields(log.read_text(), "step"))
+    print(host.run(*DECAMP, "adopt", "--name=train", pid), end="")
+
+
+def rescue(folder: Path, flags: list[str], train: list[str], options: argparse.Namespace) -> str:
+    log, steps, moves = folder / "train.log", options.steps, options.moves
+    with local_fleet(folder, nodes=moves + 1) as fleet:
+        if options.adopt:
+            adopt(fleet.hosts["node-1"], train, log)
+        else:
+            decamp("run", "--name=train", f"--log={log}", *flags, "--", *train)
+        for move in range(1, moves + 1):
+            due = steps * move // (moves + 1)
             until(lambda due=due: len(fields(log.read_text(), "step")) >= due)
             node = status()["jobs"][0]["node"]
             decamp("notify", "spot.reclaim", f"--node={node}", "--deadline=2m", "--wait")
         until(lambda: status()["jobs"][0]["state"] in ("succeeded", "failed"))
         print(decamp("explain", "train"))
-        if (job := status()["jobs"][0])["state"] != "succeeded" or job["epoch"] != MOVES + 1:
-            sys.exit(f"the job did not succeed after {MOVES} moves:\n{log.read_text()[-2000:]}")
+        if (job := status()["jobs"][0])["state"] != "succeeded" or job["epoch"] != moves + 1:
+            sys.exit(f"the job did not succeed after {moves} moves:\n{log.read_text()[-2000:]}")
         return log.read_text()
 
 

@@ -146,7 +146,7 @@ class JobFiles:
         """Count what an adopted job wrote earlier as this run's. This comes before `watch`."""
         epoch = self._prepare.member.epoch
         self._inherited = Index([], [replace(each, written_in=epoch) for each in written])
-        self._warnings = [warning] if warning else []
+        self._warnings = [warning]
 
     def watch(self, directories: Iterable[str], elsewhere: Iterable[Path | str]) -> None:
         """Begin to track, once the sandbox is built and before any of the job's processes runs."""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -125,9 +124,7 @@ def _own_terminals(held: Mapping[int, Mapping[int, str]]) -> set[str]:
 def _is_in_foreground(pid: int) -> bool:
     """Whether a process may read its terminal. One in the background would be stopped for it."""
     process = processes.look(pid)
-    return bool(process and process.group == process.foreground) or (
-        processes.is_stopped(pid) and not processes.ignores(pid, signal.SIGTTIN)
-    )
+    return bool(process and process.group == process.foreground)
 
 
 def _is_protected(pid: int, status: Mapping[str, str]) -> bool:

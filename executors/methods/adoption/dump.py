@@ -1,4 +1,4 @@
-"""Amends the dump of the original processes, so that it can be restored beside them."""
+"""Shapes the dump of the original processes, so that it can be restored beside them."""
 
 import contextlib
 import os
@@ -8,13 +8,19 @@ from pathlib import Path
 from decamp.executors.linux import processes
 from decamp.executors.linux.libc import copy_descriptor
 from decamp.executors.methods.adoption import checks
-from decamp.executors.methods.criu import capabilities, cores, protobuf
+from decamp.executors.methods.criu import capabilities, cores, external, program, protobuf
 
 _REGULAR, _UNIX_SOCKET = 1, 5
 """CRIU's numbers for these kinds of file."""
 _NO_OWNER = dict.fromkeys(("uid", "euid", "signum", "pid_type", "pid"), 0)
 _NOT_NEEDED = ("timens-0.img", "sk-queues.img")
 """The clocks are those of the init's namespace, and the sockets keep what is queued in them."""
+
+
+def options(pids: Sequence[int]) -> program.Options:
+    inputs = (Path(f"/proc/{pid}/fd/0") for pid in checks.outside_terminals(pids))
+    outside = [*external.sockets(pids), *set(map(external.name_of_terminal, inputs))]
+    return program.Options(outside, cores.dump_environment(pids))
 
 
 def amend(images: Path, log: str) -> None:

@@ -65,6 +65,8 @@ class Takeover:
             if time.monotonic() > give_up:
                 raise refusal(obstacle)
             time.sleep(0.05)
+        if processes.is_stopped(pid := self._process.pid):  # As a job, it would stay so.
+            raise refusal(f"{checks.named(pid)} is stopped; continue it with `bg` or SIGCONT")
         if not (node_config.criu and node_config.sandboxed):
             raise refusal("CRIU cannot run on this node; `decamp doctor` there says why")
         if failure := refuse_dump(node_config.host, self._prepare.gpus):
@@ -162,7 +164,7 @@ class Takeover:
             beside = program.Elsewhere(["nsenter", f"--target={self._pids()[0]}", "-m"], [held])
             original.before_dump()
             try:
-                program.dump(original, criu, state.dump_options(), meanwhile, beside)
+                program.dump(original, criu, dump.options(original.pids()), meanwhile, beside)
             finally:
                 for link in link_remap.collect(original.pids()):
                     afterwards.callback(Path(link).unlink, missing_ok=True)
@@ -205,7 +207,9 @@ class Takeover:
 
     def _track_files(self, pids: Sequence[int]) -> None:
         scope = Scope(self._spec, chain(self._node_config.hidden, self._node_config.spared))
-        self._environment.files.take_over(*earlier_files.find(pids, self._spec, scope))
+        written, warning = earlier_files.find(pids, self._spec, scope)
+        self._environment.files.take_over(written, warning)
+        self._environment.remark(warning)  # `status` shows it only until the job moves.
         self._environment.watch()
         self._job.watch.lap("files")
 

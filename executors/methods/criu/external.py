@@ -30,9 +30,13 @@ def terminals(pids: Iterable[int]) -> list[str]:
         for fd, target in processes.descriptors(pid).items():
             if target.startswith("/dev/pts/"):
                 with contextlib.suppress(OSError):
-                    status = Path(f"/proc/{pid}/fd/{fd}").stat()
-                    names.add(f"tty[{status.st_rdev:x}:{status.st_dev:x}]")
+                    names.add(name_of_terminal(Path(f"/proc/{pid}/fd/{fd}")))
     return sorted(names)
+
+
+def name_of_terminal(link: Path) -> str:
+    status = link.stat()
+    return f"tty[{status.st_rdev:x}:{status.st_dev:x}]"
 
 
 def close_connections(images: Path) -> None:
