@@ -191,7 +191,9 @@ class Document:
         hint = did_you_mean(key[:100].lower(), known)
         self._misspelt |= {(*where[:-1], name) for name in known if repr(name) in hint}
         hint = hint or f"; the keys here are {', '.join(known)}"
-        self.report(where, f"unknown key {quote(key)}{hint}", key=True)
+        may_be_secret = "call" in where[:-1] and not key.isidentifier()
+        shown = "" if may_be_secret else f" {quote(key)}"
+        self.report(where, f"unknown key{shown}{hint}", key=True)
 
 
 def _subject(where: Where) -> str:
@@ -204,6 +206,8 @@ def _describe(fault: ErrorDetails, where: Where, node: Node) -> str:
     subject, kind = _subject(where), fault["type"]
     if isinstance(node, Scalar) and node.value is None:
         return f"{subject} has no value; give it one, or remove it"
+    if where[-1:] == ("call",) and isinstance(node, Scalar):  # An address may be secret.
+        return f"{subject} must be keys with values, as in call: {{url: ADDRESS}}"
     if isinstance(node, Scalar):
         found = quote(node.text)
     else:

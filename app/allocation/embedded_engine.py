@@ -6,8 +6,10 @@ import logging
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Hashable
 from functools import partial
+from urllib.parse import quote
 
 import anyio
 from anyio import to_thread
@@ -26,7 +28,8 @@ from decamp.events.retry import is_a, keep_trying
 from decamp.executors.agent.transport import Transport
 from decamp.executors.images import ImageError
 from decamp.executors.images.pruning import prune
-from decamp.policy.core import Core, Input, Listening, Noticed, Output
+from decamp.policy.calls.sender import Sender, sending
+from decamp.policy.core import CallAttempted, Core, Input, Listening, Noticed, Output
 from decamp.policy.core.queries import answers
 from decamp.policy.core.state import records
 from decamp.policy.core.state.durable import State
@@ -37,6 +40,9 @@ log = logging.getLogger(__name__)
 
 _STALLED_AFTER = 2.0
 _RETRY = 1.0
+_LAST_CALLS = 5.0
+_LAST_CALLS_BEFORE_A_REQUEUE = 1.0
+"""Seconds to wait on exit for webhooks. The next allocation sends what is left."""
 _FOLLOWS_THE_ALLOCATION = (
     *("gpus", "priority", "owner", "method", "signal"),
     *("saves_and_exits", "resume_args", "saved_codes", "adapters"),
@@ -59,6 +65,7 @@ class EmbeddedEngine:
         """How many of the undelivered reports the current turn is handling."""
         self._outcomes: dict[str, Outcome] = {}
         self._stirred = anyio.Event()
+        self._call_errors: set[str] = set()
         self._turned = anyio.Event()
         self._turn = anyio.Lock()
         self._routes: dict[str, Callable[[Command], None]] = {}
@@ -114,31 +121,51 @@ class EmbeddedEngine:
     async def finish(self) -> None:
         """Delete a succeeded or cancelled job's checkpoints, as no engine remains to prune them."""
         job = await self.job()
+        await self._await_calls(ended=job is None or job.state.ended)
         if job and job.state in (JobState.SUCCEEDED, JobState.CANCELLED):
             await self._turn.acquire()  # Never released: another turn would rewrite the journal.
             with contextlib.suppress(ImageError):
                 await to_thread.run_sync(self._erase, abandon_on_cancel=True)
 
     async def decide(self) -> None:
+        source = f"/decamp/exec/{quote(self._options.name, safe='')}"
         with self._send, self._commands:
-            while True:
-                self._stirred = anyio.Event()
-                async with self._turn:
-                    wake_at = await self._take_turn()
-                self._turned.set()
-                self._turned = anyio.Event()
-                with anyio.move_on_after(min(wake_at - time.time(), _STALLED_AFTER / 2)):
-                    await self._stirred.wait()
+            async with sending(self._core.fleet, source, self._attempted) as calls:
+                while True:
+                    self._stirred = anyio.Event()
+                    async with self._turn:
+                        wake_at = await self._take_turn(calls)
+                    self._turned.set()
+                    self._turned = anyio.Event()
+                    with anyio.move_on_after(min(wake_at - time.time(), _STALLED_AFTER / 2)):
+                        await self._stirred.wait()
+
+    def _attempted(self, attempt: CallAttempted) -> None:
+        if attempt.error and attempt.error not in self._call_errors:
+            self._call_errors.add(attempt.error)
+            log.warning("a call to a webhook failed, and will be tried again: %s", attempt.error)
+        self._give(attempt)
+
+    async def _await_calls(self, *, ended: bool) -> None:
+        waiting = self._core.fleet.state.calls
+        with anyio.move_on_after(_LAST_CALLS if ended else _LAST_CALLS_BEFORE_A_REQUEUE):
+            while waiting or self._turn.locked():
+                await self._turned.wait()
+        for rule, count in Counter(call.data.rule for call in waiting.values()).items():
+            fate = "the job has ended" if ended else "its next allocation will try again"
+            log.warning("calls of rule %s that were not delivered: %d; %s", rule, count, fate)
 
     def _give(self, message: Input) -> None:
         self._inputs.append(message)
         self._stirred.set()
 
-    async def _take_turn(self) -> float:
+    async def _take_turn(self, calls: Sender) -> float:
         inputs, self._inputs, self._taken = self._inputs, [], len(self._undelivered)
         if time.time() > self._core.fleet.now + _STALLED_AFTER:  # A scheduler may suspend us.
             inputs.insert(0, Listening())
-        return (await take_turn(self._core, time.time(), inputs, self)).wake_at or math.inf
+        out = await take_turn(self._core, time.time(), inputs, self)
+        calls.follow(out)
+        return out.wake_at or math.inf
 
     async def journal(self, out: Output) -> None:
         if out.records:

@@ -237,3 +237,28 @@ tests:
             exp_annotations:
               summary: Starts or restores keep failing on gpu-7.
               description: Run `decamp doctor` there, and cordon the node meanwhile.
+
+  - name: A webhook that stays down is an alert, and so is the first call that is dropped
+    interval: 1m
+    input_series:
+      - series: decamp_oldest_call_seconds{instance="a"}
+        values: 0+60x30
+      - series: decamp_calls_dropped_total{instance="a"}
+        values: 0x20 3x10
+    alert_rule_test:
+      - {alertname: DecampCallsStuck, eval_time: 14m}
+      - {alertname: DecampCallsDropped, eval_time: 19m}
+      - alertname: DecampCallsStuck
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A call has waited over 15 minutes for its webhook.
+              description: "`decamp status` names the rule, and why the last attempt failed."
+      - alertname: DecampCallsDropped
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Calls have been dropped, so their webhook will never hear of them.
+              description: A rule's outbox is full, or the rule has gone. See `decamp status`.

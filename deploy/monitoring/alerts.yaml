@@ -45,6 +45,20 @@ groups:
           summary: A rule's condition fails at run time, so it does not match.
           description: The page names the rule, and `decamp explain JOB` the cause.
 
+      - alert: DecampCallsStuck
+        expr: max by (fleet) (decamp_oldest_call_seconds) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: A call has waited over 15 minutes for its webhook.
+          description: "`decamp status` names the rule, and why the last attempt failed."
+
+      - alert: DecampCallsDropped
+        expr: increase(max by (fleet) (decamp_calls_dropped_total)[15m:1m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Calls have been dropped, so their webhook will never hear of them.
+          description: A rule's outbox is full, or the rule has gone. See `decamp status`.
+
   - name: decamp-jobs
     rules:
       - alert: DecampDeadlineMissed

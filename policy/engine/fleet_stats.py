@@ -26,6 +26,9 @@ class FleetStats(Model):
     at_risk: float = 0.0
     gpu_at_risk: float = 0.0
     unfit: int = 0
+    calls: int = 0
+    oldest_call: float = 0.0
+    """Its age in seconds."""
     brake: str | None = None
     reload_error: str | None = None
     tally: Stats = Field(default_factory=Stats)
@@ -61,6 +64,7 @@ def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:
             elif job.uid in fleet.queue:
                 wanted += gpus
         yield
+    oldest = next(iter(fleet.state.calls.values()), None)
     return FleetStats(
         nodes=nodes,
         jobs=jobs,
@@ -70,6 +74,8 @@ def take(fleet: Fleet, unfit: set[str]) -> Scan[FleetStats]:
         at_risk=at_risk,
         gpu_at_risk=gpu_at_risk,
         unfit=len(unfit),
+        calls=len(fleet.state.calls),
+        oldest_call=max(fleet.now - oldest.at, 0.0) if oldest else 0.0,
         brake=budgets.why_paused(fleet),
         reload_error=fleet.reload_error,
         tally=fleet.state.stats,

@@ -13,7 +13,8 @@ from nats.aio.msg import Msg
 from decamp.events.api import Decision
 from decamp.events.bus import Bus, BusError
 from decamp.events.retry import in_words
-from decamp.policy.core import Core, Input, Listening, Output, Reloaded
+from decamp.policy.calls.sender import sending
+from decamp.policy.core import CallAttempted, Core, Input, Listening, Output, Reloaded
 from decamp.policy.core.inputs import rejects
 from decamp.policy.core.state.durable import State
 from decamp.policy.engine import decision_log, election, gc_tuning, streams
@@ -67,6 +68,7 @@ class _Engine:
         self.health, self.quarantine = self.metrics.health, self.metrics.health.quarantine
         self._scraped = metrics
         self._reconnected = False
+        self._attempts: list[CallAttempted] = []
         self._reader = Reader(bus)
         self._memory: tuple[Journal, State] | None = None
         """The journal and state from when this engine last led, while they may be current."""
@@ -144,6 +146,9 @@ class _Engine:
             inbox.listening(),
             contextlib.aclosing(answers),
             dashboard.looking(),
+            sending(
+                core.fleet, f"/decamp/{self.bus.address.fleet}", self._attempts.append
+            ) as calls,
         ):
             self._reconnected = False
             await inbox.rewind()
@@ -158,6 +163,8 @@ class _Engine:
                 self.health.last_turn = time.time()
                 with self.quarantine.suppress("page"):
                     dashboard.remember(out.decisions)
+                with self.quarantine.suppress("calls"):
+                    calls.follow(out)
                 # Confirm leadership before answering, since a frozen leader's state is stale.
                 if time.monotonic() - last_confirmed > _CONFIRM_EVERY:
                     if await journal.confirm() and await inbox.has_lost_deliveries():
@@ -205,7 +212,8 @@ class _Engine:
             read = [self._read(inbox, message) for message in stored]
         except Exception as error:
             raise self._blame(None, stored) from error
-        inputs += [*read, *heartbeats]
+        inputs += [*read, *heartbeats, *self._attempts]
+        self._attempts.clear()
         effects = NatsEffects(self.bus, journal, self.quarantine, core.fleet.state, stored)
         try:
             out = await take_turn(core, time.time(), inputs, effects)

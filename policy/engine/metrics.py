@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from decamp.events.api import ProofState, SourceName, SourceState, SourceStatus
 from decamp.events.kinds import KINDS
 from decamp.events.model import JobState, NodeState
-from decamp.policy.core import Input, Noticed, Output
+from decamp.policy.core import CallAttempted, Input, Noticed, Output
 from decamp.policy.engine.fleet_stats import FleetStats
 from decamp.policy.engine.health import Health
 
@@ -36,6 +36,12 @@ class Metrics:
         )
         self._rule_errors = Counter(
             "decamp_rule_errors", "Rules' conditions that failed at run time.", registry=registry
+        )
+        self._calls_delivered = Counter(
+            "decamp_calls_delivered", "Calls that a webhook took.", registry=registry
+        )
+        self._call_failures = Counter(
+            "decamp_call_failures", "Attempts to deliver a call that failed.", registry=registry
         )
         self._saves = Histogram(
             "decamp_save_duration_seconds", "Committed saves.", buckets=_SECONDS, registry=registry
@@ -67,6 +73,8 @@ class Metrics:
                 self._notices.labels(
                     each.notice.kind if each.notice.kind in KINDS else "custom"
                 ).inc()
+            elif isinstance(each, CallAttempted):
+                (self._call_failures if each.error else self._calls_delivered).inc()
         for decision in out.decisions:
             self._decisions.labels(decision.event).inc()
             if decision.event == "ruled":
@@ -131,6 +139,8 @@ def of_the_fleet(stats: FleetStats, heard: Heard) -> Iterator[Metric]:
         "Whether the rules on disk are those in force.",
         stats.reload_error is None,
     )
+    yield _gauge("waiting_calls", "Calls that no webhook has taken yet.", stats.calls)
+    yield _gauge("oldest_call_seconds", "How long the oldest has waited.", stats.oldest_call)
     tally = stats.tally
     yield _counter("saved_gpu_seconds", "Work that interrupted jobs kept.", tally.saved)
     yield _counter("lost_gpu_seconds", "Work that interrupted jobs had to do again.", tally.lost)

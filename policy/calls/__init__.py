@@ -1,0 +1,1 @@
+"""Delivers the core's outbox to webhooks, for the engine and for `decamp exec`."""
