@@ -178,6 +178,8 @@ class EmbeddedEngine:
     async def publish(self, out: Output) -> None:
         for decision in out.decisions:
             self._on_decision(decision)
+            if decision.event == "call_dropped":
+                log.warning("%s", decision.message)
         self._outcomes |= {outcome.ticket: outcome for outcome in out.outcomes}
 
     async def acknowledge(self) -> None:

@@ -53,7 +53,7 @@ groups:
           description: "`decamp status` names the rule, and why the last attempt failed."
 
       - alert: DecampCallsDropped
-        expr: increase(max by (fleet) (decamp_calls_dropped_total)[15m:1m]) > 0
+        expr: sum by (fleet) (increase(decamp_calls_dropped_total[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: Calls have been dropped, so their webhook will never hear of them.

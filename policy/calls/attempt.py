@@ -69,7 +69,7 @@ def _cause(error: object) -> str:
             return str(error)
         case TimeoutError():
             return "the receiver did not answer in time"
-        case post.HeadTooLong():
+        case post.HeadTooLong() | http.client.LineTooLong():
             return f"the receiver's headers are over the limit of {format_size(post.LONGEST_HEAD)}"
         case socket.gaierror():
             return f"the receiver's host name cannot be resolved: {error.strerror}"

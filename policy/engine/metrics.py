@@ -43,6 +43,9 @@ class Metrics:
         self._call_failures = Counter(
             "decamp_call_failures", "Attempts to deliver a call that failed.", registry=registry
         )
+        self._calls_dropped = Counter(
+            "decamp_calls_dropped", "Calls lost to a full outbox or with a rule.", registry=registry
+        )
         self._saves = Histogram(
             "decamp_save_duration_seconds", "Committed saves.", buckets=_SECONDS, registry=registry
         )
@@ -79,6 +82,8 @@ class Metrics:
             self._decisions.labels(decision.event).inc()
             if decision.event == "ruled":
                 self._rule_errors.inc(sum(each.code == "error" for each in decision.reasons))
+            if decision.event == "call_dropped":
+                self._calls_dropped.inc(decision.figures.get("calls", 0))
             if "seconds" in decision.figures:
                 self._saves.observe(decision.figures["seconds"])
             if "pause" in decision.figures:

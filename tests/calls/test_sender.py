@@ -13,12 +13,20 @@ from decamp.policy.calls import secret_files
 from decamp.policy.calls.receiver import Timing
 from decamp.policy.calls.sender import sending
 from decamp.policy.core import Output
+from decamp.policy.core.outputs import outbox as cores_outbox
+from decamp.policy.engine.metrics import Metrics
 from decamp.rules import parse_rules
-from support.webhooks import call, status
+from support.core import Bench, rules
+from support.webhooks import call, endless, status
 
 pytestmark = pytest.mark.anyio
 
 BRISK = Timing(attempt=60, first_pause=0.02, longest_pause=0.16)
+
+
+class Steep(Timing):
+    def next_pause(self, last):
+        return 3600 if last else 0.01
 
 
 class Outbox:
@@ -29,11 +37,11 @@ class Outbox:
         self.fleet = SimpleNamespace(state=self, rules=None)
 
     def point(self, **hooks):
-        rules = (
+        lines = (
             f"- {{name: {name}, on: job.ended, call: {{url: '{hook.url}'}}}}\n"
             for name, hook in hooks.items()
         )
-        self.fleet.rules = parse_rules("rules:\n" + "".join(rules))
+        self.fleet.rules = parse_rules("rules:\n" + "".join(lines))
         self.sender.follow(Output())
 
     def add(self, *ids, rule="tell"):
@@ -109,6 +117,31 @@ async def test_nothing_is_lost_to_a_receiver_that_refuses_and_then_fails(hooks):
     assert sorted(hook.ids[4:]) == list("abcdef")
 
 
+async def test_below_the_limit_no_call_is_lost_and_past_it_each_is_counted(hooks, monkeypatch):
+    def turn(*inputs):
+        out = bench.core.handle(bench.now, *inputs)
+        metrics.count(inputs, out, None)
+        sender.follow(out)
+
+    def counted(name):
+        return metrics.registry.get_sample_value(f"decamp_{name}_total")
+
+    monkeypatch.setattr(cores_outbox, "MAX_WAITING_CALLS", 3)
+    hook, metrics = hooks(lambda _: endless(b"HTTP/1.1 200 OK\r\nA: ", b"x" * 4096)), Metrics()
+    bench = Bench(rules(f"name: tell, on: job.waiting, call: {{url: '{hook.url}'}}"))
+    bench.node("small")
+    bench.wait(60)
+    async with sending(bench.core.fleet, "/decamp/test", turn, BRISK) as sender:
+        turn(*(bench.submission(name, gpus=1) for name in "abcde"))
+        await until(lambda: counted("call_failures") > 3)
+        (shown,) = bench.query().rules.calls
+        assert (shown.waiting, shown.dropped, counted("calls_dropped")) == (3, 2, 2)
+        hook.answer = lambda _: status(200)
+        await until(lambda: counted("calls_delivered") == 3)
+    assert {body["subject"] for body in hook.bodies} == set("abc")
+    assert bench.query().rules.calls == ()
+
+
 async def test_retry_after_holds_back_every_call(hooks):
     answers = iter([status(429, "Retry-After: 1")])
     hook = hooks(lambda _: next(answers, status(200)))
@@ -120,17 +153,21 @@ async def test_retry_after_holds_back_every_call(hooks):
 
 @pytest.mark.parametrize("refusal", [status(400), status(403), []], ids=["400", "403", "close"])
 async def test_a_call_that_always_fails_holds_up_no_other(hooks, refusal):
-    class Steep(Timing):
-        def next_pause(self, last):
-            return 3600 if last else 0.01
-
     hook = hooks(lambda body: refusal if body["id"] == "bad" else status(200))
     async with outbox(Steep(attempt=60), tell=hook) as box:
-        box.add("bad", "a", "b")
+        box.add("bad")
         await until(lambda: len(box.errors) == 2)
-        box.add("c")
+        box.add("a", "b")
         await until(lambda: list(box.calls) == ["bad"])
-    assert hook.ids == ["bad", "a", "b", "bad", "c"]
+    assert hook.ids == ["bad", "bad", "a", "b"]
+
+
+async def test_rejected_calls_in_a_row_do_not_lengthen_the_pause(hooks):
+    hook = hooks(lambda body: status(200 if body["id"] == "good" else 422))
+    async with outbox(Steep(attempt=60), tell=hook) as box:
+        box.add(*"abcde", "good")
+        await until(lambda: "good" not in box.calls)
+    assert list(box.calls) == list("abcde")
 
 
 async def test_waiting_calls_follow_their_rule_to_a_new_address_at_once(hooks):

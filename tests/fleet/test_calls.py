@@ -20,9 +20,9 @@ def outbox(fleet):
 
 def test_a_receiver_starts_an_executor_and_the_waiting_job_runs_there(fleet, tmp_path):
     def scale(body):
+        yield from status(202)
         driver = FakeDriver(tmp_path / "driver", cards=body["data"]["need"]["gpus"])
         fleet.start_executor("new", env=driver.env, wait=False)
-        return status(202)
 
     with Hook(scale) as hook:
         fleet.start("small", rules=rules(scale=("job.waiting", f"url: '{hook.url}'")))
@@ -57,6 +57,7 @@ def test_calls_outlive_the_engine_and_show_no_secret(fleet):
         wait_for(lambda: "decamp_waiting_calls 4.0" in get("/metrics"))
         assert "decamp_call_failures_total 0.0" not in get("/metrics")
         shown = [fleet.decamp("status").text, str(fleet.status()), get("/metrics")]
+        shown.append(get("/page/board"))
 
         fleet.kill("engine")
         tried, before = {*hung.ids, *down.ids}, (len(hung.posts), len(down.posts))

@@ -16,7 +16,8 @@ def add(fleet: Fleet, job: Job, call: Call) -> None:
         fleet.record(job, "call", f"rule {rule} calls its webhook", cause=call.kind, rule=rule)
         return
     full = f"{MAX_WAITING_CALLS:,} calls of rule {rule} wait for their receiver, which is the limit"
-    fleet.record(job, "call_dropped", f"a call is lost: {full}", cause=call.kind, rule=rule)
+    message = f"a call is lost: {full}"
+    fleet.record(job, "call_dropped", message, cause=call.kind, rule=rule, figures={"calls": 1})
     if stats.dropped_call(fleet, rule) == 1:
         fleet.record(None, "call_dropped", f"new calls are lost: {full}", rule=rule)
 
@@ -50,7 +51,7 @@ def drop_orphans(fleet: Fleet) -> None:
             fleet.call_errors.pop(name, None)
             stats.forget_dropped_calls(fleet, name)
             message = f"{count:,} waiting calls are lost, as rule {name} no longer has a webhook"
-            fleet.record(None, "call_dropped", message, rule=name)
+            fleet.record(None, "call_dropped", message, rule=name, figures={"calls": count})
 
 
 def status(fleet: Fleet) -> tuple[CallsStatus, ...]:
