@@ -78,7 +78,7 @@ class _Handler(urllib.request.AbstractHTTPHandler):
             made.response_class = functools.partial(_Answer, deadline=self._deadline)
             return made
 
-        return self.do_open(connection, request)  # type: ignore[arg-type]
+        return self.do_open(connection, request)
 
 
 class _Answer(http.client.HTTPResponse):

@@ -181,8 +181,12 @@ async def test_waiting_calls_follow_their_rule_to_a_new_address_at_once(hooks):
 
 
 async def test_a_file_that_hangs_is_reported_and_ties_up_one_thread(hooks, monkeypatch):
+    def read(webhook):
+        reads.append(webhook)
+        thaw.wait(60)
+
     hook, thaw, reads = hooks(), threading.Event(), []
-    monkeypatch.setattr(secret_files, "token", lambda _: reads.append(1) or thaw.wait(60) and None)
+    monkeypatch.setattr(secret_files, "token", read)
     async with outbox(Timing(0.5, 0.02, 0.02), tell=hook) as box:
         box.add("a")
         await until(lambda: reads and len(box.errors) > 2)
