@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from decamp.events.model import JobSpec, Owner
 from decamp.events.reports import FailureKind
@@ -42,7 +43,7 @@ def launch_init(spec: JobSpec, main: int, root: Path, stat_copy: Path) -> None:
 
 
 def _start_init(
-    spec: JobSpec, program: object, root: Path | None, stat_copy: Path, descriptors: Sequence[int]
+    spec: JobSpec, program: Any, root: Path | None, stat_copy: Path, descriptors: Sequence[int]
 ) -> int:
     commands = (program, _user(spec.owner), spec.umask, limits.hides_io_uring(spec))
     with subprocess.Popen(
