@@ -20,7 +20,7 @@ from decamp.events.api import SourceName
 from decamp.events.bus import Address, Bus
 from decamp.events.connection import connect
 from decamp.events.credentials import Credentials
-from decamp.events.model import Capacity
+from decamp.events.model import MAX_CPUS, Capacity
 from decamp.events.sources.publisher import SourceConfig
 from decamp.events.values import MAX_LABELS
 
@@ -86,6 +86,19 @@ async def engine(rules: Path | None, log_level: str, log_format: str, **given: A
     show_default=True,
     help="Whether the machine may be reclaimed.",
 )
+@option(
+    "--cpus",
+    type=click.FloatRange(0, MAX_CPUS),
+    metavar="N",
+    help="The CPUs that it offers to jobs. By default, all that it may use.",
+)
+@option(
+    "--memory",
+    type=RATE,
+    metavar="SIZE",
+    help="The memory that it offers to jobs. By default, all that it may use.",
+)
+@option("--price", type=click.FloatRange(0), metavar="X", help="Its cost for an hour, for rules.")
 @option("--allow-root", is_flag=True, help="Run jobs that root submits, as root.")
 @option(
     "--gpu-library/--no-gpu-library",

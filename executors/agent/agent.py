@@ -20,6 +20,7 @@ from decamp.events.commands import (
     CheckLease,
     Command,
     JobStoreCommand,
+    Listen,
     ListJobs,
     MemberCommand,
     OfflineSaves,
@@ -42,7 +43,8 @@ from decamp.events.reports import (
 from decamp.events.values import format_duration
 from decamp.executors.agent.allocation import Allocation
 from decamp.executors.agent.departure import Departure
-from decamp.executors.agent.heartbeat import measure
+from decamp.executors.agent.heartbeat import Meter
+from decamp.executors.agent.listeners import Listeners
 from decamp.executors.agent.log_reader import LogReader
 from decamp.executors.agent.log_server import LogServer
 from decamp.executors.agent.metrics import Metrics
@@ -139,6 +141,8 @@ class Agent:
         self._store_worker = StoreWorker(node, transport)
         self._members: dict[MemberId, ShimHandle] = {}
         self._offline_saver = OfflineSaver(state, self._members, node)
+        self._meter = Meter(state.reserve)
+        self._listeners = Listeners(state.path, self._members, self._beat_soon)
         self._beat_now = anyio.Event()
         self._turn = anyio.Lock()
 
@@ -162,6 +166,7 @@ class Agent:
     async def run(self, seen: ObjectReceiveStream[Notice] | None) -> None:
         async with (
             self._transport.open(self._announce) as commands,
+            self._listeners.open(),
             anyio.create_task_group() as tasks,
         ):
             self._tasks = tasks
@@ -220,6 +225,8 @@ class Agent:
                 await self._offline_saver.take(command)
             case Renew():
                 await self._renew(command.members, command.uptime)
+            case Listen():
+                await self._listeners.take(command)
             case ListJobs():
                 self._tasks.start_soon(self._store_worker.list_jobs, command)
             case CheckLease():
@@ -271,6 +278,8 @@ class Agent:
         await member.send(command)
         await write(folder.record, record.model_dump_json())
         self._members[member.id] = member
+        if isinstance(command, Prepare):
+            self._listeners.make_way(command)
         self._tasks.start_soon(member.follow, self._shims)
         if record.phase.gone:
             self._changed(member)
@@ -307,9 +316,10 @@ class Agent:
         fields = {"uid": member.id.job, "event": record.phase, "code": failure and failure.code}
         log.info("member %s is %s%s", member.id, record.phase, why, extra=fields)
         self._metrics.changed(member.id, record)
+        self._listeners.changed(member.id.job)
         self._report(member.id)
         if record.lease and record.phase is Phase.PREPARED:
-            self._beat_now.set()  # It cannot start before its lease is granted.
+            self._beat_soon()  # It cannot start before its lease is granted.
         if not self._live():
             self._tasks.start_soon(to_thread.run_sync, self._state.reserve.drop)
         if all(each.record.phase is not Phase.PREPARING for each in self._members.values()):
@@ -341,13 +351,17 @@ class Agent:
             member, self._allocation.observe(report) if self._allocation else report
         )
 
+    def _beat_soon(self) -> None:
+        self._beat_now.set()
+
     async def _beat(self) -> None:
         await self._transport.heard()
         while True:
             self._beat_now = anyio.Event()
             beat = await to_thread.run_sync(
-                measure, self._info, self._live(), self._state.reserve, abandon_on_cancel=True
+                self._meter.measure, self._info, self._live(), abandon_on_cancel=True
             )
+            beat = beat.model_copy(update={"listeners": self._listeners.report()})
             await self._transport.beat(beat)
             for member in self._live():
                 if member.record.offline:  # The engine awaits no answer, so would never ask again.

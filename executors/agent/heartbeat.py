@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
-from decamp.events.model import NodeInfo
+from decamp.events.model import MemberId, NodeInfo
 from decamp.events.reports import Heartbeat, MemberHeartbeat, Usage
+from decamp.executors.agent.activity import ActivityWatch
 from decamp.executors.agent.shim_handle import ShimHandle
 from decamp.executors.cuda import library
 from decamp.executors.isolation import adapters
 from decamp.executors.linux import inventory, processes
+from decamp.executors.linux.held_memory import HeldMemory
+from decamp.executors.linux.socket_table import SocketTables
 from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.criu import gpus, preflight
 from decamp.executors.protocol.lease_term import runs_low
@@ -17,24 +21,51 @@ from decamp.executors.state.member_dir import read_uptime
 from decamp.executors.state.reserve import Reserve
 
 
-def measure(info: NodeInfo, members: Sequence[ShimHandle], reserve: Reserve) -> Heartbeat:
-    """Measure the node and its members for a heartbeat. This blocks if the GPU driver hangs."""
-    has_gpus = bool(info.host.gpus)
-    gpu_bytes = inventory.gpu_bytes_by_pid() if has_gpus and members else {}
-    everyone = processes.stats() if members else []
-    present, warnings = [], reserve.warnings()
-    for member in members:
-        pids = processes.family(processes.remembered(member.folder.init), everyone)
-        usage = _usage(member, pids, gpu_bytes, warnings)
-        present.append(MemberHeartbeat(member=member.id, usage=usage, renew=_needs_renewal(member)))
-    return Heartbeat(
-        node=info.name,
-        incarnation=info.incarnation,
-        at=time.time(),
-        uptime=lease.uptime(),
-        members=tuple(present),
-        gpu_free=inventory.gpu_free() if has_gpus else {},
-    )
+class Meter:
+    """Measures the node and its members, and keeps what it needs from one heartbeat to the next."""
+
+    def __init__(self, reserve: Reserve) -> None:
+        self._reserve = reserve
+        self._watches: dict[MemberId, tuple[ActivityWatch, HeldMemory]] = {}
+        self._measured = time.time()
+
+    def measure(self, info: NodeInfo, members: Sequence[ShimHandle]) -> Heartbeat:
+        """This blocks if the GPU driver hangs."""
+        self._watch(members)
+        has_gpus = bool(info.host.gpus)
+        gpu_bytes = inventory.gpu_bytes_by_pid() if has_gpus and members else {}
+        since, self._measured = self._measured, time.time()
+        gpu_samples = inventory.gpu_utilization(since) if has_gpus and members else {}
+        everyone, tables = processes.stats() if members else [], SocketTables()
+        present, warnings = [], self._reserve.warnings()
+        for member in members:
+            activity, memory = self._watches[member.id]
+            pids = processes.family(processes.remembered(member.folder.init), everyone)
+            samples = [gpu_samples.get(uuid, []) for uuid in member.record.gpus]
+            usage = _usage(member, pids, gpu_bytes, warnings).model_copy(
+                update={
+                    "memory": memory.read(pids),
+                    "idle_time": activity.look(member.spec, pids, tables, samples),
+                    "gpu_utilization": round(fmean([fmean(it or [0]) for it in samples] or [0])),
+                }
+            )
+            renew = _needs_renewal(member)
+            present.append(MemberHeartbeat(member=member.id, usage=usage, renew=renew))
+        return Heartbeat(
+            node=info.name,
+            incarnation=info.incarnation,
+            at=time.time(),
+            uptime=lease.uptime(),
+            members=tuple(present),
+            gpu_free=inventory.gpu_free() if has_gpus else {},
+        )
+
+    def _watch(self, members: Sequence[ShimHandle]) -> None:
+        for gone in self._watches.keys() - {member.id for member in members}:
+            self._watches.pop(gone)[0].close()
+        for member in members:
+            if member.id not in self._watches:
+                self._watches[member.id] = ActivityWatch(member.folder), HeldMemory()
 
 
 def _needs_renewal(member: ShimHandle) -> bool:

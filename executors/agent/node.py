@@ -45,6 +45,10 @@ class Settings:
     allow_root: bool = False
     instance_id: str | None = None
     pool: str | None = None
+    cpus: float | None = None
+    memory: int | None = None
+    """By default these two are what the machine has. An allocation sets no bound."""
+    price: float | None = None
     notice: float | None = None
     save_rate: float = _DEFAULTS["save_rate"]
     parallel_saves: int = _DEFAULTS["parallel_saves"]
@@ -128,7 +132,7 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
             no_criu=no_criu,
             watches=watches,
             features=_features(settings, no_sandbox),
-            **declared,
+            **declared | _resources(settings),
         )
     except ImageError as error:
         raise ExecutorError(str(error)) from None
@@ -157,6 +161,15 @@ def survey(settings: Settings, state_id: str, watches: bool) -> tuple[NodeInfo, 
         descriptors=settings.descriptors,
         gpu_library=settings.gpu_library,
     )
+
+
+def _resources(settings: Settings) -> dict[str, float]:
+    if settings.allocation:  # Its scheduler has already decided that the job fits.
+        return {}
+    return {
+        "cpus": inventory.cpus_for_jobs() if settings.cpus is None else settings.cpus,
+        "memory": inventory.memory_for_jobs() if settings.memory is None else settings.memory,
+    }
 
 
 def _find_store(settings: Settings, access: Access) -> tuple[str, str]:

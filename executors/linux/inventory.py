@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from decamp.events.model import Gpu, Host
-from decamp.executors.linux import mount_table
+from decamp.executors.linux import cgroup, mount_table
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ _MEMORY_FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_CPU_FILES = {"cgroup2": ("cpu.max",), "cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
 def boot_id() -> str:
@@ -161,6 +162,21 @@ def gpus_by_pid() -> dict[int, set[str]]:
     return uuids
 
 
+def gpu_utilization(since: float) -> dict[str, list[int]]:
+    """Each GPU's samples since a time of day, in percent. One that cannot say is left out."""
+
+    def read(handle: Any) -> tuple[str, list[int]]:
+        # The present figure covers a second at most, and so would miss a short burst.
+        start, kind = int(since * 1e6), pynvml.NVML_GPU_UTILIZATION_SAMPLES
+        _, samples = _or_else((None, []), pynvml.nvmlDeviceGetSamples, handle, kind, start)
+        earlier = [each.sampleValue.uiVal for each in samples if each.timeStamp > start]
+        present = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        return pynvml.nvmlDeviceGetUUID(handle), [min(100, each) for each in (*earlier, present)]
+
+    with _nvml():
+        return dict(_from_each_gpu(read))
+
+
 def mps_clients() -> set[int]:
     """The processes that reach a GPU through the MPS server."""
     with _nvml():
@@ -212,10 +228,39 @@ def _or_else(default: object, ask: Callable[..., Any], *arguments: object) -> An
         return default
 
 
+def cpus_for_jobs() -> float:
+    """The CPUs that this process's jobs may use, by its affinity and its cgroups' quotas."""
+    cpus = float(len(os.sched_getaffinity(0)))
+    for kind, folder in _cgroups_of_jobs("cpu"):
+        with contextlib.suppress(OSError, ValueError):  # No controller here, or a quota of `max`.
+            words = " ".join((folder / name).read_text() for name in _CPU_FILES[kind])
+            quota, period = map(int, words.split())
+            if quota > 0:
+                cpus = min(cpus, quota / period)
+    return cpus
+
+
+def memory_for_jobs() -> int:
+    """The bytes that this process's jobs may hold: the machine's, within its cgroups' limits."""
+    memory = _figures(_PROC / "meminfo")["MemTotal:"] * 1024
+    for kind, folder in _cgroups_of_jobs("memory"):
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int((folder / _MEMORY_FILES[kind][0]).read_text()))
+    return memory
+
+
+def _cgroups_of_jobs(controller: str) -> Iterator[tuple[str, Path]]:
+    """Leave out the executor's own systemd unit, since jobs run beside it."""
+    parents = [each.parent for each in cgroup.plan("job")]
+    for kind, folder in _cgroups(os.getpid(), controller):
+        if folder.parent not in parents:
+            yield kind, folder
+
+
 def host_free(pid: int) -> int:
     """The bytes that this process could still take, from the machine and within its cgroups."""
     free = _figures(_PROC / "meminfo")["MemAvailable:"] * 1024
-    for kind, folder in _memory_cgroups(pid):
+    for kind, folder in _cgroups(pid, "memory"):
         limit_file, use_file, total = _MEMORY_FILES[kind]
         with contextlib.suppress(OSError, ValueError):  # No controller here, or a limit of `max`.
             limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
@@ -226,7 +271,7 @@ def host_free(pid: int) -> int:
     return free
 
 
-def _memory_cgroups(pid: int) -> Iterator[tuple[str, Path]]:
+def _cgroups(pid: int, controller: str) -> Iterator[tuple[str, Path]]:
     """The process's cgroup and all above it that can be seen: any of them may set the limit."""
     try:
         memberships = os.fsdecode((_PROC / str(pid) / "cgroup").read_bytes()).splitlines()
@@ -234,7 +279,7 @@ def _memory_cgroups(pid: int) -> Iterator[tuple[str, Path]]:
         return
     groups = {}
     for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = Path(path)
     for mount in mount_table.read(_PROC / "self/mountinfo"):
         if mount.kind in groups and groups[mount.kind].is_relative_to(mount.root):

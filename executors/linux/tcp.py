@@ -5,6 +5,7 @@ A socket under repair sends nothing of its own, and so can be connected without 
 
 import contextlib
 import fcntl
+import ipaddress
 import select
 import socket
 import struct
@@ -162,6 +163,15 @@ def resume(sock: socket.socket, end: End) -> None:
     for ended, half in ((end.ended, socket.SHUT_WR), (end.peer_ended, socket.SHUT_RD)):
         if ended and _info(sock)[0] in _CONNECTED:
             sock.shutdown(half)
+
+
+def plain(address: Address) -> Address:
+    """Drop the prefix that an IPv6 socket gives an IPv4 address."""
+    return address[0].removeprefix("::ffff:") if "." in address[0] else address[0], address[1]
+
+
+def is_loopback(address: Address) -> bool:
+    return ipaddress.ip_address(plain(address)[0]).is_loopback
 
 
 def family(address: Address) -> socket.AddressFamily:

@@ -77,6 +77,8 @@ class MemberFolder:
         self.lease_ends = path / "lease-ends"
         """The uptime at which the lease runs out, as of the store's last answer."""
         self.file_usage = path / "file-usage.json"
+        self.listening = path / "listening.json"
+        """The addresses on which the agent last saw the job listen at its port."""
         self.lock = path / "lock"
         self.log = path / "shim.log"
         self.shim_fifo = path / "bell"

@@ -161,3 +161,18 @@ def test_gpus_are_read_past_one_that_is_lost_and_the_driver_is_let_go(monkeypatc
     assert inventory.gpu_free() == {"GPU-0": 70, "GPU-2": 72}
     assert inventory.gpu_bytes_by_pid() == {7: 10, 8: 0}
     assert not holds
+
+
+def test_a_node_offers_what_its_cgroups_allow_but_its_unit_binds_no_job(
+    proc, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(inventory.cgroup, "plan", lambda name: [tmp_path / "cg/slice" / name])
+    write(proc, {"meminfo": f"MemTotal: {64 * GIB // 1024} kB\n"})
+    write(proc, {f"{os.getpid()}/cgroup": "0::/slice/decamp.service\n"})
+    write(proc, {"self/mountinfo": f"1 0 0:1 / {tmp_path}/cg rw - cgroup2 none rw\n"})
+    write(tmp_path / "cg/slice/decamp.service", {"cpu.max": "1000 100000", "memory.max": GIB})
+    write(tmp_path / "cg/slice", {"cpu.max": "max 100000", "memory.max": "max"})
+    assert (inventory.cpus_for_jobs(), inventory.memory_for_jobs()) == (8, 64 * GIB)
+    write(tmp_path / "cg/slice", {"cpu.max": "250000 100000", "memory.max": 16 * GIB})
+    assert (inventory.cpus_for_jobs(), inventory.memory_for_jobs()) == (2.5, 16 * GIB)
