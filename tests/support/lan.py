@@ -18,7 +18,7 @@ def address_of(node):
 
 
 @contextlib.contextmanager
-def lan_fleet(folder, nodes, rules="version: 1"):
+def lan_fleet(folder, nodes, rules="version: 1", *flags):
     """Nodes are named by single letters. Meanwhile the calling thread is on the LAN, as host 1."""
     need_criu()
     with contextlib.ExitStack() as stack:
@@ -37,7 +37,8 @@ def lan_fleet(folder, nodes, rules="version: 1"):
         (folder / "rules.yaml").write_text(rules)
         fleet.start_engine("--rules", "rules.yaml", wait=False)
         for node in nodes:
-            fleet.start_executor(node, "--address", address_of(node), "--bridge", "br0", wait=False)
+            place = ("--address", address_of(node), "--bridge", "br0")
+            fleet.start_executor(node, *place, *flags, wait=False)
         wait_for(lambda: len(fleet.status()["nodes"]) == len(nodes), "the nodes to join")
         yield fleet
 
