@@ -166,7 +166,7 @@ class _Engine:
                     last_confirmed = time.monotonic()
                 for question in inbox.take_queries():
                     await answers.take(question)
-                await answers.advance()
+                await answers.advance(took)
                 await self._sweep(core, journal)
                 rest = min(_TICK, background.advance(took), (out.wake_at or math.inf) - time.time())
                 await inbox.wait(0.0 if answers.pending else rest)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _WAITING = 256
 _LONGEST_PLAN = 60
-_NARROW_SLICE = 0.02
+_SHORTEST_SLICE, _LONGEST_SLICE = 0.02, 0.25
 """The seconds between two turns that narrowed queries may use, and so may delay a notice."""
 _NARROW_STEPS = 160
 """A narrowed query that needs more steps lists thousands of jobs, and joins the fleet-wide ones."""
@@ -74,9 +74,9 @@ class QueryServer:
                 question, Answer(error="too many queries are waiting; try again")
             )
 
-    async def advance(self) -> None:
-        """Do the work that fits between two turns."""
-        until = anyio.current_time() + _NARROW_SLICE
+    async def advance(self, turn: float = 0.0) -> None:
+        """Work between two turns, and for longer after a long `turn`, since the next may be too."""
+        until = anyio.current_time() + min(max(turn, _SHORTEST_SLICE), _LONGEST_SLICE)
         while self._narrow and anyio.current_time() < until:
             work, steps = self._narrow.popleft()
             if not await _step(work):
