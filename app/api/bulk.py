@@ -93,7 +93,7 @@ async def _ask_each(
 
     async def collect(job: JobStatus) -> None:
         outcome = await client.outcome(requests[job.uid].ticket)
-        message = outcome.message.removeprefix(f"{job.name}: ")
+        message = outcome.message.removeprefix(f"{job.name}: ").removeprefix(f"{job.name} is ")
         report(JobOutcome(job=job.name, ok=outcome.ok, message=message))
 
     await _for_each(list(requests.values()), client.store)

@@ -14,7 +14,7 @@ from decamp.cli.command import command
 from decamp.cli.logging import log_options, start_logging
 from decamp.cli.options import F, common, option
 from decamp.cli.sources import make_watchers, node_source_options, take_settings
-from decamp.cli.values import DURATION, ENDPOINT, LABEL, NAME, PERIOD, RATE
+from decamp.cli.values import DURATION, ENDPOINT, LABEL, MEMORY, NAME, PERIOD, RATE
 from decamp.errors import DecampError, FileError, sole
 from decamp.events.api import SourceName
 from decamp.events.bus import Address, Bus
@@ -94,7 +94,7 @@ async def engine(rules: Path | None, log_level: str, log_format: str, **given: A
 )
 @option(
     "--memory",
-    type=RATE,
+    type=MEMORY,
     metavar="SIZE",
     help="The memory that it offers to jobs. By default, all that it may use.",
 )
