@@ -24,11 +24,12 @@ _QUEUED = (JobState.PENDING, JobState.WAITING)
 async def act_on(client: Client, verb: Verb, selection: Selection, limit: float) -> Outcome:
     """Return one outcome, which has an entry for each job and no ticket."""
     await client.await_engine()
+    results: list[JobOutcome] = []
+    others = 0
     if selection.names is None:
         jobs, others = await _matching(client, verb, selection)
-        results = []
     else:
-        (jobs, results), others = await _named(client, selection), 0
+        jobs, results = await _named(client, selection)
     # Queued jobs go first, or they would start on the hardware that the rest give up.
     jobs.sort(key=lambda job: job.state not in _QUEUED)
     total, give_up = len(jobs) + len(results), time.time() + limit

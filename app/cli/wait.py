@@ -48,9 +48,10 @@ class WaitingCommand(Command):
             output.remark("Interrupted. Jobs keep running; `decamp cancel` ends one.")
             raise click.exceptions.Exit(INTERRUPTED) from None
         except (DecampError, OSError) as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = TIMED_OUT if isinstance(error, TimedOut) else OWN_FAILURE
-            raise failure from None
+            for line in f"Error: {error}".split("\n"):
+                output.remark(line)
+            code = TIMED_OUT if isinstance(error, TimedOut) else OWN_FAILURE
+            raise click.exceptions.Exit(code) from None
 
 
 @click.command(cls=WaitingCommand)
