@@ -180,7 +180,7 @@ def test_a_label_chooses_only_the_jobs_that_the_credentials_may_act_on(site, adm
         spared = other.cancel(labels=labels)
     assert (spared.jobs, "1 job of other users" in spared.message) == ((), True)
     assert admin.cancel([], labels=labels).jobs == ()
-    with pytest.raises(decamp.TimedOut, match="swept is pending"):
+    with pytest.raises(decamp.TimedOut, match="gave up after"):
         admin.wait(uid, timeout=0.1)
     assert [each.job for each in admin.cancel(labels=labels).jobs] == ["swept"]
     assert admin.wait(uid).state == "cancelled"

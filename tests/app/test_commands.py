@@ -73,7 +73,7 @@ def test_a_wait_ends_with_the_jobs_code_or_with_one_of_its_own(shared):
     shared.decamp("run", "--name", "never", "--wait", "no-such-thing", code=123)
 
     stuck = ("run", "--name", "stuck", "--gpus", "998", "--wait")
-    assert "stuck is pending" in shared.decamp(*stuck, "--timeout", "1", "true", code=124).err
+    assert "gave up after 1s" in shared.decamp(*stuck, "--timeout", "1", "true", code=124).err
     assert "choose another name" in shared.decamp(*stuck, "true", code=125).err
     shared.decamp("wait", "w0", "nobody", code=125)
     shared.decamp("wait", "w0", "--config", "missing.yaml", code=125)
