@@ -24,11 +24,12 @@ _QUEUED = (JobState.PENDING, JobState.WAITING)
 async def act_on(client: Client, verb: Verb, selection: Selection, limit: float) -> Outcome:
     """Return one outcome, which has an entry for each job and no ticket."""
     await client.await_engine()
+    results: list[JobOutcome] = []
+    others = 0
     if selection.names is None:
         jobs, others = await _matching(client, verb, selection)
-        results = []
     else:
-        (jobs, results), others = await _named(client, selection), 0
+        jobs, results = await _named(client, selection)
     # Queued jobs go first, or they would start on the hardware that the rest give up.
     jobs.sort(key=lambda job: job.state not in _QUEUED)
     total, give_up = len(jobs) + len(results), time.time() + limit
@@ -93,7 +94,7 @@ async def _ask_each(
 
     async def collect(job: JobStatus) -> None:
         outcome = await client.outcome(requests[job.uid].ticket)
-        message = outcome.message.removeprefix(f"{job.name}: ")
+        message = outcome.message.removeprefix(f"{job.name}: ").removeprefix(f"{job.name} is ")
         report(JobOutcome(job=job.name, ok=outcome.ok, message=message))
 
     await _for_each(list(requests.values()), client.store)
