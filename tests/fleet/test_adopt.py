@@ -68,7 +68,7 @@ def steps(path):
 
 
 def test_a_job_started_under_nohup_is_adopted_and_moved_twice(fleet, shell):
-    fleet.start("a", "b", "c", rules="proof: false")
+    fleet.start("a", "b", rules="proof: false")
     (script := fleet.folder / "train.py").write_text(TRAIN)
     finish = fleet.folder / "finish"
 
@@ -84,14 +84,15 @@ def test_a_job_started_under_nohup_is_adopted_and_moved_twice(fleet, shell):
     job = fleet.job("train")
     assert (job["state"], job["node"], job["priority"]) == ("running", "a", 70)
     assert shell.ask("kill -0 $!")[0] == 1
-    for node in "bc":
+    wait_for(lambda: "in /tmp/work travel" in str(fleet.job("train")["warnings"]), "its warning")
+    for node in "ba":
         trains(fleet.job("train")["node"])
         fleet.decamp("move", "train", "--to", node, "--force")
-    trains("c")
+    trains("a")
     finish.touch()
 
     assert fleet.wait_for_job("train", state="failed", epoch=3)["exit_code"] == 3
-    metrics = steps(fleet.hosts["c"].path("/tmp/work/out/metrics.csv"))
+    metrics = steps(fleet.hosts["a"].path("/tmp/work/out/metrics.csv"))
     assert metrics == list(range(len(metrics)))
     logged = fleet.decamp("logs", "train").out.split()
     assert [int(word) for word in logged if word.isdigit()] == metrics
