@@ -299,6 +299,7 @@ class CheckpointStatus(Model):
     job: str
     uid: str
     number: int
+    """It counts the job's checkpoints from 1. `resume`, `pin` and `unpin` take it."""
     at: AwareDatetime
     method: Method
     size: int
@@ -312,6 +313,8 @@ class CheckpointStatus(Model):
     """Why a drill or a restore of it failed, although it is whole. It may still be tried."""
     passed_over: bool = False
     """Its job has since gone on from an older checkpoint, or from the beginning."""
+    serial: int | None = None
+    """The name of its folder in the store. An older engine gives none, and `number` is that."""
 
 
 class Stranded(Model):

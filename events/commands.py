@@ -59,7 +59,7 @@ class Activate(MemberCommand):
 
 
 class Save(MemberCommand):
-    """Write checkpoint number `serial`. If `final`, the member never runs again.
+    """Write a checkpoint, stored under `serial`. If `final`, the member never runs again.
 
     A save in progress is upgraded by a repeat that has `final` set. When that comes too late, the
     answer's image is not final and the engine sends another `Save`.
@@ -68,6 +68,9 @@ class Save(MemberCommand):
     type: Literal["save"] = "save"
     method: Method
     final: bool
+    number: int | None = Field(default=None, ge=0)
+    """What users will know it by if it is committed, or 0 if that cannot be told, as for an offline
+    save. The manifest keeps it, in case the journal is lost. An older release has none."""
     base: Image | None = None
     """An earlier image whose chunks this one may share. The engine keeps it until the save ends."""
     hold: float | None = Field(default=None, gt=0)
@@ -114,7 +117,7 @@ class OfflineSave(Model):
 
     member: MemberId
     checkpoint: int
-    """The checkpoint number reserved for this save, under which the engine will look for it."""
+    """The serial reserved for this save, under which the engine will look for it."""
     method: Method
     after: float = 0.0
     before: float | None = None
@@ -186,7 +189,7 @@ class Find(StoreCommand):
     type: Literal["find"] = "find"
     checkpoint: int
     also: int | None = None
-    """A second number to look under: that of an offline save."""
+    """A second serial to look under: that of an offline save."""
 
 
 class Verify(StoreCommand):
@@ -205,7 +208,7 @@ class Drill(StoreCommand):
 
 
 class Prune(StoreCommand):
-    """Delete every checkpoint numbered up to `through`, finished or not, except those in `keep`.
+    """Delete every checkpoint up to the serial `through`, finished or not, but those in `keep`.
 
     Chunks that a surviving checkpoint shares stay.
     """
@@ -218,7 +221,7 @@ class Prune(StoreCommand):
 
 
 SPEC_NUMBER = 0
-"""The checkpoint number under which a job's spec is stored. No save ever has it."""
+"""The serial under which a job's spec is stored. No save ever has it."""
 
 
 class PutSpec(StoreCommand):

@@ -126,6 +126,7 @@ class Manifest(Model):
     v: Literal[2, 3] = 3
     job: Uid
     checkpoint: int = Field(ge=0)
+    number: int | None = Field(default=None, ge=0)
     rank: int = Field(default=0, ge=0)
     method: Method
     final: bool
@@ -166,6 +167,7 @@ class Manifest(Model):
         return Image(
             job=self.job,
             checkpoint=self.checkpoint,
+            number=self.number,
             rank=self.rank,
             method=self.method,
             digest=digest,

@@ -310,6 +310,8 @@ class Image(Interned):
     job: Uid
     checkpoint: int = Field(ge=0)
     """The serial of the command that saved it."""
+    number: int | None = Field(default=None, ge=0)
+    """The `number` of that command."""
     rank: int = Field(default=0, ge=0)
     method: Method
     digest: str

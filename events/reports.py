@@ -90,7 +90,7 @@ class OfflinePart(Model):
     """The rank whose node saw the reclaim."""
     image: Image | None = None
     failure: Failure | None = None
-    """The member never tries this number again, so the checkpoint cannot become whole."""
+    """The member never tries this serial again, so the checkpoint cannot become whole."""
 
 
 class _Report(Model):
@@ -151,7 +151,7 @@ class StoreReport(_Report):
     """The store task itself could not be done."""
     found: tuple[Image, ...] = ()
     damaged: dict[int, Failure] = Field(default_factory=dict)
-    """The damaged checkpoints, by number."""
+    """The damaged checkpoints, by serial."""
     spec: JobSpec | None = None
     """For a `ListImages`: the spec that `PutSpec` stored."""
     created: dict[int, Instant] = Field(default_factory=dict)
@@ -203,7 +203,7 @@ class MemberDetails(_Report):
     saving: Method | None = None
     """Set if `serial` is a save that has yet to finish."""
     offline_checkpoint: int | None = Field(default=None, alias="last_resort")
-    """The checkpoint number of its offline save."""
+    """The serial of its offline save."""
     lease: Lease | None = None
 
 

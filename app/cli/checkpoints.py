@@ -100,7 +100,7 @@ def pin(job: str, number: int | None, timeout: float, as_json: bool) -> None:
 
     \b
     Example:
-      decamp checkpoints pin train 12
+      decamp checkpoints pin train 3
     """
     ask(Pin(job=job, checkpoint=number, pinned=True, **stamp(timeout)), timeout, as_json)
 
@@ -113,7 +113,7 @@ def unpin(job: str, number: int | None, timeout: float, as_json: bool) -> None:
 
     \b
     Example:
-      decamp checkpoints unpin train 12
+      decamp checkpoints unpin train 3
     """
     ask(Pin(job=job, checkpoint=number, pinned=False, **stamp(timeout)), timeout, as_json)
 

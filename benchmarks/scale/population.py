@@ -111,6 +111,7 @@ def _job(name: str, node: Node, gpus: tuple[str, ...], now: float) -> Job:
         job.checkpoints.append(
             Checkpoint(number, at, node.name, host.store, "criu", job.saved_progress, images)
         )
+        job.last_ordinal = job.checkpoints[-1].ordinal = number
     run.source = source = job.checkpoints[0]
     job.spec_backup = host.store
     job.proof = Proof("restored", f"checkpoint 1 restored on {node.name}", elsewhere=True)

@@ -36,7 +36,7 @@ def held_by(store: Store, job: str, base: Image) -> tuple[dict[str, Stream], dic
     try:
         manifest = read_manifest(store, base)
     except ImageError as error:
-        log.warning("nothing is shared with checkpoint %d: %s", base.checkpoint, error)
+        log.warning("nothing is shared with the last checkpoint: %s", error)
         return {}, {}
     secret = store.keyring.writer(job)
     ours = [

@@ -125,6 +125,7 @@ class OfflineSchedule:
             expires=self.offline_saves.expires,
             member=save.member,
             serial=save.checkpoint,
+            number=0,
             method=save.method,
             final=True,
             hold=1.0 if save.gang else None,  # After a final image, any hold lasts for ever.

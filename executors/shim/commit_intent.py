@@ -63,7 +63,7 @@ def recommit(job: ProcessTree, image: Image, part: OfflinePart) -> Image | None:
     try:
         store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
         manifest = transfer.read_manifest(store, image)
-        changes = {"checkpoint": part.checkpoint, "final": True, "key_id": None}
+        changes = {"checkpoint": part.checkpoint, "number": 0, "final": True, "key_id": None}
         write(job, node_config.store, manifest.model_copy(update=changes))
     except (ImageError, OSError) as error:
         log.warning("the member cannot join its gang's offline save yet: %s", error)

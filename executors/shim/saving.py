@@ -60,6 +60,7 @@ class Saving:
         return Manifest(
             job=member.job,
             checkpoint=command.serial,
+            number=command.number,
             rank=member.rank,
             method=command.method,
             final=final,

@@ -394,6 +394,7 @@ class Copy:
         image = Image(
             job=self.id.job,
             checkpoint=command.serial,
+            number=command.number,
             rank=self.id.rank,
             method=command.method,
             digest=f"{self.id}-{command.serial}",

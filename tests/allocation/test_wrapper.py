@@ -1,11 +1,12 @@
 """`decamp exec` under plain signals and processes. The time limit has a stand-in scontrol."""
 
+import contextlib
 import getpass
 import os
-import re
 import signal
 import time
 
+from decamp.events.manifest import Manifest
 from decamp.executors.linux import processes
 from support.fake_driver import FakeDriver
 from support.fleet import TIMEOUT, Fleet, wait_for
@@ -22,6 +23,14 @@ AS_NOBODY = (
 SAVES_ITSELF = ("--method", "application", "--store", "store")
 
 
+def stored_numbers(terminal):
+    numbers = set()
+    for path in terminal.folder.glob("store/jobs/*/*/manifest-0.json"):
+        with contextlib.suppress(FileNotFoundError):
+            numbers.add(Manifest.decode(path.read_bytes()).number)
+    return numbers
+
+
 def test_an_unprivileged_pod_is_saved_on_sigterm_and_finishes_only_once(terminal):
     if os.geteuid() != 0:
         missing("to be a container's first process, and another user, takes root")
@@ -34,9 +43,8 @@ def test_an_unprivileged_pod_is_saved_on_sigterm_and_finishes_only_once(terminal
 
     pod = start(terminal, "pod", *arguments)
     terminal.wait_for_output("pod", " committed")
-    first = re.search(r"checkpoint (\d+)", terminal.output("pod"))[1]
-    (images,) = terminal.folder.glob("store/jobs/*")
-    wait_for(lambda: not (images / first / "manifest-0.json").exists(), "it to be pruned")
+    assert "checkpoint 1 committed" in terminal.output("pod")
+    wait_for(lambda: 1 not in stored_numbers(terminal), "it to be pruned")
     os.kill(processes.family(pod.pid)[1], signal.SIGTERM)
     assert pod.wait(TIMEOUT) == 75
 
@@ -71,9 +79,10 @@ def test_one_copy_runs_and_ends_with_its_killed_wrapper_and_only_sound_images_re
     assert terminal.kill("second", signal.SIGINT) == 143
 
     newest = max(terminal.folder.glob("store/jobs/*/[1-9]*/manifest-0.json"), key=os.path.getmtime)
+    number = Manifest.decode(newest.read_bytes()).number
     newest.write_text("{}")
     start(terminal, "third", *flags, *job)
-    terminal.wait_for_output("third", f"checkpoint {newest.parent.name} is damaged")
+    terminal.wait_for_output("third", f"checkpoint {number} is damaged")
     assert 0 < count(terminal, "third")[0] <= count(terminal, "second")[-1]
     assert terminal.kill("third", signal.SIGTERM) == 75
 

@@ -29,7 +29,8 @@ def test_a_job_goes_through_every_verb(shared):
     shared.decamp("checkpoints", "pin", "verbs")
     shared.decamp("checkpoints", "verify", "verbs")
     [first] = shared.decamp("checkpoints", "list", "verbs", "--json").json()["checkpoints"]
-    assert first["pinned"]
+    assert first["pinned"] and first["number"] == 1
+    assert (shared.store / "jobs" / first["uid"] / str(first["serial"])).is_dir()
     shared.decamp("checkpoints", "unpin", "verbs", first["number"])
     assert "PINNED" not in shared.decamp("checkpoints", "list", "verbs").out
     shared.decamp("move", "verbs", "--to", "b")

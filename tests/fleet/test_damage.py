@@ -40,7 +40,7 @@ class Scene:
         self.uid = console.job("chain").uid
 
     def save(self, verb):
-        """Return the checkpoint's number, and a step that the job had yet to reach in it."""
+        """Return the checkpoint's serial, and a step that the job had yet to reach in it."""
         self.chain.progresses()
         request = JobRequest(**stamp(60), verb=verb, job="chain")
         self.console.call(self.console.client.send, request)
@@ -50,10 +50,10 @@ class Scene:
         manifests = self.fleet.store.glob(layout.manifest(self.uid, "*", 0))
         return max(int(path.parent.name) for path in manifests), self.chain.lines()[-1][0]
 
-    def spoil(self, damage, number, sparing):
+    def spoil(self, damage, serial, sparing):
         """Damage a checkpoint in a part that an earlier one does not share."""
         paths = [
-            self.fleet.store / layout.manifest(self.uid, each, 0) for each in (number, sparing)
+            self.fleet.store / layout.manifest(self.uid, each, 0) for each in (serial, sparing)
         ]
         chunks, spared = (list(Manifest.decode(path.read_bytes()).chunks) for path in paths)
         shared = {None, *(chunk.key for chunk in spared)}
@@ -75,6 +75,10 @@ def test_a_job_falls_back_on_the_checkpoint_before_a_damaged_one(scene, damage, 
     good, between = scene.save("checkpoint")
     bad, _ = scene.save("suspend" if way_back == "resume" else "checkpoint")
     scene.spoil(damage, bad, sparing=good)
+    listed = scene.fleet.decamp("checkpoints", "list", "--json").json()["checkpoints"]
+    numbers = {each["serial"]: each["number"] for each in listed}
+    good, bad = numbers[good], numbers[bad]
+    assert bad == good + 1
     told, rewinds, written = len(console.story("chain")), chain.rewinds(), len(chain.lines())
 
     if way_back == "resume":

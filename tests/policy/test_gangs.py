@@ -96,7 +96,7 @@ def test_a_notice_for_one_node_holds_all_and_moves_that_member():
 
     bench.slow = on("a", Stop)
     ticket = bench.notify("spot.reclaim", 120, node="b")
-    number = bench.checkpoints("g")[-1]
+    number = bench.serials("g")[-1]
     assert all(each.final and each.hold for each in bench.commands(Save)[-2:])
     assert len(bench.commands(Prepare)) == 2  # Its GPU on a is not free yet.
     bench.restart()
@@ -129,10 +129,10 @@ def test_one_failed_save_releases_all_without_waiting_for_the_others():
 
 def test_images_are_no_checkpoint_if_a_member_went_on_before_its_release():
     bench = gang()
-    before = bench.checkpoints("g")
+    before = bench.serials("g")
     bench.fail = lambda command: BAD if on("a", Release)(command) else None
     assert not bench.outcomes[bench.ask("checkpoint", "g")].ok
-    assert bench.checkpoints("g") == before == [number for _, number in bench.stored]
+    assert bench.serials("g") == before == [number for _, number in bench.stored]
 
 
 def test_a_member_that_is_lost_after_its_final_image_costs_no_work():
@@ -160,7 +160,7 @@ def test_only_a_whole_set_of_final_images_shows_that_a_silent_gang_is_over(writt
 @pytest.mark.parametrize("news", ["lost", "broken", "was silent"])
 def test_a_survivor_that_exits_first_is_not_blamed(news):
     bench = gang()
-    (number,) = bench.checkpoints("g")
+    (number,) = bench.serials("g")
     bench.slow = on("b", Stop)
     bench.report("g", Phase.EXITED, exit_code=1)
     assert bench.job("g").state == "running"

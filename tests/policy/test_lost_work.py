@@ -78,19 +78,19 @@ def test_a_checkpoint_chosen_by_hand_is_restored_and_recovered_from_until_the_ne
     outcome = bench.outcomes[bench.ask("resume", "train", checkpoint=first)]
     assert outcome.ok and "2m of work was lost" in outcome.message
     assert bench.outcomes[bench.notify("node.lost", node=bench.job("train").node)].ok
-    assert restored(bench) == ("running", first)
+    assert restored(bench) == ("running", bench.serials("train")[0])
 
-    *_, final = bench.checkpoints("train")
+    final, serial = bench.checkpoints("train")[-1], bench.serials("train")[-1]
     bench.ask("suspend", "train", force=True)
     assert bench.outcomes[bench.ask("resume", "train", checkpoint=final)].ok
-    assert restored(bench) == ("running", final)
+    assert restored(bench) == ("running", serial)
 
 
 def test_no_other_checkpoint_stands_in_for_one_that_was_chosen():
     bench = training(saves=2)
     bench.ask("suspend", "train", force=True)
     _, second, _ = bench.checkpoints("train")
-    restores_fail(bench, DAMAGED, lambda image: image.checkpoint == second)
+    restores_fail(bench, DAMAGED, lambda image: image.number == second)
     outcome = bench.outcomes[bench.ask("resume", "train", checkpoint=second)]
     assert not outcome.ok and f"checkpoint {second} cannot be used" in outcome.message
     assert "is damaged" in bench.outcomes[bench.ask("resume", "train", checkpoint=second)].message
@@ -144,7 +144,7 @@ def test_going_back_because_an_image_does_not_open_is_a_failure():
     bench = training(saves=1)
     restores_fail(bench, DAMAGED, lambda image: image.final)
     outcome = bench.outcomes[bench.notify("spot.reclaim", node="a")]
-    assert restored(bench) == ("running", bench.checkpoints("train")[0])
+    assert restored(bench) == ("running", bench.serials("train")[0])
     assert not outcome.ok and "is damaged; 1m of work was lost" in outcome.jobs[0].message
 
 
@@ -242,7 +242,7 @@ def test_an_exit_with_0_that_a_shutdown_may_have_caused_is_no_success(kind, due,
     bench.notify(kind, due, node="a")
     bench.report("train", Phase.EXITED, exit_code=0, catches_sigterm=catches)
     assert bench.job("train").state == state
-    assert state == "succeeded" or restored(bench)[1] == bench.checkpoints("train")[0]
+    assert state == "succeeded" or restored(bench)[1] == bench.serials("train")[0]
 
 
 @pytest.mark.parametrize(
@@ -303,7 +303,7 @@ def test_a_passing_failure_of_one_image_alone_does_not_bar_the_older_ones():
     restores_fail(bench, busy, lambda image: image.final)
     bench.notify("spot.reclaim", node="a")
     bench.wait(1800)
-    assert restored(bench) == ("running", bench.checkpoints("train")[0])
+    assert restored(bench) == ("running", bench.serials("train")[0])
 
 
 def test_a_checkpoint_chosen_by_hand_waits_only_a_minute_for_a_save_in_doubt():

@@ -24,7 +24,7 @@ def save_unasked(bench):
     save = Save(
         member=order.member, serial=order.checkpoint, method=order.method, final=True, **address
     )
-    return bench.write(save)
+    return bench.write(save.model_copy(update={"number": 0}))
 
 
 def beat(bench, name, job, **fields):
@@ -66,7 +66,7 @@ def test_the_engine_takes_up_a_save_that_the_node_made_alone(news):
         bench.ask_node("fence", "a")
     assert bench.where("train") == ("running", "b")
     assert bench.story("train", "running")[-1].figures["lost"] == 0
-    assert bench.checkpoints("train")[-1] == image.checkpoint
+    assert bench.serials("train")[-1] == image.checkpoint
     assert (image.job, image.checkpoint) in bench.stored
 
 
@@ -83,7 +83,7 @@ def test_a_stop_that_comes_after_a_save_made_alone_does_not_waste_it():
     bench.slow = lambda command: isinstance(command, Stop)
     bench.notify("job.preempt", job="train")
     bench.report("train", Phase.SAVED, image=image, answered=bench.unanswered[-1].serial)
-    assert bench.checkpoints("train") == [image.checkpoint]
+    assert bench.serials("train") == [image.checkpoint]
     assert not bench.story("train", "cold_start")
 
 

@@ -141,7 +141,7 @@ def test_the_ladder_goes_by_other_nodes_and_older_checkpoints_to_a_cold_start():
     bench.node("c", gpus=4)
     bench.ask("checkpoint", "train", method="application")
     bench.ask("checkpoint", "train")
-    own, older = bench.checkpoints("train")
+    own, older = bench.serials("train")
     bench.fail = failing(FAILED, lambda command: True)
     bench.notify("spot.reclaim", node="a")
     newest = bench.commands(Save)[-1].serial
@@ -214,13 +214,13 @@ def test_retention_keeps_the_last_few_the_pinned_and_the_one_that_restored():
     bench.ask("checkpoint", "train")
     bench.request(Pin, job="train")
     bench.ask("move", "train", force=True)
-    pinned, restored = bench.checkpoints("train")
+    pinned, restored = bench.serials("train")
     for _ in range(4):
         bench.ask("checkpoint", "train")
     *_, second, newest = (each.serial for each in bench.commands(Save))
-    assert bench.checkpoints("train") == [pinned, restored, second, newest]
+    assert bench.serials("train") == [pinned, restored, second, newest]
     bench.wait(2 * 86400)
-    assert bench.checkpoints("train") == [pinned, restored, newest]
+    assert bench.serials("train") == [pinned, restored, newest]
     assert [number for _, number in bench.stored] == [pinned, restored, newest]
 
 
@@ -229,7 +229,7 @@ def test_a_half_written_image_is_swept_and_a_finished_job_is_forgotten():
     bench.ask("checkpoint", "train")
     bench.fail = lambda command: (is_save(command) and bench.write(command) and FAILED) or None
     bench.ask("checkpoint", "train")
-    assert [number for _, number in bench.stored] == bench.checkpoints("train")
+    assert [number for _, number in bench.stored] == bench.serials("train")
     bench.ask("cancel", "train")
     bench.wait(8 * 86400)
     assert (bench.stored, bench.query().jobs) == ({}, ())

@@ -150,7 +150,7 @@ def test_the_number_that_was_looked_under_in_vain_is_swept_when_the_other_is_fou
     bench.wait(3)
     find = bench.commands(Find)[-1]
     bench.answer(find)
-    assert bench.checkpoints("train") == [find.checkpoint]
+    assert bench.serials("train") == [find.checkpoint]
     assert find.also not in bench.commands(Prune)[-1].keep
 
 
@@ -165,7 +165,7 @@ def test_a_leader_whose_clock_is_behind_still_takes_up_the_save_that_it_finds():
     bench.notify("spot.reclaim", node="a")
     image = bench.write(bench.unanswered[0])
     bench.notify("node.lost", node="a")
-    assert bench.checkpoints("train") == [image.checkpoint]
+    assert bench.serials("train") == [image.checkpoint]
 
 
 def test_the_half_written_image_of_a_lost_node_is_swept_once_it_has_been_looked_for():

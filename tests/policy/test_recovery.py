@@ -121,7 +121,7 @@ def test_a_save_in_hand_and_a_offline_save_keep_their_numbers_through_an_adoptio
     bench.slow = lambda command: isinstance(command, Save)
     bench.write(save.model_copy(update={"serial": 9}))
     claim(bench, prepare, Phase.SAVING, serial=9, saving="criu", offline_checkpoint=7)
-    assert bench.checkpoints("train") == [save.serial] and (alone.job, 9) in bench.stored
+    assert bench.serials("train") == [save.serial] and (alone.job, 9) in bench.stored
     bench.ask_node("fence", "a")
     assert bench.commands(Prepare)[-1].image == alone
 
@@ -148,7 +148,7 @@ def test_recalled_checkpoints_are_ordered_by_run_and_not_by_number_or_clock(benc
         bench.write(save.model_copy(update={"member": member, "serial": number, "final": final}))
     forget(bench)
     bench.request(Rescan)
-    assert bench.checkpoints("train") == [20, 5, 40, 30]
+    assert bench.serials("train") == [20, 5, 40, 30]
 
 
 def test_an_adopted_lease_is_not_renewed_while_an_unheard_copy_may_hold_one(bench):

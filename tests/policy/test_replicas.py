@@ -35,7 +35,7 @@ def test_a_seed_outlives_its_pin_until_the_replica_has_a_checkpoint_of_its_own(b
     assert f"warm from checkpoint {seed} of web" in bench.outcomes[ticket].message
     bench.report("twin", Phase.BROKEN)
     images = [each.image for each in bench.commands(Prepare, "twin")]
-    assert [(each.job, each.checkpoint) for each in images] == [(bench.job("web").uid, seed)] * 2
+    assert [(each.job, each.number) for each in images] == [(bench.job("web").uid, seed)] * 2
 
     bench.ask("checkpoint", "twin")
     assert bench.commands(Save, "twin")[0].base is None
@@ -85,7 +85,7 @@ def test_a_replica_needs_a_pinned_checkpoint(bench):
 
 @pytest.mark.parametrize("blame", [None, FailureKind.CHANGED, FailureKind.IMAGE])
 def test_a_drill_condemns_a_checkpoint_only_for_damage(bench, blame):
-    (number,) = bench.checkpoints("web")
+    (number,) = bench.serials("web")
     failure = blame and Failure(code="x", message="the cause", kind=blame)
     bench.damage = lambda command: {number: failure} if failure else {}
     outcome = bench.outcomes[bench.ask("drill", "web")]

@@ -19,7 +19,7 @@ def base_of_next(bench, method="criu"):
 def test_a_save_builds_on_the_newest_checkpoint_of_its_method():
     bench = running()
     assert base_of_next(bench) is None
-    (first,) = bench.checkpoints("job")
+    (first,) = bench.serials("job")
     assert base_of_next(bench, "application") is None
     assert base_of_next(bench) == first
 
@@ -33,7 +33,7 @@ def test_nothing_is_shared_after_damage_which_may_lie_in_a_shared_chunk():
     command = bench.unanswered[-1]
     damage = Failure(code="image_damaged", message="bad chunk", kind=FailureKind.IMAGE)
     address = command.model_dump(include={"node", "incarnation", "job", "serial"})
-    bench.give(StoreReport(**address, damaged={max(bench.checkpoints("job")): damage}))
+    bench.give(StoreReport(**address, damaged={max(bench.serials("job")): damage}))
     assert base_of_next(bench) is None
     assert base_of_next(bench) is not None
 
@@ -46,9 +46,9 @@ def test_a_base_outlasts_its_age_limit_until_the_save_ends():
     base = base_of_next(bench)
     bench.restart()
     bench.wait(90)
-    assert base in bench.checkpoints("job")
+    assert base in bench.serials("job")
     bench.finish()
-    assert base not in bench.checkpoints("job")
+    assert base not in bench.serials("job")
 
 
 def test_the_history_tells_what_a_checkpoint_added_to_the_store():

@@ -140,6 +140,7 @@ class Bench:
                 rank=save.member.rank,
                 job=save.member.job,
                 checkpoint=save.serial,
+                number=save.number,
                 method=save.method,
                 digest="0" * 64,
                 size=self.sizes[save.member.job],
@@ -171,6 +172,7 @@ class Bench:
                 "found": [each for ranks in held.values() for each in ranks.values()],
                 "spec": self.notes.get(command.job),
                 "created": created,
+                "damaged": fields["damaged"],
             }
         elif isinstance(command, PutSpec):
             self.notes[command.job] = command.spec
@@ -257,6 +259,9 @@ class Bench:
 
     def checkpoints(self, name):
         return [each.number for each in self.query("checkpoints", job=name).checkpoints]
+
+    def serials(self, name):
+        return [each.serial for each in self.query("checkpoints", job=name).checkpoints]
 
     def commands(self, kind, name=None):
         uid = name and self.job(name).uid

@@ -45,6 +45,14 @@ def test_every_job_and_checkpoint_is_as_the_release_had_it(snapshot):
         assert then.items() <= now.model_dump(mode="json").items()
 
 
+def test_later_checkpoints_count_on_from_above_all_that_the_release_had(snapshot):
+    fleet = reopen(snapshot).fleet
+    for job in fleet.jobs.values():
+        sources = filter(None, (job.run and job.run.source, job.warm_source))
+        assert all(each.ordinal == each.number for each in (*job.checkpoints, *sources))
+        assert job.last_ordinal == (job.serial if job.checkpoints else 0)
+
+
 def test_the_commands_that_were_under_way_are_sent_again(snapshot):
     core = reopen(snapshot)
     out = core.handle(snapshot["now"])

@@ -28,7 +28,7 @@ def start_by_hand(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, tic
     """Begin a drill whose result someone waits for."""
     serial = job.add_task(DrillTask(checkpoint.store, checkpoint.number, node))
     fleet.update(job)
-    fleet.record(job, "drill", f"drilling checkpoint {checkpoint.number} on {node}", cause="manual")
+    fleet.record(job, "drill", f"drilling {checkpoint} on {node}", cause="manual")
     outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", drill=serial))])
 
 
@@ -44,9 +44,7 @@ def start(
         DrillTask(checkpoint.store, checkpoint.number, node, cause, rank, fleet.now, timeout)
     )
     what = f"rank {rank} of " if job.is_gang and rank is not None else ""
-    fleet.record(
-        job, "drill", f"drilling {what}checkpoint {checkpoint.number} on {node}", cause=cause
-    )
+    fleet.record(job, "drill", f"drilling {what}{checkpoint} on {node}", cause=cause)
     fleet.update(job)
 
 
@@ -88,7 +86,7 @@ def observe(fleet: Fleet, job: Job, task: DrillTask, report: StoreReport) -> Non
             f"was fetched and verified on {report.node}; "
             "only the job itself can load an application checkpoint"
         )
-    message = f"checkpoint {checkpoint.number} {verdict}"
+    message = f"{checkpoint} {verdict}"
     _conclude(fleet, job, report.serial, task, failure, message)
 
 

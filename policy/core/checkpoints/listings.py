@@ -4,6 +4,7 @@ import itertools
 
 from decamp.events.model import Image
 from decamp.events.reports import StoreReport
+from decamp.policy.core.checkpoints import numbering
 from decamp.policy.core.state.checkpoint import Checkpoint, is_final, is_whole
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
@@ -68,6 +69,7 @@ def apply(fleet: Fleet, job: Job, report: StoreReport, asked: ListTask | None = 
             and not is_final(job.spec, last.images)
         ):
             job.checkpoints.pop()
+    numbering.recover(job, stored, report.damaged)
     job.saved_progress = job.saved_progress if job.checkpoints else 0.0
     fleet.journal("images", job.uid)
 

@@ -181,10 +181,7 @@ def _remove(fleet: Fleet, job: Job, ticket: str) -> None:
     if not isinstance(ended := job.phase, Ended):
         raise Refused(f"{job.name} is {job.state}; `decamp cancel` ends it, and then it can go")
     if pinned := [each for each in job.checkpoints if each.pinned]:
-        raise Refused(
-            f"checkpoint {pinned[0].number} of {job.name} is pinned; "
-            "`decamp checkpoints unpin` lets it go"
-        )
+        raise Refused(f"{pinned[0]} of {job.name} is pinned; `decamp checkpoints unpin` lets it go")
     if fleet.lent_checkpoints(job):
         raise Refused(f"a replica may still start from {job.name}; try again once it has saved")
     if not ended.removed:
@@ -247,13 +244,14 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
 
 
 def _chosen(job: Job, number: int, *, cold: bool) -> int:
+    """Return the serial of the checkpoint that a user knows by this number."""
     if cold:
         raise Refused("--cold and --checkpoint ask for different things; give only one")
     for checkpoint in job.checkpoints:
-        if checkpoint.number == number and checkpoint.fault:
+        if checkpoint.ordinal == number and checkpoint.fault:
             raise Refused(f"checkpoint {number} of {job.name} is damaged: {checkpoint.fault}")
-        if checkpoint.number == number:
-            return number
+        if checkpoint.ordinal == number:
+            return checkpoint.number
     raise Refused(f"{job.name} has no checkpoint {number}; `decamp checkpoints list` shows them")
 
 
@@ -277,7 +275,7 @@ def _drill(fleet: Fleet, job: Job, ticket: str, to: str | None) -> None:
             drills.start_by_hand(fleet, job, checkpoint, name, ticket)
             return
     why = found.summary if found.refusals else "none that reaches its store is in touch"
-    raise Refused(f"no node can restore checkpoint {checkpoint.number} of {job.name}: {why}")
+    raise Refused(f"no node can restore {checkpoint} of {job.name}: {why}")
 
 
 def _node(fleet: Fleet, request: NodeRequest) -> None:
@@ -300,7 +298,7 @@ def _node(fleet: Fleet, request: NodeRequest) -> None:
 
 def _pin(fleet: Fleet, job: Job, request: Pin) -> None:
     if request.checkpoint is not None:
-        chosen = [each for each in job.checkpoints if each.number == request.checkpoint]
+        chosen = [each for each in job.checkpoints if each.ordinal == request.checkpoint]
     elif request.pinned:
         chosen = job.good_checkpoints
     else:
@@ -308,9 +306,7 @@ def _pin(fleet: Fleet, job: Job, request: Pin) -> None:
     if not chosen:
         raise Refused(f"{job.name} has no such checkpoint; `decamp checkpoints list` shows them")
     chosen[0].pinned = request.pinned
-    message = (
-        f"checkpoint {chosen[0].number} is {'pinned' if request.pinned else 'no longer pinned'}"
-    )
+    message = f"{chosen[0]} is {'pinned' if request.pinned else 'no longer pinned'}"
     fleet.update(job)
     fleet.record(job, "pinned", message, cause="manual")
     outcomes.close(fleet, request.ticket, True, f"{job.name}: {message}")

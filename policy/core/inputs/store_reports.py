@@ -45,7 +45,7 @@ def _verified(fleet: Fleet, job: Job, task: VerifyTask, report: StoreReport) -> 
             damage = report.damaged.get(checkpoint.number)
             checkpoint.fault = damage.message if damage else None
             if damage:
-                faults.append(f"checkpoint {checkpoint.number} is damaged: {damage.message}")
+                faults.append(f"{checkpoint} is damaged: {damage.message}")
     if report.failure:
         faults.append(f"could not be verified: {report.failure.message}")
     count = len(task.checkpoints)

@@ -207,7 +207,7 @@ def _drill(fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Check
             else:
                 drills.start(fleet, job, checkpoint, node, check.intent.cause, rank)
         awaited.append(place)
-    reason = f"drilling checkpoint {checkpoint.number} on {name_nodes(awaited)} before it stops"
+    reason = f"drilling {checkpoint} on {name_nodes(awaited)} before it stops"
     if awaited and fleet.explain(job, reason):
         fleet.update(job)
     return not awaited

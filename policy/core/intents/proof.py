@@ -101,7 +101,7 @@ def _applies(fleet: Fleet, job: Job) -> bool:
 
 def _why_untested(job: Job) -> str:
     if tasks := job.tasks(DrillTask):
-        return f"checkpoint {tasks[0].checkpoint} is being drilled on {tasks[0].node}"
+        return f"{job.checkpoint(tasks[0].checkpoint)} is being drilled on {tasks[0].node}"
     if job.failed_saves and job.reason:
         return job.reason
     if not job.good_checkpoints:

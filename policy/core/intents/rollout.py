@@ -64,9 +64,9 @@ def stranded(fleet: Fleet, upgraded: Collection[str], version: str | None) -> li
                 found += [
                     Stranded(
                         job=job.name,
-                        checkpoint=checkpoint.number,
+                        checkpoint=checkpoint.ordinal,
                         driver=driver,
-                        message=f"checkpoint {checkpoint.number} opens only on driver {driver}",
+                        message=f"{checkpoint} opens only on driver {driver}",
                     )
                     for driver in dict.fromkeys(origin.host.driver for origin in origins)
                     if driver and driver not in survivors

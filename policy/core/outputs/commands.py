@@ -168,6 +168,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
             return Save(
                 method=pending.method,
                 final=intent.leaves or job.spec.exits_to_save(pending.method),
+                number=pending.ordinal,
                 base=base_image(job, pending, rank),
                 hold=hold if job.is_gang else None,
                 **common,

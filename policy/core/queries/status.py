@@ -99,7 +99,8 @@ def _checkpoint(job: Job, checkpoint: Checkpoint) -> CheckpointStatus:
     return CheckpointStatus(
         job=job.name,
         uid=job.uid,
-        number=checkpoint.number,
+        number=checkpoint.ordinal,
+        serial=checkpoint.number,
         at=as_datetime(checkpoint.at),
         method=checkpoint.method,
         size=checkpoint.size,

@@ -68,12 +68,12 @@ def _recover(fleet: Fleet, report: StoreReport) -> JobOutcome:
         return JobOutcome(job=name, ok=True, message=f"not brought back: {why}")
     job = adoption.register(fleet, report.job, spec)
     job.foreign = not any(_is_ours(fleet, each) for each in report.leases)
+    job.serial = max(each.checkpoint for each in report.found) + listings.SERIAL_GAP
     listings.apply(fleet, job, report)
-    job.serial += listings.SERIAL_GAP
     job.spec_backup = job.checkpoints[-1].store
     liveness.block_start(fleet, job, fleet.now)
     reason = (
-        f"found in the store at checkpoint {job.checkpoints[-1].number}; it may have finished, or "
+        f"found in the store at {job.checkpoints[-1]}; it may have finished, or "
         "be on a node that is out of touch. If not, `decamp resume` starts it"
     )
     if job.foreign:

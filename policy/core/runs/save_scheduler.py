@@ -264,7 +264,7 @@ def _left(fleet: Fleet, save: _Save) -> float:
 def _report_late(fleet: Fleet, save: _Save) -> None:
     job = save.job
     kept = job.good_checkpoints
-    fallback = f"falls back on checkpoint {kept[0].number}" if kept else "has no checkpoint"
+    fallback = f"falls back on {kept[0]}" if kept else "has no checkpoint"
     why = f"its save is expected to miss the deadline; if the node goes first, it {fallback}"
     if fleet.explain(job, why):
         need, left = format_duration(save.seconds), format_duration(_left(fleet, save))

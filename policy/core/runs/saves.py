@@ -6,7 +6,7 @@ from decamp.events.commands import Prefetch
 from decamp.events.model import Image
 from decamp.events.reports import Failure, FailureKind, MemberReport
 from decamp.events.values import format_duration, format_size
-from decamp.policy.core.checkpoints import estimates, methods, retention
+from decamp.policy.core.checkpoints import estimates, methods, numbering, retention
 from decamp.policy.core.intents import budgets, calls, offline_saves
 from decamp.policy.core.outputs import commands, outcomes, stats
 from decamp.policy.core.runs import transitions
@@ -29,6 +29,7 @@ def begin(fleet: Fleet, job: Job, run: Run, intent: Intent, choice: methods.Choi
     store, progress = fleet.nodes[run.node].store, job.progress_at(fleet.now)
     pending = Checkpoint(job.next_serial(), fleet.now, run.node, store, choice.method, progress)
     pending.base, job.last_save = _base(job, pending), pending.number
+    pending.ordinal = numbering.offer(job, pending.number)
     saving = Saving(intent, pending, estimates.save_seconds(fleet, job, run, choice.method))
     transitions.step(fleet, job, run, saving)
     message = f"saving with {choice.method} ({choice.why})"
@@ -56,8 +57,9 @@ def commit(
     slowest: MemberReport | None,
 ) -> None:
     """Put a save's images on record, and tell those who wait for a checkpoint."""
-    # A node that saved offline used the number and the method that it was given for that.
+    # A node that saved offline used the serial and the method that it was given for that.
     pending = replace(pending, images=images, number=images[0].checkpoint, method=images[0].method)
+    numbering.assign(job, pending)
     # A listing may have found it first.
     job.checkpoints = [
         *(each for each in job.checkpoints if each.number != pending.number),
@@ -70,7 +72,7 @@ def commit(
         lease_records.close_run(fleet, job, images[0].origin.epoch)
     stats.clear_deadline(fleet, job, met=slowest is None or stats.in_time(fleet, job))
     sizes = f"{format_size(pending.size)} ({format_size(pending.stored)} stored)"
-    message = f"checkpoint {pending.number} committed: {sizes}"
+    message = f"{pending} committed: {sizes}"
     figures: dict[str, float] = {"bytes": pending.size, "stored": pending.stored}
     if run := job.run:
         if not run.checking:  # The move that is being checked must not begin its methods anew.

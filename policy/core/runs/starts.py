@@ -139,12 +139,12 @@ def _describe(fleet: Fleet, job: Job, run: Run, plan: StartPlan, lost: float) ->
     elif job.has_own_save:
         message += " from its own files"
     elif not plan.first:
-        message += f" from checkpoint {source.number}" if source else " from the beginning"
+        message += f" from {source}" if source else " from the beginning"
     if plan.paused is not None:
         message += f", after a pause of {format_duration(fleet.now - plan.paused)}"
     for each in job.checkpoints:
         if each.fault and each.number > (source.number if source else 0):
-            message += f"; checkpoint {each.number} is damaged"
+            message += f"; {each} is damaged"
     return message + (f"; {format_duration(lost)} of work was lost" if lost else "")
 
 
@@ -172,7 +172,7 @@ def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:
     for checkpoint in job.checkpoints:
         if run.source and checkpoint.number == run.source.number:
             run.source = checkpoint
-            message = f"checkpoint {checkpoint.number} restored on {run.where}"
+            message = f"{checkpoint} restored on {run.where}"
             drills.record(fleet, job, checkpoint, run.node, None, message)
 
 

@@ -197,7 +197,7 @@ def end(fleet: Fleet, job: Job, state: JobState, reason: str, code: str | None =
 def _suspend(fleet: Fleet, job: Job, plan: StartPlan) -> None:
     by = f"rule {plan.intent.rule}" if plan.intent.rule else "hand"
     kept, job.reservation = job.good_checkpoints, []
-    reason = f"suspended by {by}, " + (f"at checkpoint {kept[0].number}" if kept else "unsaved")
+    reason = f"suspended by {by}, " + (f"at {kept[0]}" if kept else "unsaved")
     if plan.intent.wakes and plan.former:
         listeners.add(fleet, job, plan.former[0])
     else:

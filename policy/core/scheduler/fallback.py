@@ -85,8 +85,8 @@ def loses_everything(fleet: Fleet, job: Job, plan: StartPlan) -> bool:
     return unsaved and not may_start_cold(fleet, plan)
 
 
-def describe(job: Job, number: int) -> str:
-    return str(job.warm_source or f"checkpoint {number}")
+def describe(job: Job, serial: int | None) -> str:
+    return str(job.warm_source or job.checkpoint(serial) or "its checkpoint")
 
 
 def why_invalid(job: Job, checkpoint: Checkpoint) -> str | None:
@@ -116,7 +116,7 @@ def gives_up(
 
 def damaged(job: Job, above: int = 0) -> list[Reason]:
     return [
-        Reason(about=f"checkpoint {each.number}", code="damaged", message=each.fault)
+        Reason(about=str(each), code="damaged", message=each.fault)
         for each in reversed(job.checkpoints)
         if each.fault and each.number > above
     ]

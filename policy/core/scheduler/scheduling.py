@@ -112,7 +112,7 @@ def _blocked(fleet: Fleet, job: Job, plan: StartPlan, store_due: Instant) -> Wai
     chosen = plan.checkpoint is not None or plan.intent.action == "restart"
     unconfirmed = job.unconfirmed_checkpoint
     if unconfirmed and (not late or (_keeps_checkpoints(fleet, job, plan) and not chosen)):
-        why = f"looking in the store for checkpoint {unconfirmed.number}, which may have finished"
+        why = "looking in the store for its last save, which may have finished"
         if late:
             why += f"; it goes on once a node reaches that store, or with {_BY_HAND}"
         return Wait("store", why, settled=late)
@@ -146,7 +146,7 @@ def _choose_checkpoint(
         expired &= not (keeps and found.hopeful and plan.intent.cause in _PATIENT)
         fixable = [each for each in request.attempts if fallback.needs_file(each.failure)]
         if fixable and (keeps or not (expired or plan.may_start_cold or job.warm_source)):
-            return _wait_for_file(fixable[-1], found)
+            return _wait_for_file(about, fixable[-1], found)
         next_may_suit = keeps and not placer_of(job).plans_ahead
         if next_may_suit or not fallback.gives_up(fleet, request, found, overdue=expired):
             return _wait_for_node(fleet, plan, found, checkpoint, about)
@@ -190,7 +190,7 @@ def _without_checkpoint(
     else:
         what = "every checkpoint is damaged"
         if plan.checkpoint:
-            what = f"checkpoint {plan.checkpoint} cannot be used"
+            what = f"{fallback.describe(job, plan.checkpoint)} cannot be used"
         return Wait("checkpoint", f"{what}; `decamp resume --cold` starts it afresh")
     request = fallback.request_for(fleet, job, plan, None)
     found = _search(fleet, job, plan, request)
@@ -231,9 +231,9 @@ def _wait_for_node(
     return Wait(code, why, found.reasons, not retrying, found, checkpoint)
 
 
-def _wait_for_file(last: FailedStart, found: PlacementResult) -> Wait:
+def _wait_for_file(about: str, last: FailedStart, found: PlacementResult) -> Wait:
     why = (
-        f"checkpoint {last.checkpoint} waits for a file on {last.node}: {last.failure.message}; "
+        f"{about} waits for a file on {last.node}: {last.failure.message}; "
         "it is tried again by itself, and `decamp resume --cold` gives it up"
     )
     return Wait("file", why, found.reasons)

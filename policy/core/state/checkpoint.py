@@ -26,6 +26,7 @@ class DrillResult:
 @dataclass(slots=True)
 class Checkpoint:
     number: int
+    """The serial of the command that saved it, which names it in the store and in messages."""
     at: Instant
     node: str
     store: str
@@ -45,6 +46,11 @@ class Checkpoint:
     """Its job has since gone on from an older checkpoint, or from the beginning."""
     seconds: float | None = None
     """How long its save took."""
+    ordinal: int = 0
+    """The number that users know it by. Until it is committed, the one that it would have, or 0."""
+
+    def __str__(self) -> str:
+        return f"checkpoint {self.ordinal}"
 
     @property
     def size(self) -> int:
@@ -82,11 +88,13 @@ class WarmSource:
     job: str
     name: str
     number: int
+    ordinal: int
+    """These two are the checkpoint's."""
     fault: str = ""
     """Why it was passed over."""
 
     def __str__(self) -> str:
-        return f"checkpoint {self.number} of {self.name}"
+        return f"checkpoint {self.ordinal} of {self.name}"
 
 
 @dataclass(slots=True)

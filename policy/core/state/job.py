@@ -177,7 +177,7 @@ class Job:
     highest_epoch: int = 0
     """Of a copy that was found, or of a start that was tried before an older run was adopted."""
     serial: int = 0
-    """It numbers the job's commands and checkpoints."""
+    """It numbers the job's commands, and so names its checkpoints in the store."""
     reservation: list[Assignment] = field(default_factory=list)
     """Held for the next run while this one is saved."""
     terminating: list[TerminatingMember] = field(default_factory=list)
@@ -203,7 +203,9 @@ class Job:
     unconfirmed_checkpoint: Checkpoint | None = None
     """A save that was never answered, and may have finished."""
     last_save: int | None = None
-    """The number of the latest save that was begun, whether or not it became a checkpoint."""
+    """The serial of the latest save that was begun, whether or not it became a checkpoint."""
+    last_ordinal: int = 0
+    """The highest number that users have known a checkpoint by, also one that is pruned."""
     restored: int | None = None
     """The checkpoint that was last restored."""
     proof: Proof = field(default_factory=Proof)

@@ -37,6 +37,7 @@ def from_format_3(table: str, row: Any) -> Any:
     if table != "jobs":
         return row
     job = _renamed(row, _JOB_KEYS)
+    _keep_numbers(job)
     job["phase"] = _job_phase(job)
     job["manual_intent"] = _intent(job["manual_intent"])
     job["store_tasks"] = {serial: _task(each) for serial, each in job.pop("chores").items()}
@@ -44,6 +45,20 @@ def from_format_3(table: str, row: Any) -> Any:
     for waiter in job["waiters"]:
         waiter["kind"] = waiter["condition"] and waiter["condition"].split()[0]
     return job
+
+
+def _keep_numbers(job: Row) -> None:
+    """Users know these checkpoints by their serials, so the count goes on from those."""
+    job["checkpoints"] = [_numbered(each) for each in job["checkpoints"]]
+    job["warm_source"] = _numbered(job["warm_source"])
+    if run := job["run"]:
+        job["run"] = run | {"source": _numbered(run["source"])}
+    # A pruned one may have had a higher serial than any that is kept, if the last was made offline.
+    job["last_ordinal"] = job["serial"] if job["checkpoints"] else 0
+
+
+def _numbered(row: Row | None) -> Row | None:
+    return row and row | {"ordinal": row["number"]}
 
 
 def _job_phase(job: Row) -> Row:

@@ -95,7 +95,7 @@ def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog
         ran_here=query.source == 0,
         image=checkpoint.images[query.rank] if checkpoint else None,
     )
-    stale = checkpoint.number if checkpoint and _has_run_since(job, checkpoint) else None
+    stale = checkpoint.ordinal if checkpoint and _has_run_since(job, checkpoint) else None
     return answer(node=name, stale_checkpoint=stale), command
 
 
