@@ -45,7 +45,7 @@ def adopt(bench, **fields):
 def rescan(bench):
     forget(bench)
     bench.request(Rescan)
-    bench.ask("resume", "train")
+    assert bench.outcomes[bench.ask("resume", "train")].ok
 
 
 def save_offline(bench):
@@ -84,6 +84,7 @@ def test_an_offline_save_is_next_although_its_serial_is_older(bench):
     save(bench, 2)
     save_offline(bench)
     assert list(serials := listed(bench)) == [1, 2, 3] and serials[3] < serials[1]
+    assert not any(each.passed_over for each in bench.query("checkpoints").checkpoints)
     assert "checkpoint 4 committed" in save(bench)
 
 

@@ -11,7 +11,7 @@ from decamp.policy.core.runs import transitions
 from decamp.policy.core.scheduler import fallback, scheduling
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.backoff import backoff
-from decamp.policy.core.state.checkpoint import Proof
+from decamp.policy.core.state.checkpoint import Checkpoint, Proof
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import FailedStart, StartPlan
 from decamp.policy.core.state.job import Job
@@ -142,8 +142,8 @@ def _describe(fleet: Fleet, job: Job, run: Run, plan: StartPlan, lost: float) ->
         message += f" from {source}" if source else " from the beginning"
     if plan.paused is not None:
         message += f", after a pause of {format_duration(fleet.now - plan.paused)}"
-    for each in job.checkpoints:
-        if each.fault and each.number > (source.number if source else 0):
+    for each in _newer(job, run):
+        if each.fault:
             message += f"; {each} is damaged"
     return message + (f"; {format_duration(lost)} of work was lost" if lost else "")
 
@@ -152,15 +152,21 @@ def _is_as_asked(fleet: Fleet, job: Job, plan: StartPlan, run: Run) -> bool:
     """Whether it has lost no more than what was unsaved, or than a person or a rule accepted."""
     if run.source is None:
         return not fallback.loses_everything(fleet, job, plan)
-    newer = [it for it in job.checkpoints if it.number > run.source.number and not it.passed_over]
+    newer = [it for it in _newer(job, run) if not it.passed_over]
     return not newer or plan.checkpoint is not None or fallback.may_start_cold(fleet, plan)
 
 
 def _pass_over_newer(job: Job, run: Run) -> None:
-    restored = run.source.number if run.source else 0
-    for checkpoint in job.checkpoints:
-        if checkpoint.number >= restored:
-            checkpoint.passed_over = checkpoint.number > restored
+    for checkpoint in _newer(job, run):
+        checkpoint.passed_over = True
+    if run.source and (restored := job.checkpoint(run.source.number)):
+        restored.passed_over = False
+
+
+def _newer(job: Job, run: Run) -> list[Checkpoint]:
+    """List those after the run's source. Serials cannot tell, as an offline save's is older."""
+    source = job.checkpoint(run.source.number) if run.source else None
+    return job.checkpoints[job.checkpoints.index(source) + 1 if source else 0 :]
 
 
 def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:
