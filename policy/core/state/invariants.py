@@ -52,7 +52,9 @@ def _faults(fleet: Fleet, job: Job) -> Iterator[str]:
             yield "lacks a node of its own for each member"
     for checkpoint in job.checkpoints:
         if len(checkpoint.images) != job.spec.members:
-            yield f"lacks an image of each member in checkpoint {checkpoint.number}"
+            yield f"lacks an image of each member in {checkpoint}"
+    if len({each.ordinal for each in job.checkpoints} - {0}) != len(job.checkpoints):
+        yield "has a checkpoint without a number of its own"
     for drill in job.tasks(DrillTask):
         if job.uid not in fleet.index.drilling.get(drill.node, ()):
             yield f"has a drill on {drill.node} that is not indexed"
