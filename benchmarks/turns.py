@@ -1,6 +1,6 @@
 """Time an urgent job that takes another's place, and a parked model server's first answer.
 
-    sudo .venv/bin/python benchmarks/turns.py --python /path/to/python-with-pytorch
+    sudo TMPDIR=/dev/shm .venv/bin/python benchmarks/turns.py --python /path/to/python-with-pytorch
 
 Two trainings that cannot run together take turns under the pack `make-room`: on the only GPU, or
 with `--device cpu` on the node's CPUs. Then a server is suspended for being idle, and woken by a
@@ -8,6 +8,8 @@ request. It exits 0 only if both trainings end as undisturbed runs do, and the a
 """
 
 import argparse
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -44,6 +46,7 @@ print("result ballast", sum(each.view(torch.int32).sum().item() for each in ball
 
 
 def main() -> int:
+    sys.stdout.reconfigure(line_buffering=True)
     options = _parse_options()
     with tempfile.TemporaryDirectory() as folder, local_fleet(Path(folder), 1, RULES):
         passed = [
@@ -59,14 +62,23 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--python", default=sys.executable, help="one with PyTorch and NumPy")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", choices=list(PARTS))
-    parser.add_argument("--gib", type=float, help="for each training; by default 55%% of the GPU")
+    parser.add_argument("--gib", type=float, help="for each training; by default 52%% of the GPU")
     parser.add_argument("--server-gib", type=float, help="by default 4 on a GPU")
     options = parser.parse_args()
     on_gpu, gpus = options.device == "cuda", inventory.read_gpus()[1]
     if on_gpu and len(gpus) != 1:
         parser.error(f"it needs a machine with one GPU, not {len(gpus)}; try --device cpu")
-    options.gib = options.gib or (0.55 * gpus[0].memory / 2**30 if on_gpu else 0.2)
+    options.gib = options.gib or (0.52 * gpus[0].memory / 2**30 if on_gpu else 0.2)
     options.server_gib = options.server_gib or (4 if on_gpu else 0.1)
+    # A save holds the GPU's memory in the host's, and so does a store on tmpfs.
+    room = min(
+        inventory.host_free(os.getpid()) / 2.3, shutil.disk_usage(tempfile.gettempdir()).free / 1.2
+    )
+    if options.only != "wake" and options.gib * 2**30 > room:
+        parser.error(
+            f"the memory and $TMPDIR have room to save {room / 2**30:.0f} GiB, not "
+            f"{options.gib:.0f}; give less with --gib, or set TMPDIR to a larger file system"
+        )
     print(f"On {gpus[0].chip if on_gpu else 'the CPU'}:")
     return options
 

@@ -130,6 +130,5 @@ def test_a_server_that_wakes_on_another_machine_is_reached_through_the_first(tmp
         assert ask_parked(2) == ["2", address_of("a"), "2"]
         assert any(fleet.state_dir("b").glob("members/*"))
 
-        await_parked(fleet, "web")
         fleet.decamp("cancel", "web")
         wait_for(lambda: not ask(1), "the port to be freed")
