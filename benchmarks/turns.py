@@ -87,7 +87,7 @@ def take_turns(options: argparse.Namespace, folder: Path) -> bool:
     model = min(options.gib, 0.5) if options.device == "cuda" else 0.01
     train = [options.python, "-c", _TRAIN_WITH_BALLAST, str(options.gib - model), options.device]
     train += [str(HERE / "train.py"), f"--gib={model}", f"--device={options.device}"]
-    steps = {"low": 250 if options.device == "cuda" else 100, "urgent": 20}
+    steps = {"low": 250 if options.device == "cuda" else 60, "urgent": 20}
     commands = {name: [*train, f"--steps={count}"] for name, count in steps.items()}
     wants = "--gpus=1" if options.device == "cuda" else f"--cpus={status()['nodes'][0]['cpus']}"
 

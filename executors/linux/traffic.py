@@ -20,11 +20,11 @@ class Traffic:
         """Whether the job has exchanged data with others since the last call. Raises OSError."""
         targets = {target for pid in pids for target in processes.open_files(pid)}
         inodes = {int(target[8:-1]) for target in targets if target.startswith("socket:[")}
-        table = tables.of(pids[-1]) if inodes else {}
+        table = tables.of(pids[0]) if inodes else {}
         own = [table[inode] for inode in inodes & table.keys()]
         self.listening = [each for each in own if each.listens]
         on_open_connections = self._has_grown([each for each in own if not each.listens])
-        return self._has_served(pids[-1]) or on_open_connections
+        return self._has_served(pids[0]) or on_open_connections
 
     def close(self) -> None:
         if self._closed:
