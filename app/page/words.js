@@ -3,11 +3,12 @@
 import { h } from "./dom.js";
 
 const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const SIZES = ["B", "KiB", "MiB", "GiB", "TiB"];
 const TONES = {
-  good: "ready running succeeded saved joined heard proven",
-  busy: "checkpointing restoring save placed start",
-  warn: "draining waiting pending notice held cold_start stop breaker",
-  bad: "silent lost failed late save_failed start_failed fenced abandoned reload_failed rival unsavable",
+  good: "ready running succeeded saved joined heard proven calls_delivered",
+  busy: "checkpointing restoring save placed start resumed",
+  warn: "draining waiting pending notice held cold_start stop breaker call_failed",
+  bad: "silent lost failed late save_failed start_failed fenced abandoned reload_failed rival unsavable call_dropped",
 };
 
 export const seconds = (instant) => Date.parse(instant) / 1000;
@@ -23,6 +24,11 @@ export function duration(length) {
   const [[large, largeSize], [small, smallSize]] = UNITS.slice(at);
   const rest = Math.floor((whole % largeSize) / smallSize);
   return `${Math.floor(whole / largeSize)}${large} ${String(rest).padStart(2, "0")}${small}`;
+}
+
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), SIZES.length - 1);
+  return `${(bytes / 1024 ** power).toLocaleString("en-US", { maximumFractionDigits: 1 })} ${SIZES[power]}`;
 }
 
 export function hours(length) {
