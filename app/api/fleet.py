@@ -147,7 +147,7 @@ class AsyncFleet:
         **options: Unpack[AdoptOptions],
     ) -> Outcome:
         """Take over a running process of yours on this machine, with its descendants, as a job."""
-        from decamp.adoption.description import describe  # It loads the GPUs' library.
+        from decamp.api.adoption.description import describe  # It loads the GPUs' library.
 
         if unknown := options.keys() - AdoptOptions.__optional_keys__:
             raise ValueError(f"{min(unknown)}: it cannot be set for a process that is running")

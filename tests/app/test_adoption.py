@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from decamp.adoption import supervisors
-from decamp.adoption.description import describe
+from decamp.api.adoption import supervisors
+from decamp.api.adoption.description import describe
 from decamp.errors import DecampError
 from decamp.executors.linux import processes
 from support.fleet import wait_for

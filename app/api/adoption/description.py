@@ -8,7 +8,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from decamp.adoption import supervisors
+from decamp.api.adoption import supervisors
 from decamp.api.arguments import build, plain_faults
 from decamp.errors import DecampError
 from decamp.events.limits import oversized_spec
