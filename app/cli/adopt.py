@@ -43,8 +43,7 @@ def adopt(pid: int, timeout: float, as_json: bool, **options: Any) -> None:
 
     \b
     Example:
-      nohup python train.py &
-      decamp adopt --name train $!
+      decamp adopt --name train 4242
     """
     options["labels"] = dict(options["labels"])
     adopted: list[JobStatus] = []
