@@ -16,6 +16,7 @@ from decamp.executors.linux.init import PR_SET_PDEATHSIG, call
 from decamp.executors.linux.libc import open_process
 
 _PROC = Path("/proc")
+_READ_SIZE = 2**16
 _WIDEST_PIPE = 2**20
 _FORKED = 0x40
 _CAP_SYS_RESOURCE = 24
@@ -43,7 +44,9 @@ class Process:
 def read(pid: int, name: str) -> bytes:
     """A file under /proc/PID, or nothing if it cannot be had."""
     try:
-        return (_PROC / str(pid) / name).read_bytes()
+        # Few system calls, since each waits for the GIL while a transfer's threads are busy.
+        with opened(f"{_PROC}/{pid}/{name}", os.O_RDONLY) as file:
+            return b"".join(iter(lambda: os.read(file, _READ_SIZE), b""))
     except OSError:
         return b""
 
