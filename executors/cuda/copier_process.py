@@ -20,7 +20,7 @@ ANSWER = struct.Struct("=QQ")
 """A CUDA result, and the address of a block that was mapped."""
 
 _PINNED = _ON_DEVICE = _DESCRIPTOR = _NON_BLOCKING = 1
-_READ_WRITE, _SUPPORTS_RDMA, _BLOCKING_SYNC = 3, 110, 4
+_READ_WRITE, _SUPPORTS_RDMA, _YIELD = 3, 110, 2
 _PROPERTIES = struct.Struct("=iiii8xxB6x")
 _ACCESS = struct.pack("=iii", _ON_DEVICE, 0, _READ_WRITE)
 _Word = ctypes.c_uint64
@@ -74,7 +74,8 @@ class _Copier:
                 os.close(descriptor)
 
     def _start(self) -> None:
-        self._call("cuDevicePrimaryCtxSetFlags_v2", 0, _BLOCKING_SYNC)
+        # A copy is brief, and the thread that asked for it has left a core free.
+        self._call("cuDevicePrimaryCtxSetFlags_v2", 0, _YIELD)
         self._context = self._get("cuDevicePrimaryCtxRetain", 0)
         self._call("cuCtxSetCurrent", self._context)
         self._call("cuMemHostRegister_v2", self._base, len(self._ring), 0)

@@ -5,9 +5,11 @@ import ctypes
 import mmap
 
 from decamp.executors.images import encryption
+from decamp.executors.linux.libc import libc
 
 _SLACK = encryption.OVERHEAD + 64
 """Extra buffer space, for the cipher's additional block and to detect an oversized chunk."""
+_ZEROS = bytes(4096)
 
 
 def new_buffer(size: int) -> memoryview:
@@ -19,6 +21,16 @@ def new_buffer(size: int) -> memoryview:
     with contextlib.suppress(OSError):  # The kernel may have no huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
+
+
+def is_zero(data: memoryview) -> bool:
+    """Say whether a writable buffer holds only zeros. Other threads run meanwhile."""
+    head = data[: len(_ZEROS)]
+    if not (starts_so := _ZEROS.startswith(head)) or len(head) == len(data):
+        return starts_so
+    rest = ctypes.c_char * (len(data) - len(head))
+    shifted = rest.from_buffer(data, len(head))
+    return not libc.memcmp(rest.from_buffer(data), shifted, ctypes.c_size_t(len(shifted)))
 
 
 def copy(data: memoryview, into: memoryview) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import zstandard
 
 from decamp.events.manifest import Chunk, hash_of
-from decamp.executors.images.buffers import new_buffer
+from decamp.executors.images.buffers import is_zero, new_buffer
 from decamp.executors.images.compression import Compressor, Throughput
 from decamp.executors.images.encryption import Key
 from decamp.executors.images.errors import ImageError, damaged
@@ -20,10 +20,8 @@ from decamp.executors.images.store import Store
 SIZE = 4 * 1024**2
 """The chunk size, small enough to stay in the CPU cache while it is hashed and compressed."""
 
-LARGE = 2 * SIZE
+LARGE = 4 * SIZE
 """For a GPU's memory in a local store. That is so fast that Python's cost for a chunk limits it."""
-
-_ZEROS = bytes(LARGE)
 
 
 class Piece(NamedTuple):
@@ -54,7 +52,7 @@ class Packer:
         """Store a piece, unless it is all zeros or is stored already."""
         data, secret = self._plain[: piece.size], self._secret
         piece.read(data)
-        if _ZEROS.startswith(data):
+        if is_zero(data):
             return Chunk(size=piece.size, codec="zero")
         digest = secret.hash(data) if secret else hash_of(data)
         if shared := self._held.get(digest):

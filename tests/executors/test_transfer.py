@@ -15,7 +15,7 @@ import pytest
 from decamp.events.manifest import hash_of
 from decamp.events.model import Owner
 from decamp.events.reports import FailureKind
-from decamp.executors.images import chunks, packs, transfer, tree
+from decamp.executors.images import buffers, chunks, packs, transfer, tree
 from decamp.executors.images.compression import Compressor, Throughput
 from decamp.executors.images.store import open_store
 from support.fleet import wait_for
@@ -99,6 +99,16 @@ def test_zeros_take_no_room_text_less_and_noise_no_more(store, source):
 
     assert (stored(NOISE), stored(bytes(4 * CHUNK))) == (len(NOISE), 0)
     assert stored(b"text " * CHUNK) < CHUNK / 10
+
+
+@pytest.mark.parametrize("size", [1, 4096, 4097, 3 * 4096 + 5])
+def test_one_byte_anywhere_keeps_a_chunk_from_being_taken_for_zeros(size):
+    data = memoryview(bytearray(size) + b"beyond")[:size]
+    assert buffers.is_zero(data)
+    for at in range(size):
+        data[at] = 1
+        assert not buffers.is_zero(data)
+        data[at] = 0
 
 
 @pytest.mark.parametrize(("rate", "compressed"), [(1e6, True), (1e11, False)])
