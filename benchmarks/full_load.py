@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from fleet import ONLY_RECLAIMS, decamp, fields, local_fleet, move, status, story, until
@@ -33,6 +34,24 @@ def results(output: str) -> list[list[str]]:
     return [each[:2] for each in fields(output, "step")] + fields(output, "result")
 
 
+def say(progress: str) -> None:
+    print(time.strftime("%X"), progress, flush=True)
+
+
+def compare_alone(command: list[str], moved: list[list[str]]) -> None:
+    """Compare each step as it is taken, so that a run that is cut short shows how far it came."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as alone:
+        try:
+            found = itertools.chain.from_iterable(map(results, alone.stdout))
+            for number, (ours, due) in enumerate(itertools.zip_longest(moved, found), start=1):
+                if ours != due:
+                    sys.exit(f"THE RUNS DIFFER: {ours}, where {due} was due")
+                if number % 500 == 0:
+                    say(f"{number} steps are the same without decamp")
+        finally:
+            alone.kill()
+
+
 def compare_moved(command: list[str], options: argparse.Namespace) -> None:
     def trains() -> None:
         goal = len(fields(log.read_text(), "step")) + 3
@@ -42,21 +61,19 @@ def compare_moved(command: list[str], options: argparse.Namespace) -> None:
     end_at(10**9)
     with local_fleet(Path.cwd(), nodes=2, rules=ONLY_RECLAIMS):
         decamp("run", "--name=train", f"--gpus={on_gpu:d}", f"--log={log}", "--", *command)
-        for _ in range(options.moves):
+        for number in range(1, options.moves + 1):
             trains()
             move("train")
+            say(f"move {number} is done")
         trains()
         end_at(0)
         until(lambda: status()["jobs"][0]["state"] == "succeeded")
         around = sum("lap.blocks" in each["figures"] for each in story("train")["saved"])
     moved = results(log.read_text())
     end_at(len(moved) - 1)
-    if moved != results(subprocess.check_output(command, text=True)):
-        sys.exit("THE RUNS DIFFER")
-    print(
-        f"{options.kind}: {len(moved) - 1} steps are bit-identical through {options.moves} moves,"
-    )
-    print(f"{around} of them with the library")
+    say(f"the job took {len(moved) - 1} steps, and {around} of its saves used the library")
+    compare_alone(command, moved)
+    print(f"{options.kind}: every loss and the weights are bit-identical")
 
 
 def compare_steps(command: list[str], options: argparse.Namespace) -> None:
@@ -80,7 +97,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--folder", default="/dev/shm", help="where the images are kept")
     parser.add_argument("--moves", type=int, default=20)
-    parser.add_argument("--steps", type=int, default=128, help="in each timed run")
+    parser.add_argument("--steps", type=int, default=256, help="in each timed run")
     options = parser.parse_args()
     os.environ |= {"PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[options.kind], "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
