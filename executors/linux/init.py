@@ -28,6 +28,7 @@ MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_UNBINDABLE = 0x20000
 MS_SLAVE = 0x80000
+NAME = "decamp-init"
 MAY_EXIT = _signal.SIGURG
 """The signal that lets the init exit. The shim needs its PID namespace to attribute last writes."""
 
@@ -55,7 +56,7 @@ def start(root: str) -> None:
         return
     os.setsid()
     call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    call("prctl", PR_SET_NAME, "decamp-init", 0, 0, 0)
+    call("prctl", PR_SET_NAME, NAME, 0, 0, 0)
     if not (launch := sys.stdin.buffer.read()):
         os._exit(1)
     program, user, umask, hide_io_uring = marshal.loads(launch)
@@ -78,7 +79,9 @@ def start(root: str) -> None:
     os.close(null)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
-    if not (job := os.fork()):
+    if isinstance(job := program, int):  # The pid of a process that CRIU is about to restore here.
+        os.write(verdict, b"%d\n" % job)
+    elif not (job := os.fork()):
         _become(verdict, *program)
     os.close(verdict)
     status = _attend(job)
@@ -156,6 +159,18 @@ def mount_proc(root: str, pid: str) -> None:
     if child := os.fork():
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     _mount_proc(root)
+
+
+def enter(root: str, pid: str, *command: str) -> None:
+    """Run a command in an init's namespaces and root. What it leaves becomes that init's."""
+    for kind in ("ipc", "time", "pid"):
+        if os.path.exists(path := f"/proc/{pid}/ns/{kind}"):  # noqa: PTH110
+            call("setns", os.open(path, os.O_RDONLY), 0)
+    if child := os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os.chroot(root)
+    os.chdir("/")
+    os.execv(command[0], command)
 
 
 def probe() -> None:

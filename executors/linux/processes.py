@@ -16,6 +16,7 @@ from decamp.executors.linux.init import PR_SET_PDEATHSIG, call
 from decamp.executors.linux.libc import open_process
 
 _PROC = Path("/proc")
+_READ_SIZE = 2**16
 _WIDEST_PIPE = 2**20
 _FORKED = 0x40
 _CAP_SYS_RESOURCE = 24
@@ -30,6 +31,10 @@ class Process:
     dead: bool
     forked: bool
     """Whether the process has not called exec since its fork."""
+    group: int = 0
+    session: int = 0
+    foreground: int = -1
+    """The process group that has its terminal, or -1 if it has no terminal."""
 
     @classmethod
     def parse(cls, stat: bytes) -> "Process":
@@ -37,13 +42,16 @@ class Process:
         # A zombie's other threads may still run, and hold its memory, ports and GPUs.
         dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
         forked = bool(int(fields[6]) & _FORKED)
-        return cls(int(stat.partition(b" ")[0]), int(fields[1]), int(fields[19]), dead, forked)
+        pid, control = int(stat.partition(b" ")[0]), (int(fields[at]) for at in (2, 3, 5))
+        return cls(pid, int(fields[1]), int(fields[19]), dead, forked, *control)
 
 
 def read(pid: int, name: str) -> bytes:
     """A file under /proc/PID, or nothing if it cannot be had."""
     try:
-        return (_PROC / str(pid) / name).read_bytes()
+        # Few system calls, since each waits for the GIL while a transfer's threads are busy.
+        with opened(f"{_PROC}/{pid}/{name}", os.O_RDONLY) as file:
+            return b"".join(iter(lambda: os.read(file, _READ_SIZE), b""))
     except OSError:
         return b""
 
@@ -56,6 +64,12 @@ def look(pid: int) -> Process | None:
 def alive(pid: int) -> bool:
     process = look(pid)
     return process is not None and not process.dead
+
+
+def started_at(pid: int) -> float:
+    """Return the Unix time of a process's start, erring a little early, as files' times do."""
+    ticks = process.started - 2 if (process := look(pid)) else 0
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def exit_code(pid: int) -> int | None:
