@@ -117,6 +117,17 @@ def test_the_page_stands_alone_and_users_text_stays_text(terminal):
         assert text in page.text
 
 
+def test_a_scenarios_packs_are_compared_with_other_ways_to_preempt(terminal):
+    (terminal.folder / "busy.yaml").write_text(
+        "duration: 2h\nseeds: 1\npacks: [make-room]\npools: [{name: p, nodes: 1}]\njobs:\n"
+        "- {name: small, size: 10GB, priority: 1}\n"
+        "- {name: fix, size: 1GB, count: 0, arrives_every: 30m, work: 5m, urgent: true}\n"
+    )
+    out = simulate(terminal, "busy.yaml").out
+    for words in ("the packs", "with no preemption (model)", "with kill and restart (model)"):
+        assert words in out
+
+
 def test_a_terminal_gets_a_progress_bar(terminal):
     ours, theirs = pty.openpty()
     words = [*DECAMP, "simulate", "--trace", terminal.folder / "trace.csv", "--no-baselines"]
