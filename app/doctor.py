@@ -73,7 +73,7 @@ def examine_gpus(host_free: int) -> Iterator[Finding]:
             yield Finding("gpu", "ok", described)
     yield _examine_driver(driver)
     if gpu_library.FILE.exists():
-        yield Finding("library", "ok", "it is built, for executors with --gpu-library")
+        yield Finding("library", "ok", "it is built, and executors use it if its test move works")
     else:
         yield Finding("library", "limit", f"moves are slower: {gpu_library.MISSING}")
     needed = max(gpu.memory for gpu in gpus)

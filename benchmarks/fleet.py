@@ -28,10 +28,7 @@ rules: [{name: reclaim, on: spot.reclaim, do: migrate}]
 
 
 class OnOneGpu(Fleet):
-    """Its nodes use the library. The first tests it for all, or they would queue for the GPU."""
-
-    def start_executor(self, node: str, *flags: str, **options: object) -> None:
-        super().start_executor(node, "--gpu-library", *flags, **options)
+    """Its first node tests the library for all, or they would queue for the GPU."""
 
     def start(self, *nodes: str, rules: str | None = None) -> Fleet:
         super().start(*nodes[:1], rules=rules)

@@ -89,8 +89,8 @@ async def engine(rules: Path | None, log_level: str, log_format: str, **given: A
 @option("--allow-root", is_flag=True, help="Run jobs that root submits, as root.")
 @option(
     "--gpu-library/--no-gpu-library",
-    default=False,
-    help="Give jobs the library that shortens their pause.  [default: off]",
+    default=True,
+    help="Give jobs the library that shortens their pause.  [default: on]",
 )
 @option("--instance-id", type=NAME, metavar="ID", help="The cloud's id, which notices may use.")
 @option("--address", metavar="HOST", help="How other nodes reach it. By default, the host name.")

@@ -62,11 +62,13 @@ def test_two_ranks_meet_a_timer_and_a_reclaim_only_once_refused(recognised, tmp_
     job = scenarios.Job(tmp_path / "job", workload, sys.executable, "cuda")
     (job.folder / "rank.py").write_text(_RANK)
     with Fleet(tmp_path, **driver.env) as fleet:
-        job.submit(fleet.start("a", "b", rules=scenarios.NO_RULES), gpus=1)
+        fleet.start("a", "b", rules=scenarios.NO_RULES)
+        of_self_tests = driver.calls()
+        job.submit(fleet, gpus=1)
         if recognised:
             assert scenarios.leave_untouched(job) == job.steps()
         else:
             monkeypatch.setattr(scenarios, "TWO_HEARTBEATS", 2)
             with pytest.raises(AssertionError, match="show the refusal"):
                 scenarios.leave_untouched(job)
-    assert driver.calls() == []
+    assert driver.calls() == of_self_tests

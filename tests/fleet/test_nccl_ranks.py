@@ -37,6 +37,7 @@ def test_ranks_with_an_adapter_are_rescued_with_no_flag_and_never_suspended(flee
     fleet.start()
     for node in "ab":
         fleet.start_executor(node, "--heartbeat=1s", env=driver.env)
+    of_self_tests = driver.calls()
     job = (sys.executable, "-c", TRAINING, sys.executable, "-Sc", RANKS, driver.library, "0", "1")
     fleet.decamp("run", "--name=pair", "--node=a", "--gpus=1", f"--log={log}", "--", *job)
     fleet.wait_for_job("pair", method="application", adapter="Framework 9")
@@ -48,7 +49,7 @@ def test_ranks_with_an_adapter_are_rescued_with_no_flag_and_never_suspended(flee
     fleet.decamp("cancel", "pair")
     steps = list(map(int, log.read_text().split()))
     assert steps == list(range(len(steps)))
-    assert driver.calls() == []
+    assert driver.calls() == of_self_tests
 
 
 def test_two_ranks_on_one_gpu_run_to_their_end_through_a_timer_and_a_reclaim(fleet, tmp_path):
@@ -56,6 +57,7 @@ def test_two_ranks_on_one_gpu_run_to_their_end_through_a_timer_and_a_reclaim(fle
     fleet.start(rules="proof: false")
     for node in "ab":  # Once a heartbeat has told of the ranks, the timer tries no save.
         fleet.start_executor(node, "--heartbeat=10m", env=driver.env)
+    of_self_tests = driver.calls()
     job = (sys.executable, "-Sc", RANKS, driver.library, "0", "1", "--nproc-per-node=2")
     ran = fleet.decamp("run", "--name", "pair", "--node", "a", "--gpus", 1, "--", *job)
     assert "NCCL ranks that share a GPU" in ran.err
@@ -75,4 +77,4 @@ def test_two_ranks_on_one_gpu_run_to_their_end_through_a_timer_and_a_reclaim(fle
     wait_for(lambda: "could not be saved" in tell().partition("says migrate")[2], tell)
     (fleet.folder / "finish").touch()
     fleet.wait_for_job("pair", state="succeeded")
-    assert driver.calls() == []
+    assert driver.calls() == of_self_tests
