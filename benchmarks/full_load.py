@@ -4,7 +4,7 @@
     sudo .venv/bin/python benchmarks/full_load.py steps --python /path/to/python-with-pytorch
 
 `moves` moves it twenty times, and exits 0 only if every loss and the weights are those of a run
-without decamp. `steps` compares the time of a step with the library and without it.
+without decamp, made beside it. `steps` compares the time of a step with the library and without it.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fleet import ONLY_RECLAIMS, decamp, fields, local_fleet, move, status, story, until
@@ -23,6 +24,8 @@ from decamp.executors.isolation import gpu_library
 
 PROGRAM = Path(__file__).resolve().with_name("programs") / "with_full_load.py"
 ALLOCATORS = {"plain": "", "expandable": "expandable_segments:True", "graph": ""}
+LEAD = 300
+"""More steps than the run without decamp can be ahead, so that both end at the same one."""
 
 
 def end_at(step: int) -> None:
@@ -38,41 +41,54 @@ def say(progress: str) -> None:
     print(time.strftime("%X"), progress, flush=True)
 
 
-def compare_alone(command: list[str], moved: list[list[str]]) -> None:
-    """Compare each step as it is taken, so that a run that is cut short shows how far it came."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as alone:
-        try:
-            found = itertools.chain.from_iterable(map(results, alone.stdout))
-            for number, (ours, due) in enumerate(itertools.zip_longest(moved, found), start=1):
-                if ours != due:
-                    sys.exit(f"THE RUNS DIFFER: {ours}, where {due} was due")
-                if number % 500 == 0:
-                    say(f"{number} steps are the same without decamp")
-        finally:
-            alone.kill()
+def follow(alone: subprocess.Popen[str], log: Path) -> int:
+    """Compare each line of the run without decamp, which its pipe keeps from getting far ahead."""
+    moved: list[list[str]] = []
+
+    def has_line() -> bool:
+        moved[:] = moved if len(moved) > count else results(log.read_text())
+        return len(moved) > count
+
+    count = 0
+    for due in itertools.chain.from_iterable(map(results, alone.stdout)):
+        until(has_line)
+        if moved[count] != due:
+            sys.exit(f"THE RUNS DIFFER: {moved[count]}, where {due} was due")
+        count += 1
+    return count
 
 
 def compare_moved(command: list[str], options: argparse.Namespace) -> None:
+    def steps() -> int:
+        return len(fields(log.read_text(), "step"))
+
     def trains() -> None:
-        goal = len(fields(log.read_text(), "step")) + 3
-        until(lambda: len(fields(log.read_text(), "step")) >= goal)
+        goal = steps() + 3
+        until(lambda: steps() >= goal or compared.done())
+        if compared.done():
+            sys.exit(f"the run without decamp has ended after {compared.result()} lines")
 
     log, on_gpu = Path("train.log").absolute(), options.device == "cuda"
     end_at(10**9)
-    with local_fleet(Path.cwd(), nodes=2, rules=ONLY_RECLAIMS):
+    with local_fleet(Path.cwd(), nodes=2, rules=ONLY_RECLAIMS), ThreadPoolExecutor() as pool:
         decamp("run", "--name=train", f"--gpus={on_gpu:d}", f"--log={log}", "--", *command)
-        for number in range(1, options.moves + 1):
+        alone = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, pipesize=4096)
+        try:
+            compared = pool.submit(follow, alone, log)
+            for number in range(1, options.moves + 1):
+                trains()
+                move("train")
+                say(f"move {number} is done, and no step has differed")
             trains()
-            move("train")
-            say(f"move {number} is done")
-        trains()
-        end_at(0)
-        until(lambda: status()["jobs"][0]["state"] == "succeeded")
+            end_at(steps() + (LEAD if on_gpu else 10 * LEAD))
+            until(lambda: status()["jobs"][0]["state"] == "succeeded")
+            lines = compared.result()
+        finally:
+            alone.kill()
         around = sum("lap.blocks" in each["figures"] for each in story("train")["saved"])
-    moved = results(log.read_text())
-    end_at(len(moved) - 1)
-    say(f"the job took {len(moved) - 1} steps, and {around} of its saves used the library")
-    compare_alone(command, moved)
+    if lines != len(results(log.read_text())) or not fields(log.read_text(), "result"):
+        sys.exit(f"THE RUNS DIFFER: the one without decamp has ended after {lines} lines")
+    say(f"the job took {steps()} steps, and {around} of its saves used the library")
     print(f"{options.kind}: every loss and the weights are bit-identical")
 
 

@@ -62,13 +62,15 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--python", default=sys.executable, help="one with PyTorch and NumPy")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", choices=list(PARTS))
-    parser.add_argument("--gib", type=float, help="for each training; by default 52%% of the GPU")
+    parser.add_argument("--gib", type=float, help="for the training that yields; by default 16")
     parser.add_argument("--server-gib", type=float, help="by default 4 on a GPU")
     options = parser.parse_args()
     on_gpu, gpus = options.device == "cuda", inventory.read_gpus()[1]
     if on_gpu and len(gpus) != 1:
         parser.error(f"it needs a machine with one GPU, not {len(gpus)}; try --device cpu")
-    options.gib = options.gib or (0.52 * gpus[0].memory / 2**30 if on_gpu else 0.2)
+    options.gib = options.gib or (16 if on_gpu else 0.2)
+    # The urgent one needs a GiB more than the other leaves.
+    options.urgent_gib = gpus[0].memory / 2**30 - options.gib + 1 if on_gpu else options.gib
     options.server_gib = options.server_gib or (4 if on_gpu else 0.1)
     # A save holds the GPU's memory in the host's, and so does a store on tmpfs.
     room = min(
@@ -85,10 +87,20 @@ def _parse_options() -> argparse.Namespace:
 
 def take_turns(options: argparse.Namespace, folder: Path) -> bool:
     model = min(options.gib, 0.5) if options.device == "cuda" else 0.01
-    train = [options.python, "-c", _TRAIN_WITH_BALLAST, str(options.gib - model), options.device]
-    train += [str(HERE / "train.py"), f"--gib={model}", f"--device={options.device}"]
+    train = [options.device, str(HERE / "train.py"), f"--gib={model}", f"--device={options.device}"]
+    ballast = {"low": options.gib - model, "urgent": options.urgent_gib - model}
     steps = {"low": 250 if options.device == "cuda" else 60, "urgent": 20}
-    commands = {name: [*train, f"--steps={count}"] for name, count in steps.items()}
+    commands = {
+        name: [
+            options.python,
+            "-c",
+            _TRAIN_WITH_BALLAST,
+            str(ballast[name]),
+            *train,
+            f"--steps={n}",
+        ]
+        for name, n in steps.items()
+    }
     wants = "--gpus=1" if options.device == "cuda" else f"--cpus={status()['nodes'][0]['cpus']}"
 
     def submit(name: str, priority: int) -> None:
@@ -109,7 +121,7 @@ def take_turns(options: argparse.Namespace, folder: Path) -> bool:
     low, urgent = ([float(at) for _, at in logged(name, "step")] for name in steps)
     before, after = sum(at < urgent[0] for at in low), sum(at > urgent[-1] for at in low)
     started = story("urgent")["running"][0]["at"]
-    print(f"Each training holds {options.gib:.1f} GiB.")
+    print(f"The trainings hold {options.gib:.1f} and {options.urgent_gib:.1f} GiB.")
     print(f"urgent: started {started - submitted:.1f} s after its submission")
     print(f"urgent: first step {urgent[0] - submitted:.1f} s after its submission")
     print(f"low: {before} steps before it and {after} after it, of {len(low)}")
