@@ -12,7 +12,6 @@ class Exemption(StrEnum):
     SHARED_GPU = "a GPU was used by a copy that had been given up, and by another job"
     UNKNOWN_COPY = "a job's only copy was left alone, since the journal and its executor were lost"
     UNKNOWN_SHUTDOWN = "an exit with 0 was a success, since no notice of the shutdown stood"
-    GANG_AHEAD = "a gang that could start waited behind another"
 
 
 class Exemptions:

@@ -1,20 +1,17 @@
 """Checks that the fleet settles into a correct state once the faults have ended."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from decamp.events.compatibility import refuse_restore
-from decamp.events.model import Image, JobState
+from decamp.events.model import JobState
 from decamp.events.reports import Phase
-from decamp.policy.core.scheduler import placement
 from decamp.policy.core.state.checkpoint import Checkpoint
-from decamp.policy.core.state.intent import StartPlan
-from decamp.policy.core.state.job import Job, Queued
+from decamp.policy.core.state.job import Job, Suspended
 from decamp.policy.core.state.lease_records import is_current
 from decamp.policy.core.state.run import Running
+from decamp.simulator.faults import fitting, waiting
 from decamp.simulator.faults.exemptions import Exemption
 from decamp.simulator.faults.safety import SafetyChecker
-from decamp.simulator.world import Machine, World
+from decamp.simulator.world import World
 
 _LONGEST_SAVE = 120.0
 _LONGEST_RESTORE_WAIT = 16 * 60.0
@@ -53,9 +50,7 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
                 yield f"the store has an image of {uid} that nobody knows of: {number}"
         if job:
             yield from (f"{job.name} {fault}" for fault in _unfinished(world, job))
-            for fault in _placeable(world, job):
-                behind = isinstance(job.phase, Queued) and job.phase.waits_for == "job_ahead"
-                yield (Exemption.GANG_AHEAD, uid) if behind else f"{job.name} {fault}"
+            yield from (f"{job.name} {fault}" for fault in waiting.needless_waits(world, job))
 
 
 def _routine_save(world: World, job: Job | None) -> Checkpoint | None:
@@ -78,6 +73,10 @@ def _unfinished(world: World, job: Job) -> Iterator[str]:
         yield "still has business in the store"
     if job.manual_intent or (wanted and wanted.cause != "periodic"):
         yield "still waits to be saved or stopped"
+    if job.run and job.run.blocking:
+        yield "is still to make room for another job"
+    if isinstance(job.phase, Suspended) and world.context.accounts[job.uid].demand.waiting:
+        yield "is suspended, although a client waits for it"
     if job.run and not isinstance(job.run.phase, Running) and not _routine_save(world, job):
         yield f"is still {job.run.phase.name}"
     if job.run is None and job.plan and (job.state is JobState.RESTORING or not job.reason):
@@ -93,49 +92,4 @@ def _could_yet_start_cold(world: World, job: Job) -> bool:
     if job.run or not (plan and job.checkpoints):
         return False
     waits = world.clock.now < plan.since + _LONGEST_RESTORE_WAIT
-    return waits and any(_could_take(world, it, job, plan, None) for it in world.machines.values())
-
-
-def _placeable(world: World, job: Job) -> Iterator[str]:
-    if job.run is None and job.plan:
-        plan, machines = job.plan, world.machines.values()
-        for checkpoint in _starts(job, plan):
-            images = checkpoint.images if checkpoint else [None] * job.spec.members
-            takers = [
-                [each.info for each in machines if _could_take(world, each, job, plan, image)]
-                for image in images
-            ]
-            for infos in itertools.product(*takers):
-                if len({info.host.gpus or info.name for info in infos}) == len(infos):
-                    names = ", ".join(info.name for info in infos)
-                    yield f"is {job.state} although {names} could take it: {job.reason}"
-
-
-def _starts(job: Job, plan: StartPlan) -> Sequence[Checkpoint | None]:
-    cold = not job.checkpoints or plan.intent.action == "restart" or plan.may_start_cold
-    current = [each for each in job.checkpoints if not each.passed_over] or job.checkpoints
-    return [None] if cold else [each for each in current if not each.fault]
-
-
-def _could_take(
-    world: World, machine: Machine, job: Job, plan: StartPlan, image: Image | None
-) -> bool:
-    """Whether the machine could take the job, given its truly free GPUs. If in doubt, say no."""
-    fleet, info = world.core.fleet, machine.info
-    node, policy = fleet.nodes.get(info.name), placement.restore_policy(fleet, plan.intent)
-    if node is None or node.conditions or node.cordoned or node.lost_at is not None:
-        return False
-    elsewhere = plan.origin and info.labels["zone"] != plan.origin.labels["zone"]
-    if elsewhere and policy and policy.require_text:  # The random rules require only the zone.
-        return False
-    if plan.intent.exclude_origin and plan.leaves(info.name):
-        return False
-    if job.state is JobState.PENDING and plan.intent.to not in (None, info.name):
-        return False
-    taken = {uuid for each in world.context.copies.values() for copy in each for uuid in copy.gpus}
-    taken.update(*fleet.faulty_gpus.values())
-    free = [gpu.uuid for gpu in info.host.gpus if gpu.uuid not in taken]
-    return any(
-        image is None or refuse_restore(image, info.host, uuids) is None
-        for uuids in itertools.permutations(free, job.spec.gpus)
-    )
+    return waits and any(fitting.placements(world, job, None, waiting.present(world)))

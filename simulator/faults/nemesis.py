@@ -18,6 +18,7 @@ from decamp.simulator.faults.network import FaultyNetwork
 from decamp.simulator.faults.partition import Partition
 from decamp.simulator.faults.rng import EventLog, Odds, Rng
 from decamp.simulator.faults.safety import NO_RESTORE, SafetyChecker
+from decamp.simulator.faults.users import Users
 from decamp.simulator.world import InjectedFailure, Machine, World, node_info
 
 _KINDS = (
@@ -54,12 +55,16 @@ class Nemesis:
         """A description of every notice and request that was sent, by ticket."""
         self.requests: Counter[str] = Counter()
         """How many job requests were sent for each job name."""
+        self.notices: Counter[str] = Counter()
+        """How many notices of each kind were sent."""
         self._world, self._engine, self._network = world, engine, network
         self._rng, self._log, self._safety = rng, log, safety
         self._nodes: list[str] = []
         self._jobs: list[str] = []
         self._generator = Generator(rng)
-        self._loss = rng.choice(_LOSSES) if rng.happens(0.5) else None
+        self._users = Users(world, rng, log)
+        loses = not rng.calm and rng.happens(0.2 if rng.busy else 0.5)
+        self._loss = rng.choice(_LOSSES) if loses else None
         self._healed = False
         self._drills_fail_until = 0.0
         self._handled: set[str] = set()
@@ -73,6 +78,26 @@ class Nemesis:
         self._submit()
         for _ in range(rng.randint(0, 3)):
             self._world.at(rng.uniform(1, 20), self._submit)
+        if rng.busy:
+            self._plan_demand(seconds)
+        if not rng.calm:
+            self._plan_faults(seconds)
+
+    def _plan_demand(self, seconds: float) -> None:
+        rng, users = self._rng, self._users
+        for _ in range(rng.randint(4, 14)):
+            self._world.at(rng.uniform(1, seconds), self._submit)
+        events = [
+            *(users.come_and_go, users.come_and_go, users.connect, users.connect),
+            *(self._receiver_outage, self._mend, self._remove),
+            *(partial(self._ask_job, verb) for verb in ("cancel", "resume")),
+            *([self._pause, self._cordon] if rng.happens(0.3) else []),
+        ]
+        for _ in range(rng.randint(5, 20)):
+            self._world.at(rng.uniform(1, seconds), rng.choice(events))
+
+    def _plan_faults(self, seconds: float) -> None:
+        rng = self._rng
         usual = [self._notify, self._reclaim, self._ask_job, self._ask_job, self._mend]
         rare = [
             *(self._notify, self._submit, self._exit, self._ask_node, self._pin, self._pause),
@@ -95,7 +120,7 @@ class Nemesis:
 
         # Overlapping events expose most bugs, so inject more while a command is under way.
         def ambush(output: Output) -> None:
-            if output.records and output.commands and rng.happens(0.5):
+            if output.records and output.commands and rng.happens(0.15 if rng.busy else 0.5):
                 self._later(rng.uniform(0, rng.choice((0.1, 5, 20))), rng.choice(events))
 
         self._world.watchers.append(ambush)
@@ -104,7 +129,7 @@ class Nemesis:
         """End every fault, without telling the engine which nodes are dead."""
         world = self._world
         self._healed, self._rng.odds = True, Odds()
-        world.store.available = True
+        world.store.available, world.receiver.down = True, False
         world.store.cut_off.clear()
         for machine in world.machines.values():
             machine.connect()
@@ -151,7 +176,9 @@ class Nemesis:
         spec, workload = self._generator.job(name)
         self._jobs.append(name)
         uid = self._world.submit(spec, workload)
-        self._sent(uid, "request", f"run {name} with {spec.members} x {spec.gpus} GPUs")
+        asked = f"{spec.members} x {spec.gpus} GPUs, {spec.cpus:g} CPUs, {spec.memory:g} bytes"
+        port = f", port {spec.server.port}" if spec.server else ""
+        self._sent(uid, "request", f"run {name} with {asked}{port}, priority {spec.priority}")
 
     def _replicate(self) -> None:
         source = self._rng.choice(list(self._world.context.accounts.values()))
@@ -238,6 +265,14 @@ class Nemesis:
 
     def _ask_node(self) -> None:
         self._request(NodeRequest, verb=self._rng.choice(_NODE_VERBS), node=self._node())
+
+    def _cordon(self) -> None:
+        self._request(NodeRequest, verb="cordon", node=self._node())
+
+    def _remove(self) -> None:
+        ended = [job.name for job in self._world.core.fleet.jobs.values() if job.ended]
+        self.requests[name := self._rng.choice(ended or self._jobs)] += 1
+        self._request(JobRequest, verb="remove", job=name)
 
     def _pin(self) -> None:
         self._request(Pin, job=self._job(), pinned=self._rng.happens(0.7))
@@ -381,6 +416,11 @@ class Nemesis:
         store.available = False
         self._later(self._outage("store down", "all"), lambda: setattr(store, "available", True))
 
+    def _receiver_outage(self) -> None:
+        receiver = self._world.receiver
+        receiver.down = True
+        self._later(self._outage("receiver down", "all"), lambda: setattr(receiver, "down", False))
+
     def _damage(self) -> None:
         for uid, held in self._world.store.images.items():
             for number in sorted(held)[-self._rng.choice((1, 1, 2)) :]:
@@ -448,6 +488,7 @@ class Nemesis:
         self._world.clock.after(seconds, lambda: None if self._healed else action())
 
     def _notice(self, kind: str, **fields: Any) -> None:
+        self.notices[kind] += 1
         self._sent(self._world.notify(kind, **fields), "notice", f"{kind} {_words(fields)}")
 
     def _request(self, kind: type[JobRequest | NodeRequest | Pin | Pause], **fields: Any) -> None:

@@ -10,17 +10,29 @@ from decamp.events.model import JobState
 from decamp.events.values import format_duration
 from decamp.policy.core import Output
 from decamp.simulator.faults import liveness, random_rules
+from decamp.simulator.faults.calls import CallChecker
 from decamp.simulator.faults.engine import FaultyEngine
 from decamp.simulator.faults.exemptions import Exemption
+from decamp.simulator.faults.flapping import FlappingChecker
 from decamp.simulator.faults.nemesis import Nemesis
 from decamp.simulator.faults.network import FaultyNetwork
 from decamp.simulator.faults.rng import EventLog, Rng
-from decamp.simulator.faults.safety import SafetyChecker, Violation
+from decamp.simulator.faults.safety import SafetyChecker, Violation, demand
+from decamp.simulator.faults.voluntary_moves import VoluntaryMoveChecker
+from decamp.simulator.faults.waiting import OvertakingChecker
+from decamp.simulator.faults.yields import YieldChecker
 from decamp.simulator.world import Livelock, World
 
 FAULTY_FOR = 480.0
 SETTLES_WITHIN = 3600.0
 _LOOK_EVERY = 7.0
+_OUTCOMES_OF_RULES: dict[tuple[str, str | None], str] = {
+    ("running", "job.blocking"): "a job came back from a yield",
+    ("running", "while"): "a rule moved or resumed a job",
+    ("running", "client"): "a client woke a job",
+    ("suspended", "while"): "a job was parked",
+    ("call", "job.ended"): "a rule called for a job's end",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +81,16 @@ class _Run:
         world.network, world.engine = network, self._engine
         world.watchers += [self._tell, self._safety.check_turn]
         self._nemesis = Nemesis(world, self._engine, network, rng, self.log, self._safety)
+        data_loss = self._safety.data_loss
+        self._calls = CallChecker(world, data_loss)
+        self._yields = YieldChecker(world, data_loss, calm=rng.calm)
+        self._checks = (
+            OvertakingChecker(world).check_turn,
+            VoluntaryMoveChecker(world, data_loss).check_turn,
+            self._yields.check_turn,
+            FlappingChecker(world, data_loss, self._nemesis.notices).check_turn,
+        )
+        world.watchers += [self._calls.note_turn, self._check_turn]
 
     def suffer(self) -> None:
         self._nemesis.plan(FAULTY_FOR)
@@ -110,6 +132,12 @@ class _Run:
                 yield f"{ticket} ({text}) has no outcome"
         yield from (it for it in liveness.unsettled(world, self._safety) if isinstance(it, str))
         yield from self._safety.durability.unclaimed()
+        yield from self._yields.unsettled()
+        yield from self._calls.unsettled()
+
+    def _check_turn(self, output: Output) -> None:
+        for check in self._checks:
+            demand(check(output))
 
     def _tell(self, output: Output) -> None:
         for decision in output.decisions:
@@ -123,6 +151,8 @@ class _Run:
                 self.log.tally["times a check refused a move"] += 1
             elif (decision.event, decision.code) == ("notice", "saving_offline"):
                 self.log.tally["times a gang began an offline save"] += 1
+            if what := _OUTCOMES_OF_RULES.get((decision.event, decision.cause)):
+                self.log.tally[f"times {what}"] += 1
         for outcome in output.outcomes:
             verdict = "done" if outcome.ok else "failed"
             self.log.write("> outcome", f"{outcome.ticket} {verdict}: {outcome.message}")

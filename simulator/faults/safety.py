@@ -12,6 +12,7 @@ from decamp.policy.core import Output
 from decamp.policy.core.state import invariants
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.job import Discovered, Job
+from decamp.simulator.faults import resources
 from decamp.simulator.faults.critical import CriticalChecker, doubled_copies
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.durability import DurabilityChecker
@@ -74,33 +75,35 @@ class SafetyChecker:
 
     def check_turn(self, output: Output) -> None:
         self.answered.update(outcome.ticket for outcome in output.outcomes)
-        _demand(self.critical.check_turn(output))
+        demand(self.critical.check_turn(output))
         for decision in output.decisions:
             self._learn(decision)
-            _demand(self._checked_move(decision))
-            _demand(self.durability.check_decision(decision))
-            _demand(self._blame(decision))
+            demand(self._checked_move(decision))
+            demand(self.durability.check_decision(decision))
+            demand(self._blame(decision))
         for command in output.commands:
             self.data_loss.note(command)
-            _demand(self._judge(command))
+            demand(self._judge(command))
         for member in self.data_loss.set_right(output):
             self._start_afresh(member)
         if output.records:
             fleet = self._world.core.fleet
             for job in fleet.jobs.values():
                 if job.uid not in self.data_loss.misled:
-                    _demand(self._checkpoints(job))
-            _demand(self.durability.check_store())
+                    demand(self._checkpoints(job))
+            demand(self.durability.check_store())
+            demand(resources.check_records(self._world, self.data_loss))
             if fleet.now:  # A new leader has no queues until its first turn.
-                _demand(invariants.violations(fleet))
+                demand(invariants.violations(fleet))
 
     def check_world(self) -> None:
-        _demand(self.critical.check_world())
-        _demand(self._one_copy())
-        _demand(self.durability.check_store())
+        demand(self.critical.check_world())
+        demand(self._one_copy())
+        demand(resources.check_world(self._world, self._is_given_up))
+        demand(self.durability.check_store())
         for job in self._world.core.fleet.jobs.values():
             if job.uid not in self.data_loss.misled:
-                _demand(self._images(job))
+                demand(self._images(job))
 
     def is_unknown(self, copy: Copy) -> bool:
         """Whether neither the journal nor any executor has a record of this copy."""
@@ -349,6 +352,6 @@ def _begun(copy: Copy) -> bool:
     return copy.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
 
 
-def _demand(faults: Iterator[str]) -> None:
+def demand(faults: Iterator[str]) -> None:
     for fault in faults:
         raise Violation(fault)

@@ -50,7 +50,7 @@ def drop_orphans(fleet: Fleet) -> None:
             fleet.call_errors.pop(name, None)
             stats.forget_dropped_calls(fleet, name)
             message = f"{count:,} waiting calls are lost, as rule {name} no longer has a webhook"
-            fleet.record(None, "call_dropped", message, rule=name)
+            fleet.record(None, "call_dropped", message, rule=name, figures={"calls": count})
 
 
 def status(fleet: Fleet) -> tuple[CallsStatus, ...]:
