@@ -123,4 +123,5 @@ class FaultyEngine(Engine):
 
 def _essence(record: bytes) -> object:
     """Parse a record and zero its memory sizes, which a successor learns from heartbeats."""
-    return json.loads(record, object_hook=lambda row: row | {"host_bytes": 0, "gpu_bytes": 0})
+    sizes = {"host_bytes": 0, "gpu_bytes": 0, "memory": 0}
+    return json.loads(record, object_hook=lambda row: row | sizes if "host_bytes" in row else row)

@@ -10,6 +10,7 @@ class Exemption(StrEnum):
     STALE_PRUNE = "a checkpoint was deleted on an order that the journal had lost"
     LEFT_IN_STORE = "an image that nobody awaited stayed in the store"
     SHARED_GPU = "a GPU was used by a copy that had been given up, and by another job"
+    OVERCOMMITTED = "a node was overcommitted, beside a copy that was given up or forgotten"
     UNKNOWN_COPY = "a job's only copy was left alone, since the journal and its executor were lost"
     UNKNOWN_SHUTDOWN = "an exit with 0 was a success, since no notice of the shutdown stood"
 

@@ -24,7 +24,9 @@ class Generator:
         self._leasing = rng.choice((0, 1, 1) if rng.impatient else (0, 0, 0.5, 1))
         self.gangs = rng.choice((0, 0, 0, 0.5, 1))
         """The share of jobs that have several members."""
-        self._scarce = rng.sample(("cpus", "memory", "ports"), rng.randint(0, 3)) if rng.busy else []
+        self._scarce = (
+            rng.sample(("cpus", "memory", "ports"), rng.randint(0, 3)) if rng.busy else []
+        )
         """What jobs compete for, beside GPUs."""
         if rng.busy:
             self.gangs, self._gpus = min(self.gangs, 0.3), rng.choice((1, 2, 2, 4))

@@ -43,6 +43,7 @@ _ON_STATE = (
     "restore: {require: \"target.capacity == 'spot'\"}",
     "while: node.price > 2.0, do: migrate",
     "while: job.priority < 30, do: checkpoint",
+    "while: \"job.run_time > duration('20s')\", do: checkpoint",
     "while: \"job.suspended_by != 'hand'\", for: 1m, do: resume",
     # These contradict the ones above, or each other.
     "while: 'true', do: resume",

@@ -12,11 +12,11 @@ from decamp.policy.core import Output
 from decamp.policy.core.state import invariants
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.job import Discovered, Job
-from decamp.simulator.faults import resources
 from decamp.simulator.faults.critical import CriticalChecker, doubled_copies
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.durability import DurabilityChecker
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
+from decamp.simulator.faults.resources import ResourceChecker
 from decamp.simulator.world import World
 from decamp.simulator.world.member import Copy
 
@@ -41,6 +41,7 @@ class SafetyChecker:
         self.critical = CriticalChecker(world, self.exemptions)
         self.data_loss = DataLoss(world, self.exemptions)
         self.durability = DurabilityChecker(world, self.data_loss)
+        self._resources = ResourceChecker(world, self.exemptions)
         self._world = world
         self._sent_to: dict[MemberId, str] = {}
         self._written_off: set[MemberId] = set()
@@ -65,6 +66,7 @@ class SafetyChecker:
 
     def lose_records(self, before: dict[str, Job], jobs: set[str], *, rolled_back: bool) -> None:
         self.data_loss.forget(jobs, rolled_back=rolled_back)
+        self._resources.lose_records(jobs)
         for uid in sorted(jobs):
             self._last_restored.pop(uid, None)
             newest, job = self._newest_good.pop(uid, None), before.get(uid)
@@ -92,14 +94,14 @@ class SafetyChecker:
                 if job.uid not in self.data_loss.misled:
                     demand(self._checkpoints(job))
             demand(self.durability.check_store())
-            demand(resources.check_records(self._world, self.data_loss))
+            demand(self._resources.check_records(self.data_loss.misled))
             if fleet.now:  # A new leader has no queues until its first turn.
                 demand(invariants.violations(fleet))
 
     def check_world(self) -> None:
         demand(self.critical.check_world())
         demand(self._one_copy())
-        demand(resources.check_world(self._world, self._is_given_up))
+        demand(self._resources.check_world(self._is_given_up))
         demand(self.durability.check_store())
         for job in self._world.core.fleet.jobs.values():
             if job.uid not in self.data_loss.misled:

@@ -1,11 +1,13 @@
 """Checks that waiting is bounded. "Waiting is bounded" in docs/guarantees.md has the promise."""
 
+import math
 from collections.abc import Iterator
 
 from decamp.events.values import Instant
 from decamp.policy.core import Output
 from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.job import Job, Queued
+from decamp.policy.core.state.run import Assignment
 from decamp.rules import EventFacts
 from decamp.simulator.faults import fitting
 from decamp.simulator.faults.fitting import Tenant
@@ -25,6 +27,8 @@ class OvertakingChecker:
         """Since when each job has waited for nodes."""
         self._placed: dict[str, Instant] = {}
         self._places: set[tuple[str, str]] = set()
+        self._gpus: set[tuple[str, str]] = set()
+        """The nodes and the GPUs that each job had been given, before this turn."""
 
     def check_turn(self, output: Output) -> Iterator[str]:
         fleet, before = self._world.core.fleet, dict(self._waiting)
@@ -38,27 +42,34 @@ class OvertakingChecker:
                 self._placed[uid] = at
         if not output.records:
             return
-        known = self._places
-        self._places = {
-            (job.uid, place.node)
+        places = [
+            (job.uid, place)
             for job in fleet.jobs.values()
             for place in (*(job.run.members if job.run else ()), *job.reservation)
-        }
+        ]
         moved = {each.uid for each in output.decisions if each.event in ("placed", "save")}
-        for uid, name in sorted(self._places - known):
-            for job in _queued(self._world) if uid in moved else ():
+        for uid, place in places:
+            new = uid in moved and (uid, place.node) not in self._places
+            for job in _queued(self._world) if new else ():
                 if (since := before.get(job.uid)) and since == self._waiting.get(job.uid):
-                    yield from self._judge(job, since, fleet.jobs[uid], name)
+                    yield from self._judge(job, since, fleet.jobs[uid], place)
+        self._places = {(uid, place.node) for uid, place in places}
+        self._gpus = {(uid, gpu) for uid, place in places for gpu in place.gpus}
 
-    def _judge(self, job: Job, since: Instant, taker: Job, name: str) -> Iterator[str]:
-        world = self._world
+    def _judge(self, job: Job, since: Instant, taker: Job, place: Assignment) -> Iterator[str]:
+        world, name = self._world, place.node
         if not (fitting.is_ahead(job, taker) and self._waits_for(job, name)):
             return
         info, tenants = world.machines[name].info, _promised(world)
-        others = [it for it in tenants if it.job != taker.uid and not self._overtook(it, job, since)]
+        others = [
+            it for it in tenants if it.job != taker.uid and not self._overtook(it, job, since)
+        ]
         if fitting.lacking(world, info, job, others, _ahead_of(world, job)):
             return
-        if taken := fitting.lacking(world, info, job, tenants) & fitting.asks_for(taker):
+        taken = fitting.lacking(world, info, job, tenants) & fitting.asks_for(taker)
+        if all((taker.uid, gpu) in self._gpus for gpu in place.gpus):
+            taken.discard("GPUs")  # It had them already, through another executor.
+        if taken:
             yield f"{taker.name} overtakes {job.name} again, for the {min(taken)} of {name}"
 
     def _waits_for(self, job: Job, name: str) -> bool:
@@ -112,6 +123,12 @@ def _would_yield(world: World, tenant: Tenant, waiting: Job) -> bool:
         return False
     if tenant.node in job.listeners or not all(fitting.is_open(world, it) for it in run.nodes):
         return False
+    workload = world.context.accounts[job.uid].workload
+    if any(
+        workload.memory + workload.size > (fleet.nodes[it].info.memory or math.inf)
+        for it in run.nodes
+    ):
+        return False  # What its GPUs hold may have to pass through the host's memory.
     event = EventFacts("job.blocking", waiting_priority=waiting.spec.priority)
     facts = rule_context.of_job(fleet, job, rule_context.of_place(fleet, job), event)
     rule = fleet.rules.match(facts).rule

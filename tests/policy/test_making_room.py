@@ -266,3 +266,36 @@ def test_in_a_large_fleet_the_lowest_priority_yields(bench):
         bench.run(f"j{number}", gpus=1, priority=1 if number == 41 else 10)
     bench.run("urgent", gpus=1, priority=90)
     assert (bench.job("urgent").state, stopped(bench)) == ("running", {"j41"})
+
+
+def test_a_job_that_has_given_up_its_port_does_not_take_it_back_while_another_saves(bench):
+    bench.node("a", 1, parallel_saves=2)
+    web = {"server": Server(port=80), "method": "application"}
+    bench.run("web", priority=1, **web)
+    slow = bench.run("slow", gpus=1, priority=1, method="application")
+    bench.slow = lambda command: is_save(command) and command.member.job == slow
+    bench.run("urgent", gpus=1, priority=90, **web)
+    bench.finish(60)
+    assert states(bench) == {"web": "waiting", "slow": "waiting", "urgent": "a"}
+    assert len(bench.commands(Save, "web")) == 1
+
+
+def test_the_room_is_held_while_a_job_of_higher_priority_leaves_of_its_own_accord(bench):
+    bench.node("a", 1, cpus=4)
+    bench.run("cancelled", cpus=4, priority=99)
+    bench.run("small", gpus=1, priority=1, method="application")
+    bench.slow = lambda command: isinstance(command, Stop)
+    bench.ask("cancel", "cancelled")
+    bench.run("urgent", gpus=1, cpus=4, priority=90)
+    bench.finish(20)
+    assert states(bench)["urgent"] == "a"
+    assert len(bench.commands(Save, "small")) == 1
+
+
+def test_a_gang_yields_although_no_one_node_can_drill_all_its_images(bench):
+    bench.node("a", 1, chip="H100")
+    bench.node("b", 1, chip="A100")
+    bench.run("pair", gpus=1, members=2, priority=1, reconnects=True)
+    bench.run("urgent", gpus=1, priority=90)
+    bench.wait(60)
+    assert bench.job("urgent").state == "running"

@@ -2,7 +2,9 @@
 
 import pytest
 
+from decamp.events.api import NodeRequest
 from decamp.events.commands import Save
+from decamp.events.model import Server
 from decamp.events.reports import Phase
 from support.core import GB, Bench, is_save, rules
 
@@ -180,3 +182,40 @@ def test_a_job_that_is_moved_keeps_its_place_in_the_queue(bench):
     bench.node("b", 1)
     assert running(bench) == {"old"}
     assert len(bench.commands(Save)) == 1
+
+
+def test_jobs_that_take_its_gpus_and_its_cpus_by_turns_do_not_starve_it(bench):
+    bench.node("a", 1, cpus=4)
+    bench.run("gpu0", gpus=1)
+    bench.run("cpus0", cpus=4)
+    bench.wait(1)
+    bench.run("both", gpus=1, cpus=4)
+    bench.wait(1)
+    for number in (1, 2):
+        bench.run(f"gpu{number}", gpus=1)
+        bench.run(f"cpus{number}", cpus=4)
+        bench.wait(1)
+    for name in ("gpu0", "cpus0", "gpu1"):
+        finish(bench, name)
+    assert running(bench) == {"both"}
+
+
+def test_a_port_is_held_like_any_other_resource(bench):
+    web = {"server": Server(port=80)}
+    bench.node("a", 2)
+    bench.run("first", gpus=1)
+    bench.run("large", gpus=2, priority=90, **web)
+    bench.run("later", **web)
+    assert bench.refusals("later") == {"a": "held"}
+    finish(bench, "first")
+    assert running(bench) == {"large"}
+
+
+def test_a_node_that_opens_again_is_held_again(bench):
+    bench.node("a", 2)
+    bench.run("first", gpus=1)
+    bench.run("large", gpus=2, priority=90)
+    bench.run("small", gpus=1)
+    for verb in ("cordon", "uncordon"):
+        bench.request(NodeRequest, verb=verb, node="a")
+    assert running(bench) == {"first"}

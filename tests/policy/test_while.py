@@ -4,7 +4,7 @@ import pytest
 
 from decamp.events.api import Pause
 from decamp.events.commands import Activate, Listen, Prepare, Save
-from decamp.events.model import Server
+from decamp.events.model import SAVE_AND_EXIT, Server
 from decamp.events.reports import ListenerState, Phase
 from decamp.policy.core import Reloaded
 from decamp.rules import parse_rules
@@ -246,3 +246,29 @@ def test_a_job_that_has_ended_is_left_alone():
     bench.report("job", Phase.EXITED, exit_code=1)
     bench.wait(600)
     assert bench.job("job").state == "failed"
+
+
+@pytest.fixture
+def exits_to_save():
+    def start(*lines):
+        bench = Bench(rules(*lines, rest="proof: false"))
+        bench.node("a", features={SAVE_AND_EXIT})
+        bench.run("job", saves_and_exits=True, signal="TERM", method="application")
+        return bench
+
+    return start
+
+
+@pytest.mark.parametrize(("condition", "most"), [("true", 1), ("job.run_time > duration('1m')", 6)])
+def test_checkpoints_do_not_make_a_job_that_exits_to_save_flap(exits_to_save, condition, most):
+    bench = exits_to_save(f'name: keep, while: "{condition}", do: checkpoint')
+    bench.wait(3600)
+    assert 1 <= len(bench.commands(Save)) <= most
+
+
+def test_a_save_for_which_a_job_exits_does_not_begin_for_anew(exits_to_save):
+    bench = exits_to_save(
+        "name: often, every: 4m, do: checkpoint", "name: park, while: 'true', for: 10m, do: suspend"
+    )
+    bench.wait(601)
+    assert bench.job("job").state == "suspended"

@@ -25,6 +25,9 @@ _SIGN_OF_LIFE = 2.0
 _FORGET_LOST = 3600.0
 _FORGET_SILENT = 24 * 3600.0
 
+_JOBS_TOLD = 64
+"""How many of the queued jobs search again when a small fleet gains a node."""
+
 
 def register(fleet: Fleet, message: Register) -> None:
     """Take in a node's description of itself, which each executor sends when it connects."""
@@ -55,7 +58,7 @@ def register(fleet: Fleet, message: Register) -> None:
         fleet.due.jobs[uid] = None
     if len(fleet.nodes) <= NAMED_UP_TO:
         # If it cannot take them, their decision logs should still say why.
-        fleet.due.jobs.update(dict.fromkeys(itertools.islice(fleet.queue, 64)))
+        fleet.due.jobs.update(dict.fromkeys(itertools.islice(fleet.queue, _JOBS_TOLD)))
         fleet.reconcile_soon(
             job for job in fleet.jobs.values() if job.live and not job.proof.elsewhere
         )
@@ -271,3 +274,5 @@ def _reindex(fleet: Fleet, node: Node) -> None:
     elif name not in index.open or changed:
         index.open[name] = None
         fleet.offer(name)
+        if len(fleet.nodes) <= NAMED_UP_TO:  # It may be the first node that is worth their wait.
+            fleet.due.jobs.update(dict.fromkeys(itertools.islice(fleet.queue, _JOBS_TOLD)))

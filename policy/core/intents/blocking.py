@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import methods
-from decamp.policy.core.intents import budgets, calls, targets
+from decamp.policy.core.intents import budgets, calls, proof, targets
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import stats
 from decamp.policy.core.scheduler.victims import RoomPlan
@@ -131,4 +131,5 @@ def _is_ready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     if not fleet.rules.proof or choice.method != "criu" or job.proof.state == "restored":
         return True
     # A drill that could not be made does not hold up a move either.
-    return any(each.drills for each in job.good_checkpoints[:1])
+    newest = job.good_checkpoints[:1]
+    return any(each.drills or not proof.can_drill(fleet, job, run, each) for each in newest)

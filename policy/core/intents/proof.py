@@ -94,6 +94,11 @@ def drill_if_due(fleet: Fleet, job: Job) -> None:
         drills.start(fleet, job, checkpoint, node, "periodic")
 
 
+def can_drill(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> bool:
+    """Whether any one node could restore all its images, which a gang's may not allow."""
+    return bool(job.tasks(DrillTask)) or _choose_node(fleet, job, run, checkpoint) is not None
+
+
 def _applies(fleet: Fleet, job: Job) -> bool:
     """Whether to test the job early. An allocation has no other node, and no spare memory."""
     return fleet.rules.proof and placer_of(job).plans_ahead

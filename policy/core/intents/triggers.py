@@ -46,7 +46,7 @@ def due(fleet: Fleet, job: Job) -> Iterator[tuple[Rule, Trigger]]:
 
 
 def intents(fleet: Fleet, job: Job, run: Run) -> Iterator[Intent]:
-    for rule, trigger in due(fleet, job):
+    for rule, trigger in due(fleet, job) if run.started is not None else ():
         saved = any(each.at >= _due_at(rule, trigger) for each in job.checkpoints)
         if rule.do in ("migrate", "suspend", "recover", "restart") or (
             rule.do == "checkpoint" and not saved
@@ -57,7 +57,7 @@ def intents(fleet: Fleet, job: Job, run: Run) -> Iterator[Intent]:
                 CAUSE,
                 rule.name,
                 method=rule.method,
-                voluntary=rule.do != "checkpoint",
+                voluntary=rule.do != "checkpoint" or job.spec.saves_and_exits,
                 needs_target=rule.do == "migrate",
                 wakes=rule.do == "suspend" and for_idleness and node_port(job.spec) is not None,
             )
@@ -88,8 +88,12 @@ def _true_now(fleet: Fleet, job: Job) -> list[str]:
     if run and run.started is not None and not isinstance(run.phase, Running):
         return list(job.triggers)  # A save must not begin a `for` anew.
     true, facts, shielded = [], None, False
+    exited_to_save = job.plan is not None and not job.plan.intent.leaves
     for rule in fleet.rules.on_state:
-        if rule.while_ and _applies(rule, job) and (rule.call or not shielded):
+        if not _applies(rule, job):
+            if exited_to_save and rule.name in job.triggers:  # For it, this is still the save.
+                true.append(rule.name)
+        elif rule.while_ and (rule.call or not shielded):
             facts = facts or rule_context.of_job(
                 fleet, job, rule_context.of_place(fleet, job), None
             )

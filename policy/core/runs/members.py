@@ -86,7 +86,6 @@ def lose(fleet: Fleet, job: Job, run: Run, node: Node, event: EventFacts) -> Non
 
 def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
     """End a run without saving it. A fence does not wait for the members that are out of touch."""
-    budgets.count(fleet, job, intent)
     event = intent.event or EventFacts(kind="node.silent", since=fleet.now)
     for name in intent.at if intent.fence else ():
         message = f"giving up on {name}; the copy there is stopped if the node comes back"
@@ -104,6 +103,7 @@ def stop(fleet: Fleet, job: Job, run: Run, intent: Intent) -> None:
         _advance(fleet, job, run)
     else:
         fleet.record(job, "stop", f"stopping without a save, to {intent.action}", intent=intent)
+    budgets.count(fleet, job, intent)
 
 
 def abandon_offline_save(fleet: Fleet, job: Job, run: Run, phase: SavingOffline) -> None:

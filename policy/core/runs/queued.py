@@ -68,8 +68,11 @@ def _offer(fleet: Fleet, name: str, before: QueueKey | None = None) -> bool:
         return False
     node, key, asked = fleet.nodes[name], None, 0
     free = room.free(fleet, node)
-    while (key := fleet.queue.next_for(free, key)) and (before is None or key < before):
+    # A job that was overtaken here may hold the node even if one thing that it needs is all taken.
+    last = max(map(queue_key, room.occupants(fleet, node)), default=None)
+    while (key := fleet.queue.next_for(free, key, last)) and (before is None or key < before):
         job, asked = fleet.jobs[key[2]], asked + 1
+        last = last if asked < _MOST_ASKED else None
         if asked > _MOST_ASKED and not free.covers(asked_by(job.spec)):
             continue
         for _ in fleet.each("job", [job.uid]):
@@ -161,6 +164,8 @@ def _wait(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> Non
 def _keep_room(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> scheduling.Wait:
     """Hold nodes for a job that waits for busy ones, and make room on them if the rules allow."""
     found = wait.found
+    if found and job.is_gang:  # The fleet may become too small for it, or large enough.
+        fleet.wake(job, fleet.now + _GANG_POLL)
     wanted = (
         found
         and (found.hopeful or found.partial)
@@ -170,8 +175,6 @@ def _keep_room(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -
         release(fleet, job)
         return wait
     fleet.queue.awaited[job.uid] = wanted
-    if job.is_gang:  # It lets its nodes go if the fleet has become too small for it.
-        fleet.wake(job, fleet.now + _GANG_POLL)
     made = _plan_room(fleet, job, plan, found)
     blocking.apply(fleet, job, made)
     busy = [name for name, it in found.refusals.items() if it.kind is FailureKind.TRANSIENT]

@@ -3,6 +3,9 @@
 A job holds the nodes that are nearest to having room for it, one for each member. Jobs behind it
 may still start on the others. It also holds every node on which only such jobs are in its way, so
 that it does not wait for one long job while the rest of the fleet turns over.
+
+So a job waits at most until those that were there before it, or are ahead of it, have left enough
+of a node for each member, and then for the jobs that run there at that moment.
 """
 
 import math
@@ -10,11 +13,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from decamp.events.reports import FailureKind
-from decamp.policy.core.scheduler import fallback, placement, room
+from decamp.policy.core.scheduler import fallback, placement, ports, room
 from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.index import node_port
 from decamp.policy.core.state.intent import StartPlan
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.job_queue import Awaited, queue_key
@@ -68,7 +72,7 @@ def choose(fleet: Fleet, job: Job, plan: StartPlan, names: Iterable[str]) -> dic
     ranked = sorted(
         (distance, name not in before, name)
         for name in {*before, *names}
-        if name in fleet.index.open and any(need)
+        if name in fleet.index.open and (any(need) or node_port(job.spec))
         if (distance := _distance(fleet, job, plan, need, fleet.nodes[name]))
     )
     chosen: dict[str, Resources] = {}
@@ -83,15 +87,23 @@ def choose(fleet: Fleet, job: Job, plan: StartPlan, names: Iterable[str]) -> dic
 def _distance(
     fleet: Fleet, job: Job, plan: StartPlan, need: Resources, node: Node
 ) -> tuple[float, float] | None:
-    """Say what a node lacks without the jobs that owe it their place, and what it lacks now.
+    """Say what a node lacks without the jobs that leave or owe their place, and what it lacks now.
 
     None means that a hold would only leave resources idle, since one that it needs is all taken.
     The job is asked again when some of that is freed.
     """
-    now = room.free_for(fleet, job, node)
-    owing = {it.uid for it in room.occupants(fleet, node) if _owes_its_place(fleet, it, job, plan)}
+    now, with_port = room.free_for(fleet, job, node), ports.users(fleet, job, node)
+    others = (*room.occupants(fleet, node), *with_port)
+    owing = {
+        it.uid
+        for it in others
+        if _owes_its_place(fleet, it, job, plan) or room.is_leaving(fleet, it, node)
+    }
+    if any(it.uid not in owing or it.listeners for it in with_port):
+        return None  # A port that is kept for a parked job's clients may never be free.
     lasting = _missing(room.free_for(fleet, job, node, owing) if owing else now, need)
-    return (lasting, _missing(now, need)) if now.has_some(need) or not lasting else None
+    useful = now.has_some(need) and not with_port
+    return (lasting, _missing(now, need) + bool(with_port)) if useful or not lasting else None
 
 
 def makes_room_ahead(fleet: Fleet, other: Job, job: Job) -> bool:

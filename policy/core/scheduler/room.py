@@ -6,7 +6,7 @@ from decamp.events.reports import Failure, FailureKind
 from decamp.events.values import format_size
 from decamp.policy.core.scheduler.request import PlacementRequest
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.core.state.index import offered
+from decamp.policy.core.state.index import node_port, offered
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.job_queue import QueueKey, queue_key
 from decamp.policy.core.state.node import Node
@@ -97,10 +97,23 @@ def refuse_busy(fleet: Fleet, request: PlacementRequest, node: Node) -> Failure 
     if lack.memory:
         return _busy("memory_busy", f"less than the {_memory(need)} that the job needs is free")
     taken, holders = held(fleet, node, queue_key(job))
-    if holders and not room.minus(taken).covers(need) and node.name not in _places(job):
+    if holders and room.minus(taken).covers(need):
+        port = node_port(job.spec)
+        holders = [each for each in holders if port and node_port(each.spec) == port]
+    if holders and node.name not in _places(job):
         first = min(holders, key=queue_key)
         return _busy(HELD, f"it is held for {first.name}, which is ahead in the queue")
     return None
+
+
+def is_leaving(fleet: Fleet, job: Job, node: Node) -> bool:
+    """Whether all that the job has of this node is about to be free."""
+    run = job.run
+    if any(fleet.nodes[each.node].absent for each in job.terminating) or job.discovered:
+        return False
+    if node.name in job.listeners or any(place.node == node.name for place in job.reservation):
+        return False
+    return run is None or bool(run.intent and run.intent.leaves)
 
 
 def own_gpus(job: Job) -> dict[str, None]:

@@ -148,7 +148,7 @@ class _Search:
             # What a job ahead is to get is held for it. This one can count on what is left over.
             ahead = holds.makes_room_ahead(self._fleet, other, job)
             return _Option(uids=(other.uid,)) if ahead else None
-        if _is_leaving(self._fleet, other, node):
+        if room.is_leaving(self._fleet, other, node):
             if blocking:
                 self.intents[other.uid] = blocking.intent
             return _Option(uids=(other.uid,))
@@ -176,16 +176,6 @@ class _Search:
         request = placement.request_for_running(fleet, other, run, intent, "criu")
         request.among = [name for name, free in self._spare[gpus] if free.covers(request.need)][:4]
         return bool(request.among and placement.search(fleet, request).assignments)
-
-
-def _is_leaving(fleet: Fleet, job: Job, node: Node) -> bool:
-    """Whether all that the job has of this node is about to be free."""
-    run = job.run
-    if any(fleet.nodes[each.node].absent for each in job.terminating) or job.discovered:
-        return False
-    if node.name in job.listeners or any(place.node == node.name for place in job.reservation):
-        return False
-    return run is None or bool(run.intent and run.intent.leaves)
 
 
 def _cheapest_cover(lack: Resources, choices: list[tuple[_Option, Resources]]) -> _Option | None:

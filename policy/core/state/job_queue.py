@@ -58,12 +58,17 @@ class JobQueue:
     def position(self, job: Job) -> int:
         return sum(bisect.bisect_left(keys, queue_key(job)) for keys in self._by_kind.values())
 
-    def next_for(self, room: Resources, after: QueueKey | None) -> QueueKey | None:
-        """Find the next job for which this room has some of everything that it asks for."""
+    def next_for(
+        self, room: Resources, after: QueueKey | None, any_before: QueueKey | None = None
+    ) -> QueueKey | None:
+        """Find the next job for which this room has some of everything that it asks for.
+
+        Ahead of `any_before`, every job will do.
+        """
         found = []
         for kind, keys in self._by_kind.items():
             at = bisect.bisect_right(keys, after) if after else 0
-            if at < len(keys) and room.has_some(kind):
+            if at < len(keys) and (room.has_some(kind) or (any_before and keys[at] < any_before)):
                 found.append(keys[at])
         return min(found, default=None)
 
