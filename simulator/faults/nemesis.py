@@ -88,7 +88,7 @@ class Nemesis:
         for _ in range(rng.randint(4, 14)):
             self._world.at(rng.uniform(1, seconds), self._submit)
         events = [
-            *(users.come_and_go, users.come_and_go, users.connect, users.connect),
+            *(users.come_and_go, users.connect) * 3,
             *(self._receiver_outage, self._mend, self._remove),
             *(partial(self._ask_job, verb) for verb in ("cancel", "resume")),
             *([self._pause, self._cordon] if rng.happens(0.3) else []),

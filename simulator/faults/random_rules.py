@@ -35,9 +35,11 @@ _BLOCKING = (
     "on: job.blocking, when: job.priority < 10, do: suspend",
     "on: job.blocking, when: job.priority < 10, do: recover",
 )
-_ON_STATE = (
+_PARKING = (
     "while: \"job.idle_time > duration('30s')\", do: suspend",
     "while: \"job.port > 0 && job.idle_time > duration('10s')\", do: suspend",
+)
+_ON_STATE = (
     "while: job.priority > 50, do: ignore",
     "while: \"node.capacity == 'on-demand'\", for: 20s, do: migrate, "
     "restore: {require: \"target.capacity == 'spot'\"}",
@@ -45,7 +47,7 @@ _ON_STATE = (
     "while: job.priority < 30, do: checkpoint",
     "while: \"job.run_time > duration('20s')\", do: checkpoint",
     "while: \"job.suspended_by != 'hand'\", for: 1m, do: resume",
-    # These contradict the ones above, or each other.
+    # These contradict the others, or each other.
     "while: 'true', do: resume",
     "while: job.priority == 50, for: 15s, do: suspend",
     "while: \"node.capacity == 'spot'\", do: migrate",
@@ -78,8 +80,9 @@ def _book(number: int, *, busy: bool) -> tuple[str, RuleSet]:
     rules = rng.sample(_RULES, rng.randint(0, 7))
     rules[:0] = [_IMPATIENT] * (number % 2)
     if busy:
-        rules += rng.sample(_BLOCKING, rng.choice((0, 1, 1, 2)))
+        rules += rng.sample(_BLOCKING, rng.choice((0, 1, 1, 2, 2)))
         rules += rng.sample(_ON_STATE, rng.randint(0, 6))
+        rules += rng.sample(_PARKING, rng.randint(0, 1))
     rules.append(f"every: {rng.choice(_BUSY_INTERVALS if busy else _INTERVALS)}, do: checkpoint")
     lines = [
         "rules:",

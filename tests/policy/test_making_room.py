@@ -299,3 +299,13 @@ def test_a_gang_yields_although_no_one_node_can_drill_all_its_images(bench):
     bench.run("urgent", gpus=1, priority=90)
     bench.wait(60)
     assert bench.job("urgent").state == "running"
+
+
+def test_the_room_is_not_then_held_for_a_job_ahead_that_cannot_use_it(bench):
+    bench.node("a", 1, cpus=4)
+    bench.run("fixed", cpus=1, priority=99)
+    bench.run("small", gpus=1, priority=1)
+    bench.wait(1)
+    bench.run("large", gpus=1, cpus=4, priority=90)
+    bench.run("urgent", gpus=1, priority=50)
+    assert states(bench) == {"fixed": "a", "small": "waiting", "large": "pending", "urgent": "a"}

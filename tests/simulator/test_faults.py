@@ -10,19 +10,22 @@ from decamp.events.commands import Save
 from decamp.executors.protocol.lease_term import Term
 from decamp.policy.core.checkpoints import retention
 from decamp.policy.core.inputs import member_reports
-from decamp.policy.core.intents import move_checks
-from decamp.policy.core.nodes import leases, liveness
+from decamp.policy.core.intents import blocking, budgets, move_checks
+from decamp.policy.core.nodes import conditions, leases, liveness
+from decamp.policy.core.outputs import outbox
 from decamp.policy.core.recovery import adoption, rescan
-from decamp.policy.core.runs import endings, members, transitions
-from decamp.policy.core.scheduler import scheduling
+from decamp.policy.core.runs import endings, members, queued, transitions
+from decamp.policy.core.scheduler import fallback, holds, ports, room, scheduling
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.intent import Intent
 from decamp.rules import load_rules, parse_rules
 from decamp.simulator.faults import run_seed
 from decamp.simulator.faults.__main__ import main
 from decamp.simulator.faults.exemptions import Exemption
+from decamp.simulator.faults.flapping import FlappingChecker
 from decamp.simulator.faults.rng import Rng
-from decamp.simulator.faults.safety import SafetyChecker, Violation
+from decamp.simulator.faults.safety import SafetyChecker, Violation, demand
+from decamp.simulator.faults.yields import YieldChecker
 from decamp.simulator.world import Workload, World, job_spec, node_info
 from decamp.simulator.world.lease_folder import LeaseFolder
 
@@ -35,6 +38,9 @@ FAULTS = {
     *("journal rewritten", "journal lost", "journal's end lost"),
     *("cut off the store", "isolated", "name reused", "state folder lost", "shutdown's signal"),
     *("times a node was found dead", "times a gang began an offline save"),
+    *("job is idle", "client connects", "receiver down", "times a job came back from a yield"),
+    *("times a rule moved or resumed a job", "times a job was parked", "times a client woke a job"),
+    "times a rule called for a job's end",
 }
 A_SECOND_COPY = "several live copies|is running, and is stopped with no reason|computes in several"
 BY_AGE_ALONE = "{each.number for each in job.checkpoints if fleet.now < each.at + max_age}"
@@ -56,6 +62,12 @@ def first_failure(likely=0, *, impatient=False):
     """
     seeds = (seed for seed in (likely, *range(1000)) if not impatient or Rng(seed).impatient)
     return next(filter(None, (run_seed(seed).broken for seed in seeds)), "not caught")
+
+
+def is_caught(complaint, likely, *, calm=True):
+    """The same for a bug that may break several promises, and is to be caught by one check."""
+    seeds = (seed for seed in (likely, *range(1000)) if Rng(seed).calm == calm)
+    return any(complaint in (run_seed(seed).broken or "") for seed in seeds)
 
 
 def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
@@ -171,6 +183,71 @@ def test_a_rebuild_that_prunes_before_it_has_read_the_store_is_caught(monkeypatc
 def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
     plant(monkeypatch, move_checks, "_failures", "failures[node] = failure", "pass")
     assert "where its drill has just failed" in first_failure(96)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "sound", "faulty", "complaint", "likely"),
+    [
+        (room, "refuse_busy", "if lack.millicpus:", "if False:", "more of the CPUs", 4),
+        (room, "refuse_busy", "if lack.memory:", "if False:", "more of the memory", 4),
+        (ports, "users", "if other is not job and", "if False and", "more of the ports", 4),
+        (holds, "choose", "chosen[name] = need", "pass", "overtakes", 4),
+        (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 4),
+        (budgets, "_why_resting", "until <= fleet.now", "True", "flaps: rules have", 4),
+        (blocking, "would_leave", ">= waiting", "> 1000 + waiting", "no job of higher priority", 4),
+        (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 4),
+        (
+            fallback,
+            "candidates",
+            "checkpoints if only_those",
+            "checkpoints[:: -1 if plan.intent.voluntary else 1] if only_those",
+            "it does not go on from checkpoint",
+            4,
+        ),
+        (move_checks, "advance", "if not found.assignments:", "if False:", "no target reserved", 4),
+        (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 4),
+        (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 4),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_a_bug_in_a_busy_fleet_is_caught(
+    monkeypatch, module, name, sound, faulty, complaint, likely
+):
+    plant(monkeypatch, module, name, sound, faulty)
+    assert is_caught(complaint, likely)
+
+
+def test_an_outbox_that_is_not_journalled_is_caught(monkeypatch):
+    plant(monkeypatch, outbox, "add", 'fleet.journal("calls", call.id)', "pass")
+    assert is_caught("neither delivered nor reported", 2, calm=False)
+
+
+def test_a_notice_that_moves_its_job_again_and_again_is_caught(monkeypatch):
+    plant(monkeypatch, conditions, "concerns", ".get(job.uid) == run.epoch", ".get(job.uid, 0) > 0")
+    monkeypatch.setattr(conditions, "release", lambda *arguments: None)
+    assert is_caught("it is started more often than", 0, calm=False)
+
+
+@pytest.mark.parametrize(
+    ("calm", "complaint"), [(True, "web was stopped in vain"), (False, "web flaps: it yields again")]
+)
+def test_a_job_that_takes_back_the_room_that_it_made_is_caught(monkeypatch, calm, complaint):
+    def make_room():
+        world = World(parse_rules("packs: make-room\nbudgets: {moves_at_once: 2}"))
+        loss = SafetyChecker(world).data_loss
+        checkers = YieldChecker(world, loss, calm=calm), FlappingChecker(world, loss, Counter())
+        world.watchers += [lambda out, it=it: demand(it.check_turn(out)) for it in checkers]
+        world.join(node_info("a", gpus=1, parallel_saves=2))
+        world.submit(job_spec("web", priority=1, port=80, method="application"), Workload(dump=1))
+        world.submit(job_spec("slow", priority=1, gpus=1, method="application"), Workload(dump=60))
+        world.run(100)
+        world.submit(job_spec("urgent", priority=90, gpus=1, port=80), Workload())
+        world.run(300)
+
+    make_room()
+    plant(monkeypatch, room, "refuse_busy", "if port and", "if False and")
+    with pytest.raises(Violation, match=complaint):
+        make_room()
 
 
 def watched_gang():

@@ -174,8 +174,11 @@ def _keep_room(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -
     if not (found and wanted):
         release(fleet, job)
         return wait
+    earlier = fleet.queue.awaited.get(job.uid, wanted).cleared
     fleet.queue.awaited[job.uid] = wanted
-    made = _plan_room(fleet, job, plan, found)
+    if made := _plan_room(fleet, job, plan, found):
+        cleared = tuple(name for name in made.nodes if made.victims or name in earlier)
+        fleet.queue.awaited[job.uid] = wanted._replace(cleared=cleared)
     blocking.apply(fleet, job, made)
     busy = [name for name, it in found.refusals.items() if it.kind is FailureKind.TRANSIENT]
     names = (*busy, *found.partial, *(made.nodes if made else ()))

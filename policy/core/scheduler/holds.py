@@ -79,9 +79,21 @@ def choose(fleet: Fleet, job: Job, plan: StartPlan, names: Iterable[str]) -> dic
     for (lasting, _), _, name in ranked:
         if lasting and len(chosen) >= job.spec.members:
             break
-        if suits(fleet, request, wanted, name):
+        # Others would have been stopped in vain, for a job that cannot start there anyway.
+        spoils = lasting and name not in before and _is_cleared(fleet, job, fleet.nodes[name])
+        if not spoils and suits(fleet, request, wanted, name):
             chosen[name] = need
     return chosen
+
+
+def _is_cleared(fleet: Fleet, job: Job, node: Node) -> bool:
+    """Whether room is being made on the node for a job other than this one."""
+    queue = fleet.queue
+    return any(
+        uid != job.uid and uid in queue.awaited and name in queue.awaited[uid].cleared
+        for name in room.sharing(fleet, node)
+        for uid in queue.holders.get(name, ())
+    )
 
 
 def _distance(

@@ -25,6 +25,8 @@ class Awaited(NamedTuple):
     checkpoint: Checkpoint | None
     store: str | None
     """For a gang, a store that has enough nodes."""
+    cleared: tuple[str, ...] = ()
+    """The nodes on which other jobs make room for it, or have done so."""
 
 
 class JobQueue:
