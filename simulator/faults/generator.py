@@ -28,6 +28,8 @@ class Generator:
             rng.sample(("cpus", "memory", "ports"), rng.randint(0, 3)) if rng.busy else []
         )
         """What jobs compete for, beside GPUs."""
+        self._finite = rng.choice((0.2, 0.8)) if rng.busy else 0
+        """The share of competing jobs that come to an end."""
         if rng.busy:
             self.gangs, self._gpus = min(self.gangs, 0.3), rng.choice((1, 2, 2, 4))
 
@@ -98,7 +100,7 @@ class Generator:
         }
         return spec.model_copy(update=asked), replace(
             workload,
-            work=rng.uniform(20, 300) if rng.happens(0.7) else None,
+            work=rng.uniform(20, 300) if rng.happens(self._finite) else None,
             memory=rng.choice((0, 1, 3)) * _GB if "memory" in scarce else 0,
             loopback=rng.happens(0.2),
         )

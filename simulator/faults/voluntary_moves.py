@@ -9,7 +9,9 @@ from decamp.policy.core.state.job import Job
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.world import World
 
-ON_STATE = ("while", "job.blocking")
+_ON_STATE = ("while", "job.blocking")
+BY_RULES = (*_ON_STATE, "client")
+"""The causes of a start that follows a stop by a rule on state."""
 _ENDS_A_MOVE = (
     *("running", "waiting", "suspended", "ended", "save_failed", "start_failed", "abandoned"),
     *("asked", "notice", "lost", "adopted"),
@@ -21,7 +23,7 @@ _SKEW = 10.0
 def stopping(world: World, decision: Decision) -> Job | None:
     """Return the job, if this decision begins to stop it for a rule on state."""
     job = world.core.fleet.jobs.get(decision.uid or "")
-    if decision.event not in ("save", "stop") or decision.cause not in ON_STATE or job is None:
+    if decision.event not in ("save", "stop") or decision.cause not in _ON_STATE or job is None:
         return None
     intent = job.run and job.run.intent
     return job if intent and intent.leaves and intent.cause == decision.cause else None

@@ -11,6 +11,7 @@ from decamp.policy.core.state.run import Assignment
 from decamp.rules import EventFacts
 from decamp.simulator.faults import fitting
 from decamp.simulator.faults.fitting import Tenant
+from decamp.simulator.faults.voluntary_moves import BY_RULES
 from decamp.simulator.world import World
 
 _FOR_NODES = ("node", "job_ahead", "yield")
@@ -60,13 +61,14 @@ class OvertakingChecker:
         world, name = self._world, place.node
         if not (fitting.is_ahead(job, taker) and self._waits_for(job, name)):
             return
-        info, tenants = world.machines[name].info, _promised(world)
+        info, kept = world.machines[name].info, fitting.kept_ports(world)
+        tenants = _promised(world)
         others = [
             it for it in tenants if it.job != taker.uid and not self._overtook(it, job, since)
         ]
-        if fitting.lacking(world, info, job, others, _ahead_of(world, job)):
+        if fitting.lacking(world, info, job, kept + others, _ahead_of(world, job)):
             return
-        taken = fitting.lacking(world, info, job, tenants) & fitting.asks_for(taker)
+        taken = fitting.lacking(world, info, job, kept + tenants) & fitting.asks_for(taker)
         if all((taker.uid, gpu) in self._gpus for gpu in place.gpus):
             taken.discard("GPUs")  # It had them already, through another executor.
         if taken:
@@ -88,7 +90,7 @@ class OvertakingChecker:
 
     def _overtook(self, tenant: Tenant, job: Job, since: Instant) -> bool:
         other = self._world.core.fleet.jobs[tenant.job]
-        there = other.run and tenant.node in other.run.nodes and tenant.node not in other.listeners
+        there = other.run and tenant.node in other.run.nodes
         later = self._placed.get(other.uid, 0.0) > since
         return bool(there and later and fitting.is_ahead(job, other))
 
@@ -99,7 +101,11 @@ def needless_waits(world: World, job: Job) -> Iterator[str]:
         return
     plan, ahead, tenants = job.phase.plan, _ahead_of(world, job), present(world)
     starts = fitting.starts(job, plan)
-    for start in starts:
+    # A job that a rule has stopped waits for its newest checkpoint, so as to lose no work.
+    patient = plan.intent.cause in BY_RULES and any(
+        any(fitting.placements(world, job, start)) for start in starts[:1]
+    )
+    for start in starts[:1] if patient else starts:
         for infos in fitting.placements(world, job, start, tenants, ahead):
             names = ", ".join(info.name for info in infos)
             yield f"is {job.state} although {names} could take it: {job.reason}"
@@ -145,7 +151,7 @@ def _ahead_of(world: World, job: Job) -> list[Job]:
 
 def _promised(world: World) -> list[Tenant]:
     """List what the core's records give each job, which it may not have taken up yet."""
-    return fitting.kept_ports(world) + [
+    return [
         fitting.tenant(job.uid, job.spec, place.node, place.gpus, place.memory)
         for job in world.core.fleet.jobs.values()
         for place in job.assignments

@@ -8,7 +8,7 @@ from decamp.policy.core import Output
 from decamp.policy.core.state.job import Job, Queued
 from decamp.simulator.faults import fitting
 from decamp.simulator.faults.data_loss import DataLoss
-from decamp.simulator.faults.voluntary_moves import ON_STATE, stopping
+from decamp.simulator.faults.voluntary_moves import BY_RULES, stopping
 from decamp.simulator.world import World
 
 _SAVING = ("yield", "suspend", "migrate")
@@ -25,6 +25,8 @@ class YieldChecker:
         self._world, self._data_loss, self._calm = world, data_loss, calm
         self._unused: dict[str, _Yield] = {}
         """The yields after which no job of higher priority has left the queue yet."""
+        self._making_room: set[str] = set()
+        """The jobs that last said that they wait for others to yield."""
         self._stopped: dict[str, int] = {}
         """The epoch of each run that a rule is to save and stop."""
         self._final: dict[str, int] = {}
@@ -33,6 +35,9 @@ class YieldChecker:
     def check_turn(self, output: Output) -> Iterator[str]:
         jobs = self._world.core.fleet.jobs
         for decision in output.decisions:
+            if decision.event in ("waiting", "placed") and decision.uid:
+                waits = decision.code == "yield"
+                (self._making_room.add if waits else self._making_room.discard)(decision.uid)
             if job := stopping(self._world, decision):
                 yield from self._stop(job, decision)
             elif (job := jobs.get(decision.uid or "")) and job.uid not in self._data_loss.forgotten:
@@ -54,8 +59,8 @@ class YieldChecker:
         if decision.cause == "job.blocking" and job.run:
             queued = (each for each in fleet.jobs.values() if isinstance(each.phase, Queued))
             urgent = {each.uid for each in queued if each.spec.priority > job.spec.priority}
-            if not urgent:
-                yield f"{job.name} yields, although no job of higher priority waits"
+            if not urgent & self._making_room:
+                yield f"{job.name} yields, although no job of higher priority waits for that"
             if self._calm:
                 self._unused[job.uid] = _Yield(job.run.nodes, urgent)
 
@@ -79,7 +84,7 @@ class YieldChecker:
             self._final.pop(job.uid, None)
         elif decision.event == "placed" and job.run and (number := self._final.pop(job.uid, 0)):
             source = job.run.source.number if job.run.source else None
-            by_rule = decision.cause in (*ON_STATE, "client")
+            by_rule = decision.cause in BY_RULES
             if by_rule and source != number and self._would_restore(job, number):
                 yield f"{job.name} loses work: it does not go on from checkpoint {number}"
 

@@ -15,7 +15,7 @@ from decamp.policy.core.nodes import conditions, leases, liveness
 from decamp.policy.core.outputs import outbox
 from decamp.policy.core.recovery import adoption, rescan
 from decamp.policy.core.runs import endings, members, queued, transitions
-from decamp.policy.core.scheduler import fallback, holds, ports, room, scheduling
+from decamp.policy.core.scheduler import fallback, holds, ports, room, scheduling, victims
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.intent import Intent
 from decamp.rules import load_rules, parse_rules
@@ -194,7 +194,6 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
         (holds, "choose", "chosen[name] = need", "pass", "overtakes", 4),
         (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 4),
         (budgets, "_why_resting", "until <= fleet.now", "True", "flaps: rules have", 4),
-        (blocking, "would_leave", ">= waiting", "> 1000 + waiting", "no job of higher priority", 4),
         (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 4),
         (
             fallback,
@@ -204,7 +203,7 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
             "it does not go on from checkpoint",
             4,
         ),
-        (move_checks, "advance", "if not found.assignments:", "if False:", "no target reserved", 4),
+        (move_checks, "advance", "if intent.needs_target and not f", "if False and f", "no target", 4),
         (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 4),
         (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 4),
     ],
@@ -215,6 +214,12 @@ def test_a_bug_in_a_busy_fleet_is_caught(
 ):
     plant(monkeypatch, module, name, sound, faulty)
     assert is_caught(complaint, likely)
+
+
+def test_a_job_that_yields_to_one_of_no_higher_priority_is_caught(monkeypatch):
+    plant(monkeypatch, blocking, "would_leave", ">= waiting", "> 1000 + waiting")
+    monkeypatch.setattr(victims, "outranks_some", lambda fleet, job: True)
+    assert is_caught("no job of higher priority", 4)
 
 
 def test_an_outbox_that_is_not_journalled_is_caught(monkeypatch):
