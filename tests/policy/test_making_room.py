@@ -309,3 +309,19 @@ def test_the_room_is_not_then_held_for_a_job_ahead_that_cannot_use_it(bench):
     bench.run("large", gpus=1, cpus=4, priority=90)
     bench.run("urgent", gpus=1, priority=50)
     assert states(bench) == {"fixed": "a", "small": "waiting", "large": "pending", "urgent": "a"}
+
+
+def test_a_job_whose_own_move_is_being_checked_is_left_to_finish_it():
+    to_spot = "name: to-spot, while: \"node.capacity == 'on-demand'\", do: migrate"
+    bench = Bench(rules(YIELD, to_spot, rest=ROOMY))
+    bench.node("dear", 1)
+    bench.run("small", gpus=1, priority=1)
+    bench.ask("checkpoint", "small")
+    bench.ask("drill", "small")
+    bench.slow = is_save
+    bench.node("cheap", 1, capacity="spot")
+    bench.wait(31)
+    bench.run("urgent", gpus=1, priority=90)
+    while bench.unanswered:
+        bench.finish(1)
+    assert states(bench) == {"small": "cheap", "urgent": "dear"}

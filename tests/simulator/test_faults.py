@@ -203,7 +203,14 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
             "it does not go on from checkpoint",
             4,
         ),
-        (move_checks, "advance", "if intent.needs_target and not f", "if False and f", "no target", 4),
+        (
+            move_checks,
+            "advance",
+            "if intent.needs_target and not f",
+            "if False and f",
+            "no target",
+            4,
+        ),
         (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 4),
         (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 4),
     ],
@@ -234,7 +241,8 @@ def test_a_notice_that_moves_its_job_again_and_again_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("calm", "complaint"), [(True, "web was stopped in vain"), (False, "web flaps: it yields again")]
+    ("calm", "complaint"),
+    [(True, "web was stopped in vain"), (False, "web flaps: it yields again")],
 )
 def test_a_job_that_takes_back_the_room_that_it_made_is_caught(monkeypatch, calm, complaint):
     def make_room():

@@ -123,6 +123,8 @@ def _can_be_saved(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
 
 def _is_ready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     """Whether its last save worked, and a checkpoint of it has been drilled if that shows much."""
+    if run.checking:
+        return False  # Its own move makes the room, and to call that off might free its target.
     if not intent.saves or (run.intent and run.intent.leaves):
         return True
     choice = methods.choose(fleet, job, run, intent)
