@@ -25,9 +25,9 @@ class Rng(random.Random):
         self.odds = Odds(*(self.choice((0.0, 0.0, 0.03, 0.1, 0.25)) for _ in range(5)))
         self.impatient = self.happens(0.35)
         """Whether the rules recover from any silence, and nodes are cut off early in the run."""
-        self.busy = seed % 5 in (2, 4)
+        self.busy = seed % 10 in (0, 3, 5)
         """Whether jobs keep arriving and compete for nodes, under rules on state."""
-        self.calm = seed % 10 == 4
+        self.calm = seed % 10 == 5
         """Whether a busy fleet is spared every fault, so that more can be demanded of it."""
         if self.calm:
             self.odds, self.impatient = Odds(), False

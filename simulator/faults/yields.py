@@ -80,7 +80,8 @@ class YieldChecker:
             image = newest.images[0]
             if image.final and self._stopped.pop(job.uid, None) == image.origin.epoch:
                 self._final[job.uid] = newest.number
-        elif decision.event in ("start_failed", "asked", "ended"):
+        elif decision.event in ("start_failed", "asked", "ended", "cold_start"):
+            # `critical` checks that a person or a rule has allowed the cold start.
             self._final.pop(job.uid, None)
         elif decision.event == "placed" and job.run and (number := self._final.pop(job.uid, 0)):
             source = job.run.source.number if job.run.source else None

@@ -188,20 +188,20 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "sound", "faulty", "complaint", "likely"),
     [
-        (room, "refuse_busy", "if lack.millicpus:", "if False:", "more of the CPUs", 4),
-        (room, "refuse_busy", "if lack.memory:", "if False:", "more of the memory", 4),
-        (ports, "users", "if other is not job and", "if False and", "more of the ports", 4),
-        (holds, "choose", "chosen[name] = need", "pass", "overtakes", 4),
-        (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 4),
-        (budgets, "_why_resting", "until <= fleet.now", "True", "flaps: rules have", 4),
-        (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 4),
+        (room, "refuse_busy", "if lack.millicpus:", "if False:", "more of the CPUs", 5),
+        (room, "refuse_busy", "if lack.memory:", "if False:", "more of the memory", 5),
+        (ports, "users", "if other is not job and", "if False and", "more of the ports", 5),
+        (holds, "choose", "chosen[name] = need", "pass", "overtakes", 5),
+        (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 5),
+        (budgets, "_why_resting", "until <= fleet.now", "True", "flaps: rules have", 5),
+        (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 5),
         (
             fallback,
             "candidates",
             "checkpoints if only_those",
             "checkpoints[:: -1 if plan.intent.voluntary else 1] if only_those",
             "it does not go on from checkpoint",
-            4,
+            5,
         ),
         (
             move_checks,
@@ -209,10 +209,10 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
             "if intent.needs_target and not f",
             "if False and f",
             "no target",
-            4,
+            5,
         ),
-        (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 4),
-        (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 4),
+        (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 5),
+        (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 5),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
@@ -226,12 +226,12 @@ def test_a_bug_in_a_busy_fleet_is_caught(
 def test_a_job_that_yields_to_one_of_no_higher_priority_is_caught(monkeypatch):
     plant(monkeypatch, blocking, "would_leave", ">= waiting", "> 1000 + waiting")
     monkeypatch.setattr(victims, "outranks_some", lambda fleet, job: True)
-    assert is_caught("no job of higher priority", 4)
+    assert is_caught("no job of higher priority", 5)
 
 
 def test_an_outbox_that_is_not_journalled_is_caught(monkeypatch):
     plant(monkeypatch, outbox, "add", 'fleet.journal("calls", call.id)', "pass")
-    assert is_caught("neither delivered nor reported", 2, calm=False)
+    assert is_caught("neither delivered nor reported", 0, calm=False)
 
 
 def test_a_notice_that_moves_its_job_again_and_again_is_caught(monkeypatch):
