@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from decamp.events.reports import FailureKind
 from decamp.events.values import Instant
 from decamp.policy.core import Output
 from decamp.policy.core.state import rule_context
@@ -105,10 +106,14 @@ def needless_waits(world: World, job: Job) -> Iterator[str]:
     patient = plan.intent.cause in BY_RULES and any(
         any(fitting.placements(world, job, start)) for start in starts[:1]
     )
-    for start in starts[:1] if patient else starts:
+    # Nor is a checkpoint given up that lacks only a file.
+    lack_a_file = {it.checkpoint for it in plan.attempts if it.failure.kind is FailureKind.CHANGED}
+    for start in starts:
         for infos in fitting.placements(world, job, start, tenants, ahead):
             names = ", ".join(info.name for info in infos)
             yield f"is {job.state} although {names} could take it: {job.reason}"
+        if patient or (start and start.number in lack_a_file):
+            break
     if plan.attempts or job.restarts > _CRASH_LOOP or not world.core.fleet.rules.on("job.blocking"):
         return
     staying = [each for each in tenants if not _would_yield(world, each, job)]

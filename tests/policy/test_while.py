@@ -3,7 +3,7 @@
 import pytest
 
 from decamp.events.api import Pause
-from decamp.events.commands import Activate, Listen, Prepare, Save
+from decamp.events.commands import Activate, Listen, Prepare, Save, Stop
 from decamp.events.model import SAVE_AND_EXIT, Server
 from decamp.events.reports import ListenerState, Phase
 from decamp.policy.core import Reloaded
@@ -272,3 +272,17 @@ def test_a_save_for_which_a_job_exits_does_not_begin_for_anew(exits_to_save):
     )
     bench.wait(601)
     assert bench.job("job").state == "suspended"
+
+
+def test_a_gang_keeps_its_place_in_the_budget_while_its_last_members_stop():
+    move = "name: move, while: \"job.run_time > duration('1h')\", do: migrate"
+    bench = Bench(rules(move, rest="proof: false\nbudgets: {moves_at_once: 1}"))
+    for name in "abcde":
+        bench.node(name)
+    bench.run("gang", members=2, method="application")
+    bench.wait(120)
+    bench.run("single")
+    bench.slow = lambda command: isinstance(command, Stop)
+    bench.wait(3700)
+    assert bench.job("gang").state == "restoring"
+    assert bench.commands(Save, "single") == []

@@ -60,14 +60,16 @@ def first_failure(likely=0, *, impatient=False):
 
     `likely` is the seed that last caught this one, which saves the search while it still does.
     """
-    seeds = (seed for seed in (likely, *range(1000)) if not impatient or Rng(seed).impatient)
-    return next(filter(None, (run_seed(seed).broken for seed in seeds)), "not caught")
+    seeds = (seed for seed in (likely, *range(1500)) if not Rng(seed).busy)
+    chosen = (seed for seed in seeds if not impatient or Rng(seed).impatient)
+    return next(filter(None, (run_seed(seed).broken for seed in chosen)), "not caught")
 
 
 def is_caught(complaint, likely, *, calm=True):
-    """The same for a bug that may break several promises, and is to be caught by one check."""
-    seeds = (seed for seed in (likely, *range(1000)) if Rng(seed).calm == calm)
-    return any(complaint in (run_seed(seed).broken or "") for seed in seeds)
+    """Whether a busy seed catches the bug by one particular check. It may trip others too."""
+    seeds = (seed for seed in (likely, *range(1000)) if Rng(seed).busy)
+    chosen = (seed for seed in seeds if Rng(seed).calm == calm)
+    return any(complaint in (run_seed(seed).broken or "") for seed in chosen)
 
 
 def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
@@ -127,7 +129,7 @@ def test_a_core_that_does_not_outwait_a_lease_is_caught(monkeypatch):
 
 def test_a_core_that_takes_a_lease_for_expired_too_early_is_caught(monkeypatch):
     plant(monkeypatch, leases, "outlasts", "seconds * _CLOCK_DRIFT", "0")
-    assert "computes in several places" in first_failure(44)
+    assert "computes in several places" in first_failure(2)
 
 
 def test_a_fence_that_does_not_wait_for_its_revocation_to_be_seen_is_caught(monkeypatch):
@@ -152,7 +154,7 @@ def test_a_core_that_starts_cold_unasked_is_caught(monkeypatch):
 
 def test_a_core_that_takes_a_shutdowns_exit_for_a_success_is_caught(monkeypatch):
     monkeypatch.setattr(endings, "as_interruption", lambda fleet, node, report: report)
-    assert "is said to have succeeded, but its work is not done" in first_failure(66)
+    assert "is said to have succeeded, but its work is not done" in first_failure(184)
 
 
 def test_a_core_that_leaves_a_dead_nodes_job_waiting_is_caught(monkeypatch):
@@ -188,20 +190,20 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "sound", "faulty", "complaint", "likely"),
     [
-        (room, "refuse_busy", "if lack.millicpus:", "if False:", "more of the CPUs", 5),
-        (room, "refuse_busy", "if lack.memory:", "if False:", "more of the memory", 5),
-        (ports, "users", "if other is not job and", "if False and", "more of the ports", 5),
-        (holds, "choose", "chosen[name] = need", "pass", "overtakes", 5),
-        (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 5),
+        (room, "refuse_busy", "if lack.millicpus:", "if False:", "more of the CPUs", 25),
+        (room, "refuse_busy", "if lack.memory:", "if False:", "more of the memory", 75),
+        (ports, "users", "if other is not job and", "if False and", "more of the ports", 85),
+        (holds, "choose", "chosen[name] = need", "pass", "overtakes", 55),
+        (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 245),
         (budgets, "_why_resting", "until <= fleet.now", "True", "flaps: rules have", 5),
-        (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 5),
+        (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 55),
         (
             fallback,
             "candidates",
             "checkpoints if only_those",
             "checkpoints[:: -1 if plan.intent.voluntary else 1] if only_those",
             "it does not go on from checkpoint",
-            5,
+            15,
         ),
         (
             move_checks,
@@ -211,8 +213,8 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
             "no target",
             5,
         ),
-        (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 5),
-        (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 5),
+        (budgets, "why_held", "_room(fleet) <= 0", "False", "moves_at_once budget is spent", 55),
+        (outbox, "attempted", "if error:", "if False:", "neither delivered nor reported", 45),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
@@ -226,18 +228,18 @@ def test_a_bug_in_a_busy_fleet_is_caught(
 def test_a_job_that_yields_to_one_of_no_higher_priority_is_caught(monkeypatch):
     plant(monkeypatch, blocking, "would_leave", ">= waiting", "> 1000 + waiting")
     monkeypatch.setattr(victims, "outranks_some", lambda fleet, job: True)
-    assert is_caught("no job of higher priority", 5)
+    assert is_caught("no job of higher priority", 25)
 
 
 def test_an_outbox_that_is_not_journalled_is_caught(monkeypatch):
     plant(monkeypatch, outbox, "add", 'fleet.journal("calls", call.id)', "pass")
-    assert is_caught("neither delivered nor reported", 0, calm=False)
+    assert is_caught("neither delivered nor reported", 10, calm=False)
 
 
 def test_a_notice_that_moves_its_job_again_and_again_is_caught(monkeypatch):
     plant(monkeypatch, conditions, "concerns", ".get(job.uid) == run.epoch", ".get(job.uid, 0) > 0")
     monkeypatch.setattr(conditions, "release", lambda *arguments: None)
-    assert is_caught("it is started more often than", 0, calm=False)
+    assert is_caught("it is started more often than", 40, calm=False)
 
 
 @pytest.mark.parametrize(

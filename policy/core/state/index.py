@@ -6,7 +6,7 @@ Dictionaries with None values serve as sets throughout the core: their order is 
 from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
-from decamp.events.model import Gpu, JobSpec, NodeInfo
+from decamp.events.model import Gpu, JobSpec, JobState, NodeInfo
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.store_task import DrillTask
 
@@ -89,7 +89,9 @@ class Index:
     def update(self, job: Job) -> tuple[list[str], list[str]]:
         """Follow a change to a job. Returns the GPUs and the nodes that it has let go."""
         uid, run, plan = job.uid, job.run, job.plan
-        intent = run and (run.checking or run.intent or (plan and plan.intent))
+        # A gang is between two runs until its last members have stopped.
+        under_way = run or job.state is JobState.RESTORING
+        intent = (run and (run.checking or run.intent)) or (under_way and plan and plan.intent)
         self._follow_placement(job)
         (self.moving.add if intent and intent.voluntary else self.moving.discard)(uid)
         _follow(self.drilling, self._drills, uid, [task.node for task in job.tasks(DrillTask)])
