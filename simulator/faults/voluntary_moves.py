@@ -34,6 +34,8 @@ class VoluntaryMoveChecker:
         self._world, self._data_loss = world, data_loss
         self._started: dict[str, Instant] = {}
         self._moving: set[str] = set()
+        self._leaving: set[str] = set()
+        """The jobs that are being stopped, for whatever cause. Another rule may join in."""
         self._paused = False
         self._tripped_until: Instant = 0.0
         self._rules = world.core.fleet.rules
@@ -43,13 +45,14 @@ class VoluntaryMoveChecker:
         now, rules = self._world.clock.now, self._world.core.fleet.rules
         for decision in output.decisions:
             uid = decision.uid or ""
-            if (job := stopping(self._world, decision)) and uid not in self._moving:
+            if (job := stopping(self._world, decision)) and uid not in self._leaving:
                 self._moving.add(uid)
                 yield from self._target(job, decision)
                 if not self._data_loss.forgotten:  # The brakes are in the journal too.
                     yield from (f"{job.name} is stopped although {it}" for it in self._held(job))
             elif decision.event in _ENDS_A_MOVE:
                 self._moving.discard(uid)
+            self._note_leaving(decision)
             if decision.event == "running":
                 self._started[uid] = now
             elif decision.event in ("paused", "unpaused"):
@@ -57,6 +60,14 @@ class VoluntaryMoveChecker:
             elif decision.event == "breaker":
                 self._tripped_until = now + rules.budgets.breaker.rest - _SKEW
         self._reloaded |= rules is not self._rules
+
+    def _note_leaving(self, decision: Decision) -> None:
+        job = self._world.core.fleet.jobs.get(decision.uid or "")
+        if job and decision.event in ("placed", "save_failed"):
+            self._leaving.discard(job.uid)
+        elif job and decision.event in ("save", "stop"):
+            leaves = job.run and job.run.intent and job.run.intent.leaves
+            (self._leaving.add if leaves else self._leaving.discard)(job.uid)
 
     def _target(self, job: Job, decision: Decision) -> Iterator[str]:
         rule = self._world.core.fleet.rules.get(decision.rule or "")
