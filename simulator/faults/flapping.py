@@ -59,8 +59,8 @@ class FlappingChecker:
             self._actions[uid] += 1
             count, span = self._actions[uid], now - self._wanted.get(uid, 0.0)
             if span + count * _SKEW < _FIRST_REST * (2.0 ** (count - _FREE_ACTIONS) - 1):
-                within = format_duration(span)
-                yield f"{job.name} flaps: rules have stopped or started it {count} times in {within}"
+                often = f"{count} times in {format_duration(span)}"
+                yield f"{job.name} flaps: rules have stopped or started it {often}"
 
     def _by_blocking(self, job: Job, decision: Decision) -> Iterator[str]:
         jobs = self._world.core.fleet.jobs

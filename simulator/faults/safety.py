@@ -101,7 +101,7 @@ class SafetyChecker:
     def check_world(self) -> None:
         demand(self.critical.check_world())
         demand(self._one_copy())
-        demand(self._resources.check_world(self._is_given_up))
+        demand(self._resources.check_world(self._is_uncounted))
         demand(self.durability.check_store())
         for job in self._world.core.fleet.jobs.values():
             if job.uid not in self.data_loss.misled:
@@ -285,6 +285,12 @@ class SafetyChecker:
     def _is_given_up(self, copy: Copy) -> bool:
         unknown = copy.id.job in self.data_loss.misled or self.is_unknown(copy)
         return unknown or copy.id in self._written_off or self._is_abandoned(copy)
+
+    def _is_uncounted(self, copy: Copy) -> bool:
+        """Whether it was given up. An abandoned start stays for a while once its node is back."""
+        job = self._world.core.fleet.jobs.get(copy.id.job)
+        recorded = job and any(place.node == copy.node.name for place in job.assignments)
+        return self._is_given_up(copy) or not (recorded or _begun(copy))
 
     def _is_abandoned(self, copy: Copy) -> bool:
         """Whether the copy never ran, and its start was given up while its node was unreachable."""

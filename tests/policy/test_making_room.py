@@ -325,3 +325,14 @@ def test_a_job_whose_own_move_is_being_checked_is_left_to_finish_it():
     while bench.unanswered:
         bench.finish(1)
     assert states(bench) == {"small": "cheap", "urgent": "dear"}
+
+
+def test_no_room_is_counted_on_where_the_port_is_held_for_a_job_ahead(bench):
+    web = {"server": Server(port=80)}
+    bench.node("a", 2)
+    bench.node("b")
+    bench.run("fixed", gpus=1, priority=99)
+    bench.run("small", node="b", priority=1, **web)
+    bench.run("large", gpus=2, priority=95, **web)
+    bench.run("urgent", priority=90, **web)
+    assert bench.where("urgent") == ("running", "b")

@@ -67,6 +67,13 @@ def held(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[
     return total, holders
 
 
+def holding_port(fleet: Fleet, job: Job, node: Node) -> list[Job]:
+    """List the jobs ahead of this one that hold the node, and need the same port."""
+    port = node_port(job.spec)
+    holders = held(fleet, node, queue_key(job))[1] if port else []
+    return [each for each in holders if node_port(each.spec) == port]
+
+
 def free_for(fleet: Fleet, job: Job, node: Node, without: Container[str] = ()) -> Resources:
     """Count what a queued job may take, which is not what is held for those ahead of it."""
     return free(fleet, node, without, job).minus(held(fleet, node, queue_key(job))[0])
@@ -98,8 +105,7 @@ def refuse_busy(fleet: Fleet, request: PlacementRequest, node: Node) -> Failure 
         return _busy("memory_busy", f"less than the {_memory(need)} that the job needs is free")
     taken, holders = held(fleet, node, queue_key(job))
     if holders and room.minus(taken).covers(need):
-        port = node_port(job.spec)
-        holders = [each for each in holders if port and node_port(each.spec) == port]
+        holders = holding_port(fleet, job, node)
     if holders and node.name not in _places(job):
         first = min(holders, key=queue_key)
         return _busy(HELD, f"it is held for {first.name}, which is ahead in the queue")

@@ -120,6 +120,8 @@ class _Search:
         fleet, request = self._fleet, self._request
         if not holds.suits(fleet, request, self._wanted, node.name):
             return None
+        if room.holding_port(fleet, request.job, node):
+            return None
         with_port = ports.users(fleet, request.job, node)
         others = {it.uid: it for it in (*room.occupants(fleet, node), *with_port)}
         options = {uid: it for uid, job in others.items() if (it := self._option(job, node))}
