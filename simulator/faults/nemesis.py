@@ -87,7 +87,7 @@ class Nemesis:
         rng, users = self._rng, self._users
         for _ in range(rng.randint(4, 14)):
             self._world.at(rng.uniform(1, seconds), self._submit)
-        events = [
+        events: list[Callable[[], None]] = [
             *(users.come_and_go, users.connect) * 3,
             *(self._receiver_outage, self._mend, self._remove),
             *(partial(self._ask_job, verb) for verb in ("cancel", "resume")),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from decamp.events.api import Decision
 from decamp.policy.core import Output
-from decamp.policy.core.state.job import Job, Queued
+from decamp.policy.core.state.job import Job
 from decamp.simulator.faults import fitting
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.voluntary_moves import BY_RULES, stopping
@@ -17,7 +17,7 @@ _SAVING = ("yield", "suspend", "migrate")
 class _Yield(NamedTuple):
     nodes: list[str]
     urgent: set[str]
-    """The jobs of higher priority that were waiting."""
+    """The jobs of higher priority that were waiting for room to be made."""
 
 
 class YieldChecker:
@@ -35,7 +35,7 @@ class YieldChecker:
     def check_turn(self, output: Output) -> Iterator[str]:
         jobs = self._world.core.fleet.jobs
         for decision in output.decisions:
-            if decision.event in ("waiting", "placed") and decision.uid:
+            if decision.event in ("waiting", "placed", "ended", "suspended") and decision.uid:
                 waits = decision.code == "yield"
                 (self._making_room.add if waits else self._making_room.discard)(decision.uid)
             if job := stopping(self._world, decision):
@@ -57,9 +57,9 @@ class YieldChecker:
             if decision.event == "stop":
                 yield f"{job.name} loses work: rule {rule.name} says {rule.do}, and it is not saved"
         if decision.cause == "job.blocking" and job.run:
-            queued = (each for each in fleet.jobs.values() if isinstance(each.phase, Queued))
-            urgent = {each.uid for each in queued if each.spec.priority > job.spec.priority}
-            if not urgent & self._making_room:
+            waiting = filter(None, map(fleet.jobs.get, self._making_room))
+            urgent = {each.uid for each in waiting if each.spec.priority > job.spec.priority}
+            if not urgent:
                 yield f"{job.name} yields, although no job of higher priority waits for that"
             if self._calm:
                 self._unused[job.uid] = _Yield(job.run.nodes, urgent)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from decamp.events.api import NodeRequest
 from decamp.events.commands import Save
 from decamp.events.model import Server
 from decamp.events.reports import Phase
@@ -217,5 +216,21 @@ def test_a_node_that_opens_again_is_held_again(bench):
     bench.run("large", gpus=2, priority=90)
     bench.run("small", gpus=1)
     for verb in ("cordon", "uncordon"):
-        bench.request(NodeRequest, verb=verb, node="a")
+        bench.ask_node(verb, "a")
     assert running(bench) == {"first"}
+
+
+def test_a_job_that_is_bound_for_a_node_has_overtaken_it_there(bench):
+    bench.node("a", 2)
+    bench.node("doomed", 2)
+    bench.run("endless", gpus=1, node="a")
+    bench.run("moving", gpus=1, node="doomed")
+    bench.node("b", 2)
+    bench.ask_node("cordon", "a")
+    bench.slow = is_save
+    bench.notify("spot.reclaim", 120, node="doomed")
+    bench.ask_node("uncordon", "a")
+    bench.wait(1)
+    bench.run("large", gpus=2, priority=90)
+    bench.run("small", gpus=1)
+    assert bench.where("small") == ("running", "a")

@@ -109,7 +109,7 @@ def _distance(
     owing = {
         it.uid
         for it in others
-        if _owes_its_place(fleet, it, job, plan) or room.is_leaving(fleet, it, node)
+        if _owes_its_place(fleet, it, job, plan, node) or room.is_leaving(fleet, it, node)
     }
     if any(it.uid not in owing or it.listeners for it in with_port):
         return None  # A port that is kept for a parked job's clients may never be free.
@@ -124,13 +124,16 @@ def makes_room_ahead(fleet: Fleet, other: Job, job: Job) -> bool:
     return bool(waiting and queue_key(waiting) <= queue_key(job))
 
 
-def _owes_its_place(fleet: Fleet, other: Job, job: Job, plan: StartPlan) -> bool:
+def _owes_its_place(fleet: Fleet, other: Job, job: Job, plan: StartPlan, node: Node) -> bool:
     """Whether the other job has overtaken this one, or has been told to make room."""
     run = other.run
     if makes_room_ahead(fleet, other, job):
         return True
-    began = run.started if run and run.started is not None else math.inf
-    return queue_key(other) > queue_key(job) and began > plan.since
+    if queue_key(other) <= queue_key(job):
+        return False
+    if run is None or run.started is None or run.started > plan.since:
+        return True
+    return set(run.nodes).isdisjoint(room.sharing(fleet, node))  # It has only reserved the node.
 
 
 def _missing(has: Resources, need: Resources) -> float:
