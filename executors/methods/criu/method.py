@@ -34,7 +34,7 @@ from decamp.executors.methods.criu.connections import Connections
 from decamp.executors.methods.criu.gpus import Gpus, Suspended
 from decamp.executors.methods.criu.open_files import OpenFiles
 from decamp.executors.methods.criu.process_state import ProcessState
-from decamp.executors.methods.method import Capture, Method, Take
+from decamp.executors.methods.method import Capture, Method, Take, make_handshake_folders
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import trees
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -70,10 +70,13 @@ class Criu(Method):
             message = "the job was started without a sandbox; use the application method"
             raise Failed("no_criu", message)
         self._files.before_dump()
+        resident = {pid: processes.resident_bytes(pid) for pid in self._job.pids()}
         with contextlib.ExitStack() as taking:
             suspended = taking.enter_context(self._gpus.suspending(take))
+            grown = (processes.resident_bytes(pid) - resident.get(pid, 0) for pid in suspended.pids)
+            staged = max(sum(grown), 0)
             capture = self._capture(self._node_config.criu, take, suspended, gpu_bytes)
-            return dataclasses.replace(capture, taking=taking.pop_all())
+            return dataclasses.replace(capture, taking=taking.pop_all(), staged_bytes=staged)
 
     def _capture(self, binary: str, take: Take, suspended: Suspended, gpu_bytes: int) -> Capture:
         job = self._job
@@ -173,7 +176,7 @@ class Criu(Method):
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
         preflight.before_activation(pids.values(), layout.paths, given)
         job.main = layout.main
-        self._processes.restored(manifest)
+        self._processes.restored(manifest.layout, job.folder.data / program.IMAGES)
         xsave.adapt(pids.values())
         xsave.check_signal_stacks(pids.values(), job.folder.data / program.IMAGES)
         shutil.rmtree(job.folder.data / program.IMAGES)
@@ -192,7 +195,7 @@ class Criu(Method):
         elif not manifest.final:  # Peers outside the gang have seen the job's later state.
             self._connections.keep_only(set(map(self._address, range(self._spec.members))))
         sandbox.open_log(self._spec).close()  # Its folder may be one that has only now arrived.
-        self._make_handshake_folders()
+        make_handshake_folders(job.folder, owner)
         self._environment.build(layout.own_shm)
         if changed := self._environment.runtime.changed_files():
             message = f"its root file system has changed: {', '.join(changed[:5])}"

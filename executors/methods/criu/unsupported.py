@@ -51,11 +51,11 @@ class Finding:
         return Failure(code=self.code, message=f"{name} (pid {self.pid}){self.message}")
 
 
-def find(pids: Sequence[int]) -> list[Finding]:
-    """Return all findings for a job's processes, of which its init is the first."""
+def find(pids: Sequence[int], *, sandboxed: bool = True) -> list[Finding]:
+    """Return all findings for a job's processes, of which its init, if any, is the first."""
     held = {pid: processes.descriptors(pid) for pid in pids}
     found = [*_of_processes(pids), *_of_pipes(held), *of_proc_files(held)]
-    mounts = _mount_ids(pids[0]) if pids else set()
+    mounts = _mount_ids(pids[0], sandboxed) if pids else set()
     for pid, descriptors in held.items():
         for fd, target in descriptors.items():
             with contextlib.suppress(OSError):  # It has been closed meanwhile.
@@ -83,7 +83,7 @@ def of_proc_files(held: Mapping[int, Mapping[int, str]]) -> Iterator[Finding]:
 def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
     if not pids:
         return
-    first, home = processes.status(pids[0]), _namespaces(pids[0])
+    first, home = processes.status(pids[0]), namespaces(pids[0])
     any_user = processes.may_read_all_limits()
     for pid in pids:
         if not (status := processes.status(pid)):
@@ -98,7 +98,7 @@ def _of_processes(pids: Sequence[int]) -> Iterator[Finding]:
         if (tracer := int(status["TracerPid"])) and not _is_ours(tracer, pids):
             name = processes.status(tracer).get("Name", "a debugger")
             yield _trait(pid, f"is traced by {name}", "detach the debugger or tracer")
-        if own := [kind for kind, it in _namespaces(pid).items() if it != home.get(kind, it)]:
+        if own := [kind for kind, it in namespaces(pid).items() if it != home.get(kind, it)]:
             remedy = "run it without `unshare` or a sandbox of its own"
             yield _trait(pid, f"has a namespace of its own ({', '.join(own)})", remedy)
         if first and not any_user and _identity(status) != _identity(first):
@@ -199,7 +199,7 @@ def _is_ours(tracer: int, pids: Sequence[int]) -> bool:
     return thread_of not in pids and init.parent in (thread_of, process.parent)
 
 
-def _namespaces(pid: int) -> dict[str, Path]:
+def namespaces(pid: int) -> dict[str, Path]:
     found = {}
     for kind in _NAMESPACES:
         with contextlib.suppress(OSError):
@@ -218,10 +218,10 @@ def _is_readable(pid: int, fd: int) -> bool:
     return False
 
 
-def _mount_ids(init: int) -> set[str]:
+def _mount_ids(init: int, sandboxed: bool) -> set[str]:
     """Return the shim's mount ids, since a confined process sees only some of its namespace's."""
     process = processes.look(init)
-    table = processes.read(process.parent, "mountinfo") if process else b""
+    table = processes.read(process.parent if sandboxed else init, "mountinfo") if process else b""
     return {each.id for each in mount_table.parse(table)}
 
 
