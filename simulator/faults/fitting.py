@@ -113,8 +113,11 @@ def lacking(
     ports = [it.port for it in here if it.job != job.uid] + [port_of(it.spec) for it in claims[1:]]
     cpus = sum(it.cpus for it in here) + sum(it.spec.cpus for it in claims)
     memory = sum(it.memory for it in here) + sum(map(_memory, claims))
+    # A gang may have a member on each of the executors that share these GPUs.
+    twins = sum(it.info.host.gpus == info.host.gpus for it in world.core.fleet.nodes.values())
+    gpus = job.spec.gpus + sum(it.spec.gpus * min(it.spec.members, twins) for it in claims[1:])
     short = {
-        "GPUs": sum(it.spec.gpus for it in claims) > len(_free_gpus(world, info, tenants)),
+        "GPUs": gpus > len(_free_gpus(world, info, tenants)),
         "CPUs": cpus > (info.cpus or math.inf),
         "memory": memory > (info.memory or math.inf),
         "port": port_of(job.spec) in ports,

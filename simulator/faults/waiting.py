@@ -65,7 +65,9 @@ class OvertakingChecker:
         info, kept = world.machines[name].info, fitting.kept_ports(world)
         tenants = _promised(world)
         others = [
-            it for it in tenants if it.job != taker.uid and not self._overtook(it, job, since)
+            it
+            for it in tenants
+            if (it.job, it.node) != (taker.uid, name) and not self._overtook(it, job, since)
         ]
         if fitting.lacking(world, info, job, kept + others, _ahead_of(world, job)):
             return

@@ -2,7 +2,7 @@
 
 import pytest
 
-from decamp.events.commands import Save
+from decamp.events.commands import Save, Stop
 from decamp.events.model import Server
 from decamp.events.reports import Phase
 from support.core import GB, Bench, is_save, rules
@@ -234,3 +234,16 @@ def test_a_job_that_is_bound_for_a_node_has_overtaken_it_there(bench):
     bench.run("large", gpus=2, priority=90)
     bench.run("small", gpus=1)
     assert bench.where("small") == ("running", "a")
+
+
+def test_a_job_holds_shared_gpus_once(bench):
+    for name in "ab":
+        bench.node(name, cards=["GPU-0", "GPU-1"], cpus=4)
+    bench.run("first", cpus=4, node="a")
+    bench.run("second", cpus=4, node="b")
+    bench.slow = lambda command: isinstance(command, Stop)
+    for name in ("first", "second"):
+        bench.ask("cancel", name)
+    bench.run("large", gpus=1, cpus=4, priority=90)
+    bench.run("small", gpus=1)
+    assert bench.job("small").state == "running"

@@ -60,7 +60,8 @@ def held(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[
         return total, []
     for name in sharing(fleet, node):
         for job in map(fleet.jobs.__getitem__, queue.holders.get(name, ())):
-            if queue_key(job) < ahead_of:
+            # Each member counts once, however many of the executors that share GPUs it holds.
+            if queue_key(job) < ahead_of and sum(it is job for it in holders) < job.spec.members:
                 need = queue.holds[job.uid][name]
                 total = total.plus(need if name == node.name else Resources(need.gpus))
                 holders.append(job)
@@ -117,7 +118,7 @@ def is_leaving(fleet: Fleet, job: Job, node: Node) -> bool:
     run = job.run
     if any(fleet.nodes[each.node].absent for each in job.terminating) or job.discovered:
         return False
-    if node.name in job.listeners or any(place.node == node.name for place in job.reservation):
+    if node.name in job.listeners or any(it.node in sharing(fleet, node) for it in job.reservation):
         return False
     return run is None or bool(run.intent and run.intent.leaves)
 
