@@ -286,3 +286,17 @@ def test_a_gang_keeps_its_place_in_the_budget_while_its_last_members_stop():
     bench.wait(3700)
     assert bench.job("gang").state == "restoring"
     assert bench.commands(Save, "single") == []
+
+
+def test_a_move_does_not_take_room_before_the_queue_has_been_offered_it():
+    bench = Bench(rules(TO_SPOT, rest="proof: false"))
+    bench.node("dear", 1)
+    bench.node("cheap", 1, capacity="spot")
+    bench.run("brief", gpus=1, node="cheap")
+    bench.run("mover", gpus=1, priority=1)
+    bench.run("urgent", gpus=1, priority=90)
+    bench.wait(599)
+    bench.now += 1
+    bench.report("brief", Phase.EXITED, exit_code=0)
+    assert bench.where("urgent") == ("running", "cheap")
+    assert bench.commands(Save) == []

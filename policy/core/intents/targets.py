@@ -6,7 +6,7 @@ from decamp.events.model import Method
 from decamp.events.reports import Failure
 from decamp.events.values import format_duration
 from decamp.policy.core.checkpoints import estimates, methods
-from decamp.policy.core.scheduler import placement
+from decamp.policy.core.scheduler import placement, room
 from decamp.policy.core.scheduler.request import PlacementRequest
 from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
@@ -73,12 +73,14 @@ def _method(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Method:
 
 
 def _veto(fleet: Fleet, job: Job, run: Run, method: Method, node: Node) -> Failure | None:
-    """Refuse a node from which the job would be moved on, or could not be rescued in time."""
+    """Refuse a node that the job would leave again, may not have yet, or may not leave in time."""
     facts = rule_context.of_job(fleet, job, rule_context.of_node(fleet, node), None)
     for rule in fleet.rules.on_state:
         about_node = rule.do == "migrate" and rule.while_ and rule.while_.reads("node.")
         if about_node and rule.while_ and rule.while_.test(facts) is True:
             return Failure(code="no_better", message=f"rule {rule.name} would move it on again")
+    if node.name in fleet.due.vacancies and all(it.node != node.name for it in job.reservation):
+        return Failure(code=room.HELD, message="its room is first offered to the queue")
     if node.conditions:
         return Failure(code="under_notice", message="it is under notice")
     window = node.notice_window
