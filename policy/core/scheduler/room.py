@@ -55,7 +55,8 @@ def free(
 
 def held(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[Job]]:
     """Sum what is held on a node for the jobs ahead of a place in the queue, and list those."""
-    total, holders, queue = Resources(), [], fleet.queue
+    total, queue = Resources(), fleet.queue
+    holders: list[Job] = []
     if not queue.holds:
         return total, []
     for name in sharing(fleet, node):
