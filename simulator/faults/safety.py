@@ -16,6 +16,7 @@ from decamp.simulator.faults.critical import CriticalChecker, doubled_copies
 from decamp.simulator.faults.data_loss import DataLoss
 from decamp.simulator.faults.durability import DurabilityChecker
 from decamp.simulator.faults.exemptions import Exemption, Exemptions
+from decamp.simulator.faults.resources import ResourceChecker
 from decamp.simulator.world import World
 from decamp.simulator.world.member import Copy
 
@@ -40,6 +41,7 @@ class SafetyChecker:
         self.critical = CriticalChecker(world, self.exemptions)
         self.data_loss = DataLoss(world, self.exemptions)
         self.durability = DurabilityChecker(world, self.data_loss)
+        self._resources = ResourceChecker(world, self.exemptions)
         self._world = world
         self._sent_to: dict[MemberId, str] = {}
         self._written_off: set[MemberId] = set()
@@ -64,6 +66,7 @@ class SafetyChecker:
 
     def lose_records(self, before: dict[str, Job], jobs: set[str], *, rolled_back: bool) -> None:
         self.data_loss.forget(jobs, rolled_back=rolled_back)
+        self._resources.lose_records(jobs)
         for uid in sorted(jobs):
             self._last_restored.pop(uid, None)
             newest, job = self._newest_good.pop(uid, None), before.get(uid)
@@ -74,33 +77,35 @@ class SafetyChecker:
 
     def check_turn(self, output: Output) -> None:
         self.answered.update(outcome.ticket for outcome in output.outcomes)
-        _demand(self.critical.check_turn(output))
+        demand(self.critical.check_turn(output))
         for decision in output.decisions:
             self._learn(decision)
-            _demand(self._checked_move(decision))
-            _demand(self.durability.check_decision(decision))
-            _demand(self._blame(decision))
+            demand(self._checked_move(decision))
+            demand(self.durability.check_decision(decision))
+            demand(self._blame(decision))
         for command in output.commands:
             self.data_loss.note(command)
-            _demand(self._judge(command))
+            demand(self._judge(command))
         for member in self.data_loss.set_right(output):
             self._start_afresh(member)
         if output.records:
             fleet = self._world.core.fleet
             for job in fleet.jobs.values():
                 if job.uid not in self.data_loss.misled:
-                    _demand(self._checkpoints(job))
-            _demand(self.durability.check_store())
+                    demand(self._checkpoints(job))
+            demand(self.durability.check_store())
+            demand(self._resources.check_records(self.data_loss.misled))
             if fleet.now:  # A new leader has no queues until its first turn.
-                _demand(invariants.violations(fleet))
+                demand(invariants.violations(fleet))
 
     def check_world(self) -> None:
-        _demand(self.critical.check_world())
-        _demand(self._one_copy())
-        _demand(self.durability.check_store())
+        demand(self.critical.check_world())
+        demand(self._one_copy())
+        demand(self._resources.check_world(self._is_uncounted))
+        demand(self.durability.check_store())
         for job in self._world.core.fleet.jobs.values():
             if job.uid not in self.data_loss.misled:
-                _demand(self._images(job))
+                demand(self._images(job))
 
     def is_unknown(self, copy: Copy) -> bool:
         """Whether neither the journal nor any executor has a record of this copy."""
@@ -281,6 +286,12 @@ class SafetyChecker:
         unknown = copy.id.job in self.data_loss.misled or self.is_unknown(copy)
         return unknown or copy.id in self._written_off or self._is_abandoned(copy)
 
+    def _is_uncounted(self, copy: Copy) -> bool:
+        """Whether it was given up. An abandoned start stays for a while once its node is back."""
+        job = self._world.core.fleet.jobs.get(copy.id.job)
+        recorded = job and any(place.node == copy.node.name for place in job.assignments)
+        return self._is_given_up(copy) or not (recorded or _begun(copy))
+
     def _is_abandoned(self, copy: Copy) -> bool:
         """Whether the copy never ran, and its start was given up while its node was unreachable."""
         fleet = self._world.core.fleet
@@ -349,6 +360,6 @@ def _begun(copy: Copy) -> bool:
     return copy.phase in (Phase.RUNNING, Phase.SAVING, Phase.HELD)
 
 
-def _demand(faults: Iterator[str]) -> None:
+def demand(faults: Iterator[str]) -> None:
     for fault in faults:
         raise Violation(fault)

@@ -3,8 +3,8 @@
 import pytest
 
 from decamp.events.api import Pause
-from decamp.events.commands import Activate, Listen, Prepare, Save
-from decamp.events.model import Server
+from decamp.events.commands import Activate, Listen, Prepare, Save, Stop
+from decamp.events.model import SAVE_AND_EXIT, Server
 from decamp.events.reports import ListenerState, Phase
 from decamp.policy.core import Reloaded
 from decamp.rules import parse_rules
@@ -246,3 +246,57 @@ def test_a_job_that_has_ended_is_left_alone():
     bench.report("job", Phase.EXITED, exit_code=1)
     bench.wait(600)
     assert bench.job("job").state == "failed"
+
+
+@pytest.fixture
+def exits_to_save():
+    def start(*lines):
+        bench = Bench(rules(*lines, rest="proof: false"))
+        bench.node("a", features={SAVE_AND_EXIT})
+        bench.run("job", saves_and_exits=True, signal="TERM", method="application")
+        return bench
+
+    return start
+
+
+@pytest.mark.parametrize(("condition", "most"), [("true", 1), ("job.run_time > duration('1m')", 6)])
+def test_checkpoints_do_not_make_a_job_that_exits_to_save_flap(exits_to_save, condition, most):
+    bench = exits_to_save(f'name: keep, while: "{condition}", do: checkpoint')
+    bench.wait(3600)
+    assert 1 <= len(bench.commands(Save)) <= most
+
+
+def test_a_save_for_which_a_job_exits_does_not_begin_for_anew(exits_to_save):
+    bench = exits_to_save(
+        "name: often, every: 4m, do: checkpoint", "name: park, while: 'true', for: 10m, do: suspend"
+    )
+    bench.wait(601)
+    assert bench.job("job").state == "suspended"
+
+
+def test_a_gang_keeps_its_place_in_the_budget_while_its_last_members_stop():
+    move = "name: move, while: \"job.run_time > duration('1h')\", do: migrate"
+    bench = Bench(rules(move, rest="proof: false\nbudgets: {moves_at_once: 1}"))
+    for name in "abcde":
+        bench.node(name)
+    bench.run("gang", members=2, method="application")
+    bench.wait(120)
+    bench.run("single")
+    bench.slow = lambda command: isinstance(command, Stop)
+    bench.wait(3700)
+    assert bench.job("gang").state == "restoring"
+    assert bench.commands(Save, "single") == []
+
+
+def test_a_move_does_not_take_room_before_the_queue_has_been_offered_it():
+    bench = Bench(rules(TO_SPOT, rest="proof: false"))
+    bench.node("dear", 1)
+    bench.node("cheap", 1, capacity="spot")
+    bench.run("brief", gpus=1, node="cheap")
+    bench.run("mover", gpus=1, priority=1)
+    bench.run("urgent", gpus=1, priority=90)
+    bench.wait(599)
+    bench.now += 1
+    bench.report("brief", Phase.EXITED, exit_code=0)
+    assert bench.where("urgent") == ("running", "cheap")
+    assert bench.commands(Save) == []

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import methods
-from decamp.policy.core.intents import budgets, calls, targets
+from decamp.policy.core.intents import budgets, calls, proof, targets
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import stats
 from decamp.policy.core.scheduler.victims import RoomPlan
@@ -123,6 +123,8 @@ def _can_be_saved(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
 
 def _is_ready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     """Whether its last save worked, and a checkpoint of it has been drilled if that shows much."""
+    if run.checking:
+        return False  # Its own move makes the room, and to call that off might free its target.
     if not intent.saves or (run.intent and run.intent.leaves):
         return True
     choice = methods.choose(fleet, job, run, intent)
@@ -131,4 +133,5 @@ def _is_ready(fleet: Fleet, job: Job, run: Run, intent: Intent) -> bool:
     if not fleet.rules.proof or choice.method != "criu" or job.proof.state == "restored":
         return True
     # A drill that could not be made does not hold up a move either.
-    return any(each.drills for each in job.good_checkpoints[:1])
+    newest = job.good_checkpoints[:1]
+    return any(each.drills or not proof.can_drill(fleet, job, run, each) for each in newest)

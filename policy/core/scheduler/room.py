@@ -6,7 +6,7 @@ from decamp.events.reports import Failure, FailureKind
 from decamp.events.values import format_size
 from decamp.policy.core.scheduler.request import PlacementRequest
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.core.state.index import offered
+from decamp.policy.core.state.index import node_port, offered
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.job_queue import QueueKey, queue_key
 from decamp.policy.core.state.node import Node
@@ -55,16 +55,25 @@ def free(
 
 def held(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[Job]]:
     """Sum what is held on a node for the jobs ahead of a place in the queue, and list those."""
-    total, holders, queue = Resources(), [], fleet.queue
+    total, queue = Resources(), fleet.queue
+    holders: list[Job] = []
     if not queue.holds:
         return total, []
     for name in sharing(fleet, node):
         for job in map(fleet.jobs.__getitem__, queue.holders.get(name, ())):
-            if queue_key(job) < ahead_of:
+            # Each member counts once, however many of the executors that share GPUs it holds.
+            if queue_key(job) < ahead_of and sum(it is job for it in holders) < job.spec.members:
                 need = queue.holds[job.uid][name]
                 total = total.plus(need if name == node.name else Resources(need.gpus))
                 holders.append(job)
     return total, holders
+
+
+def holding_port(fleet: Fleet, job: Job, node: Node) -> list[Job]:
+    """List the jobs ahead of this one that hold the node, and need the same port."""
+    port = node_port(job.spec)
+    holders = held(fleet, node, queue_key(job))[1] if port else []
+    return [each for each in holders if node_port(each.spec) == port]
 
 
 def free_for(fleet: Fleet, job: Job, node: Node, without: Container[str] = ()) -> Resources:
@@ -97,10 +106,22 @@ def refuse_busy(fleet: Fleet, request: PlacementRequest, node: Node) -> Failure 
     if lack.memory:
         return _busy("memory_busy", f"less than the {_memory(need)} that the job needs is free")
     taken, holders = held(fleet, node, queue_key(job))
-    if holders and not room.minus(taken).covers(need) and node.name not in _places(job):
+    if holders and room.minus(taken).covers(need):
+        holders = holding_port(fleet, job, node)
+    if holders and node.name not in _places(job):
         first = min(holders, key=queue_key)
         return _busy(HELD, f"it is held for {first.name}, which is ahead in the queue")
     return None
+
+
+def is_leaving(fleet: Fleet, job: Job, node: Node) -> bool:
+    """Whether all that the job has of this node is about to be free."""
+    run = job.run
+    if any(fleet.nodes[each.node].absent for each in job.terminating) or job.discovered:
+        return False
+    if node.name in job.listeners or any(it.node in sharing(fleet, node) for it in job.reservation):
+        return False
+    return run is None or bool(run.intent and run.intent.leaves)
 
 
 def own_gpus(job: Job) -> dict[str, None]:
