@@ -60,7 +60,7 @@ class LeaseKeeper:
 
     def await_first(self) -> None:
         """Wait for a valid lease, since an activation may arrive after the engine gave up on it."""
-        while not self._holds():
+        while not self.holds():
             time.sleep(_LOOK_EVERY / 5)
 
     def enforce(self) -> None:
@@ -70,7 +70,7 @@ class LeaseKeeper:
 
     def honour_renewal(self, *, thaw: bool = True) -> None:
         """Thaw the job if its lease is renewed. Call it between saves, or it spoils the image."""
-        if self._job.lapsed and self._holds() and self._job.end_lapse():
+        if self._job.lapsed and self.holds() and self._job.end_lapse():
             log.warning("the lease is renewed")
             if thaw:
                 self._job.thaw()
@@ -96,12 +96,12 @@ class LeaseKeeper:
 
     def _watch(self) -> None:
         while True:
-            if not (self._holds() or self._job.lapsed):
+            if not (self.holds() or self._job.lapsed):
                 log.warning("the lease has run out, so the job is frozen")
                 self._job.lapse()
             time.sleep(_LOOK_EVERY * (1 if self._term.wants_engine(uptime()) else 10))
 
-    def _holds(self) -> bool:
+    def holds(self) -> bool:
         renewed = read_uptime(self._job.folder.renewed)
         with self._lock:
             now = uptime()
@@ -127,7 +127,7 @@ class LeaseKeeper:
                 time.sleep(RETRY)
 
     def _renew(self, lease: Lease) -> None:
-        self._holds()  # This reads the engine's latest renewal.
+        self.holds()  # This reads the engine's latest renewal.
         began, store, term = uptime(), self._open_store(), self._term
         status = (leases.renew if term.shows_life(began) else leases.status)(store, lease)
         if status == "revoked" or term.is_abandoned(began, status):

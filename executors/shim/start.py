@@ -37,7 +37,7 @@ class Start:
         if command.image and command.spec.exits_to_save(method):
             command = command.model_copy(update={"spec": save_and_exit.resuming(command.spec)})
         self._method = METHODS[method](job, command, node_config)
-        self._takeover = Takeover(job, command, node_config) if command.adopt else None
+        self._takeover = Takeover(job, command, node_config, lease.holds) if command.adopt else None
 
     def prepare(self) -> None:
         node_config, gpus = self._node_config, self.command.gpus

@@ -68,17 +68,21 @@ class Original(ProcessTree):
                 self.cuda.close()
 
     def note_state(self) -> None:
-        """Remember them as they were dumped, for `replace`."""
+        """Remember them as they were dumped, for `check_unchanged`."""
         give_up = time.monotonic() + _STOP_TIMEOUT
         for pid in self.pids():
             processes.await_still(pid, give_up)
         self._as_dumped = self._state()
 
-    def replace(self) -> None:
-        """End them, unless their copy would miss something that has happened to them."""
+    def check_unchanged(self) -> None:
+        """Raise if their copy would miss something that has happened to them."""
         pids = self.pids()
         if self._state() != self._as_dumped or not (pids and all(map(processes.is_stopped, pids))):
             raise refusal("it was continued, signalled or killed while it was copied; try again")
+
+    def replace(self) -> None:
+        """End them, if they are still as they were dumped."""
+        self.check_unchanged()
         self._note(replaced=True)
         settle(self)
 

@@ -44,8 +44,15 @@ _PASSES_WITHIN = 1.0
 
 
 class Takeover:
-    def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
+    def __init__(
+        self,
+        job: ProcessTree,
+        command: Prepare,
+        node_config: NodeConfig,
+        has_lease: Callable[[], bool],
+    ) -> None:
         assert command.adopt
+        self._has_lease = has_lease
         self._job, self._prepare, self._node_config = job, command, node_config
         self._spec, self._process = command.spec, command.adopt
         self._environment = Environment(job, command, node_config)
@@ -77,17 +84,20 @@ class Takeover:
         job, original, owner = self._job, self._original, self._spec.owner
         original.watch = job.watch
         self.check()
-        with self._alone(), contextlib.ExitStack() as afterwards:
+        with self._alone(), opened("/proc/self/ns/mnt", os.O_RDONLY) as node_mounts:
             self._build()
-            described, on_gpu = self._dump(afterwards)
-            pids = original.pids()
-            moved = shared_memory.copy(pids, owner) if sandbox.has_own_shm() else []
-            self._restore(pids, described)
+            with contextlib.ExitStack() as afterwards:
+                described, on_gpu = self._dump(node_mounts, afterwards)
+                pids = original.pids()
+                moved = shared_memory.copy(pids, owner) if sandbox.has_own_shm() else []
+                self._restore(pids, described)
             self._track_files(pids)
             with job.lock:
                 with self._on_gpu(on_gpu):
+                    # All that can fail comes first. Afterwards, a failure would lose both.
+                    if not self._has_lease():
+                        raise refusal("its node lost touch with the engine meanwhile; try again")
                     original.replace()
-                self._environment.keep()
                 job.thaw()
         shared_memory.remove(moved, owner)
         job.folder.discard_spool()
@@ -147,8 +157,14 @@ class Takeover:
                 job.cuda.warm()
         job.watch.lap("sandbox")
 
-    def _dump(self, afterwards: contextlib.ExitStack) -> tuple[dict[str, JsonValue], list[int]]:
-        """Leave the original stopped. Return its state beside the dump, and its CUDA processes."""
+    def _dump(
+        self, node_mounts: int, afterwards: contextlib.ExitStack
+    ) -> tuple[dict[str, JsonValue], list[int]]:
+        """Leave the original stopped. Return its state beside the dump, and its CUDA processes.
+
+        CRIU runs in the mount namespace `node_mounts`. It must not be looked up by the original,
+        which may by now have made one in which root would run its user's programs.
+        """
         original, criu = self._original, self._node_config.criu
         assert criu
         gpus = Gpus(original, self._prepare, self._node_config)
@@ -161,7 +177,8 @@ class Takeover:
 
         meanwhile = divert if page_server.speaks(self._node_config.host.criu or "") else None
         with original.dumping() as held, gpus.suspending(_NoBlocks()) as suspended:
-            beside = program.Elsewhere(["nsenter", f"--target={self._pids()[0]}", "-m"], [held])
+            enter = ["nsenter", f"--mount=/proc/self/fd/{node_mounts}"]
+            beside = program.Elsewhere(enter, [held, node_mounts])
             original.before_dump()
             try:
                 program.dump(original, criu, dump.options(original.pids()), meanwhile, beside)
@@ -204,6 +221,8 @@ class Takeover:
         pieces = ((it, at) for it in self._ranges for at in range(0, it.size, chunks.SIZE))
         buffers = (memoryview(mmap.mmap(-1, chunks.SIZE)) for _ in range(threads.CORES))
         threads.share_out(pieces, [partial(copy, each) for each in buffers])
+        # Once the copy is its user's, it must hold nothing of a set-id program started meanwhile.
+        self._original.check_unchanged()
 
     def _track_files(self, pids: Sequence[int]) -> None:
         scope = Scope(self._spec, chain(self._node_config.hidden, self._node_config.spared))
@@ -211,6 +230,7 @@ class Takeover:
         self._environment.files.take_over(written, warning)
         self._environment.remark(warning)  # `status` shows it only until the job moves.
         self._environment.watch()
+        self._environment.keep()
         self._job.watch.lap("files")
 
     @contextlib.contextmanager
