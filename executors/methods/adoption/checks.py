@@ -1,8 +1,10 @@
 """Why some running processes cannot be adopted. Nothing here touches them."""
 
 import contextlib
+import fcntl
 import os
 import re
+import termios
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from decamp.events.model import Owner
 from decamp.events.reports import FailureKind
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import processes
+from decamp.executors.linux.libc import copy_descriptor
 from decamp.executors.methods.criu import unsupported
 from decamp.executors.protocol.failures import Failed
 
@@ -77,11 +80,13 @@ def of_descriptors(pids: Sequence[int], owner: Owner) -> Iterator[str]:
             if _TERMINAL.fullmatch(target) and target not in terminals:
                 if fd or _is_in_foreground(pid):
                     yield f"{named(pid)} uses the terminal {target}; {_TO_A_FILE}"
-            elif target.startswith("pipe:") and target in outside:
+            elif target in outside and _is_pipe(pid, fd):
                 yield (
                     f"{named(pid)} shares a pipe with {named(outside[target])}, which is not in "
                     f"its tree; adopt a parent of both, or {_TO_A_FILE}"
                 )
+            elif _is_unread_named_pipe(pid, fd):  # CRIU would write its data into it once more.
+                yield f"{named(pid)} has not yet read what is in the pipe {target}; try again later"
             elif target.startswith("socket:") and pid == pids[0] and fd in (0, 1, 2):
                 yield f"{named(pid)} has a socket for its input or output; {_TO_A_FILE}"
             elif _EXCLUSIVE_LOCK.search(processes.read(pid, f"fdinfo/{fd}")):
@@ -119,6 +124,22 @@ def _own_terminals(held: Mapping[int, Mapping[int, str]]) -> set[str]:
         if target.endswith("/ptmx")
     )
     return {f"/dev/pts/{int(index)}" for it in masters for index in _OWN_TERMINAL.findall(it)}
+
+
+def _is_pipe(pid: int, fd: int) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/fd/{fd}").is_fifo()
+    return False
+
+
+def _is_unread_named_pipe(pid: int, fd: int) -> bool:
+    """Whether a pipe has data, and a name by which the copy would open the very same pipe."""
+    path = _link(pid, f"fd/{fd}")
+    if path.startswith("/") and _is_pipe(pid, fd):
+        with contextlib.suppress(OSError), os.fdopen(copy_descriptor(pid, fd), "rb", 0) as pipe:
+            unread = fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))
+            return any(unread) and os.fstat(pipe.fileno()).st_nlink > 0
+    return False
 
 
 def _is_in_foreground(pid: int) -> bool:

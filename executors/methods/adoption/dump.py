@@ -25,7 +25,8 @@ def options(pids: Sequence[int]) -> program.Options:
 
 def amend(images: Path, log: str) -> None:
     _give_session(images)
-    _append_to(images, log)
+    if log != os.devnull:  # The program may read that too.
+        _append_to(images, log)
     cores.cap_limits(images)
     capabilities.limit(images)
     for name in _NOT_NEEDED:
