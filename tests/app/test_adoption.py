@@ -24,7 +24,9 @@ def start(tmp_path):
 
         def sleeping():
             family = processes.family(started[-1].pid)
-            return [pid for pid in family if processes.status(pid).get("Name") == "sleep"]
+            # It has its name before its command line, which is there once it sleeps.
+            found = {pid: processes.status(pid) for pid in family}.items()
+            return [pid for pid, it in found if it.get("Name") == "sleep" and "S" in it["State"]]
 
         return wait_for(sleeping)[0]
 
@@ -57,6 +59,7 @@ def test_a_program_that_reads_its_input_would_fail_rather_than_start_afresh_with
         ("sleep 600 & wait; echo next", "waits for it"),
         ("sleep 600", "foreground"),
         ("sh -c 'sleep 600; echo next' &", "next step"),
+        ("sleep 600 && echo next &", "next step"),
         ("SLURM_JOB_ID=7 sleep 600 &", "Slurm job 7"),
     ],
 )

@@ -1,6 +1,7 @@
 """A shim takes over processes that were already running, with real CRIU."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,13 +11,16 @@ import pytest
 from decamp.events.commands import Activate, Stop
 from decamp.events.model import Owner, RunningProcess
 from decamp.events.reports import Phase
+from decamp.executors.files.scope import Scope
 from decamp.executors.linux import processes
+from decamp.executors.methods.adoption import checks, earlier_files
 from support.bench import ME, until
 from support.fake_driver import OS_CALL_FAILED, FakeDriver
 from support.jobs import COUNTER
 from support.owners import NOBODY, python_for_all
 from support.ports import free_port
 from support.programs import need_criu
+from support.uptime import Uptime
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +47,11 @@ def start(node, *command, owner=ME, env=None, **options):
     return process
 
 
-def prepare(node, process, owner=ME, gpus=(), later=0):
+def prepare(node, process, owner=ME, gpus=(), later=0, **fields):
     started = processes.look(process.pid).started + later
     started += node.host.extra_uptime * os.sysconf("SC_CLK_TCK")
     running = RunningProcess(boot_id=node.info.boot_id, pid=process.pid, started=started, gpus=gpus)
-    spec = node.bench.spec("false", owner=owner, gpus=len(gpus))
+    spec = node.bench.spec("false", owner=owner, gpus=len(gpus), **fields)
     member = node.bench.member(node, spec, gpus)
     return member, member.prepare(adopt=running)
 
@@ -133,6 +137,44 @@ def test_what_cannot_be_adopted_is_named_and_runs_on(bench):
         os.close(descriptor)
 
 
+def test_a_named_pipe_is_refused_if_it_leads_outside_or_its_data_would_be_doubled(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    streams = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    with path.open("r+b", buffering=0) as pipe:
+        one, other = (subprocess.Popen(["sleep", "600"], stdin=pipe, **streams) for _ in range(2))
+
+        def obstacles():
+            return " ".join(checks.of_descriptors([one.pid], NOBODY))
+
+        shared = obstacles()
+        other.kill()
+        other.wait()
+        pipe.write(b"token")
+        unread = obstacles()
+        path.unlink()
+        nameless = obstacles()
+        one.kill()
+        one.wait()
+    assert "shares a pipe" in shared and "not yet read" in unread and "pipe" not in nameless
+
+
+def test_the_search_reaches_each_folder_that_a_process_names_and_spares_hidden_settings(bench):
+    (home := bench.folder / "home").mkdir()
+    script = 'sh -c "sleep 600; :" --out=.runs/1 "$HOME/../far"; :'
+    process = subprocess.Popen(["sh", "-c", script], cwd=home, env={"HOME": home})
+    until(lambda: len(processes.family(process.pid)) == 3)
+    results = [home / ".runs/1/loss", home / "out/.metadata", bench.folder / "far/model"]
+    for path in (*results, home / ".bash_history", home / ".git/index"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    spec = bench.spec("false").model_copy(update={"cwd": str(home), "env": {"HOME": str(home)}})
+    found, _ = earlier_files.find(pids := processes.family(process.pid), spec, Scope(spec, ()))
+    processes.send(pids, signal.SIGKILL)
+    process.wait()
+    near = (it.path for it in found if it.kind == "file" and it.path.startswith(str(bench.folder)))
+    assert set(near) == set(map(str, results))
+
+
 def test_a_stop_or_a_dead_shim_leaves_the_original_running(bench):
     # The shim waits when the original is stopped and its copy is whole.
     hold = "it.Takeover._track_files = lambda *_: open('%s', 'w') and it.time.sleep(600)"
@@ -163,6 +205,34 @@ def test_an_original_that_is_continued_meanwhile_is_not_replaced_by_its_older_co
     process = start(node, *COUNTER)
     assert "continued" in prepare(node, process)[0].activate().failure.message
     assert_runs_on(bench, process)
+
+
+def test_an_original_is_not_replaced_once_the_engine_may_have_given_up_on_its_copy(bench):
+    uptime = Uptime(bench.folder)
+    lapse = "it.Takeover._track_files = lambda *_: setattr(lease, 'uptime', lambda: 1e12)"
+    env = bench.patched("methods.adoption.takeover", f"{uptime.patch}; {lapse}")
+    node = bench.start("a", env=env)
+    member, _ = prepare(node, process := start(node, *COUNTER), lease=3600)
+    member.folder.renewed.write_text(repr(uptime.on(node)))
+    assert "lost touch" in member.activate().failure.message
+    assert_runs_on(bench, process)
+
+
+def test_nothing_is_run_from_mounts_that_the_original_has_made_since_it_was_checked(bench):
+    for name in ("built", "mounted"):
+        os.mkfifo(bench.folder / name)
+    pause = "it.Takeover._build = lambda self, real=it.Takeover._build: [real(self), "
+    pause += f"open('{bench.folder}/built', 'w').close(), open('{bench.folder}/mounted').read()]"
+    node = bench.start("a", env=bench.patched("methods.adoption.takeover", pause))
+    (stand_in := bench.folder / "stand-in").write_text(f"#!/bin/sh\n: >{bench.folder}/ran\nexit 1")
+    stand_in.chmod(0o755)
+    inside = f"mount --bind stand-in {shutil.which('criu')}; : >mounted; exec sleep 600"
+    script = f"echo started; read _ <built; exec unshare --mount sh -c '{inside}'"
+    process = start(node, "sh", "-c", script)
+    failure = prepare(node, process)[0].activate().failure
+    process.kill()
+    process.wait()
+    assert failure and not (bench.folder / "ran").exists()
 
 
 def test_a_cuda_process_gets_its_gpu_back_after_a_failure_and_then_moves_to_another(bench):

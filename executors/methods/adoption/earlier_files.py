@@ -9,6 +9,7 @@ import stat
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from decamp.events.model import JobSpec
 from decamp.executors.files import held
@@ -29,8 +30,10 @@ class Search:
 
     @property
     def warning(self) -> str:
-        where = printable(", ".join(self.folders[:_NAMED]))
-        where += " and more" if self.folders[_NAMED:] else ""
+        folders = self.folders
+        topmost = [it for it in folders if not any(it != up and within(it, up) for up in folders)]
+        where = printable(", ".join(topmost[:_NAMED]))
+        where += " and more" if topmost[_NAMED:] else ""
         where += "" if self.complete else f", among the first {_MOST_NAMES:,} names there"
         found = f" and those in {where}" if self.folders else ""
         return (
@@ -46,15 +49,17 @@ def find(pids: Sequence[int], spec: JobSpec, scope: Scope) -> tuple[list[Entry],
     others = [each.pid for each in processes.stats() if each.pid not in pids]
     of_others = _written_by(others)
     near = {scope.cwd, *map(processes.working_folder, pids), *map(parent, writing)}
+    arguments = [(processes.working_folder(it), word) for it in pids for word in _arguments(it)]
     with as_user.of(spec.owner):
-        near.update(_named_in(spec.command[1:], scope.cwd))
+        near.update(_named_in(arguments))
         # A folder such as /tmp is full of what the owner's other programs wrote.
-        own = sorted(it for it in near if _is_private(it, spec) and not mounts.at(it).shared)
-        search = Search([it for it in own if not any(it != up and within(it, up) for up in own)])
+        own = (it for it in near if _is_private(it, spec) and not mounts.at(it).shared)
+        search, home = Search(sorted(own)), os.path.realpath(spec.env.get("HOME", "/"))
         recent = {
             path
             for path, status in _walk(search, scope, mounts)
             if status.st_uid == spec.owner.uid and status.st_ctime >= since
+            if not (parent(path) == home and Path(path).name.startswith("."))  # As .bash_history.
         }
         entries = map(look, sorted(writing | (recent - of_others)))
         return [each for each in entries if each.kind not in ("absent", "unknown")], search.warning
@@ -64,10 +69,15 @@ def _written_by(pids: Iterable[int]) -> set[str]:
     return {path for pid in pids for path, use in held.uses(pid) if use != "read"}
 
 
-def _named_in(words: Iterable[str], cwd: str) -> Iterator[str]:
-    for word in filter(None, (each.rpartition("=")[2] for each in words)):
-        with contextlib.suppress(ValueError):
-            yield os.path.realpath(os.path.join(cwd, word))  # noqa: PTH118
+def _arguments(pid: int) -> list[str]:
+    return os.fsdecode(processes.read(pid, "cmdline")).split("\0")[1:]
+
+
+def _named_in(arguments: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Take each argument, which comes with its process's working folder, for a path."""
+    for cwd, word in arguments:
+        if value := word.rpartition("=")[2]:
+            yield os.path.realpath(Path(cwd, value))
 
 
 def _is_private(folder: str, spec: JobSpec) -> bool:
@@ -77,8 +87,11 @@ def _is_private(folder: str, spec: JobSpec) -> bool:
 
 
 def _walk(search: Search, scope: Scope, mounts: Mounts) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield what lies in the folders, nearest first. Hidden ones, such as .git, hold no results."""
-    waiting, left = deque(search.folders), _MOST_NAMES
+    """Yield what lies in the folders, nearest first. Hidden ones, such as .git, hold no results.
+
+    Each is a start of its own, since the walk from one above it may never reach it.
+    """
+    waiting, starts, left = deque(search.folders), set(search.folders), _MOST_NAMES
     while waiting:
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as names:
             for name in names:
@@ -87,7 +100,7 @@ def _walk(search: Search, scope: Scope, mounts: Mounts) -> Iterator[tuple[str, o
                     return
                 if name.path in mounts.host or not scope.tracks(name.path):
                     continue
-                if name.is_dir(follow_symlinks=False):
+                if name.is_dir(follow_symlinks=False) and name.path not in starts:
                     if name.name.startswith(".") or scope.is_cache(name.path):
                         continue
                     waiting.append(name.path)
