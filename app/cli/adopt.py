@@ -59,5 +59,7 @@ def adopt(pid: int, timeout: float, as_json: bool, **options: Any) -> None:
         if not as_json:
             output.say(Toned(f"log: {job.log}", "faint"))
             output.say(Toned(f"a copy has replaced process {pid}, which shows as killed", "faint"))
+            files = f"`decamp explain {job.name}` says which of its earlier files travel with it"
+            output.say(Toned(files, "faint"))
         for warning in job.warnings:
             output.remark(Toned("warning: ", "warn"), warning)

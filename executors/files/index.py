@@ -62,6 +62,8 @@ class Entry:
     """The content in base 64, for a small file that is in no image."""
     attributes: dict[str, str] | None = None
     """Its ACLs and extended attributes."""
+    presumed: bool = False
+    """Whether only a search at the job's adoption suggests that the job wrote it."""
 
     @property
     def stamp(self) -> tuple[Kind, int, int]:

@@ -17,7 +17,7 @@ class Plan:
     set_aside: list[Entry] = field(default_factory=list)
     """The current entries of what the job wrote after its checkpoint."""
     of_others: set[str] = field(default_factory=set)
-    """The set-aside paths that the job did not write: older copies of its directories' files."""
+    """The set-aside paths that the job did not write: older copies of files that travel."""
     remove: list[Entry] = field(default_factory=list)
     """What the job left here before a move, and has since replaced or deleted."""
     rename: list[tuple[str, Entry]] = field(default_factory=list)

@@ -61,6 +61,7 @@ class Planner:
         if suffix in JOURNALS and database in self._taken_back:
             change = Change(now.path, now.mtime_ns, now.inode, by_job=True)
         only_read = wanted.use == "read" and not wanted.written_in
+        removed_by_others = wanted.presumed and wanted.kind == "absent"
         if self._obstructed and not self._obstructed.isdisjoint(ancestors(wanted.path)):
             self._below_an_obstacle(wanted, now)
         elif self._must_not_share(wanted, now):
@@ -71,7 +72,7 @@ class Planner:
             self._give_privately(wanted)
         elif now.kind == "absent":
             self._missing(wanted, change)
-        elif self._scope.excludes(wanted.path):
+        elif self._scope.excludes(wanted.path) or (removed_by_others and not change):
             self._plan.as_found.add(wanted.path)
         elif change and change.by_job:
             self._written_later(wanted, now, change)
@@ -166,7 +167,8 @@ class Planner:
             self._written_later(wanted, now, Change(now.path, now.mtime_ns, now.inode, now.size))
         elif not in_place and not change and (run := self._history.left_by(wanted, now)):
             superseded = run.moved_on and os.lstat(now.path).st_ctime_ns <= run.until_ns
-            (plan.remove if superseded else plan.set_aside).append(now)
+            (plan.remove if superseded and not wanted.presumed else plan.set_aside).append(now)
+            plan.of_others.update([now.path] * (wanted.presumed and now.kind != "folder"))
             self._in_the_way.update([now.path] * (now.kind == "link"))
             if wanted.kind != "absent":
                 (plan.make if wanted.has_copy else self._lost).append(wanted)

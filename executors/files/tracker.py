@@ -45,6 +45,7 @@ class _Written:
     allowance: Allowance
     size: int = 0
     mtime_ns: int = 0
+    presumed: bool = False
 
 
 class Tracker:
@@ -96,6 +97,7 @@ class Tracker:
         for entry in earlier.entries:
             if entry.written_in and paths.covers(entry.path):
                 written = self._add(entry.path, entry.written_in)
+                written.presumed = entry.presumed
                 self._account(written, entry, unsaved=bool(command.adopt))
         self._refresh_baseline()
         if command.image:
@@ -136,6 +138,8 @@ class Tracker:
             epochs = {path: each.epoch for path, each in self._written.items()}
             entries = self._snapshot.take(epochs, uses, self._unsaved, self.mounts)
             entries = [each for each in entries if self._is_worth_keeping(each)]
+            for each in entries:
+                each.presumed = each.path in self._written and self._written[each.path].presumed
             self._unsaved, self._unsaved_bytes = set(), Counter()
             self._recorder.begin(upload.checkpoint)
             for path in (each.path for each in entries if not each.written_in):
@@ -311,6 +315,7 @@ class Tracker:
                 for inner in self._baseline.listed(path):
                     self._note_job(inner, Activity(by_job=fanotify.DELETE))
         changed = activity.by_job & _CHANGED or written.mtime_ns != now.mtime_ns
+        written.presumed &= not changed
         self._account(written, now, unsaved=True)
         # What is added to a cache stays there, since other jobs may come to use it.
         if changed and (self._snapshot.holds(path) or not self.scope.is_cache(path)):

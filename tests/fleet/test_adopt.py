@@ -79,17 +79,25 @@ def test_a_job_started_under_nohup_is_adopted_and_moved_twice(fleet, shell):
 
     shell.type(f"mkdir /tmp/work; cd /tmp/work; nohup {sys.executable} -S {script} {finish} &")
     trains("a")
+    work = {node: fleet.hosts[node].path("/tmp/work") for node in "ab"}
+    for name in ("notes", "plans"):  # They travel, as nothing tells them from the job's files.
+        (work["a"] / name).write_text("the user's")
     code, said = shell.adopt("--name train --priority 70 --label team=x $!")
     assert code == 0 and "log: /tmp/work/nohup.out" in said, said
     job = fleet.job("train")
     assert (job["state"], job["node"], job["priority"]) == ("running", "a", 70)
     assert shell.ask("kill -0 $!")[0] == 1
     wait_for(lambda: "in /tmp/work travel" in str(fleet.job("train")["warnings"]), "its warning")
-    for node in "ba":
-        trains(fleet.job("train")["node"])
-        fleet.decamp("move", "train", "--to", node, "--force")
+    trains("a")
+    fleet.decamp("move", "train", "--to", "b", "--force")
+    trains("b")
+    (work["b"] / "notes").unlink()
+    (work["b"] / "plans").write_text("edited")
+    fleet.decamp("move", "train", "--to", "a", "--force")
     trains("a")
     finish.touch()
+    [plans] = work["a"].glob(".decamp-replaced-*/plans")
+    assert (work["a"] / "notes").read_text() == plans.read_text() == "the user's"
 
     assert fleet.wait_for_job("train", state="failed", epoch=3)["exit_code"] == 3
     metrics = steps(fleet.hosts["a"].path("/tmp/work/out/metrics.csv"))

@@ -8,7 +8,7 @@ import os
 import stat
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from decamp.events.model import JobSpec
@@ -61,7 +61,8 @@ def find(pids: Sequence[int], spec: JobSpec, scope: Scope) -> tuple[list[Entry],
             if status.st_uid == spec.owner.uid and status.st_ctime >= since
             if not (parent(path) == home and Path(path).name.startswith("."))  # As .bash_history.
         }
-        entries = map(look, sorted(writing | (recent - of_others)))
+        paths = sorted(writing | (recent - of_others))
+        entries = (replace(look(it), presumed=it not in writing) for it in paths)
         return [each for each in entries if each.kind not in ("absent", "unknown")], search.warning
 
 
