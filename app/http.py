@@ -22,6 +22,7 @@ from starlette.routing import Route
 from decamp.errors import DecampError
 from decamp.events import files
 from decamp.events.bus import Bus
+from decamp.events.text import decode
 
 _GIVE_A_TOKEN = "give --http-token-file or DECAMP_HTTP_TOKEN along with --http"
 _SEND_THE_TOKEN = "send the token as `Authorization: Bearer TOKEN`"
@@ -32,7 +33,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     if file is None:
         return given and given.strip()
     try:
-        token = files.read_file(file, files.SECRET).decode(errors="replace").strip()
+        token = decode(files.read_file(file, files.SECRET), "replace").strip()
     except OSError as error:
         raise DecampError(f"cannot read the token in {file}: {error.strerror}") from None
     if not (token and token.isprintable()):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from decamp.events import files
+from decamp.events.text import decode
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Credentials:
 
 def _read(path: Path, option: str) -> str:
     try:
-        text = files.read_file(path, files.SECRET).decode(errors="replace").strip()
+        text = decode(files.read_file(path, files.SECRET), "replace").strip()
     except OSError as error:
         raise ValueError(f"--nats-{option}: cannot read {path}: {error.strerror}") from None
     if not text:

@@ -1,9 +1,15 @@
-"""Which of users' characters are safe to show. It imports little, since every command needs it."""
+"""Reading users' text, and showing it safely. It imports little, since every command needs it."""
 
+import json
 import re
 import unicodedata
 
 _JOINERS = re.compile("[\u200c\u200d\U000e0020-\U000e007f]")
+
+
+def decode(content: bytes, errors: str = "strict") -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return content.decode(json.detect_encoding(content), errors)
 
 
 def is_printable(text: str) -> bool:

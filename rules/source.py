@@ -1,11 +1,11 @@
 """The text of a file, however an editor saved it, and the positions in it."""
 
-import json
 import re
 from bisect import bisect_right
 from pathlib import Path
 from typing import Self
 
+from decamp.events.text import decode
 from decamp.rules.problems import DocumentError, Problem, Severity
 
 MAX_BYTES = 256 * 1024
@@ -31,7 +31,7 @@ class Source:
             message = f"the file is larger than the limit of {MAX_BYTES // 1024} KiB"
             raise DocumentError([Problem(name, 1, 1, message)])
         try:
-            return cls(content.decode(json.detect_encoding(content)), name)
+            return cls(decode(content), name)
         except UnicodeDecodeError as error:
             start = cls(error.object[: error.start].decode(error.encoding), name)
             message = f"this is not {error.encoding.upper()} text; save the file as UTF-8"

@@ -1,10 +1,10 @@
 """Reads a webhook's address and token. No error repeats what a file holds."""
 
-import codecs
 import re
 from pathlib import Path
 
 from decamp.events import files
+from decamp.events.text import decode
 from decamp.rules.schema import Webhook, check_url
 
 
@@ -41,9 +41,8 @@ def _line(key: str, name: str) -> str:
         content = files.read_file(path, files.SECRET)
     except OSError as error:
         raise UnusableFile(f"cannot read {key} {path}: {error.strerror}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        lines = content.decode("utf-16" if wide else "utf-8-sig").strip().splitlines()
+        lines = decode(content).strip().splitlines()
     except UnicodeError:
         raise UnusableFile(f"{key} {path} is not text; save it as UTF-8") from None
     if len(lines) != 1:

@@ -137,7 +137,7 @@ def test_a_proxy_is_used_except_for_loopback(hooks, monkeypatch):
 
 @pytest.mark.parametrize(
     ("encoding", "end"),
-    [("utf-8", ""), ("utf-8", "\n\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")],
+    [("utf-8", "\n\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "")],
 )
 def test_files_are_read_as_people_save_them(hooks, tmp_path, encoding, end):
     hook, url, token = hooks(), tmp_path / "url", tmp_path / "token"
