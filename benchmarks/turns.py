@@ -136,8 +136,7 @@ def wake(options: argparse.Namespace, folder: Path) -> bool:
     decamp("run", *flags, "--", *serve, f"--device={options.device}")
     expected, awake = ask()
     print(f"server of {options.server_gib:g} GiB: cold start {time.monotonic() - began:.1f} s")
-    until(lambda: _job("model")["wakes_on"] and _job("model")["state"] == "suspended")
-    time.sleep(1)  # For the node to take the port.
+    until(lambda: _job("model")["wakes_on"])
     answer, parked = ask()
     print(f"server: first answer {parked:.1f} s when parked, and {awake:.3f} s when running")
     print(f"server: {'the same' if answer == expected else 'A DIFFERENT'} answer")

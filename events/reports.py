@@ -215,9 +215,13 @@ class MemberHeartbeat(Model):
 
 
 class ListenerState(Model):
-    """A `Listener` that a node has taken on."""
+    """What has come of a `Listener` on its node."""
 
     job: Uid
+    bound: bool = False
+    """The node holds the port."""
+    problem: str = ""
+    """Why it cannot, although it was told to."""
     waiting: bool = False
     """A client has connected, and waits for the job to run."""
     local: bool = False

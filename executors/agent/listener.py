@@ -56,7 +56,7 @@ class PortListener:
         self._reported: ListenerState | None = None
         self._changed = anyio.Event()
         self._ended = False
-        self._complaint = ""
+        self._problem = self._complaint = ""
 
     def update(self, order: Listener, here: Here) -> None:
         """By the time this returns, the job can bind its port if it is to."""
@@ -76,8 +76,8 @@ class PortListener:
         self._let_go()
         self._wake()
 
-    def report(self) -> ListenerState | None:
-        """Return its state for a heartbeat, or None if it has failed to take the port."""
+    def report(self) -> ListenerState:
+        """Return its state for a heartbeat."""
         self._reported = self._state()
         self._waiting = dict.fromkeys(self._waiting, True)
         return self._reported
@@ -94,7 +94,7 @@ class PortListener:
                     pause = self._let_go_at - anyio.current_time()
                     if pause <= 0:  # Another executor on this machine has the job.
                         self._let_go()
-                if (state := self._state()) and state != self._reported:
+                if self._state() != self._reported:
                     self._on_news()
                     await anyio.sleep(_PREPARE_FOLLOWS_WITHIN)  # Clients must not flood the bus.
                 with anyio.move_on_after(pause):
@@ -106,15 +106,22 @@ class PortListener:
     def _is_to_hold(self) -> bool:
         return self.order.bind and self._here is Here.ABSENT and not self._ended
 
-    def _state(self) -> ListenerState | None:
+    @property
+    def _is_local(self) -> bool:
+        return all(each.is_local for each in self.bindings)
+
+    def _state(self) -> ListenerState:
         waiting = any(
             not (relay.has_finished(client) if told else relay.has_gone(client))
             for client, told in self._waiting.items()
         )
-        if self._is_to_hold and not (self._socks or waiting):
-            return None
-        local = all(each.is_local for each in self.bindings)
-        return ListenerState(job=self.order.job, waiting=waiting, local=local)
+        return ListenerState(
+            job=self.order.job,
+            bound=bool(self._socks),
+            problem=self._problem if self._is_to_hold else "",
+            waiting=waiting,
+            local=self._is_local,
+        )
 
     def _wake(self) -> None:
         self._changed.set()
@@ -124,8 +131,10 @@ class PortListener:
         try:
             self._socks = await to_thread.run_sync(held_port.listen, self.bindings, self.order.port)
         except OSError as error:
-            self._complain(f"cannot hold its port, so no request wakes it: {error.strerror}")
+            self._problem = f"its port cannot be held: {error.strerror}"
+            self._complain(f"no request wakes it, as {self._problem}")
             return
+        self._problem = ""
         if not self._is_to_hold:  # That has changed meanwhile.
             self._let_go()
         for sock in self._socks:
@@ -181,6 +190,9 @@ class PortListener:
         while not (self._ended or relay.has_gone(client)) and anyio.current_time() < give_up:
             changed = self._changed
             if endpoint := self.order.endpoint:
+                if self._is_to_hold and self._is_local:  # Whatever answers there is not the job.
+                    self._complain(f"it listens only on loopback, and has moved to {endpoint}")
+                    break
                 try:
                     if self._is_to_hold:
                         return await relay.connect_to(client, endpoint)

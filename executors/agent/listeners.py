@@ -24,6 +24,7 @@ from decamp.executors.state.state_dir import read, write
 log = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 4096
+_NEVER_SEEN = "it was never seen to listen on its port"
 
 
 class _Remembered(Model):
@@ -88,7 +89,8 @@ class Listeners:
             listener.update(listener.order, self._here(job))
 
     def report(self) -> tuple[ListenerState, ...]:
-        return tuple(filter(None, [each.report() for each in self._listeners.values()]))
+        refused = (ListenerState(job=job, problem=_NEVER_SEEN) for job in sorted(self._unknown))
+        return (*(each.report() for each in self._listeners.values()), *refused)
 
     async def _follow(self, order: Listener) -> None:
         job, listener = order.job, self._listeners.get(order.job)
@@ -96,6 +98,7 @@ class Listeners:
             last_seen = await to_thread.run_sync(_last_seen, self._members_of(job))
             if not (bindings := last_seen or self._remembered.bindings.get(job)):
                 return self._refuse(order)
+            self._unknown.discard(job)
             if listener is None:
                 listener = PortListener(order, self._tasks, self._has_room, self._on_news)
                 self._listeners[job] = listener
@@ -106,14 +109,9 @@ class Listeners:
     def _refuse(self, order: Listener) -> None:
         """A guess could expose a server that had listened only on loopback."""
         if order.job not in self._unknown:
-            self._unknown.add(order.job)
-            log.warning(
-                "job %s was never seen to listen on port %d here, so no request wakes it; "
-                "resume it with `decamp resume`",
-                order.job,
-                order.port,
-                extra={"uid": order.job},
-            )
+            self._unknown.add(job := order.job)
+            log.warning("job %s: no request wakes it, as %s", job, _NEVER_SEEN, extra={"uid": job})
+            self._on_news()
 
     def _members_of(self, job: str) -> list[ShimHandle]:
         return [member for who, member in self._members.items() if who.job == job]

@@ -50,8 +50,8 @@ class Parked:
         client.sendall(words)
         return client
 
-    def await_state(self, **fields):
-        self.await_listeners(ListenerState(job="j1", local=True, **fields))
+    def await_state(self, *others, bound=True, **fields):
+        self.await_listeners(ListenerState(job="j1", local=True, bound=bound, **fields), *others)
 
     def await_listeners(self, *states):
         since, beats = len(self.bench.heartbeats), self.bench.heartbeats
@@ -91,6 +91,21 @@ def test_no_client_is_refused_from_the_first_until_the_server_is_back(bench, par
         parked.await_state(waiting=True)
 
 
+def test_a_port_that_is_taken_is_reported_and_tried_again(parked):
+    parked.listen(bind=False)
+    parked.await_state(bound=False)
+    with socket.create_server(("127.0.0.1", parked.port)):
+        parked.listen(bind=True)
+        parked.await_state(bound=False, problem="its port cannot be held: Address already in use")
+    parked.await_state(bound=True)
+
+
+def test_the_clients_of_a_server_on_loopback_are_not_passed_to_another_machine(parked):
+    with socket.create_server(("127.0.0.2", 0)) as stranger, parked.ask(b"") as client:
+        parked.listen(bind=True, endpoint=f"127.0.0.2:{stranger.getsockname()[1]}")
+        assert client.recv(1) == b""
+
+
 def test_the_port_is_held_as_the_job_held_it_until_the_entry_goes(parked):
     parked.node.kill()
     for file in parked.node.state_dir.glob("members/*/listening.json"):
@@ -103,7 +118,9 @@ def test_the_port_is_held_as_the_job_held_it_until_the_entry_goes(parked):
             Listener(job="j2", port=free_port(), bind=True),  # It never listened here.
         ],
     )
-    parked.await_state(waiting=False)
+    refused = ListenerState(job="j2", problem="it was never seen to listen on its port")
+    parked.await_state(refused, waiting=False)
+    parked.listen(bind=True)
     with pytest.raises(ConnectionRefusedError):
         parked.ask(b"", host="127.0.0.2")
 

@@ -8,7 +8,6 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import websocket
 
@@ -80,8 +79,7 @@ def again_after(errors, call, *arguments):
 def await_parked(fleet, name):
     def is_parked():
         time.sleep(0.5)  # Each look costs a good part of that in CPU time.
-        job = fleet.job(name)
-        return job["state"] == "suspended" and job["wakes_on"]
+        return fleet.job(name)["wakes_on"]
 
     wait_for(is_parked, lambda: fleet.decamp("explain", name).out)
 
@@ -105,9 +103,7 @@ def test_an_idle_jupyter_server_is_woken_by_a_request_and_has_its_variables(flee
 
     await_parked(fleet, "lab")
     with ThreadPoolExecutor(3) as browser:
-        # The node takes the port a moment after the job is suspended.
-        ask = partial(again_after, ConnectionRefusedError, jupyter.ask)
-        for found in browser.map(ask, [f"/api/kernels/{kernel}"] * 3):
+        for found in browser.map(jupyter.ask, [f"/api/kernels/{kernel}"] * 3):
             assert found["id"] == kernel
     assert again_after(cut, jupyter.evaluate, kernel, "drawn") == drawn
 
@@ -119,7 +115,7 @@ def test_a_server_that_wakes_on_another_machine_is_reached_through_the_first(tmp
 
     def ask_parked(size):
         await_parked(fleet, "web")
-        return wait_for(lambda: ask(size), "the node to hold the port")
+        return ask(size)
 
     with lan_fleet(tmp_path, "ab", RULES, "--heartbeat=1s") as fleet:
         fleet.decamp("run", "--name=web", "--node=a", "--port=8000", "--", *python(SERVER))

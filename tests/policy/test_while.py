@@ -57,8 +57,18 @@ def test_the_packs_park_only_what_can_be_woken():
     assert bench.job("batch").state == "running"
 
 
+def test_status_says_that_a_job_wakes_only_while_its_node_holds_the_port(parked):
+    def shown(**state):
+        parked.beat("a", listeners=[ListenerState(job=parked.uid, **state)])
+        return parked.job("notebook").wakes_on, *parked.job("notebook").warnings
+
+    assert shown() == (None,)
+    wakes_on, warning = shown(problem="its port is taken")
+    assert wakes_on is None and warning.endswith("on a, its port is taken")
+    assert shown(bound=True) == ("a.example:8888",)
+
+
 def test_a_client_wakes_a_parked_server_where_it_was(parked):
-    assert parked.job("notebook").wakes_on == "a.example:8888"
     assert [(it.port, it.bind, it.endpoint) for it in listeners(parked, "a")] == [
         (8888, True, None)
     ]

@@ -37,6 +37,7 @@ def observe(fleet: Fleet, beat: Heartbeat) -> None:
         fleet.offer(node.name)
     _reconcile_members(fleet, node, beat)
     offline_saves.on_heartbeat(fleet, node)
+    observed.listeners = {each.job: each for each in beat.listeners}
     for listener in beat.listeners:
         resumption.by_client(fleet, node, listener)
     if beat.listeners or node.name in fleet.index.listening:

@@ -4,11 +4,14 @@ A client knows only the address that the server had, so the node keeps that port
 job lives, and passes connections on to wherever it runs.
 """
 
+from collections.abc import Iterator
+
 from decamp.events.commands import Listen, Listener
+from decamp.events.reports import ListenerState
 from decamp.policy.core.outputs import commands
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import machine, node_port
-from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.job import Job, Suspended
 from decamp.policy.core.state.node import Node
 
 _MOST_NODES = 8
@@ -26,12 +29,25 @@ def clear(fleet: Fleet, job: Job) -> None:
 
 
 def wakes_on(fleet: Fleet, job: Job) -> str | None:
-    """Say where a client would wake the job."""
-    present = [it for it in map(fleet.nodes.__getitem__, _known(fleet, job)) if not it.absent]
-    port = node_port(job.spec)
-    if not (present and port):
+    """Say where a client would wake a suspended job, once a node has said that it holds the port."""
+    holders = [node for node, state in _reported(fleet, job) if state.bound]
+    if not (holders and isinstance(job.phase, Suspended) and (port := node_port(job.spec))):
         return None
-    return commands.join_address(present[-1].info.address or present[-1].name, port)
+    return commands.join_address(holders[-1].info.address or holders[-1].name, port)
+
+
+def warnings(fleet: Fleet, job: Job) -> tuple[str, ...]:
+    """Say why no client can wake a job that was suspended until one comes."""
+    if not (job.listeners and isinstance(job.phase, Suspended)) or wakes_on(fleet, job):
+        return ()
+    name = job.listeners[-1]
+    if name not in fleet.nodes or fleet.nodes[name].absent:
+        why = f"{name} is away"
+    elif (state := fleet.liveness[name].listeners.get(job.uid)) and state.problem:
+        why = f"on {name}, {state.problem}"
+    else:
+        return ()
+    return (f"no request wakes it, but `decamp resume` does: {why}",)
 
 
 def send(fleet: Fleet, name: str) -> None:
@@ -55,6 +71,12 @@ def _listener(fleet: Fleet, job: Job, node: Node) -> Listener:
         bind=all(machine(fleet.nodes[place.node].info) != here for place in places),
         endpoint=None if leaving else commands.endpoint(fleet, job),
     )
+
+
+def _reported(fleet: Fleet, job: Job) -> Iterator[tuple[Node, ListenerState]]:
+    for node in map(fleet.nodes.__getitem__, _known(fleet, job)):
+        if not node.absent and (state := fleet.liveness[node.name].listeners.get(job.uid)):
+            yield node, state
 
 
 def _known(fleet: Fleet, job: Job) -> list[str]:

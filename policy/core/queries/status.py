@@ -26,7 +26,7 @@ from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import offered
-from decamp.policy.core.state.job import Job, Queued, Suspended
+from decamp.policy.core.state.job import Job, Queued
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.run import Run
 
@@ -178,7 +178,7 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         last_checkpoint=as_datetime(kept[0].at) if kept else None,
         work_at_risk=round(at_risk, 3),
         save_estimate=estimate,
-        warnings=warnings,
+        warnings=warnings + listeners.warnings(fleet, job),
         save_fits=fits and state != "unsavable",
         nodes=tuple(job.run.nodes) if job.run else (),
         endpoint=commands.endpoint(fleet, job),
@@ -192,7 +192,7 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         memory=job.spec.memory,
         idle_time=round(rule_context.idle_time(fleet, job), 3),
         gpu_utilization=rule_context.gpu_utilization(job),
-        wakes_on=listeners.wakes_on(fleet, job) if isinstance(job.phase, Suspended) else None,
+        wakes_on=listeners.wakes_on(fleet, job),
     )
 
 

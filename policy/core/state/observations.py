@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from decamp.events.api import JobOutcome
 from decamp.events.commands import Listener
-from decamp.events.reports import Failure
+from decamp.events.reports import Failure, ListenerState
 from decamp.events.values import Instant
 
 
@@ -21,6 +21,8 @@ class NodeLiveness:
     warnings: dict[tuple[str, int], tuple[str, ...]] = field(default_factory=dict)
     offline_saves_sent: Instant = 0.0
     listeners_sent: tuple[Listener, ...] | None = None
+    listeners: dict[str, ListenerState] = field(default_factory=dict)
+    """By job, as its last heartbeat gave them."""
     last_silence: tuple[Instant, Instant] = (0.0, 0.0)
     """When it began, and until when it counts for the partition guard although it is over."""
     duplicate: str = ""
