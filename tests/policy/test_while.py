@@ -49,6 +49,20 @@ def test_an_idle_job_is_suspended_and_a_busy_one_is_not():
     assert "`job.idle_time > duration('30m')` is true" in bench.story("job", "ruled")[-1].message
 
 
+def test_a_job_that_is_used_during_a_save_is_not_suspended_after_it():
+    bench = Bench(rules(PARK))
+    bench.node("a")
+    bench.run("job")
+    bench.slow = is_save
+    bench.request(Pause, paused=True)
+    bench.uses("job", idle_time=1801)
+    bench.ask("checkpoint", "job")
+    bench.uses("job", idle_time=0)
+    bench.finish(1)
+    bench.request(Pause, paused=False)
+    assert [each.final for each in bench.commands(Save)] == [False]
+
+
 def test_the_packs_park_only_what_can_be_woken():
     bench = Bench("packs: [park-idle]")
     bench.node("a")

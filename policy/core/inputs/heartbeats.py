@@ -92,6 +92,7 @@ def _reconcile_members(fleet: Fleet, node: Node, beat: Heartbeat) -> None:
         who, usage = member_beat.member, member_beat.usage
         job = fleet.jobs.get(who.job)
         if member := missing.pop((who.job, who.epoch, who.rank), None):
+            member.idle_time = usage.idle_time  # A client may come during a save.
             # In a save the GPU's memory is counted as the host's, or twice.
             if job and (run := job.run) and isinstance(run.phase, Running):
                 fleet.measure(member, usage)
