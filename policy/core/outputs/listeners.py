@@ -29,7 +29,7 @@ def clear(fleet: Fleet, job: Job) -> None:
 
 
 def wakes_on(fleet: Fleet, job: Job) -> str | None:
-    """Say where a client would wake a suspended job, once a node has said that it holds the port."""
+    """Say where a client would wake a suspended job, once a node says that it holds the port."""
     holders = [node for node, state in _reported(fleet, job) if state.bound]
     if not (holders and isinstance(job.phase, Suspended) and (port := node_port(job.spec))):
         return None
