@@ -49,6 +49,20 @@ def test_an_idle_job_is_suspended_and_a_busy_one_is_not():
     assert "`job.idle_time > duration('30m')` is true" in bench.story("job", "ruled")[-1].message
 
 
+def test_a_job_that_is_used_during_a_save_is_not_suspended_after_it():
+    bench = Bench(rules(PARK))
+    bench.node("a")
+    bench.run("job")
+    bench.slow = is_save
+    bench.request(Pause, paused=True)
+    bench.uses("job", idle_time=1801)
+    bench.ask("checkpoint", "job")
+    bench.uses("job", idle_time=0)
+    bench.finish(1)
+    bench.request(Pause, paused=False)
+    assert [each.final for each in bench.commands(Save)] == [False]
+
+
 def test_the_packs_park_only_what_can_be_woken():
     bench = Bench("packs: [park-idle]")
     bench.node("a")
@@ -57,8 +71,18 @@ def test_the_packs_park_only_what_can_be_woken():
     assert bench.job("batch").state == "running"
 
 
+def test_status_says_that_a_job_wakes_only_while_its_node_holds_the_port(parked):
+    def shown(**state):
+        parked.beat("a", listeners=[ListenerState(job=parked.uid, **state)])
+        return parked.job("notebook").wakes_on, *parked.job("notebook").warnings
+
+    assert shown() == (None,)
+    wakes_on, warning = shown(problem="its port is taken")
+    assert wakes_on is None and warning.endswith("on a, its port is taken")
+    assert shown(bound=True) == ("a.example:8888",)
+
+
 def test_a_client_wakes_a_parked_server_where_it_was(parked):
-    assert parked.job("notebook").wakes_on == "a.example:8888"
     assert [(it.port, it.bind, it.endpoint) for it in listeners(parked, "a")] == [
         (8888, True, None)
     ]
