@@ -109,15 +109,15 @@ def _job(index: int, node: Node, gpus: tuple[str, ...], now: float) -> Job:
     job = Job(uid, spec, now - 86400, since, Placed(run), epoch=2, last_node=node.name)
     for age in reversed(range(_CHECKPOINTS)):
         job.progress = job.saved_progress = job.progress + 1200
-        number, at = job.next_serial(), since - 1200 * age
-        images = (image(uid, number, host, gpus, final=False),)
+        serial, at = job.next_serial(), since - 1200 * age
+        images = (image(uid, serial, host, gpus, final=False),)
         job.checkpoints.append(
-            Checkpoint(number, at, node.name, host.store, "criu", job.saved_progress, images)
+            Checkpoint(serial, at, node.name, host.store, "criu", job.saved_progress, images)
         )
-        job.last_ordinal = job.checkpoints[-1].ordinal = number
+        job.last_number = job.checkpoints[-1].number = serial
     run.source = source = job.checkpoints[0]
     job.spec_backup = host.store
     job.proof = Proof("restored", f"checkpoint 1 restored on {node.name}", elsewhere=True)
-    job.restored, job.save_seconds = source.number, {"criu": 60.0}
+    job.restored, job.save_seconds = source.serial, {"criu": 60.0}
     run.started, run.offline_checkpoint = source.at, job.next_serial()
     return job

@@ -53,7 +53,7 @@ class CriticalChecker:
                 yield from self._cold_start(command.member.job)
         for table, name in output.records:
             if table == "jobs" and (job := fleet.jobs.get(name)):
-                self._committed[name].update(each.number for each in job.checkpoints)
+                self._committed[name].update(each.serial for each in job.checkpoints)
                 yield from self._success(job)
 
     def check_world(self) -> Iterator[str]:

@@ -60,4 +60,4 @@ class DurabilityChecker:
     def _on_record(self, job: Job, number: int) -> bool:
         """Whether the job's records hold this checkpoint or a later one."""
         age = self.age(job.uid, number)
-        return any(self.age(job.uid, each.number) >= age for each in job.checkpoints)
+        return any(self.age(job.uid, each.serial) >= age for each in job.checkpoints)

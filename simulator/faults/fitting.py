@@ -109,7 +109,7 @@ def lacking(
 ) -> set[str]:
     """Name what a node has too little of for one member, beside tenants and waiting jobs."""
     here = [each for each in tenants if each.node == info.name]
-    claims = [job, *(other for other in ahead if _may_hold(world, info, other))]
+    claims = [job, *(other for other in ahead if _may_be_nominated(world, info, other))]
     ports = [it.port for it in here if it.job != job.uid] + [port_of(it.spec) for it in claims[1:]]
     cpus = sum(it.cpus for it in here) + sum(it.spec.cpus for it in claims)
     memory = sum(it.memory for it in here) + sum(map(_memory, claims))
@@ -131,8 +131,8 @@ def asks_for(job: Job) -> set[str]:
     return {name for name, amount in asked.items() if amount}
 
 
-def _may_hold(world: World, info: NodeInfo, job: Job) -> bool:
-    """Whether the node, or one that shares its GPUs, may be held for a job. If in doubt, yes."""
+def _may_be_nominated(world: World, info: NodeInfo, job: Job) -> bool:
+    """Whether the node, or one that shares its GPUs, may be nominated. If in doubt, yes."""
     spec, gpus = job.spec, info.host.gpus
     large = [
         each

@@ -42,7 +42,7 @@ def unsettled(world: World, safety: SafetyChecker) -> Iterator[str | tuple[Exemp
                 yield f"{copy.id} is still {copy.phase}"
         if any(copy.frozen for copy in copies):
             yield f"{uid} is frozen for want of a lease"
-        kept = {each.number for each in (*job.checkpoints, pending) if each} if job else set()
+        kept = {each.serial for each in (*job.checkpoints, pending) if each} if job else set()
         for number in sorted(world.store.images.get(uid, {}).keys() - kept):
             if uid in safety.data_loss.forgotten or (uid, number) in safety.excused:
                 yield Exemption.LEFT_IN_STORE, uid

@@ -302,24 +302,24 @@ class SafetyChecker:
 
     def _checkpoints(self, job: Job) -> Iterator[str]:
         was = self._newest_good.get(job.uid, 0)
-        good = [each.number for each in job.checkpoints if not each.fault]
+        good = [each.serial for each in job.checkpoints if not each.fault]
         newest = good[-1] if good else 0
         self._newest_good[job.uid] = newest
-        kept = {each.number: each for each in job.checkpoints}
+        kept = {each.serial: each for each in job.checkpoints}
         age = partial(self.durability.age, job.uid)
         if age(newest) < age(was) and was not in kept and not job.state.ended:
             yield f"{job.name} has lost its newest good checkpoint, number {was}"
         if any(age(number) > age(newest) for number in good):
             yield f"checkpoint {newest} of {job.name} is taken for its newest, and is not"
         if (run := job.run) and run.source and run.started is not None:
-            self._last_restored[job.uid] = run.source.number
+            self._last_restored[job.uid] = run.source.serial
         elif job.restored and job.restored == self._world.context.accounts[job.uid].revived:
             self._last_restored[job.uid] = job.restored  # That run began and ended in one turn.
         if (restored := self._last_restored.get(job.uid)) and restored not in kept:
             stored = self._world.store.durable(job.uid, restored)
             if stored and not (any(each.damaged for each in stored) or job.state.ended):
                 yield f"{job.name} has lost the checkpoint that last restored, number {restored}"
-        recalled = any(each.node == "" for each in job.checkpoints if each.number == newest)
+        recalled = any(each.node == "" for each in job.checkpoints if each.serial == newest)
         fresh = age(newest) > age(was) and not recalled
         if fresh and (writers := self._saved_by.get((job.uid, newest))):
             source = max(writers, key=lambda each: (each.epoch, each.rank))
@@ -336,9 +336,9 @@ class SafetyChecker:
         store = self._world.store
         held = store.images.get(job.uid, {})
         for checkpoint in job.checkpoints:
-            what = f"checkpoint {checkpoint.number} of {job.name}"
-            if checkpoint.number not in held:
-                if not self.data_loss.doomed(job.uid, checkpoint.number):
+            what = f"checkpoint {checkpoint.serial} of {job.name}"
+            if checkpoint.serial not in held:
+                if not self.data_loss.doomed(job.uid, checkpoint.serial):
                     yield f"{what} is on record, but was deleted from the store"
             elif checkpoint.fault:
                 if not any(isinstance(store.read(each), Failure) for each in checkpoint.images):
@@ -349,10 +349,10 @@ class SafetyChecker:
     def _is_torn(self, job: Job, checkpoint: Checkpoint) -> bool:
         """Whether a gang's images are inconsistent. Those found by a listing are not checked."""
         if not (job.is_gang and checkpoint.node) or self.data_loss.doomed(
-            job.uid, checkpoint.number
+            job.uid, checkpoint.serial
         ):
             return False
-        return not self._world.store.is_one_instant(job.uid, checkpoint.number, job.spec.members)
+        return not self._world.store.is_one_instant(job.uid, checkpoint.serial, job.spec.members)
 
 
 def _begun(copy: Copy) -> bool:

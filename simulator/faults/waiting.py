@@ -81,7 +81,7 @@ class OvertakingChecker:
         """Whether the job could start on an idle fleet, with a member on this node."""
         if job.plan is None or job.plan.attempts or job.warm_source:
             return False
-        starts = {it.number: it for it in job.good_checkpoints}.values() or [None]
+        starts = {it.serial: it for it in job.good_checkpoints}.values() or [None]
         return bool(fitting.starts(job, job.plan)) and all(
             any(
                 info.name == name
@@ -114,7 +114,7 @@ def needless_waits(world: World, job: Job) -> Iterator[str]:
         for infos in fitting.placements(world, job, start, tenants, ahead):
             names = ", ".join(info.name for info in infos)
             yield f"is {job.state} although {names} could take it: {job.reason}"
-        if patient or (start and start.number in lack_a_file):
+        if patient or (start and start.serial in lack_a_file):
             break
     if plan.attempts or job.restarts > _CRASH_LOOP or not world.core.fleet.rules.on("job.blocking"):
         return

@@ -79,12 +79,12 @@ class YieldChecker:
             newest = job.checkpoints[-1]
             image = newest.images[0]
             if image.final and self._stopped.pop(job.uid, None) == image.origin.epoch:
-                self._final[job.uid] = newest.number
+                self._final[job.uid] = newest.serial
         elif decision.event in ("start_failed", "asked", "ended", "cold_start"):
             # `critical` checks that a person or a rule has allowed the cold start.
             self._final.pop(job.uid, None)
         elif decision.event == "placed" and job.run and (number := self._final.pop(job.uid, 0)):
-            source = job.run.source.number if job.run.source else None
+            source = job.run.source.serial if job.run.source else None
             by_rule = decision.cause in BY_RULES
             if by_rule and source != number and self._would_restore(job, number):
                 yield f"{job.name} loses work: it does not go on from checkpoint {number}"

@@ -38,6 +38,10 @@ def test_status_is_narrowed_by_labels_and_states(bench):
     assert names(job="z", states=["pending"]) == []
 
 
+def test_no_job_is_named_after_the_uid_of_another(bench):
+    assert "another job's UID" in bench.outcomes[bench.run(bench.run("job"))].message
+
+
 def test_an_ended_job_is_removed_with_its_checkpoints_unless_one_is_pinned(bench):
     uid = bench.run("job")
     bench.ask("checkpoint", "job")

@@ -84,7 +84,7 @@ class Gang:
         assert (self.job.epoch, self.phases) == (epoch, dict.fromkeys(nodes, Phase.RUNNING))
         self.safety.check_world()
         store = self.world.store
-        assert store.images[self.uid].keys() == {each.number for each in self.job.checkpoints}
+        assert store.images[self.uid].keys() == {each.serial for each in self.job.checkpoints}
 
 
 def test_every_member_gets_the_same_number_and_only_a_watching_node_may_ask():

@@ -230,7 +230,7 @@ def test_small_gangs_do_not_starve_a_large_one_unless_it_could_never_run():
     bench.run("hopeless", members=5, gpus=1, reconnects=True)
     bench.run("large", members=4, gpus=1, reconnects=True)
     bench.run("small", members=2, gpus=1, reconnects=True)
-    assert "it is held for large, which is ahead" in bench.job("small").reason
+    assert "its room is kept for large, which is ahead" in bench.job("small").reason
     for done, running in (("g", "large"), ("large", "small")):
         bench.ask("cancel", done)
         assert [job.name for job in bench.query().jobs if job.state == "running"] == [running]

@@ -280,7 +280,7 @@ def test_a_job_that_has_given_up_its_port_does_not_take_it_back_while_another_sa
     assert len(bench.commands(Save, "web")) == 1
 
 
-def test_the_room_is_held_while_a_job_of_higher_priority_leaves_of_its_own_accord(bench):
+def test_the_room_is_kept_while_a_job_of_higher_priority_leaves_of_its_own_accord(bench):
     bench.node("a", 1, cpus=4)
     bench.run("cancelled", cpus=4, priority=99)
     bench.run("small", gpus=1, priority=1, method="application")
@@ -301,7 +301,7 @@ def test_a_gang_yields_although_no_one_node_can_drill_all_its_images(bench):
     assert bench.job("urgent").state == "running"
 
 
-def test_the_room_is_not_then_held_for_a_job_ahead_that_cannot_use_it(bench):
+def test_the_room_is_not_then_kept_for_a_job_ahead_that_cannot_use_it(bench):
     bench.node("a", 1, cpus=4)
     bench.run("fixed", cpus=1, priority=99)
     bench.run("small", gpus=1, priority=1)
@@ -327,7 +327,7 @@ def test_a_job_whose_own_move_is_being_checked_is_left_to_finish_it():
     assert states(bench) == {"small": "cheap", "urgent": "dear"}
 
 
-def test_no_room_is_counted_on_where_the_port_is_held_for_a_job_ahead(bench):
+def test_no_room_is_counted_on_where_the_port_is_kept_for_a_job_ahead(bench):
     web = {"server": Server(port=80)}
     bench.node("a", 2)
     bench.node("b")

@@ -95,7 +95,7 @@ def test_later_and_smaller_jobs_do_not_pass_a_large_one(bench, priority):
     bench.run("latest", gpus=1)
     assert running(bench) == {"second"}
     assert bench.job("latest").waits_for == "job_ahead"
-    assert "held for large" in bench.job("latest").reason
+    assert "kept for large" in bench.job("latest").reason
     finish(bench, "second")
     assert running(bench) == {"large"}
 
@@ -124,14 +124,14 @@ def test_what_a_waiting_job_does_not_need_is_used(bench):
 
 
 @pytest.mark.parametrize("asked", [{"gpus": 4}, {"gpus": 2, "members": 2, "method": "application"}])
-def test_a_job_that_could_never_start_holds_nothing(bench, asked):
+def test_a_job_that_could_never_start_has_no_nomination(bench, asked):
     bench.node("a", 2)
     bench.run("impossible", priority=1000, **asked)
     bench.run("small", gpus=1)
     assert running(bench) == {"small"}
 
 
-def test_a_hold_ends_with_its_job(bench):
+def test_a_nomination_ends_with_its_job(bench):
     bench.node("a", 2)
     bench.run("first", gpus=1)
     bench.run("large", gpus=2, priority=90)
@@ -161,7 +161,7 @@ def test_one_endless_job_does_not_starve_it_while_other_nodes_turn_over(bench):
     assert any(bench.job(name).node == "a" for name in running(bench) - {"endless"})
 
 
-def test_executors_that_share_gpus_share_the_holds_on_them(bench):
+def test_executors_that_share_gpus_share_their_nominations(bench):
     for name in "ab":
         bench.node(name, cards=["GPU-0", "GPU-1"])
     bench.run("first", gpus=1)
@@ -199,18 +199,18 @@ def test_jobs_that_take_its_gpus_and_its_cpus_by_turns_do_not_starve_it(bench):
     assert running(bench) == {"both"}
 
 
-def test_a_port_is_held_like_any_other_resource(bench):
+def test_a_port_is_kept_like_any_other_resource(bench):
     web = {"server": Server(port=80)}
     bench.node("a", 2)
     bench.run("first", gpus=1)
     bench.run("large", gpus=2, priority=90, **web)
     bench.run("later", **web)
-    assert bench.refusals("later") == {"a": "held"}
+    assert bench.refusals("later") == {"a": "nominated"}
     finish(bench, "first")
     assert running(bench) == {"large"}
 
 
-def test_a_node_that_opens_again_is_held_again(bench):
+def test_a_node_that_opens_again_is_nominated_again(bench):
     bench.node("a", 2)
     bench.run("first", gpus=1)
     bench.run("large", gpus=2, priority=90)
@@ -236,7 +236,7 @@ def test_a_job_that_is_bound_for_a_node_has_overtaken_it_there(bench):
     assert bench.where("small") == ("running", "a")
 
 
-def test_a_job_holds_shared_gpus_once(bench):
+def test_shared_gpus_are_kept_once_for_a_job(bench):
     for name in "ab":
         bench.node(name, cards=["GPU-0", "GPU-1"], cpus=4)
     bench.run("first", cpus=4, node="a")

@@ -168,6 +168,18 @@ def test_for_begins_anew_when_the_condition_lapses_but_not_after_a_save_or_a_res
     assert bench.job("job").state == "suspended"
 
 
+def test_a_job_that_becomes_busy_during_a_save_is_not_suspended_by_it():
+    bench = Bench(rules(f"{PARK}, for: 5m"))
+    bench.node("a")
+    bench.run("job")
+    idle(bench, "job")
+    bench.slow = is_save
+    bench.ask("checkpoint", "job")
+    bench.uses("job", idle_time=0)
+    bench.finish(600)
+    assert bench.job("job").state == "running"
+
+
 def test_an_ignore_shields_a_job_from_the_rules_after_it():
     bench = Bench(rules("name: keep, while: job.priority > 50, do: ignore", PARK))
     bench.node("a")

@@ -15,7 +15,7 @@ from decamp.policy.core.nodes import conditions, leases, liveness
 from decamp.policy.core.outputs import outbox
 from decamp.policy.core.recovery import adoption, rescan
 from decamp.policy.core.runs import endings, members, queued, transitions
-from decamp.policy.core.scheduler import fallback, holds, ports, room, scheduling, victims
+from decamp.policy.core.scheduler import fallback, nominations, ports, room, scheduling, victims
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.intent import Intent
 from decamp.rules import load_rules, parse_rules
@@ -43,7 +43,7 @@ FAULTS = {
     "times a rule called for a job's end",
 }
 A_SECOND_COPY = "several live copies|is running, and is stopped with no reason|computes in several"
-BY_AGE_ALONE = "{each.number for each in job.checkpoints if fleet.now < each.at + max_age}"
+BY_AGE_ALONE = "{each.serial for each in job.checkpoints if fleet.now < each.at + max_age}"
 
 
 def plant(monkeypatch, module, name, sound, faulty):
@@ -193,7 +193,7 @@ def test_a_move_that_ignores_its_failed_drill_is_caught(monkeypatch):
         (room, "refuse_busy", "if lack.millicpus:", "if False:", "more of the CPUs", 25),
         (room, "refuse_busy", "if lack.memory:", "if False:", "more of the memory", 75),
         (ports, "users", "if other is not job and", "if False and", "more of the ports", 85),
-        (holds, "choose", "chosen[name] = need", "pass", "overtakes", 55),
+        (nominations, "choose", "chosen[name] = need", "pass", "overtakes", 55),
         (queued, "_plan_room", "if crashing or", "if True or", "room could be made", 245),
         (budgets, "_why_resting", "until <= fleet.now", "True", "flaps: rules have", 5),
         (blocking, "would_leave", '"migrate" if', '"recover" if', "and it is not saved", 55),

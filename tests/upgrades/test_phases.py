@@ -49,8 +49,8 @@ def test_later_checkpoints_count_on_from_above_all_that_the_release_had(snapshot
     fleet = reopen(snapshot).fleet
     for job in fleet.jobs.values():
         sources = filter(None, (job.run and job.run.source, job.warm_source))
-        assert all(each.ordinal == each.number for each in (*job.checkpoints, *sources))
-        assert job.last_ordinal == (job.serial if job.checkpoints else 0)
+        assert all(each.number == each.serial for each in (*job.checkpoints, *sources))
+        assert job.last_number == (job.serial if job.checkpoints else 0)
 
 
 def test_the_commands_that_were_under_way_are_sent_again(snapshot):

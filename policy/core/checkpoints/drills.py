@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 
 def start_by_hand(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, ticket: str) -> None:
     """Begin a drill whose result someone waits for."""
-    serial = job.add_task(DrillTask(checkpoint.store, checkpoint.number, node))
+    serial = job.add_task(DrillTask(checkpoint.store, checkpoint.serial, node))
     fleet.update(job)
     fleet.record(job, "drill", f"drilling {checkpoint} on {node}", cause="manual")
     outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify", drill=serial))])
@@ -41,7 +41,7 @@ def start(
     # A node runs its drills one after another.
     timeout = seconds * (1 + len(fleet.index.drilling.get(node, ())))
     job.add_task(
-        DrillTask(checkpoint.store, checkpoint.number, node, cause, rank, fleet.now, timeout)
+        DrillTask(checkpoint.store, checkpoint.serial, node, cause, rank, fleet.now, timeout)
     )
     what = f"rank {rank} of " if job.is_gang and rank is not None else ""
     fleet.record(job, "drill", f"drilling {what}{checkpoint} on {node}", cause=cause)
@@ -70,7 +70,7 @@ def expire(fleet: Fleet, job: Job) -> None:
 
 def observe(fleet: Fleet, job: Job, task: DrillTask, report: StoreReport) -> None:
     checkpoint = _checkpoint(job, task)
-    failure = report.damaged.get(checkpoint.number)
+    failure = report.damaged.get(checkpoint.serial)
     if failure and failure.kind is FailureKind.IMAGE:
         checkpoint.fault = failure.message
         verdict = f"is damaged: {failure.message}"
@@ -136,4 +136,4 @@ def _remember(job: Job, by_node: dict[str, _T], node: str, value: _T) -> None:
 
 
 def _checkpoint(job: Job, task: DrillTask) -> Checkpoint:
-    return next(each for each in job.checkpoints if each.number == task.checkpoint)
+    return next(each for each in job.checkpoints if each.serial == task.checkpoint)

@@ -43,8 +43,8 @@ def apply(fleet: Fleet, job: Job) -> None:
 
     keep = _in_use(job) | fleet.lent_checkpoints(job)
     keep |= set() if expired or job.removed else _worth_keeping(fleet, job)
-    if dropped := [each for each in job.checkpoints if each.number not in keep]:
-        job.checkpoints = [each for each in job.checkpoints if each.number in keep]
+    if dropped := [each for each in job.checkpoints if each.serial not in keep]:
+        job.checkpoints = [each for each in job.checkpoints if each.serial in keep]
         fleet.journal("images", job.uid)
         for store in dict.fromkeys(each.store for each in dropped):
             prune(fleet, job, store)
@@ -65,9 +65,9 @@ def prune(fleet: Fleet, job: Job, store: str) -> None:
     searches = job.tasks(FindTask) if job.unconfirmed_checkpoint else []
     spec_wanted = job.spec_backup == store or not job.ended  # It may yet be written.
     keep = (
-        *(each.number for each in job.checkpoints),
+        *(each.serial for each in job.checkpoints),
         *(job.run.unanswered if job.run else ()),
-        *(number for each in searches for number in each.checkpoints),
+        *(serial for each in searches for serial in each.checkpoints),
         *([SPEC_NUMBER] if spec_wanted else ()),
     )
     job.drop_tasks(PruneTask, store=store)
@@ -119,9 +119,9 @@ def _back_up_spec(fleet: Fleet, job: Job, over: bool) -> None:
 
 
 def _in_use(job: Job) -> set[int]:
-    keep = {each.number for each in job.checkpoints if each.pinned}
+    keep = {each.serial for each in job.checkpoints if each.pinned}
     if job.run and job.run.source:
-        keep.add(job.run.source.number)
+        keep.add(job.run.source.serial)
     if job.run and job.run.checking and job.run.check and job.run.check.checkpoint is not None:
         keep.add(job.run.check.checkpoint)
     unsettled = filter(
@@ -136,16 +136,16 @@ def _worth_keeping(fleet: Fleet, job: Job) -> set[int]:
     retention, good = fleet.rules.retention, job.good_checkpoints
     newest = max(map(job.checkpoints.index, good), default=0)
     # Damaged ones stay until a successor is good, to show why the job went back so far.
-    keep = {each.number for each in job.checkpoints[newest:]}
-    keep.update(each.number for each in good[:1])
-    keep.update([each.number for each in good if each.method == "application"][:1])
-    keep.update(each.number for each in good if each.number == job.restored)
+    keep = {each.serial for each in job.checkpoints[newest:]}
+    keep.update(each.serial for each in good[:1])
+    keep.update([each.serial for each in good if each.method == "application"][:1])
+    keep.update(each.serial for each in good if each.serial == job.restored)
     # Whoever went back may yet want what was given up, so later saves do not push that out.
     passed_over = sorted((it for it in good if it.passed_over), key=lambda it: -it.progress)
-    keep.update(each.number for each in passed_over[: retention.keep_last])
+    keep.update(each.serial for each in passed_over[: retention.keep_last])
     for each in [it for it in good if not it.passed_over][: retention.keep_last]:
-        if each.number not in keep and fleet.now < each.at + retention.max_age:
-            keep.add(each.number)
+        if each.serial not in keep and fleet.now < each.at + retention.max_age:
+            keep.add(each.serial)
             fleet.wake(job, each.at + retention.max_age)
     return keep
 

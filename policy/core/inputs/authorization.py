@@ -63,6 +63,3 @@ def _check_submission(fleet: Fleet, spec: JobSpec, owner: Owner) -> None:
             f"user {namesake.spec.owner.uid} may still resume the failed job named {spec.name!r}; "
             "choose another name"
         )
-    # A name wins over a UID when a job is looked up.
-    if spec.name in fleet.jobs:
-        raise Refused(f"{spec.name!r} is another job's UID; choose another name")

@@ -269,7 +269,7 @@ def _reindex(fleet: Fleet, node: Node) -> None:
     if conditions.closed(fleet, node):
         if name in index.open or node.conditions:
             fleet.due.jobs.update(index.jobs_at.get(name, {}))
-        fleet.due.jobs.update(fleet.queue.holders.get(name, {}))
+        fleet.due.jobs.update(fleet.queue.nominees.get(name, {}))
         index.close(name)
     elif name not in index.open or changed:
         index.open[name] = None

@@ -72,6 +72,8 @@ def receive(fleet: Fleet, request: Request, bound_to: Owner | None) -> None:
 def _submit(fleet: Fleet, request: Submit) -> None:
     spec = request.spec
     limits.check_submission(fleet, spec)
+    if spec.name in fleet.jobs:  # A name wins over a UID when a job is looked up.
+        raise Refused(f"{spec.name!r} is another job's UID; choose another name")
     if namesake := fleet.jobs.get(fleet.index.named.get(spec.name, "")):
         if not namesake.ended:
             raise Refused(
@@ -161,7 +163,7 @@ def _set_intent(fleet: Fleet, job: Job, request: JobRequest) -> None:
         f"asked by hand to {request.verb}" + (f" to {to}" if to else ""),
         intent=intent,
     )
-    under_way = run.pending_checkpoint.number if run and run.pending_checkpoint else None
+    under_way = run.pending_checkpoint.serial if run and run.pending_checkpoint else None
     waiter = Waiter(request.ticket, job.epoch, intent.action, too_early=under_way)
     outcomes.open_on(fleet, [(job, waiter)])
 
@@ -248,10 +250,10 @@ def _chosen(job: Job, number: int, *, cold: bool) -> int:
     if cold:
         raise Refused("--cold and --checkpoint ask for different things; give only one")
     for checkpoint in job.checkpoints:
-        if checkpoint.ordinal == number and checkpoint.fault:
+        if checkpoint.number == number and checkpoint.fault:
             raise Refused(f"checkpoint {number} of {job.name} is damaged: {checkpoint.fault}")
-        if checkpoint.ordinal == number:
-            return checkpoint.number
+        if checkpoint.number == number:
+            return checkpoint.serial
     raise Refused(f"{job.name} has no checkpoint {number}; `decamp checkpoints list` shows them")
 
 
@@ -261,8 +263,8 @@ def _verify(fleet: Fleet, job: Job, ticket: str) -> None:
     store = job.checkpoints[-1].store
     if not fleet.index.reaching[store]:
         raise Refused(f"no node that reaches the store of {job.name} is in touch")
-    numbers = tuple(each.number for each in job.checkpoints if each.store == store)
-    job.add_task(VerifyTask(store, numbers))
+    serials = tuple(each.serial for each in job.checkpoints if each.store == store)
+    job.add_task(VerifyTask(store, serials))
     outcomes.open_on(fleet, [(job, Waiter(ticket, job.epoch, "verify"))])
 
 
@@ -298,7 +300,7 @@ def _node(fleet: Fleet, request: NodeRequest) -> None:
 
 def _pin(fleet: Fleet, job: Job, request: Pin) -> None:
     if request.checkpoint is not None:
-        chosen = [each for each in job.checkpoints if each.ordinal == request.checkpoint]
+        chosen = [each for each in job.checkpoints if each.number == request.checkpoint]
     elif request.pinned:
         chosen = job.good_checkpoints
     else:

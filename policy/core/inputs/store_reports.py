@@ -41,8 +41,8 @@ def observe(fleet: Fleet, report: StoreReport) -> None:
 def _verified(fleet: Fleet, job: Job, task: VerifyTask, report: StoreReport) -> None:
     faults = []
     for checkpoint in job.checkpoints:
-        if checkpoint.number in task.checkpoints and not report.failure:
-            damage = report.damaged.get(checkpoint.number)
+        if checkpoint.serial in task.checkpoints and not report.failure:
+            damage = report.damaged.get(checkpoint.serial)
             checkpoint.fault = damage.message if damage else None
             if damage:
                 faults.append(f"{checkpoint} is damaged: {damage.message}")

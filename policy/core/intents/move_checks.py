@@ -189,7 +189,7 @@ def _about_a_file(failure: Failure | None) -> bool:
 def _drill(fleet: Fleet, job: Job, run: Run, check: MoveCheck, checkpoint: Checkpoint) -> bool:
     """Begin the drills that are due, and say whether none is left to wait for."""
     awaited, own = [], set(run.nodes)
-    busy = {task.node for task in job.tasks(DrillTask) if checkpoint.number == task.checkpoint}
+    busy = {task.node for task in job.tasks(DrillTask) if checkpoint.serial == task.checkpoint}
     for rank, (member, place) in enumerate(
         zip(run.members, job.reservation or run.members, strict=True)
     ):

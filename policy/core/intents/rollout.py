@@ -64,7 +64,7 @@ def stranded(fleet: Fleet, upgraded: Collection[str], version: str | None) -> li
                 found += [
                     Stranded(
                         job=job.name,
-                        checkpoint=checkpoint.ordinal,
+                        checkpoint=checkpoint.number,
                         driver=driver,
                         message=f"{checkpoint} opens only on driver {driver}",
                     )

@@ -80,7 +80,7 @@ def _veto(fleet: Fleet, job: Job, run: Run, method: Method, node: Node) -> Failu
         if about_node and rule.while_ and rule.while_.test(facts) is True:
             return Failure(code="no_better", message=f"rule {rule.name} would move it on again")
     if node.name in fleet.due.vacancies and all(it.node != node.name for it in job.reservation):
-        return Failure(code=room.HELD, message="its room is first offered to the queue")
+        return Failure(code=room.NOMINATED, message="its room is first offered to the queue")
     if node.conditions:
         return Failure(code="under_notice", message="it is under notice")
     window = node.notice_window

@@ -46,7 +46,11 @@ def due(fleet: Fleet, job: Job) -> Iterator[tuple[Rule, Trigger]]:
 
 
 def intents(fleet: Fleet, job: Job, run: Run) -> Iterator[Intent]:
+    saving_for = None if isinstance(run.phase, Running) else run.checking or run.intent
     for rule, trigger in due(fleet, job) if run.started is not None else ():
+        # It is not tested during a save, so it waits for the end of one that is not its own.
+        if saving_for and saving_for.rule != rule.name and rule.do in ("migrate", "suspend"):
+            continue
         saved = any(each.at >= _due_at(rule, trigger) for each in job.checkpoints)
         if rule.do in ("migrate", "suspend", "recover", "restart") or (
             rule.do == "checkpoint" and not saved

@@ -168,7 +168,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
             return Save(
                 method=pending.method,
                 final=intent.leaves or job.spec.exits_to_save(pending.method),
-                number=pending.ordinal,
+                number=pending.number,
                 base=base_image(job, pending, rank),
                 hold=hold if job.is_gang else None,
                 **common,
@@ -201,17 +201,17 @@ def _address_task(fleet: Fleet, task: StoreTask) -> dict[str, Any] | None:
 
 def _store_command(job: Job, task: StoreTask, /, **common: Any) -> Command:
     match task:
-        case FindTask(checkpoints=numbers):
-            return Find(checkpoint=numbers[0], also=next(iter(numbers[1:]), None), **common)
+        case FindTask(checkpoints=serials):
+            return Find(checkpoint=serials[0], also=next(iter(serials[1:]), None), **common)
         case ListTask():
             return ListImages(**common)
         case PutSpecTask():
             return PutSpec(spec=job.spec, **common)
         case PruneTask(keep=keep, leases=leases):
             return Prune(through=common["serial"], keep=keep, leases=leases, **common)
-        case VerifyTask(checkpoints=numbers):
-            wanted = (each for each in job.checkpoints if each.number in numbers)
+        case VerifyTask(checkpoints=serials):
+            wanted = (each for each in job.checkpoints if each.serial in serials)
             return Verify(images=tuple(it for each in wanted for it in each.images), **common)
-        case DrillTask(checkpoint=number, rank=rank):
-            drilled = job.checkpoint(number)
+        case DrillTask(checkpoint=serial, rank=rank):
+            drilled = job.checkpoint(serial)
             return Drill(spec=job.spec, images=drilled.images_of(rank) if drilled else (), **common)

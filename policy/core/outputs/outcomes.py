@@ -78,7 +78,7 @@ def queued(fleet: Fleet, job: Job, safe: bool) -> None:
 
 def saved(fleet: Fleet, job: Job, checkpoint: Checkpoint, message: str) -> None:
     def is_served(waiter: Waiter) -> bool:
-        fresh = waiter.too_early != checkpoint.number or checkpoint.images[0].final
+        fresh = waiter.too_early != checkpoint.serial or checkpoint.images[0].final
         return waiter.want == "checkpoint" and fresh
 
     _answer(fleet, job, True, message, is_served)

@@ -99,8 +99,8 @@ def _checkpoint(job: Job, checkpoint: Checkpoint) -> CheckpointStatus:
     return CheckpointStatus(
         job=job.name,
         uid=job.uid,
-        number=checkpoint.ordinal,
-        serial=checkpoint.number,
+        number=checkpoint.number,
+        serial=checkpoint.serial,
         at=as_datetime(checkpoint.at),
         method=checkpoint.method,
         size=checkpoint.size,

@@ -190,8 +190,8 @@ def _adopt_run(fleet: Fleet, job: Job) -> None:
         pending = Checkpoint(latest.serial, fleet.now, node.name, node.store, method, job.progress)
         phase = Saving(Intent("checkpoint", "manual"), pending)
     run = Run(job.epoch, adopted, None, phase, latest.serial, fleet.now, started=fleet.now)
-    numbers = filter(None, (each.offline_checkpoint for each in found))
-    run.offline_checkpoint, job.spec_backup = max(numbers, default=None), None
+    serials = filter(None, (each.offline_checkpoint for each in found))
+    run.offline_checkpoint, job.spec_backup = max(serials, default=None), None
     run.offline_stale_below = min(each.serial for each in found) if job.is_gang else 0
     transitions.enter(fleet, job, Placed(run), "")
     estimates.run_began(fleet, run)

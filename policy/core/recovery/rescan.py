@@ -58,7 +58,7 @@ def _recover(fleet: Fleet, report: StoreReport) -> JobOutcome:
     name = report.spec.name if report.spec else report.job
     if report.failure:
         return JobOutcome(job=name, ok=False, message=report.failure.message)
-    sets = listings.by_number(report).values()
+    sets = listings.by_serial(report).values()
     if (spec := report.spec) is None or not any(is_whole(spec, each) for each in sets):
         why = (
             "it has no whole checkpoint"

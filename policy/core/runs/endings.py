@@ -140,7 +140,7 @@ def cut_short(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -
     maybe_asked = bool(run.unanswered or unheard) and job.spec.saves_and_exits
     job.broken_save |= maybe_asked or _exited_in_its_save(job, run)
     transitions.end_run(fleet, job, run, lost_on=lost_on)
-    if numbers := run.unanswered:
+    if serials := run.unanswered:
         job.unconfirmed_checkpoint, job.gc_pending = pending, pending.store
         job.drop_tasks(FindTask)
-        job.add_task(FindTask(pending.store, numbers))
+        job.add_task(FindTask(pending.store, serials))

@@ -30,7 +30,7 @@ def observe(fleet: Fleet, job: Job, run: Run, report: MemberReport) -> bool:
         return False
     if phase.asked_by is None:
         phase.asked_by = min(part.asked_by, len(run.members) - 1)
-        # The number differs from ours only if records were lost.
+        # The serial differs from ours only if records were lost.
         run.offline_checkpoint, job.serial = part.checkpoint, max(job.serial, part.checkpoint)
         # A node that has missed its list of offline saves is not looking for the request.
         fleet.due.offline_saves.update(dict.fromkeys(run.present))
@@ -85,10 +85,10 @@ def why_failed(run: Run) -> str | None:
     return None
 
 
-def may_become_whole(run: Run, number: int, found: tuple[Image, ...]) -> bool:
-    """Whether all the members that will write no more under this number have their final image."""
-    stored = {each.rank for each in found if each.checkpoint == number and each.final}
-    overtaken = number != run.offline_checkpoint
+def may_become_whole(run: Run, serial: int, found: tuple[Image, ...]) -> bool:
+    """Whether all the members that will write no more under this serial have their final image."""
+    stored = {each.rank for each in found if each.checkpoint == serial and each.final}
+    overtaken = serial != run.offline_checkpoint
     return all(
         rank in stored
         for rank, member in enumerate(run.members)
@@ -108,7 +108,7 @@ def call_off(fleet: Fleet, job: Job, run: Run, why: str) -> None:
 
 
 def called_off(fleet: Fleet, job: Job, run: Run) -> None:
-    """Delete what the save has left, and reserve a new number, now that all members run again."""
+    """Delete what the save has left, and reserve a new serial, now that all members run again."""
     run.offline_checkpoint = None
     retention.prune(fleet, job, fleet.nodes[run.node].store)
     fleet.due.offline_saves.update(dict.fromkeys(run.present))

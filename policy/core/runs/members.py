@@ -300,7 +300,7 @@ def _lacks_an_image(run: Run) -> bool:
 
 def _image_in(report: MemberReport | None, run: Run) -> Image | None:
     image, pending = report and report.image, run.pending_checkpoint
-    return image if image and pending and image.checkpoint == pending.number else None
+    return image if image and pending and image.checkpoint == pending.serial else None
 
 
 def _images(run: Run) -> tuple[Image, ...]:

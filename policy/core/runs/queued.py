@@ -1,6 +1,6 @@
 """Takes jobs from the queue: asks the scheduler about each, and commits what it has planned.
 
-This is the only place where a queued job is given nodes, holds them, or has room made for it.
+This is the only place where a queued job is given nodes, or has room kept or made for it.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ from decamp.events.reports import FailureKind
 from decamp.policy.core.intents import blocking, calls
 from decamp.policy.core.outputs import outcomes
 from decamp.policy.core.runs import transitions
-from decamp.policy.core.scheduler import fallback, holds, room, scheduling, victims
+from decamp.policy.core.scheduler import fallback, nominations, room, scheduling, victims
 from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import StartPlan
@@ -20,7 +20,7 @@ from decamp.policy.core.state.job_queue import QueueKey, queue_key
 from decamp.policy.core.state.resources import Resources, asked_by
 
 _MOST_ASKED = 64
-"""This many jobs are asked whether to hold a node. Those behind them only start, if they fit."""
+"""This many jobs may have a node nominated. Those behind them only start, if they fit."""
 _GANG_POLL = 60.0
 _SOONEST_ROOM_POLL, _SLOWEST_ROOM_POLL = 5.0, 60.0
 _ROOM_SEARCHES_AT_ONCE = 16
@@ -41,7 +41,7 @@ def remove(fleet: Fleet, job: Job) -> None:
 def release(fleet: Fleet, job: Job) -> None:
     """Keep no more room for a job, because it no longer waits for busy nodes."""
     if fleet.queue.awaited.pop(job.uid, None) or job.uid in fleet.index.blocking:
-        _hold(fleet, job, {})
+        _nominate(fleet, job, {})
         blocking.apply(fleet, job, None)
 
 
@@ -68,7 +68,7 @@ def _offer(fleet: Fleet, name: str, before: QueueKey | None = None) -> bool:
         return False
     node, key, asked = fleet.nodes[name], None, 0
     free = room.free(fleet, node)
-    # A job that was overtaken here may hold the node even if one thing that it needs is all taken.
+    # It is nominated for a job that was overtaken here, even if one thing is all taken.
     last = max(map(queue_key, room.occupants(fleet, node)), default=None)
     while (key := fleet.queue.next_for(free, key, last)) and (before is None or key < before):
         job, asked = fleet.jobs[key[2]], asked + 1
@@ -80,9 +80,9 @@ def _offer(fleet: Fleet, name: str, before: QueueKey | None = None) -> bool:
             if job.plan and (undecided or scheduling.might_fit(fleet, job, job.plan, name)):
                 _schedule(fleet, job, job.plan)
             if job.plan and job.uid in fleet.queue.awaited and asked <= _MOST_ASKED:
-                _hold(fleet, job, holds.choose(fleet, job, job.plan, [name]))
-        free = room.free(fleet, node).minus(room.held(fleet, node, key)[0])
-        if own := fleet.queue.holds.get(job.uid, {}).get(name):
+                _nominate(fleet, job, nominations.choose(fleet, job, job.plan, [name]))
+        free = room.free(fleet, node).minus(room.nominated(fleet, node, key)[0])
+        if own := fleet.queue.nominations.get(job.uid, {}).get(name):
             free = free.minus(own)
     return asked > 0
 
@@ -99,8 +99,8 @@ def _decide(fleet: Fleet, job: Job, plan: StartPlan) -> scheduling.Verdict:
     return decision
 
 
-def _hold(fleet: Fleet, job: Job, nodes: dict[str, Resources]) -> None:
-    for node in filter(None, map(fleet.nodes.get, fleet.queue.hold(job.uid, nodes))):
+def _nominate(fleet: Fleet, job: Job, nodes: dict[str, Resources]) -> None:
+    for node in filter(None, map(fleet.nodes.get, fleet.queue.nominate(job.uid, nodes))):
         for name in room.sharing(fleet, node):
             fleet.offer(name)
 
@@ -132,9 +132,9 @@ def _start(fleet: Fleet, job: Job, plan: StartPlan, start: scheduling.Start) -> 
     release(fleet, job)
     message, reasons = f"placed on {run.where}", []
     if checkpoint:
-        reasons = fallback.damaged(job, checkpoint.number) + passed
+        reasons = fallback.damaged(job, checkpoint.serial) + passed
         verb = "falling back on" if reasons else "to restore"
-        message += f", {verb} {fallback.describe(job, checkpoint.number)}"
+        message += f", {verb} {fallback.describe(job, checkpoint.serial)}"
     fleet.record(job, "placed", message, intent=plan.intent, reasons=reasons + start.found.reasons)
 
 
@@ -152,7 +152,7 @@ def _wait(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> Non
             job, "waiting", brief, code=wait.code, intent=plan.intent, reasons=wait.reasons
         )
     if wait.settled:
-        damaged = fallback.damaged(job, next((each.number for each in job.good_checkpoints), 0))
+        damaged = fallback.damaged(job, next((each.serial for each in job.good_checkpoints), 0))
         in_doubt = plan.attempts or damaged or job.unconfirmed_checkpoint
         outcomes.queued(fleet, job, not (in_doubt or fallback.loses_everything(fleet, job, plan)))
     if wait.settled and wait.found:
@@ -162,14 +162,14 @@ def _wait(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> Non
 
 
 def _keep_room(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -> scheduling.Wait:
-    """Hold nodes for a job that waits for busy ones, and make room on them if the rules allow."""
+    """Nominate nodes for a job that waits for busy ones, and make room if the rules allow."""
     found = wait.found
     if found and job.is_gang:  # The fleet may become too small for it, or large enough.
         fleet.wake(job, fleet.now + _GANG_POLL)
     wanted = (
         found
         and (found.hopeful or found.partial)
-        and holds.awaited(fleet, job, plan, wait.checkpoint)
+        and nominations.awaited(fleet, job, plan, wait.checkpoint)
     )
     if not (found and wanted):
         release(fleet, job)
@@ -182,7 +182,7 @@ def _keep_room(fleet: Fleet, job: Job, plan: StartPlan, wait: scheduling.Wait) -
     blocking.apply(fleet, job, made)
     busy = [name for name, it in found.refusals.items() if it.kind is FailureKind.TRANSIENT]
     names = (*busy, *found.partial, *(made.nodes if made else ()))
-    _hold(fleet, job, holds.choose(fleet, job, plan, names))
+    _nominate(fleet, job, nominations.choose(fleet, job, plan, names))
     if not (made and made.victims):
         return wait
     leaving = ", ".join(fleet.jobs[uid].name for uid in made.victims)

@@ -28,8 +28,8 @@ def begin(fleet: Fleet, job: Job, run: Run, intent: Intent, choice: methods.Choi
     """Begin a save, now that the save scheduler has admitted it."""
     store, progress = fleet.nodes[run.node].store, job.progress_at(fleet.now)
     pending = Checkpoint(job.next_serial(), fleet.now, run.node, store, choice.method, progress)
-    pending.base, job.last_save = _base(job, pending), pending.number
-    pending.ordinal = numbering.offer(job, pending.number)
+    pending.base, job.last_save = _base(job, pending), pending.serial
+    pending.number = numbering.offer(job, pending.serial)
     saving = Saving(intent, pending, estimates.save_seconds(fleet, job, run, choice.method))
     transitions.step(fleet, job, run, saving)
     message = f"saving with {choice.method} ({choice.why})"
@@ -58,11 +58,11 @@ def commit(
 ) -> None:
     """Put a save's images on record, and tell those who wait for a checkpoint."""
     # A node that saved offline used the serial and the method that it was given for that.
-    pending = replace(pending, images=images, number=images[0].checkpoint, method=images[0].method)
+    pending = replace(pending, images=images, serial=images[0].checkpoint, method=images[0].method)
     numbering.assign(job, pending)
     # A listing may have found it first.
     job.checkpoints = [
-        *(each for each in job.checkpoints if each.number != pending.number),
+        *(each for each in job.checkpoints if each.serial != pending.serial),
         pending,
     ]
     fleet.journal("images", job.uid)
@@ -79,7 +79,7 @@ def commit(
             run.failed_methods.clear()
         run.lasting_failures.pop(pending.method, None)
         if (check := run.check) and check.stage == "saving":
-            check.stage, check.checkpoint, check.saved_at = "drilling", pending.number, fleet.now
+            check.stage, check.checkpoint, check.saved_at = "drilling", pending.serial, fleet.now
         for known in run.matches.values():
             known.checkpoint = known.checkpoint and "done"
     phase = run and (run.phase.save if isinstance(run.phase, Releasing) else run.phase)
@@ -103,7 +103,7 @@ def finish(
 ) -> None:
     """Commit final images, whether or not they were asked for, and end the run."""
     pending, intent = expected_checkpoint(fleet, job, run), run.intent
-    ordered = run.pending_checkpoint is not None and images[0].checkpoint == pending.number
+    ordered = run.pending_checkpoint is not None and images[0].checkpoint == pending.serial
     stays = ordered and intent and not intent.leaves and job.spec.exits_to_save(pending.method)
     if intent is None or not (intent.leaves or stays):
         intent = offline_saves.intent_after(fleet, job, run)
@@ -165,7 +165,7 @@ def _base(job: Job, pending: Checkpoint) -> int | None:
     """Choose the checkpoint to share chunks with, unless damage may lie in those chunks."""
     for each in reversed(job.checkpoints):
         if (each.method, each.store) == (pending.method, pending.store):
-            return None if each.fault else each.number
+            return None if each.fault else each.serial
     return None
 
 
@@ -185,7 +185,7 @@ def _reserve_target(fleet: Fleet, job: Job, run: Run, saving: Saving) -> None:
         if place.node != run.members[rank].node:
             base = commands.base_image(job, pending, rank)
             to = commands.address(fleet, fleet.nodes[place.node])
-            hint = Prefetch(job=job.uid, checkpoint=pending.number, rank=rank, base=base, **to)
+            hint = Prefetch(job=job.uid, checkpoint=pending.serial, rank=rank, base=base, **to)
             fleet.out.commands.append(hint)
     budgets.count(fleet, job, intent)
     bound = f", bound for {name_nodes(job.reservation)}" if job.reservation else ""

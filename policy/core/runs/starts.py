@@ -59,7 +59,7 @@ def succeeded(fleet: Fleet, job: Job, run: Run, activating: Activating) -> None:
 
     kept = source.progress if source else 0.0
     lost, job.progress, job.saved_progress = max(job.progress - kept, 0.0), kept, kept
-    job.restored, job.exit_code = source.number if source else job.restored, None
+    job.restored, job.exit_code = source.serial if source else job.restored, None
     lost = 0.0 if job.has_own_save else lost
     if not plan.first:
         figures["lost"] = lost
@@ -86,10 +86,10 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
     """Handle a start that has failed on this node, and left nothing behind there."""
     plan, warm = job.plan, job.warm_source if run.warm else None
     assert plan
-    number = warm.number if warm else run.source.number if run.source else None
+    serial = warm.serial if warm else run.source.serial if run.source else None
     what = f"process {plan.adopt.pid} was not adopted" if plan.adopt else "it could not start"
-    if number:
-        what = f"{fallback.describe(job, number)} could not be restored"
+    if serial:
+        what = f"{fallback.describe(job, serial)} could not be restored"
     message, code = f"{what} on {node}: {failure.message}", failure.code
     fleet.record(
         job, "start_failed", f"{message} [{code}]", code=code, intent=plan.intent, node=node
@@ -99,13 +99,13 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
         transitions.end(fleet, job, JobState.FAILED, message, code)
         return
     holder = fleet.jobs[warm.job] if warm else job
-    if checkpoint := holder.checkpoint(number):
+    if checkpoint := holder.checkpoint(serial):
         if failure.kind is FailureKind.IMAGE:
             checkpoint.fault = failure.message
             fleet.update(holder)
         elif holder is job and failure.kind is not FailureKind.TRANSIENT:
             drills.record(fleet, job, checkpoint, node, failure, message)
-    _back_off(fleet, plan, run, FailedStart(number, node, failure, fleet.now, 1))
+    _back_off(fleet, plan, run, FailedStart(serial, node, failure, fleet.now, 1))
 
 
 def _back_off(fleet: Fleet, plan: StartPlan, run: Run, new: FailedStart) -> None:
@@ -159,13 +159,13 @@ def _is_as_asked(fleet: Fleet, job: Job, plan: StartPlan, run: Run) -> bool:
 def _pass_over_newer(job: Job, run: Run) -> None:
     for checkpoint in _newer(job, run):
         checkpoint.passed_over = True
-    if run.source and (restored := job.checkpoint(run.source.number)):
+    if run.source and (restored := job.checkpoint(run.source.serial)):
         restored.passed_over = False
 
 
 def _newer(job: Job, run: Run) -> list[Checkpoint]:
     """List those after the run's source. Serials cannot tell, as an offline save's is older."""
-    source = job.checkpoint(run.source.number) if run.source else None
+    source = job.checkpoint(run.source.serial) if run.source else None
     return job.checkpoints[job.checkpoints.index(source) + 1 if source else 0 :]
 
 
@@ -176,7 +176,7 @@ def _note_restore(fleet: Fleet, job: Job, run: Run) -> None:
             "restored", f"it started from {job.warm_source} on {run.where}", elsewhere=True
         )
     for checkpoint in job.checkpoints:
-        if run.source and checkpoint.number == run.source.number:
+        if run.source and checkpoint.serial == run.source.serial:
             run.source = checkpoint
             message = f"{checkpoint} restored on {run.where}"
             drills.record(fleet, job, checkpoint, run.node, None, message)

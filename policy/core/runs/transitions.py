@@ -81,7 +81,7 @@ def step(fleet: Fleet, job: Job, run: Run, phase: RunPhase, reason: str | None =
     before, job.progress = job.state, job.progress_at(fleet.now)
     run.phase, run.since = phase, fleet.now
     if isinstance(phase, Saving):
-        run.serial = phase.checkpoint.number
+        run.serial = phase.checkpoint.serial
     elif not isinstance(phase, Running):
         run.serial = job.next_serial()
     elif run.started is None:

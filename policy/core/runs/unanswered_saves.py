@@ -40,7 +40,7 @@ def observe(fleet: Fleet, job: Job, task: FindTask, report: StoreReport) -> bool
     images = _best(job, task, report)
     run, final = job.live, is_final(job.spec, images)
     if pending := job.unconfirmed_checkpoint:
-        # Until now, prunes have spared the numbers that were looked for.
+        # Until now, prunes have spared the serials that were looked for.
         job.unconfirmed_checkpoint, job.gc_pending = None, pending.store
         # Once a later run has begun, the job's history no longer passes through this save.
         usable = final or (images and not job.is_gang)
@@ -62,8 +62,8 @@ def observe(fleet: Fleet, job: Job, task: FindTask, report: StoreReport) -> bool
         fleet.record(job, "found", message)
         saves.finish(fleet, job, run, images, None)
     elif isinstance(run.phase, SavingOffline) and not any(
-        gang_offline_saves.may_become_whole(run, number, report.found)
-        for number in task.checkpoints
+        gang_offline_saves.may_become_whole(run, serial, report.found)
+        for serial in task.checkpoints
     ):
         members.abandon_offline_save(fleet, job, run, run.phase)
         return True
@@ -72,8 +72,8 @@ def observe(fleet: Fleet, job: Job, task: FindTask, report: StoreReport) -> bool
 
 def _best(job: Job, task: FindTask, report: StoreReport) -> tuple[Image, ...]:
     """Choose among the checkpoints that were found: a final one, or else any."""
-    found = listings.by_number(report)
-    sets = (images for number, images in found.items() if number in task.checkpoints)
+    found = listings.by_serial(report)
+    sets = (images for serial, images in found.items() if serial in task.checkpoints)
     return max(sets, key=lambda images: is_final(job.spec, images), default=())
 
 

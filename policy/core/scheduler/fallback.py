@@ -17,7 +17,7 @@ _NO_STORE = "store_unavailable"
 def request_for(
     fleet: Fleet, job: Job, plan: StartPlan, checkpoint: Checkpoint | None
 ) -> PlacementRequest:
-    number = checkpoint.number if checkpoint else None
+    serial = checkpoint.serial if checkpoint else None
     pinned = plan.first or (plan.pinned and plan.intent.to in fleet.index.open)
     return PlacementRequest(
         job,
@@ -27,7 +27,7 @@ def request_for(
         to=plan.intent.to if pinned and placer_of(job).plans_ahead else None,
         excluded=[name for name in plan.left if preemption.bars(fleet, plan, name)],
         former=plan.former,
-        attempts=[each for each in plan.attempts if _applies(each, number)],
+        attempts=[each for each in plan.attempts if _applies(each, serial)],
         memory=memory_needed(fleet, job, plan) if checkpoint else 0,
     )
 
@@ -37,10 +37,10 @@ def memory_needed(fleet: Fleet, job: Job, plan: StartPlan) -> int:
     return next((each.memory for each in candidates(fleet, job, plan)), 0)
 
 
-def _applies(attempt: FailedStart, number: int | None) -> bool:
+def _applies(attempt: FailedStart, serial: int | None) -> bool:
     """Whether a failure counts against this checkpoint. A store that is away fails them all."""
-    both_restore = attempt.checkpoint is not None and number is not None
-    return attempt.checkpoint == number or (both_restore and attempt.failure.code == _NO_STORE)
+    both_restore = attempt.checkpoint is not None and serial is not None
+    return attempt.checkpoint == serial or (both_restore and attempt.failure.code == _NO_STORE)
 
 
 def candidates(fleet: Fleet, job: Job, plan: StartPlan) -> list[Checkpoint]:
@@ -50,7 +50,7 @@ def candidates(fleet: Fleet, job: Job, plan: StartPlan) -> list[Checkpoint]:
     if job.warm_source:
         return [fleet.checkpoint_of(job.warm_source)]
     if plan.checkpoint is not None:
-        return [each for each in job.good_checkpoints if each.number == plan.checkpoint]
+        return [each for each in job.good_checkpoints if each.serial == plan.checkpoint]
     if goes_on_by_itself(job):
         return []
     # Those that were passed over hold another history, which only a person may prefer to this one.
@@ -118,5 +118,5 @@ def damaged(job: Job, above: int = 0) -> list[Reason]:
     return [
         Reason(about=str(each), code="damaged", message=each.fault)
         for each in reversed(job.checkpoints)
-        if each.fault and each.number > above
+        if each.fault and each.serial > above
     ]

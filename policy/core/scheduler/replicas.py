@@ -15,7 +15,7 @@ def source_for(fleet: Fleet, spec: JobSpec, name: str) -> WarmSource:
     elif pinned is None:
         why = f"it has no good checkpoint that is pinned; use `decamp checkpoints pin {name}`"
     elif not (why := _difference(spec, source_job.spec, pinned)):
-        return WarmSource(source_job.uid, source_job.name, pinned.number, pinned.ordinal)
+        return WarmSource(source_job.uid, source_job.name, pinned.serial, pinned.number)
     raise Refused(f"{spec.name} cannot start warm from {source_job.name}: {why}")
 
 

@@ -12,7 +12,7 @@ from decamp.policy.core.state.job_queue import QueueKey, queue_key
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.resources import Resources, asked_by, offered_by
 
-HELD = "held"
+NOMINATED = "nominated"
 
 
 def taken_by(job: Job, node: Node) -> Resources:
@@ -53,32 +53,32 @@ def free(
     return room
 
 
-def held(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[Job]]:
-    """Sum what is held on a node for the jobs ahead of a place in the queue, and list those."""
+def nominated(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[Job]]:
+    """Sum what is kept on a node for the jobs ahead of a place in the queue, and list those."""
     total, queue = Resources(), fleet.queue
-    holders: list[Job] = []
-    if not queue.holds:
+    nominees: list[Job] = []
+    if not queue.nominations:
         return total, []
     for name in sharing(fleet, node):
-        for job in map(fleet.jobs.__getitem__, queue.holders.get(name, ())):
-            # Each member counts once, however many of the executors that share GPUs it holds.
-            if queue_key(job) < ahead_of and sum(it is job for it in holders) < job.spec.members:
-                need = queue.holds[job.uid][name]
+        for job in map(fleet.jobs.__getitem__, queue.nominees.get(name, ())):
+            # Each member counts once, however many executors that share GPUs are nominated for it.
+            if queue_key(job) < ahead_of and sum(it is job for it in nominees) < job.spec.members:
+                need = queue.nominations[job.uid][name]
                 total = total.plus(need if name == node.name else Resources(need.gpus))
-                holders.append(job)
-    return total, holders
+                nominees.append(job)
+    return total, nominees
 
 
-def holding_port(fleet: Fleet, job: Job, node: Node) -> list[Job]:
-    """List the jobs ahead of this one that hold the node, and need the same port."""
+def nominees_with_port(fleet: Fleet, job: Job, node: Node) -> list[Job]:
+    """List the node's nominees that are ahead of this job, and need the same port."""
     port = node_port(job.spec)
-    holders = held(fleet, node, queue_key(job))[1] if port else []
-    return [each for each in holders if node_port(each.spec) == port]
+    nominees = nominated(fleet, node, queue_key(job))[1] if port else []
+    return [each for each in nominees if node_port(each.spec) == port]
 
 
 def free_for(fleet: Fleet, job: Job, node: Node, without: Container[str] = ()) -> Resources:
-    """Count what a queued job may take, which is not what is held for those ahead of it."""
-    return free(fleet, node, without, job).minus(held(fleet, node, queue_key(job))[0])
+    """Count what a queued job may take, which is not what is kept for those ahead of it."""
+    return free(fleet, node, without, job).minus(nominated(fleet, node, queue_key(job))[0])
 
 
 def refuse_size(request: PlacementRequest, node: Node) -> Failure | None:
@@ -94,9 +94,9 @@ def refuse_size(request: PlacementRequest, node: Node) -> Failure | None:
 
 
 def refuse_busy(fleet: Fleet, request: PlacementRequest, node: Node) -> Failure | None:
-    """Refuse a node whose CPUs or memory are in use, or that is held for a job ahead."""
+    """Refuse a node whose CPUs or memory are in use, or that is nominated for a job ahead."""
     job, need = request.job, request.need
-    if request.ignore_usage or not (need.millicpus or need.memory or fleet.queue.holds):
+    if request.ignore_usage or not (need.millicpus or need.memory or fleet.queue.nominations):
         return None
     room = free(fleet, node, request.without, job)
     lack = room.lack(need)
@@ -105,12 +105,12 @@ def refuse_busy(fleet: Fleet, request: PlacementRequest, node: Node) -> Failure 
         return _busy("cpus_busy", f"fewer than the {_cpus(need)} CPUs that the job needs are free")
     if lack.memory:
         return _busy("memory_busy", f"less than the {_memory(need)} that the job needs is free")
-    taken, holders = held(fleet, node, queue_key(job))
-    if holders and room.minus(taken).covers(need):
-        holders = holding_port(fleet, job, node)
-    if holders and node.name not in _places(job):
-        first = min(holders, key=queue_key)
-        return _busy(HELD, f"it is held for {first.name}, which is ahead in the queue")
+    taken, nominees = nominated(fleet, node, queue_key(job))
+    if nominees and room.minus(taken).covers(need):
+        nominees = nominees_with_port(fleet, job, node)
+    if nominees and node.name not in _places(job):
+        first = min(nominees, key=queue_key)
+        return _busy(NOMINATED, f"its room is kept for {first.name}, which is ahead in the queue")
     return None
 
 

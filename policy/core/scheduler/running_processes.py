@@ -43,5 +43,5 @@ def _why_not(fleet: Fleet, job: Job, process: RunningProcess, node: Node) -> str
     failure = feasibility.refusal(fleet, request, node, []) or room.refuse_busy(
         fleet, request, node
     )
-    # The processes have their place already, so it cannot be held for another job.
-    return failure.message if failure and failure.code != room.HELD else None
+    # The processes have their place already, so it cannot be kept for another job.
+    return failure.message if failure and failure.code != room.NOMINATED else None

@@ -131,7 +131,7 @@ def _choose_checkpoint(
     passed: list[Reason] = []
     first: tuple[PlacementResult, Checkpoint] | None = None
     for checkpoint in fallback.candidates(fleet, job, plan):
-        about = fallback.describe(job, checkpoint.number)
+        about = fallback.describe(job, checkpoint.serial)
         if invalid := fallback.why_invalid(job, checkpoint):
             passed.append(Reason(about=about, code="invalid", message=invalid))
             continue
@@ -226,7 +226,7 @@ def _wait_for_node(
         for each in plan.attempts
     )
     why = f"no node can take {what}: {found.summary}"
-    behind = any(each.code == room.HELD for each in found.refusals.values())
+    behind = any(each.code == room.NOMINATED for each in found.refusals.values())
     code: WaitCode = "job_ahead" if behind else "node"
     return Wait(code, why, found.reasons, not retrying, found, checkpoint)
 

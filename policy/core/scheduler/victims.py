@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from decamp.policy.core.checkpoints import estimates
-from decamp.policy.core.scheduler import holds, placement, ports, room
+from decamp.policy.core.scheduler import nominations, placement, ports, room
 from decamp.policy.core.scheduler.request import NAMED_UP_TO, PlacementRequest, PlacementResult
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent, StartPlan
@@ -61,7 +61,7 @@ def choose(
 ) -> RoomPlan | None:
     """Plan the room for a job that `found` has no nodes for, or return None if none can be made."""
     wanted = fleet.queue.awaited[job.uid]
-    request = holds.request_if_idle(fleet, job, plan, wanted.checkpoint)
+    request = nominations.request_if_idle(fleet, job, plan, wanted.checkpoint)
     search = _Search(fleet, request, wanted, would_leave)
     count = job.spec.members
     options: dict[str, _Option] = {}
@@ -100,7 +100,7 @@ def _candidates(fleet: Fleet, job: Job, found: PlacementResult) -> Iterator[str]
         for member in run.members
     )
     seen: set[str] = set()
-    first = (*fleet.queue.holds.get(job.uid, ()), *found.partial)
+    first = (*fleet.queue.nominations.get(job.uid, ()), *found.partial)
     for name in itertools.chain(first, itertools.chain.from_iterable(gpus_of)):
         if name not in seen:
             seen.add(name)
@@ -118,9 +118,9 @@ class _Search:
 
     def cheapest_on(self, node: Node) -> _Option | None:
         fleet, request = self._fleet, self._request
-        if not holds.suits(fleet, request, self._wanted, node.name):
+        if not nominations.suits(fleet, request, self._wanted, node.name):
             return None
-        if room.holding_port(fleet, request.job, node):
+        if room.nominees_with_port(fleet, request.job, node):
             return None
         with_port = ports.users(fleet, request.job, node)
         others = {it.uid: it for it in (*room.occupants(fleet, node), *with_port)}
@@ -147,8 +147,8 @@ class _Search:
         if other is job:
             return None
         if blocking and blocking.job != job.uid:
-            # What a job ahead is to get is held for it. This one can count on what is left over.
-            ahead = holds.makes_room_ahead(self._fleet, other, job)
+            # What a job ahead is to get is kept for it. This one can count on what is left over.
+            ahead = nominations.makes_room_ahead(self._fleet, other, job)
             return _Option(uids=(other.uid,)) if ahead else None
         if room.is_leaving(self._fleet, other, node):
             if blocking:

@@ -25,7 +25,7 @@ class DrillResult:
 
 @dataclass(slots=True)
 class Checkpoint:
-    number: int
+    serial: int
     """The serial of the command that saved it, which names it in the store and in messages."""
     at: Instant
     node: str
@@ -46,11 +46,11 @@ class Checkpoint:
     """Its job has since gone on from an older checkpoint, or from the beginning."""
     seconds: float | None = None
     """How long its save took."""
-    ordinal: int = 0
+    number: int = 0
     """The number that users know it by. Until it is committed, the one that it would have, or 0."""
 
     def __str__(self) -> str:
-        return f"checkpoint {self.ordinal}"
+        return f"checkpoint {self.number}"
 
     @property
     def size(self) -> int:
@@ -87,14 +87,14 @@ class WarmSource:
 
     job: str
     name: str
+    serial: int
     number: int
-    ordinal: int
     """These two are the checkpoint's."""
     fault: str = ""
     """Why it was passed over."""
 
     def __str__(self) -> str:
-        return f"checkpoint {self.ordinal} of {self.name}"
+        return f"checkpoint {self.number} of {self.name}"
 
 
 @dataclass(slots=True)

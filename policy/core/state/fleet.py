@@ -252,12 +252,12 @@ class Fleet:
 
     def checkpoint_of(self, source: WarmSource) -> Checkpoint:
         kept = self.jobs[source.job].checkpoints
-        return next(each for each in kept if each.number == source.number)
+        return next(each for each in kept if each.serial == source.serial)
 
     def lent_checkpoints(self, job: Job) -> set[int]:
         """The job's checkpoints that replicas may still start from, pinned or not."""
         sources = (self.jobs[uid].warm_source for uid in self.index.replicas.get(job.uid, ()))
-        return {source.number for source in sources if source}
+        return {source.serial for source in sources if source}
 
     def is_resumable(self, job: Job) -> bool:
         """Whether it has failed, and has since been neither cancelled nor replaced."""

@@ -23,7 +23,7 @@ def violations(fleet: Fleet) -> Iterator[str]:
         yield from (f"{job.name} {fault}" for fault in _faults(fleet, job))
     for gpu in sorted(holders.keys() ^ fleet.index.holder.keys()):
         yield f"{gpu} is {'held but not reserved' if gpu in holders else 'reserved for nobody'}"
-    for uid in fleet.queue.holds.keys() | fleet.index.blocking.keys():
+    for uid in fleet.queue.nominations.keys() | fleet.index.blocking.keys():
         if uid not in fleet.queue:
             yield f"room is kept for {uid}, which is not in the queue"
     for name, ticket in fleet.state.tickets.items():
@@ -53,7 +53,7 @@ def _faults(fleet: Fleet, job: Job) -> Iterator[str]:
     for checkpoint in job.checkpoints:
         if len(checkpoint.images) != job.spec.members:
             yield f"lacks an image of each member in {checkpoint}"
-    if len({each.ordinal for each in job.checkpoints} - {0}) != len(job.checkpoints):
+    if len({each.number for each in job.checkpoints} - {0}) != len(job.checkpoints):
         yield "has a checkpoint without a number of its own"
     for drill in job.tasks(DrillTask):
         if job.uid not in fleet.index.drilling.get(drill.node, ()):

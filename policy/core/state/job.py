@@ -204,7 +204,7 @@ class Job:
     """A save that was never answered, and may have finished."""
     last_save: int | None = None
     """The serial of the latest save that was begun, whether or not it became a checkpoint."""
-    last_ordinal: int = 0
+    last_number: int = 0
     """The highest number that users have known a checkpoint by, also one that is pruned."""
     restored: int | None = None
     """The checkpoint that was last restored."""
@@ -313,8 +313,8 @@ class Job:
         """Whether the store may hold checkpoints of it that the journal lacks."""
         return bool(self.tasks(ListTask))
 
-    def checkpoint(self, number: int | None) -> Checkpoint | None:
-        return next((each for each in self.checkpoints if each.number == number), None)
+    def checkpoint(self, serial: int | None) -> Checkpoint | None:
+        return next((each for each in self.checkpoints if each.serial == serial), None)
 
     def tasks(self, kind: type[_Task]) -> list[_Task]:
         tasks = self.store_tasks

@@ -1,4 +1,4 @@
-"""The queue of jobs that need nodes, and the nodes that are held for them."""
+"""The queue of jobs that need nodes, and the nodes that are nominated for them."""
 
 import bisect
 import heapq
@@ -34,10 +34,10 @@ class JobQueue:
         self.keys: dict[str, QueueKey] = {}
         self.awaited: dict[str, Awaited] = {}
         """The jobs that wait only because nodes are busy."""
-        self.holds: dict[str, dict[str, Resources]] = {}
+        self.nominations: dict[str, dict[str, Resources]] = {}
         """By job and node, what no job behind it may take."""
-        self.holders: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        """The jobs for which each node is held."""
+        self.nominees: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The jobs for which each node is nominated."""
         self._by_kind: defaultdict[Resources, list[QueueKey]] = defaultdict(list)
         """The keys in order, apart by which resources the jobs ask for."""
 
@@ -52,7 +52,7 @@ class JobQueue:
         bisect.insort(self._by_kind[_kind(job)], key)
 
     def remove(self, job: Job) -> None:
-        """Take a job out. Its holds stay, since it is put back each time that it is reconciled."""
+        """Take a job out. Its nominations stay, as it is put back whenever it is reconciled."""
         if key := self.keys.pop(job.uid, None):
             keys = self._by_kind[_kind(job)]
             del keys[bisect.bisect_left(keys, key)]
@@ -74,15 +74,15 @@ class JobQueue:
                 found.append(keys[at])
         return min(found, default=None)
 
-    def hold(self, uid: str, nodes: dict[str, Resources]) -> list[str]:
-        """Replace a job's holds, and return the nodes that it has let go."""
-        released = [name for name in self.holds.pop(uid, ()) if name not in nodes]
+    def nominate(self, uid: str, nodes: dict[str, Resources]) -> list[str]:
+        """Replace a job's nominations, and return the nodes that it has let go."""
+        released = [name for name in self.nominations.pop(uid, ()) if name not in nodes]
         for name in released:
-            del self.holders[name][uid]
-            if not self.holders[name]:
-                del self.holders[name]
+            del self.nominees[name][uid]
+            if not self.nominees[name]:
+                del self.nominees[name]
         for name in nodes:
-            self.holds[uid], self.holders[name][uid] = nodes, None
+            self.nominations[uid], self.nominees[name][uid] = nodes, None
         return released
 
 

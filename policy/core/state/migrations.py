@@ -52,13 +52,19 @@ def _keep_numbers(job: Row) -> None:
     job["checkpoints"] = [_numbered(each) for each in job["checkpoints"]]
     job["warm_source"] = _numbered(job["warm_source"])
     if run := job["run"]:
-        job["run"] = run | {"source": _numbered(run["source"])}
+        job["run"] = run | {"source": _numbered(run["source"]), "draft": _unnumbered(run["draft"])}
+    job["unconfirmed_checkpoint"] = _unnumbered(job["unconfirmed_checkpoint"])
     # A pruned one may have had a higher serial than any that is kept, if the last was made offline.
-    job["last_ordinal"] = job["serial"] if job["checkpoints"] else 0
+    job["last_number"] = job["serial"] if job["checkpoints"] else 0
 
 
 def _numbered(row: Row | None) -> Row | None:
-    return row and row | {"ordinal": row["number"]}
+    return row and row | {"serial": row["number"]}
+
+
+def _unnumbered(row: Row | None) -> Row | None:
+    """A save gets its number only when it is committed."""
+    return row and _renamed(row, {"number": "serial"})
 
 
 def _job_phase(job: Row) -> Row:

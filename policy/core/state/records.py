@@ -113,5 +113,5 @@ def _attach(job: Job, images: list[tuple[Image, ...]]) -> None:
     source = job.run and job.run.source
     for checkpoint, own in zip(job.checkpoints, images, strict=True):
         checkpoint.images = own
-        if source and source.number == checkpoint.number:
+        if source and source.serial == checkpoint.serial:
             source.images = own

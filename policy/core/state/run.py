@@ -243,7 +243,7 @@ class Run:
     """When the phase began."""
     started: Instant | None = None
     offline_checkpoint: int | None = None
-    """The number that is reserved for a save that its node makes without the engine."""
+    """The serial that is reserved for a save that its node makes without the engine."""
     offline_stale_below: int = 0
     """A report that has answered a lower serial may tell of an offline save that was called off."""
     failed_methods: dict[Method, Failure] = field(default_factory=dict)
@@ -278,14 +278,14 @@ class Run:
 
     @property
     def unanswered(self) -> tuple[int, ...]:
-        """The numbers under which the store may hold an image that no node has reported."""
+        """The serials under which the store may hold an image that no node has reported."""
         pending, offline = self.pending_checkpoint, self.offline_checkpoint
         unheard = any(
             member.given_up or not member.gone or (member.report and member.report.offline)
             for member in self.members
         )
-        numbers = (pending.number if pending else None, offline if unheard else None)
-        return tuple(number for number in numbers if number is not None)
+        serials = (pending.serial if pending else None, offline if unheard else None)
+        return tuple(serial for serial in serials if serial is not None)
 
     @property
     def node(self) -> str:

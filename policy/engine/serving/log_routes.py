@@ -95,7 +95,7 @@ def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog
         ran_here=query.source == 0,
         image=checkpoint.images[query.rank] if checkpoint else None,
     )
-    stale = checkpoint.ordinal if checkpoint and _has_run_since(job, checkpoint) else None
+    stale = checkpoint.number if checkpoint and _has_run_since(job, checkpoint) else None
     return answer(node=name, stale_checkpoint=stale), command
 
 
@@ -127,7 +127,7 @@ def _last_nodes(job: Job) -> tuple[str, ...]:
 
 
 def _has_run_since(job: Job, checkpoint: Checkpoint) -> bool:
-    began_again = job.restored == checkpoint.number or job.saved_progress < checkpoint.progress
+    began_again = job.restored == checkpoint.serial or job.saved_progress < checkpoint.progress
     return began_again or job.exit_code is not None or not checkpoint.images[0].final
 
 

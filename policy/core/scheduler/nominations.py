@@ -1,8 +1,9 @@
-"""Holds nodes for the jobs that wait, so that those behind them in the queue cannot starve them.
+"""Nominates nodes for the jobs that wait, so that those behind them cannot starve them.
 
-A job holds the nodes that are nearest to having room for it, one for each member. Jobs behind it
-may still start on the others. It also holds every node on which only such jobs are in its way, so
-that it does not wait for one long job while the rest of the fleet turns over.
+The room on a nominated node is kept for its job. Those are the nodes that are nearest to having
+room for it, one for each member, and jobs behind it may still start on the others. Every node on
+which only such jobs are in its way is nominated too, so that it does not wait for one long job
+while the rest of the fleet turns over.
 
 So a job waits at most until those that were there before it, or are ahead of it, have left enough
 of a node for each member, and then for the jobs that run there at that moment.
@@ -36,7 +37,7 @@ def awaited(
     if not placer_of(job).plans_ahead:
         return None
     if not job.is_gang:
-        return Awaited(checkpoint, None)  # Each node is asked before it is held.
+        return Awaited(checkpoint, None)  # Each node is asked before it is nominated.
     found = placement.search(fleet, request_if_idle(fleet, job, plan, checkpoint)).assignments
     return Awaited(checkpoint, fleet.nodes[found[0].node].store) if found else None
 
@@ -64,11 +65,11 @@ def suits(fleet: Fleet, request: PlacementRequest, wanted: Awaited, name: str) -
 
 
 def choose(fleet: Fleet, job: Job, plan: StartPlan, names: Iterable[str]) -> dict[str, Resources]:
-    """Choose which of these nodes, and of those that it holds already, to hold for a job."""
+    """Choose which of these nodes, and of those that it has already, to nominate for a job."""
     if (wanted := fleet.queue.awaited.get(job.uid)) is None:
         return {}
     request = request_if_idle(fleet, job, plan, wanted.checkpoint)
-    need, before = request.need, fleet.queue.holds.get(job.uid, {})
+    need, before = request.need, fleet.queue.nominations.get(job.uid, {})
     ranked = sorted(
         (distance, name not in before, name)
         for name in {*before, *names}
@@ -92,7 +93,7 @@ def _is_cleared(fleet: Fleet, job: Job, node: Node) -> bool:
     return any(
         uid != job.uid and uid in queue.awaited and name in queue.awaited[uid].cleared
         for name in room.sharing(fleet, node)
-        for uid in queue.holders.get(name, ())
+        for uid in queue.nominees.get(name, ())
     )
 
 
@@ -101,7 +102,7 @@ def _distance(
 ) -> tuple[float, float] | None:
     """Say what a node lacks without the jobs that leave or owe their place, and what it lacks now.
 
-    None means that a hold would only leave resources idle, since one that it needs is all taken.
+    None means that a nomination would only leave resources idle, as one of them is all taken.
     The job is asked again when some of that is freed.
     """
     now, with_port = room.free_for(fleet, job, node), ports.users(fleet, job, node)
