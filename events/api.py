@@ -147,7 +147,7 @@ class Decision(Model):
     node: str | None = None
     """The node that it is about, or the job's."""
     cause: str | None = None
-    """The kind of notice, `periodic` or `manual`."""
+    """The kind of event, `while`, `periodic`, `client` or `manual`."""
     rule: str | None = None
     """The rule that ordered it."""
     reasons: tuple[Reason, ...] = ()

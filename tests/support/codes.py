@@ -30,11 +30,11 @@ def reason_codes():
 
 def _gives_a_code(node):
     match node:
-        case ast.Call(ast.Name("Failed" | "ImageError"), [first, *_]):
+        case ast.Call(ast.Name("Failed" | "ImageError" | "_busy"), [first, *_]):
             yield first
         case ast.Call(ast.Name("_require"), [_, second, *_]):
             yield second
-        case ast.keyword("code", value) | ast.Assign([ast.Name("code")], value):
+        case ast.keyword("code", value) | ast.Assign([ast.Name("code" | "NOMINATED")], value):
             yield value
         case ast.FunctionDef("closed"):
             pairs = (each for each in ast.walk(node) if isinstance(each, ast.Return))
