@@ -28,10 +28,11 @@ class Listeners:
         return tuple(
             ListenerState(
                 job=job,
+                bound=listener.bind,
                 waiting=any(self._waiting_since(job)),
                 local=self._accounts[job].workload.loopback,
             )
-            for job in self.by_job
+            for job, listener in self.by_job.items()
         )
 
     def waiting_since(self) -> list[Instant]:

@@ -22,6 +22,7 @@ NAMES = """
 """
 # Each parameter in order, with `*` before the first that must be named.
 METHODS = {
+    "adopt": "pid name * timeout options",
     "notify": "kind * node job deadline id reason labels xid gpu driver wait timeout",
     "outcome": "ticket * timeout",
     "run": "name command * warm_from wait timeout options",
