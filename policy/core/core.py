@@ -82,6 +82,7 @@ class Core:
         """
         fleet = self.fleet
         fleet.now = max(fleet.now, now)
+        fleet.due.offers_made = 0
         if not self._started:
             self._started = True
             _listen(fleet)
@@ -107,7 +108,7 @@ class Core:
             if (scan_at := triggers.next_scan(fleet)) is not None:
                 wake_at = min(max(scan_at, fleet.now), wake_at or math.inf)
         out, fleet.out = fleet.out, Output()
-        out.wake_at = fleet.now if fleet.due.background else wake_at
+        out.wake_at = fleet.now if fleet.due.background or fleet.due.vacancies else wake_at
         return out
 
     def _settle(self) -> None:
@@ -119,7 +120,7 @@ class Core:
             elif due.jobs:
                 for job in _due_jobs(fleet, _take_all(due.jobs)):
                     reconciler.reconcile(fleet, job)
-            elif due.vacancies or due.searches:
+            elif queued.has_work(fleet):
                 _place(fleet)
             elif due.save_groups:
                 self._admit(_take_all(due.save_groups))
@@ -227,8 +228,15 @@ def _fire_timers(fleet: Fleet) -> None:
 
 def _reconcile_all(fleet: Fleet) -> None:
     fleet.due.nodes.update(dict.fromkeys(fleet.nodes))
-    if not _do(fleet, "pacing", lambda _: fleet.reconcile_soon(fleet.jobs.values())):
+    if not _do(fleet, "pacing", _pace_all_jobs):
         fleet.due.jobs.update(dict.fromkeys(fleet.jobs))
+
+
+def _pace_all_jobs(fleet: Fleet) -> None:
+    far_end = queued.put_off_searches(fleet)
+    later = fleet.due.later_searches
+    fleet.reconcile_soon(job for job in fleet.jobs.values() if job.uid not in later)
+    fleet.due.background[:0] = reversed(far_end)  # The list is taken from its end.
 
 
 def _reconcile_nodes(fleet: Fleet) -> None:

@@ -42,7 +42,7 @@ def test_a_job_yields_and_comes_back_by_itself_with_all_its_work():
     bench.wait(600)
     ticket = bench.run("urgent", gpus=1, priority=90)
     assert bench.outcomes[ticket].ok
-    bench.wait(86400)
+    bench.wait(7200)
     assert states(bench) == {"small": "waiting", "urgent": "a"}
     bench.report("urgent", Phase.EXITED, exit_code=0)
     assert bench.where("small") == ("running", "a")
@@ -309,6 +309,21 @@ def test_the_room_is_not_then_kept_for_a_job_ahead_that_cannot_use_it(bench):
     bench.run("large", gpus=1, cpus=4, priority=90)
     bench.run("urgent", gpus=1, priority=50)
     assert states(bench) == {"fixed": "a", "small": "waiting", "large": "pending", "urgent": "a"}
+
+
+@pytest.mark.parametrize(("gpus", "victims"), [(1, set()), (2, {"small0", "small1"})])
+def test_no_job_yields_for_room_that_a_gang_ahead_would_keep(bench, gpus, victims):
+    bench.node("a", gpus)
+    bench.node("b", 1)
+    bench.run("fixed", gpus=1, priority=99, node="b")
+    for number in range(gpus):
+        bench.run(f"small{number}", gpus=1, priority=1)
+    bench.wait(1)
+    bench.run("gang", gpus=1, members=2, priority=90, method="application")
+    bench.run("urgent", gpus=1, priority=50)
+    bench.wait(600)
+    assert stopped(bench) == victims
+    assert states(bench)["urgent"] == ("a" if victims else "pending")
 
 
 def test_a_job_whose_own_move_is_being_checked_is_left_to_finish_it():

@@ -16,11 +16,11 @@ from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import StartPlan
 from decamp.policy.core.state.job import Job, Queued
-from decamp.policy.core.state.job_queue import QueueKey, queue_key
+from decamp.policy.core.state.job_queue import MOST_NOMINEES, QueueKey, queue_key
 from decamp.policy.core.state.resources import Resources, asked_by
 
-_MOST_ASKED = 64
-"""This many jobs may have a node nominated. Those behind them only start, if they fit."""
+_OFFERS_A_TURN = 256
+"""A rescue waits for the turn before it, so a turn offers no further node after this many."""
 _GANG_POLL = 60.0
 _SOONEST_ROOM_POLL, _SLOWEST_ROOM_POLL = 5.0, 60.0
 _ROOM_SEARCHES_AT_ONCE = 16
@@ -36,6 +36,24 @@ def add(fleet: Fleet, job: Job) -> None:
 def remove(fleet: Fleet, job: Job) -> None:
     fleet.queue.remove(job)
     fleet.due.searches.pop(job.uid, None)
+    fleet.due.later_searches.discard(job.uid)
+
+
+def put_off_searches(fleet: Fleet) -> list[str]:
+    """Give the far end of a long queue its places without a search, and list it in order."""
+    waiting = (job for job in fleet.jobs.values() if _only_waits_for_nodes(fleet, job))
+    far_end = sorted(waiting, key=queue_key)[MOST_NOMINEES:]
+    for job in far_end:
+        if job.uid not in fleet.queue:
+            fleet.queue.add(job)
+        fleet.due.later_searches.add(job.uid)
+    return [job.uid for job in far_end]
+
+
+def _only_waits_for_nodes(fleet: Fleet, job: Job) -> bool:
+    if not (isinstance(job.phase, Queued) and job.phase.waits_for in ("node", "job_ahead")):
+        return False
+    return not (job.manual_intent or job.assignments or job.uid in fleet.index.blocking)
 
 
 def release(fleet: Fleet, job: Job) -> None:
@@ -43,6 +61,11 @@ def release(fleet: Fleet, job: Job) -> None:
     if fleet.queue.awaited.pop(job.uid, None) or job.uid in fleet.index.blocking:
         _nominate(fleet, job, {})
         blocking.apply(fleet, job, None)
+
+
+def has_work(fleet: Fleet) -> bool:
+    """Whether `serve` has more to do in this turn."""
+    return bool(fleet.due.searches) or _may_offer(fleet)
 
 
 def serve(fleet: Fleet) -> None:
@@ -56,30 +79,38 @@ def serve(fleet: Fleet) -> None:
 
 
 def _offer_all(fleet: Fleet) -> None:
-    while fleet.due.vacancies:
-        for name in list(fleet.due.vacancies):
-            fleet.due.vacancies.pop(name, None)
-            _offer(fleet, name)
+    while _may_offer(fleet):
+        name = next(iter(fleet.due.vacancies))
+        del fleet.due.vacancies[name]
+        _offer(fleet, name)
+
+
+def _may_offer(fleet: Fleet) -> bool:
+    return bool(fleet.due.vacancies) and fleet.due.offers_made < _OFFERS_A_TURN
 
 
 def _offer(fleet: Fleet, name: str, before: QueueKey | None = None) -> bool:
     """Offer a node to the queue, or to the part before a place. Return whether any was asked."""
     if name not in fleet.index.open or not fleet.queue.keys:
         return False
-    node, key, asked = fleet.nodes[name], None, 0
+    node, queue, key, asked = fleet.nodes[name], fleet.queue, None, 0
     free = room.free(fleet, node)
     # It is nominated for a job that was overtaken here, even if one thing is all taken.
     last = max(map(queue_key, room.occupants(fleet, node)), default=None)
-    while (key := fleet.queue.next_for(free, key, last)) and (before is None or key < before):
+    while True:
+        may_nominate = asked < MOST_NOMINEES
+        key = queue.next_for(free, key, last) if may_nominate else queue.next_within(free, key)
+        if key is None or (before is not None and key >= before):
+            break
         job, asked = fleet.jobs[key[2]], asked + 1
-        last = last if asked < _MOST_ASKED else None
-        if asked > _MOST_ASKED and not free.covers(asked_by(job.spec)):
+        fleet.due.offers_made += 1
+        if not (may_nominate or free.covers(asked_by(job.spec))):
             continue
         for _ in fleet.each("job", [job.uid]):
-            undecided = job.uid in fleet.due.searches
+            undecided = job.uid in fleet.due.searches or job.uid in fleet.due.later_searches
             if job.plan and (undecided or scheduling.might_fit(fleet, job, job.plan, name)):
                 _schedule(fleet, job, job.plan)
-            if job.plan and job.uid in fleet.queue.awaited and asked <= _MOST_ASKED:
+            if job.plan and job.uid in queue.awaited and may_nominate:
                 _nominate(fleet, job, nominations.choose(fleet, job, job.plan, [name]))
         free = room.free(fleet, node).minus(room.nominated(fleet, node, key)[0])
         if own := fleet.queue.nominations.get(job.uid, {}).get(name):
@@ -107,6 +138,7 @@ def _nominate(fleet: Fleet, job: Job, nodes: dict[str, Resources]) -> None:
 
 def _schedule(fleet: Fleet, job: Job, plan: StartPlan) -> None:
     fleet.due.searches.pop(job.uid, None)
+    fleet.due.later_searches.discard(job.uid)
     fleet.due.commands[job.uid] = None
     match decision := _decide(fleet, job, plan):
         case scheduling.Start():

@@ -105,7 +105,7 @@ def _distance(
     None means that a nomination would only leave resources idle, as one of them is all taken.
     The job is asked again when some of that is freed.
     """
-    now, with_port = room.free_for(fleet, job, node), ports.users(fleet, job, node)
+    with_port = ports.users(fleet, job, node)
     others = (*room.occupants(fleet, node), *with_port)
     owing = {
         it.uid
@@ -114,6 +114,9 @@ def _distance(
     }
     if any(it.uid not in owing or it.listeners for it in with_port):
         return None  # A port that is kept for a parked job's clients may never be free.
+    if need.gpus and not (owing or job.assignments or fleet.index.free_gpus[node.name]):
+        return None  # The commonest case in a full fleet, told without counting.
+    now = room.free_for(fleet, job, node)
     lasting = _missing(room.free_for(fleet, job, node, owing) if owing else now, need)
     useful = now.has_some(need) and not with_port
     return (lasting, _missing(now, need) + bool(with_port)) if useful or not lasting else None

@@ -192,7 +192,7 @@ def _best_node(
     names: Iterable[str] = fleet.nodes if among is None else among
     top_score = sum(max(weight, 0.0) for _, weight in policy.prefer) if policy and facts else 0.0
     if sampling:
-        names = _best_first(fleet, request, _likely(fleet, request))
+        names = _best_first(fleet, request, _few_busy(fleet, request, _likely(fleet, request)))
 
     ranked = []
     used = {place.node for place in taken}
@@ -243,6 +243,22 @@ def _best_first(fleet: Fleet, request: PlacementRequest, names: Iterator[str]) -
     """Sort a few nodes at a time, since ranking is much quicker than checking that one fits."""
     while few := list(itertools.islice(names, _ENOUGH_CHOICES)):
         yield from sorted(few, key=lambda name: _sort_key(fleet, request, fleet.nodes[name]))
+
+
+def _few_busy(fleet: Fleet, request: PlacementRequest, names: Iterator[str]) -> Iterator[str]:
+    """Leave out the nodes that plainly lack room, except a few to nominate and to give reasons."""
+    job, need = request.job, request.need
+    if request.ignore_usage or request.without:
+        yield from names
+        return
+    own = {name for it in job.assignments for name in room.sharing(fleet, fleet.nodes[it.node])}
+    wanted = max(_ENOUGH_CHOICES, 2 * job.spec.members)
+    for name in names:
+        if name in own or not room.plainly_lacks(fleet, fleet.nodes[name], need):
+            yield name
+        elif wanted:
+            wanted -= 1
+            yield name
 
 
 def _likely(fleet: Fleet, request: PlacementRequest) -> Iterator[str]:

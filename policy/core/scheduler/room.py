@@ -53,6 +53,17 @@ def free(
     return room
 
 
+def plainly_lacks(fleet: Fleet, node: Node, need: Resources) -> bool:
+    """Whether the node has too little free for a newcomer. It is quick, and may miss some lack."""
+    if fleet.index.free_gpus[node.name] < need.gpus:
+        return True
+    if (asked := fleet.index.asked.get(node.name)) is None:
+        return False
+    has = offered_by(node.info)
+    too_few_cpus = need.millicpus > max(has.millicpus - asked.millicpus, 0)
+    return too_few_cpus or need.memory > max(has.memory - asked.memory, 0)
+
+
 def nominated(fleet: Fleet, node: Node, ahead_of: QueueKey) -> tuple[Resources, list[Job]]:
     """Sum what is kept on a node for the jobs ahead of a place in the queue, and list those."""
     total, queue = Resources(), fleet.queue

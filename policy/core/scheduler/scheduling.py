@@ -20,6 +20,7 @@ from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import FailedStart, StartPlan
 from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.resources import asked_by
 
 DEFAULT_WAIT = 15 * 60.0
 NODES_PER_CHECKPOINT = 3
@@ -85,6 +86,8 @@ def decide(fleet: Fleet, job: Job, plan: StartPlan) -> Verdict:
 
 def might_fit(fleet: Fleet, job: Job, plan: StartPlan, name: str) -> bool:
     """Whether this one node could take any member, which is cheaper to check than to search."""
+    if not job.assignments and room.plainly_lacks(fleet, fleet.nodes[name], asked_by(job.spec)):
+        return False
     return any(
         placement.fits(fleet, request, name, image, PlacementResult())
         for checkpoint in (*fallback.candidates(fleet, job, plan), None)

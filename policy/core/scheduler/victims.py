@@ -18,7 +18,7 @@ from decamp.policy.core.scheduler.request import NAMED_UP_TO, PlacementRequest, 
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent, StartPlan
 from decamp.policy.core.state.job import Job
-from decamp.policy.core.state.job_queue import Awaited
+from decamp.policy.core.state.job_queue import MOST_NOMINEES, Awaited
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.resources import Resources
 from decamp.policy.core.state.run import Run
@@ -94,17 +94,27 @@ def _candidates(fleet: Fleet, job: Job, found: PlacementResult) -> Iterator[str]
                 yield uid
 
     runs = filter(None, (fleet.jobs[uid].run for uid in uids()))
-    gpus_of = (
+    their_nodes = (
         (member.node, *(name for gpu in member.gpus for name in index.sharing.get(gpu, ())))
         for run in runs
         for member in run.members
     )
     seen: set[str] = set()
     first = (*fleet.queue.nominations.get(job.uid, ()), *found.partial)
-    for name in itertools.chain(first, itertools.chain.from_iterable(gpus_of)):
+    for name in itertools.chain(first, itertools.chain.from_iterable(their_nodes)):
         if name not in seen:
             seen.add(name)
             yield name
+
+
+def _gangs_ahead(fleet: Fleet, job: Job) -> Iterator[PlacementRequest]:
+    """Describe what the gangs wait for that are ahead of a job."""
+    for uid in itertools.islice(fleet.queue, MOST_NOMINEES):
+        if uid == job.uid:
+            return
+        other, wanted = fleet.jobs[uid], fleet.queue.awaited.get(uid)
+        if other.is_gang and other.plan and wanted:
+            yield nominations.request_if_idle(fleet, other, other.plan, wanted.checkpoint)
 
 
 class _Search:
@@ -114,9 +124,25 @@ class _Search:
         self._fleet, self._request, self._wanted = fleet, request, wanted
         self._would_leave = would_leave
         self.intents: dict[str, Intent] = {}
+        self._gangs_ahead = list(_gangs_ahead(fleet, request.job))
         self._spare: dict[bool, list[tuple[str, Resources]]] = {}
 
     def cheapest_on(self, node: Node) -> _Option | None:
+        """Find the set to stop. A gang ahead gets room first, although it cannot start on that."""
+        fleet, kept = self._fleet, Resources()
+        option = self._cheapest_beside(node, kept)
+        for gang in self._gangs_ahead:
+            uid = gang.job.uid
+            if option is None or uid in fleet.queue.nominees.get(node.name, ()):
+                continue
+            freed = room.free_for(fleet, gang.job, node, option.uids).minus(kept)
+            wanted = fleet.queue.awaited[uid]
+            if freed.covers(gang.need) and nominations.suits(fleet, gang, wanted, node.name):
+                kept = kept.plus(gang.need)
+                option = self._cheapest_beside(node, kept)
+        return option
+
+    def _cheapest_beside(self, node: Node, kept: Resources) -> _Option | None:
         fleet, request = self._fleet, self._request
         if not nominations.suits(fleet, request, self._wanted, node.name):
             return None
@@ -130,7 +156,7 @@ class _Search:
         must = _Option()
         for job in with_port:
             must = must.joined(options.pop(job.uid))
-        lack = room.free_for(fleet, request.job, node, must.uids).lack(request.need)
+        lack = room.free_for(fleet, request.job, node, must.uids).minus(kept).lack(request.need)
         for most in sorted({-math.inf, *(each.priority for each in options.values())}):
             choices = [
                 (option, room.taken_by(others[uid], node))

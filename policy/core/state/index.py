@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from decamp.events.model import Gpu, JobSpec, JobState, NodeInfo
 from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.resources import Resources, asked_by
 from decamp.policy.core.state.store_task import DrillTask
 
 
@@ -51,6 +52,8 @@ class Index:
         """The job for which each GPU is reserved."""
         self.free_gpus: dict[str, int] = {}
         """How many of each node's GPUs are not reserved."""
+        self.asked: dict[str, Resources] = {}
+        """What the jobs on each node have asked for. They may have more than that, never less."""
         self.jobs_at: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that are on a node, bound for it, or on their way from it."""
         self.placed: set[str] = set()
@@ -83,6 +86,7 @@ class Index:
         self._drills: dict[str, list[str]] = {}
         self._blocked: dict[str, list[str]] = {}
         self._listeners: dict[str, list[str]] = {}
+        self._shares: dict[str, dict[str, Resources]] = {}
         self._sources: dict[str, str] = {}
         self._footprints: dict[str, _Footprint] = {}
 
@@ -111,6 +115,7 @@ class Index:
         held = (*nodes[: len(places)], *job.listeners)
         if self._footprints.get(uid) == (gpus, nodes, held):
             return [], []
+        self._follow_shares(job)
         now, was = _Footprint(gpus, nodes, held), self._footprints.pop(uid, _Footprint())
         if nodes or held:
             self._footprints[uid] = now
@@ -179,6 +184,16 @@ class Index:
             del self.by_priority[priority][uid]
             if not self.by_priority[priority]:
                 del self.by_priority[priority]
+
+    def _follow_shares(self, job: Job) -> None:
+        for name, share in self._shares.pop(job.uid, {}).items():
+            if any(rest := self.asked.pop(name).minus(share)):
+                self.asked[name] = rest
+        share = asked_by(job.spec)._replace(gpus=0)
+        if any(share) and job.assignments:
+            self._shares[job.uid] = {place.node: share for place in job.assignments}
+            for name in self._shares[job.uid]:
+                self.asked[name] = self.asked.get(name, Resources()).plus(share)
 
     def _count(self, gpu: str, change: int) -> None:
         for name in self.sharing.get(gpu, ()):

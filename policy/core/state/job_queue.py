@@ -9,9 +9,12 @@ from typing import NamedTuple
 from decamp.events.values import Instant
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.job import Job
-from decamp.policy.core.state.resources import Resources, asked_by
+from decamp.policy.core.state.resources import Resources
 
 QueueKey = tuple[int, Instant, str]
+
+MOST_NOMINEES = 64
+"""This many jobs may have a node nominated. Those behind them only start, if they fit."""
 
 
 def queue_key(job: Job) -> QueueKey:
@@ -39,7 +42,7 @@ class JobQueue:
         self.nominees: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs for which each node is nominated."""
         self._by_kind: defaultdict[Resources, list[QueueKey]] = defaultdict(list)
-        """The keys in order, apart by which resources the jobs ask for."""
+        """The keys in order, apart by how many GPUs and which other resources are asked for."""
 
     def __contains__(self, uid: str) -> bool:
         return uid in self.keys
@@ -74,6 +77,15 @@ class JobQueue:
                 found.append(keys[at])
         return min(found, default=None)
 
+    def next_within(self, room: Resources, after: QueueKey | None) -> QueueKey | None:
+        """Find the next job for which this room has enough GPUs, and some of all else."""
+        found = []
+        for kind, keys in self._by_kind.items():
+            at = bisect.bisect_right(keys, after) if after else 0
+            if at < len(keys) and room.covers(kind):
+                found.append(keys[at])
+        return min(found, default=None)
+
     def nominate(self, uid: str, nodes: dict[str, Resources]) -> list[str]:
         """Replace a job's nominations, and return the nodes that it has let go."""
         released = [name for name in self.nominations.pop(uid, ()) if name not in nodes]
@@ -87,4 +99,4 @@ class JobQueue:
 
 
 def _kind(job: Job) -> Resources:
-    return Resources(*map(bool, asked_by(job.spec)))
+    return Resources(job.spec.gpus, job.spec.cpus > 0, job.spec.memory > 0)

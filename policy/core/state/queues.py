@@ -50,7 +50,9 @@ class WorkQueues:
     nodes: dict[str, None] = field(default_factory=dict)
     jobs: dict[str, None] = field(default_factory=dict)
     vacancies: dict[str, None] = field(default_factory=dict)
-    """Nodes to offer to the queued jobs."""
+    """Nodes to offer to the queued jobs. If there are many, some are left for the next turn."""
+    offers_made: int = 0
+    """How many times this turn has offered a node to a job."""
     searches: dict[str, None] = field(default_factory=dict)
     """Queued jobs for which the whole fleet is to be searched."""
     save_groups: dict[str, None] = field(default_factory=dict)
@@ -62,6 +64,8 @@ class WorkQueues:
     """Jobs that may have a command to send."""
     background: list[str] = field(default_factory=list)
     """Jobs that are reconciled a few a turn, so that no rescue waits for them all."""
+    later_searches: set[str] = field(default_factory=set)
+    """The queued jobs among those. One that is offered a node has its search at once."""
 
 
 @dataclass(slots=True)
