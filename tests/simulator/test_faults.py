@@ -260,7 +260,7 @@ def test_a_job_that_takes_back_the_room_that_it_made_is_caught(monkeypatch, calm
         world.run(300)
 
     make_room()
-    monkeypatch.setattr(room, "holding_port", lambda fleet, job, node: [])
+    monkeypatch.setattr(room, "nominees_with_port", lambda fleet, job, node: [])
     with pytest.raises(Violation, match=complaint):
         make_room()
 
