@@ -74,7 +74,7 @@ def is_caught(complaint, likely, *, calm=True):
 
 def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
     tally, exemptions = Counter(), Counter()
-    for seed in range(100):
+    for seed in (*range(100), 125):  # In none of the hundred does a client wake a job.
         trial = run_seed(seed)
         assert trial.broken is None, f"python -m decamp.simulator.faults --first {seed} --seeds 1"
         tally += trial.tally
