@@ -74,7 +74,7 @@ def is_caught(complaint, likely, *, calm=True):
 
 def test_a_hundred_seeds_meet_every_fault_and_keep_every_promise():
     tally, exemptions = Counter(), Counter()
-    for seed in range(100):
+    for seed in (*range(100), 125):  # In none of the hundred does a client wake a job.
         trial = run_seed(seed)
         assert trial.broken is None, f"python -m decamp.simulator.faults --first {seed} --seeds 1"
         tally += trial.tally
@@ -260,7 +260,7 @@ def test_a_job_that_takes_back_the_room_that_it_made_is_caught(monkeypatch, calm
         world.run(300)
 
     make_room()
-    monkeypatch.setattr(room, "holding_port", lambda fleet, job, node: [])
+    monkeypatch.setattr(room, "nominees_with_port", lambda fleet, job, node: [])
     with pytest.raises(Violation, match=complaint):
         make_room()
 
