@@ -97,8 +97,13 @@ def address(fleet: Fleet, node: Node) -> dict[str, Any]:
 def to_store(fleet: Fleet, store: str, needs: str | None = None) -> dict[str, Any] | None:
     """Address the nodes that reach a store in turn, so that one bad node cannot block a task."""
     reaching = fleet.index.reaching[store]
-    able = (it for it in reaching if needs is None or needs in fleet.nodes[it].info.features)
-    if (name := next(able, None)) is None:
+    name = next(iter(reaching), None)
+    # During an upgrade few nodes have a new feature, so they are not looked for among all.
+    if needs and name not in (able := fleet.index.with_feature[store, needs]):
+        name = next((each for each in able if each in reaching), None)
+        if name:
+            able.move_to_end(name)
+    if name is None:
         return None
     reaching.move_to_end(name)
     return address(fleet, fleet.nodes[name]) | {"store": store}

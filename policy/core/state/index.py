@@ -70,6 +70,8 @@ class Index:
         """The nodes that see each GPU: several, if executors share a machine."""
         self.reaching: defaultdict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)
         """The nodes in touch with us that reach each store."""
+        self.with_feature: dict[tuple[str, str], OrderedDict[str, None]] = defaultdict(OrderedDict)
+        """By store and feature, the nodes whose executors have it."""
         self.open: OrderedDict[str, None] = OrderedDict()
         """The nodes that take jobs."""
         self.with_room: OrderedDict[str, None] = OrderedDict()
@@ -154,6 +156,8 @@ class Index:
             self.instances[info.instance_id] = info.name
         if info.allocation:
             self.allocations[info.allocation][info.name] = None
+        for feature in info.features:
+            self.with_feature[info.host.store, feature][info.name] = None
         self.machines[machine(info)][info.name] = None
         for gpu in offered(info):
             self.sharing[gpu.uuid][info.name] = None
@@ -165,6 +169,8 @@ class Index:
         for gpu in info.host.gpus:
             _remove(self.sharing, gpu.uuid, info.name)
         self.reaching[info.host.store].pop(info.name, None)
+        for feature in info.features:
+            self.with_feature[info.host.store, feature].pop(info.name, None)
         _remove(self.allocations, info.allocation or "", info.name)
         _remove(self.machines, machine(info), info.name)
         self.close(info.name)
