@@ -22,7 +22,6 @@ from decamp.events.compatibility import refuse_dump
 from decamp.events.values import format_size
 from decamp.executors.files.scope import Scope
 from decamp.executors.images import chunks, threads
-from decamp.executors.images.transfer import Source
 from decamp.executors.isolation import launch, sandbox
 from decamp.executors.linux import footprint, inventory, processes
 from decamp.executors.linux.descriptors import opened
@@ -176,7 +175,7 @@ class Takeover:
             server.serve(self._ranges)
 
         meanwhile = divert if page_server.speaks(self._node_config.host.criu or "") else None
-        with original.dumping() as held, gpus.suspending(_NoBlocks()) as suspended:
+        with original.dumping() as held, gpus.suspending(None) as suspended:
             enter = ["nsenter", f"--mount=/proc/self/fd/{node_mounts}"]
             beside = program.Elsewhere(enter, [held, node_mounts])
             original.before_dump()
@@ -254,16 +253,6 @@ class Takeover:
                 raise
             processes.send(job.stopped.intersection(pids), signal.SIGSTOP)
         job.restored_cuda = bool(pids)
-
-
-class _NoBlocks:
-    """Takes nothing, since only a job that decamp has started has its library for GPU memory."""
-
-    def memory(self, ranges: Sequence[Source], check: Callable[[], None]) -> None:
-        raise NotImplementedError
-
-    def blocks(self, blocks: Sequence[Source], buffers: Sequence[memoryview]) -> None:
-        raise NotImplementedError
 
 
 def _refuse(obstacles: Iterable[str]) -> None:

@@ -69,14 +69,21 @@ class Gpus:
         raise_if(refuse_dump(host, gpus, gpu_bytes=staged, host_free=free))
 
     @contextlib.contextmanager
-    def suspending(self, take: Take) -> Iterator[Suspended]:
-        """Suspend the job. Its blocks go to `take` during the `with` block, whose end waits."""
+    def suspending(self, take: Take | None) -> Iterator[Suspended]:
+        """Suspend the job. Its blocks go to `take` during the `with` block, whose end waits.
+
+        Without a `take`, a job that has blocks is refused.
+        """
 
         def on_detached() -> None:
             detached = sum(block.size for each in job.cuda.blocks.values() for block in each)
             if detached < self._held.in_blocks:  # The driver has to copy more than was thought.
                 self._check_host_memory(self._held.total - detached)
-            blocks.save(job.cuda.blocks, take)
+            if take:
+                blocks.save(job.cuda.blocks, take)
+            elif detached:
+                message = "it has decamp's library for GPU memory; start it with `decamp run`"
+                raise Failed("cannot_adopt", message)
 
         job = self._job
         with gpu_blocks.Transfer(job.record.gpus) as blocks:
