@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -26,6 +27,8 @@ from support.uptime import Uptime
 @pytest.fixture(autouse=True)
 def _criu():
     need_criu()
+    if not os.getsid(0):  # The tests run in a container, and their session began outside it.
+        os.setsid()
 
 
 def start(node, *command, owner=ME, env=None, **options):
@@ -112,6 +115,18 @@ def test_a_users_server_keeps_its_workers_its_connection_and_its_rights(bench, p
         assert not int(status["CapPrm"], 16)
     (bench.folder / "finish").touch()
     assert member.await_phase(Phase.EXITED).exit_code == 7
+
+
+def test_a_session_from_outside_the_container_is_named():
+    check = f"""
+import os
+from {checks.__name__} import of_confinement, unsupported
+if not (child := os.fork()):
+    os.read(os.pipe()[0], 1)
+print(*of_confinement([child], unsupported.namespaces(1)))
+"""
+    inside = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", check]
+    assert "session that began outside" in subprocess.check_output(inside, text=True)
 
 
 def test_what_cannot_be_adopted_is_named_and_runs_on(bench):

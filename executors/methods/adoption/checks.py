@@ -69,6 +69,11 @@ def of_confinement(pids: Sequence[int], home: Mapping[str, Path]) -> Iterator[st
             yield f"{named(pid)} is confined by a chroot or a sandbox, which it would leave"
         elif int(processes.status(pid).get("TracerPid", "0")):
             yield f"{named(pid)} is traced; detach the debugger or tracer"
+        elif (process := processes.look(pid)) and not process.session:
+            yield (
+                f"{named(pid)} belongs to a session that began outside this container, which "
+                f"CRIU cannot save; start it with `setsid`, or {_INSTEAD}"
+            )
 
 
 def of_descriptors(pids: Sequence[int], owner: Owner) -> Iterator[str]:
