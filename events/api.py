@@ -18,6 +18,7 @@ from decamp.events.model import (
     RunningProcess,
 )
 from decamp.events.notices import Notice
+from decamp.events.pods import Pod, PodStatus
 from decamp.events.values import Instant, Labels, Model, Name, Uid
 
 
@@ -80,7 +81,19 @@ class Rescan(_Request):
     type: Literal["rescan"] = "rescan"
 
 
-Request = Submit | JobRequest | NodeRequest | Pin | Pause | Rescan
+class SyncPods(_Request):
+    """All the pods that a group has now. The engine gives each a job, or makes one for it."""
+
+    type: Literal["pods"] = "pods"
+    spec: JobSpec
+    """For a new job. `spec.pod` is the group, and the name gains a number if it is taken."""
+    pods: tuple[Pod, ...]
+    """Oldest first. One that was just deleted is listed a last time, to say how it ended."""
+    awaited: int | None = Field(default=None, ge=0)
+    """How many more pods the owner will make, if that is known. Other jobs with no pod end."""
+
+
+Request = Submit | JobRequest | NodeRequest | Pin | Pause | Rescan | SyncPods
 REQUESTS: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="type")])
 
 
@@ -352,7 +365,7 @@ class SourceStatus(Model):
 
 class Query(Model):
     v: Literal[1] = 1
-    about: Literal["status", "checkpoints", "plan", "rollout"]
+    about: Literal["status", "checkpoints", "plan", "rollout", "pods"]
     job: Name | None = None
     """Narrows `status` and `checkpoints`, by name or UID."""
     labels: Labels = Field(default_factory=dict)
@@ -365,6 +378,8 @@ class Query(Model):
     """For `plan`, in place of a notice: a job to submit."""
     driver: Name | None = None
     """For `rollout`, which plans a `driver.upgrade` of every node: the new version."""
+    groups: tuple[Uid, ...] = ()
+    """Narrows `pods` to these groups."""
 
 
 class Answer(Model):
@@ -382,3 +397,4 @@ class Answer(Model):
     checkpoints: tuple[CheckpointStatus, ...] = ()
     decisions: tuple[Decision, ...] = ()
     stranded: tuple[Stranded, ...] = ()
+    pods: tuple[PodStatus, ...] = ()

@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, TypeAdapter
 
 from decamp.events.model import Image, JobSpec, Lease, MemberId, Method, RunningProcess
+from decamp.events.pods import WaitingPod
 from decamp.events.values import Instant, Model, Name, Uid
 
 LeaseName = Annotated[str, Field(pattern=r"^\d+-\d+-\d+$")]
@@ -52,6 +53,8 @@ class Prepare(MemberCommand):
     """Leases to remove from the store. Any other lease of the same rank fails the command."""
     adopt: RunningProcess | None = None
     """Take over these processes, and start none. Until `Activate`, they are left untouched."""
+    pod: WaitingPod | None = None
+    """The container to run in, for a job that has `spec.pod`."""
 
 
 class Activate(MemberCommand):

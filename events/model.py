@@ -12,6 +12,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from decamp.events.interning import Interned, common, intern_texts, read_once
+from decamp.events.pods import PodGroup
 from decamp.events.values import Labels, Model, Name, Uid
 
 Method = Literal["criu", "application"]
@@ -132,10 +133,12 @@ class JobSpec(Interned):
     """The submitter's resource limits: a name such as `NOFILE`, soft and hard. -1 is no limit."""
     versions: Labels = Field(default_factory=dict)
     """Of its engine or model. It is never restored from an image that declared others."""
+    pod: PodGroup | None = None
+    """It runs in this group's pods, which supply its command, its owner and its files."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.command or self.bundle):
+        if not (self.command or self.bundle or self.pod):
             raise ValueError("a job needs a command or a bundle")
         hosts = {address.partition("/")[0] for address in self.addresses}
         if self.addresses and not len(self.addresses) == len(hosts) == self.members:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from decamp.events.model import Image, JobSpec, Lease, MemberId, Method, NodeInfo
+from decamp.events.pods import WaitingPod
 from decamp.events.values import Instant, Model, Name, Uid
 
 
@@ -239,6 +240,7 @@ class Heartbeat(_Report):
     gpu_free: dict[str, int] = Field(default_factory=dict)
     """Free bytes by UUID, which shows what programs other than ours have taken."""
     listeners: tuple[ListenerState, ...] = ()
+    pods: tuple[WaitingPod, ...] = ()
 
 
 Report = Register | MemberReport | StoreReport | LeaseReport | JobList | MemberDetails

@@ -97,6 +97,8 @@ class MemberFolder:
         """CRIU's files on their way to the store."""
         self.container = path / "container"
         """A container's writable layer."""
+        self.pod = path / "pod.json"
+        """The `PodContainer` of a member that runs in a pod."""
         self.handshake = self.data / "handshake"
         self.save_dir = self.handshake / "save"
         self.saved = self.handshake / "saved"

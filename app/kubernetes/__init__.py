@@ -1,0 +1,1 @@
+"""The webhook and the controller, which are the only parts that change pods."""

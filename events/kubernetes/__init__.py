@@ -1,0 +1,1 @@
+"""What the parts of decamp in a Kubernetes cluster agree on."""

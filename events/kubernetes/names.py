@@ -1,0 +1,45 @@
+"""The names that decamp uses on Kubernetes objects and inside pods."""
+
+from pathlib import PurePosixPath
+from typing import Literal
+
+RESCUE = "decamp/rescue"
+"""The label that opts a pod or a namespace in with `true`, or a pod out with `false`."""
+CONTAINER = "decamp/container"
+"""The annotation that names the container to save. The webhook fills it in if it is missing."""
+FRESH = "decamp/fresh"
+"""The annotation with which a user lets a waiting pod start from the beginning."""
+MANAGED = "decamp/managed"
+"""The label that the webhook gives to each pod that has the launcher."""
+GATE = "decamp/placement"
+"""The scheduling gate that holds a pod until it is known which nodes may take it."""
+CONDITION = "decamp/Protected"
+
+START = "decamp/start"
+"""The annotation, a `Start`, by which the controller tells the launcher how long to wait."""
+Start = Literal["soon", "restore", "unprotected"]
+"""With `soon` or none, the launcher waits a few seconds for a shim, and then starts the command
+itself. With `restore` it waits for as long as it takes. With `unprotected` it starts the command at
+once, and a shim that has the job leaves it running and exits.
+"""
+
+VOLUME = "decamp"
+"""An emptyDir, which the init container fills."""
+HOME = PurePosixPath("/.decamp")
+"""Where the saved container mounts that volume."""
+LAUNCHER = HOME / "launcher"
+INFO_VOLUME = "decamp-info"
+"""A downward API volume, whose file `start` holds the `START` annotation."""
+INFO = PurePosixPath("/.decamp-info")
+
+NODE_LABELS = (
+    "kubernetes.io/arch",
+    "node.kubernetes.io/instance-type",
+    "nvidia.com/gpu.product",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.sh/capacity-type",
+    "eks.amazonaws.com/capacityType",
+    "cloud.google.com/gke-provisioning",
+    "kubernetes.azure.com/scalesetpriority",
+)
+"""Labels that autoscalers know before a node exists. A pod is steered by these where it can be."""
