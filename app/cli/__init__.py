@@ -52,6 +52,7 @@ _SECTIONS = {
         ("engine", "daemons", "Run the engine, which decides."),
         ("executor", "daemons", "Run a node's executor, which acts."),
         ("source", "sources", "Watch a cloud, a queue or a cluster for notices."),
+        ("pods", "pods", "Run the parts that rescue Kubernetes pods."),
         ("node", "nodes", "Drain, cordon or fence a node."),
         ("pause", "nodes", "Hold voluntary moves."),
         ("unpause", "nodes", "Allow voluntary moves again."),

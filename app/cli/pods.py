@@ -1,0 +1,13 @@
+"""`decamp pods`: the parts that the Helm chart runs."""
+
+from decamp.cli.command import group
+
+
+@group()
+def pods() -> None:
+    """Run the parts that rescue Kubernetes pods. The Helm chart starts them.
+
+    \b
+    Example:
+      decamp pods controller --help
+    """
