@@ -44,13 +44,20 @@ mount --move "$0" /dev; shift; exec "$@"
 
 
 class FakeDriver:
-    def __init__(self, folder, cards=2):
+    def __init__(self, folder, cards=2, seen_at=None):
+        """`seen_at` is where the library's users have the folder, if that is somewhere else."""
         folder.mkdir(parents=True)
         self.folder = folder
         self.library = folder / "libcuda.so.1"
         self.env = {"LD_LIBRARY_PATH": str(folder)}
         self.cards = [f"GPU-00000000-0000-0000-0000-{index:012d}" for index in range(cards)]
-        options = ["-shared", "-fPIC", "-pthread", f'-DFOLDER="{folder}"', f"-DCARDS={cards}"]
+        options = [
+            "-shared",
+            "-fPIC",
+            "-pthread",
+            f'-DFOLDER="{seen_at or folder}"',
+            f"-DCARDS={cards}",
+        ]
         options += ["-Wl,-soname,libcuda.so.1,-Bsymbolic"]
         source = Path(__file__).with_suffix(".c")
         subprocess.run([program("gcc"), *options, "-o", self.library, source], check=True)
