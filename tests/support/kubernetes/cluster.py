@@ -212,7 +212,7 @@ class Cluster:
         parts = {
             "nodes": ask("get", "nodes"),
             "pods": ask("get", "pods", "-A", "--output=wide"),
-            "events": _tail(events, 3 * lines),
+            "events": _tail(events, 2 * lines),
         }
         # The pods' logs are read from the disks, where those of dead nodes are too.
         for node in self.nodes:
@@ -224,7 +224,7 @@ class Cluster:
 
     def _own_logs(self):
         logs = sorted((self.folder / "logs").rglob("*.log"))
-        tails = {log: _tail(log.read_text(errors="replace"), 6) for log in logs}
+        tails = {log: _tail(log.read_text(errors="replace"), 4) for log in logs}
         return "".join(f"--- {log}\n{tail}\n" for log, tail in tails.items() if tail)
 
     def _start_keeper(self, detached):
@@ -314,8 +314,10 @@ class Cluster:
         spec = json.loads(self.on("control", "ctr", "--address=/dev/null", "oci", "spec"))
         keys, number = self.folder / "keys", self._number(name)
         settings.write_node(disk / "etc", keys, name, number, spec, bool(self._gpus))
+        (libraries := disk / LIBRARIES.lstrip("/")).mkdir(parents=True)
+        # This runc needs a newer one than Debian's, and looks where it was first unpacked.
+        shutil.copy(self._packages / "conda/lib/libseccomp.so.2", libraries)
         if self._gpus:
-            (libraries := disk / LIBRARIES.lstrip("/")).mkdir(parents=True)
             for library in ("libcuda.so", "libnvidia-ml.so"):
                 shutil.copy(self.driver.library, libraries / f"{library}.580.1.1")
                 (libraries / f"{library}.1").symlink_to(f"{library}.580.1.1")
@@ -439,4 +441,4 @@ def _read(path):
 
 
 def _tail(text, lines):
-    return "\n".join(line[:400] for line in text.splitlines()[-lines:])
+    return "\n".join(line[:700] for line in text.splitlines()[-lines:])

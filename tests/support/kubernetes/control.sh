@@ -27,9 +27,11 @@ run() { "$@" >>"logs/$1.log" 2>&1; }
 
 run etcd --data-dir=etcd --unsafe-no-fsync --logger=zap --log-level=warn \
     --listen-client-urls=http://127.0.0.1:2379 --advertise-client-urls=http://127.0.0.1:2379 &
+# The feature that is turned off needs a newer etcd.
 run kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --bind-address="$CONTROL" --advertise-address="$CONTROL" \
     --service-cluster-ip-range=10.96.0.0/16 --allow-privileged \
+    --feature-gates=SizeBasedListCostEstimate=false \
     --tls-cert-file=keys/api.crt --tls-private-key-file=keys/api.key --client-ca-file=keys/ca.crt \
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
     --service-account-issuer=https://kubernetes.default.svc \
