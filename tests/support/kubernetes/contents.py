@@ -146,7 +146,15 @@ def _compiled(folders):
             custom = (CHECKOUT / "setup.py").exists()
             script = ["setup.py"] if custom else ["-c", "import setuptools; setuptools.setup()"]
             places = f"--build-lib={draft}/lib", f"--build-temp={draft}/temp"
-            command = [sys.executable, "-Wignore", *script, "--quiet", "build_ext", "--force", *places]
+            command = [
+                sys.executable,
+                "-Wignore",
+                *script,
+                "--quiet",
+                "build_ext",
+                "--force",
+                *places,
+            ]
             subprocess.run(command, cwd=CHECKOUT, check=True)
             draft.rename(built)
     return built / "lib"

@@ -74,7 +74,7 @@ def _torch():
             shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
             for path, file in files.items():
                 (draft / path).parent.mkdir(parents=True, exist_ok=True)
-                contents.link_or_copy(file, draft / path)
+                contents.link_or_copy(file.resolve(), draft / path)
             # This compiles the modules that training uses, which are a small part of all.
             subprocess.run([sys.executable, "-ESc", _TRAINING], cwd=draft, check=True)
             draft.rename(folder)

@@ -54,6 +54,8 @@ attach /var/log/node --bind "$CLUSTER/logs/$NAME"
 # Privileged pods get every device of their node, so it has none of this machine's disks.
 attach /dev -t tmpfs -o mode=755 tmpfs
 for each in null zero full random urandom tty kmsg; do cp -a /dev/$each root/dev; done
+mkdir root/dev/net
+mknod -m 666 root/dev/net/tun c 10 200 # CRIU looks for it.
 for each in $GPU_DEVICES; do mknod -m 666 "root$each" c 1 5; done
 [ -z "$GPU_DEVICES" ] || attach /dev/fake-driver --bind "$CLUSTER/driver"
 attach /dev/pts -t devpts -o newinstance,ptmxmode=666,mode=620 devpts
