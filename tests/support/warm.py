@@ -3,8 +3,8 @@
 Tests run thousands, and imports are nine tenths of what each costs.
 """
 
-import atexit
 import functools
+import gc
 import importlib
 import json
 import os
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from pathlib import Path
 
 VERBS = {
@@ -22,36 +23,26 @@ VERBS = {
     *("checkpoint", "move", "suspend", "resume", "cancel"),
 }
 _STARTING = threading.Lock()
-
-
-def _namespaces():
-    return [Path("/proc/thread-self/ns", kind).readlink() for kind in ("net", "mnt")]
-
-
-_HOME = _namespaces()
+_ENV = dict(os.environ)
 
 
 def suits(arguments, env):
-    """Not if an interpreter would start differently in that environment, or in other namespaces.
-
-    A test on a network of its own must never have its commands sent from the machine's.
-    """
+    """Not if an interpreter would start differently in that environment."""
 
     def at_start(variables):
         heeded = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
         return {name: it for name, it in variables.items() if name.startswith(heeded)}
 
-    if not (arguments and arguments[0] in VERBS and _namespaces() == _HOME):
-        return False
-    return at_start(env) == at_start(_server()[1])
+    return bool(arguments) and arguments[0] in VERBS and at_start(env) == at_start(_ENV)
 
 
 def run(arguments, cwd, env, timeout):
     """Its exit code, output and errors."""
+    server = _server()
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         with theirs:
-            socket.send_fds(_server()[0], [b"!"], [theirs.fileno(), out.fileno(), err.fileno()])
+            socket.send_fds(server.line, [b"!"], [theirs.fileno(), out.fileno(), err.fileno()])
         ours.sendall(json.dumps([arguments, str(cwd), env, timeout], default=str).encode() + b"\n")
         code = ours.recv(16)
         said = [os.pread(each.fileno(), 2**30, 0).decode(errors="replace") for each in (out, err)]
@@ -60,22 +51,36 @@ def run(arguments, cwd, env, timeout):
 
 
 def _server():
+    """A test on a network of its own must never have its commands sent from another."""
+    namespaces = (Path("/proc/thread-self/ns", kind).readlink() for kind in ("net", "mnt"))
     with _STARTING:
-        return _start()
+        return _server_in(*namespaces)
 
 
-@functools.cache
-def _start():
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            stdin=theirs,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-    atexit.register(lambda: (process.kill(), process.wait()))
-    return ours, dict(os.environ)
+@functools.lru_cache(maxsize=2)
+def _server_in(*_namespaces):
+    """It keeps them in being, so no others can get their numbers."""
+    return _Server()
+
+
+class _Server:
+    def __init__(self):
+        self.line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                env=_ENV,
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        weakref.finalize(self, _end, process, self.line)
+
+
+def _end(process, line):
+    line.close()
+    process.kill()
+    process.wait()
 
 
 def _serve():
@@ -84,6 +89,7 @@ def _serve():
     for verb in VERBS:
         cli.get_command(None, verb)
     importlib.import_module("anyio._backends._asyncio")
+    gc.freeze()  # A collection in a fork would copy every page that it looks at.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
