@@ -26,7 +26,7 @@ from decamp.events.model import JobSpec, MemberId, Owner
 from decamp.events.reports import REPORTS, Heartbeat, MemberReport, Phase, Register
 from decamp.executors.agent.agent import serve
 from decamp.executors.agent.node import Settings
-from decamp.executors.agent.shim_pool import stop_members
+from decamp.executors.agent.shim_pool import ShimPool, stop_members
 from decamp.executors.linux import processes
 from decamp.executors.state.member_dir import MemberFolder
 
@@ -278,6 +278,15 @@ class Member:
         return processes.look(self.pids()[0]).parent
 
 
+def _keep_no_spare_shim():
+    """Each executor's last spare is never used, and costs as much as a shim that is.
+
+    The executors of `support.fleet` keep theirs.
+    """
+    replenish = ShimPool.replenish
+    ShimPool.replenish = lambda pool: (replenish(pool), pool.close())  # It also reaps.
+
+
 async def _serve(url, fields):
     fields["state_dir"] = Path(fields["state_dir"])
     fields["private"] = tuple(map(Path, fields.get("private", ())))
@@ -287,4 +296,5 @@ async def _serve(url, fields):
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    _keep_no_spare_shim()
     anyio.run(_serve, sys.argv[1], json.loads(sys.argv[2]))
