@@ -15,4 +15,6 @@ def python_without_decamp(folder: Path, oldest: bool = False) -> Path:
     packages = sysconfig.get_path("purelib", "venv", {"base": folder})
     paths = [str(OLDEST)] * oldest + site.getsitepackages()
     Path(packages, "frameworks.pth").write_text("\n".join(paths))
+    # A seventh of the time that the frameworks take to import goes on looking for garbage.
+    Path(packages, "collector.pth").write_text("import gc; gc.set_threshold(100_000)")
     return folder / "bin/python"
