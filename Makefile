@@ -11,7 +11,7 @@ demo: programs
 # They start thousands of interpreters, which must not each compile the same files.
 test: programs .venv/.dev
 	PATH="$(TOOLS):$$PATH:/usr/sbin:$(CURDIR)/build/servers/bin" PYTHONDONTWRITEBYTECODE= \
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy and import-linter need to see the folders where the wheel puts them.
 lint: .venv/.dev
