@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/decamp/tools/bin
+# One for each core, from three to six.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 3 ? 3 : cores > 6 ? 6 : cores)))
 
 .PHONY: demo test lint docs transcripts programs
 
@@ -11,7 +13,7 @@ demo: programs
 # They start thousands of interpreters, which must not each compile the same files.
 test: programs .venv/.dev
 	PATH="$(TOOLS):$$PATH:/usr/sbin:$(CURDIR)/build/servers/bin" PYTHONDONTWRITEBYTECODE= \
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy and import-linter need to see the folders where the wheel puts them.
 lint: .venv/.dev
