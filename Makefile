@@ -1,3 +1,8 @@
+# Debian's build needs a sixth less CPU time than one without profile-guided optimisation, such as
+# pyenv's. The tests need its venv module and its headers.
+ifneq ($(and $(CI),$(wildcard /usr/lib/python3.11/ensurepip),$(wildcard /usr/include/python3.11)),)
+PYTHON ?= /usr/bin/python3.11
+endif
 PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/decamp/tools/bin
