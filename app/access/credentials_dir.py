@@ -61,6 +61,11 @@ class Registry(Model):
     ca: str | None
     parties: dict[str, Account]
 
+    def admit(self, name: str, role: Role, owner: Owner | None = None) -> None:
+        """An account that already exists keeps its password."""
+        password = self.parties[name].password if name in self.parties else new_password()
+        self.parties[name] = Account(role=role, password=password, owner=owner)
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -85,7 +90,7 @@ class Folder:
             fleet=fleet,
             servers=tuple(servers),
             server_dir=str(server_dir) if server_dir else None,
-            route_password=_password(),
+            route_password=new_password(),
             ca=self._certify(servers) if tls else None,
             parties={},
         )
@@ -144,13 +149,9 @@ class Folder:
             if known and known.owner and not owner:
                 raise DecampError(f"{name} is bound to a user; give --owner, or remove it first")
         for name in names:
-            password = registry.parties[name].password if name in registry.parties else _password()
-            registry.parties[name] = Account(role=role, password=password, owner=owner)
-            config = self.config_of(name)
-            _write(config, _account_config(registry, name))
-            _write(config.with_name("password"), password + "\n")
-            if registry.ca:
-                _write(config.with_name("ca.pem"), registry.ca)
+            registry.admit(name, role, owner)
+            for file, text in account_files(registry, name).items():
+                _write(self.config_of(name).with_name(file), text)
 
     def _certify(self, servers: Sequence[Server]) -> str:
         """Issue the servers' certificates and return the CA's. The CA's key is never saved."""
@@ -169,20 +170,20 @@ class Folder:
         shared = {"accounts": accounts(Subjects(registry.fleet), registry.parties)}
         for server in registry.servers:
             folder = self.of_server(server)
-            settings = (
-                _server_settings(registry, server, Path(registry.server_dir or folder)) | shared
-            )
+            home = Path(registry.server_dir or folder)
+            settings = server_settings(registry, server, home, home / "data") | shared
             _write(folder / "nats.conf", json.dumps(settings, indent=1, ensure_ascii=False) + "\n")
 
 
-def _server_settings(registry: Registry, server: Server, home: Path) -> dict[str, Any]:
+def server_settings(registry: Registry, server: Server, home: Path, data: Path) -> dict[str, Any]:
+    """All but the accounts, for a server that has its certificates in `home`."""
     files = {f"{each}_file": str(home / f"{each}.pem") for each in ("cert", "key", "ca")}
     tls = {"tls": files} if registry.ca else {}
     settings: dict[str, Any] = {
         "server_name": server.name,
         "listen": server.listens_on(),
         # By default a server acknowledges writes that a power failure would still lose.
-        "jetstream": {"store_dir": str(home / "data"), "sync_interval": "always"},
+        "jetstream": {"store_dir": str(data), "sync_interval": "always"},
         **tls,
     }
     if len(registry.servers) > 1:
@@ -199,6 +200,14 @@ def _server_settings(registry: Registry, server: Server, home: Path) -> dict[str
     return settings
 
 
+def account_files(registry: Registry, name: str) -> dict[str, str]:
+    """What an account's folder holds."""
+    return {
+        "decamp.yaml": _account_config(registry, name),
+        "password": registry.parties[name].password + "\n",
+    } | ({"ca.pem": registry.ca} if registry.ca else {})
+
+
 def _account_config(registry: Registry, name: str) -> str:
     scheme = "tls" if registry.ca else "nats"
     settings = {
@@ -208,13 +217,13 @@ def _account_config(registry: Registry, name: str) -> str:
         "nats-password-file": "password",
     } | ({"nats-ca": "ca.pem"} if registry.ca else {})
     lines = [f"{key}: {json.dumps(value)}\n" for key, value in settings.items()]
-    if (account := registry.parties[name]).is_node:
+    if (account := registry.parties[name]).role in ("node", "allocation"):
         command = "exec" if account.operates else "executor"
         lines.append(f"{command}:\n  node: {json.dumps(name)}\n")
     return "".join(lines)
 
 
-def _password() -> str:
+def new_password() -> str:
     return secrets.token_hex(24)
 
 

@@ -32,6 +32,7 @@ def access() -> None:
       sender      sends notices, and waits for their outcomes
       node        obeys its own commands, and speaks only of itself
       allocation  is both a node and an operator, for `decamp exec`
+      agent       is a node of any name that no other node or sender has, for Kubernetes
 
     \b
     Example:
@@ -82,7 +83,7 @@ def init(folder: Path, endpoints: tuple[str, ...], tls: bool, server_dir: Path |
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 @option("--owner", metavar="USER", help="Bind an operator to a Unix user, or UID:GID[:GROUP...].")
 def add(folder: Path, role: Role, names: tuple[str, ...], owner: str | None) -> None:
-    """Add accounts in a role: engine, operator, sender, node or allocation.
+    """Add accounts in a role: engine, operator, sender, node, allocation or agent.
 
     No other's secret changes. An operator or allocation without --owner is an administrator, who
     can run jobs as anyone.

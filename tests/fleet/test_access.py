@@ -37,6 +37,7 @@ def fleet(tmp_path_factory):
     servers = Servers(folder / "access")
     access("add", servers.folder, "node", "a", "b.rack-1", "unborn")
     access("add", servers.folder, "sender", "hook")
+    access("add", servers.folder, "agent", "agents")
     access("add", servers.folder, "operator", "alice", "--owner", "1001:1001")
     with SecuredFleet(folder, servers) as fleet:
         yield fleet.start("a", "b.rack-1")
@@ -162,6 +163,60 @@ async def test_a_watcher_reads_the_outcomes_of_its_own_notices_and_no_other_node
             assert (await Client(bus).outcome(ticket)).ok
             with pytest.raises(Forbidden):
                 await delivery.outcome(other, ticket)
+
+
+async def test_the_agents_account_is_refused_all_but_a_nodes_subjects_under_a_free_name(fleet):
+    others = [f"{F}.{topic}.hook" for topic in ("notice", "source")]
+    others += [f"{F}.report.b%2Erack-1", f"{F}.notice.new.other", f"{F}.command.new"]
+    async with fleet.nats.connect("agents") as bus:
+        for subject in NOBODYS + REFUSED["a"] + others:
+            with pytest.raises(Forbidden):
+                await bus.store(subject, b"{}")
+        for topic in ("command.unborn", "journal", "request.>", "outcome.>", "query", ">"):
+            with anyio.fail_after(60), pytest.raises(Forbidden, match="listen on"):
+                async with bus.subscribe(f"{F}.{topic}") as messages:
+                    await anext(messages)
+
+
+async def test_the_agents_account_neither_hears_nor_answers_into_other_accounts(fleet):
+    connect = fleet.nats.connect
+    async with connect("agents") as agent, connect("engine") as engine, connect("admin") as admin:
+        commands = await agent.client.subscribe(f"{F}.command.*")
+        replies = await agent.client.subscribe("_INBOX.>")
+        await agent.client.flush()
+        assert (await Client(admin, print).status()).nodes
+        for node in ("unborn", "new"):
+            await engine.send(f"{F}.command.{node}", b"")
+        assert (await commands.next_msg(60)).subject == f"{F}.command.new"
+        assert replies.pending_msgs == 0
+
+        seen = await engine.client.subscribe(f"{F}.*.unborn")
+        await engine.client.flush()
+        for topic in ("journal", "command.unborn", "report.unborn"):
+            await agent.client.publish(f"{F}.notice.new", b"{}", reply=f"{F}.{topic}")
+        ticket = await delivery.deliver(agent, "new", Notice(kind="custom.last", node="a"))
+        await delivery.outcome(agent, ticket)
+        await engine.client.flush()
+        assert seen.pending_msgs == 0
+        assert all([entry.headers async for entry in engine.read("journal", f"{F}.journal")])
+
+
+async def test_a_node_of_any_name_joins_with_the_agents_account_and_is_stamped_as_a_node(fleet):
+    name = "ip-10-0-0-7.ec2.internal"
+
+    async def say(sender, **fields):
+        with anyio.fail_after(60):
+            async with fleet.nats.connect("agents") as bus:
+                ticket = await delivery.deliver(bus, sender, Notice(**fields))
+                return await delivery.outcome(bus, ticket)
+
+    for sender in (name, "admin"):
+        outcome = await say(sender, kind="node.lost", node="a")
+        assert "is a node, which may tell only of itself" in outcome.message and not outcome.ok
+    fleet.start_executor(name, env=fleet.role("agents"))
+    assert (await say(name, kind="custom.hot", node=name)).ok
+    assert "does not let" not in fleet.output(name)
+    fleet.kill(name)
 
 
 async def test_a_ticket_under_anothers_name_is_not_taken(fleet):
