@@ -16,7 +16,6 @@ from decamp.cli.options import F, common, option
 from decamp.cli.sources import make_watchers, node_source_options, take_settings
 from decamp.cli.values import DURATION, ENDPOINT, LABEL, MEMORY, NAME, PERIOD, RATE
 from decamp.errors import DecampError, FileError, sole
-from decamp.events.api import SourceName
 from decamp.events.bus import Address, Bus
 from decamp.events.connection import connect
 from decamp.events.credentials import Credentials
@@ -74,58 +73,79 @@ async def engine(rules: Path | None, log_level: str, log_format: str, **given: A
         raise FileError(str(sole(errors))) from None
 
 
+_EXECUTOR_OPTIONS = (
+    option("--node", type=NAME, required=True, help="This node's name, unique in the fleet."),
+    option("--store", metavar="URL_OR_DIR", required=True, help="Where checkpoints are kept."),
+    option(
+        "--state-dir", type=_PATH, metavar="DIR", required=True, help="This executor's own folder."
+    ),
+    option("--label", "labels", type=LABEL, multiple=True, help="For rules to read."),
+    option(
+        "--capacity",
+        type=click.Choice(get_args(Capacity)),
+        default="on-demand",
+        show_default=True,
+        help="Whether the machine may be reclaimed.",
+    ),
+    option(
+        "--cpus",
+        type=click.FloatRange(0, MAX_CPUS),
+        metavar="N",
+        help="The CPUs that it offers to jobs. By default, all that it may use.",
+    ),
+    option(
+        "--memory",
+        type=MEMORY,
+        metavar="SIZE",
+        help="The memory that it offers to jobs. By default, all that it may use.",
+    ),
+    option(
+        "--price", type=click.FloatRange(0), metavar="X", help="Its cost for an hour, for rules."
+    ),
+    option("--allow-root", is_flag=True, help="Run jobs that root submits, as root."),
+    option(
+        "--gpu-library/--no-gpu-library",
+        default=True,
+        help="Give jobs the library that shortens their pause.  [default: on]",
+    ),
+    option("--instance-id", type=NAME, metavar="ID", help="The cloud's id, which notices may use."),
+    option(
+        "--address", metavar="HOST", help="How other nodes reach it. By default, the host name."
+    ),
+    option(
+        "--bridge", metavar="DEVICE", help="A Linux bridge, for jobs with addresses of their own."
+    ),
+    option("--pool", type=NAME, help="Names the nodes that are lost at the same rate as this one."),
+    option("--notice", type=DURATION, help="The warning this node gets. By default, 2m on spot."),
+    option("--save-rate", type=RATE, help="A save's speed until one is measured, such as 400MB/s."),
+    option("--parallel-saves", type=click.IntRange(min=1), metavar="N", help="Saves run at once."),
+    option("--store-bandwidth", type=RATE, help="The speed that all the store's nodes share."),
+    option(
+        "--store-timeout", type=PERIOD, help="How long the store may be silent. By default, 30s."
+    ),
+    option(
+        "--key-file", type=_PATH, metavar="FILE", help="Encrypt images with the first key in it."
+    ),
+    option("--heartbeat", type=PERIOD, help="The time between heartbeats. A lease lasts for 16."),
+    option("--declare", "versions", type=LABEL, multiple=True, help="A version images must match."),
+    option("--private", type=_PATH, multiple=True, help="Credentials to hide from jobs."),
+    option("--watch", type=click.Choice(sources.NODE_SOURCES), multiple=True, help="For notices."),
+    node_source_options,
+    http_options("Serve metrics and probes here. By default, nowhere."),
+    log_options,
+)
+
+
+def executor_options(function: F) -> F:
+    for each in reversed(_EXECUTOR_OPTIONS):
+        function = each(function)
+    return function
+
+
 @command()
-@option("--node", type=NAME, required=True, help="This node's name, unique in the fleet.")
-@option("--store", metavar="URL_OR_DIR", required=True, help="Where checkpoints are kept.")
-@option("--state-dir", type=_PATH, metavar="DIR", required=True, help="This executor's own folder.")
-@option("--label", "labels", type=LABEL, multiple=True, help="For rules to read.")
-@option(
-    "--capacity",
-    type=click.Choice(get_args(Capacity)),
-    default="on-demand",
-    show_default=True,
-    help="Whether the machine may be reclaimed.",
-)
-@option(
-    "--cpus",
-    type=click.FloatRange(0, MAX_CPUS),
-    metavar="N",
-    help="The CPUs that it offers to jobs. By default, all that it may use.",
-)
-@option(
-    "--memory",
-    type=MEMORY,
-    metavar="SIZE",
-    help="The memory that it offers to jobs. By default, all that it may use.",
-)
-@option("--price", type=click.FloatRange(0), metavar="X", help="Its cost for an hour, for rules.")
-@option("--allow-root", is_flag=True, help="Run jobs that root submits, as root.")
-@option(
-    "--gpu-library/--no-gpu-library",
-    default=True,
-    help="Give jobs the library that shortens their pause.  [default: on]",
-)
-@option("--instance-id", type=NAME, metavar="ID", help="The cloud's id, which notices may use.")
-@option("--address", metavar="HOST", help="How other nodes reach it. By default, the host name.")
-@option("--bridge", metavar="DEVICE", help="A Linux bridge, for jobs with addresses of their own.")
-@option("--pool", type=NAME, help="Names the nodes that are lost at the same rate as this one.")
-@option("--notice", type=DURATION, help="The warning this node gets. By default, 2m on spot.")
-@option("--save-rate", type=RATE, help="A save's speed until one is measured, such as 400MB/s.")
-@option("--parallel-saves", type=click.IntRange(min=1), metavar="N", help="Saves run at once.")
-@option("--store-bandwidth", type=RATE, help="The speed that all the store's nodes share.")
-@option("--store-timeout", type=PERIOD, help="How long the store may be silent. By default, 30s.")
-@option("--key-file", type=_PATH, metavar="FILE", help="Encrypt images with the first key in it.")
-@option("--heartbeat", type=PERIOD, help="The time between heartbeats. A lease lasts for 16.")
-@option("--declare", "versions", type=LABEL, multiple=True, help="A version images must match.")
-@option("--private", type=_PATH, multiple=True, help="Credentials to hide from jobs.")
-@option("--watch", type=click.Choice(sources.NODE_SOURCES), multiple=True, help="For notices.")
-@node_source_options
-@http_options("Serve metrics and probes here. By default, nowhere.")
-@log_options
+@executor_options
 @session.asynchronous
-async def executor(
-    watch: tuple[SourceName, ...], log_level: str, log_format: str, **given: Any
-) -> None:
+async def executor(log_level: str, log_format: str, **given: Any) -> None:
     """Run a node's executor, which acts. Its jobs outlive it.
 
     If it is told to stop while its machine shuts down or is reclaimed, it first stays until its
@@ -135,15 +155,20 @@ async def executor(
     Example:
       decamp executor --node gpu-7 --store /mnt/checkpoints --state-dir /var/lib/decamp
     """
+    start_logging(log_level, log_format)
+    await run_executor(given)
+
+
+async def run_executor(given: dict[str, Any]) -> None:
+    """Run an executor, given the values of its options, until it is told to stop."""
     from decamp.executors.agent.agent import ExecutorError, Settings, serve
     from decamp.executors.agent.metrics import Metrics
     from decamp.stopping import Stopping
 
-    start_logging(log_level, log_format)
     os.environ["PATH"] = programs.search_path()
     given["private"] += (given["http_token_file"],)
     front, metrics = _take_front(given), Metrics()
-    watchers = make_watchers(watch, take_settings(given))
+    watchers = make_watchers(given.pop("watch"), take_settings(given))
     address = session.address()
     given["instance_id"] = given["instance_id"] or await sources.identify(watchers)
     settings = Settings(**_settings(given))

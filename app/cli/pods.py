@@ -1,6 +1,7 @@
 """`decamp pods`: the parts that the Helm chart runs."""
 
 from decamp.cli.command import group
+from decamp.cli.pods_agent import agent
 
 
 @group()
@@ -11,3 +12,6 @@ def pods() -> None:
     Example:
       decamp pods controller --help
     """
+
+
+pods.add_command(agent)
