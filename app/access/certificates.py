@@ -33,13 +33,9 @@ class Authority:
             self._name, self._key, x509.BasicConstraints(True, 0), _SIGNS_CERTIFICATES
         )
 
-    def issue(self, host: str) -> Issued:
+    def issue(self, host: str, *more: str) -> Issued:
         key = ec.generate_private_key(ec.SECP256R1())
-        try:
-            alias: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
-        except ValueError:
-            alias = x509.DNSName(host)
-        aliases = x509.SubjectAlternativeName([alias])
+        aliases = x509.SubjectAlternativeName([_alias(each) for each in (host, *more)])
         pem = key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,
@@ -62,6 +58,13 @@ class Authority:
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
         signed = builder.not_valid_after(now + _LIFETIME).sign(self._key, hashes.SHA256())
         return signed.public_bytes(serialization.Encoding.PEM).decode()
+
+
+def _alias(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
 
 
 def _name(common: str) -> x509.Name:

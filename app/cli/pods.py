@@ -2,6 +2,7 @@
 
 from decamp.cli.command import group
 from decamp.cli.pods_agent import agent
+from decamp.cli.pods_init import init
 
 
 @group()
@@ -15,3 +16,4 @@ def pods() -> None:
 
 
 pods.add_command(agent)
+pods.add_command(init)
