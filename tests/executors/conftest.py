@@ -9,6 +9,7 @@ import pytest
 from support.bench import Bench
 from support.files import network_folder
 from support.owners import NOBODY
+from support.pod_container import Pods, build_launcher
 from support.programs import need_criu
 
 
@@ -41,3 +42,15 @@ def work(request, bench):
         (folder := top / "work").mkdir()
         os.chown(folder, NOBODY.uid, NOBODY.gid)
         yield folder
+
+
+@pytest.fixture(scope="session")
+def launcher_program(tmp_path_factory):
+    return build_launcher(tmp_path_factory.mktemp("launcher") / "decamp-launcher")
+
+
+@pytest.fixture
+def pods(tmp_path, launcher_program):
+    need_criu()
+    with Pods(tmp_path, launcher_program) as made:
+        yield made
