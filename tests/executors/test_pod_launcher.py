@@ -5,10 +5,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.bench import until
 
 from decamp.executors.linux import processes
 from decamp.executors.pods.launcher import INTERRUPTED, Launcher, LauncherError, LauncherGone
+from support.bench import until
 
 TRAPPING = ("sh", "-c", "trap 'exit 3' TERM QUIT; echo ready; sleep 600 & wait")
 
