@@ -1,6 +1,8 @@
 """`decamp pods`: the parts that the Helm chart runs."""
 
 from decamp.cli.command import group
+from decamp.cli.pods_controller import controller
+from decamp.cli.pods_uninstall import uninstall
 
 
 @group()
@@ -11,3 +13,7 @@ def pods() -> None:
     Example:
       decamp pods controller --help
     """
+
+
+pods.add_command(controller)
+pods.add_command(uninstall)
