@@ -2,7 +2,9 @@
 
 from decamp.cli.command import group
 from decamp.cli.pods_agent import agent
+from decamp.cli.pods_controller import controller
 from decamp.cli.pods_init import init
+from decamp.cli.pods_uninstall import uninstall
 
 
 @group()
@@ -17,3 +19,5 @@ def pods() -> None:
 
 pods.add_command(agent)
 pods.add_command(init)
+pods.add_command(controller)
+pods.add_command(uninstall)
