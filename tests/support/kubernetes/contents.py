@@ -116,7 +116,19 @@ def release_requirements():
     project = _pyproject()["project"]
     extras = re.search(r"'\.\[(.+)\]'", (CHECKOUT / "deploy/build").read_text())[1].split(",")
     optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
-    return [*project["dependencies"], *optional]
+    # One extra may name another. deploy/build names both.
+    return [*project["dependencies"], *(each for each in optional if "decamp[" not in each)]
+
+
+def launcher():
+    """Built as the Containerfile builds it."""
+    folder = CHECKOUT / "executors/pods/launcher_src"
+    built = layers.CACHE / layers.fingerprint({f.name: f.read_bytes() for f in folder.iterdir()})
+    with layers.only_builder():
+        if not built.exists():
+            subprocess.run([folder / "build", draft := built.with_suffix(".draft")], check=True)
+            draft.rename(built)
+    return built
 
 
 def decamp(at):

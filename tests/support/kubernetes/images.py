@@ -26,7 +26,7 @@ _PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 _RELEASE = "/opt/decamp/releases/image"
 # These are Debian's own, because busybox's take other options.
 _BASE_PROGRAMS = (
-    *("sh", "bash", "cp", "env", "readlink", "tar", "ip"),
+    *("sh", "bash", "cp", "env", "readlink", "rm", "tar"),
     *("mount", "umount", "nsenter", "setpriv", "unshare"),
 )
 _TRAINING = """
@@ -115,6 +115,7 @@ def _decamp():
     }
     base = layer(contents.programs(*_BASE_PROGRAMS) | _decamp_tools())
     code = contents.decamp(site) | contents.tree(CHECKOUT / "deploy", f"{_RELEASE}/deploy")
+    code["/usr/local/bin/decamp-launcher"] = contents.launcher()
     stack = [_busybox(), _python(), base, layer(environment), layer(code)]
     return Image(DECAMP, stack, _decamp_config())
 
