@@ -6,9 +6,10 @@ no cluster and gives the same text each time.
 
 import base64
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import httpx2
-from lightkube import ApiError, Client, ConfigError
+from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.generic_resource import (
     GenericNamespacedResource,
     create_global_resource,
@@ -28,17 +29,20 @@ _WEBHOOKS = create_global_resource(
 )
 
 
-def install(fleet: str, nats_replicas: int) -> Iterator[str]:
-    """Work in the pod's own namespace, and yield a line about each object."""
+def install(
+    kubeconfig: Path | None, namespace: str, fleet: str, nats_replicas: int
+) -> Iterator[str]:
+    """Yield a line about each change."""
     try:
-        yield from _install(Client(), fleet, nats_replicas)
+        config = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_env()
+        yield from _install(Client(config, namespace), fleet, nats_replicas)
     except ApiError as error:
         status = error.status
         raise DecampError(f"the API server answers {status.code}: {status.message}") from None
     except httpx2.HTTPError as error:
         raise DecampError(f"no answer from the API server: {str(error) or 'timed out'}") from None
     except ConfigError as error:
-        raise DecampError(f"{error}; run this in a pod, or set KUBECONFIG") from None
+        raise DecampError(f"{error}; check --kubeconfig") from None
 
 
 def _install(client: Client, fleet: str, nats_replicas: int) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """Installs the Helm chart in a test cluster, with real helm.
 
-    with Cluster(images=[images.JOB, images.NATS, images.DECAMP], shared=True) as cluster:
-        install_chart(cluster, engine={"replicas": 2}, nodeSelector=on("node-1"))
-        decamp(cluster, "status")
+with Cluster(images=[images.JOB, images.NATS, images.DECAMP], shared=True) as cluster:
+    install_chart(cluster, engine={"replicas": 2}, nodeSelector=on("node-1"))
+    decamp(cluster, "status")
 """
 
 import json

@@ -70,6 +70,10 @@ spec:
       containers:
         - name: init
           {{- include "decamp.image" . | nindent 10 }}
-          args: [pods, init, --nats-replicas={{ .Values.nats.replicas }}]
+          args:
+            - pods
+            - init
+            - --namespace={{ .Release.Namespace }}
+            - --nats-replicas={{ .Values.nats.replicas }}
           resources: {{ toJson .Values.hooks.resources }}
           {{- include "decamp.restrictedContainer" . | nindent 10 }}
