@@ -1,7 +1,9 @@
 """A process's NATS credentials and TLS settings. Secrets are read from files."""
 
+import contextlib
 import importlib.util
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,9 +37,9 @@ class Credentials:
         if self.password_file:
             if not self.user:
                 raise ValueError("--nats-password-file needs --nats-user")
-            options |= {"user": self.user, "password": _read(self.password_file, "password-file")}
+            options |= {"user": self.user, "password": _latest(self.password_file, "password-file")}
         if self.token_file:
-            options["token"] = _read(self.token_file, "token-file")
+            options["token"] = _latest(self.token_file, "token-file")
         if self.creds:
             text = _read(self.creds, "creds")
             if "BEGIN NATS USER JWT" not in text or "BEGIN USER NKEY SEED" not in text:
@@ -66,6 +68,19 @@ class Credentials:
                     f"{self.key or self.cert}: {_why(error)}"
                 ) from None
         return context
+
+
+def _latest(path: Path, option: str) -> Callable[[], str]:
+    """Return a reader for each new connection, so that a secret can be changed with no restart."""
+    secret = _read(path, option)
+
+    def read() -> str:
+        nonlocal secret
+        with contextlib.suppress(ValueError):
+            secret = _read(path, option)
+        return secret
+
+    return read
 
 
 def _read(path: Path, option: str) -> str:

@@ -132,7 +132,7 @@ class LocalTask:
             tasks.start_soon(self._keep_looking)
             tasks.start_soon(self._stop_when_told)
             tasks.start_soon(self._pass_warnings)
-            await serve_over(transport, settings, seen, allocation=self.allocation)
+            await serve_over(transport, settings, seen, scheduler=self.allocation)
 
     async def _keep_looking(self) -> None:
         await self._watching.wait()

@@ -24,6 +24,7 @@ from decamp.events.sources.publisher import SourceConfig
 from decamp.events.values import MAX_LABELS
 
 if TYPE_CHECKING:
+    from decamp.executors.agent.outside_scheduler import OutsideScheduler
     from decamp.http import Front
 
 _PATH = click.Path(path_type=Path)
@@ -159,7 +160,9 @@ async def executor(log_level: str, log_format: str, **given: Any) -> None:
     await run_executor(given)
 
 
-async def run_executor(given: dict[str, Any]) -> None:
+async def run_executor(
+    given: dict[str, Any], scheduler: "Callable[[Bus], OutsideScheduler] | None" = None
+) -> None:
     """Run an executor, given the values of its options, until it is told to stop."""
     from decamp.executors.agent.agent import ExecutorError, Settings, serve
     from decamp.executors.agent.metrics import Metrics
@@ -184,7 +187,8 @@ async def run_executor(given: dict[str, Any]) -> None:
             sources.watching(connection, watchers, post),
             stopping.announcing(connection),
         ):
-            await serve(connection, settings, seen, metrics, stopping.departure)
+            outside = scheduler(connection) if scheduler else None
+            await serve(connection, settings, seen, metrics, stopping.departure, outside)
     except* ExecutorError as errors:
         raise DecampError(str(sole(errors))) from None
 

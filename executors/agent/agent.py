@@ -41,7 +41,6 @@ from decamp.events.reports import (
     Register,
 )
 from decamp.events.values import format_duration
-from decamp.executors.agent.allocation import Allocation
 from decamp.executors.agent.departure import Departure
 from decamp.executors.agent.heartbeat import Meter
 from decamp.executors.agent.listeners import Listeners
@@ -50,6 +49,7 @@ from decamp.executors.agent.log_server import LogServer
 from decamp.executors.agent.metrics import Metrics
 from decamp.executors.agent.node import Node, Settings, survey
 from decamp.executors.agent.offline_saver import OfflineSaver
+from decamp.executors.agent.outside_scheduler import Executor, OutsideScheduler
 from decamp.executors.agent.shim_handle import ShimHandle
 from decamp.executors.agent.shim_pool import ShimPool, stop_members
 from decamp.executors.agent.store_worker import StoreWorker
@@ -57,7 +57,7 @@ from decamp.executors.agent.transport import NatsTransport, Transport
 from decamp.executors.files import kept_layers, retention
 from decamp.executors.protocol import dispatch
 from decamp.executors.protocol.dispatch import Action
-from decamp.executors.protocol.failures import ExecutorError, state_full
+from decamp.executors.protocol.failures import ExecutorError, Failed, state_full
 from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.shim import lease
 from decamp.executors.state.member_dir import discard, member_folders, notify
@@ -80,6 +80,7 @@ async def serve(
     seen: ObjectReceiveStream[Notice] | None = None,
     metrics: Metrics | None = None,
     departure: Departure | None = None,
+    scheduler: OutsideScheduler | None = None,
 ) -> None:
     """Run the agent until cancelled. Jobs outlive it. Raises `ExecutorError` if it cannot start.
 
@@ -87,7 +88,7 @@ async def serve(
     """
     logs = LogServer(bus)
     transport = NatsTransport(bus, settings.node, logs.take)
-    await serve_over(transport, settings, seen, metrics, logs, departure)
+    await serve_over(transport, settings, seen, metrics, logs, departure, scheduler)
 
 
 async def serve_over(
@@ -97,19 +98,20 @@ async def serve_over(
     metrics: Metrics | None = None,
     logs: LogServer | None = None,
     departure: Departure | None = None,
-    allocation: Allocation | None = None,
+    scheduler: OutsideScheduler | None = None,
 ) -> None:
+    scheduler = scheduler or OutsideScheduler()
     async with open_state(settings.state_dir.absolute(), settings.node) as state:
-        with contextlib.closing(ShimPool(settings.descriptors)) as shims:
+        with contextlib.closing(ShimPool(settings.descriptors, settings.shim_cgroups)) as shims:
             await to_thread.run_sync(shims.replenish)
             info, node_config = await to_thread.run_sync(
                 survey, settings, state.id, seen is not None
             )
-            if logs:
-                info = info.model_copy(update={"features": info.features | {LOGS}})
+            features = info.features | scheduler.features | ({LOGS} if logs else set())
+            info = info.model_copy(update={"features": features})
             node = Node(state.path, info, node_config)
             await node.open()
-            agent = Agent(transport, state, node, shims, metrics or Metrics(), allocation)
+            agent = Agent(transport, state, node, shims, metrics or Metrics(), scheduler)
             await agent.adopt()
             if departure:
                 agent.serve_during(departure)
@@ -130,14 +132,14 @@ class Agent:
         node: Node,
         shims: ShimPool,
         metrics: Metrics,
-        allocation: Allocation | None,
+        scheduler: OutsideScheduler,
     ) -> None:
         self._transport = transport
         self._state = state
         self._node = node
         self._shims = shims
         self._metrics = metrics
-        self._allocation = allocation
+        self._scheduler = scheduler
         self._store_worker = StoreWorker(node, transport)
         self._members: dict[MemberId, ShimHandle] = {}
         self._offline_saver = OfflineSaver(state, self._members, node)
@@ -176,8 +178,10 @@ class Agent:
             tasks.start_soon(self._beat)
             tasks.start_soon(self._housekeep)
             tasks.start_soon(self._remove_expired_files)
-            if self._allocation:
-                tasks.start_soon(self._renew_for, self._allocation)
+            executor = Executor(
+                self._members, self._offline_saver, self._beat_soon, self._renew_all
+            )
+            tasks.start_soon(self._scheduler.run, executor)
             tasks.start_soon(self._offline_saver.join_gangs)
             if seen is not None:
                 tasks.start_soon(self._offline_saver.follow, seen)
@@ -190,10 +194,9 @@ class Agent:
                     log.error("cannot record a command, so it waits to be sent again: %s", error)
 
     async def _handle(self, command: Command) -> None:
-        if self._allocation:
-            if (own := self._allocation.accept(command)) is None:
-                return
-            command = own
+        if (own := self._scheduler.accept(command)) is None:
+            return
+        command = own
         command_log, now = self._state.command_log, time.time()
         if isinstance(command, MemberCommand):
             self._metrics.judged(command, command_log.judge(command, self._info.incarnation, now))
@@ -259,8 +262,7 @@ class Agent:
             self._report(member.id)
         elif not member and isinstance(command, Prepare):
             await to_thread.run_sync(discard, self._state.folder(command.member).path)
-            broken = MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=failure)
-            self._report(command.member, broken)
+            self._report(command.member, dispatch.refused(command, failure))
         else:
             return False
         about = {"uid": command.member.job, "code": failure.code}
@@ -268,10 +270,15 @@ class Agent:
         return True
 
     async def _create(self, command: MemberCommand) -> None:
-        live = {member.id: member.record for member in self._live()}
-        record = dispatch.first_status(command, self._info, live)
         folder = self._state.folder(command.member)
         await to_thread.run_sync(folder.create)
+        try:
+            if isinstance(command, Prepare):
+                command = await self._scheduler.place(command, folder)
+            live = {member.id: member.record for member in self._live()}
+            record = dispatch.first_status(command, self._info, live)
+        except Failed as error:
+            record = dispatch.refused(command, error.failure)
         if isinstance(command, Prepare):
             await write(folder.spec, command.spec.model_dump_json())
         member = ShimHandle(folder, record, self._changed)
@@ -297,14 +304,12 @@ class Agent:
                 await write(member.folder.renewed, repr(uptime))
                 notify(member.folder.shim_fifo)
 
-    async def _renew_for(self, allocation: Allocation) -> None:
-        while True:
-            uptime = await allocation.next_renewal()
-            try:
-                async with self._turn:
-                    await self._renew([each.id for each in self._live()], uptime)
-            except OSError as error:
-                log.error("cannot record the renewal of the lease: %s", error)
+    async def _renew_all(self, uptime: float) -> None:
+        try:
+            async with self._turn:
+                await self._renew([each.id for each in self._live()], uptime)
+        except OSError as error:
+            log.error("cannot record the renewal of the lease: %s", error)
 
     def _live(self) -> list[ShimHandle]:
         return [member for member in self._members.values() if not member.record.phase.gone]
@@ -317,6 +322,7 @@ class Agent:
         log.info("member %s is %s%s", member.id, record.phase, why, extra=fields)
         self._metrics.changed(member.id, record)
         self._listeners.changed(member.id.job)
+        self._scheduler.changed(member)
         self._report(member.id)
         if record.lease and record.phase is Phase.PREPARED:
             self._beat_soon()  # It cannot start before its lease is granted.
@@ -333,8 +339,7 @@ class Agent:
             log.warning("cannot start a spare shim: %s", error)
 
     def _register(self) -> None:
-        if self._allocation:
-            self._allocation.node = self._info
+        self._scheduler.node = self._info
         self._transport.post(Register, Register(info=self._info, at=time.time()))
 
     def _announce(self) -> None:
@@ -347,9 +352,7 @@ class Agent:
 
     def _report(self, member: MemberId, status: MemberStatus | None = None) -> None:
         report = dispatch.report(self._info, member, status or self._status_of(member))
-        self._transport.post(
-            member, self._allocation.observe(report) if self._allocation else report
-        )
+        self._transport.post(member, self._scheduler.observe(report))
 
     def _beat_soon(self) -> None:
         self._beat_now.set()
@@ -361,7 +364,8 @@ class Agent:
             beat = await to_thread.run_sync(
                 self._meter.measure, self._info, self._live(), abandon_on_cancel=True
             )
-            beat = beat.model_copy(update={"listeners": self._listeners.report()})
+            more = {"listeners": self._listeners.report(), "pods": self._scheduler.waiting_pods()}
+            beat = beat.model_copy(update=more)
             await self._transport.beat(beat)
             for member in self._live():
                 if member.record.offline:  # The engine awaits no answer, so would never ask again.

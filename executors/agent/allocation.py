@@ -9,8 +9,9 @@ from collections.abc import Callable
 import anyio
 
 from decamp.events.commands import Command, MemberCommand, Prepare, Save
-from decamp.events.model import JobSpec, Method, NodeInfo
+from decamp.events.model import JobSpec, Method
 from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
+from decamp.executors.agent.outside_scheduler import Executor, OutsideScheduler
 
 TERMINATED = 143
 """The exit status after a SIGTERM."""
@@ -18,14 +19,12 @@ TERMINATED = 143
 _NOT_MENDED_BY_WAITING = ("no_handler", "called_off")
 
 
-class Allocation:
+class Allocation(OutsideScheduler):
     def __init__(
         self, uid: str, spec: JobSpec, gpus: tuple[str, ...], is_ending: Callable[[], bool]
     ) -> None:
         """`is_ending` says whether the scheduler has begun to signal the job."""
         self.uid = uid
-        self.node: NodeInfo | None = None
-        """What the executor has registered."""
         self.member: MemberReport | None = None
         """The last report of the job's latest run."""
         self.has_run = False
@@ -64,7 +63,6 @@ class Allocation:
         self._last_word = self._last_word or self.member
 
     def accept(self, command: Command) -> Command | None:
-        """Return the command as it is to be carried out here, or None if it is not."""
         if self._last_word and isinstance(command, MemberCommand):
             return None
         if isinstance(command, Save):
@@ -108,11 +106,12 @@ class Allocation:
         self._renewed = uptime
         self._changed.set()
 
-    async def next_renewal(self) -> float:
-        """Wait until the lease or the member has changed, and return the lease's last renewal."""
-        await self._changed.wait()
-        self._changed = anyio.Event()
-        return self._renewed
+    async def run(self, executor: Executor) -> None:
+        """Pass on the last renewal whenever the lease or the member has changed."""
+        while True:
+            await self._changed.wait()
+            self._changed = anyio.Event()
+            await executor.renew_leases(self._renewed)
 
     def _note(self, report: MemberReport) -> None:
         if report.phase in (Phase.RUNNING, Phase.SAVING):

@@ -63,8 +63,8 @@ class OfflineSaver:
                 await state_dir.read(self._file) or b""
             )
 
-    def see(self, notice: Notice) -> None:
-        self.schedule.see(notice, time.time(), self._members)
+    def see(self, notice: Notice, only: MemberId | None = None) -> None:
+        self.schedule.see(notice, time.time(), [only] if only else self._members)
         self._seen.set()
 
     def trust_engine(self) -> None:

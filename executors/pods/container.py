@@ -20,6 +20,8 @@ class PodContainer(Model):
     v: Literal[1] = 1
     pod: str
     """The pod's UID."""
+    name: str = ""
+    """The pod's, in the namespace of its job's group."""
     attempt: int = 0
     pid: int
     """The launcher's, in the node's PID namespace."""

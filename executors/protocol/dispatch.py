@@ -83,9 +83,13 @@ def first_status(
     if not isinstance(command, Prepare):
         return MemberStatus(phase=Phase.STOPPED, answered=command.serial)
     if refusal := refuse_job(command.spec, node) or _refuse_gpus(command, node, live):
-        return MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=refusal)
+        return refused(command, refusal)
     status = MemberStatus(phase=Phase.PREPARING, gpus=command.gpus)
     return status.but(lease=command.spec.lease, store_lease=command.lease)
+
+
+def refused(command: MemberCommand, failure: Failure) -> MemberStatus:
+    return MemberStatus(phase=Phase.BROKEN, answered=command.serial, failure=failure)
 
 
 def report(node: NodeInfo, member: MemberId, status: MemberStatus | None) -> MemberReport:
@@ -128,7 +132,7 @@ def _refuse_gpus(
     for uuid in command.gpus:
         if uuid not in present:
             return Failure(code="gpu_missing", message=f"this node has no GPU {uuid}")
-        if uuid in held:
+        if uuid in held and not command.pod:  # The kubelet may share a GPU among pods.
             message = f"{uuid} is still held by member {held[uuid]}"
             return Failure(code="gpu_busy", message=message, kind=FailureKind.TRANSIENT)
     return None

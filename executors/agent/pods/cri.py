@@ -1,6 +1,8 @@
 """Asks the node's container runtime, by the Container Runtime Interface. It all blocks."""
 
 import json
+import re
+import signal
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -63,7 +65,7 @@ class ImageConfig:
     id: str
     entrypoint: tuple[str, ...]
     cmd: tuple[str, ...]
-    stop_signal: str
+    stop_signal: int
 
 
 class Runtime:
@@ -77,7 +79,9 @@ class Runtime:
         self._root, self._socket = root, found[0]
 
     def running(self) -> list[Container]:
-        answer = self._call("RuntimeService", "ListContainers", filter={"state": {"state": _RUNNING}})
+        answer = self._call(
+            "RuntimeService", "ListContainers", filter={"state": {"state": _RUNNING}}
+        )
         return [
             Container(
                 id=each.id,
@@ -97,7 +101,9 @@ class Runtime:
 
     def addresses(self, container: Container) -> tuple[str, ...]:
         """A pod on the node's network has none of its own."""
-        network = self._call("RuntimeService", "PodSandboxStatus", id=container.sandbox).status.network
+        network = self._call(
+            "RuntimeService", "PodSandboxStatus", id=container.sandbox
+        ).status.network
         return tuple(each.ip for each in (network, *network.additional_ips) if each.ip)
 
     def image(self, container: Container) -> ImageConfig:
@@ -110,13 +116,22 @@ class Runtime:
             id=f"sha256:{answer.image.id.removeprefix('sha256:')}",  # CRI-O leaves that out.
             entrypoint=tuple(config.get("Entrypoint") or ()),
             cmd=tuple(config.get("Cmd") or ()),
-            stop_signal=config.get("StopSignal") or "",
+            stop_signal=signal_number(config.get("StopSignal") or ""),
         )
 
     def _call(self, service: str, method: str, **fields: Any) -> Any:
         request, answer = MESSAGES[f"{method}Request"](**fields), MESSAGES[f"{method}Response"]
         name = f"/runtime.v1.{service}/{method}"
         return rpc.call(self._root, self._socket, name, request, answer)
+
+
+def signal_number(name: str) -> int:
+    """Read a STOPSIGNAL, such as `SIGQUIT`, `quit`, `3` or `SIGRTMIN+3`."""
+    if not (parts := re.fullmatch(r"(?:SIG)?(\w+)([+-]\d+)?", name.upper())):
+        return signal.SIGTERM
+    named = signal.Signals.__members__.get(f"SIG{parts[1]}", signal.SIGTERM)
+    number = (int(parts[1]) if parts[1].isdecimal() else named) + int(parts[2] or 0)
+    return number if 0 < number < signal.NSIG else signal.SIGTERM
 
 
 def _lookup(pairs: Any, key: str) -> str:

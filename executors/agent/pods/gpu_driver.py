@@ -27,7 +27,9 @@ _FOLDERS = (
     "/usr/local/glibc/usr/lib",
     "/usr/lib",
 )
-_NEEDED = re.compile(r"lib(cuda|nvidia-(ml|ptxjitcompiler|nvvm\d*))\.so\.\d|libnvidia-gpucomp\.so.*")
+_NEEDED = re.compile(
+    r"lib(cuda|nvidia-(ml|ptxjitcompiler|nvvm\d*))\.so\.\d|libnvidia-gpucomp\.so.*"
+)
 _CUDA = "libcuda.so.1"
 
 

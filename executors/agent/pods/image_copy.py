@@ -162,7 +162,9 @@ def _pivot(root: Path, mounts: list[Path], cgroups: int) -> None:
     target = root / CGROUPS.relative_to("/")
     with contextlib.suppress(OSError):
         call("umount2", str(target), _MNT_DETACH)
-    moved = libc.syscall(_MOVE_MOUNT, cgroups, b"", AT_FDCWD, bytes(target), _MOVE_MOUNT_F_EMPTY_PATH)
+    moved = libc.syscall(
+        _MOVE_MOUNT, cgroups, b"", AT_FDCWD, bytes(target), _MOVE_MOUNT_F_EMPTY_PATH
+    )
     checked(moved, "move_mount")
     _make_private(root)
     os.chdir(root)

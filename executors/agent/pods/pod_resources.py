@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from decamp.events.model import Gpu
 from decamp.executors.agent.pods import rpc
 
+VENDOR = "nvidia.com/"
 SOCKET = "pod-resources/kubelet.sock"
 MESSAGES = rpc.declare(
     {
@@ -41,7 +42,7 @@ def device_ids(
         for one in each.containers
         if one.name == container
         for devices in one.devices
-        if devices.resource.startswith("nvidia.com/")
+        if devices.resource.startswith(VENDOR)
         for device in devices.ids
     ]
 
