@@ -93,7 +93,8 @@ class Discovery:
         try:
             running = await to_thread.run_sync(self._runtime.running, abandon_on_cancel=True)
         except OSError as error:
-            return self._complain(next(iter(due.values())), error)
+            self._complain(next(iter(due.values())), error)
+            return
         for each in running:
             pod = due.get(each.pod)
             if pod and each.name == pod_spec.container_name(pod) and each.pod not in self.found:

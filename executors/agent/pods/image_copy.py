@@ -32,7 +32,7 @@ def is_entered(state: Path) -> bool:
 
 
 def enter(state: Path) -> None:
-    """Change this process's root, which must have one thread. It should then execute itself anew."""
+    """Change the root of this process, which must have one thread and should then start anew."""
     _check(state)
     try:
         mounts = _outermost_mounts()
@@ -91,7 +91,7 @@ def _outermost_mounts() -> list[Path]:
 
 
 def _leave_container() -> int:
-    """Take the node's cgroup namespace and a new one for mounts. Return the node's cgroup mounts."""
+    """Take the node's cgroup namespace, and a new one for mounts. Return the node's cgroups."""
     with opened("/proc/self/ns/mnt", os.O_RDONLY) as ours:
         for kind in ("cgroup", "mnt"):
             with opened(_NODE_NAMESPACES / kind, os.O_RDONLY) as namespace:

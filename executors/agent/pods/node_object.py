@@ -32,7 +32,7 @@ _SPOT = {
 
 
 async def read_settings(api: Api, state: Path) -> dict[str, Any]:
-    """Fall back on those of the last start, since running jobs need an agent with or without API."""
+    """Fall back on those of the last start, since running jobs need an agent, API or not."""
     file, cause = state / "kubernetes-node.json", "the API server does not answer"
     try:
         with anyio.move_on_after(_TIMEOUT):
