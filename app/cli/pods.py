@@ -2,6 +2,9 @@
 
 from decamp.cli.command import group
 from decamp.cli.pods_agent import agent
+from decamp.cli.pods_controller import controller
+from decamp.cli.pods_init import init
+from decamp.cli.pods_uninstall import uninstall
 
 
 @group()
@@ -15,3 +18,6 @@ def pods() -> None:
 
 
 pods.add_command(agent)
+pods.add_command(init)
+pods.add_command(controller)
+pods.add_command(uninstall)

@@ -116,7 +116,19 @@ def release_requirements():
     project = _pyproject()["project"]
     extras = re.search(r"'\.\[(.+)\]'", (CHECKOUT / "deploy/build").read_text())[1].split(",")
     optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
-    return [*project["dependencies"], *optional]
+    # One extra may name another. deploy/build names both.
+    return [*project["dependencies"], *(each for each in optional if "decamp[" not in each)]
+
+
+def launcher():
+    """Built as the Containerfile builds it."""
+    folder = CHECKOUT / "executors/pods/launcher_src"
+    built = layers.CACHE / layers.fingerprint({f.name: f.read_bytes() for f in folder.iterdir()})
+    with layers.only_builder():
+        if not built.exists():
+            subprocess.run([folder / "build", draft := built.with_suffix(".draft")], check=True)
+            draft.rename(built)
+    return built
 
 
 def decamp(at):
@@ -146,7 +158,15 @@ def _compiled(folders):
             custom = (CHECKOUT / "setup.py").exists()
             script = ["setup.py"] if custom else ["-c", "import setuptools; setuptools.setup()"]
             places = f"--build-lib={draft}/lib", f"--build-temp={draft}/temp"
-            command = [sys.executable, *script, "--quiet", "build_ext", "--force", *places]
+            command = [
+                sys.executable,
+                "-Wignore",
+                *script,
+                "--quiet",
+                "build_ext",
+                "--force",
+                *places,
+            ]
             subprocess.run(command, cwd=CHECKOUT, check=True)
             draft.rename(built)
     return built / "lib"

@@ -26,7 +26,7 @@ _PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 _RELEASE = "/opt/decamp/releases/image"
 # These are Debian's own, because busybox's take other options.
 _BASE_PROGRAMS = (
-    *("sh", "bash", "cp", "env", "readlink", "tar", "ip"),
+    *("sh", "bash", "cp", "env", "readlink", "rm", "tar"),
     *("mount", "umount", "nsenter", "setpriv", "unshare"),
 )
 _TRAINING = """
@@ -74,7 +74,7 @@ def _torch():
             shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
             for path, file in files.items():
                 (draft / path).parent.mkdir(parents=True, exist_ok=True)
-                contents.link_or_copy(file, draft / path)
+                contents.link_or_copy(file.resolve(), draft / path)
             # This compiles the modules that training uses, which are a small part of all.
             subprocess.run([sys.executable, "-ESc", _TRAINING], cwd=draft, check=True)
             draft.rename(folder)
@@ -115,6 +115,7 @@ def _decamp():
     }
     base = layer(contents.programs(*_BASE_PROGRAMS) | _decamp_tools())
     code = contents.decamp(site) | contents.tree(CHECKOUT / "deploy", f"{_RELEASE}/deploy")
+    code["/usr/local/bin/decamp-launcher"] = contents.launcher()
     stack = [_busybox(), _python(), base, layer(environment), layer(code)]
     return Image(DECAMP, stack, _decamp_config())
 
