@@ -43,7 +43,7 @@ nats:
   # 1, or 3 on three different nodes. It cannot be changed after the install.
   replicas: 1
   # It must have wget, for the probe, as the alpine images do.
-  image: docker.io/library/nats:2.12-alpine
+  image: docker.io/library/nats:2.15-alpine
   storage: 10Gi
   # By default, the cluster's.
   storageClass: ""
