@@ -82,7 +82,7 @@ class Front:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         prometheus_client.ProcessCollector("decamp", registry=registry)
         own = [Route("/metrics", metrics), Route("/healthz", healthz), Route("/readyz", readyz)]
-        server = _Server(
+        server = Server(
             uvicorn.Config(
                 Starlette(routes=[*own, *routes], exception_handlers={HTTPException: _refusal}),
                 lifespan="off",
@@ -135,7 +135,7 @@ class Front:
         return bool(self._token and hmac.compare_digest(given, self._token.encode()))
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The daemon handles signals itself.

@@ -1,0 +1,323 @@
+"""One pass over a group: tells the engine of its pods, and makes them match the answer."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from decamp.events.kubernetes import names
+from decamp.events.kubernetes.disruption import KubernetesObject
+from decamp.events.pods import Pod, PodGroup, PodStatus
+from decamp.events.values import format_duration
+from decamp.kubernetes import decisions, groups, obstacles, owners, pods, records, steering
+from decamp.kubernetes.api import Cluster, ClusterError, Conflict, Missing
+from decamp.kubernetes.cache import Group, PodCache
+from decamp.kubernetes.engine_link import EngineLink, Unanswered
+from decamp.kubernetes.mutation import LAUNCHER_WAIT
+from decamp.kubernetes.obstacles import Obstacle
+from decamp.kubernetes.pods import dig
+from decamp.kubernetes.records import JobRecord, LiveJobs
+from decamp.kubernetes.writer import PodWriter
+
+log = logging.getLogger(__name__)
+
+RETRY = 2.0
+_ENGINE_WAIT = 3.0
+"""How long a new pod stays gated for an engine that may only be restarting."""
+_AGENT_WAIT = 60.0
+_NODE_WAIT = 30.0
+"""How long a steered pod looks for a node before it is replaced by one with a wider choice."""
+_LONGEST_PAUSE = 60.0
+
+
+@dataclass(frozen=True)
+class Parts:
+    cluster: Cluster
+    engine: EngineLink
+    cache: PodCache
+    jobs: LiveJobs
+
+
+class Reconciler:
+    def __init__(self, parts: Parts, key: str, group: Group) -> None:
+        self._parts = parts
+        self._cluster = parts.cluster
+        self._key = key
+        self._group = group
+        # Taken before the owner is read, so that the owner is the newer, and explains a deletion.
+        self._pods = dict(sorted(group.pods.items(), key=lambda it: (pods.created(it[1]), it[0])))
+        self._departed = dict(group.departed)
+        self._known = group.listed | {job.pod for job in parts.jobs.of(key).values()}
+        self._owner: KubernetesObject | None = None
+        self._again = math.inf
+
+    async def run(self) -> float:
+        """Returns the seconds after which the group needs another pass, if nothing changes."""
+        identity, group = self._group.identity, self._group
+        self._owner = identity and await owners.fetch(self._cluster, identity)
+        refused = {uid: it for uid, pod in self._pods.items() if (it := await self._obstacle(pod))}
+        if identity:
+            members = [
+                groups.describe(pod, self._owner, time.time())
+                for uid, pod in self._pods.items()
+                if uid not in refused
+            ]
+            try:
+                await self._exchange(identity, members)
+            except Unanswered as error:
+                await self._without_engine(members, str(error))
+            else:
+                await self._with_engine(members)
+        for uid, obstacle in refused.items():
+            if pods.is_active(self._pods[uid]):
+                with self._writing(self._pods[uid]) as writer:
+                    await writer.give_up(obstacle)
+        if not identity:
+            group.departed.clear()
+        group.told = {each for each in group.told if each[0] in group.pods}
+        return self._again
+
+    def _within(self, seconds: float) -> None:
+        self._again = min(self._again, seconds)
+
+    def _is_past(self, instant: float) -> bool:
+        if (left := instant - time.time()) > 0:
+            self._within(left)
+        return left <= 0
+
+    @contextlib.contextmanager
+    def _writing(self, pod: KubernetesObject) -> Iterator[PodWriter]:
+        """What goes wrong with one pod does not hold up the others."""
+        try:
+            yield PodWriter(self._cluster, pod)
+        except ClusterError as error:
+            if not isinstance(error, Conflict | Missing):
+                log.warning("cannot change pod %s: %s", pods.full_name(pod), error)
+            self._within(RETRY)
+
+    async def _obstacle(self, pod: KubernetesObject) -> Obstacle | None:
+        if not self._group.identity:
+            return obstacles.NO_OWNER
+        # A pod outlasts its owner for a moment, and stays the engine's until it has ended.
+        if not (owners.owns(self._owner, pod) if self._owner else pods.uid(pod) in self._known):
+            return obstacles.WRONG_OWNER
+        handler = await self._cluster.runtime_handler(pod)
+        if not pods.has_launcher(pod) and dig(self._owner, "spec", "template", "spec", "nodeName"):
+            return obstacles.in_template(pod, handler)
+        return obstacles.in_pod(pod, handler)
+
+    async def _exchange(self, identity: PodGroup, members: list[Pod]) -> None:
+        group, engine = self._group, self._parts.engine
+        if group.synced is None:
+            group.listed |= {it.pod for it in await engine.statuses(self._key) if it.pod}
+        leaving = [self._describe_departed(pod) for pod in self._departed.values()]
+        # A pod's end is told once, or a Job's thousands of finished pods would be told each time.
+        told = [it for it in (*leaving, *members) if not it.ended or it.uid in group.listed]
+        active = [it for it in members if pods.is_active(self._pods[it.uid])]
+        superseded = self._parts.cache.is_superseded(identity)
+        awaited = owners.awaited(identity, self._owner, len(active), superseded)
+        # An unmanaged pod's age is weighed against the work of a job that waits.
+        waits = any(it.pod is None for it in group.statuses)
+        state = ([it if waits else it.model_copy(update={"age": 0}) for it in told], awaited)
+        if state != group.synced:
+            group.listed |= {it.uid for it in told}
+            newest = self._pods[members[-1].uid] if members else None
+            await engine.sync(groups.job_spec(identity, self._owner, newest), told, awaited)
+            group.synced, group.listed = state, {it.uid for it in told if not it.ended}
+        for uid, pod in self._departed.items():
+            if group.departed.get(uid) is pod:
+                del group.departed[uid]
+        group.statuses = await engine.statuses(self._key)
+        group.unanswered_since = None
+
+    def _describe_departed(self, pod: KubernetesObject) -> Pod:
+        described = groups.describe(pod, self._owner, time.time(), exists=False)
+        if pods.is_active(pod) and not pods.owner_reference(pod):
+            # Its owner has let go of it, and it runs on.
+            return described.model_copy(update={"state": "unmanaged", "ended": False})
+        return described
+
+    async def _with_engine(self, members: list[Pod]) -> None:
+        statuses = self._group.statuses
+        by_pod = {it.pod: it for it in statuses}
+        before = self._parts.jobs.of(self._key)
+        self._record_jobs()
+        restoring = {it.uid for it in statuses if it.restores}
+        stopped = {job.pod for uid, job in before.items() if uid in restoring}
+        stopped |= {it.pod for it in statuses if it.restores and it.pod}
+        unknown = []
+        for member in members:
+            status = by_pod.get(member.uid)
+            with self._writing(self._pods[member.uid]) as writer:
+                if not pods.is_active(writer.pod):
+                    await self._see_out(writer, member, status, member.uid in stopped)
+                elif status and status.action in ("replace", "remove"):
+                    await writer.replace(status.message, self._owner, status.action == "remove")
+                elif member.state == "unmanaged":
+                    await self._report_unmanaged(writer)
+                elif status:
+                    await self._follow(writer, status)
+                else:
+                    unknown.append(member)
+        if unknown:  # The engine has lost its records, or has not taken them in.
+            self._group.synced = None
+            for member in unknown:
+                with self._writing(self._pods[member.uid]) as writer:
+                    if self._is_past(pods.created(writer.pod) + 3 * _ENGINE_WAIT):
+                        await writer.become(steering.released(writer.pod, "soon"))
+            self._within(RETRY)
+        if None in by_pod:  # Its owner may be deleted or finish, with no change to any pod.
+            self._group.idle_pause = min(max(2 * self._group.idle_pause, 1.0), _LONGEST_PAUSE)
+            self._within(self._group.idle_pause)
+        await self._tell_decisions(before)
+
+    def _record_jobs(self) -> None:
+        before, jobs = self._parts.jobs.of(self._key), dict[str, JobRecord]()
+        for status in self._group.statuses:
+            job = jobs.get(status.uid) or before.get(status.uid, JobRecord("", ""))
+            if pod := self._pods.get(status.pod or ""):
+                # A pod that only waits for the job says nothing of the image that it ran in.
+                digest = "" if status.restores else steering.digest_of(pod)
+                next_pod = pods.is_active(pod) or job.pod not in self._pods
+                job = JobRecord(pods.uid(pod) if next_pod else job.pod, digest or job.digest)
+            jobs[status.uid] = job
+        self._parts.jobs.set(self._key, jobs)
+
+    async def _see_out(
+        self, writer: PodWriter, member: Pod, status: PodStatus | None, stopped: bool
+    ) -> None:
+        if member.state == "disrupted" and not member.ended:
+            # A Job that is resumed at once would otherwise leave no sign of its suspension.
+            await writer.mark_disrupted(member.reason, "Its Job was suspended")
+        await writer.untrack(self._owner, stopped)
+        forced = writer.pod["metadata"].get("deletionGracePeriodSeconds") == 0
+        if status and status.action == "remove" and not (member.ended or forced):
+            await writer.replace(status.message, self._owner, force=True)
+
+    async def _follow(self, writer: PodWriter, status: PodStatus) -> None:
+        pod = writer.pod
+        if status.action == "schedule":
+            waited = 0 if pods.wants_fresh(pod) else pods.created(pod) + _NODE_WAIT
+            if steering.is_too_narrow(pod, status.steering) and self._is_past(waited):
+                await writer.replace("More nodes will now do than it may go to", self._owner)
+                return
+            if pods.is_gated(pod):
+                await self._label_nodes(status.steering.avoid)
+            # The old pod may still be running, and its save is then yet to come.
+            digest = self._parts.jobs.of(self._key)[status.uid].digest
+            start: names.Start = "restore" if status.restores else "soon"
+            changed = steering.released(pod, start, status.steering, digest)
+            await writer.become(steering.unpinned(changed))
+        message = f"Job {status.job}: {status.message}" if status.message else f"Job {status.job}"
+        reason = status.code.title().replace("_", "") or "Starting"
+        if status.protected:
+            await writer.report(True, "Protected", message)
+        elif status.restores or status.action == "hold":
+            await self._report_waiting(writer, reason, message)
+        else:
+            await writer.report(False, reason, message)
+            if pods.container_status(pod).get("started"):
+                await self._tell_once(writer, "Unprotected", message, warning=True, key=reason)
+        await self._check_start(writer, status.protected)
+
+    async def _label_nodes(self, nodes: tuple[str, ...]) -> None:
+        for node in nodes:
+            with contextlib.suppress(Missing):
+                body = {"metadata": {"labels": {names.NODE: steering.node_label(node)}}}
+                await self._cluster.merge("Node", node, None, body)
+
+    async def _report_waiting(self, writer: PodWriter, reason: str, message: str) -> None:
+        meta = writer.pod["metadata"]
+        message = (
+            f"{message[:600].rstrip('.')}. To start it from the beginning instead: "
+            f"kubectl annotate pod -n {meta['namespace']} {meta['name']} {names.FRESH}=true"
+        )
+        await writer.report(False, reason, message)
+        await self._tell_once(writer, "Waiting", message, warning=False, key=reason)
+
+    async def _tell_once(
+        self, writer: PodWriter, reason: str, message: str, *, warning: bool, key: str
+    ) -> None:
+        if (told := (pods.uid(writer.pod), f"{reason} {key}")) not in self._group.told:
+            await writer.event(reason, message, warning=warning, key=key)
+            self._group.told.add(told)
+
+    async def _report_unmanaged(self, writer: PodWriter) -> None:
+        said = pods.condition(writer.pod, names.CONDITION).get("reason")
+        if pods.has_launcher(writer.pod):
+            await writer.give_up(obstacles.TOLD_UNPROTECTED)
+        elif said is None and await records.is_exempt(self._cluster, writer.pod):
+            await writer.give_up(obstacles.NO_AGENT)
+            await records.end_exemption(self._cluster, writer.pod)
+        elif said is None:
+            await writer.give_up(obstacles.NO_LAUNCHER)
+
+    async def _check_start(self, writer: PodWriter, protected: bool) -> None:
+        """End a pod whose startup probe, which has no limit, is never going to pass."""
+        pod, since = writer.pod, pods.running_since(writer.pod)
+        waits = pods.annotation(pod, names.START) == "restore"
+        if since is None or waits or pods.container_status(pod).get("started"):
+            return
+        limit = pods.annotation(pod, names.STARTUP_LIMIT) or ""
+        allowed = int(limit) if limit.isdecimal() else None
+        # The condition last changed when the job began to run, or the wait for a checkpoint ended.
+        changed = pods.condition(pod, names.CONDITION).get("lastTransitionTime")
+        since = max(since + LAUNCHER_WAIT, pods.instant(changed) if changed else 0)
+        if pods.needs_entrypoint(pod) and not protected:
+            if self._is_past(since + max(_AGENT_WAIT - LAUNCHER_WAIT, allowed or 0)):
+                await records.exempt_next(self._cluster, pod)
+                await writer.replace(f"It cannot start: {obstacles.NO_AGENT.message}", self._owner)
+        elif allowed is not None and self._is_past(since + allowed):
+            words = f"Its startup probe has not passed in the {format_duration(allowed)} it allows"
+            await writer.event("StartupFailed", words, warning=True)
+            await self._cluster.delete("Pod", pod)
+
+    async def _without_engine(self, members: list[Pod], cause: str) -> None:
+        group = self._group
+        if group.unanswered_since is None:
+            group.unanswered_since = time.time()
+        if not self._is_past(group.unanswered_since + _ENGINE_WAIT):
+            self._within(0.25)
+            return
+        everyone = [*members, *map(self._describe_departed, self._departed.values())]
+        accounted = {it.uid for it in everyone if it.state in ("live", "deleted")}
+        waiting = sum(job.pod not in accounted for job in self._parts.jobs.of(self._key).values())
+        message = f"decamp's engine does not answer ({cause[:300]})"
+        for member in members:
+            with self._writing(self._pods[member.uid]) as writer:
+                if not pods.is_active(writer.pod):
+                    await self._see_out(writer, member, None, stopped=False)
+                elif member.state == "unmanaged":
+                    await self._report_unmanaged(writer)
+                elif member.state == "gated" and (waiting := waiting - 1) >= 0 and not member.fresh:
+                    words = f"{message}, and may have a checkpoint for this pod"
+                    await self._report_waiting(writer, "EngineUnavailable", words)
+                else:
+                    if member.state == "gated" or member.fresh:
+                        await writer.become(steering.released(writer.pod, "soon"))
+                        words = f"Not protected until it does: {message}"
+                        await writer.report(False, "Unprotected", words, warn=True)
+                    protected = pods.condition(writer.pod, names.CONDITION).get("status") == "True"
+                    await self._check_start(writer, protected)
+        if self._parts.engine.answers:  # It is up, and has failed only this group.
+            log.warning("the engine has not taken the pods of group %s: %s", self._key, cause)
+            self._within(5 * RETRY)
+
+    async def _tell_decisions(self, before: dict[str, JobRecord]) -> None:
+        known = self._departed | self._pods
+        while self._group.decisions:
+            decision = self._group.decisions[0]
+            uids = [it.pod for it in self._group.statuses if it.uid == decision.uid]
+            uids += [job.pod for uid, job in before.items() if uid == decision.uid]
+            theirs = [known[uid] for uid in uids if uid in known]
+            if theirs and (event := decisions.event_for(decision)):
+                pod = max(
+                    theirs,
+                    key=lambda it: (it["spec"].get("nodeName") == decision.node, pods.created(it)),
+                )
+                await PodWriter(self._cluster, pod).event(
+                    event.reason, decision.message, warning=event.warning, key=event.key
+                )
+            del self._group.decisions[0]
