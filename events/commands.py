@@ -102,6 +102,8 @@ class Stop(MemberCommand):
     type: Literal["stop"] = "stop"
     grace: float = Field(default=0.0, ge=0)
     """If above zero, the job first gets SIGTERM, and up to this many seconds to handle it."""
+    ends_job: bool = False
+    """The job is cancelled, so a pod's container exits with its code, and does not stay idle."""
 
 
 class Probe(_Command):
