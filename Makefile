@@ -41,7 +41,7 @@ $(BIN)/pip:
 	@$(PYTHON) -m venv .venv >/dev/null || { rm -rf .venv; \
 	echo "Python cannot make a virtual environment. On Debian or Ubuntu: apt install python3-venv" >&2; exit 1; }
 
-.venv/.installed: pyproject.toml $(wildcard executors/cuda/preload/*) | $(BIN)/pip
+.venv/.installed: pyproject.toml $(wildcard executors/cuda/preload/* executors/pods/*.c) | $(BIN)/pip
 	@echo "Installing decamp in .venv..."
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@

@@ -20,7 +20,7 @@ from decamp.executors.agent.shim_handle import ShimHandle
 from decamp.executors.protocol.member import MemberStatus
 from decamp.executors.protocol.offline_schedule import POLL_EVERY, OfflineSchedule
 from decamp.executors.state import state_dir
-from decamp.executors.state.member_dir import notify
+from decamp.executors.state.member_dir import notify, offline_saves_file
 from decamp.executors.state.reserve import FOR_A_SAVE
 from decamp.executors.state.state_dir import StateDir
 
@@ -33,7 +33,7 @@ class OfflineSaver:
     def __init__(
         self, folder: StateDir, members: Mapping[MemberId, ShimHandle], node: Node
     ) -> None:
-        self._file = folder.path / "standing.json"
+        self._file = offline_saves_file(folder.path)
         self._reserve = folder.reserve
         self._members = members
         self.schedule = OfflineSchedule(node.info.heartbeat)

@@ -96,6 +96,10 @@ class Network:
             for family in Path("/proc/sys/net").glob("ipv[46]"):
                 (family / "ip_nonlocal_bind").write_text("1")
 
+    def join(self, pid: int) -> None:
+        """Use the namespace of a process whose network is not ours to build, such as a pod's."""
+        self._namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+
     def _create(self) -> None:
         with _returning():
             init.call("unshare", init.CLONE_NEWNET)

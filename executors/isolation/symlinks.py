@@ -9,9 +9,10 @@ import ctypes
 import errno
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from decamp.executors.isolation import sandbox
-from decamp.executors.linux import mount_table
+from decamp.executors.linux import mount_namespace, mount_table
 from decamp.executors.linux.libc import AT_FDCWD, checked, libc
 
 _MOUNT_SETATTR = 442
@@ -29,23 +30,43 @@ def not_followed(followed: Sequence[str] = ()) -> Iterator[None]:
     """
     if not sandbox.ROOT.exists():
         raise RuntimeError("this would change the host's own mounts")
-    if not _kernel_can():  # Checkpoints must still restore on an old kernel.
+    if not kernel_can():  # Checkpoints must still restore on an old kernel.
         yield
         return
-    as_mounted = _mounted_without_links()
-    _change("/", follow=False, flags=_AT_RECURSIVE)
+    as_mounted = _mounted_without_links(mount_table.OURS)
     try:
-        for point in (*_FOLLOWED, *followed):
-            _change(point, follow=True)
+        _disable((*_FOLLOWED, *followed))
         yield
     finally:
-        _change("/", follow=True, flags=_AT_RECURSIVE)
-        for point in as_mounted:
-            with contextlib.suppress(OSError):  # It may have been unmounted or covered.
-                _change(point, follow=False)
+        _enable(as_mounted)
 
 
-def _kernel_can() -> bool:
+@contextlib.contextmanager
+def not_followed_by(pid: int) -> Iterator[None]:
+    """Disable symlinks in a container for the block, but for those in its /proc."""
+    as_mounted = _mounted_without_links(Path(f"/proc/{pid}/mountinfo"))
+    try:
+        mount_namespace.call_in(pid, lambda: _disable(["/proc"]))
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError):  # The container has ended.
+            mount_namespace.call_in(pid, lambda: _enable(as_mounted))
+
+
+def _disable(but_for: Sequence[str]) -> None:
+    _change("/", follow=False, flags=_AT_RECURSIVE)
+    for point in but_for:
+        _change(point, follow=True)
+
+
+def _enable(but_for: Sequence[str]) -> None:
+    _change("/", follow=True, flags=_AT_RECURSIVE)
+    for point in but_for:
+        with contextlib.suppress(OSError):  # It may have been unmounted or covered.
+            _change(point, follow=False)
+
+
+def kernel_can() -> bool:
     """Whether `mount_setattr` knows nosymfollow (Linux 5.14), probed with an empty path."""
     try:
         _change("", follow=False)
@@ -54,8 +75,8 @@ def _kernel_can() -> bool:
     return True
 
 
-def _mounted_without_links() -> list[str]:
-    return [each.point for each in mount_table.read() if "nosymfollow" in each.options.split(",")]
+def _mounted_without_links(table: Path) -> list[str]:
+    return [it.point for it in mount_table.read(table) if "nosymfollow" in it.options.split(",")]
 
 
 def _change(point: str, *, follow: bool, flags: int = 0) -> None:

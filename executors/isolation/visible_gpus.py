@@ -35,11 +35,13 @@ def restrict(command: Prepare, node_config: NodeConfig) -> None:
 
 def is_restricted(command: Prepare, node_config: NodeConfig) -> bool:
     """Whether the run that this `Prepare` began sees only its own GPUs."""
-    return node_config.sandboxed and _MARKER.exists()
+    return bool(command.pod) or (node_config.sandboxed and _MARKER.exists())
 
 
 def variables(command: Prepare, node_config: NodeConfig) -> dict[str, str]:
     """Return the variables that select a job's GPUs, by number if possible, as vLLM requires."""
+    if command.pod:  # The kubelet has selected them.
+        return {}
     if is_restricted(command, node_config):
         return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(command.gpus))))}
     if node_config.sandboxed or not command.gpus or _may_use_mps(command.spec):

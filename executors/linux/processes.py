@@ -109,6 +109,12 @@ def family(root: int | None, among: Sequence[Process] | None = None) -> list[int
     return [process.pid for process in found if not process.dead]
 
 
+def children(pid: int) -> list[int]:
+    """List a process's children, oldest first."""
+    found = (process for process in stats() if process.parent == pid and not process.dead)
+    return [process.pid for process in sorted(found, key=lambda it: (it.started, it.pid))]
+
+
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):

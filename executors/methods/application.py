@@ -11,7 +11,7 @@ from decamp.events.reports import FailureKind
 from decamp.events.values import format_duration
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
-from decamp.executors.isolation import adapters, gpu_library, sandbox
+from decamp.executors.isolation import adapters, gpu_library
 from decamp.executors.isolation.env_vars import environment
 from decamp.executors.linux import privileges, processes
 from decamp.executors.methods import save_and_exit
@@ -160,12 +160,12 @@ class Application(Method):
         job, folder = self._job, self._job.folder
         make_handshake_folders(folder, self._spec.owner)
         self._environment.build()
-        handshake = sandbox.HOME if self._node_config.sandboxed else folder.handshake
+        handshake = self._environment.handshake
         env = self._environment.runtime.variables | environment(self._prepare, folder, handshake)
         if self._spec.adapters:
             env = adapters.install(folder, env, handshake)
             env |= {adapters.FILES_AS_SAVED: "1"} if self._finds_files_as_saved() else {}
-        if gpu_library.applies(self._spec, self._node_config):
+        if gpu_library.applies(self._spec, self._node_config) and not self._prepare.pod:
             env = gpu_library.install(folder, env, handshake)
         job.main = self._environment.launch(env)
 

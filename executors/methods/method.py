@@ -17,6 +17,7 @@ from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Source, Upload
 from decamp.executors.linux import privileges
 from decamp.executors.runtimes.environment import Environment
+from decamp.executors.runtimes.pod_environment import PodEnvironment
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 
@@ -60,7 +61,8 @@ class Method(ABC):
         """The command that began this run."""
         self._spec = command.spec
         self._node_config = node_config
-        self._environment = Environment(job, command, node_config)
+        kind = PodEnvironment if command.pod else Environment
+        self._environment = kind(job, command, node_config)
 
     @abstractmethod
     def capture(self, take: Take) -> Capture: ...

@@ -16,7 +16,7 @@ from decamp.events.model import Owner
 from decamp.executors.isolation import sandbox
 from decamp.executors.linux import as_user, processes, safe_open
 
-_OURS = tuple(sandbox.ROOT / name for name in ("proc", "sys", "dev"))
+_OURS = ("proc", "sys", "dev")
 _DELETED = " (deleted)"
 
 
@@ -35,8 +35,17 @@ def forbidden_on_host(pids: Iterable[int], owner: Owner) -> list[str]:
     return forbidden(pids, owner, lambda name: is_exposed(Path(name).parent))
 
 
-def forbidden(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = bool) -> list[str]:
-    """List the held files and folders that the owner may not open, by the job's paths."""
+def forbidden(
+    pids: Iterable[int],
+    owner: Owner,
+    only: Callable[[str], bool] = bool,
+    container: Path | None = None,
+) -> list[str]:
+    """List the held files and folders that the owner may not open, by the job's paths.
+
+    `container` leads to the root of a job that has mounts of its own, and so is not under ROOT.
+    """
+    top = Path("/") if container else sandbox.ROOT
     if not owner.uid:
         return []
     found = set()
@@ -45,11 +54,11 @@ def forbidden(pids: Iterable[int], owner: Owner, only: Callable[[str], bool] = b
         uses = {link: _use(link) for link in files} | {Path(f"/proc/{pid}/cwd"): os.X_OK}
         for link, use in uses.items():
             place = link.readlink()
-            theirs = place.is_relative_to(sandbox.ROOT) and not any(
-                map(place.is_relative_to, _OURS)
+            theirs = place.is_relative_to(top) and not any(
+                place.is_relative_to(top / each) for each in _OURS
             )
             name = sandbox.outside(str(place))
-            if theirs and only(name) and not _is_due(link, name, use, owner):
+            if theirs and only(name) and not _is_due(link, name, use, owner, container or top):
                 found.add(name)
     return sorted(found)
 
@@ -60,7 +69,7 @@ def _use(link: Path) -> int:
     return os.R_OK * bool(mode & stat.S_IRUSR) | os.W_OK * bool(mode & stat.S_IWUSR)
 
 
-def _is_due(link: Path, name: str, use: int, owner: Owner) -> bool:
+def _is_due(link: Path, name: str, use: int, owner: Owner, root: Path) -> bool:
     status = link.stat()
     if status.st_uid == owner.uid:
         return True
@@ -71,7 +80,7 @@ def _is_due(link: Path, name: str, use: int, owner: Owner) -> bool:
                 return False
         if name.endswith(_DELETED):
             return True
-        with safe_open.opened(name, root=sandbox.ROOT, by=owner) as reached:
+        with safe_open.opened(name, root=root, by=owner) as reached:
             return os.path.samestat(status, os.fstat(reached.descriptor))
     except OSError:
         return False

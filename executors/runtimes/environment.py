@@ -63,10 +63,19 @@ class Environment:
         self.runtime: Runtime = (Container if command.spec.bundle else OnHost)(
             job, command.spec, node_config
         )
+        self.handshake = sandbox.HOME if node_config.sandboxed else job.folder.handshake
+        """The path at which the job sees its handshake folder."""
+        self.own_mounts: Path | None = None
+        """Leads to the job's root, if it has a mount namespace apart from the shim's."""
 
     @property
     def address(self) -> str | None:
         return self._spec.addresses[self._member.rank] if self._spec.addresses else None
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """The addresses at which others reach the job here."""
+        return ((self.address or self._node_config.address).partition("/")[0],)
 
     @property
     def _replica(self) -> str:
@@ -76,10 +85,7 @@ class Environment:
         """Return a `Capture`'s extra trees and layout. This freezes a job whose files are saved."""
         job, additions, carried = self._job, [], []
         if job.directories or self._node_config.sandboxed:
-            job.freeze()
-            give_up = time.monotonic() + _STOP_TIMEOUT
-            while not all(map(processes.is_still, job.pids())) and time.monotonic() < give_up:
-                time.sleep(0.001)
+            self._freeze()
         for number, (path, home) in enumerate(job.directories.items()):
             apart = home.name == self._replica
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
@@ -172,6 +178,12 @@ class Environment:
         """Tell the job's owner, through its history, of something that is not as it was."""
         watch = self._job.watch
         watch.remark = "; ".join(filter(None, (watch.remark, printable(text))))
+
+    def _freeze(self) -> None:
+        self._job.freeze()
+        give_up = time.monotonic() + _STOP_TIMEOUT
+        while not all(map(processes.is_still, self._job.pids())) and time.monotonic() < give_up:
+            time.sleep(0.001)
 
     def _add(self, name: str, path: str, home: Path, upload: Upload) -> None:
         unsaved = Unsaved(home, self._exempt(path, others_in=home))

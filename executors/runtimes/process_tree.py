@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from decamp.events.commands import Release
-from decamp.events.reports import FailureKind, OwnSave
+from decamp.events.reports import FailureKind, OwnSave, Phase
 from decamp.executors.cuda import nccl
 from decamp.executors.cuda.checkpoint import Cuda
 from decamp.executors.files.job_files import JobFiles
@@ -147,6 +147,10 @@ class ProcessTree:
     def pids(self) -> list[int]:
         return processes.family(self.init)
 
+    def survivors(self) -> list[int]:
+        """List what a CRIU that was killed in the midst of a restore may have left."""
+        return self.pids()
+
     def by_inner_pid(self) -> dict[int, int]:
         return {processes.inner_pid(pid): pid for pid in self.pids()}
 
@@ -179,6 +183,9 @@ class ProcessTree:
         with contextlib.suppress(ChildProcessError):
             while init and self.exit_code(_EXIT_TIMEOUT) is None and self.init:
                 processes.send([init], MAY_EXIT)
+
+    def make_room(self, staged: int) -> None:
+        """Allow for this much GPU memory in the job's own, until it is thawed or killed."""
 
     def suspend_gpu(
         self,
@@ -332,6 +339,10 @@ class ProcessTree:
             with self.gpu_processes_running() if self.cuda.held else contextlib.nullcontext():
                 self.cuda.resume(remap)
             self.stopped = set()
+
+    def finish(self, phase: Phase) -> None:
+        """End the run, which is about to be recorded in this phase."""
+        self.kill()
 
     def kill(self) -> None:
         """Kill every process, helpers included, and return only when all are gone."""

@@ -28,9 +28,9 @@ class Runtime(ABC):
     def build(self) -> None:
         """Make the job's root at `sandbox.ROOT`, with an empty /dev/shm of its own."""
 
-    @abstractmethod
     def show(self, path: str, folder: int) -> None:
         """Make this open folder appear at `path` for the job. This comes after `build`."""
+        raise Failed("bad_directory", f"a job that runs here cannot declare {path} as a directory")
 
     @abstractmethod
     def launch(self, env: dict[str, str]) -> int:

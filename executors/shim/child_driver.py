@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from decamp.events.commands import Prepare, Save
+from decamp.events.commands import Prepare, Save, Stop
 from decamp.events.model import Image, Origin
 from decamp.events.reports import OfflinePart, Phase
 from decamp.executors.images import ImageError, transfer
@@ -28,7 +28,7 @@ from decamp.executors.shim.lease import LeaseKeeper
 from decamp.executors.shim.own_save import OwnSaveWatch
 from decamp.executors.shim.saving import Saving
 from decamp.executors.shim.standby import start_standby
-from decamp.executors.shim.start import METHODS, Start
+from decamp.executors.shim.start import Start, make_method
 from decamp.executors.shim.teardown import clear_up, end, exited
 from decamp.executors.state.member_dir import MemberFolder, NodeConfig
 
@@ -45,12 +45,12 @@ _TEARDOWN = 3.0
 
 class ChildDriver:
     _start: Start
-    _saving: Saving
     _own_save: OwnSaveWatch
 
-    def __init__(self, folder: MemberFolder) -> None:
+    def __init__(self, folder: MemberFolder, job: ProcessTree | None = None) -> None:
         self._folder = folder
-        self._job = ProcessTree(folder)
+        self._job = job or ProcessTree(folder)
+        self._saving: Saving | None = None
         self._lease = LeaseKeeper(self._job)
         self._job.honour_renewal = self._lease.honour_renewal
         self._exited = 0.0
@@ -80,16 +80,19 @@ class ChildDriver:
         if self.status.store_lease:
             self._standby = start_standby(self._folder)
 
-    def attach(self) -> NoReturn:
+    def attach(self) -> None:
         """End the processes, since only their parent could have learnt how they exit."""
         clear_up(self._job)
 
     def prepare(self, command: Prepare) -> None:
         self._job.watch = Stopwatch()
+        self._take_up(command)
+        self._start.prepare()
+
+    def _take_up(self, command: Prepare) -> None:
         self._own_save = OwnSaveWatch(self._job, command.spec)
         self._job.own_save = self._own_save.outcome
         self._start = Start(self._job, command, self._lease)
-        self._start.prepare()
 
     def activate(self, serial: int, on_exit: Callable[[], None]) -> None:
         def watch() -> None:
@@ -112,14 +115,14 @@ class ChildDriver:
             epoch=command.member.epoch,
             versions=prepare.spec.versions,
         )
-        method = METHODS[command.method](job, prepare, node_config)
-        self._saving = Saving(job, command, method, self._start.hooks, origin)
+        method = make_method(command.method, job, prepare, node_config)
+        self._saving = saving = Saving(job, command, method, self._start.hooks, origin)
         self._may_exit = command.method == "application" and not self._waits_for_marker
         if command.method == "application" and command.final and prepare.spec.signal is None:
             self._own_save.begin(signal.SIGUSR1)  # It may answer in a way of its own.
         image = failure = None
         try:
-            image = self._store(node_config)
+            image = self._store(saving, node_config)
         except Exception as error:
             failure = explain(error)
         if self._folder.commit_intent.exists():
@@ -146,7 +149,8 @@ class ChildDriver:
                 if job.exit_code(_TEARDOWN) is not None:
                     self.end(Phase.BROKEN, serial, image=image, failure=failure or LEFT)
                 self._waits_for_marker = True
-            self._saving.release()
+            if self._saving:
+                self._saving.release()
         except Exception as error:
             if job.exit_code(_CRASHES_WITHIN) != 0:
                 self.end(Phase.BROKEN, serial, image=image, failure=explain(error))
@@ -173,9 +177,9 @@ class ChildDriver:
         self._start.hooks.post_ready()
         self._job.note_handlers()
 
-    def terminate(self, grace: float) -> None:
-        if hasattr(self, "_start"):  # Otherwise another shim started the job, or none has.
-            graceful_stop.terminate(self._job, self._own_save, grace)
+    def stop(self, command: Stop) -> None:
+        if command.grace and hasattr(self, "_start"):  # Else another shim started it, or none has.
+            graceful_stop.terminate(self._job, self._own_save, command.grace)
             self._own_save.grace_is_over()
 
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
@@ -195,13 +199,13 @@ class ChildDriver:
         self._exited = self._exited or time.monotonic()
         return time.monotonic() < self._exited + _SAVE_COMMAND_TIMEOUT
 
-    def _store(self, node_config: NodeConfig) -> Image | None:
+    def _store(self, saving: Saving, node_config: NodeConfig) -> Image | None:
         """Commit an image that is not final. For a final one, record the intent to commit it."""
         store = open_store(node_config.store, node_config.access, expect=node_config.host.store)
         store.check()
         while True:
             try:
-                manifest = self._saving.run(store)
+                manifest = saving.run(store)
                 break
             except ImageError as error:
                 if not self._job.signals.saved_and_exited:

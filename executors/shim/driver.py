@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-from decamp.events.commands import Prepare, Save
+from decamp.events.commands import Prepare, Save, Stop
 from decamp.events.model import Image
 from decamp.events.reports import OfflinePart, Phase
 from decamp.executors.protocol.member import MemberStatus
@@ -48,8 +48,8 @@ class Driver(Protocol):
     def idle(self) -> None:
         """Do the periodic work for a running job."""
 
-    def terminate(self, grace: float) -> None:
-        """Send SIGTERM, and wait for the job to handle it. `end` follows, from the same thread."""
+    def stop(self, command: Stop) -> None:
+        """Let the job handle SIGTERM, if there is a grace. `end` follows, from the same thread."""
 
     def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
         """Kill whatever is left, record the member's end, and exit."""

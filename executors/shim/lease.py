@@ -58,6 +58,15 @@ class LeaseKeeper:
             self._publish()
             threading.Thread(target=self._keep, args=[lease], daemon=True).start()
 
+    def inherit(self) -> bool:
+        """Go on with the lease of an activated member's last shim. Return whether it holds."""
+        self._term.activated = True
+        if lease := self._job.record.store_lease:
+            self._term.ends = read_uptime(self._job.folder.lease_ends)
+            self._look_now.set()
+            threading.Thread(target=self._keep, args=[lease], daemon=True).start()
+        return self.holds()
+
     def await_first(self) -> None:
         """Wait for a valid lease, since an activation may arrive after the engine gave up on it."""
         while not self.holds():

@@ -1,7 +1,8 @@
 """The shim: one process for each member, which outlives the agent and does all work on the job.
 
 It reads the path of its member's folder on stdin, so that it can be started before it is needed. A
-shim that finds another's work in that folder ends the member, and reports what is certain.
+shim that finds another's work in that folder ends the member, and reports what is certain. Only a
+pod's job, whose exit its launcher knows, is taken over.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from decamp.executors.protocol.offline_schedule import GangSave
 from decamp.executors.shim.child_driver import ChildDriver
 from decamp.executors.shim.driver import Driver
 from decamp.executors.shim.errors import explain
+from decamp.executors.shim.pod_driver import PodDriver
 from decamp.executors.state.member_dir import MemberFolder, private
 
 log = logging.getLogger(__name__)
@@ -61,8 +63,7 @@ class Shim:
         while True:
             for command in self._folder.read_commands():
                 if isinstance(command, Stop):
-                    if command.grace:
-                        self._driver.terminate(command.grace)
+                    self._driver.stop(command)
                     self._driver.end(member.phase_after(command), command.serial)
             self._wake.put(None)
             os.read(shim_fifo, 4096)
@@ -171,4 +172,4 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     fcntl.flock(private(str(folder.lock), os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX)
     threading.excepthook = _exit_on_crash
-    Shim(folder, ChildDriver(folder)).run()
+    Shim(folder, (PodDriver if folder.pod.exists() else ChildDriver)(folder)).run()

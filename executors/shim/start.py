@@ -12,17 +12,23 @@ from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.adoption.takeover import Takeover
 from decamp.executors.methods.application import Application
 from decamp.executors.methods.criu.method import Criu
+from decamp.executors.methods.criu.pod import PodCriu
+from decamp.executors.methods.method import Method
 from decamp.executors.protocol.failures import Failed, raise_if
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.shim import readiness
 from decamp.executors.shim.hooks import Hooks
 from decamp.executors.shim.lease import LeaseKeeper
 from decamp.executors.shim.teardown import end
+from decamp.executors.state.member_dir import NodeConfig
 
-METHODS: dict[str, type[Application | Criu]] = {
-    "application": Application,
-    "criu": Criu,
-}
+
+def make_method(name: str, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> Method:
+    kinds: dict[str, type[Application | Criu]] = {
+        "application": Application,
+        "criu": PodCriu if command.pod else Criu,
+    }
+    return kinds[name](job, command, node_config)
 
 
 class Start:
@@ -36,7 +42,7 @@ class Start:
         method = command.image.method if command.image else "application"
         if command.image and command.spec.exits_to_save(method):
             command = command.model_copy(update={"spec": save_and_exit.resuming(command.spec)})
-        self._method = METHODS[method](job, command, node_config)
+        self._method = make_method(method, job, command, node_config)
         self._takeover = Takeover(job, command, node_config, lease.holds) if command.adopt else None
 
     def prepare(self) -> None:

@@ -26,7 +26,7 @@ def end(job: ProcessTree, phase: Phase, serial: int | None = None, **result: Any
     finished = running and code is not None and not job.signals.interruption(code)
     if phase is Phase.STOPPED and finished:
         phase, result = Phase.EXITED, {"exit_code": code}
-    job.kill()
+    job.finish(phase)
     original.settle(job)
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -51,7 +51,7 @@ def exited(job: ProcessTree, code: int) -> NoReturn:
 
 def clear_up(job: ProcessTree) -> NoReturn:
     """End a member whose shim died, losing its exit status. Finish any final commit first."""
-    job.kill()
+    job.finish(Phase.SAVED if job.folder.commit_intent.exists() else Phase.BROKEN)
     if job.record.boot_id != inventory.boot_id():
         lost = REBOOTED
     else:

@@ -90,7 +90,7 @@ class MemberFolder:
         self.adoption = path / "adoption.json"
         """The processes that are being adopted, for as long as they may be stopped."""
         self.dumping = path / "dumping"
-        """CRIU holds a lock on it while it dumps those processes."""
+        """CRIU holds a lock on it while it dumps those processes, or a pod's."""
         self.data = path / "data"
         """An image's files: the handshake folder, and for a restore CRIU's too."""
         self.spool = path / "spool"
@@ -99,6 +99,12 @@ class MemberFolder:
         """A container's writable layer."""
         self.pod = path / "pod.json"
         """The `PodContainer` of a member that runs in a pod."""
+        self.restoring = path / "restoring"
+        """It exists from the start of a restore in a pod, whose files may then be the image's."""
+        self.run = path / "run.json"
+        """What a later shim needs in order to take over a pod's job."""
+        self.memory_limit = path / "memory-limit.json"
+        """A pod's own memory limits, while they are raised."""
         self.handshake = self.data / "handshake"
         self.save_dir = self.handshake / "save"
         self.saved = self.handshake / "saved"
@@ -173,6 +179,10 @@ class MemberFolder:
 
 def node_config_file(state_dir: Path) -> Path:
     return state_dir / "site.json"
+
+
+def offline_saves_file(state_dir: Path) -> Path:
+    return state_dir / "standing.json"
 
 
 def member_folders(state_dir: Path) -> list[MemberFolder]:

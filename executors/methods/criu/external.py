@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from decamp.events.model import Owner
-from decamp.executors.linux import as_user, processes
+from decamp.executors.linux import as_user, processes, safe_open
 from decamp.executors.methods.criu import protobuf
 
 _ANOTHERS, _BOTH_WAYS = 1, 3
@@ -54,16 +54,17 @@ def close_connections(images: Path) -> None:
         _remove(entries, gone)
 
 
-def disconnect_absent(images: Path, owner: Owner) -> None:
+def disconnect_absent(images: Path, owner: Owner, root: Path | None = None) -> None:
     """Amend an image's datagram sockets whose service, such as syslog, this node does not have.
 
     Call it from a thread in the job's network. The job's next send fails, as after a restart of
     the service. CRIU connects as root, so a service that is closed to the owner counts as absent.
+    `root` leads to the job's root, if its mounts are not ours.
     """
     with protobuf.amending(images / "files.img") as entries:
         socks = protobuf.files(entries, "usk")
-        with as_user.of(owner):
-            absent = {it.ino for it in socks if it.uflags & _ANOTHERS and not _listens(it.name)}
+        others = (it for it in socks if it.uflags & _ANOTHERS)
+        absent = {it.ino for it in others if not _listens(it.name, owner, root)}
         for sock in socks:
             if sock.peer in absent:
                 sock.peer = 0
@@ -86,8 +87,13 @@ def _remove(entries: list[protobuf.Message], sockets: set[int]) -> None:
     entries[:] = [it for it in entries if not (it.HasField("usk") and it.usk.ino in sockets)]
 
 
-def _listens(name: bytes) -> bool:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        probe.connect(name.partition(b"\0")[0] or name)  # An abstract name begins with a NUL.
+def _listens(name: bytes, owner: Owner, root: Path | None) -> bool:
+    path = name.partition(b"\0")[0]  # An abstract name begins with a NUL.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        if root and path:
+            found = stack.enter_context(safe_open.opened(os.fsdecode(path), root=root, by=owner))
+            path = bytes(found.path)
+        with as_user.of(owner), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            probe.connect(path or name)
         return True
     return False

@@ -64,6 +64,7 @@ class Gpus:
         return held.total
 
     def _check_host_memory(self, staged: int) -> None:
+        self._job.make_room(staged)
         free = min(map(inventory.host_free, (os.getpid(), *self._job.pids()[:1])))
         host, gpus = self._node_config.host, self._job.record.gpus
         raise_if(refuse_dump(host, gpus, gpu_bytes=staged, host_free=free))
@@ -164,6 +165,7 @@ class Gpus:
             raise_if(refuse_restore(manifest.image(""), host, job.record.gpus))
             job.cuda.hidden_devices = visible_gpus.other_devices(job.record.gpus, host)
         if on_gpu and not self._node_config.drill:
+            job.make_room(manifest.origin.gpu_bytes)
             self._remap = gpu_map(manifest.origin, host, job.record.gpus)
             with job.lock:
                 job.cuda.warm()
@@ -188,7 +190,7 @@ class Gpus:
         for _, inner_pid, block in self._blocks:
             self._job.cuda.blocks.setdefault(by_inner_pid[inner_pid], []).append(block)
         self._job.cuda.check_libraries()
-        if self._own_gpus_only:
+        if self._own_gpus_only and not self._prepare.pod:
             visible_gpus.hide_others(self._job.record.gpus, self._node_config.host)
         self._job.cuda.held = [] if self._node_config.drill else pids
         self._job.restored_cuda = bool(self._job.cuda.held)

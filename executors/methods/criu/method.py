@@ -5,7 +5,7 @@ import dataclasses
 import ipaddress
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -44,7 +44,7 @@ _WORTH_A_REMARK = 256 * 1024**2
 _SHM = ".decamp-shm"
 
 
-class _Layout(Model):
+class Layout(Model):
     """This method's part of a manifest's layout. Pids are those of the job's PID namespace."""
 
     main: int
@@ -84,7 +84,8 @@ class Criu(Method):
             job.network.down()
         job.before_dump()
         try:
-            self._dump(binary, take, suspended.staging)
+            with self._dumping() as elsewhere:
+                self._dump(binary, take, suspended.staging, elsewhere)
         finally:
             self._files.after_dump()
         job.watch.lap("criu")
@@ -102,10 +103,10 @@ class Criu(Method):
         fields = layout.model_dump() | of_processes | of_files | surroundings
         return Capture(job.folder.data, job.folder.spool, gpu_bytes, fields, additions, job.pids())
 
-    def _describe(self, on_gpu: Sequence[int]) -> _Layout:
+    def _describe(self, on_gpu: Sequence[int]) -> Layout:
         pids, log = self._job.pids(), Path(self._spec.log).resolve()
         names = {path for pid in pids for path in processes.open_files(pid)}
-        return _Layout(
+        return Layout(
             main=self._job.main,
             cuda=list(map(processes.inner_pid, on_gpu)),
             paths=preflight.held_paths(pids),
@@ -117,7 +118,18 @@ class Criu(Method):
         addresses = self._spec.addresses
         return str(ipaddress.ip_interface(addresses[rank]).ip) if addresses else None
 
-    def _dump(self, binary: str, take: Take, staging: Mapping[int, set[int]]) -> None:
+    @contextlib.contextmanager
+    def _dumping(self) -> Iterator[program.Elsewhere | None]:
+        """Yield the place where CRIU is to dump the job, unless that is the shim's own."""
+        yield None
+
+    def _dump(
+        self,
+        binary: str,
+        take: Take,
+        staging: Mapping[int, set[int]],
+        elsewhere: program.Elsewhere | None,
+    ) -> None:
         job, version = self._job, self._node_config.host.criu or ""
         options = self._processes.dump_options()
 
@@ -130,9 +142,9 @@ class Criu(Method):
         if not page_server.speaks(version):
             known = " or ".join(page_server.VERSIONS)
             job.watch.remark = f"the parallel path needs CRIU {known}, not {version}"
-            program.dump(job, binary, options)
+            program.dump(job, binary, options, elsewhere=elsewhere)
             return
-        program.dump(job, binary, options, divert)
+        program.dump(job, binary, options, divert, elsewhere)
         slow = sum(path.stat().st_size for path in job.folder.spool.glob("*/pages-*.img"))
         if slow >= _WORTH_A_REMARK:
             job.watch.remark = (
@@ -144,14 +156,13 @@ class Criu(Method):
         self._job.thaw()
 
     def load(self, store: Store, manifest: Manifest) -> None:
-        layout = _Layout.model_validate(manifest.layout)
+        layout = Layout.model_validate(manifest.layout)
         self._gpus.before_restore(manifest, on_gpu=bool(layout.cuda))
         with self._gpus.loading(store, manifest):
             self._restore(store, manifest, layout)
 
-    def _restore(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
+    def _restore(self, store: Store, manifest: Manifest, layout: Layout) -> None:
         job = self._job
-        assert self._node_config.criu
         self._files.check(manifest)
         job.watch.lap("check")
         self._lay_out(store, manifest, layout)
@@ -159,20 +170,10 @@ class Criu(Method):
         self._files.amend(manifest)
         hugepages.advise(job.folder.data / program.IMAGES, manifest)
         capabilities.limit(job.folder.data / program.IMAGES)
-        with contextlib.ExitStack() as stack:
-            logs = self._replace_log(layout, stack)
-            path_checks.refuse_links(job.folder.data / program.IMAGES, set(layout.paths), logs)
-            path_checks.admit_sockets(job.folder.data / program.IMAGES, self._spec.owner)
-            stack.enter_context(self._files.provided(manifest))
-            terminals = stack.enter_context(self._processes.provided(manifest, self._spec.owner))
-            inherited = logs | terminals
-            program.restore(
-                job, self._node_config.criu, partial(self._fill, store, manifest), inherited
-            )
-            given = [processes.descriptors(os.getpid())[fd] for fd in inherited.values()]
+        given = self._make_processes(store, manifest, layout)
         job.expect_frozen(restored=True)
         pids = job.by_inner_pid()
-        if not pids.keys() >= {1, *layout.cuda}:
+        if not (job.init in pids.values() and pids.keys() >= set(layout.cuda)):
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
         preflight.before_activation(pids.values(), layout.paths, given)
         job.main = layout.main
@@ -184,7 +185,23 @@ class Criu(Method):
         self._environment.watch()
         job.watch.lap("criu")
 
-    def _lay_out(self, store: Store, manifest: Manifest, layout: _Layout) -> None:
+    def _make_processes(self, store: Store, manifest: Manifest, layout: Layout) -> Sequence[str]:
+        """Run CRIU. Return the paths that the processes were given in place of their own."""
+        job = self._job
+        assert self._node_config.criu
+        with contextlib.ExitStack() as stack:
+            logs = self._replace_log(layout, stack)
+            path_checks.refuse_links(job.folder.data / program.IMAGES, set(layout.paths), logs)
+            path_checks.admit_sockets(job.folder.data / program.IMAGES, self._spec.owner)
+            stack.enter_context(self._files.provided(manifest))
+            terminals = stack.enter_context(self._processes.provided(manifest, self._spec.owner))
+            inherited = logs | terminals
+            program.restore(
+                job, self._node_config.criu, partial(self._fill, store, manifest), inherited
+            )
+            return [processes.descriptors(os.getpid())[fd] for fd in inherited.values()]
+
+    def _lay_out(self, store: Store, manifest: Manifest, layout: Layout) -> None:
         """Download and set up the files, sandbox and sockets that CRIU's restore needs."""
         job, owner = self._job, self._spec.owner
         rest = trees.without(self._environment.unpack(store, manifest), {_SHM})
@@ -202,14 +219,15 @@ class Criu(Method):
             raise Failed("files_changed", message, FailureKind.CHANGED)
         if layout.own_shm:
             trees.Tree(store, manifest, _SHM).download(sandbox.SHM, owner)
-        here = self._address(self._prepare.member.rank) or self._node_config.address
         with job.network.entered():
-            moved = sockets.readdress(job.folder.data / program.IMAGES, here)
+            moved = sockets.readdress(
+                job.folder.data / program.IMAGES, *self._environment.addresses
+            )
             sockets.free_ports(job.folder.data / program.IMAGES)
         self._environment.remark(", ".join(moved[:5]))
         sockets.rename_cudas(job.folder.data / program.IMAGES)
 
-    def _replace_log(self, layout: _Layout, stack: contextlib.ExitStack) -> dict[str, int]:
+    def _replace_log(self, layout: Layout, stack: contextlib.ExitStack) -> dict[str, int]:
         """Open a replica's own log, to replace the original job's log in its processes."""
         if not layout.log or sandbox.outside(layout.log) == os.path.realpath(self._spec.log):
             return {}

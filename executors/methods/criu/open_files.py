@@ -13,6 +13,7 @@ from pydantic import JsonValue
 
 from decamp.events.commands import Prepare
 from decamp.events.manifest import Manifest
+from decamp.events.reports import FailureKind
 from decamp.events.values import Model
 from decamp.executors.files import contents
 from decamp.executors.files.mounts import Mounts
@@ -25,6 +26,7 @@ from decamp.executors.methods.criu import (
     program,
     protobuf,
 )
+from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.environment import Environment
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
@@ -56,8 +58,7 @@ class OpenFiles:
                 nameless = [link for link, name in made.items() if not name]
                 deleted_files.carry(images, nameless, self._owner)
         finally:
-            for link in made:
-                Path(link).unlink(missing_ok=True)
+            link_remap.remove(made)
         self._links = {sandbox.outside(k): sandbox.outside(v) for k, v in made.items() if v}
 
     def describe(self) -> dict[str, JsonValue]:
@@ -109,3 +110,24 @@ class OpenFiles:
             file.name = bytes(deleted_files.HANDSHAKE / copy)
         elif path in self._environment.files.plan.as_found:
             file.ClearField("size")
+
+
+class PodOpenFiles(OpenFiles):
+    """A pod's files travel whole, or lie in a volume that the next pod mounts too."""
+
+    def after_dump(self) -> None:
+        root = self._environment.own_mounts
+        link_remap.remove(made := link_remap.collect(self._job.pids(), root), root)
+        self._links = {link: name for link, name in made.items() if name}
+        if nameless := sorted(made.keys() - self._links.keys()):
+            message = (
+                f"the job holds a deleted file of {Path(nameless[0]).parent} that the next pod "
+                "could not find; keep temporary files in an emptyDir, and not on a network volume"
+            )
+            raise Failed("unsupported_descriptor", message, FailureKind.TRANSIENT)
+
+    @contextlib.contextmanager
+    def provided(self, manifest: Manifest) -> Iterator[None]:
+        links = _Layout.model_validate(manifest.layout).links
+        with link_remap.provided(links, self._owner, self._environment.own_mounts):
+            yield

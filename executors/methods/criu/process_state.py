@@ -40,7 +40,7 @@ class ProcessState:
 
     def dump_options(self) -> program.Options:
         pids = self._job.pids()
-        self._terminals = external.terminals(pids)
+        self._terminals = [] if self._environment.own_mounts else external.terminals(pids)
         outside = [*external.sockets(pids), *self._terminals]
         return program.Options(outside, cores.dump_environment(pids))
 
@@ -66,7 +66,7 @@ class ProcessState:
         images = self._job.folder.data / program.IMAGES
         cores.cap_limits(images)
         with self._job.network.entered():
-            external.disconnect_absent(images, owner)
+            external.disconnect_absent(images, owner, self._environment.own_mounts)
         with external.stand_ins(_Layout.model_validate(manifest.layout).terminals) as terminals:
             yield terminals
 

@@ -1,6 +1,7 @@
 """Running the `criu` program, and reading its log."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import re
@@ -39,11 +40,11 @@ _BOTH_WAYS = (
 _DUMP = ("--skip-in-flight", "--link-remap", "--ghost-limit=64G")
 # A log made anew on this node may have another mode than the one left behind.
 _RESTORE = ("--skip-file-rwx-check",)
-_NO_PLUGINS = "no-plugins"
+_PLUGINS = "plugins"
 
 _DUMPING_CAPS = (
     "+checkpoint_restore,+sys_ptrace,+sys_admin,+net_admin,+dac_override,+dac_read_search,"
-    "+fowner,+ipc_owner"
+    "+fowner,+ipc_owner,+sys_chroot"
 )
 
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
@@ -53,6 +54,8 @@ _PORT_BUSY = re.compile(r"bind inet socket \(id (\d+)\): Address already in use"
 _UNACCEPTED = re.compile(r"Non-empty write queue on an in-flight socket (0x\w+)")
 _BAD_MOMENT = re.compile("half of stream unix connection|task interruption")
 """A connection that is being made, or a SIGCONT in the midst of a dump."""
+
+_WithoutLinks = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,14 @@ class Options:
 
 @dataclass(frozen=True)
 class Elsewhere:
-    """Other namespaces than the shim's for CRIU to run in, where an adoption needs it."""
+    """Other namespaces than the shim's for CRIU to run in, where an adoption or a pod needs it."""
 
     launcher: Sequence[str]
     descriptors: Sequence[int] = ()
     """More for CRIU to inherit."""
+    root: int | None = None
+    """The pid there of the process to dump, if that leads a session, in another PID namespace."""
+    plugin: Path | None = None
 
 
 def dump(
@@ -86,8 +92,9 @@ def dump(
     images.mkdir(mode=0o700, parents=True)
     command = ["env", *map("=".join, options.env.items())] if options.env else []
     command += _dumper(program, job, dies_with_shim=not elsewhere)
-    command += [f"--tree={job.init}", f"--images-dir={images}", *_DUMP]
-    command += ["--shell-job"] if elsewhere else []
+    root = elsewhere.root if elsewhere else None
+    command += [f"--tree={root or job.init}", f"--images-dir={images}", *_DUMP]
+    command += ["--shell-job"] if elsewhere and not root else []
     start = partial(_start, job, "dump", elsewhere=elsewhere)
     command += [f"--external={name}" for name in options.external]
     if meanwhile is None:
@@ -135,16 +142,33 @@ def restore_under_init(
 
     CRIU runs in that init's namespaces and root, so the host's paths lead it into the sandbox.
     """
+    inside = Elsewhere([*INIT, "enter", str(sandbox.ROOT), str(job.init)])
+    without_links = partial(symlinks.not_followed, [str(sandbox.ROOT / "proc")])
+    restore_elsewhere(job, program, meanwhile, instead, inside, without_links, job.folder.spool)
+
+
+def restore_elsewhere(
+    job: ProcessTree,
+    program: str,
+    meanwhile: Callable[[], None],
+    instead: Mapping[str, int],
+    elsewhere: Elsewhere,
+    without_links: _WithoutLinks,
+    folder: Path | None = None,
+) -> None:
+    """Restore into a PID namespace that exists, whose first process then inherits the job.
+
+    `without_links` disables the symlinks that CRIU would meet there.
+    """
     connection, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with connection, opened(job.folder.spool / IMAGES, os.O_RDONLY) as images:
+    with connection, opened((folder or job.folder.data) / IMAGES, os.O_RDONLY) as images:
         with far_end:
-            inside = Elsewhere([*INIT, "enter", str(sandbox.ROOT), str(job.init)], [images])
+            inside = dataclasses.replace(elsewhere, descriptors=[images, *elsewhere.descriptors])
             command, given = _restorer(program, far_end, instead), instead.values()
             criu = _start(job, "restore", command, far_end.fileno(), *given, elsewhere=inside)
         with contextlib.closing(rpc.Restore(connection, criu.pid, images)) as steps:
             if steps.run_until(rpc.BEGINNING):
-                own_proc = [str(sandbox.ROOT / "proc")]
-                _make_processes(job, steps, lambda: None, meanwhile, own_proc)
+                _make_processes(job, steps, lambda: None, meanwhile, without_links)
     _finish(job, "restore", criu)
 
 
@@ -168,29 +192,29 @@ def _make_processes(
     steps: rpc.Restore,
     first: Callable[[], None],
     meanwhile: Callable[[], None],
-    followed: Sequence[str] = (),
+    without_links: _WithoutLinks = symlinks.not_followed,
 ) -> None:
     """Step CRIU through a restore, with symlinks disabled whenever it uses the job's paths."""
     try:
         first()
-        with _without_links(job, steps, followed):
+        with _guarded(job, steps, without_links):
             if not steps.run_until(rpc.MEMORY_MAPPED):
                 return
         meanwhile()
     except Exception:
-        with _without_links(job, steps, followed):
+        with _guarded(job, steps, without_links):
             steps.abandon()
         raise
-    with _without_links(job, steps, followed):
+    with _guarded(job, steps, without_links):
         steps.run_until(rpc.CLEANED_UP)
     steps.run_until(None)
 
 
 @contextlib.contextmanager
-def _without_links(job: ProcessTree, steps: rpc.Restore, followed: Sequence[str]) -> Iterator[None]:
-    with symlinks.not_followed(followed):
+def _guarded(job: ProcessTree, steps: rpc.Restore, without_links: _WithoutLinks) -> Iterator[None]:
+    with without_links():
         yield
-        while steps.cut_short and (pids := job.pids()):  # They would go on opening files.
+        while steps.cut_short and (pids := job.survivors()):  # They would go on opening files.
             processes.send(pids, signal.SIGKILL)
             time.sleep(0.005)
 
@@ -215,14 +239,17 @@ def _start(
     *inherited: int,
     elsewhere: Elsewhere | None = None,
 ) -> subprocess.Popen[bytes]:
-    # CRIU's CUDA plugin hides failed restores and cannot remap GPUs, so it is shown no plugins.
-    (sandbox.HOME / _NO_PLUGINS).mkdir(exist_ok=True)
+    # CRIU's CUDA plugin hides failed restores and cannot remap GPUs, so it is shown only ours.
+    (plugins := sandbox.HOME / _PLUGINS).mkdir(exist_ok=True)
+    if elsewhere and elsewhere.plugin:
+        with contextlib.suppress(FileExistsError):
+            (plugins / elsewhere.plugin.name).symlink_to(elsewhere.plugin)
     with job.lock, job.network.entered(), opened(sandbox.HOME, os.O_RDONLY) as folder:
         home = str(sandbox.HOME)
         if elsewhere:
             home, command = f"/proc/self/fd/{folder}", [*elsewhere.launcher, *command]
             inherited += (folder, *elsewhere.descriptors)
-        places = (f"--work-dir={home}", f"--libdir={home}/{_NO_PLUGINS}", f"--log-file={verb}.log")
+        places = (f"--work-dir={home}", f"--libdir={home}/{_PLUGINS}", f"--log-file={verb}.log")
         # To kill CRIU in a dump kills the processes, and those to be adopted must outlast the shim.
         # So CRIU outlasts it too, and ignores the SIGPIPE from its page server as we do.
         job.criu_process = subprocess.Popen(

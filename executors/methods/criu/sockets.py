@@ -1,11 +1,13 @@
 """Fixes the sockets that CRIU could not bind again as they were, before a restore."""
 
+import contextlib
 import errno
 import re
 import secrets
 import socket
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from decamp.executors.linux import tcp
@@ -18,7 +20,7 @@ _FIRST_NAMESPACE = 0xE0000000
 _LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 
-def readdress(images: Path, host: str) -> list[str]:
+def readdress(images: Path, *hosts: str) -> list[str]:
     """Rebind sockets from the old node's address to this one's, as gloo's listeners need.
 
     Call it from a thread in the job's network. It returns a line for each change.
@@ -29,7 +31,7 @@ def readdress(images: Path, host: str) -> list[str]:
             family = socket.AddressFamily(sock.family)
             old = socket.inet_ntop(family, b"".join(map(_WORD.pack, sock.src_addr)))
             if _lacks(family, old):
-                new = _own_address(family, host)
+                new = _own_address(family, hosts)
                 changes.append(f"port {sock.src_port} of {old} is now on {new}")
                 words = _WORD.iter_unpack(socket.inet_pton(family, new))
                 sock.src_addr[:] = [word for (word,) in words]
@@ -69,12 +71,14 @@ def _bound(entries: list[protobuf.Message]) -> list[protobuf.Message]:
     return [it for it in protobuf.files(entries, "isk") if it.src_port and not it.dst_port]
 
 
-def _own_address(family: socket.AddressFamily, host: str) -> str:
-    try:
-        found = socket.getaddrinfo(host, None, family, flags=socket.AI_V4MAPPED)
-    except (OSError, UnicodeError):
-        found = []
-    addresses = (str(address[0]) for *_, address in found)
+def _own_address(family: socket.AddressFamily, hosts: Sequence[str]) -> str:
+    addresses: list[str] = []
+    for host in hosts:
+        with contextlib.suppress(OSError, UnicodeError):
+            found = socket.getaddrinfo(host, None, family, flags=socket.AI_V4MAPPED)
+            addresses += (str(address[0]) for *_, address in found)
+    # Of a pod's two addresses, the one of the socket's own family comes first.
+    addresses.sort(key=lambda each: each.startswith("::ffff:"))
     return next((each for each in addresses if not _lacks(family, each)), _LOOPBACK[family])
 
 

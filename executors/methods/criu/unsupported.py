@@ -33,7 +33,7 @@ _MOST_PIPES = 1024
 
 _ROOT = re.escape(str(sandbox.ROOT))
 _SPECIAL_MAPPING = re.compile(rf" (anon_inode:.*|(?:{_ROOT})?/dev/(?!shm/|zero).*)$", re.M)
-_OF_A_PROCESS = re.compile(rf"{_ROOT}/proc/(\d+)(?:/task/(\d+))?")
+_OF_A_PROCESS = re.compile(rf"(?:{_ROOT})?/proc/(\d+)(?:/task/(\d+))?")
 _CLOSE_IT = "close it in `pre_stop`"
 
 
