@@ -48,6 +48,7 @@ class FileEvent(NamedTuple):
     """The path through the mount that was used, so a sandbox path for the job's accesses."""
     mask: int
     status: os.stat_result
+    pid: int
 
 
 class _Group:
@@ -85,15 +86,15 @@ class NameEvents(_Group):
         with contextlib.suppress(OSError):  # It has ended already.
             self._namespace = os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY)
 
-    def read(self) -> Iterator[tuple[str, int, Writer]]:
-        """Yield the path, mask and writer of each pending event."""
+    def read(self) -> Iterator[tuple[str, int, Writer, int]]:
+        """Yield the path, mask, writer and pid of each pending event."""
         folders: dict[bytes, str | None] = {}
         for data, from_inside in self._read():
             for mask, pid, folder, name in _named_events(data):
                 if folder not in folders:
                     folders[folder] = self._path_of(folder)
                 if (path := folders[folder]) is not None:
-                    yield f"{path}/{os.fsdecode(name)}", mask, _writer(pid, from_inside)
+                    yield f"{path}/{os.fsdecode(name)}", mask, _writer(pid, from_inside), pid
 
     @property
     def source(self) -> IO[bytes] | int:
@@ -176,13 +177,13 @@ class _OpenedEvents(_Group):
             except OSError:
                 self.dropped = True
                 continue
-            for _, mask, file, _ in _EVENT.iter_unpack(data):
+            for _, mask, file, pid in _EVENT.iter_unpack(data):
                 try:
                     name, status = str(Path(f"/proc/self/fd/{file}").readlink()), os.fstat(file)
                 except OSError:
                     self.dropped = True
                 else:
-                    yield FileEvent(file, name, mask, status)
+                    yield FileEvent(file, name, mask, status, pid)
                 with contextlib.suppress(OSError):
                     os.close(file)
 

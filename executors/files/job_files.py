@@ -23,6 +23,7 @@ from decamp.executors.files.planner import Planner
 from decamp.executors.files.restore import Restore
 from decamp.executors.files.scope import Scope
 from decamp.executors.files.tracker import Tracker
+from decamp.executors.files.view import View
 from decamp.executors.images import ImageError, transfer
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
@@ -45,6 +46,7 @@ class JobFiles:
         command: Prepare,
         node_config: NodeConfig,
         mounts: Mounts | None = None,
+        view: View | None = None,
     ) -> None:
         """`mounts` are the node's own, for a process that no longer sees them."""
         self._folder, self._prepare, self._node_config, self._spec = (
@@ -61,7 +63,7 @@ class JobFiles:
         self._warnings: list[str] = []
         self._announced: tuple[Store, Segment] | None = None
         """The segment stored for this run, until the job starts running."""
-        self._mounts = mounts
+        self._mounts, self._view = mounts, view or View()
         self.plan = Plan()
         """The restore's plan, which is empty until `restore` runs."""
 
@@ -153,7 +155,13 @@ class JobFiles:
         inherited, self._inherited = self._inherited, Index()
         scope = self._scope(elsewhere, directories)
         self._tracker = Tracker(
-            self._folder, self._prepare, self._node_config, scope, inherited, self._asides
+            self._folder,
+            self._view,
+            self._prepare,
+            self._node_config,
+            scope,
+            inherited,
+            self._asides,
         )
         self._tracker.warnings += self._warnings
 
@@ -190,6 +198,7 @@ class JobFiles:
             self._spec,
             (*elsewhere, *self._node_config.hidden, *self._node_config.spared),
             directories,
+            self._view.folders or ("/",),
         )
 
     def _purpose(self, manifest: Manifest) -> Purpose:
@@ -202,7 +211,7 @@ class JobFiles:
             node=self._prepare.node,
             rank=self._prepare.member.rank,
             owner=self._spec.owner,
-            mounts=self._mounts or Mounts(),
+            mounts=self._mounts or self._view.mounts(),
             scope=scope,
             purpose=self._purpose(manifest),
         )

@@ -44,12 +44,13 @@ class Mount:
 class Mounts:
     """A snapshot of the mounts that the calling thread can reach."""
 
-    def __init__(self) -> None:
+    def __init__(self, below: str = "/") -> None:
+        """Only those `below` a folder count as the host's."""
         self._all = dict(_visible())
         self.host = {
             point: mount
             for point, mount in self._all.items()
-            if not within(point, str(sandbox.HOME))
+            if within(point, below) and not within(point, str(sandbox.HOME))
         }
         self.of_sandbox = [
             mount for point, mount in self._all.items() if within(point, str(sandbox.ROOT))

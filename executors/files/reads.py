@@ -10,17 +10,16 @@ from collections.abc import Collection, Iterable
 from decamp.events.model import Owner
 from decamp.executors.files import fanotify
 from decamp.executors.files.index import Entry, look
-from decamp.executors.files.mounts import within
-from decamp.executors.isolation import sandbox
-from decamp.executors.linux import as_user, mount_table
+from decamp.executors.files.view import View
+from decamp.executors.linux import as_user
 
 _READ = fanotify.ACCESS | fanotify.CLOSE_NOWRITE
 """The events that mean a read. A read through a mapping shows only as `CLOSE_NOWRITE`."""
 
 
 class Reads:
-    def __init__(self, owner: Owner) -> None:
-        self._owner = owner
+    def __init__(self, owner: Owner, view: View) -> None:
+        self._owner, self._view = owner, view
         self._events = fanotify.ReadEvents(owner)
         self.fd = self._events.fd
         self._lock = threading.Lock()
@@ -71,7 +70,7 @@ class Reads:
     def _judge(self, event: fanotify.FileEvent) -> None:
         if not (was := self._watched.get(event.status.st_ino)) or was.inode in self._settled:
             return
-        if not _is_the_jobs(event):  # Each of other people's reads would wake us.
+        if not self._view.is_the_jobs(event):  # Each of other people's reads would wake us.
             self._events.forget(event.descriptor, fanotify.ACCESS)
             return
         if event.mask & _READ:
@@ -81,8 +80,3 @@ class Reads:
         # Once the job has written it anew, what it reads there is its own later work.
         self._events.forget(event.descriptor, _READ | fanotify.MODIFY)
         self._settled.add(was.inode)
-
-
-def _is_the_jobs(event: fanotify.FileEvent) -> bool:
-    """Whether this job caused the event. Sandboxes share a path, so the mount is checked too."""
-    return within(event.name, str(sandbox.ROOT)) and mount_table.is_ours(event.descriptor)

@@ -44,21 +44,30 @@ DECLARED = Allowance(0, 0)
 
 class Scope:
     def __init__(
-        self, spec: JobSpec, elsewhere: Iterable[Path | str], directories: Iterable[str] = ()
+        self,
+        spec: JobSpec,
+        elsewhere: Iterable[Path | str],
+        directories: Iterable[str] = (),
+        only: Iterable[str] = ("/",),
     ) -> None:
         """`elsewhere` has the paths that are restored in another way, or belong to the executor.
 
         `directories` has the real paths of the declared directories that are not among those.
+        Nothing outside the folders in `only` is the job's.
         """
         self.directories = list(directories)
         self._declared = _prefixes(self.directories)
         self.cwd = "/" if spec.bundle else os.path.realpath(spec.cwd)
         self.log = os.path.realpath(spec.log)
         self._foreign = _prefixes((self.log, *elsewhere))
+        self._only = _prefixes(only)
         self._excluded = _prefixes(spec.exclude)
 
     def covers(self, path: str) -> bool:
-        return holds_files(path) and not (f"{path}/".startswith(self._foreign) or is_deleted(path))
+        inside = (
+            holds_files(path) and f"{path}/".startswith(self._only) and "/../" not in f"{path}/"
+        )
+        return inside and not (f"{path}/".startswith(self._foreign) or is_deleted(path))
 
     def excludes(self, path: str) -> bool:
         return f"{path}/".startswith(self._excluded)

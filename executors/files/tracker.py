@@ -18,6 +18,7 @@ from decamp.executors.files.index import Aside, Entry, Index, Run, Use, look
 from decamp.executors.files.mounts import Mounts, parent, within
 from decamp.executors.files.scope import Allowance, Scope
 from decamp.executors.files.snapshot import Snapshot, allowance_for
+from decamp.executors.files.view import View
 from decamp.executors.files.watcher import Activity, Watcher
 from decamp.executors.images.transfer import Upload
 from decamp.executors.linux import as_user, processes
@@ -54,6 +55,7 @@ class Tracker:
     def __init__(
         self,
         folder: MemberFolder,
+        view: View,
         command: Prepare,
         node_config: NodeConfig,
         paths: Scope,
@@ -63,8 +65,9 @@ class Tracker:
         """`earlier` has the files that the job had written before this run."""
         self._folder, self._prepare, self.scope = folder, command, paths
         self._owner, self._epoch = command.spec.owner, command.member.epoch
+        self._view = view
         self._lock = threading.Lock()
-        self._watcher = Watcher(paths, self._owner)
+        self._watcher = Watcher(paths, self._owner, view)
         self._baseline = Baseline(command.spec, paths)
         self._baseline.just_written = self._watcher.just_written
         self._snapshot = Snapshot(paths, self._owner, earlier.entries)
@@ -98,7 +101,7 @@ class Tracker:
             if entry.written_in and paths.covers(entry.path):
                 written = self._add(entry.path, entry.written_in)
                 written.presumed = entry.presumed
-                self._account(written, entry, unsaved=bool(command.adopt))
+                self._account(written, entry, unsaved=bool(command.adopt or not command.image))
         self._refresh_baseline()
         if command.image:
             self._watch_removals(earlier.entries)
@@ -466,5 +469,5 @@ class Tracker:
             )
         unsaved = sum(min(size, each.total) for each, size in self._unsaved_bytes.items())
         if (usage := FileUsage(unsaved_bytes=unsaved, warnings=tuple(warnings))) != self._reported:
-            self._folder.write_file_usage(usage)
+            self._view.report(self._folder, usage)
             self._reported = usage

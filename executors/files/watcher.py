@@ -13,10 +13,11 @@ from decamp.events.model import Owner
 from decamp.executors.files import fanotify
 from decamp.executors.files.fanotify import FileEvent, FileEvents, NameEvents
 from decamp.executors.files.index import look
-from decamp.executors.files.mounts import Mounts, ancestors, holds_files, parent, within
+from decamp.executors.files.mounts import ancestors, holds_files, parent, within
 from decamp.executors.files.reads import Reads
 from decamp.executors.files.removals import Removals
 from decamp.executors.files.scope import NAMELESS, Scope
+from decamp.executors.files.view import View
 from decamp.executors.linux import as_user, mount_table
 
 _MARK_TIMEOUT = 2.0
@@ -42,8 +43,8 @@ class Activity:
 class Watcher:
     """Collects file events. Create it once the sandbox is built. `read` is not thread-safe."""
 
-    def __init__(self, scope: Scope, owner: Owner) -> None:
-        self._scope, self._owner = scope, owner
+    def __init__(self, scope: Scope, owner: Owner, view: View) -> None:
+        self._scope, self._owner, self._view = scope, owner, view
         self._files: FileEvents | None = None
         self._names: NameEvents | None = None
         self._removals: Removals | None = None
@@ -51,14 +52,14 @@ class Watcher:
         self.failure: str | None = None
         """The error that keeps the watcher from seeing any writes."""
         try:
-            self._files, self.reads = FileEvents(owner), Reads(owner)
+            self._files, self.reads = FileEvents(owner), Reads(owner, view)
         except OSError as error:
             self.failure = error.strerror
         with contextlib.suppress(OSError):
             self._names = NameEvents()
         with contextlib.suppress(OSError):
             self._removals = Removals(owner)
-        self._job_folders = {scope.cwd}
+        self._job_folders = {scope.cwd, *view.folders}
         self._queued = deque[FileEvent]()
         self._queuing = threading.Lock()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -75,7 +76,7 @@ class Watcher:
             threading.Thread(target=self._queue_promptly, args=groups, daemon=True).start()
 
     def attach(self, init: int) -> None:
-        if self._names:
+        if self._names and self._view.has_relay:
             self._names.attach(init)
 
     def wait(self, longest: float) -> None:
@@ -119,7 +120,7 @@ class Watcher:
         return set(self._removals.read() if self._removals else ())
 
     def _watch_mounts(self) -> None:
-        self.mounts = table = Mounts()
+        self.mounts = table = self._view.mounts()
         self._folders: dict[str, str | None] = {}
         named = set()
         for device in {each.device for each in table.host.values() if not each.shared}:
@@ -130,7 +131,7 @@ class Watcher:
         others = (
             each
             for each in table.of_sandbox
-            if each.device not in named
+            if (each.device not in named or not self._view.has_relay)
             and each.kind != "autofs"
             and holds_files(table.on_host(each.point) or "/dev")
         )
@@ -157,17 +158,20 @@ class Watcher:
 
     def _queue(self) -> None:
         with self._queuing:
-            self._queued.extend(self._files.read() if self._files else ())
+            for event in self._files.read() if self._files else ():
+                self._view.note_writer(event.pid)
+                self._queued.append(event)
 
     def _read_names(self, found: dict[str, Activity]) -> None:
         self._folders = {}
-        for path, mask, writer in self._names.read() if self._names else ():
+        for path, mask, reported, pid in self._names.read() if self._names else ():
             folder, _, name = path.rpartition("/")
             if (known := self._known_as(folder)) is None:
                 continue
             if not self._scope.tracks(path := f"{known}/{name}"):
                 continue
             activity = found.get(path) or found.setdefault(path, Activity())
+            writer = self._view.writer(reported, pid, mask, self._queue)
             if writer == "job" or (writer == "unknown" and self._is_likely_the_jobs(path)):
                 activity.by_job |= mask
                 self._job_folders.add(known)
@@ -197,8 +201,10 @@ class Watcher:
             self._files.dropped = False
             self.just_written.append(NAMELESS)
         while self._queued:
-            _, name, mask, status = self._queued.popleft()
-            if (path := self.mounts.on_host(name)) and path not in self.just_written:
+            _, name, mask, status, _ = self._queued.popleft()
+            if (path := self.mounts.on_host(name)) and self.mounts.at(path).device in self._named:
+                continue  # The event has only shown who the writer is.
+            if path and path not in self.just_written:
                 self.just_written.append(path)
             if path and status.st_nlink and self._scope.tracks(path):
                 activity = found.setdefault(

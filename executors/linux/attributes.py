@@ -11,12 +11,17 @@ from collections.abc import Mapping
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
+def is_the_owners(name: str) -> bool:
+    """Whether a file's owner may set this attribute, unlike one that grants capabilities."""
+    return name in _ACLS or name.startswith("user.")
+
+
 def read(path: str | int) -> dict[str, str] | None:
     """Return a file's ACLs and user attributes by name, in base 64, or None if it has none."""
     found = {}
     with contextlib.suppress(OSError):
         for name in os.listxattr(path, follow_symlinks=isinstance(path, int)):
-            if name in _ACLS or name.startswith("user."):
+            if is_the_owners(name):
                 value = os.getxattr(path, name, follow_symlinks=isinstance(path, int))
                 found[name] = base64.b64encode(value).decode()
     return found or None

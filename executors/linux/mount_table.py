@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     options: str
     kind: str
     source: str
+    settings: str
+    """The file system's own options."""
 
 
 def read(table: Path = OURS) -> list[Entry]:
@@ -31,7 +33,7 @@ def read(table: Path = OURS) -> list[Entry]:
 def parse(table: bytes) -> list[Entry]:
     # Only spaces and line feeds separate: a name may hold any other white space unescaped.
     halves = (line.split(b" - ", 1) for line in table.split(b"\n") if line)
-    fields = (mount.split(b" ")[:6] + system.split(b" ")[:2] for mount, system in halves)
+    fields = (mount.split(b" ")[:6] + system.split(b" ")[:3] for mount, system in halves)
     return [Entry(*map(_unescape, each)) for each in fields]
 
 
@@ -55,9 +57,14 @@ def unmounted_above(folder: Path) -> Path | None:
 
 def is_ours(descriptor: int) -> bool:
     """Whether the file was opened through a mount of this thread's namespace."""
-    about = Path(f"/proc/self/fdinfo/{descriptor}").read_bytes()
     # This runs for each read that is tracked, so it skips the full parse.
-    return b"\n%s " % about.partition(b"mnt_id:")[2].split()[0] in b"\n" + OURS.read_bytes()
+    return b"\n%s " % id_of(descriptor).encode() in b"\n" + OURS.read_bytes()
+
+
+def id_of(descriptor: int) -> str:
+    """Return the id of the mount through which a file was opened."""
+    about = Path(f"/proc/self/fdinfo/{descriptor}").read_bytes()
+    return about.partition(b"mnt_id:")[2].split()[0].decode()
 
 
 def _fstab_points() -> Iterator[Path]:

@@ -12,7 +12,7 @@ from decamp.executors.linux import as_user
 from decamp.executors.linux.libc import AT_FDCWD, libc
 
 _OPENAT2 = 437
-_NO_MAGICLINKS, _IN_ROOT = 0x02, 0x10
+_NO_XDEV, _NO_MAGICLINKS, _NO_SYMLINKS, _BENEATH, _IN_ROOT = 0x01, 0x02, 0x04, 0x08, 0x10
 
 
 class Handle:
@@ -35,13 +35,23 @@ def opened(
         start = AT_FDCWD
         if root:
             stack.callback(os.close, start := os.open(root, os.O_PATH))
+        resolve = _NO_MAGICLINKS | (_IN_ROOT if root else 0)
         with as_user.of(by):
-            stack.callback(os.close, descriptor := _open(os.fsencode(path), flags, start))
+            stack.callback(os.close, descriptor := _open(os.fsencode(path), flags, start, resolve))
         yield Handle(descriptor)
 
 
-def _open(path: bytes, flags: int, start: int) -> int:
-    resolve = _NO_MAGICLINKS | (0 if start == AT_FDCWD else _IN_ROOT)
+@contextlib.contextmanager
+def beneath(folder: int, path: str, flags: int = os.O_PATH) -> Iterator[int]:
+    """Open a path that stays below an open folder, and crosses no link or mount point."""
+    descriptor = _open(os.fsencode(path), flags, folder, _BENEATH | _NO_SYMLINKS | _NO_XDEV)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _open(path: bytes, flags: int, start: int, resolve: int) -> int:
     how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, resolve)
     for _ in range(100):  # A rename anywhere on the machine makes the kernel unsure of a `..`.
         result: int = libc.syscall(_OPENAT2, start, path, how, ctypes.c_size_t(ctypes.sizeof(how)))

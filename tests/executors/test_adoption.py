@@ -12,9 +12,10 @@ import pytest
 from decamp.events.commands import Activate, Stop
 from decamp.events.model import Owner, RunningProcess
 from decamp.events.reports import Phase
+from decamp.executors.files import earlier_files
 from decamp.executors.files.scope import Scope
 from decamp.executors.linux import processes
-from decamp.executors.methods.adoption import checks, earlier_files
+from decamp.executors.methods.adoption import checks
 from support.bench import ME, until
 from support.fake_driver import OS_CALL_FAILED, FakeDriver
 from support.jobs import COUNTER

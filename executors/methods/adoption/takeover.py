@@ -20,12 +20,13 @@ from pydantic import JsonValue
 from decamp.events.commands import Prepare
 from decamp.events.compatibility import refuse_dump
 from decamp.events.values import format_size
+from decamp.executors.files import earlier_files
 from decamp.executors.files.scope import Scope
 from decamp.executors.images import chunks, threads
 from decamp.executors.isolation import launch, sandbox
 from decamp.executors.linux import footprint, inventory, processes
 from decamp.executors.linux.descriptors import opened
-from decamp.executors.methods.adoption import checks, dump, earlier_files, shared_memory
+from decamp.executors.methods.adoption import checks, dump, shared_memory
 from decamp.executors.methods.adoption.checks import refusal
 from decamp.executors.methods.adoption.original import Original
 from decamp.executors.methods.criu import link_remap, memory, page_server, program, rseq

@@ -16,6 +16,7 @@ from decamp.executors.files import held
 from decamp.executors.files.index import Entry, look
 from decamp.executors.files.mounts import Mounts, parent, within
 from decamp.executors.files.scope import Scope
+from decamp.executors.files.view import View
 from decamp.executors.linux import as_user, processes
 from decamp.executors.protocol.failures import printable
 
@@ -42,17 +43,22 @@ class Search:
         )
 
 
-def find(pids: Sequence[int], spec: JobSpec, scope: Scope) -> tuple[list[Entry], str]:
+def find(
+    pids: Sequence[int], spec: JobSpec, scope: Scope, view: View | None = None
+) -> tuple[list[Entry], str]:
     """Return the files and folders that count as written by these processes, and a warning."""
-    mounts, since = Mounts(), processes.started_at(pids[0])
-    writing = {path for path in _written_by(pids) if scope.tracks(path)}
+    view = view or View()
+    mounts, since = view.mounts(), processes.started_at(pids[0])
+    writing = {path for path in map(view.path_of, _written_by(pids)) if scope.tracks(path)}
     others = [each.pid for each in processes.stats() if each.pid not in pids]
-    of_others = _written_by(others)
-    near = {scope.cwd, *map(processes.working_folder, pids), *map(parent, writing)}
+    of_others = set(map(view.path_of, _written_by(others)))
+    working = (view.path_of(processes.working_folder(pid)) for pid in pids)
+    near = {scope.cwd, *view.folders, *working, *map(parent, writing)}
     arguments = [(processes.working_folder(it), word) for it in pids for word in _arguments(it)]
     with as_user.of(spec.owner):
-        near.update(_named_in(arguments))
+        near.update(os.path.realpath(view.path_of(it)) for it in _named_in(arguments))
         # A folder such as /tmp is full of what the owner's other programs wrote.
+        near = {it for it in near if scope.covers(it) or not view.folders}
         own = (it for it in near if _is_private(it, spec) and not mounts.at(it).shared)
         search, home = Search(sorted(own)), os.path.realpath(spec.env.get("HOME", "/"))
         recent = {
@@ -78,7 +84,7 @@ def _named_in(arguments: Iterable[tuple[str, str]]) -> Iterator[str]:
     """Take each argument, which comes with its process's working folder, for a path."""
     for cwd, word in arguments:
         if value := word.rpartition("=")[2]:
-            yield os.path.realpath(Path(cwd, value))
+            yield str(Path(cwd, value))
 
 
 def _is_private(folder: str, spec: JobSpec) -> bool:
