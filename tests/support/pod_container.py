@@ -77,7 +77,7 @@ class Pod:
     def __init__(self, pods, folder, address):
         self._pods, self.folder, self.address = pods, folder, address
         self.uid = str(uuid.uuid4())
-        self.scratch = folder / "scratch"
+        self.scratch = folder / self.uid / "volumes/scratch"
         """The emptyDir that is mounted at /scratch."""
         self.token = secrets.token_hex(int(address.rpartition(".")[2]) + 8)  # Sizes differ too.
         self.cgroup = f"pod{self.uid}"
@@ -101,7 +101,7 @@ class Pod:
     ):
         """With `entrypoint`, the command is only the container's args."""
         folder = self.folder
-        for name in ("upper", "work", "rootfs", "decamp", "scratch", "token", "info"):
+        for name in ("upper", "work", "rootfs", "decamp", self.scratch, "token", "info"):
             (folder / name).mkdir(parents=True)
         self.scratch.chmod(0o777)
         install = [launcher_program or self._pods.launcher_program, "install", folder / "decamp"]
