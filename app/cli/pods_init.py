@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from decamp.cli import output
+from decamp.cli import output, session
 from decamp.cli.command import command
 from decamp.cli.options import common, option
 from decamp.cli.pods_controller import cluster_options, from_extra
@@ -19,7 +19,8 @@ from decamp.cli.pods_controller import cluster_options, from_extra
     show_default=True,
     help="How many NATS servers the chart runs.",
 )
-def init(namespace: str, kubeconfig: Path | None, nats_replicas: str) -> None:
+@session.asynchronous
+async def init(namespace: str, kubeconfig: Path | None, nats_replicas: str) -> None:
     """Make the chart's credentials, and keep those that exist.
 
     It writes Secrets in decamp's namespace, and gives the webhook's CA to the API server. The
@@ -30,7 +31,8 @@ def init(namespace: str, kubeconfig: Path | None, nats_replicas: str) -> None:
       decamp pods init --namespace decamp --nats-replicas 3
     """
     with from_extra():
-        from decamp.access.chart_installer import install
+        from decamp.kubernetes import api
+        from decamp.kubernetes.install import prepare_cluster
 
-    for line in install(kubeconfig, namespace, common().fleet, int(nats_replicas)):
-        output.say(line)
+    async with api.connect(kubeconfig, namespace) as cluster:
+        await prepare_cluster(cluster, common().fleet, int(nats_replicas), output.say)

@@ -25,6 +25,7 @@ _NAMESPACED = {
     "Pod": "",
     "Event": "",
     "ConfigMap": "",
+    "Secret": "",
     "Job": "batch",
     "ReplicaSet": "apps",
     "StatefulSet": "apps",
