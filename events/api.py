@@ -133,6 +133,7 @@ WaitCode = Literal[
     "job_ahead",
     "yield",
     "allocation",
+    "pod",
     "address",
     "checkpoint",
     "file",
@@ -261,6 +262,8 @@ class JobStatus(Model):
     """In percent."""
     wakes_on: str | None = None
     """HOST:PORT, for a suspended job that resumes when a client connects there."""
+    pod: str | None = None
+    """NAMESPACE/NAME of the pod that it runs in, is to run in next, or last ran in."""
 
 
 class Need(Model):

@@ -52,6 +52,7 @@ class JobFacts:
     gpu_utilization: int = 0
     wait_time: float = 0.0
     suspended_by: str = ""
+    is_pod: bool = False
 
 
 @dataclass(slots=True)

@@ -63,6 +63,7 @@ _FIELDS = {
         "gpu_utilization": "int",
         "wait_time": "duration",
         "suspended_by": "string",
+        "is_pod": "bool",
     },
     "node": _NODE,
     "target": _NODE,

@@ -122,6 +122,7 @@ def explain(
         where = (
             f" on {', '.join(now.nodes) or now.node}" if now.node and not now.state.ended else ""
         )
+        where += f" (pod {now.pod})" if now.pod else ""
         output.say()
         output.say(Toned(f"{now.name}: {now.state}{where}", "strong"), _after(now.reason))
         for warning in now.warnings:

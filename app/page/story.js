@@ -64,6 +64,7 @@ function aboutJob(job, board, now) {
     facts({
       State: [state(job.state), job.reason && ` ${job.reason}`],
       Node: where.map((name) => [opener("node", name, "story"), " "]),
+      Pod: job.pod,
       Endpoint: endpoint(job),
       GPUs: job.gpus > 0 && `${job.gpus}${each}${job.gpu_utilization ? `, ${job.gpu_utilization}% in use` : ""}`,
       CPUs: job.cpus > 0 && `${number(job.cpus)}${each}`,

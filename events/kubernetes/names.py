@@ -14,6 +14,8 @@ MANAGED = "decamp/managed"
 GATE = "decamp/placement"
 """The scheduling gate that holds a pod until it is known which nodes may take it."""
 CONDITION = "decamp/Protected"
+EVICTIONS = "evictions"
+"""The label of a `node.drain` that Kubernetes carries out itself, by evicting the node's pods."""
 
 START = "decamp/start"
 """The annotation, a `Start`, by which the controller tells the launcher how long to wait."""

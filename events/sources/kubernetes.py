@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import AliasPath, Field
 
+from decamp.events.kubernetes.names import EVICTIONS
 from decamp.events.notices import Notice
 from decamp.events.sources import azure
 from decamp.events.sources.decoding import (
@@ -178,6 +179,7 @@ def _node(node: Object, context: Context) -> list[Notice]:
             deadline=deadline,
             id=f"{node.identity}/{mark}",
             reason=prose(reason),
+            labels={EVICTIONS: "follow"} if kind == "node.drain" else {},
         )
 
     labels, notices = node.metadata.labels, []

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nats.aio.msg import Msg
 
-from decamp.events.api import Request
+from decamp.events.api import Request, SyncPods
 from decamp.events.kinds import traits
 from decamp.events.reports import Heartbeat
 from decamp.policy.core import Input, Noticed
@@ -48,7 +48,7 @@ def class_of(message: Msg, read: Input) -> Subject | None:
         kind = asked.notice.kind
         needed = traits(kind).rescue or traits(kind).essential
         return None if needed else ("messages", f"{kind} on {message.subject}")
-    if isinstance(asked, Request):
+    if isinstance(asked, Request) and not isinstance(asked, SyncPods):
         return "messages", f"{type(asked).__name__} on {message.subject}"
     return None
 

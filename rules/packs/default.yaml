@@ -11,6 +11,12 @@ rules:
     on: job.preempt
     do: migrate
 
+  # Kubernetes follows a cordon with evictions, which respect disruption budgets and save the pods.
+  - name: default-cordon-pods
+    on: node.drain
+    when: job.is_pod && 'evictions' in event.labels
+    do: ignore
+
   # An operator wants the node empty.
   - name: default-drain
     on: node.drain

@@ -48,7 +48,8 @@ def apply(fleet: Fleet, job: Job) -> None:
         fleet.journal("images", job.uid)
         for store in dict.fromkeys(each.store for each in dropped):
             prune(fleet, job, store)
-    if expired and not (job.checkpoints or job.store_tasks or job.terminating or job.leases):
+    in_use = job.terminating or job.leases or not all(pod.over for pod in job.pods)
+    if expired and not (job.checkpoints or job.store_tasks or in_use):
         if fleet.now >= job.since + _REMEMBER_AT_LEAST:
             _forget(fleet, job)
         else:
@@ -152,6 +153,8 @@ def _worth_keeping(fleet: Fleet, job: Job) -> set[int]:
 
 def _forget(fleet: Fleet, job: Job) -> None:
     del fleet.jobs[job.uid]
+    job.pods = []
+    fleet.index.follow_pods(job)
     if fleet.index.named.get(job.name) == job.uid:
         del fleet.index.named[job.name]
     fleet.resend_at.pop(job.uid, None)

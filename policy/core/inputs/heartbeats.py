@@ -4,7 +4,7 @@ from decamp.events.commands import Probe, Renew, Reregister, Stop
 from decamp.events.model import MemberId
 from decamp.events.reports import Heartbeat
 from decamp.events.unsupported import refusal_for
-from decamp.policy.core.inputs import membership
+from decamp.policy.core.inputs import membership, pods
 from decamp.policy.core.intents import offline_saves
 from decamp.policy.core.nodes import shared_gpus
 from decamp.policy.core.outputs import commands
@@ -36,6 +36,7 @@ def observe(fleet: Fleet, beat: Heartbeat) -> None:
     if any(free - was.get(gpu, free) > _NOTICEABLE_BYTES for gpu, free in beat.gpu_free.items()):
         fleet.offer(node.name)
     _reconcile_members(fleet, node, beat)
+    pods.observe_heartbeat(fleet, beat)
     offline_saves.on_heartbeat(fleet, node)
     observed.listeners = {each.job: each for each in beat.listeners}
     for listener in beat.listeners:

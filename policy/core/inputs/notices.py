@@ -5,9 +5,10 @@ in `events.kinds`.
 """
 
 from decamp.events import xids
+from decamp.events.kubernetes.names import EVICTIONS
 from decamp.events.model import JobState
 from decamp.events.notices import Notice
-from decamp.policy.core.inputs import dedupe, limits, membership
+from decamp.policy.core.inputs import dedupe, limits, membership, pods
 from decamp.policy.core.intents import offline_saves
 from decamp.policy.core.nodes import conditions, leases
 from decamp.policy.core.outputs import outcomes
@@ -46,6 +47,8 @@ def receive(fleet: Fleet, notice: Notice, ticket: str, *, manual: bool = False) 
         dedupe.remember(fleet, scope, notice.kind, identity, deadline=deadline)
         dedupe.forget(fleet, scope, "notice.cancel", identity)
 
+    if job and not repeat:
+        pods.observe_notice(fleet, job, notice)
     title = f"{notice.kind} on {node.name}"
     if notice.kind == "node.lost" and not repeat:
         declare_lost(fleet, node, notice.reason or "a node.lost notice says so", ticket)
@@ -102,7 +105,7 @@ def _node_of(fleet: Fleet, job: Job | None) -> Node | None:
     """Find a job's node. One that is on its way still counts as being where it came from."""
     if job and job.plan and job.plan.origin and job.state is JobState.RESTORING:
         return fleet.nodes.get(job.plan.origin.name)
-    return fleet.nodes[job.run.present[0]] if job and job.run else None
+    return fleet.nodes[job.run.present[0]] if job and job.run and job.run.present else None
 
 
 def _seen_before(
@@ -134,6 +137,8 @@ def _merge(
     kind, xid, gpu = notice.kind, notice.xid or 0, _faulty_gpu(node, notice)
     # A drain by hand stands apart, or it would take on the date of a scheduled one.
     whose = "manual" if manual else job.uid if job else ""
+    if EVICTIONS in notice.labels:  # So does a cordon, which the rules treat otherwise.
+        whose = f"{whose} {EVICTIONS}".strip()
     key = " ".join(filter(None, (kind, whose, str(xid or ""), gpu)))
     condition = node.conditions.get(key)
     if repeat and not (condition and identity in condition.notices):
@@ -163,7 +168,7 @@ def _merge(
     if condition.runs != {}:
         node.conditions[key] = condition
     fleet.update_node(node, and_its_jobs=job is None)
-    if kind == offline_saves.kind_for(node):
+    if kind in offline_saves.kinds_for(node):
         fleet.due.offline_saves[node.name] = None
 
     what = conditions.describe(condition)

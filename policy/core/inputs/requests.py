@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from decamp.events.api import JobRequest, NodeRequest, Pause, Pin, Request, Rescan, Submit
+from decamp.events.api import JobRequest, NodeRequest, Pause, Pin, Request, Rescan, Submit, SyncPods
 from decamp.events.compatibility import refuse_job
 from decamp.events.model import JobState, Owner
 from decamp.events.notices import Notice
@@ -14,6 +14,7 @@ from decamp.policy.core.inputs import (
     limits,
     membership,
     notices,
+    pods,
 )
 from decamp.policy.core.intents import budgets, portability
 from decamp.policy.core.outputs import outcomes
@@ -63,6 +64,8 @@ def receive(fleet: Fleet, request: Request, bound_to: Owner | None) -> None:
             _node(fleet, request)
         case Pin():
             _pin(fleet, fleet.find_job(request.job), request)
+        case SyncPods():
+            pods.sync(fleet, request)
         case Rescan():
             rescan.begin(fleet, ticket)
         case Pause():
@@ -71,6 +74,8 @@ def receive(fleet: Fleet, request: Request, bound_to: Owner | None) -> None:
 
 def _submit(fleet: Fleet, request: Submit) -> None:
     spec = request.spec
+    if spec.pod:
+        raise Refused("a pod's job cannot be submitted; label the pod with decamp/rescue=true")
     limits.check_submission(fleet, spec)
     if spec.name in fleet.jobs:  # A name wins over a UID when a job is looked up.
         raise Refused(f"{spec.name!r} is another job's UID; choose another name")
@@ -143,7 +148,7 @@ def _set_intent(fleet: Fleet, job: Job, request: JobRequest) -> None:
         )
         if other and intent.action == "checkpoint":
             raise Refused(f"{job.name} is being saved by another method; try again after that")
-        if intent.action == "migrate" and (to or placer_of(job).plans_ahead):
+        if intent.action == "migrate" and (to or placer_of(job).knows_nodes):
             found = placement.search(
                 fleet, placement.request_for_running(fleet, job, run, intent, choice.method)
             )
@@ -232,7 +237,9 @@ def _resume(fleet: Fleet, job: Job, request: JobRequest) -> None:
             wanted = replace(fallback.request_for(fleet, job, plan, needed), to=to)
             if not (found := placement.search(fleet, wanted)).assignments:
                 raise Refused(f"{job.name} cannot resume on {found.summary}")
-        job.rule_actions = []
+        job.rule_actions, job.pods_replaced = [], 0
+        for pod in job.pods:
+            pod.not_before = 0.0
         job.restarts, plan.first = 0, job.state is JobState.PENDING
         adoption.confirm(fleet, job)
         transitions.enqueue(fleet, job, plan)
@@ -272,7 +279,13 @@ def _drill(fleet: Fleet, job: Job, ticket: str, to: str | None) -> None:
     if not job.good_checkpoints:
         raise Refused(f"{job.name} has no good checkpoint to drill; `decamp checkpoint` takes one")
     checkpoint, found = job.good_checkpoints[0], PlacementResult()
-    for name in [fleet.find_node(to).name] if to else list(fleet.index.reaching[checkpoint.store]):
+    named = [fleet.find_node(to).name] if to else list(fleet.index.reaching[checkpoint.store])
+    if not (names := [it for it in named if drills.may_run_on(fleet, job, it)]) and job.spec.pod:
+        raise Refused(
+            f"{job.name} can be drilled only on the node where its pod runs, and only if that "
+            "node's agent offers drills"
+        )
+    for name in names:
         if placement.can_restore(fleet, job, checkpoint, name, found):
             drills.start_by_hand(fleet, job, checkpoint, name, ticket)
             return

@@ -11,6 +11,7 @@ from decamp.policy.core.checkpoints import methods
 from decamp.policy.core.intents import budgets, calls, proof, targets
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import stats
+from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.victims import RoomPlan
 from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
@@ -27,7 +28,9 @@ def would_leave(
     fleet: Fleet, waiting: Job, plan: StartPlan, job: Job, run: Run, node: Node
 ) -> Intent | None:
     """Say how the rules would have a job make room for one that waits, if it may be made to."""
-    if job.spec.priority >= waiting.spec.priority or job.allocated or run.started is None:
+    if job.spec.priority >= waiting.spec.priority or run.started is None:
+        return None
+    if not placer_of(job).plans_ahead:
         return None
     if not isinstance(run.phase, Running | Saving) or liveness.silent_nodes(fleet, run):
         return None

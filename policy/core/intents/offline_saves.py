@@ -4,6 +4,7 @@ import math
 
 from decamp.events.commands import OfflineSave, OfflineSaves
 from decamp.events.model import MemberId, Method
+from decamp.events.pods import PODS
 from decamp.events.reports import Failure
 from decamp.policy.core.checkpoints import estimates, methods
 from decamp.policy.core.intents import evaluation
@@ -22,9 +23,11 @@ _WHILE_HANDLING = -math.inf
 """In place of the time of a command that says `handling`, which is never up to date."""
 
 
-def kind_for(node: Node) -> str:
-    """Return the kind of notice that the node can see for itself."""
-    return "job.preempt" if node.info.allocation else "spot.reclaim"
+def kinds_for(node: Node) -> tuple[str, ...]:
+    """List the kinds of notice that the node can see for itself, the commonest first."""
+    if PODS in node.info.features:
+        return "job.preempt", "spot.reclaim"
+    return ("job.preempt",) if node.info.allocation else ("spot.reclaim",)
 
 
 def on_heartbeat(fleet: Fleet, node: Node) -> None:
@@ -54,15 +57,16 @@ def send(fleet: Fleet, name: str) -> None:
 def intent_after(fleet: Fleet, job: Job, run: Run) -> Intent:
     """Decide what follows a final save that the engine did not ask for."""
     name, certain = _reclaimed(fleet, job, run)
-    if name is None or not (node := fleet.nodes[name]).info.watches:
+    if name is None or not _watches(node := fleet.nodes[name]):
         fleet.record(
             job,
             "notice",
             f"{run.node} has saved and stopped it, on a command that is no longer on record",
         )
         return Intent("recover", "manual")
-    known, event = _facts_of_reclaim(fleet, job, node)
+    known, event = _facts_of(fleet, job, node, kinds_for(node)[-1 if node.under_reclaim else 0])
     what = "its allocation end" if node.info.allocation else "a reclaim or a shutdown"
+    what = "its pod or its machine being taken away" if job.spec.pod else what
     fleet.record(job, "notice", f"{name} saw {what}, and saved it unasked", cause=event.kind)
     intent = evaluation.intent_after_loss(fleet, job, known, event) or Intent("recover", event.kind)
     intent.exclude_origin = certain  # The notice itself may still be on its way.
@@ -82,18 +86,22 @@ def _reclaimed(fleet: Fleet, job: Job, run: Run) -> tuple[str | None, bool]:
     return next(watching, None) if run.offline_checkpoint else None, False
 
 
+def _watches(node: Node) -> bool:
+    return node.info.watches or PODS in node.info.features
+
+
 def _takes_offline_saves(fleet: Fleet, node: Node) -> bool:
     """Whether the node can see a reclaim, or has a member of a gang whose other nodes can."""
-    return node.info.watches or any(
+    return _watches(node) or any(
         job.is_gang and job.run and job.run.offline_checkpoint and node.name in job.run.nodes
         for job in fleet.jobs_at(node)
     )
 
 
 def _is_handling(node: Node) -> bool:
-    """Whether the engine is acting on the end of the whole node, and not of one job."""
+    """Whether the engine is acting on a notice that the node may have seen for itself."""
     return any(
-        each.kind == kind_for(node) and (each.job is None or bool(node.info.allocation))
+        each.kind in kinds_for(node) and (each.job is None or each.kind == "job.preempt")
         for each in node.conditions.values()
     )
 
@@ -101,7 +109,8 @@ def _is_handling(node: Node) -> bool:
 def _offline_save(fleet: Fleet, node: Node, job: Job, run: Run) -> OfflineSave | None:
     if node.name not in run.nodes or run.started is None or not _all_can_join(fleet, job, run):
         return None
-    rule, method = _on_reclaim(fleet, node, job, run) or (None, "application")
+    armed = {kind: it for kind in kinds_for(node) if (it := _on(fleet, node, job, run, kind))}
+    rule, method = next(iter(armed.values()), None) or (None, "application")
     if run.offline_checkpoint is None and rule:
         run.offline_checkpoint = job.next_serial()
         fleet.due.offline_saves.update((name, None) for name in run.nodes if name != node.name)
@@ -116,6 +125,7 @@ def _offline_save(fleet: Fleet, node: Node, job: Job, run: Run) -> OfflineSave |
         before=rule.before if rule else None,
         gang=job.is_gang,
         only_joins=rule is None,
+        kinds=tuple(armed) if job.spec.pod else (),
     )
 
 
@@ -124,12 +134,12 @@ def _all_can_join(fleet: Fleet, job: Job, run: Run) -> bool:
     return not job.is_gang or all(OfflineSave.GANG_FEATURE in each.features for each in infos)
 
 
-def _on_reclaim(fleet: Fleet, node: Node, job: Job, run: Run) -> tuple[Rule, Method] | None:
-    """Return the rule and the method by which this node is to save the job if it sees a reclaim."""
-    if not node.info.watches:
+def _on(fleet: Fleet, node: Node, job: Job, run: Run, kind: str) -> tuple[Rule, Method] | None:
+    """Return the rule and the method by which the node is to save the job on such a notice."""
+    if not _watches(node):
         return None
-    rules, kind = fleet.rules, kind_for(node)
-    rule = (rules.match_for_all(kind) or rules.match(_facts_of_reclaim(fleet, job, node)[0])).rule
+    rules = fleet.rules
+    rule = (rules.match_for_all(kind) or rules.match(_facts_of(fleet, job, node, kind)[0])).rule
     if rule is None or rule.do not in ("migrate", "suspend"):
         return None
     choice = methods.choose(fleet, job, run, Intent("migrate", kind, rule.name, method=rule.method))
@@ -139,9 +149,9 @@ def _on_reclaim(fleet: Fleet, node: Node, job: Job, run: Run) -> tuple[Rule, Met
     return rule, choice.method
 
 
-def _facts_of_reclaim(fleet: Fleet, job: Job, node: Node) -> tuple[Facts, EventFacts]:
+def _facts_of(fleet: Fleet, job: Job, node: Node, kind: str) -> tuple[Facts, EventFacts]:
     window = node.notice_window or SPOT_NOTICE
-    event = EventFacts(kind=kind_for(node), since=fleet.now, deadline=fleet.now + window)
+    event = EventFacts(kind=kind, since=fleet.now, deadline=fleet.now + window)
     return rule_context.of_job(fleet, job, rule_context.of_node(fleet, node), event), event
 
 

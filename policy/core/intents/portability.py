@@ -29,7 +29,7 @@ def adjust(fleet: Fleet, job: Job, run: Run, intent: Intent) -> Intent:
     if intent.cause == "job.blocking":  # It can wait for the node that it leaves.
         return intent
     choice = methods.choose(fleet, job, run, intent)
-    if isinstance(choice, Failure) or choice.method != "criu" or not placer_of(job).plans_ahead:
+    if isinstance(choice, Failure) or choice.method != "criu" or not placer_of(job).knows_nodes:
         return intent
     portable = not has_target("criu") and has_target("application")
     return replace(intent, portable=True) if portable else intent

@@ -101,7 +101,7 @@ def can_drill(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> bool:
 
 def _applies(fleet: Fleet, job: Job) -> bool:
     """Whether to test the job early. An allocation has no other node, and no spare memory."""
-    return fleet.rules.proof and placer_of(job).plans_ahead
+    return fleet.rules.proof and placer_of(job).knows_nodes
 
 
 def _why_untested(job: Job) -> str:
@@ -146,9 +146,8 @@ def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> st
     if job.proof.state == "restored" or (at_home and at_home.failure is None):
         names.pop(checkpoint.node, None)
     for name in sorted(names, key=rank):
-        if name in reaching and placement.can_restore(
-            fleet, job, checkpoint, name, PlacementResult()
-        ):
+        able = name in reaching and drills.may_run_on(fleet, job, name)
+        if able and placement.can_restore(fleet, job, checkpoint, name, PlacementResult()):
             if len(reaching) > _NODES_ASKED:
                 reaching.move_to_end(name)
             return name

@@ -30,8 +30,15 @@ def request_for(fleet: Fleet, job: Job, run: Run, intent: Intent) -> PlacementRe
 
 
 def why_held(fleet: Fleet, job: Job, run: Run, intent: Intent) -> str | None:
-    """Say why a `while` rule may not stop the job yet."""
+    """Say why a `while` rule may not stop the job yet, or a pod's move that can wait must."""
     under_way = run.checking or (run.intent and run.intent.leaves)
+    optional = intent.voluntary and intent.action == "migrate" and not intent.needs_target
+    if job.spec.pod and optional and not under_way:
+        method = _method(fleet, job, run, intent)
+        request = placement.request_for_running(fleet, job, run, intent, method)
+        if not placement.search(fleet, request).assignments:
+            fleet.wake(job, fleet.now + _RETRY)
+            return "no node could take its next pod"
     if intent.cause != "while" or not intent.leaves or under_way:
         return None
     if intent.needs_target and fleet.now < (turn := _turn(fleet, job)):

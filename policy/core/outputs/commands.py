@@ -19,6 +19,7 @@ from decamp.events.commands import (
     Verify,
 )
 from decamp.events.model import PACKS, Image, MemberId
+from decamp.events.pods import WaitingPod
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
@@ -162,6 +163,7 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
                 after_broken_save=job.broken_save,
                 lease=lease_records.granted_to(job, member),
                 adopt=job.plan.adopt if job.plan else None,
+                pod=_waiting_pod(job, run),
                 ended_leases=lease_records.closed_names(job, rank),
                 **common,
             )
@@ -185,6 +187,13 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
         case Stopping(intent) if intent and intent.is_graceful:
             return Stop(grace=job.spec.grace, **common)
     return Stop(**common)
+
+
+def _waiting_pod(job: Job, run: Run) -> WaitingPod | None:
+    if (pod := job.pod) is None:
+        return None
+    attempt, gpus = pod.run_attempt or 0, run.members[0].gpus
+    return WaitingPod(uid=pod.uid, attempt=attempt, gpus=gpus, started=pod.started)
 
 
 def _resend_after(fleet: Fleet, job: Job, task: StoreTask) -> float:

@@ -15,13 +15,14 @@ from decamp.policy.core.core import Core
 from decamp.policy.core.inputs import notices
 from decamp.policy.core.inputs.messages import Input, Noticed
 from decamp.policy.core.intents import rollout
-from decamp.policy.core.queries import status
+from decamp.policy.core.queries import pods, status
 from decamp.policy.core.scheduler import placement
 from decamp.policy.core.state.fleet import Fleet, Output, Refused
 from decamp.policy.core.state.run import name_nodes
 
-LISTS = ("nodes", "jobs", "checkpoints")
+LISTS = ("nodes", "jobs", "checkpoints", "pods")
 """The fields of an answer that go on from piece to piece."""
+_VIEWS = {"status": status.status, "checkpoints": status.checkpoints, "pods": pods.statuses}
 
 
 def answer(core: Core, now: Instant, query: Query) -> Answer:
@@ -33,10 +34,10 @@ def answer(core: Core, now: Instant, query: Query) -> Answer:
 
 
 def in_pieces(core: Core, now: Instant, query: Query) -> Iterator[Answer]:
-    """Answer a `status` or `checkpoints`. The core may take turns between the pieces."""
+    """Answer a query that lists things. The core may take turns between the pieces."""
     fleet = core.fleet
     fleet.now = max(fleet.now, now)
-    view = status.status if query.about == "status" else status.checkpoints
+    view = _VIEWS[query.about]
     try:
         yield from view(fleet, query)
     except Refused as refusal:

@@ -193,6 +193,7 @@ def job_status(fleet: Fleet, job: Job, totals: dict[str, float] | None = None) -
         idle_time=round(rule_context.idle_time(fleet, job), 3),
         gpu_utilization=rule_context.gpu_utilization(job),
         wakes_on=listeners.wakes_on(fleet, job),
+        pod=job.pod_name(pod) if (pod := job.shown_pod) else None,
     )
 
 

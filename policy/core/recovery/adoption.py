@@ -11,7 +11,7 @@ from decamp.policy.core.checkpoints import estimates, listings, methods
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import commands, outcomes
 from decamp.policy.core.outputs.commands import address
-from decamp.policy.core.runs import members, transitions
+from decamp.policy.core.runs import members, pod_claims, transitions
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
@@ -104,7 +104,7 @@ def adopt(fleet: Fleet, details: MemberDetails) -> None:
     if not awaited:
         _start_over(fleet, job, who.epoch)
     job.terminating = [old for old in job.terminating if (old.id, old.node) != (who, node.name)]
-    _take_back_gpus(fleet, job, details.gpus)
+    _take_back_gpus(fleet, job, () if job.spec.pod else details.gpus)
     job.allocated = node.info.allocation is not None
     assert isinstance(job.phase, Discovered)
     job.phase.members[who.rank] = DiscoveredMember(
@@ -116,6 +116,8 @@ def adopt(fleet: Fleet, details: MemberDetails) -> None:
         offline_checkpoint=details.offline_checkpoint,
     )
     job.spec_backup, job.foreign = node.store, False
+    if job.spec.pod and details.pod:
+        pod_claims.adopt(fleet, job, details.pod, node.name)
     if details.lease:
         lease_records.adopt(job, details.lease, job.spec_backup)
     listings.request(fleet, job, job.spec_backup, details.offline_checkpoint or 0)
@@ -130,6 +132,8 @@ def _is_of(run: Run, who: MemberId, node: str) -> bool:
 
 def _contested(fleet: Fleet, details: MemberDetails) -> bool:
     """Whether another job is on record as running on the same GPUs."""
+    if details.spec.pod:  # The kubelet may give a GPU to several pods.
+        return False
     holders = {fleet.index.holder.get(gpu) for gpu in details.gpus} - {details.member.job}
     return any(
         member.node == details.node

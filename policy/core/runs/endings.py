@@ -8,6 +8,7 @@ from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import late_faults, saves, transitions
 from decamp.policy.core.state import rule_context
 from decamp.policy.core.state.fleet import Fleet
+from decamp.policy.core.state.intent import Intent
 from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.run import Loss, Run, Running, Stopping
@@ -69,10 +70,10 @@ def conclude(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
             transitions.end(fleet, job, JobState.SUCCEEDED, "exited with code 0")
             return
     job.exit_code = loss.event.exit_code or job.exit_code
-    _interrupt(fleet, job, run, loss)
+    interrupt(fleet, job, run, loss)
 
 
-def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
+def interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     """End a run that has not succeeded. What was already decided stands, or else the rules say."""
     event, message = loss.event, loss.message
     intent = run.intent or loss.during
@@ -102,6 +103,8 @@ def _interrupt(fleet: Fleet, job: Job, run: Run, loss: Loss) -> None:
     elif intent is None or not intent.leaves or crashed:
         facts = rule_context.of_job(fleet, job, node, event)
         intent = evaluation.intent_after_loss(fleet, job, facts, event)
+        if intent is None and event.kind == "job.preempt":  # Its pod's owner still wants it.
+            intent = Intent("recover", event.kind, event=event, at=(loss.node,))
 
     own_doing = event.reason == "exited" or (ordered and ordered.voluntary)
     unwarned = not own_doing and not (intent and intent.action == "cancel")

@@ -13,7 +13,14 @@ from decamp.events.reports import Failure, FailureKind, MemberReport, Phase
 from decamp.policy.core.intents import budgets
 from decamp.policy.core.nodes import liveness
 from decamp.policy.core.outputs import outcomes
-from decamp.policy.core.runs import endings, gang_offline_saves, saves, starts, transitions
+from decamp.policy.core.runs import (
+    endings,
+    gang_offline_saves,
+    pod_endings,
+    saves,
+    starts,
+    transitions,
+)
 from decamp.policy.core.state.checkpoint import Checkpoint, is_final, is_whole
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import Intent
@@ -154,7 +161,7 @@ def _advance(fleet: Fleet, job: Job, run: Run) -> None:
             gang_offline_saves.called_off(fleet, job, run)
 
     if not run.present:
-        _end(fleet, job, run)
+        end(fleet, job, run)
     elif loss and not isinstance(run.phase, Stopping) and (answered or not _may_yet_be_saved(run)):
         if gang_offline_saves.may_have_begun(job, run):
             gang_offline_saves.begin(fleet, job, run)
@@ -171,7 +178,7 @@ def _advance_offline(fleet: Fleet, job: Job, run: Run, phase: SavingOffline) -> 
     elif not run.present:
         if phase.fence:
             _stop_members(fleet, job, run, phase.fence)
-        _end(fleet, job, run)
+        end(fleet, job, run)
     elif (why := gang_offline_saves.why_failed(run)) and run.loss:
         abandon_offline_save(fleet, job, run, phase)
     elif why:
@@ -255,13 +262,18 @@ def _remoteness(loss: Loss) -> tuple[bool, bool]:
     return loss.event.kind != "job.failed", loss.event.reason != "exited"
 
 
-def _end(fleet: Fleet, job: Job, run: Run) -> None:
+def end(fleet: Fleet, job: Job, run: Run) -> None:
+    """End a run whose members are all gone."""
     if run.loss and run.intent is None and not _has_run(run):
         _start_failed(fleet, job, run, run.loss)
         return
     reports = [member.report for member in run.members if member.report]
     last = max(reports, key=lambda report: report.phase is not Phase.EXITED)
-    endings.conclude(fleet, job, run, run.loss or endings.loss_in(fleet, last))
+    loss = run.loss or endings.loss_in(fleet, last)
+    if pod := job.pod:
+        pod_endings.conclude(fleet, job, run, pod, loss)
+    else:
+        endings.conclude(fleet, job, run, loss)
 
 
 def _has_run(run: Run) -> bool:

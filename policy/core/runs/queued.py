@@ -10,7 +10,7 @@ from decamp.events.model import JobState
 from decamp.events.reports import FailureKind
 from decamp.policy.core.intents import blocking, calls
 from decamp.policy.core.outputs import outcomes
-from decamp.policy.core.runs import transitions
+from decamp.policy.core.runs import pods, transitions
 from decamp.policy.core.scheduler import fallback, nominations, room, scheduling, victims
 from decamp.policy.core.scheduler.request import PlacementResult
 from decamp.policy.core.state.fleet import Fleet
@@ -145,6 +145,8 @@ def _schedule(fleet: Fleet, job: Job, plan: StartPlan) -> None:
             _start(fleet, job, plan, decision)
         case scheduling.Wait():
             _wait(fleet, job, plan, _keep_room(fleet, job, plan, decision))
+            if decision.pod_refusal:
+                pods.refused(fleet, job, decision.pod_refusal)
         case scheduling.Fail(message):
             remove(fleet, job)
             release(fleet, job)

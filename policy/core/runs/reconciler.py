@@ -25,6 +25,7 @@ from decamp.policy.core.nodes import leases, liveness
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import (
     members,
+    pods,
     queued,
     resumption,
     save_scheduler,
@@ -59,9 +60,15 @@ def reconcile(fleet: Fleet, job: Job) -> None:
     _drop_terminating(fleet, job)
     replicas.release_source(fleet, job)
     fleet.due.listeners.update(dict.fromkeys(job.listeners))
+    if job.spec.pod:
+        if job.run and not job.run.present:
+            members.end(fleet, job, job.run)
+        pods.reconcile(fleet, job)
     if not job.live:
         triggers.update(fleet, job)
-    if run := job.live:
+    if job.run and not job.run.present:
+        pass  # It waits to hear how its pod has ended.
+    elif run := job.live:
         _drive(fleet, job, run)
     elif asked := job.manual_intent:
         if job.run:

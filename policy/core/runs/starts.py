@@ -8,7 +8,7 @@ from decamp.policy.core.intents import calls
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import transitions
-from decamp.policy.core.scheduler import fallback, scheduling
+from decamp.policy.core.scheduler import fallback, feasibility, scheduling
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.backoff import backoff
 from decamp.policy.core.state.checkpoint import Checkpoint, Proof
@@ -29,7 +29,7 @@ def activate_if_ready(fleet: Fleet, job: Job, run: Run) -> None:
     for member in run.members:
         closed = conditions.closed(fleet, fleet.nodes[member.node])
         faulty = any(gpu in gpus for gpus in fleet.faulty_gpus.values() for gpu in member.gpus)
-        if closed or faulty:
+        if (closed or faulty) and not feasibility.is_new_pod(job):
             why = closed[1] if closed else "its GPU has a fault"
             fleet.record(job, "abandoned", f"not starting on {member.node} after all: {why}")
             transitions.abandon_start(fleet, job, run)

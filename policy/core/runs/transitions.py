@@ -42,6 +42,8 @@ from decamp.policy.core.state.run import (
     Stopping,
 )
 
+BY_HAND = "by hand"
+
 JOB_TRANSITIONS: dict[type[JobPhase], tuple[type[JobPhase], ...]] = {
     Queued: (Queued, Placed, Suspended, Discovered, Ended),
     Placed: (Stopped,),
@@ -88,7 +90,9 @@ def step(fleet: Fleet, job: Job, run: Run, phase: RunPhase, reason: str | None =
         # A start from the beginning leaves a half-written save in place, for a later run to find.
         job.broken_save &= run.source is None and not (job.plan and job.plan.accept_files)
         job.has_own_save &= run.source is None
-        run.started, job.phase = fleet.now, Placed(run)
+        run.started, job.phase, job.pods_replaced = fleet.now, Placed(run), 0
+    if isinstance(phase, Activating) and (pod := job.pod):
+        pod.computed = True
     for member in run.members:
         member.report = member.report if member.gone else None
         member.answer = member.answer if isinstance(phase, Releasing) else None
@@ -123,6 +127,9 @@ def place(fleet: Fleet, job: Job, assignments: list[Assignment], source: Checkpo
     own = None if warm else source
     run = Run(job.epoch, members, own, Preparing(), job.next_serial(), fleet.now, warm=warm)
     lease_records.grant(fleet, job, run)
+    if pod := job.next_pod:
+        pod.epoch, pod.run_attempt = run.epoch, pod.attempt
+        pod.exited = pod.preempted = pod.computed = False
     enter(fleet, job, Placed(run, job.plan), f"starting on {run.where}")
     return run
 
@@ -142,6 +149,12 @@ def end_run(fleet: Fleet, job: Job, run: Run, *, lost_on: str | None = None) -> 
     job.failed_saves, job.retry_at = 0, 0.0
     if isinstance(run.phase, Preparing) and fleet.inherited.get(job.uid) != run.epoch:
         lease_records.close_run(fleet, job, run.epoch)  # It was never told to run.
+    if pod := job.pod:
+        cancelled = run.intent is not None and run.intent.action == "cancel"
+        pod.exited |= cancelled and not run.members[0].given_up
+        if run.source is None and isinstance(run.phase, Preparing):
+            pod.run_attempt, pod.start_failed_at = None, fleet.now  # The command may be running.
+        pod.computed &= run.started is not None
     if run.offline_checkpoint is not None:
         job.gc_pending = fleet.nodes[run.node].store  # An offline save may have left something.
     if run.started is not None:
@@ -168,11 +181,12 @@ def follow(fleet: Fleet, job: Job, run: Run | None, intent: Intent, paused: Inst
     if asked and asked.action in ("cancel", "suspend"):
         intent = asked
     if intent.needs_target:  # If its target falls through, any node is better than none.
-        intent = replace(intent, anywhere=True)
+        target = job.reservation[0].node if job.spec.pod and job.reservation else intent.to
+        intent = replace(intent, anywhere=True, to=target)
     origin = rule_context.of_node(fleet, fleet.nodes[run.node_for(intent)]) if run else None
     plan = StartPlan(intent, fleet.now, origin, paused, former=tuple(run.nodes) if run else ())
     if intent.action == "cancel":
-        end(fleet, job, JobState.CANCELLED, "by hand")
+        end(fleet, job, JobState.CANCELLED, intent.event.reason if intent.event else BY_HAND)
     elif job.plan and job.plan.adopt:  # The processes may run on, so no copy is to be started.
         end(fleet, job, JobState.FAILED, f"process {job.plan.adopt.pid} was not adopted in full")
     elif intent.action == "suspend":

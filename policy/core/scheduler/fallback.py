@@ -25,10 +25,11 @@ def request_for(
         checkpoint.images if checkpoint else (),
         plan.origin,
         to=plan.intent.to if pinned and placer_of(job).plans_ahead else None,
-        excluded=[name for name in plan.left if preemption.bars(fleet, plan, name)],
+        excluded=[name for name in plan.left if preemption.bars(fleet, job, plan, name)],
         former=plan.former,
         attempts=[each for each in plan.attempts if _applies(each, serial)],
         memory=memory_needed(fleet, job, plan) if checkpoint else 0,
+        ignore_usage=job.spec.pod is not None,
     )
 
 

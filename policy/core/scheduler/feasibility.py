@@ -9,15 +9,21 @@ from decamp.policy.core.scheduler.placers import placer_of
 from decamp.policy.core.scheduler.request import PlacementRequest
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.index import offered
+from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 from decamp.policy.core.state.run import Assignment
+
+
+def is_new_pod(job: Job) -> bool:
+    """Whether the job would start where it is in any case, so that to refuse only unprotects it."""
+    return job.spec.pod is not None and job.plan is not None and job.plan.first
 
 
 def refusal(
     fleet: Fleet, request: PlacementRequest, node: Node, taken: list[Assignment]
 ) -> Failure | None:
     """Say why the node cannot take the member, leaving its GPUs aside."""
-    if closed := conditions.closed(fleet, node):
+    if not is_new_pod(request.job) and (closed := conditions.closed(fleet, node)):
         return Failure(code=closed[0], message=closed[1])
     if node.name in request.excluded:
         return Failure(code="leaving", message="it is the node that the job is leaving")
@@ -41,6 +47,8 @@ def choose_gpus(
     image: Image | None,
     taken: list[Assignment],
 ) -> tuple[str, ...] | Failure:
+    if request.gpus is not None:
+        return _refuse_given(fleet, request.job, node, image, request.gpus) or request.gpus
     gpus, count = offered(node.info), request.job.spec.gpus
     if len(gpus) < count:
         message = f"it has {len(gpus) or 'no'} GPUs; the job needs {count}"
@@ -65,7 +73,23 @@ def choose_gpus(
     if len(free) < count and (not failure or failure.kind is FailureKind.TRANSIENT):
         message = f"{len(free)} of its {len(gpus)} GPUs are free; the job needs {count}"
         return Failure(code="gpus_busy", message=message, kind=FailureKind.TRANSIENT)
+    if request.job.spec.pod:  # Nothing is reserved, since the kubelet will choose.
+        return failure or ()
     return failure or room.refuse_busy(fleet, request, node) or choice
+
+
+def _refuse_given(
+    fleet: Fleet, job: Job, node: Node, image: Image | None, gpus: tuple[str, ...]
+) -> Failure | None:
+    for gpu in gpus:
+        if room.is_faulty(fleet, gpu) and not is_new_pod(job):
+            return Failure(code="gpu_faulty", message=f"the pod was given {gpu}, which has a fault")
+        # Whether pods share a GPU is for the kubelet to say.
+        if not (holder := fleet.jobs[fleet.index.holder.get(gpu, job.uid)]).spec.pod:
+            message = f"the pod was given {gpu}, which {holder.name} still holds"
+            return Failure(code="gpus_busy", message=message, kind=FailureKind.TRANSIENT)
+    free = fleet.liveness[node.name].gpu_free
+    return refuse_restore(image, node.info.host, gpus, gpu_free=free) if image else None
 
 
 def _pick(

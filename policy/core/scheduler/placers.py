@@ -1,5 +1,6 @@
-"""Who chooses a job's nodes: decamp, or an outside scheduler such as Slurm."""
+"""Who chooses a job's nodes: decamp, an outside scheduler such as Slurm, or Kubernetes."""
 
+from decamp.events.pods import WaitingPod
 from decamp.events.reports import Failure
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.job import Job
@@ -14,6 +15,8 @@ class Placer:
 
     plans_ahead = True
     """The next node can be known before the job stops, so a move can be checked first."""
+    knows_nodes = True
+    """The nodes that the job could go to are in the fleet before it goes there."""
 
     def candidates(self, fleet: Fleet, job: Job) -> list[str] | None:
         """List the only nodes that the job may take, or return None for all."""
@@ -36,7 +39,7 @@ class Placer:
 class ExternalPlacer(Placer):
     """An outside scheduler grants allocations. To move the job is to save it, stop it and wait."""
 
-    plans_ahead = False
+    plans_ahead = knows_nodes = False
 
     def candidates(self, fleet: Fleet, job: Job) -> list[str]:
         return list(fleet.index.allocations.get(job.name, ()))
@@ -57,8 +60,23 @@ class ExternalPlacer(Placer):
         return None
 
 
-_OURS, _EXTERNAL = Placer(), ExternalPlacer()
+class PodPlacer(Placer):
+    """Kubernetes places the job's pod. A search says only where the job could go on."""
+
+    plans_ahead = False
+
+
+def ready_pod(fleet: Fleet, job: Job) -> WaitingPod | None:
+    """Return the job's next pod as its node sees it, once a run can begin there."""
+    pod = job.next_pod
+    if not (pod and (node := fleet.nodes.get(pod.node or ""))) or node.absent:
+        return None
+    ready = fleet.liveness[node.name].pods.get(pod.uid)
+    return ready if ready and ready.attempt == pod.attempt else None
+
+
+_OURS, _EXTERNAL, _PODS = Placer(), ExternalPlacer(), PodPlacer()
 
 
 def placer_of(job: Job) -> Placer:
-    return _EXTERNAL if job.allocated else _OURS
+    return _PODS if job.spec.pod else _EXTERNAL if job.allocated else _OURS

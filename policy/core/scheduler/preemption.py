@@ -7,6 +7,7 @@ or else after an hour, once nothing outside the fleet is using the node's GPUs.
 from decamp.events.values import Instant
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import StartPlan
+from decamp.policy.core.state.job import Job
 from decamp.policy.core.state.node import Node
 
 _RESERVED_FOR = 3600.0
@@ -14,8 +15,10 @@ _IDLE_SHARE = 0.95
 """The share of a GPU's memory that is free when only the driver uses it."""
 
 
-def bars(fleet: Fleet, plan: StartPlan, name: str) -> bool:
+def bars(fleet: Fleet, job: Job, plan: StartPlan, name: str) -> bool:
     """Whether the job must still keep off this node, which it has left."""
+    if job.spec.pod and reserved_until(plan):  # Kubernetes knows when the place is free again.
+        return False
     node, until = fleet.nodes.get(name), reserved_until(plan)
     return plan.intent.exclude_origin and not (
         node and until and fleet.now >= until and _is_idle(fleet, node)

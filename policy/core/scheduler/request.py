@@ -45,6 +45,8 @@ class PlacementRequest:
     """The only nodes to ask."""
     memory: int = 0
     """What each member is known to need, whatever it has asked for."""
+    gpus: tuple[str, ...] | None = None
+    """Those that the kubelet has given to the job's pod, on the node `to`."""
     veto: Callable[[Node], Failure | None] | None = None
 
     @property

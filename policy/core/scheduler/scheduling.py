@@ -10,22 +10,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from decamp.events.api import Reason, WaitCode
-from decamp.events.reports import FailureKind
+from decamp.events.reports import Failure, FailureKind
 from decamp.events.values import Instant
 from decamp.policy.core.nodes import leases
 from decamp.policy.core.scheduler import fallback, placement, ports, preemption, room
-from decamp.policy.core.scheduler.placers import placer_of
+from decamp.policy.core.scheduler.placers import placer_of, ready_pod
 from decamp.policy.core.scheduler.request import PlacementRequest, PlacementResult
 from decamp.policy.core.state.checkpoint import Checkpoint
 from decamp.policy.core.state.fleet import Fleet
 from decamp.policy.core.state.intent import FailedStart, StartPlan
-from decamp.policy.core.state.job import Job
+from decamp.policy.core.state.job import Job, Queued
 from decamp.policy.core.state.resources import asked_by
 
 DEFAULT_WAIT = 15 * 60.0
 NODES_PER_CHECKPOINT = 3
 _SHORTEST_STORE_SEARCH = 60.0
 _POLL = 5.0
+_POD_WAIT = 60.0
+"""Those who wait on a job are told if its next pod takes longer."""
+_WORTH_KEEPING = 600.0
+"""A pod that started by itself is kept if it has done this much more than was saved."""
 _PATIENT = ("job.blocking", "while", "client")
 _BY_HAND = "`decamp resume --checkpoint N` or `--cold`"
 
@@ -50,6 +54,8 @@ class Wait:
     found: PlacementResult | None = None
     checkpoint: Checkpoint | None = None
     """These two are set if it waits for nodes: the search that found none, and what it was for."""
+    pod_refusal: Failure | None = None
+    """Why no run begins in its pod, although that is ready."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +71,7 @@ def decide(fleet: Fleet, job: Job, plan: StartPlan) -> Verdict:
     """Decide for one job, and set timers for when that may change."""
     if plan.adopt:
         return Fail(f"process {plan.adopt.pid} was not adopted: its node could not take it over")
-    policy = placement.restore_policy(fleet, plan.intent)
-    due = plan.since + (0.0 if plan.may_start_cold else policy.wait if policy else DEFAULT_WAIT)
+    due = _due(fleet, plan)
     searched = max(plan.since, plan.reached) + _SHORTEST_STORE_SEARCH
     store_due = max(0.0 if plan.checkpoint else due, searched)
     retries = (each.until for each in plan.attempts)
@@ -81,11 +86,75 @@ def decide(fleet: Fleet, job: Job, plan: StartPlan) -> Verdict:
         return None  # Its last members are being stopped, and hold GPUs that it may want again.
     if blocked := _blocked(fleet, job, plan, store_due):
         return blocked
+    if job.spec.pod:
+        return _in_pod(fleet, job, plan)
     return _choose_checkpoint(fleet, job, plan, overdue=fleet.now >= due)
+
+
+def likely_checkpoint(fleet: Fleet, job: Job, plan: StartPlan) -> Checkpoint | None:
+    """Say what the job would start from, if it could have any node."""
+    verdict = _choose_checkpoint(fleet, job, plan, overdue=fleet.now >= _due(fleet, plan))
+    if isinstance(verdict, Start) or (isinstance(verdict, Wait) and verdict.found):
+        return verdict.checkpoint
+    return next(iter(fallback.candidates(fleet, job, plan)), None)
+
+
+def has_work_to_restore(job: Job) -> bool:
+    """Whether a pod that started the command by itself might lose work, or make a second copy."""
+    if job.ended or job.why_unwanted:
+        return False
+    if job.live:
+        return bool(job.checkpoints) or not (job.pod and job.pod.ended_by_itself)
+    if job.plan and (job.plan.first or job.plan.intent.action == "restart"):
+        return False
+    leased = any(each.is_open for each in job.leases)
+    return bool(job.checkpoints or job.unconfirmed_checkpoint or job.is_listing or leased)
+
+
+def _due(fleet: Fleet, plan: StartPlan) -> Instant:
+    """Say when the rule's `wait` is over."""
+    policy = placement.restore_policy(fleet, plan.intent)
+    return plan.since + (0.0 if plan.may_start_cold else policy.wait if policy else DEFAULT_WAIT)
+
+
+def _in_pod(fleet: Fleet, job: Job, plan: StartPlan) -> Start | Wait | Fail:
+    """Choose the checkpoint as if any node could be had, and then try the pod's own node."""
+    best: Start | Wait | Fail = Start(PlacementResult(), None, [], cold="it is new")
+    if not plan.first:
+        best = _choose_checkpoint(fleet, job, plan, overdue=fleet.now >= _due(fleet, plan))
+    pod, ready = job.next_pod, ready_pod(fleet, job)
+    if isinstance(best, Fail) or (isinstance(best, Wait) and not (ready and best.found)):
+        return best
+    fleet.wake(job, patience := plan.since + _POD_WAIT)
+    settled = fleet.now >= patience
+    if not (pod and pod.node and ready):
+        why = "waiting for its next pod"
+        if pod:
+            what = f"be ready on {pod.node}" if pod.node else "be given a node"
+            why = f"waiting for pod {job.pod_name(pod)} to {what}"
+        return Wait("pod", why, settled=settled)
+
+    start = best if isinstance(best, Start) else Start(PlacementResult(), best.checkpoint, [])
+    refusal = None
+    if ready.started and start.checkpoint:
+        done = fleet.now - (pod.began or fleet.now)
+        if plan.may_start_cold or done > start.checkpoint.progress + _WORTH_KEEPING:
+            start = replace(start, checkpoint=None, cold="its pod has started it by itself")
+        else:
+            message = f"the pod has started from the beginning, and there is {start.checkpoint}"
+            refusal = Failure(code="pod_started", message=message)
+    request = fallback.request_for(fleet, job, plan, start.checkpoint)
+    found = placement.search(fleet, replace(request, to=pod.node, gpus=ready.gpus))
+    if refusal := refusal or found.refusals.get(pod.node):
+        why = f"it cannot go on in pod {job.pod_name(pod)} on {pod.node}: {refusal.message}"
+        return Wait("pod", why, found.reasons, settled, pod_refusal=refusal)
+    return replace(start, found=found)
 
 
 def might_fit(fleet: Fleet, job: Job, plan: StartPlan, name: str) -> bool:
     """Whether this one node could take any member, which is cheaper to check than to search."""
+    if job.spec.pod:  # It need not wait for room, but it may wait for any node that would do.
+        return isinstance(job.phase, Queued) and job.phase.waits_for == "node"
     if not job.assignments and room.plainly_lacks(fleet, fleet.nodes[name], asked_by(job.spec)):
         return False
     return any(
@@ -150,7 +219,7 @@ def _choose_checkpoint(
         fixable = [each for each in request.attempts if fallback.needs_file(each.failure)]
         if fixable and (keeps or not (expired or plan.may_start_cold or job.warm_source)):
             return _wait_for_file(about, fixable[-1], found)
-        next_may_suit = keeps and not placer_of(job).plans_ahead
+        next_may_suit = keeps and not placer_of(job).knows_nodes
         if next_may_suit or not fallback.gives_up(fleet, request, found, overdue=expired):
             return _wait_for_node(fleet, plan, found, checkpoint, about)
         outdated = any(each.code == "version_changed" for each in found.refusals.values())

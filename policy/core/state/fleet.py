@@ -262,7 +262,8 @@ class Fleet:
     def is_resumable(self, job: Job) -> bool:
         """Whether it has failed, and has since been neither cancelled nor replaced."""
         named = self.index.named.get(job.name) == job.uid
-        return job.state is JobState.FAILED and named and not job.dismissed
+        over = job.dismissed or job.spec.pod  # Its pod's owner has gone on without it.
+        return job.state is JobState.FAILED and named and not over
 
     def find_job(self, name: str) -> Job:
         """Look up a job by its name or UID."""

@@ -85,6 +85,12 @@ class Index:
         """The jobs that may yet start from one of each job's checkpoints."""
         self.drilling: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """The jobs that have a drill under way on each node."""
+        self.pod_groups: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The jobs of each group of pods that have not ended, or still have a pod."""
+        self.pod_jobs: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The one job that each pod belongs to."""
+        self._groups: dict[str, list[str]] = {}
+        self._pods: dict[str, list[str]] = {}
         self._drills: dict[str, list[str]] = {}
         self._blocked: dict[str, list[str]] = {}
         self._listeners: dict[str, list[str]] = {}
@@ -105,6 +111,8 @@ class Index:
         _follow(
             self.blocking, self._blocked, uid, [run.blocking.job] if run and run.blocking else []
         )
+        if job.spec.pod:
+            self.follow_pods(job)
 
         places = job.assignments
         for address in hosts(job.spec):
@@ -140,6 +148,12 @@ class Index:
             if node in left:
                 left.remove(node)
         return freed, left
+
+    def follow_pods(self, job: Job) -> None:
+        pods, group = [pod.uid for pod in job.pods if pod.listed], job.spec.pod
+        _follow(self.pod_jobs, self._pods, job.uid, pods)
+        groups = [group.id] if group and (pods or not job.ended) else []
+        _follow(self.pod_groups, self._groups, job.uid, groups)
 
     def follow_warm_source(self, job: Job) -> str | None:
         """Follow a change to a replica, and return the job whose checkpoint it no longer needs."""

@@ -108,6 +108,8 @@ class StartPlan:
     """Only the intent's `to` will do, for as long as that node takes jobs."""
     adopt: RunningProcess | None = None
     """The processes that are to become the job. It is never started in their place."""
+    agentless: list[str] = field(default_factory=list)
+    """The nodes on which a pod has waited in vain for an agent to join."""
 
     @property
     def left(self) -> tuple[str, ...]:

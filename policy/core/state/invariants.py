@@ -14,15 +14,21 @@ _AT_REST = (JobState.SUSPENDED, JobState.SUCCEEDED, JobState.FAILED, JobState.CA
 
 def violations(fleet: Fleet) -> Iterator[str]:
     holders: dict[str, str] = {}
+    shared: set[str] = set()  # The kubelet may give a GPU to several pods.
     waiters: Counter[str] = Counter()
     for job in fleet.jobs.values():
         for gpu in (gpu for place in job.assignments for gpu in place.gpus):
-            if holders.setdefault(gpu, job.uid) != job.uid:
+            if job.spec.pod:
+                shared.add(gpu)
+            elif holders.setdefault(gpu, job.uid) != job.uid:
                 yield f"{gpu} is promised to both {fleet.jobs[holders[gpu]].name} and {job.name}"
         waiters.update(waiter.ticket for waiter in job.waiters)
         yield from (f"{job.name} {fault}" for fault in _faults(fleet, job))
-    for gpu in sorted(holders.keys() ^ fleet.index.holder.keys()):
+    for gpu in sorted((holders.keys() ^ fleet.index.holder.keys()) - shared):
         yield f"{gpu} is {'held but not reserved' if gpu in holders else 'reserved for nobody'}"
+    for pod, uids in fleet.index.pod_jobs.items():
+        if len(uids) > 1:
+            yield f"pod {pod} belongs to {len(uids)} jobs"
     for uid in fleet.queue.nominations.keys() | fleet.index.blocking.keys():
         if uid not in fleet.queue:
             yield f"room is kept for {uid}, which is not in the queue"

@@ -11,6 +11,7 @@ from decamp.events.model import JobSpec, JobState, Lease, MemberId, Method
 from decamp.events.values import Instant
 from decamp.policy.core.state.checkpoint import Checkpoint, Proof, WarmSource
 from decamp.policy.core.state.intent import Intent, StartPlan, Trigger, Verb
+from decamp.policy.core.state.pod import BoundPod
 from decamp.policy.core.state.run import (
     Assignment,
     DiscoveredMember,
@@ -162,6 +163,14 @@ class Job:
     """A request that has not been carried out yet."""
     waiters: list[Waiter] = field(default_factory=list)
 
+    # Its pods, if it has `spec.pod`.
+    pods: list[BoundPod] = field(default_factory=list)
+    """Oldest first."""
+    pod_awaited: bool = True
+    """If it needs a pod, its group's owner may make one."""
+    pods_replaced: int = 0
+    """How many pods have been of no use to it since it last ran."""
+
     # What the rules have seen of it, and done.
     triggers: dict[str, Trigger] = field(default_factory=dict)
     """By rule, in the rules' order."""
@@ -251,6 +260,39 @@ class Job:
         """Its run, if that may be computing."""
         run = self.phase.run
         return run if run and not isinstance(run.phase, Preparing) else None
+
+    @property
+    def pod(self) -> BoundPod | None:
+        """The pod of its run."""
+        if not (self.pods and (run := self.phase.run)):
+            return None
+        return next((each for each in reversed(self.pods) if each.epoch == run.epoch), None)
+
+    @property
+    def last_pod(self) -> BoundPod | None:
+        """The pod in which it last computed."""
+        computed = (each for each in self.pods if each.computed)
+        return max(computed, key=lambda each: each.epoch, default=None)
+
+    @property
+    def next_pod(self) -> BoundPod | None:
+        return next((each for each in self.pods if each.usable), None)
+
+    @property
+    def shown_pod(self) -> BoundPod | None:
+        """The pod to name to its users."""
+        return self.pod or self.next_pod or self.last_pod or next(reversed(self.pods), None)
+
+    @property
+    def why_unwanted(self) -> str | None:
+        """Why Kubernetes is done with it. A pod that only waited for it has no say in that."""
+        pod = self.last_pod
+        if pod and pod.deleted and not (pod.restarted or pod.exited):
+            return "its pod was deleted"
+        return "its pod runs on unprotected" if pod and pod.state == "unmanaged" else None
+
+    def pod_name(self, pod: BoundPod) -> str:
+        return f"{self.spec.pod.namespace}/{pod.name}" if self.spec.pod else pod.name
 
     @property
     def discovered(self) -> Mapping[int, DiscoveredMember]:

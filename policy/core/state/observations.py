@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from decamp.events.api import JobOutcome
 from decamp.events.commands import Listener
+from decamp.events.pods import WaitingPod
 from decamp.events.reports import Failure, ListenerState
 from decamp.events.values import Instant
 
@@ -23,6 +24,8 @@ class NodeLiveness:
     listeners_sent: tuple[Listener, ...] | None = None
     listeners: dict[str, ListenerState] = field(default_factory=dict)
     """By job, as its last heartbeat gave them."""
+    pods: dict[str, WaitingPod] = field(default_factory=dict)
+    """By UID, the pods that its last heartbeat said are ready for a run."""
     last_silence: tuple[Instant, Instant] = (0.0, 0.0)
     """When it began, and until when it counts for the partition guard although it is over."""
     duplicate: str = ""

@@ -32,6 +32,8 @@ class Resources(NamedTuple):
 
 def asked_by(spec: JobSpec, memory: int = 0) -> Resources:
     """Return one member's share, which has at least the memory that it is known to need."""
+    if spec.pod:  # Kubernetes sets aside its CPUs and memory.
+        return Resources(spec.gpus)
     return Resources(spec.gpus, round(spec.cpus * 1000), max(spec.memory, memory))
 
 

@@ -33,6 +33,7 @@ def of_job(fleet: Fleet, job: Job, node: NodeFacts, event: EventFacts | None) ->
         gpu_utilization=gpu_utilization(job),
         wait_time=max(fleet.now - job.phase.plan.since, 0) if isinstance(job.phase, Queued) else 0,
         suspended_by=_suspended_by(job),
+        is_pod=spec.pod is not None,
     )
     return Facts(now=fleet.now, job=known, node=node, event=event)
 

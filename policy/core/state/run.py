@@ -256,6 +256,8 @@ class Run:
     """It starts from another job's checkpoint."""
     check: MoveCheck | None = None
     blocking: Blocking | None = None
+    gone_at: Instant | None = None
+    """Since when it has had no member, and has waited to hear how its pod has ended."""
 
     @property
     def intent(self) -> Intent | None:

@@ -62,6 +62,10 @@ def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog
         other_user = _check_reader(job, sender, query.user)
     except Refused as refusal:
         return LogRoute(error=str(refusal), refusal="forbidden"), None
+    if group := job.spec.pod:
+        name = pod.name if (pod := job.shown_pod) else "POD"
+        read = f"kubectl logs --namespace {group.namespace} {name} --container {group.container}"
+        return LogRoute(error=f"its output is its pod's; use `{read}`", refusal="no_log"), None
     if job.spec.log == os.devnull:
         where = "the output of its `decamp exec`" if job.allocated else os.devnull
         return LogRoute(error=f"it has no log, since it writes to {where}", refusal="no_log"), None

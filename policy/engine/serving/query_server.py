@@ -148,7 +148,7 @@ class QueryServer:
 
 
 def _is_narrowed(query: Query) -> bool:
-    return query.about == "status" and bool(query.labels or query.states)
+    return query.about == "pods" or (query.about == "status" and bool(query.labels or query.states))
 
 
 async def _step(work: Work) -> bool:
