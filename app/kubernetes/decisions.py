@@ -1,17 +1,15 @@
-"""Which of the engine's decisions become Events on a pod."""
+"""Which of the engine's decisions become Events on a pod. Its statuses say the rest."""
 
 from typing import NamedTuple
 
 from decamp.events.api import Decision
 
 _REASONS = {
-    "saved": ("Saved", False),
+    "saved": ("Checkpointed", False),
     "save_failed": ("SaveFailed", True),
     "late": ("SaveLate", True),
-    "running": ("Running", False),
     "start_failed": ("StartFailed", True),
     "cold_start": ("StartedAfresh", True),
-    "suspended": ("Suspended", False),
     "remark": ("Remark", True),
 }
 _HOUR = 3600
@@ -28,7 +26,5 @@ def event_for(decision: Decision) -> Event | None:
     if decision.event not in _REASONS:
         return None
     reason, warning = _REASONS[decision.event]
-    if decision.event == "running" and "restored" in decision.message:
-        reason = "Restored"
     hour = int(decision.at.timestamp() // _HOUR)
     return Event(reason, warning, f"{decision.uid} {decision.code} {decision.cause} {hour}")

@@ -27,9 +27,10 @@ RETRY = 2.0
 _ENGINE_WAIT = 3.0
 """How long a new pod stays gated for an engine that may only be restarting."""
 _AGENT_WAIT = 60.0
-_NODE_WAIT = 30.0
-"""How long a steered pod looks for a node before it is replaced by one with a wider choice."""
+_AFTER_EXIT = 5.0
 _LONGEST_PAUSE = 60.0
+_WARNINGS = ("Unsavable", "AgentSilent", "BackingOff", "Interrupted", "NodeLost", "Failed")
+"""The codes of statuses whose Events are warnings."""
 
 
 @dataclass(frozen=True)
@@ -118,14 +119,18 @@ class Reconciler:
         active = [it for it in members if pods.is_active(self._pods[it.uid])]
         superseded = self._parts.cache.is_superseded(identity)
         awaited = owners.awaited(identity, self._owner, len(active), superseded)
-        # An unmanaged pod's age is weighed against the work of a job that waits.
+        state = ([it.model_copy(update={"age": bool(it.age)}) for it in told], awaited)
+        # An unmanaged pod's age is weighed against a waiting job's work. And only a later snapshot
+        # tells the engine that a job has exited in a pod that stays.
         waits = any(it.pod is None for it in group.statuses)
-        state = ([it if waits else it.model_copy(update={"age": 0}) for it in told], awaited)
-        if state != group.synced:
+        outgrown = waits and any(it.state == "unmanaged" for it in active)
+        if state != group.synced or outgrown or any(it.code == "Exited" for it in group.statuses):
             group.listed |= {it.uid for it in told}
             newest = self._pods[members[-1].uid] if members else None
             await engine.sync(groups.job_spec(identity, self._owner, newest), told, awaited)
             group.synced, group.listed = state, {it.uid for it in told if not it.ended}
+            if len(group.listed) < len(told):
+                self._within(RETRY)
         for uid, pod in self._departed.items():
             if group.departed.get(uid) is pod:
                 del group.departed[uid]
@@ -144,15 +149,12 @@ class Reconciler:
         by_pod = {it.pod: it for it in statuses}
         before = self._parts.jobs.of(self._key)
         self._record_jobs()
-        restoring = {it.uid for it in statuses if it.restores}
-        stopped = {job.pod for uid, job in before.items() if uid in restoring}
-        stopped |= {it.pod for it in statuses if it.restores and it.pod}
         unknown = []
         for member in members:
             status = by_pod.get(member.uid)
             with self._writing(self._pods[member.uid]) as writer:
                 if not pods.is_active(writer.pod):
-                    await self._see_out(writer, member, status, member.uid in stopped)
+                    await self._see_out(writer, member, status)
                 elif status and status.action in ("replace", "remove"):
                     await writer.replace(status.message, self._owner, status.action == "remove")
                 elif member.state == "unmanaged":
@@ -185,42 +187,35 @@ class Reconciler:
             jobs[status.uid] = job
         self._parts.jobs.set(self._key, jobs)
 
-    async def _see_out(
-        self, writer: PodWriter, member: Pod, status: PodStatus | None, stopped: bool
-    ) -> None:
+    async def _see_out(self, writer: PodWriter, member: Pod, status: PodStatus | None) -> None:
         if member.state == "disrupted" and not member.ended:
             # A Job that is resumed at once would otherwise leave no sign of its suspension.
             await writer.mark_disrupted(member.reason, "Its Job was suspended")
-        await writer.untrack(self._owner, stopped)
+        await writer.untrack(self._owner, stopped=bool(status and status.restores))
         forced = writer.pod["metadata"].get("deletionGracePeriodSeconds") == 0
         if status and status.action == "remove" and not (member.ended or forced):
             await writer.replace(status.message, self._owner, force=True)
+        elif status and not member.ended:
+            await self._report(writer, status)
 
     async def _follow(self, writer: PodWriter, status: PodStatus) -> None:
         pod = writer.pod
         if status.action == "schedule":
-            waited = 0 if pods.wants_fresh(pod) else pods.created(pod) + _NODE_WAIT
-            if steering.is_too_narrow(pod, status.steering) and self._is_past(waited):
-                await writer.replace("More nodes will now do than it may go to", self._owner)
-                return
             if pods.is_gated(pod):
                 await self._label_nodes(status.steering.avoid)
-            # The old pod may still be running, and its save is then yet to come.
-            digest = self._parts.jobs.of(self._key)[status.uid].digest
+            digest = self._parts.jobs.of(self._key)[status.uid].digest if status.restores else ""
             start: names.Start = "restore" if status.restores else "soon"
             changed = steering.released(pod, start, status.steering, digest)
             await writer.become(steering.unpinned(changed))
-        message = f"Job {status.job}: {status.message}" if status.message else f"Job {status.job}"
-        reason = status.code.title().replace("_", "") or "Starting"
-        if status.protected:
-            await writer.report(True, "Protected", message)
-        elif status.restores or status.action == "hold":
-            await self._report_waiting(writer, reason, message)
-        else:
-            await writer.report(False, reason, message)
-            if pods.container_status(pod).get("started"):
-                await self._tell_once(writer, "Unprotected", message, warning=True, key=reason)
+        await self._report(writer, status)
         await self._check_start(writer, status.protected)
+
+    async def _report(self, writer: PodWriter, status: PodStatus) -> None:
+        if status.code == "Exited":
+            self._within(_AFTER_EXIT)
+        await self._tell(
+            writer, status.protected, status.code, status.message, status.code in _WARNINGS
+        )
 
     async def _label_nodes(self, nodes: tuple[str, ...]) -> None:
         for node in nodes:
@@ -228,21 +223,14 @@ class Reconciler:
                 body = {"metadata": {"labels": {names.NODE: steering.node_label(node)}}}
                 await self._cluster.merge("Node", node, None, body)
 
-    async def _report_waiting(self, writer: PodWriter, reason: str, message: str) -> None:
-        meta = writer.pod["metadata"]
-        message = (
-            f"{message[:600].rstrip('.')}. To start it from the beginning instead: "
-            f"kubectl annotate pod -n {meta['namespace']} {meta['name']} {names.FRESH}=true"
-        )
-        await writer.report(False, reason, message)
-        await self._tell_once(writer, "Waiting", message, warning=False, key=reason)
-
-    async def _tell_once(
-        self, writer: PodWriter, reason: str, message: str, *, warning: bool, key: str
+    async def _tell(
+        self, writer: PodWriter, protected: bool, reason: str, message: str, warning: bool
     ) -> None:
-        if (told := (pods.uid(writer.pod), f"{reason} {key}")) not in self._group.told:
-            await writer.event(reason, message, warning=warning, key=key)
+        """Set the condition, and record an Event the first time that a pod has this reason."""
+        if (told := (pods.uid(writer.pod), reason)) not in self._group.told:
+            await writer.event(reason, message, warning=warning)
             self._group.told.add(told)
+        await writer.report(protected, reason, message)
 
     async def _report_unmanaged(self, writer: PodWriter) -> None:
         said = pods.condition(writer.pod, names.CONDITION).get("reason")
@@ -279,7 +267,7 @@ class Reconciler:
         if group.unanswered_since is None:
             group.unanswered_since = time.time()
         if not self._is_past(group.unanswered_since + _ENGINE_WAIT):
-            self._within(0.25)
+            self._within(0.5)
             return
         everyone = [*members, *map(self._describe_departed, self._departed.values())]
         accounted = {it.uid for it in everyone if it.state in ("live", "deleted")}
@@ -288,17 +276,20 @@ class Reconciler:
         for member in members:
             with self._writing(self._pods[member.uid]) as writer:
                 if not pods.is_active(writer.pod):
-                    await self._see_out(writer, member, None, stopped=False)
+                    await self._see_out(writer, member, None)
                 elif member.state == "unmanaged":
                     await self._report_unmanaged(writer)
                 elif member.state == "gated" and (waiting := waiting - 1) >= 0 and not member.fresh:
-                    words = f"{message}, and may have a checkpoint for this pod"
-                    await self._report_waiting(writer, "EngineUnavailable", words)
+                    words = (
+                        f"This pod waits, since it may have a checkpoint and {message}. "
+                        f"To start afresh instead, annotate it with {names.FRESH}=true."
+                    )
+                    await self._tell(writer, False, "WaitingForEngine", words, True)
                 else:
                     if member.state == "gated" or member.fresh:
                         await writer.become(steering.released(writer.pod, "soon"))
-                        words = f"Not protected until it does: {message}"
-                        await writer.report(False, "Unprotected", words, warn=True)
+                        words = f"Not protected yet: {message}."
+                        await self._tell(writer, False, "EngineUnavailable", words, True)
                     protected = pods.condition(writer.pod, names.CONDITION).get("status") == "True"
                     await self._check_start(writer, protected)
         if self._parts.engine.answers:  # It is up, and has failed only this group.

@@ -4,8 +4,6 @@ import copy
 import hashlib
 from typing import Any
 
-from pydantic import ValidationError
-
 from decamp.events.kubernetes import names
 from decamp.events.kubernetes.disruption import KubernetesObject
 from decamp.events.pods import Steering
@@ -36,7 +34,7 @@ def released(
         container["image"] += f"@{digest}"
         annotations[names.PINNED] = digest
     if required := _requirements(steering):
-        annotations[names.STEERED] = steering.model_dump_json()
+        annotations[names.STEERED] = "true"
         affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
         selector = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
         if not (terms := selector.get("nodeSelectorTerms")):
@@ -55,22 +53,6 @@ def _requirements(steering: Steering) -> list[dict[str, Any]]:
         for key, operator, values in wanted
         if values
     ]
-
-
-def is_too_narrow(pod: KubernetesObject, steering: Steering) -> bool:
-    """Whether a pod with no node is kept from nodes that would now do. That cannot be undone."""
-    try:
-        applied = Steering.model_validate_json(pods.annotation(pod, names.STEERED) or "{}")
-    except ValidationError:
-        return False
-    return not pod["spec"].get("nodeName") and (
-        not set(applied.avoid) <= set(steering.avoid)
-        or any(
-            not (steering.labels.get(key) and set(steering.labels[key]) <= set(values))
-            for key, values in applied.labels.items()
-            if values
-        )
-    )
 
 
 def digest_of(pod: KubernetesObject) -> str:

@@ -16,9 +16,6 @@ from decamp.kubernetes.steering import released
 
 log = logging.getLogger(__name__)
 
-_REWORD_AFTER = 30.0
-"""A message may hold a figure that keeps changing, so a new wording alone waits this long."""
-
 
 class PodWriter:
     def __init__(self, cluster: Cluster, pod: KubernetesObject) -> None:
@@ -34,21 +31,20 @@ class PodWriter:
         """Let the pod run unprotected, and say why."""
         if pods.has_launcher(self.pod) or pods.is_gated(self.pod):
             await self.become(released(self.pod, "unprotected"))
-        await self.report(False, obstacle.reason, f"Not protected: {obstacle.message}", warn=True)
+        message = f"Not protected: {obstacle.message}."
+        if pods.condition(self.pod, names.CONDITION).get("reason") != obstacle.reason:
+            # First, so that a controller that is killed in between does not lose it.
+            await self.event(obstacle.reason, message, warning=True)
+            await self.report(False, obstacle.reason, message)
 
-    async def report(self, protected: bool, reason: str, message: str, warn: bool = False) -> None:
-        """Set the condition. With `warn`, a new reason is an Event too."""
-        old, now = pods.condition(self.pod, names.CONDITION), time.time()
+    async def report(self, protected: bool, reason: str, message: str) -> None:
+        old = pods.condition(self.pod, names.CONDITION)
         new = {"status": str(protected), "reason": reason, "message": message[:1024]}
         if (old.get("status"), old.get("reason")) != (new["status"], reason):
-            if warn:  # First, so that a controller that is killed in between does not lose it.
-                await self.event(reason, message, warning=True)
-            new["lastTransitionTime"] = format_instant(now)
-        elif old.get("message") == new["message"] or (
-            (probed := old.get("lastProbeTime")) and now < pods.instant(probed) + _REWORD_AFTER
-        ):
+            new["lastTransitionTime"] = format_instant(time.time())
+        elif old.get("message") == new["message"]:
             return
-        new |= {"type": names.CONDITION, "lastProbeTime": format_instant(now)}
+        new["type"] = names.CONDITION
         self.pod = await self._cluster.set_condition(self.pod, new)
 
     async def event(self, reason: str, message: str, *, warning: bool, key: str = "") -> None:
