@@ -1,33 +1,33 @@
 """Changes to the mounts of another process's namespace."""
 
+import contextlib
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from decamp.executors.linux import init
+from decamp.executors.linux import detached_mounts, init
 from decamp.executors.linux.descriptors import opened
 from decamp.executors.linux.libc import AT_FDCWD, checked, libc
 
 T = TypeVar("T")
 
-_CLONE_FS = 0x200
 _OPEN_TREE, _MOVE_MOUNT = 428, 429
 _CLONE_TREE = 1
+_DETACH_NOFOLLOW = 0x2 | 0x8
 _BOTH_BY_DESCRIPTOR = 0x4 | 0x40
 
 
 def call_in(pid: int, system_calls: Callable[[], T]) -> T:
     """Call a function among a process's mounts. It must import nothing: the files are not ours."""
+    with opened(f"/proc/{pid}/ns/mnt", os.O_RDONLY) as namespace:
+        return detached_mounts.call_in(namespace, system_calls)
 
-    def run(namespace: int) -> T:
-        init.call("unshare", _CLONE_FS)
-        init.call("setns", namespace, init.CLONE_NEWNS)
-        return system_calls()
 
-    with opened(f"/proc/{pid}/ns/mnt", os.O_RDONLY) as namespace, ThreadPoolExecutor(1) as thread:
-        return thread.submit(run, namespace).result()
+def unmount_in(pid: int, point: Path) -> None:
+    """Remove the mount at a point among the process's mounts, if there is one."""
+    with contextlib.suppress(OSError):
+        call_in(pid, lambda: init.call("umount2", str(point), _DETACH_NOFOLLOW))
 
 
 def bind_into(pid: int, source: Path, place: int) -> None:

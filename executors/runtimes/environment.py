@@ -85,7 +85,10 @@ class Environment:
         """Return a `Capture`'s extra trees and layout. This freezes a job whose files are saved."""
         job, additions, carried = self._job, [], []
         if job.directories or self._node_config.sandboxed:
-            self._freeze()
+            job.freeze()
+            give_up = time.monotonic() + _STOP_TIMEOUT
+            while not all(map(processes.is_still, job.pids())) and time.monotonic() < give_up:
+                time.sleep(0.001)
         for number, (path, home) in enumerate(job.directories.items()):
             apart = home.name == self._replica
             carried.append(_Carried(path=path, tree=f".decamp-directory-{number}", apart=apart))
@@ -178,12 +181,6 @@ class Environment:
         """Tell the job's owner, through its history, of something that is not as it was."""
         watch = self._job.watch
         watch.remark = "; ".join(filter(None, (watch.remark, printable(text))))
-
-    def _freeze(self) -> None:
-        self._job.freeze()
-        give_up = time.monotonic() + _STOP_TIMEOUT
-        while not all(map(processes.is_still, self._job.pids())) and time.monotonic() < give_up:
-            time.sleep(0.001)
 
     def _add(self, name: str, path: str, home: Path, upload: Upload) -> None:
         unsaved = Unsaved(home, self._exempt(path, others_in=home))

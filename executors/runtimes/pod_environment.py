@@ -15,8 +15,9 @@ from decamp.executors.images.transfer import Upload
 from decamp.executors.linux import mount_namespace, processes, safe_open
 from decamp.executors.pods.identity import Identity
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.runtimes import access_check, pod_tree
+from decamp.executors.runtimes import pod_tree
 from decamp.executors.runtimes.environment import Environment
+from decamp.executors.runtimes.pod_files import PodFiles
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.runtimes.runtime import Runtime
 from decamp.executors.state.member_dir import NodeConfig
@@ -35,8 +36,10 @@ class _InPod(Runtime):
         return pod_tree.variables(pod_tree.in_pod(self._job))
 
     def build(self) -> None:
+        """Mount the handshake folder. We write to it no more, as the pod may then plant links."""
         job = pod_tree.in_pod(self._job)
         try:
+            mount_namespace.unmount_in(job.launcher.pid, HANDSHAKE)  # An earlier member's.
             with safe_open.opened(HANDSHAKE, root=job.root) as place:
                 mount_namespace.bind_into(job.launcher.pid, job.folder.handshake, place.descriptor)
         except OSError as error:
@@ -57,19 +60,19 @@ class _InPod(Runtime):
         return 0
 
     def restored(self) -> None:
-        job, owner = pod_tree.in_pod(self._job), self._spec.owner
+        job = pod_tree.in_pod(self._job)
         mounts = Path(f"/proc/{job.launcher.pid}/ns/mnt")
         if not (job.pids() and all(mounts.samefile(f"/proc/{it}/ns/mnt") for it in job.pids())):
             raise Failed("restore_failed", "CRIU has not made the processes in the pod's container")
-        if forbidden := access_check.forbidden(job.pids(), owner, container=job.root):
-            message = f"in this pod, user {owner.uid} may not open what the job had open"
-            raise Failed("paths_redirected", f"{message}: {', '.join(forbidden[:5])}")
 
 
 class PodEnvironment(Environment):
     def __init__(self, job: ProcessTree, command: Prepare, node_config: NodeConfig) -> None:
         super().__init__(job, command, node_config)
         self._pod = pod_tree.in_pod(job)
+        self._files = self._pod.pod_files = self._pod.pod_files or PodFiles(
+            job, command, node_config, self._pod.container
+        )
         self.runtime = _InPod(job, command.spec, node_config)
         self.handshake = HANDSHAKE
         self.own_mounts = self._pod.root
@@ -79,21 +82,31 @@ class PodEnvironment(Environment):
         return self._pod.container.addresses
 
     def pack(self) -> tuple[list[Callable[[Upload], None]], dict[str, JsonValue]]:
-        self._freeze()
-        return [], _Layout(pod=Identity.of(self._pod.container)).model_dump()
+        additions, layout = self._files.pack()
+        return additions, layout | _Layout(pod=Identity.of(self._pod.container)).model_dump()
 
     def unpack(self, store: Store, manifest: Manifest) -> Manifest:
         Identity.of(self._pod.container).check_claim(_Layout.model_validate(manifest.layout).pod)
-        return manifest
+        return self._files.unpack(store, manifest)
 
     def build(self, own_shm: bool | None = None) -> None:
-        self.runtime.build()
+        if (image := self._prepare.image) and image.method == "criu":  # Otherwise `launch` does it.
+            self.runtime.build()
 
     def watch(self) -> None:
-        pass
+        self._files.watch()
 
     def keep(self) -> None:
         """Count the job as running, so that the pod's startup probe succeeds."""
-        if self._pod.launcher.state().phase == "waiting":
-            self._pod.launcher.start()
-        self._pod.leave_running = False
+        self._files.keep()
+        self._pod.launcher.start()
+
+    def launch(self, env: dict[str, str]) -> int:
+        if not (runs := self._pod.launcher.state().phase == "running"):
+            self._files.watch()
+        with self._pod.lock:
+            self.runtime.build()
+            main = self.runtime.launch(env)
+            self._pod.leave_running = False
+        (self._files.take_over if runs else self._files.keep)()
+        return main

@@ -14,6 +14,7 @@ from decamp.executors.pods.container import PodContainer
 from decamp.executors.pods.launcher import Launcher, LauncherError, LauncherGone, State
 from decamp.executors.pods.memory_limit import MemoryLimit
 from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes.pod_files import PodFiles
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import MemberFolder, parse, replace
 
@@ -31,6 +32,8 @@ class PodTree(ProcessTree):
         self.launcher = Launcher(self.container.pid, self.container.started)
         self.root = Path(f"/proc/{self.container.pid}/root")
         self.memory_limit = MemoryLimit(self.container, folder.memory_limit)
+        self.pod_files: PodFiles | None = None
+        """What saves and restores the pod's files, once its run has begun."""
         self.leave_running = False
         """Whether the member's end hands the container back to its launcher, untouched."""
         self.ends_job = False

@@ -93,15 +93,18 @@ class PodDriver(ChildDriver):
             fcntl.flock(lock, fcntl.LOCK_EX)
         state = job.state()
         runs = state and state.phase == "running" and hasattr(self, "_start")
-        # An exit in the midst of a save may have been the job's answer to it.
-        left = state and state.exit_code is not None and self.status.phase is not Phase.RUNNING
-        if left or not runs or folder.commit_intent.exists():
+        if folder.commit_intent.exists() or not runs or self._may_have_left():
             clear_up(job)
         try:
             self._resume_inherited()
         except Exception as error:
             self.end(Phase.BROKEN, failure=explain(error))
         self._watch()
+
+    def _may_have_left(self) -> bool:
+        """Whether the job may have answered the last shim's save by exiting, which is no end."""
+        exits = self._start.command.spec.saves_and_exits or self._job.exit_code() is not None
+        return exits and self.status.phase is not Phase.RUNNING
 
     def _resume_inherited(self) -> None:
         job, folder = self._job, self._folder
@@ -111,6 +114,8 @@ class PodDriver(ChildDriver):
             folder.discard_spool()
             job.expect_frozen()
             job.cuda.held = job.cuda.find(job.pids()) if self.status.gpus else []
+        if job.pod_files:
+            job.pod_files.take_over()
         if not self._lease.inherit():
             job.lapse()
         job.thaw()
@@ -126,8 +131,9 @@ class PodDriver(ChildDriver):
         state = job.attach()
         _check_container(job, command, state)
         if command.image:
-            job.leave_running = False
-            self._folder.restoring.touch()
+            with job.lock:
+                job.leave_running = False
+                self._folder.restoring.touch()
         self._watch()
         sandbox.enter()
         # The job has the container's output and environment, which a later shim need not keep.

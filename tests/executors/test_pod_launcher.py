@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from decamp.events.kubernetes.names import LAUNCHER
 from decamp.executors.linux import processes
 from decamp.executors.pods.launcher import INTERRUPTED, Launcher, LauncherError, LauncherGone
 from support.bench import until
@@ -33,6 +34,7 @@ def test_it_starts_the_command_when_told_and_exits_with_its_code(pods):
         pod.launcher.start({"WORD": "given"})
         assert waiter.result().phase == "running"
     assert pod.has_started()
+    assert pod.exec(LAUNCHER, "started", "--", "sh", "-c", "exit 4").returncode == 4
     pid, word = until(pod.lines)[0].split()
     assert (int(pid) > 1000, word) == (True, "given")
     assert b"launcher" not in processes.read(pod.pids()[0], "maps")

@@ -5,7 +5,7 @@ with Pods(tmp_path) as pods:
     pod.launcher.start()
 
 The image is a few files, with this machine's /usr bound in. `binds` adds more of the machine's
-paths, such as NVIDIA's devices and libraries. A pod's network has its address and no way out.
+paths, such as NVIDIA's libraries, and `devices` its devices. A pod's network has no way out.
 """
 
 import contextlib
@@ -15,7 +15,6 @@ import os
 import secrets
 import shutil
 import signal
-import stat
 import subprocess
 import threading
 import uuid
@@ -96,10 +95,15 @@ class Pod:
         image_id="sha256:" + "1" * 64,
         grace=30.0,
         binds=(),
+        devices=None,
         env=None,
         launcher_program=None,
+        tty=False,
     ):
-        """With `entrypoint`, the command is only the container's args."""
+        """With `entrypoint`, the command is only the container's args.
+
+        `devices` has more devices for it, by their paths there.
+        """
         folder = self.folder
         for name in ("upper", "work", "rootfs", "decamp", self.scratch, "token", "info"):
             (folder / name).mkdir(parents=True)
@@ -111,13 +115,19 @@ class Pod:
         (folder / "hosts").write_text(f"{self.address} {folder.name} {self.token}\n")
         words = [str(names.LAUNCHER), "run", *["--entrypoint"] * entrypoint, "--"]
         config = self._config([*words, *map(str, command)], user, memory, binds, env or {})
+        for at, path in (devices or {}).items():
+            _add_device(config, at, Path(path))
+        config["process"]["terminal"] = tty
+        terminal = os.openpty() if tty else ()
+        for each in terminal:
+            self._pods.callback(os.close, each)
         (folder / "config.json").write_text(json.dumps(config))
         layers = f"lowerdir={self._pods.image},upperdir={folder}/upper,workdir={folder}/work"
         wrapper = ["unshare", "--mount", "--net", "sh", "-ec", _WITH_ADDRESS]
         wrapper += [self.address, layers, folder / "rootfs"]
         self.process = subprocess.Popen(
             [*wrapper, *self._runc, "run", "--bundle", folder, "--pid-file", folder / "pid", "job"],
-            stdin=subprocess.DEVNULL,
+            stdin=terminal[1] if tty else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
@@ -141,6 +151,10 @@ class Pod:
     def annotate(self, start):
         """Set `decamp/start`."""
         _project(self.folder / "info", "start", start)
+
+    def rotate_token(self):
+        self.token += "2"
+        _project(self.folder / "token", "token", self.token)
 
     def lines(self):
         """What the container has written to stdout and stderr."""
@@ -195,14 +209,7 @@ class Pod:
         def bind(source, at, mode="ro"):
             return mount("bind", str(at), "rbind", "rprivate", mode) | {"source": str(source)}
 
-        def device(path):
-            status = path.stat()
-            numbers = {"major": os.major(status.st_rdev), "minor": os.minor(status.st_rdev)}
-            return {"type": "c", "path": str(path), "fileMode": 0o666} | numbers
-
         folder, paths = self.folder, list(map(Path, binds))
-        devices = [device(path) for path in paths if stat.S_ISCHR(path.stat().st_mode)]
-        allowed = [each | {"allow": True, "access": "rw"} for each in devices]
         variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOSTNAME": folder.name} | env
         return {
             "ociVersion": "1.1.0",
@@ -229,15 +236,15 @@ class Pod:
                 bind(folder / "token", TOKEN),
                 bind(self.scratch, "/scratch", "rw"),
                 bind(folder / "hosts", "/etc/hosts", "rw"),
-                *(bind(path, path) for path in paths if not path.is_char_device()),
+                *(bind(path, path) for path in paths),
             ],
             "linux": {
                 "namespaces": [{"type": it} for it in ("pid", "ipc", "uts", "mount", "cgroup")],
                 "cgroupsPath": f"{self.cgroup}/job",
-                "devices": devices,
+                "devices": [],
                 "resources": {
                     "memory": {"limit": memory},
-                    "devices": [{"allow": False, "access": "rwm"}, *allowed],
+                    "devices": [{"allow": False, "access": "rwm"}],
                 },
                 "seccomp": {
                     "defaultAction": "SCMP_ACT_ALLOW",
@@ -247,6 +254,13 @@ class Pod:
                 "readonlyPaths": ["/proc/sys", "/proc/sysrq-trigger"],
             },
         }
+
+
+def _add_device(config, at, path):
+    number = path.stat().st_rdev
+    device = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
+    config["linux"]["devices"].append(device | {"path": at, "fileMode": 0o666})
+    config["linux"]["resources"]["devices"].append(device | {"allow": True, "access": "rw"})
 
 
 def _project(folder, name, text):

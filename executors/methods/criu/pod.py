@@ -26,7 +26,7 @@ from decamp.executors.methods.criu.open_files import PodOpenFiles
 from decamp.executors.methods.method import Capture, Take
 from decamp.executors.pods import pids
 from decamp.executors.protocol.failures import Failed
-from decamp.executors.runtimes import pod_tree
+from decamp.executors.runtimes import access_check, pod_tree
 from decamp.executors.runtimes.process_tree import ProcessTree
 from decamp.executors.state.member_dir import NodeConfig
 
@@ -89,7 +89,9 @@ class PodCriu(Criu):
         assert self._node_config.criu
         own = _Layout.model_validate(manifest.layout)
         keeper = protobuf.read_all(images / "pstree.img")[0].pid
-        renewed = pod_paths.renew(images, job.container, launcher=not own.maps_launcher)
+        changed = set(job.pod_files.as_found if job.pod_files else ())
+        changed |= set() if own.maps_launcher else {str(names.LAUNCHER)}
+        renewed = pod_paths.renew(images, job.container, changed)
         pod_paths.resolve_sockets(images, job.root, self._spec.owner)
         pids.reserve(job.launcher.pid, _pids_in(images))
         # From the start it is in the container's cgroups, which are charged for the job's memory.
@@ -109,6 +111,11 @@ class PodCriu(Criu):
             program.restore_elsewhere(
                 job, self._node_config.criu, fill, streams, inside, without_links
             )
+        # Not sooner: until CRIU has ended, the processes also hold files of its own.
+        owner = self._spec.owner
+        if forbidden := access_check.forbidden(job.pids(), owner, container=job.root):
+            message = f"in this pod, user {owner.uid} may not open what the job had open"
+            raise Failed("paths_redirected", f"{message}: {', '.join(forbidden[:5])}")
         job.launcher.adopt(keeper)
         return renewed
 

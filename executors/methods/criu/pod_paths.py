@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from decamp.events.kubernetes import names
@@ -19,22 +20,23 @@ _ANOTHERS = 1
 _LONGEST_NAME = 107
 
 
-def renew(images: Path, container: PodContainer, *, launcher: bool) -> list[str]:
+def renew(images: Path, container: PodContainer, changed: Collection[str]) -> list[str]:
     """Give the job this pod's token, /etc/hosts and the like for those that it holds open.
 
-    Return their paths. With `launcher`, that counts as one of them.
+    Return their paths. `changed` has more files that are to be opened as they are.
     """
     root = Path(f"/proc/{container.pid}/root")
     points = {Path(it.point) for it in mount_table.read(root.with_name("mountinfo"))}
     wanted = [*_WRITTEN_FOR_EACH_POD, str(names.INFO)]
     wanted += (str(each.path) for each in container.volumes if each.kind == "projected")
     places = points.intersection(_real(each, root) for each in wanted)
-    places |= {Path(names.LAUNCHER)} if launcher else set()
     renewed = {}
     with protobuf.amending(images / "files.img") as entries:
         for file in protobuf.files(entries, "reg"):
             name = os.fsdecode(file.name)
-            if any(map(Path(name).is_relative_to, places)):
+            if name in changed:
+                file.ClearField("size")
+            elif any(map(Path(name).is_relative_to, places)):
                 if not (real := _real(_DATED.sub("/..data", name, count=1), root)):
                     continue  # An update had removed it, so the image has a copy if it is open.
                 file.name, renewed[file.id] = bytes(real), str(real)
