@@ -3,6 +3,7 @@
 import base64
 import json
 import subprocess
+import tempfile
 
 import pytest
 from click.testing import CliRunner
@@ -10,8 +11,8 @@ from ruamel.yaml import YAML
 
 from decamp.cli import cli
 from decamp.errors import DecampError
+from pods.chart import CHART
 from support.fleet import wait_for
-from support.kubernetes.chart import CHART
 from support.servers import Cluster
 from support.unpacked import unpacked
 
@@ -22,13 +23,13 @@ SECRETS = "/api/v1/namespaces/decamp/secrets"
 
 def helm(*words, **values):
     command = [unpacked("kubernetes") / "bin/helm", *words, CHART, "--namespace=decamp", "-f-"]
-    return subprocess.run(
-        command, input=json.dumps(LEAST | values), env={}, capture_output=True, text=True
-    )
+    with tempfile.TemporaryDirectory() as home:  # So that it finds no other cluster.
+        given = {"input": json.dumps(LEAST | values), "env": {"HOME": home}}
+        return subprocess.run(command, capture_output=True, text=True, **given)
 
 
-def render(**values):
-    done = helm("template", **values)
+def render(*flags, **values):
+    done = helm("template", *flags, **values)
     assert not done.returncode, done.stderr
     return [each for each in YAML(typ="safe").load_all(done.stdout) if each]
 
@@ -108,9 +109,16 @@ def test_values_stay_text():
     assert agent["envFrom"] == [{"secretRef": {"name": "123"}}]
 
 
-def test_only_a_part_with_several_replicas_has_a_budget():
-    budgets = [e for e in render(engine={"replicas": 1}) if e["kind"] == "PodDisruptionBudget"]
-    assert [each["metadata"]["name"] for each in budgets] == ["decamp-controller"]
+def test_a_budget_needs_several_replicas_and_somewhere_for_them_to_go(cluster):
+    def budgets(*flags):
+        objects = render(*flags, engine={"replicas": 1})
+        return [e["metadata"]["name"] for e in objects if e["kind"] == "PodDisruptionBudget"]
+
+    asking = "--dry-run=server", "--take-ownership", f"--kubeconfig={cluster.kubeconfig('admin')}"
+    cluster.do("POST", "/api/v1/nodes", {"metadata": {"name": "a"}})
+    assert budgets(*asking) == []
+    cluster.do("POST", "/api/v1/nodes", {"metadata": {"name": "b"}})
+    assert budgets(*asking) == budgets() == ["decamp-controller"]
 
 
 def test_each_flag_exists():

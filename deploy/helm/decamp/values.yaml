@@ -36,7 +36,7 @@ nodeSelector: {}
 tolerations: []
 # So that the pod that preempts a job does not also preempt what rescues it.
 priorityClassName: system-cluster-critical
-# Each part that has several replicas loses at most one at a time to a drain.
+# A drain takes at most one of a part's replicas at a time. A cluster of one node gets no budgets.
 disruptionBudgets: true
 
 nats:
@@ -84,7 +84,8 @@ agent:
   port: 9472
   # Options of `decamp pods agent`, such as --watch=aws or --kubelet-dir=DIR.
   extraArgs: []
-  # For workload identity, such as eks.amazonaws.com/role-arn.
+  # For workload identity, such as eks.amazonaws.com/role-arn. Agents use their node's network, so
+  # on GKE they have the node's identity instead.
   serviceAccountAnnotations: {}
   podLabels: {}
   # A CPU limit would make saves miss their grace period.

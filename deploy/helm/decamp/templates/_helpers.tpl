@@ -20,10 +20,11 @@ subjects:
     namespace: {{ (first .).Release.Namespace | quote }}
 {{- end }}
 
-{{/* A budget for one replica would either do nothing or block every drain. */}}
+{{/* For one replica, or on a cluster's only node, a budget would do nothing or block the drain. */}}
 {{- define "decamp.budget" -}}
 {{- $values := (first .).Values }}
-{{- if and $values.disruptionBudgets (gt (int (get $values (last .)).replicas) 1) }}
+{{- $wanted := and $values.disruptionBudgets (gt (int (get $values (last .)).replicas) 1) }}
+{{- if and $wanted (ne (len ((lookup "v1" "Node" "" "").items | default list)) 1) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
