@@ -163,7 +163,7 @@ function jobRow(job, board, view, now) {
     h("td", h("div.line", state(job.state), h("span.faint.wide", ` ${duration(now - seconds(job.since))}`)),
       h("div.line.sub", { title: job.reason }, job.reason || (idleTime(job) && `idle for ${idleTime(job)}`))),
     h("td.wide", h("div.line", { title: where.join(", ") }, where.slice(0, NODES_NAMED).join(", "), more > 0 && ` +${more}`),
-      h("div.line.sub", { title: endpoint(job) }, endpoint(job))),
+      h("div.line.sub", { title: job.pod || endpoint(job) }, job.pod || endpoint(job))),
     h("td.number.wide", job.gpus ? [where.length > 1 && `${where.length}×`, number(job.gpus)] : "–"),
     h("td.number", atRisk(job, board, now) ?? "–"),
     h("td.number", { title: job.warnings.join("\n") }, fit(job) || "–",

@@ -28,6 +28,7 @@ MEANINGS = {
     "call_failed": "A receiver has failed to take a call, which is tried again",
     "call_dropped": "Calls are lost, because the outbox is full or their rule has gone",
     "calls_delivered": "A receiver that had failed has taken all the calls that waited",
+    "pod": "A pod was given to it, was taken away or deleted, or is to be replaced",
     "placed": "Its next node is chosen",
     "waiting": "No node can take it now",
     "abandoned": "It will not start on the chosen node after all",

@@ -268,13 +268,35 @@ def test_a_failed_restore_steers_away_and_then_falls_back(bench):
     bench.evict(saved(bench))
     bad = Failure(code="restore_failed", message="no")
     bench.fail = lambda it: bad if isinstance(it, Prepare) and it.image.final else None
-    for node, avoided in (("b", ()), ("a", ("b",))):
+    for node, avoided in (("b", ()), ("a", ("b",)), ("b", ()), ("a", ("b",))):
         pod = bench.create()
+        bench.wait(20)
         assert bench.of(pod).steering.avoid == avoided
         assert bench.of(bench.land(pod, node)).action == "replace"
     pod = bench.create()
+    bench.wait(30)
     assert bench.of(pod).steering.avoid == ()
     assert bench.prepares(bench.land(pod, "a"))[0].image.number == 1
+
+
+def test_a_pod_that_goes_during_a_restore_costs_no_checkpoint():
+    bench = PodBench(nodes=["a"])
+    bench.evict(saved(bench))
+    bench.fail = lambda it: Failure(code="gone", message="no") if isinstance(it, Prepare) else None
+    bench.drop(bench.land(bench.create(), "a"))
+    bench.fail = lambda it: None
+    pod = bench.land(bench.create(), "a")
+    bench.wait(5)
+    assert bench.prepares(pod)[0].image.number == 2
+
+
+def test_a_job_gets_the_pod_that_came_before_its_eviction_was_known(bench):
+    old = bench.running()
+    bench.change(old, state="deleted")
+    new = bench.create()
+    bench.preempt(old)
+    assert bench.prepares(bench.land(new, "b"))[0].image is not None
+    assert bench.states() == ["running"]
 
 
 def test_pods_that_keep_being_of_no_use_are_held_back(bench):

@@ -87,7 +87,8 @@ def test_the_default_pack_follows_the_operators_rules_unless_turned_off():
 
 def test_a_rule_with_a_default_rules_name_replaces_it():
     rules = parse_rules("rules: [{name: default-drain, on: node.drain, do: suspend}]")
-    assert [rule.do for rule in rules.on("node.drain")] == ["suspend"]
+    named = [rule for rule in rules.on("node.drain") if rule.name == "default-drain"]
+    assert [rule.do for rule in named] == ["suspend"]
 
 
 def test_a_folder_is_read_in_name_order_without_what_editors_leave(tmp_path):

@@ -30,6 +30,7 @@ def sync(fleet: Fleet, request: SyncPods) -> None:
     pod_claims.assign(fleet, spec, new)
 
     jobs = pod_claims.jobs_of(fleet, spec)
+    pod_claims.reclaim(fleet, jobs)
     needy = pod_claims.waiting(jobs)
     unmanaged = [pod for pod in going_on if pod.state == "unmanaged" and not pod.fresh]
     _replace_unmanaged(fleet, needy, unmanaged)

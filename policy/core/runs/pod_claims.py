@@ -56,14 +56,14 @@ def assign(fleet: Fleet, spec: JobSpec, pods: Sequence[BoundPod]) -> None:
         else:
             count += 1
             job = _new_job(fleet, spec, pod, count)
-            bind(fleet, job, pod, f"made for pod {job.pod_name(pod)}", "submitted")
+            bind(fleet, job, pod, f"made for pod {job.pod_name(pod)}")
 
 
-def bind(fleet: Fleet, job: Job, pod: BoundPod, message: str, event: str = "pod") -> None:
+def bind(fleet: Fleet, job: Job, pod: BoundPod, message: str) -> None:
     job.pods.append(pod)
     job.pod_awaited = True
     fleet.update(job)
-    fleet.record(job, event, message, code="bound" if event == "pod" else None, node=pod.node)
+    fleet.record(job, "pod", message, code="bound", node=pod.node)
 
 
 def pass_on(fleet: Fleet, job: Job, pod: BoundPod) -> None:
@@ -73,6 +73,17 @@ def pass_on(fleet: Fleet, job: Job, pod: BoundPod) -> None:
     pod.epoch, pod.run_attempt, pod.computed, pod.exited = 0, None, False, False
     pod.not_before, pod.preempted = 0.0, False
     assign(fleet, job.spec, [pod])
+
+
+def reclaim(fleet: Fleet, jobs: Sequence[Job]) -> None:
+    """Give to jobs that have run the pods that went to new jobs before that need was known."""
+    new = [job for job in jobs if isinstance(job.phase, Queued) and job.phase.plan.first]
+    spare = [(job, pod) for job in new if (pod := job.next_pod) and not (pod.fresh or pod.started)]
+    sure = (job for job in waiting(jobs) if job.last_pod and not job.last_pod.ended_by_itself)
+    for job, (other, pod) in zip(sure, reversed(spare), strict=False):
+        other.pods.remove(pod)
+        _withdraw(fleet, other, job)
+        bind(fleet, job, pod, f"it is to go on in pod {job.pod_name(pod)}")
 
 
 def adopt(fleet: Fleet, job: Job, found: WaitingPod, node: str) -> None:
@@ -92,8 +103,8 @@ def adopt(fleet: Fleet, job: Job, found: WaitingPod, node: str) -> None:
 
 
 def _withdraw(fleet: Fleet, job: Job, real: Job) -> None:
-    """Unlist a job that was made for a pod whose own job had not yet been found."""
-    reason = f"its pod already has the job {real.uid}"
+    """Unlist a job that was made for a pod that turns out to be another job's."""
+    reason = f"its pod belongs to the job {real.uid}"
     transitions.enter(fleet, job, Ended(JobState.CANCELLED, removed=True), reason)
     named = fleet.index.named
     if named.get(job.name) == job.uid:

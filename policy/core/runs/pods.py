@@ -88,7 +88,7 @@ def _end_if_unwanted(fleet: Fleet, job: Job) -> None:
     never_ran = isinstance(job.phase, Queued) and job.phase.plan.first
     if why and job.live and not (job.pod and job.pod.deleted and job.pod.over):
         return  # Kubernetes stops it, so that its `preStop` and its grace period hold.
-    if pod and pod.fresh and not (never_ran or _runs_well(job)) and job.epoch:
+    if pod and pod.fresh and job.epoch and not (never_ran or pod is job.pod or _runs_well(job)):
         why = f"pod {job.pod_name(pod)} was asked to start afresh"
     elif never_ran and not pod and (last := job.pods[-1:]) and not last[0].replace:
         if last[0].deleted:

@@ -87,6 +87,8 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
     plan, warm = job.plan, job.warm_source if run.warm else None
     assert plan
     serial = warm.serial if warm else run.source.serial if run.source else None
+    if failure.kind is FailureKind.NODE and _may_be_its_pod(job, plan, serial, node):
+        failure = failure.model_copy(update={"kind": FailureKind.TRANSIENT})
     what = f"process {plan.adopt.pid} was not adopted" if plan.adopt else "it could not start"
     if serial:
         what = f"{fallback.describe(job, serial)} could not be restored"
@@ -106,6 +108,12 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
         elif holder is job and failure.kind is not FailureKind.TRANSIENT:
             drills.record(fleet, job, checkpoint, node, failure, message)
     _back_off(fleet, plan, run, FailedStart(serial, node, failure, fleet.now, 1))
+
+
+def _may_be_its_pod(job: Job, plan: StartPlan, serial: int | None, node: str) -> bool:
+    """Whether the pod may have gone during the start, which must not cost the job a checkpoint."""
+    again = any((each.checkpoint, each.node) == (serial, node) for each in plan.attempts)
+    return job.pod is not None and not (serial and again and job.pod.wanted)
 
 
 def _back_off(fleet: Fleet, plan: StartPlan, run: Run, new: FailedStart) -> None:

@@ -43,9 +43,11 @@ def for_next_pod(fleet: Fleet, job: Job) -> Steering:
         return Steering(avoid=tuple(names[:_MOST_AVOIDED]))
 
     request = replace(request, ignore_usage=True, to=None)
+    lately = {each.node for each in request.attempts if fleet.now < each.until + PATIENCE}
     request.attempts = [each for each in request.attempts if not may_pass(each.failure)]
     image, found = request.ranks[0], PlacementResult()
     fit = [node for node in nodes if placement.fits(fleet, request, node.name, image, found)]
+    fit = [node for node in fit if node.name not in lately] or fit
     if plan and patient and plan.intent.cause != "job.preempt":  # Kubernetes knows what it freed.
         chosen = [node for node in fit if node.name == plan.intent.to]
         fit = chosen or [node for node in fit if not plan.leaves(node.name)] or fit
@@ -86,8 +88,9 @@ def _while_running(fleet: Fleet, job: Job, run: Run) -> PlacementRequest:
         event = EventFacts(kind="job.preempt", since=fleet.now)
         facts = rule_context.of_job(fleet, job, rule_context.of_place(fleet, job), event)
         rule = fleet.rules.match(facts).rule
-        name, method = (rule.name, rule.method) if rule else (None, "auto")
-        intent = Intent("migrate", event.kind, name, event, method)
+        intent = Intent("migrate", event.kind, event=event)
+        if rule:
+            intent.rule, intent.method = rule.name, rule.method
     choice = run.pending_checkpoint or methods.choose(fleet, job, run, intent)
     how = "criu" if isinstance(choice, Failure) else choice.method
     return replace(placement.request_for_running(fleet, job, run, intent, how), excluded=())

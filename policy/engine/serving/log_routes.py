@@ -63,8 +63,8 @@ def route(fleet: Fleet, sender: str, query: LogQuery) -> tuple[LogRoute, ReadLog
     except Refused as refusal:
         return LogRoute(error=str(refusal), refusal="forbidden"), None
     if group := job.spec.pod:
-        name = pod.name if (pod := job.shown_pod) else "POD"
-        read = f"kubectl logs --namespace {group.namespace} {name} --container {group.container}"
+        pod = shown.name if (shown := job.shown_pod) else "POD"
+        read = f"kubectl logs --namespace {group.namespace} {pod} --container {group.container}"
         return LogRoute(error=f"its output is its pod's; use `{read}`", refusal="no_log"), None
     if job.spec.log == os.devnull:
         where = "the output of its `decamp exec`" if job.allocated else os.devnull
