@@ -6,10 +6,13 @@ import pytest
 
 from decamp.events.api import Submit, SyncPods
 from decamp.events.commands import Drill, OfflineSaves, Prepare, Save, Stop
+from decamp.events.logs import LogQuery
 from decamp.events.model import Lease, Owner
 from decamp.events.pods import POD_DRILLS, Steering
 from decamp.events.reports import Failure, FailureKind, MemberDetails, Phase
-from decamp.policy.core import Bound, Core
+from decamp.events.sources.kubernetes import Object, decode_object
+from decamp.policy.core import Bound, Core, Noticed
+from decamp.policy.engine.serving.log_routes import route
 from support.core import rules
 from support.pod_bench import TYPE, PodBench
 
@@ -424,3 +427,20 @@ def test_a_lost_journal_neither_doubles_nor_cancels_a_pods_job(bench, snapshot_f
     bench.sync(awaited=0)
     assert (bench.states(), bench.job("train").uid) == (["running"], prepare.member.job)
     assert (bench.of(pod).protected, bench.job("train").pod) == (True, "ml/train-p1")
+
+
+def test_the_sources_cordon_is_one_that_evictions_follow(bench):
+    bench.running()
+    node = Object(kind="Node", metadata={"name": "a"}, spec={"unschedulable": True})
+    [notice] = decode_object(node, None)
+    bench.give(Noticed(notice, "cordon"))
+    assert (bench.commands(Save), bench.node_state("a")) == ([], "draining")
+    bench.ask_node("drain", "a")
+    assert len(bench.commands(Save)) == 1
+
+
+def test_a_pods_log_is_for_kubectl_to_read(bench):
+    bench.running()
+    query = LogQuery(ticket="t", job=bench.job("train").uid, user=Owner(uid=0, gid=0))
+    answer, _ = route(bench.core.fleet, "admin", query)
+    assert "kubectl logs --namespace ml train-p1 --container main" in answer.error

@@ -84,10 +84,10 @@ def _update(fleet: Fleet, job: Job, bound: BoundPod, pod: Pod | None) -> None:
     if not job.ended and (bound.disrupted, bound.deleted) != (before.disrupted, before.deleted):
         name = job.pod_name(bound)
         if bound.deleted:
-            fleet.record(job, "pod", f"pod {name} is deleted", code="deleted", node=bound.node)
+            fleet.record(job, "pod", f"pod {name} is deleted", node=bound.node)
         elif bound.disrupted and not bound.replace:
             message = f"pod {name} is taken away: {bound.reason or 'it is gone'}"
-            fleet.record(job, "pod", message, code="disrupted", node=bound.node)
+            fleet.record(job, "pod", message, node=bound.node)
 
 
 def _copy(fleet: Fleet, bound: BoundPod, pod: Pod) -> None:

@@ -63,7 +63,7 @@ def bind(fleet: Fleet, job: Job, pod: BoundPod, message: str) -> None:
     job.pods.append(pod)
     job.pod_awaited = True
     fleet.update(job)
-    fleet.record(job, "pod", message, code="bound", node=pod.node)
+    fleet.record(job, "pod", message, node=pod.node)
 
 
 def pass_on(fleet: Fleet, job: Job, pod: BoundPod) -> None:

@@ -48,7 +48,7 @@ def replace(fleet: Fleet, job: Job, pod: BoundPod, why: str, *, counts: bool = T
         job.pods_replaced += counts
         fleet.update(job)
         message = f"pod {job.pod_name(pod)} is to be replaced: {why}"
-        fleet.record(job, "pod", message, code="replace", node=pod.node)
+        fleet.record(job, "pod", message, node=pod.node)
 
 
 def refused(fleet: Fleet, job: Job, refusal: Failure) -> None:
