@@ -6,10 +6,13 @@ import pytest
 
 from decamp.events.api import Submit, SyncPods
 from decamp.events.commands import Drill, OfflineSaves, Prepare, Save, Stop
+from decamp.events.logs import LogQuery
 from decamp.events.model import Lease, Owner
 from decamp.events.pods import POD_DRILLS, Steering
 from decamp.events.reports import Failure, FailureKind, MemberDetails, Phase
-from decamp.policy.core import Bound, Core
+from decamp.events.sources.kubernetes import Object, decode_object
+from decamp.policy.core import Bound, Core, Noticed
+from decamp.policy.engine.serving.log_routes import route
 from support.core import rules
 from support.pod_bench import TYPE, PodBench
 
@@ -268,13 +271,35 @@ def test_a_failed_restore_steers_away_and_then_falls_back(bench):
     bench.evict(saved(bench))
     bad = Failure(code="restore_failed", message="no")
     bench.fail = lambda it: bad if isinstance(it, Prepare) and it.image.final else None
-    for node, avoided in (("b", ()), ("a", ("b",))):
+    for node, avoided in (("b", ()), ("a", ("b",)), ("b", ()), ("a", ("b",))):
         pod = bench.create()
+        bench.wait(20)
         assert bench.of(pod).steering.avoid == avoided
         assert bench.of(bench.land(pod, node)).action == "replace"
     pod = bench.create()
+    bench.wait(30)
     assert bench.of(pod).steering.avoid == ()
     assert bench.prepares(bench.land(pod, "a"))[0].image.number == 1
+
+
+def test_a_pod_that_goes_during_a_restore_costs_no_checkpoint():
+    bench = PodBench(nodes=["a"])
+    bench.evict(saved(bench))
+    bench.fail = lambda it: Failure(code="gone", message="no") if isinstance(it, Prepare) else None
+    bench.drop(bench.land(bench.create(), "a"))
+    bench.fail = lambda it: None
+    pod = bench.land(bench.create(), "a")
+    bench.wait(5)
+    assert bench.prepares(pod)[0].image.number == 2
+
+
+def test_a_job_gets_the_pod_that_came_before_its_eviction_was_known(bench):
+    old = bench.running()
+    bench.change(old, state="deleted")
+    new = bench.create()
+    bench.preempt(old)
+    assert bench.prepares(bench.land(new, "b"))[0].image is not None
+    assert bench.states() == ["running"]
 
 
 def test_pods_that_keep_being_of_no_use_are_held_back(bench):
@@ -402,3 +427,20 @@ def test_a_lost_journal_neither_doubles_nor_cancels_a_pods_job(bench, snapshot_f
     bench.sync(awaited=0)
     assert (bench.states(), bench.job("train").uid) == (["running"], prepare.member.job)
     assert (bench.of(pod).protected, bench.job("train").pod) == (True, "ml/train-p1")
+
+
+def test_the_sources_cordon_is_one_that_evictions_follow(bench):
+    bench.running()
+    node = Object(kind="Node", metadata={"name": "a"}, spec={"unschedulable": True})
+    [notice] = decode_object(node, None)
+    bench.give(Noticed(notice, "cordon"))
+    assert (bench.commands(Save), bench.node_state("a")) == ([], "draining")
+    bench.ask_node("drain", "a")
+    assert len(bench.commands(Save)) == 1
+
+
+def test_a_pods_log_is_for_kubectl_to_read(bench):
+    bench.running()
+    query = LogQuery(ticket="t", job=bench.job("train").uid, user=Owner(uid=0, gid=0))
+    answer, _ = route(bench.core.fleet, "admin", query)
+    assert "kubectl logs --namespace ml train-p1 --container main" in answer.error

@@ -30,6 +30,7 @@ def sync(fleet: Fleet, request: SyncPods) -> None:
     pod_claims.assign(fleet, spec, new)
 
     jobs = pod_claims.jobs_of(fleet, spec)
+    pod_claims.reclaim(fleet, jobs)
     needy = pod_claims.waiting(jobs)
     unmanaged = [pod for pod in going_on if pod.state == "unmanaged" and not pod.fresh]
     _replace_unmanaged(fleet, needy, unmanaged)
@@ -83,10 +84,10 @@ def _update(fleet: Fleet, job: Job, bound: BoundPod, pod: Pod | None) -> None:
     if not job.ended and (bound.disrupted, bound.deleted) != (before.disrupted, before.deleted):
         name = job.pod_name(bound)
         if bound.deleted:
-            fleet.record(job, "pod", f"pod {name} is deleted", code="deleted", node=bound.node)
+            fleet.record(job, "pod", f"pod {name} is deleted", node=bound.node)
         elif bound.disrupted and not bound.replace:
             message = f"pod {name} is taken away: {bound.reason or 'it is gone'}"
-            fleet.record(job, "pod", message, code="disrupted", node=bound.node)
+            fleet.record(job, "pod", message, node=bound.node)
 
 
 def _copy(fleet: Fleet, bound: BoundPod, pod: Pod) -> None:
