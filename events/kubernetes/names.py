@@ -22,6 +22,8 @@ PINNED = "decamp/pinned"
 """The annotation with the digest that the controller added to the name of a pod's image."""
 NODE = "decamp/node"
 """The label by which pods avoid a node. Karpenter ignores a pod that does so by a node's name."""
+EVICTIONS = "evictions"
+"""The label of a `node.drain` that Kubernetes carries out itself, by evicting the node's pods."""
 
 START = "decamp/start"
 """The annotation, a `Start`, by which the controller tells the launcher how long to wait."""
