@@ -115,8 +115,8 @@ class Cluster:
             resource, meta["name"], meta["namespace"], body, PatchType.STRATEGIC
         )
 
-    async def delete(self, kind: str, it: KubernetesObject, **options: Any) -> None:
-        """Delete an object, and not a later one that has its name."""
+    async def delete(self, kind: str, it: KubernetesObject, **options: Any) -> bool:
+        """Delete an object, and not a later one that has its name. False if it was gone."""
         meta, generic = it["metadata"], self._client._client  # `delete` takes no preconditions.
         request = generic.prepare_request(
             "delete", _RESOURCES[kind], name=meta["name"], namespace=meta.get("namespace")
@@ -124,6 +124,8 @@ class Cluster:
         request.data = options | ({"preconditions": {"uid": meta["uid"]}} if "uid" in meta else {})
         with contextlib.suppress(Missing, Conflict), _in_words():
             generic.raise_for_status(await generic.send(generic.build_adapter_request(request)))
+            return True
+        return False
 
     async def runtime_handler(self, pod: KubernetesObject) -> str:
         if not (name := dig(pod, "spec", "runtimeClassName")):

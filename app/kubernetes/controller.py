@@ -18,6 +18,7 @@ from decamp.kubernetes import decisions, pods
 from decamp.kubernetes.api import Cluster, ClusterError
 from decamp.kubernetes.cache import PodCache
 from decamp.kubernetes.engine_link import EngineLink
+from decamp.kubernetes.node_labels import NodeLabels
 from decamp.kubernetes.reconciler import RETRY, Parts, Reconciler
 from decamp.kubernetes.records import LiveJobs
 
@@ -33,6 +34,7 @@ class Controller:
         self._cache = PodCache(self._wake)
         self._jobs = LiveJobs(cluster)
         self._engine = EngineLink(address)
+        self._parts = Parts(cluster, self._engine, self._cache, self._jobs, NodeLabels(cluster))
         self._queue: asyncio.Queue[str] = asyncio.Queue()
         self._due: set[str] = set()
         self._busy: set[str] = set()
@@ -146,10 +148,9 @@ class Controller:
             await anyio.lowlevel.checkpoint()
 
     async def _reconcile(self, key: str) -> float:
-        parts = Parts(self._cluster, self._engine, self._cache, self._jobs)
         before = self._jobs.of(key)
         try:
-            return await Reconciler(parts, key, self._cache.groups[key]).run()
+            return await Reconciler(self._parts, key, self._cache.groups[key]).run()
         except ClusterError as error:
             log.warning("group %s waits: %s", key, error)
             return RETRY

@@ -16,6 +16,7 @@ from decamp.kubernetes.api import Cluster, ClusterError, Conflict, Missing
 from decamp.kubernetes.cache import Group, PodCache
 from decamp.kubernetes.engine_link import EngineLink, Unanswered
 from decamp.kubernetes.mutation import LAUNCHER_WAIT
+from decamp.kubernetes.node_labels import NodeLabels
 from decamp.kubernetes.obstacles import Obstacle
 from decamp.kubernetes.pods import dig
 from decamp.kubernetes.records import JobRecord, LiveJobs
@@ -39,6 +40,7 @@ class Parts:
     engine: EngineLink
     cache: PodCache
     jobs: LiveJobs
+    nodes: NodeLabels
 
 
 class Reconciler:
@@ -202,7 +204,7 @@ class Reconciler:
         pod = writer.pod
         if status.action == "schedule":
             if pods.is_gated(pod):
-                await self._label_nodes(status.steering.avoid)
+                await self._parts.nodes.ensure(status.steering.avoid)
             digest = self._parts.jobs.of(self._key)[status.uid].digest if status.restores else ""
             start: names.Start = "restore" if status.restores else "soon"
             changed = steering.released(pod, start, status.steering, digest)
@@ -216,12 +218,6 @@ class Reconciler:
         await self._tell(
             writer, status.protected, status.code, status.message, status.code in _WARNINGS
         )
-
-    async def _label_nodes(self, nodes: tuple[str, ...]) -> None:
-        for node in nodes:
-            with contextlib.suppress(Missing):
-                body = {"metadata": {"labels": {names.NODE: steering.node_label(node)}}}
-                await self._cluster.merge("Node", node, None, body)
 
     async def _tell(
         self, writer: PodWriter, protected: bool, reason: str, message: str, warning: bool

@@ -29,7 +29,8 @@ _SETTLE = 2 * lease.RENEW
 async def release_cluster(
     cluster: Cluster, webhook: str, address: Address | None, say: Callable[[str], None]
 ) -> None:
-    await cluster.delete("MutatingWebhookConfiguration", {"metadata": {"name": webhook}})
+    if not await cluster.delete("MutatingWebhookConfiguration", {"metadata": {"name": webhook}}):
+        say(f"there is no webhook {webhook!r}; unless it was deleted before, check --webhook")
     ours = lease.Lease(cluster, "uninstall", _LEASE_SECONDS)
 
     async def take_lease() -> None:
@@ -92,10 +93,13 @@ def cannot_start(pod: KubernetesObject) -> bool:
 async def _release(cluster: Cluster, listed: KubernetesObject, idle: bool) -> bool:
     """Returns whether the pod was replaced."""
     pod = await cluster.get("Pod", listed["metadata"]["name"], listed["metadata"]["namespace"])
-    if not (pod and pods.uid(pod) == pods.uid(listed) and pods.is_active(pod)):
+    if not (pod and pods.uid(pod) == pods.uid(listed)):
         return False
     writer, group = PodWriter(cluster, pod), groups.group_of(pod)
     with contextlib.suppress(Missing):
+        if not pods.is_active(pod):  # An earlier attempt may have got as far as to delete it.
+            await writer.untrack(group and await owners.fetch(cluster, group), stopped=False)
+            return True
         # It is not released first, or it might start from the beginning only to be deleted.
         if group and (idle or cannot_start(pod)):
             owner = await owners.fetch(cluster, group)

@@ -30,7 +30,10 @@ def test_the_patch_only_adds_to_what_others_wrote_and_a_second_one_is_empty():
     assert {each["op"] for each in json_patch(pod, changed)} == {"add"}
     spec = changed["spec"]
     assert [each["name"] for each in spec["initContainers"]] == ["decamp", "sidecar"]
-    assert spec["schedulingGates"] == [*pod["spec"]["schedulingGates"], {"name": "decamp/placement"}]
+    assert spec["schedulingGates"] == [
+        *pod["spec"]["schedulingGates"],
+        {"name": "decamp/placement"},
+    ]
     assert spec["containers"][0]["command"] == ["/.decamp/launcher", "run", "--", "train"]
     assert admitted(changed) == changed
 
