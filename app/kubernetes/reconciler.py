@@ -59,7 +59,7 @@ class Reconciler:
     async def run(self) -> float:
         """Returns the seconds after which the group needs another pass, if nothing changes."""
         identity, group = self._group.identity, self._group
-        self._owner = identity and await owners.fetch(self._cluster, identity)
+        self._owner = await owners.fetch(self._cluster, identity) if identity else None
         refused = {uid: it for uid, pod in self._pods.items() if (it := await self._obstacle(pod))}
         if identity:
             members = [

@@ -96,13 +96,13 @@ async def _release(cluster: Cluster, listed: KubernetesObject, idle: bool) -> bo
     if not (pod and pods.uid(pod) == pods.uid(listed)):
         return False
     writer, group = PodWriter(cluster, pod), groups.group_of(pod)
+    owner = await owners.fetch(cluster, group) if group else None
     with contextlib.suppress(Missing):
         if not pods.is_active(pod):  # An earlier attempt may have got as far as to delete it.
-            await writer.untrack(group and await owners.fetch(cluster, group), stopped=False)
+            await writer.untrack(owner, stopped=False)
             return True
         # It is not released first, or it might start from the beginning only to be deleted.
         if group and (idle or cannot_start(pod)):
-            owner = await owners.fetch(cluster, group)
             await writer.replace("decamp is being uninstalled, and this pod needs it", owner)
             return True
         await writer.give_up(obstacles.UNINSTALLED)

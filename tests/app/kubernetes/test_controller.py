@@ -7,7 +7,7 @@ import ssl
 import pytest
 
 from support.fleet import Fleet, wait_for
-from support.pod_control import DIGEST, Agents, Installation, Namespace, condition, name_of
+from support.pod_control import DIGEST, HOOKS, Agents, Installation, Namespace, condition, name_of
 from support.servers import Cluster, free_address, request
 from support.workloads import RESCUE, container, job, owned_pod, replicas, template
 
@@ -59,6 +59,7 @@ def test_a_moved_jobs_next_pod_is_steered_and_pinned_and_no_failure_is_counted(i
     installed.fleet.spawn("move", "move", f"{space.name}/train", "--to", "b", "--force")
     wait_for(lambda: "finalizers" not in space.get(first)["metadata"], lambda: space.get(first))
     assert condition(space.get(first), "DisruptionTarget")["status"] == "True"
+    wait_for(lambda: "Checkpointed" in space.events(first), lambda: space.events(first))
     space.finish(first, 75)
 
     second = space.wait_for_pod("WaitingForCheckpoint", first)
@@ -74,7 +75,14 @@ def test_a_moved_jobs_next_pod_is_steered_and_pinned_and_no_failure_is_counted(i
     second = space.run(second, "b")
     assert (condition(second)["reason"], start_of(second)) == ("Restored", "soon")
     assert space.events(second).count("Restored") == 1
-    assert "Checkpointed" in space.events(first)
+
+    space.evict(second)
+    wait_for(lambda: "taken away" in str(installed.fleet.story(f"{space.name}/train")))
+    assert "finalizers" in space.get(second)["metadata"], "it may still succeed"
+    installed.fleet.decamp("notify", "job.preempt", "--node", "b", "--job", f"{space.name}/train")
+    wait_for(lambda: "finalizers" not in space.get(second)["metadata"], lambda: space.get(second))
+    space.finish(second, 75)
+    space.wait_for_pod("WaitingForCheckpoint", first, second)
     assert not space.do("GET", "jobs/train")["status"].get("failed")
 
 
@@ -153,6 +161,18 @@ def test_a_pod_that_never_starts_is_ended(installed, space):
     space.do("POST", "replicasets", replicas(pod=template(containers=[container(command=None)])))
     stall(agentless := space.wait_for_pod("Starting", unhealthy))
     assert "initContainers" not in space.wait_for_pod("NoAgent", agentless)["spec"]
+
+
+def test_a_pod_that_missed_the_webhook_makes_way_for_a_job_with_work(installed, space):
+    space.do("POST", "replicasets", replicas())
+    first = space.run(space.wait_for_pod("Starting"), "a")
+    installed.cluster.do("DELETE", f"{HOOKS}/decamp")
+    try:
+        wait_for(lambda: not is_mutated(space), "the webhook to go")
+        space.evict(first)
+        wait_for(lambda: space.do("GET", "events?fieldSelector=reason=Replacing")["items"])
+    finally:
+        installed.renew_certificate()
 
 
 def test_a_new_certificate_is_taken_up_and_nothing_is_rejected(installed):
