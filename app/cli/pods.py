@@ -11,7 +11,7 @@ def pods() -> None:
 
     \b
     Example:
-      decamp pods controller --help
+      decamp pods uninstall --namespace decamp --webhook decamp
     """
 
 

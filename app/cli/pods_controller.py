@@ -66,8 +66,7 @@ async def controller(
 
     \b
     Example:
-      decamp pods controller --namespace decamp --image decamp:0.1.0 \\
-        --tls-cert tls.crt --tls-key tls.key
+      decamp pods controller --namespace decamp --image decamp --tls-cert crt --tls-key key
     """
     with from_extra():
         from decamp.kubernetes import api, lease, webhook
