@@ -131,6 +131,8 @@ class OfflineSave(Model):
     """The node asks for the save in the store, and makes it when any member's node has asked."""
     only_joins: bool = False
     """A reclaim of this node is no reason to ask for the gang's save."""
+    kinds: tuple[str, ...] = ()
+    """For a pod's job, which of `spot.reclaim` and `job.preempt` the rules would save it for."""
 
 
 class OfflineSaves(_Command):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from decamp.events.model import SAVE_AND_EXIT, Host, Image, JobSpec, NodeInfo, Origin
+from decamp.events.pods import PODS
 from decamp.events.reports import Failure, FailureKind
 from decamp.events.unsupported import INSTEAD, UnsupportedFeature, refusal_for
 from decamp.events.values import format_size
@@ -27,8 +28,14 @@ def refuse_job(spec: JobSpec, node: NodeInfo) -> Failure | None:
     """Why the node will not run this job at all."""
     if node.allocation not in (None, spec.name):
         return Failure(code="allocation", message=f"a scheduler gave it to {node.allocation}")
+    if spec.pod and PODS not in node.features:
+        return Failure(code="no_pods", message="it is not an agent for pods")
+    if PODS in node.features and not spec.pod:
+        return Failure(code="pods_only", message="it runs only the jobs of pods")
     for feature in sorted(spec.needs - node.features):
         return Failure(code=f"no_{feature}", message=_FEATURES[feature])
+    if spec.pod:  # Kubernetes has decided as whom it runs.
+        return None
     if node.uid not in (0, spec.owner.uid):
         message = (
             f"its executor runs as user {node.uid}, so it cannot start user {spec.owner.uid}'s"

@@ -206,6 +206,8 @@ class MemberDetails(_Report):
     offline_checkpoint: int | None = Field(default=None, alias="last_resort")
     """The serial of its offline save."""
     lease: Lease | None = None
+    pod: WaitingPod | None = None
+    """That of its `Prepare`."""
 
 
 class MemberHeartbeat(Model):

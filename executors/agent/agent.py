@@ -102,7 +102,7 @@ async def serve_over(
 ) -> None:
     scheduler = scheduler or OutsideScheduler()
     async with open_state(settings.state_dir.absolute(), settings.node) as state:
-        with contextlib.closing(ShimPool(settings.descriptors, settings.shim_cgroups)) as shims:
+        with contextlib.closing(ShimPool(settings.descriptors)) as shims:
             await to_thread.run_sync(shims.replenish)
             info, node_config = await to_thread.run_sync(
                 survey, settings, state.id, seen is not None

@@ -1,11 +1,12 @@
 """Builds the heartbeat that a node sends every few seconds."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from decamp.events.model import MemberId, NodeInfo
-from decamp.events.reports import Heartbeat, MemberHeartbeat, Usage
+from decamp.events.reports import Failure, Heartbeat, MemberHeartbeat, Phase, Usage
 from decamp.executors.agent.activity import ActivityWatch
 from decamp.executors.agent.shim_handle import ShimHandle
 from decamp.executors.cuda import library
@@ -27,6 +28,7 @@ class Meter:
     def __init__(self, reserve: Reserve) -> None:
         self._reserve = reserve
         self._watches: dict[MemberId, tuple[ActivityWatch, HeldMemory]] = {}
+        self._refusals: dict[MemberId, list[Failure]] = {}
         self._measured = time.time()
 
     def measure(self, info: NodeInfo, members: Sequence[ShimHandle]) -> Heartbeat:
@@ -42,7 +44,8 @@ class Meter:
             activity, memory = self._watches[member.id]
             pids = processes.family(processes.remembered(member.folder.init), everyone)
             samples = [gpu_samples.get(uuid, []) for uuid in member.record.gpus]
-            usage = _usage(member, pids, gpu_bytes, warnings).model_copy(
+            refusals = self._find_refusals(member, pids, gpu_bytes)
+            usage = _usage(member, pids, gpu_bytes, refusals, warnings).model_copy(
                 update={
                     "memory": memory.read(pids),
                     "idle_time": activity.look(member.spec, pids, tables, samples),
@@ -60,9 +63,22 @@ class Meter:
             gpu_free=inventory.gpu_free() if has_gpus else {},
         )
 
+    def _find_refusals(
+        self, member: ShimHandle, pids: Sequence[int], gpu_bytes: Mapping[int, int]
+    ) -> list[Failure]:
+        """Keep the last ones during a save, when CRIU in a pod would be taken for a debugger."""
+        before = _status_on_disk(member)
+        found = preflight.obstacles(pids)
+        if pids and (spec := member.spec):
+            found += gpus.obstacles(spec, pids, gpu_bytes)
+        if not found or (before[0] is not Phase.SAVING and before == _status_on_disk(member)):
+            self._refusals[member.id] = found
+        return self._refusals.get(member.id, [])
+
     def _watch(self, members: Sequence[ShimHandle]) -> None:
         for gone in self._watches.keys() - {member.id for member in members}:
             self._watches.pop(gone)[0].close()
+            self._refusals.pop(gone, None)
         for member in members:
             if member.id not in self._watches:
                 self._watches[member.id] = ActivityWatch(member.folder), HeldMemory()
@@ -74,12 +90,22 @@ def _needs_renewal(member: ShimHandle) -> bool:
     return held is not None and runs_low(held.seconds, left)
 
 
+def _status_on_disk(member: ShimHandle) -> tuple[Phase, int]:
+    """The agent may not have heard yet that a save has begun."""
+    record = member.record
+    with contextlib.suppress(OSError):
+        record = member.folder.read_record()
+    return record.phase, record.answered
+
+
 def _usage(
-    member: ShimHandle, pids: Sequence[int], gpu_bytes: Mapping[int, int], warnings: tuple[str, ...]
+    member: ShimHandle,
+    pids: Sequence[int],
+    gpu_bytes: Mapping[int, int],
+    refusals: Sequence[Failure],
+    warnings: tuple[str, ...],
 ) -> Usage:
-    refusals = preflight.obstacles(pids)
     if pids and (spec := member.spec):
-        refusals += gpus.obstacles(spec, pids, gpu_bytes)
         warnings += tuple(save_and_exit.warnings(spec, pids))
     files = member.folder.read_file_usage()
     reports = adapters.reports(member.folder, map(processes.inner_pid, pids))

@@ -67,8 +67,6 @@ class Settings:
     offered_gpus: tuple[str, ...] | None = None
     descriptors: tuple[int, ...] = ()
     gpu_library: bool = False
-    shim_cgroups: tuple[Path, ...] = ()
-    """Where shims go, if all that stays in the executor's own cgroups is killed with it."""
 
 
 class Node:

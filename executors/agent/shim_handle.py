@@ -12,9 +12,11 @@ from anyio import to_thread
 
 from decamp.events.commands import MemberCommand
 from decamp.events.model import JobSpec, NodeInfo
+from decamp.events.pods import WaitingPod
 from decamp.events.reports import Failure, MemberDetails, Phase
 from decamp.executors.agent.shim_pool import ShimPool
 from decamp.executors.linux import cgroup
+from decamp.executors.pods.container import PodContainer
 from decamp.executors.protocol import dispatch, member
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.protocol.member import MemberStatus
@@ -72,7 +74,17 @@ class ShimHandle:
             return None
         commands = await to_thread.run_sync(self.folder.read_commands)
         parsed = JobSpec.model_validate_json(spec)
-        return dispatch.details(node, self.id, self.record, parsed, commands, offline_checkpoint)
+        found = dispatch.details(node, self.id, self.record, parsed, commands, offline_checkpoint)
+        if container := await self.container():
+            pod = WaitingPod(uid=container.pod, attempt=container.attempt, gpus=self.record.gpus)
+            return found.model_copy(update={"pod": pod})
+        return found
+
+    async def container(self) -> PodContainer | None:
+        """Return the pod's container that the member runs in, if any."""
+        with contextlib.suppress(ValueError):  # A power cut may have emptied the file.
+            return PodContainer.model_validate_json(await state_dir.read(self.folder.pod) or b"")
+        return None
 
     async def follow(self, shims: ShimPool) -> None:
         """Keep a shim running for the member, and report status changes until the member ends."""

@@ -20,9 +20,9 @@ from decamp.executors.state.member_dir import MemberFolder, member_folders, noti
 class ShimPool:
     """Starts shims, and keeps a spare so that Python's start-up adds nothing to a move's pause."""
 
-    def __init__(self, descriptors: Sequence[int] = (), cgroups: Sequence[Path] = ()) -> None:
-        """`descriptors` are passed to each shim, for its job. Each is moved into `cgroups`."""
-        self._descriptors, self._cgroups = descriptors, cgroups
+    def __init__(self, descriptors: Sequence[int] = ()) -> None:
+        """`descriptors` are passed to each shim, for its job."""
+        self._descriptors = descriptors
         self._lock = threading.Lock()
         self._spare: subprocess.Popen[bytes] | None = None
         self._children: list[subprocess.Popen[bytes]] = []
@@ -65,13 +65,6 @@ class ShimPool:
             start_new_session=True,
         )
         self._children.append(shim)
-        try:
-            for each in self._cgroups:
-                (each / "cgroup.procs").write_text(str(shim.pid))
-        except OSError:
-            shim.kill()
-            shim.communicate()
-            raise
         return shim
 
 

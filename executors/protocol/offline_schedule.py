@@ -33,6 +33,7 @@ class GangSave(Model):
 
 @dataclass
 class _Reclaim:
+    kind: str | None
     seen: float
     deadline: float
     members: frozenset[MemberId]
@@ -48,7 +49,8 @@ class _Reclaim:
         lead = math.inf if save.before is None else save.before
         retry = self.next_try.get(save.member, 0.0)
         start = max(self.seen + max(save.after, first_word), self.deadline - lead, retry)
-        return save.member in self.members and start <= now < self.outlived
+        is_about = save.member in self.members and _is_for(save, self.kind)
+        return is_about and start <= now < self.outlived
 
 
 class OfflineSchedule:
@@ -74,7 +76,7 @@ class OfflineSchedule:
             self._reclaims.pop(notice.id, None)
         elif notice.kind in _ENDINGS and notice.id not in self._reclaims:
             deadline = notice.deadline.timestamp() if notice.deadline else now
-            self._reclaims[notice.id] = _Reclaim(now, deadline, frozenset(members))
+            self._reclaims[notice.id] = _Reclaim(notice.kind, now, deadline, frozenset(members))
 
     def threatened(self, now: float) -> bool:
         return any(now < each.outlived for each in self._reclaims.values())
@@ -87,13 +89,15 @@ class OfflineSchedule:
 
     def trust_engine(self, members: Iterable[MemberId]) -> None:
         """Count a reclaim that only the engine has heard of as seen, until the engine drops it."""
-        self._reclaims[None] = _Reclaim(self._handled, self._handled, frozenset(members))
+        self._reclaims[None] = _Reclaim(None, self._handled, self._handled, frozenset(members))
 
     def _lately_handled(self, now: float) -> bool:
         return now <= self._handled + self._patience
 
-    def save_for(self, member: MemberId) -> OfflineSave | None:
-        return next((each for each in self._saves if each.member == member), None)
+    def save_for(self, member: MemberId, kind: str | None = None) -> OfflineSave | None:
+        """Return the member's save, if the rules would make it for this kind of notice."""
+        saves = (each for each in self._saves if each.member == member and _is_for(each, kind))
+        return next(saves, None)
 
     def number_for(self, member: MemberId) -> int | None:
         return save.checkpoint if (save := self.save_for(member)) else None
@@ -138,6 +142,10 @@ class OfflineSchedule:
     @property
     def _saves(self) -> tuple[OfflineSave, ...]:
         return self.offline_saves.saves if self.offline_saves else ()
+
+
+def _is_for(save: OfflineSave, kind: str | None) -> bool:
+    return not (kind and save.kinds) or kind in save.kinds
 
 
 def _may_begin(save: OfflineSave, statuses: Mapping[MemberId, MemberStatus]) -> bool:

@@ -59,6 +59,6 @@ def _armed_save(job: PodTree) -> Save | None:
     with contextlib.suppress(OSError, ValueError):
         armed = offline_saves_file(job.folder.path.parent.parent).read_bytes()
         schedule = OfflineSchedule(0.0, OfflineSaves.model_validate_json(armed))
-        if (save := schedule.save_for(job.folder.member)) and not save.gang:
+        if (save := schedule.save_for(job.folder.member, "job.preempt")) and not save.gang:
             return schedule.command_for(save)
     return None

@@ -12,7 +12,6 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from decamp.executors.agent.pods.node_cgroups import CGROUPS
 from decamp.executors.linux import init, mount_table, processes
 from decamp.executors.linux.descriptors import opened
 from decamp.executors.linux.init import MS_BIND, MS_REC, call
@@ -24,6 +23,7 @@ _MS_REMOUNT, _MS_PRIVATE, _MNT_DETACH = 0x20, 0x40000, 2
 _OPEN_TREE, _MOVE_MOUNT = 428, 429
 _OPEN_TREE_CLONE, _AT_RECURSIVE, _MOVE_MOUNT_F_EMPTY_PATH = 1, 0x8000, 4
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_CGROUPS = Path("/sys/fs/cgroup")
 _NODE_NAMESPACES = Path("/proc/1/ns")
 
 
@@ -98,7 +98,7 @@ def _leave_container() -> int:
                 call("setns", namespace, 0)
         try:
             flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC
-            tree = checked(libc.syscall(_OPEN_TREE, AT_FDCWD, bytes(CGROUPS), flags), "open_tree")
+            tree = checked(libc.syscall(_OPEN_TREE, AT_FDCWD, bytes(_CGROUPS), flags), "open_tree")
         finally:
             call("setns", ours, 0)
     call("unshare", init.CLONE_NEWNS)
@@ -159,7 +159,7 @@ def _pivot(root: Path, mounts: list[Path], cgroups: int) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.touch()
         call("mount", str(source), str(target), None, MS_BIND | MS_REC, None)
-    target = root / CGROUPS.relative_to("/")
+    target = root / _CGROUPS.relative_to("/")
     with contextlib.suppress(OSError):
         call("umount2", str(target), _MNT_DETACH)
     moved = libc.syscall(

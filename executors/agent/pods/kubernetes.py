@@ -49,9 +49,8 @@ class Kubernetes(OutsideScheduler):
     async def run(self, executor: Executor) -> None:
         self._executor = executor
         for member in list(executor.members.values()):
-            if not member.record.phase.gone and (data := await state_dir.read(member.folder.pod)):
-                with contextlib.suppress(ValueError):  # A power cut, which also ended the pod.
-                    self._containers[member.id] = PodContainer.model_validate_json(data)
+            if not member.record.phase.gone and (container := await member.container()):
+                self._containers[member.id] = container
         self._running.set()
         async with anyio.create_task_group() as self._tasks:
             self._tasks.start_soon(self._discovery.run, lambda: self._changed.set())
@@ -81,10 +80,10 @@ class Kubernetes(OutsideScheduler):
         )
 
     async def place(self, command: Prepare, folder: MemberFolder) -> Prepare:
-        if not (command.pod and (group := command.spec.pod)):
-            raise Failed(
-                "only_pods", "its executor runs the jobs of Kubernetes pods, and no others"
-            )
+        if not (group := command.spec.pod):
+            return command  # `refuse_job` says why it cannot run here.
+        if not command.pod:
+            raise Failed("pod_mismatch", "the engine has named no pod; upgrade the engine")
         await self._running.wait()
         found = await self._find(command.pod, group)
         if (found.namespace, found.container_name) != (group.namespace, group.container):

@@ -10,7 +10,7 @@ import anyio
 from anyio import to_thread
 
 from decamp.events.bus import Bus
-from decamp.executors.agent.pods import gpu_driver, image_copy, node_cgroups, node_object
+from decamp.executors.agent.pods import gpu_driver, image_copy, node_object
 from decamp.executors.agent.pods.api import Api
 from decamp.executors.agent.pods.cri import Runtime
 from decamp.executors.agent.pods.discovery import Discovery
@@ -53,9 +53,7 @@ class NodeSetup:
             await to_thread.run_sync(self._tokens.redirect)
         except OSError as error:
             raise ExecutorError(f"cannot copy into {self._state}: {error}") from None
-        # The engine takes every pod's job to be root's, as it does not know the container's user.
-        own = {"allow_root": True, "shim_cgroups": await to_thread.run_sync(node_cgroups.make)}
-        return await node_object.read_settings(self._api, self._state) | own
+        return await node_object.read_settings(self._api, self._state)
 
     def scheduler(self, bus: Bus) -> Kubernetes:
         return Kubernetes(bus, self._api, self._discovery, self._housekeep)

@@ -131,7 +131,7 @@ class Termination:
             while not (record := self.member.record).phase.gone:
                 # Again each time, since the schedule forgets all when a node's notice ends.
                 self.offline_saver.see(notice, self.member.id)
-                save = self.offline_saver.schedule.save_for(self.member.id)
+                save = self.offline_saver.schedule.save_for(self.member.id, notice.kind)
                 failure = record.failure if record.answered != answered else None
                 if record.phase in (Phase.SAVING, Phase.HELD):
                     pass_at = time.time() + min(_QUIET, quarter)  # Another method may follow.
