@@ -64,10 +64,9 @@ class Scope:
         self._excluded = _prefixes(spec.exclude)
 
     def covers(self, path: str) -> bool:
-        inside = (
-            holds_files(path) and f"{path}/".startswith(self._only) and "/../" not in f"{path}/"
-        )
-        return inside and not (f"{path}/".startswith(self._foreign) or is_deleted(path))
+        inside = (folder := f"{path}/").startswith(self._only) and "/../" not in folder
+        foreign = folder.startswith(self._foreign) or is_deleted(path)
+        return inside and holds_files(path) and not foreign
 
     def excludes(self, path: str) -> bool:
         return f"{path}/".startswith(self._excluded)

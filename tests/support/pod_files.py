@@ -64,7 +64,14 @@ class Shim:
         spec = JobSpec(name="job", command=("sh",), cwd="/home", owner=Owner(uid=USER, gid=USER))
         member = MemberId(job="j1", epoch=epoch)
         command = Prepare(
-            node="a", incarnation="i1", expires=4e9, member=member, serial=100 * epoch, spec=spec, image=image, **fields
+            node="a",
+            incarnation="i1",
+            expires=4e9,
+            member=member,
+            serial=100 * epoch,
+            spec=spec,
+            image=image,
+            **fields,
         )
         self.folder = MemberFolder(pods.folder / "state/members" / str(member))
         self.folder.path.mkdir(parents=True)
@@ -102,7 +109,11 @@ class _Work:
         folder.record.write_text(record.model_dump_json())
         self._job, self._command, self._pod = ProcessTree(folder), command, pod
         self._files = PodFiles(self._job, command, node, pod.container)
-        self._store, self._image, self._serial = open_store(node.store), command.image, command.serial
+        self._store, self._image, self._serial = (
+            open_store(node.store),
+            command.image,
+            command.serial,
+        )
 
     def start(self):
         self._files.watch()

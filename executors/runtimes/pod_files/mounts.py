@@ -63,9 +63,7 @@ class ContainerMounts:
         if not launcher or launcher.started != pod.started:
             raise failed("the pod's container has ended", FailureKind.TRANSIENT)
         if not same_users:
-            message = (
-                "the pod has a user namespace, whose ids would change; remove `hostUsers: false`"
-            )
+            message = "the pod's user ids would change with its node; remove `hostUsers: false`"
             raise failed(message, FailureKind.JOB)
         of_node = pod.node_root.parent / "mountinfo"
         self._of_node = mount_table.read(of_node if of_node.exists() else mount_table.OURS)

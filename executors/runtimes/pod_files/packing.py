@@ -83,11 +83,11 @@ def _items(part: Part) -> Iterator[tuple[Item, Found]]:
             item.target = os.readlink("", dir_fd=found.descriptor)
             if _leads_to_injected_library(part, path):
                 continue
-        elif kind == "file" and status.st_nlink > 1:
-            if (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path:
-                yield Item(path, "hard link", target=first), found
-                continue
         if kind == "file":
+            identity = status.st_dev, status.st_ino
+            if status.st_nlink > 1 and first_names.setdefault(identity, path) != path:
+                yield Item(path, "hard link", target=first_names[identity]), found
+                continue
             item.size, item.sparse = status.st_size, status.st_blocks * _SECTOR < status.st_size
         if kind in ("file", "folder"):
             with opened(found.handle, os.O_RDONLY) as readable:

@@ -156,7 +156,7 @@ class PodFiles:
                     self._job.files = self._persistent = PersistentFiles(
                         self._job.folder, self._prepare, self._node_config, view
                     )
-                    stack.pop_all()  # The tracker's threads use them until the shim exits.
+                    view.opened = stack.pop_all()
         return self._persistent
 
     def _add(self, upload: Upload) -> None:

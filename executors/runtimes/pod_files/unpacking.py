@@ -100,7 +100,7 @@ class Unpacking:
         return bool(path)
 
     def _make(self, item: Item) -> bool:
-        """Put an item of the right kind at its path. Return whether it is the one that was there."""
+        """Put an item of the right kind at its path. Return whether it was there already."""
         with self._parent(item.path) as (folder, name):
             with contextlib.suppress(FileNotFoundError):
                 status = os.stat(name, dir_fd=folder, follow_symlinks=False)

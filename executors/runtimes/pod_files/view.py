@@ -35,7 +35,8 @@ class PodView(View):
     """A container that may trace processes would gain all of our rights through it."""
 
     def __init__(self, container: ContainerMounts, report: Callable[[FileUsage], None]) -> None:
-        """The container's mounts must stay open for as long as this is used."""
+        self.opened = contextlib.ExitStack()
+        """Keeps the container's mounts open for the tracker's threads, until the shim exits."""
         self._report = report
         self._volumes = container.persistent()
         self._ids = {mount.id for mount, _ in self._volumes}
