@@ -46,7 +46,7 @@ class Mounts:
 
     def __init__(self, below: str = "/") -> None:
         """Only those `below` a folder count as the host's."""
-        self._all = dict(_visible())
+        self._all = {point: self._identified(mount) for point, mount in _visible()}
         self.host = {
             point: mount
             for point, mount in self._all.items()
@@ -60,6 +60,10 @@ class Mounts:
             self._by_device[mount.device].append(mount)
         self._pinned: dict[str, int] = {}
         self._shown: dict[tuple[Volume, str], bool] = {}
+
+    def _identified(self, mount: Mount) -> Mount:
+        """Return the mount with the id by which later runs will know its volume."""
+        return mount
 
     def pin(self) -> None:
         """Open the local mounts, so that `shows` still works after this process leaves them."""

@@ -4,19 +4,24 @@ import contextlib
 import os
 import socket
 import stat
+import subprocess
 import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
 from decamp.executors.protocol.failures import Failed
+from decamp.executors.runtimes.pod_files.view import ROOT
 from support.bench import until
+from support.files import contents, network_folder
 from support.pod_container import USER
 from support.pod_files import PodWithVolumes, Shim
+from support.records import await_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 
@@ -143,6 +148,28 @@ def test_a_read_only_root_and_a_gpus_libraries_are_the_new_pods(pods):
         Shim(pods, locked, 3, image)("restore")
     (shim := Shim(pods, locked, 4))("start")
     assert b'"/":' not in stored(pods, shim("save"))
+
+
+def test_a_volume_in_memory_and_a_single_file_travel_but_the_nodes_shm_does_not(pods):
+    def run(name, shm):
+        pod = PodWithVolumes(pods, name, volumes | shm)
+        (memory := pod.scratch.with_name("memory")).mkdir(parents=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", memory], check=True)
+        pods.callback(subprocess.run, ["umount", "--lazy", memory], check=True)
+        (file := pod.scratch.with_name("file")).write_text("made by an init container")
+        file.chmod(0o666)
+        return pod.run()
+
+    volumes = {"/memory": ("ephemeral", "memory", "rw"), "/file": ("ephemeral", "file", "rw")}
+    old = run("old", {"/dev/shm": (None, "/dev/shm", "ro")})  # As with `hostIPC`.
+    (shim := Shim(pods, old))("start")
+    old.sh("echo 1 > /memory/block; echo 2 > /file")
+    image = shim("save")
+    assert b'"/dev/shm":' not in stored(pods, image)
+
+    Shim(pods, new := run("new", {}), 2, image)("restore")
+
+    assert new.sh("cat /memory/block /file") == "1\n2\n"
 
 
 def test_only_what_has_changed_counts_and_is_stored_again(pods):
@@ -280,6 +307,29 @@ def test_a_persistent_volume_goes_back_to_the_checkpoint_but_for_others_edits(po
     assert texts == ["before", "edited", "another's"]
     assert "kept for a week in /data/.decamp-replaced-j1-1-0" in remark
     assert (data / ".decamp-replaced-j1-1-0/out/log").read_text() == "1\n2\n"
+
+
+@pytest.mark.parametrize("kind", ["local", "network"])
+def test_a_restored_job_is_tracked_too_and_goes_back_after_its_shim_is_lost(pods, data, kind):
+    if kind == "network":
+        data = pods.enter_context(network_folder(pods.folder))
+    volumes = {"/data": ("persistent", data, "rw")}
+    old, shim = started(pods, volumes)
+    old.sh("echo 1 > /data/log")
+    image = shim("save")
+    shim("finish")
+    shim.kill()
+    second = PodWithVolumes(pods, "second", volumes).run()
+    (shim := Shim(pods, second, 2, image))("restore")
+    shim("start")
+    second.sh("echo 2 >> /data/log; echo 2 > /data/new")
+    job = SimpleNamespace(name="j1", bench=SimpleNamespace(store=pods.folder / "store"))
+    await_record(job, f"{ROOT}/data/log", f"{ROOT}/data/new")
+    shim.kill()
+
+    Shim(pods, PodWithVolumes(pods, "third", volumes).run(), 3, image)("restore")
+
+    assert contents(data) == {"log": "1\n"}
 
 
 def test_a_file_that_both_the_job_and_another_changed_refuses_the_restore(pods, data):

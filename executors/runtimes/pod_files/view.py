@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from decamp.executors.files import fanotify
 from decamp.executors.files.fanotify import FileEvent, Writer
-from decamp.executors.files.mounts import Mounts, covering
+from decamp.executors.files.mounts import Mount, Mounts, covering
 from decamp.executors.files.view import View
 from decamp.executors.linux import detached_mounts, init, mount_table
 from decamp.executors.runtimes.pod_files.mounts import ContainerMounts
@@ -26,6 +26,8 @@ T = TypeVar("T")
 ROOT = "/run/decamp-pod"
 """It is empty outside that namespace. Images hold this path."""
 
+_KNOWN_BY_DEVICE = ("xfs", "f2fs")
+"""The id of these is their device's number, which changes each time that a volume is attached."""
 _WRITERS_REMEMBERED = 4096
 _WRITES = fanotify.MODIFY | fanotify.CLOSE_WRITE
 
@@ -117,6 +119,11 @@ class _PodMounts(Mounts):
     def __init__(self, view: PodView) -> None:
         super().__init__(below=ROOT)
         self._view = view
+
+    def _identified(self, mount: Mount) -> Mount:
+        if mount.kind not in _KNOWN_BY_DEVICE:
+            return mount
+        return replace(mount, volume=replace(mount.volume, id=f"{mount.kind} {mount.root}"))
 
     def on_host(self, path: str) -> str | None:
         return self._view.tracked_path_of(path)
