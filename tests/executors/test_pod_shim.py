@@ -264,3 +264,19 @@ def test_a_job_moves_to_another_gpu_and_has_room_only_while_it_is_staged(pods, t
         member.kill_shim()
         assert member.await_end().failure.code == "shim_killed"
         assert (limit_of(old), limit_of(new), limit_of(killed)) == (limit,) * 3
+
+
+def test_the_next_shim_finishes_a_final_commit_and_never_thaws_the_job(pods, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "from decamp.executors.shim import commit_intent as it\n"
+        "write = it.write\n"
+        "it.write = lambda *all: (write(*all), os.kill(os.getpid(), 9))"
+    )
+    with Shims(tmp_path, env={"PYTHONPATH": str(tmp_path)}) as shims:
+        old, member = start(pods, shims)
+        image = member.save(final=True)
+        assert (member.status.phase, old.launcher.state().phase) == (Phase.SAVED, "idle")
+        assert member.first_shim.wait() == -9
+        shims.member(new := pods.run(*SHELL)).start(image)
+        assert_counted(old, new)

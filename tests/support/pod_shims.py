@@ -68,10 +68,10 @@ class Member:
         status = MemberStatus(phase=Phase.PREPARING, gpus=gpus, store_lease=lease)
         self.folder.record.write_text(status.model_dump_json())
         command = [*self.shims.wrapper, sys.executable, "-P", "-m", standby.MODULE]
-        self._first = subprocess.Popen(
+        self.first_shim = subprocess.Popen(
             command, stdin=subprocess.PIPE, env=self.shims.env, start_new_session=True
         )
-        with self._first.stdin as folder:
+        with self.first_shim.stdin as folder:
             folder.write(bytes(self.folder.path))
 
     @property
@@ -119,12 +119,12 @@ class Member:
 
     def kill_shim(self):
         """Kill the first shim. Its standby starts the next."""
-        self._first.send_signal(signal.SIGKILL)
-        self._first.wait()
+        self.first_shim.send_signal(signal.SIGKILL)
+        self.first_shim.wait()
 
     def remove(self):
         self.stop()
-        self._first.wait()
+        self.first_shim.wait()
         until(lambda: cgroup.remove(self.status.cgroups), self.story)
 
 
