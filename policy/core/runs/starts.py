@@ -8,7 +8,7 @@ from decamp.policy.core.intents import calls
 from decamp.policy.core.nodes import conditions
 from decamp.policy.core.outputs import outcomes, stats
 from decamp.policy.core.runs import transitions
-from decamp.policy.core.scheduler import fallback, scheduling
+from decamp.policy.core.scheduler import fallback, feasibility, scheduling
 from decamp.policy.core.state import lease_records
 from decamp.policy.core.state.backoff import backoff
 from decamp.policy.core.state.checkpoint import Checkpoint, Proof
@@ -29,7 +29,7 @@ def activate_if_ready(fleet: Fleet, job: Job, run: Run) -> None:
     for member in run.members:
         closed = conditions.closed(fleet, fleet.nodes[member.node])
         faulty = any(gpu in gpus for gpus in fleet.faulty_gpus.values() for gpu in member.gpus)
-        if closed or faulty:
+        if (closed or faulty) and not feasibility.is_new_pod(job):
             why = closed[1] if closed else "its GPU has a fault"
             fleet.record(job, "abandoned", f"not starting on {member.node} after all: {why}")
             transitions.abandon_start(fleet, job, run)
@@ -87,6 +87,8 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
     plan, warm = job.plan, job.warm_source if run.warm else None
     assert plan
     serial = warm.serial if warm else run.source.serial if run.source else None
+    if failure.kind is FailureKind.NODE and _may_be_its_pod(job, plan, serial, node):
+        failure = failure.model_copy(update={"kind": FailureKind.TRANSIENT})
     what = f"process {plan.adopt.pid} was not adopted" if plan.adopt else "it could not start"
     if serial:
         what = f"{fallback.describe(job, serial)} could not be restored"
@@ -106,6 +108,12 @@ def failed(fleet: Fleet, job: Job, run: Run, node: str, failure: Failure) -> Non
         elif holder is job and failure.kind is not FailureKind.TRANSIENT:
             drills.record(fleet, job, checkpoint, node, failure, message)
     _back_off(fleet, plan, run, FailedStart(serial, node, failure, fleet.now, 1))
+
+
+def _may_be_its_pod(job: Job, plan: StartPlan, serial: int | None, node: str) -> bool:
+    """Whether the pod may have gone during the start, which must not cost the job a checkpoint."""
+    again = any((each.checkpoint, each.node) == (serial, node) for each in plan.attempts)
+    return job.pod is not None and not (serial and again and job.pod.wanted)
 
 
 def _back_off(fleet: Fleet, plan: StartPlan, run: Run, new: FailedStart) -> None:
