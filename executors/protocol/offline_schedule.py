@@ -34,6 +34,7 @@ class GangSave(Model):
 @dataclass
 class _Reclaim:
     kind: str | None
+    """None if only the engine knows. That is no reason to save a pod: it may be about another."""
     seen: float
     deadline: float
     members: frozenset[MemberId]
@@ -96,8 +97,8 @@ class OfflineSchedule:
 
     def save_for(self, member: MemberId, kind: str | None = None) -> OfflineSave | None:
         """Return the member's save, if the rules would make it for this kind of notice."""
-        saves = (each for each in self._saves if each.member == member and _is_for(each, kind))
-        return next(saves, None)
+        save = next((each for each in self._saves if each.member == member), None)
+        return save if save and (kind is None or _is_for(save, kind)) else None
 
     def number_for(self, member: MemberId) -> int | None:
         return save.checkpoint if (save := self.save_for(member)) else None
@@ -145,7 +146,7 @@ class OfflineSchedule:
 
 
 def _is_for(save: OfflineSave, kind: str | None) -> bool:
-    return not (kind and save.kinds) or kind in save.kinds
+    return not save.kinds or kind in save.kinds
 
 
 def _may_begin(save: OfflineSave, statuses: Mapping[MemberId, MemberStatus]) -> bool:

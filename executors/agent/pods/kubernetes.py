@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import anyio
 from anyio import to_thread
@@ -37,7 +37,11 @@ class Kubernetes(OutsideScheduler):
     _tasks: TaskGroup
 
     def __init__(
-        self, bus: Bus, api: Api, discovery: Discovery, housekeep: Callable[[], Awaitable[None]]
+        self,
+        bus: Bus,
+        api: Api,
+        discovery: Discovery,
+        housekeep: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
         self._bus, self._api, self._discovery, self._housekeep = bus, api, discovery, housekeep
         self._containers: dict[MemberId, PodContainer] = {}
@@ -146,16 +150,18 @@ class Kubernetes(OutsideScheduler):
     async def _await_stop(self, member: ShimHandle, container: PodContainer) -> None:
         spec = await to_thread.run_sync(lambda: member.spec)
         if spec and spec.pod and self.node:
-            send = partial(self._tasks.start_soon, self._deliver, self.node.name)
             saver = self._executor.offline_saver
             with contextlib.suppress(LauncherGone):
                 await Termination(
-                    member, container, spec.pod, self.node.name, self._api, saver, send
+                    member, container, spec.pod, self.node.name, self._api, saver, self._send
                 ).run()
 
-    async def _deliver(self, sender: str, notice: Notice) -> None:
+    def _send(self, notice: Notice) -> None:
+        self._tasks.start_soon(self._deliver, notice)
+
+    async def _deliver(self, notice: Notice) -> None:
         with anyio.move_on_after(_TO_DELIVER):
-            await delivery.deliver(self._bus, sender, notice)
+            await delivery.deliver(self._bus, str(notice.node), notice)
 
 
 def _gone() -> Failed:

@@ -45,9 +45,9 @@ async def read_settings(api: Api, state: Path) -> dict[str, Any]:
     except NoAnswer as error:
         cause = str(error)
     with contextlib.suppress(ValueError):
-        settings = json.loads(await state_dir.read(file) or b"")
+        last: dict[str, Any] = json.loads(await state_dir.read(file) or b"")
         log.warning("going on with the Node as it was at the last start: %s", cause)
-        return settings
+        return last
     raise ExecutorError(f"cannot read this node's Node: {cause}")
 
 
