@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import anyio
 from anyio import to_thread
@@ -37,7 +37,11 @@ class Kubernetes(OutsideScheduler):
     _tasks: TaskGroup
 
     def __init__(
-        self, bus: Bus, api: Api, discovery: Discovery, housekeep: Callable[[], Awaitable[None]]
+        self,
+        bus: Bus,
+        api: Api,
+        discovery: Discovery,
+        housekeep: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
         self._bus, self._api, self._discovery, self._housekeep = bus, api, discovery, housekeep
         self._containers: dict[MemberId, PodContainer] = {}
@@ -49,9 +53,8 @@ class Kubernetes(OutsideScheduler):
     async def run(self, executor: Executor) -> None:
         self._executor = executor
         for member in list(executor.members.values()):
-            if not member.record.phase.gone and (data := await state_dir.read(member.folder.pod)):
-                with contextlib.suppress(ValueError):  # A power cut, which also ended the pod.
-                    self._containers[member.id] = PodContainer.model_validate_json(data)
+            if not member.record.phase.gone and (container := await member.container()):
+                self._containers[member.id] = container
         self._running.set()
         async with anyio.create_task_group() as self._tasks:
             self._tasks.start_soon(self._discovery.run, lambda: self._changed.set())
@@ -81,10 +84,10 @@ class Kubernetes(OutsideScheduler):
         )
 
     async def place(self, command: Prepare, folder: MemberFolder) -> Prepare:
-        if not (command.pod and (group := command.spec.pod)):
-            raise Failed(
-                "only_pods", "its executor runs the jobs of Kubernetes pods, and no others"
-            )
+        if not (group := command.spec.pod):
+            return command  # `refuse_job` says why it cannot run here.
+        if not command.pod:
+            raise Failed("pod_mismatch", "the engine has named no pod; upgrade the engine")
         await self._running.wait()
         found = await self._find(command.pod, group)
         if (found.namespace, found.container_name) != (group.namespace, group.container):
@@ -147,16 +150,18 @@ class Kubernetes(OutsideScheduler):
     async def _await_stop(self, member: ShimHandle, container: PodContainer) -> None:
         spec = await to_thread.run_sync(lambda: member.spec)
         if spec and spec.pod and self.node:
-            send = partial(self._tasks.start_soon, self._deliver, self.node.name)
             saver = self._executor.offline_saver
             with contextlib.suppress(LauncherGone):
                 await Termination(
-                    member, container, spec.pod, self.node.name, self._api, saver, send
+                    member, container, spec.pod, self.node.name, self._api, saver, self._send
                 ).run()
 
-    async def _deliver(self, sender: str, notice: Notice) -> None:
+    def _send(self, notice: Notice) -> None:
+        self._tasks.start_soon(self._deliver, notice)
+
+    async def _deliver(self, notice: Notice) -> None:
         with anyio.move_on_after(_TO_DELIVER):
-            await delivery.deliver(self._bus, sender, notice)
+            await delivery.deliver(self._bus, str(notice.node), notice)
 
 
 def _gone() -> Failed:
