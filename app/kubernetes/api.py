@@ -9,11 +9,11 @@ from typing import Any
 import anyio
 import httpx2
 from lightkube import ALL_NS, ApiError, AsyncClient, ConfigError, KubeConfig
-from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 from lightkube.types import PatchType
 
 from decamp.errors import DecampError
 from decamp.events.kubernetes.disruption import KubernetesObject
+from decamp.events.kubernetes.resources import create_global_resource, create_namespaced_resource
 from decamp.events.retry import is_a, keep_trying
 from decamp.kubernetes.pods import dig
 

@@ -12,9 +12,9 @@ from typing import Any, Final
 import anyio
 import httpx2
 from lightkube import ALL_NS, ApiError, AsyncClient, ConfigError, KubeConfig, operators
-from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 from pydantic import ValidationError
 
+from decamp.events.kubernetes.resources import create_global_resource, create_namespaced_resource
 from decamp.events.sources.decoding import Context, Reading
 from decamp.events.sources.health import SourceError
 from decamp.events.sources.kubernetes import JOB_LABEL, Object, decode_object, is_carried_out

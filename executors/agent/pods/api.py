@@ -8,10 +8,10 @@ from typing import Any
 import anyio
 import httpx2
 from lightkube import ALL_NS, ApiError, AsyncClient, ConfigError, KubeConfig
-from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
 from decamp.events.kubernetes import names
 from decamp.events.kubernetes.disruption import KubernetesObject
+from decamp.events.kubernetes.resources import create_global_resource, create_namespaced_resource
 
 log = logging.getLogger(__name__)
 
