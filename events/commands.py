@@ -102,6 +102,8 @@ class Stop(MemberCommand):
     type: Literal["stop"] = "stop"
     grace: float = Field(default=0.0, ge=0)
     """If above zero, the job first gets SIGTERM, and up to this many seconds to handle it."""
+    ends_job: bool = False
+    """The job is cancelled, so a pod's container exits with its code, and does not stay idle."""
 
 
 class Probe(_Command):
@@ -129,6 +131,8 @@ class OfflineSave(Model):
     """The node asks for the save in the store, and makes it when any member's node has asked."""
     only_joins: bool = False
     """A reclaim of this node is no reason to ask for the gang's save."""
+    kinds: tuple[str, ...] = ()
+    """For a pod's job, which of `spot.reclaim` and `job.preempt` the rules would save it for."""
 
 
 class OfflineSaves(_Command):

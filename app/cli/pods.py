@@ -1,6 +1,10 @@
 """`decamp pods`: the parts that the Helm chart runs."""
 
 from decamp.cli.command import group
+from decamp.cli.pods_agent import agent
+from decamp.cli.pods_controller import controller
+from decamp.cli.pods_init import init
+from decamp.cli.pods_uninstall import uninstall
 
 
 @group()
@@ -9,5 +13,11 @@ def pods() -> None:
 
     \b
     Example:
-      decamp pods controller --help
+      decamp pods uninstall --namespace decamp --webhook decamp
     """
+
+
+pods.add_command(agent)
+pods.add_command(init)
+pods.add_command(controller)
+pods.add_command(uninstall)

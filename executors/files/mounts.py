@@ -44,12 +44,13 @@ class Mount:
 class Mounts:
     """A snapshot of the mounts that the calling thread can reach."""
 
-    def __init__(self) -> None:
-        self._all = dict(_visible())
+    def __init__(self, below: str = "/") -> None:
+        """Only those `below` a folder count as the host's."""
+        self._all = {point: self._identified(mount) for point, mount in _visible()}
         self.host = {
             point: mount
             for point, mount in self._all.items()
-            if not within(point, str(sandbox.HOME))
+            if within(point, below) and not within(point, str(sandbox.HOME))
         }
         self.of_sandbox = [
             mount for point, mount in self._all.items() if within(point, str(sandbox.ROOT))
@@ -59,6 +60,10 @@ class Mounts:
             self._by_device[mount.device].append(mount)
         self._pinned: dict[str, int] = {}
         self._shown: dict[tuple[Volume, str], bool] = {}
+
+    def _identified(self, mount: Mount) -> Mount:
+        """Return the mount with the id by which later runs will know its volume."""
+        return mount
 
     def pin(self) -> None:
         """Open the local mounts, so that `shows` still works after this process leaves them."""

@@ -63,10 +63,19 @@ class Environment:
         self.runtime: Runtime = (Container if command.spec.bundle else OnHost)(
             job, command.spec, node_config
         )
+        self.handshake = sandbox.HOME if node_config.sandboxed else job.folder.handshake
+        """The path at which the job sees its handshake folder."""
+        self.own_mounts: Path | None = None
+        """Leads to the job's root, if it has a mount namespace apart from the shim's."""
 
     @property
     def address(self) -> str | None:
         return self._spec.addresses[self._member.rank] if self._spec.addresses else None
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """The addresses at which others reach the job here."""
+        return ((self.address or self._node_config.address).partition("/")[0],)
 
     @property
     def _replica(self) -> str:
