@@ -59,6 +59,7 @@ def _armed_save(job: PodTree) -> Save | None:
     with contextlib.suppress(OSError, ValueError):
         armed = offline_saves_file(job.folder.path.parent.parent).read_bytes()
         schedule = OfflineSchedule(0.0, OfflineSaves.model_validate_json(armed))
-        if (save := schedule.save_for(job.folder.member)) and not save.gang:
+        save = schedule.save_for(job.folder.member)
+        if save and not save.gang and (not save.kinds or "job.preempt" in save.kinds):
             return schedule.command_for(save)
     return None
