@@ -185,7 +185,8 @@ def _member_command(fleet: Fleet, job: Job, node: Node, serial: int, rank: int) 
         case Releasing(offline=offline):
             return Release(offline=offline, **common)
         case Stopping(intent) if intent and intent.is_graceful:
-            return Stop(grace=job.spec.grace, **common)
+            ends_job = job.spec.pod is not None and intent.action == "cancel"
+            return Stop(grace=job.spec.grace, ends_job=ends_job, **common)
     return Stop(**common)
 
 
