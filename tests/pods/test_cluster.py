@@ -6,7 +6,7 @@ from pathlib import Path
 from support.kubernetes import images
 from support.kubernetes.pods import output_of, restricted
 
-CLUSTER = {"gpus": 1}
+CLUSTER = {"nodes": 2, "gpus": 1}
 
 _TUNABLES = (
     *("kernel/keys/root_maxbytes", "kernel/keys/root_maxkeys", "kernel/panic"),

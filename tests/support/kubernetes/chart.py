@@ -1,11 +1,13 @@
 """Installs the Helm chart in a test cluster, with real helm.
 
 with Cluster(images=[images.JOB, images.NATS, images.DECAMP], shared=True) as cluster:
-    install_chart(cluster, engine={"replicas": 2}, nodeSelector=on("node-1"))
+    install_chart(cluster, engine={"replicas": 2})
     decamp(cluster, "status")
 """
 
+import contextlib
 import json
+import subprocess
 
 from support.kubernetes import images
 from support.kubernetes.cluster import SHARED
@@ -13,12 +15,15 @@ from support.kubernetes.tools import CHECKOUT
 
 CHART = CHECKOUT / "deploy/helm/decamp"
 NAMESPACE = "decamp"
+HOME = "node-1"
+"""It has all of decamp's pods but the agents, and no test takes it away."""
 
 # Requests become CPU weights, and a node has only as many CPUs to hand out as this machine.
 _LITTLE = {"resources": {"requests": {"cpu": "100m", "memory": "32Mi"}}}
 _SMALL = {
     "image": dict(zip(("repository", "tag"), images.DECAMP.split(":"), strict=True)),
     "store": {"claim": "store"},
+    "nodeSelector": {"kubernetes.io/hostname": HOME},
     "nats": _LITTLE | {"image": images.NATS},
     "engine": _LITTLE | {"replicas": 1},
     "controller": _LITTLE | {"replicas": 1, "webhookTimeoutSeconds": 30},
@@ -57,9 +62,17 @@ def decamp(cluster, *arguments, **options):
     return cluster.kubectl(*words, *arguments, **options)
 
 
-def on(node):
-    """A `nodeSelector`, which keeps all but the agents off the nodes that a test takes away."""
-    return {"kubernetes.io/hostname": node}
+@contextlib.contextmanager
+def drained(cluster, node):
+    """The node's pods are evicted meanwhile, and have gone at the end."""
+    words = "kubectl", "drain", node, "--ignore-daemonsets", "--delete-emptydir-data"
+    drain = cluster.spawn(*words, "--timeout=200s", stdout=subprocess.DEVNULL)
+    try:
+        yield
+        assert drain.wait() == 0
+    finally:
+        drain.kill()
+        cluster.kubectl("uncordon", node)
 
 
 def _provide_volumes(cluster):
