@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 
 from decamp.cli import cli
 from decamp.errors import DecampError
-from pods.chart import CHART
 from support.fleet import wait_for
+from support.kubernetes.chart import CHART
 from support.servers import Cluster
 from support.unpacked import unpacked
 
