@@ -10,7 +10,7 @@ _REASONS = {
     "late": ("SaveLate", True),
     "start_failed": ("StartFailed", True),
     "cold_start": ("StartedAfresh", True),
-    "remark": ("Remark", True),
+    "remark": ("Remark", False),
 }
 _HOUR = 3600
 

@@ -10,8 +10,9 @@ from decamp.events.values import format_instant
 from decamp.policy.core.checkpoints import methods
 from decamp.policy.core.runs import pods
 from decamp.policy.core.scheduler import scheduling
+from decamp.policy.core.scheduler.placers import ready_pod
 from decamp.policy.core.state.fleet import Fleet
-from decamp.policy.core.state.job import Discovered, Job
+from decamp.policy.core.state.job import Discovered, Job, Queued
 from decamp.policy.core.state.pod import BoundPod
 from decamp.policy.core.state.run import Run
 
@@ -36,7 +37,7 @@ def _of_job(fleet: Fleet, job: Job) -> Iterator[PodStatus]:
         run = job.live if pod is job.pod and not pod.restarted else None
         running = run is not None and run.started is not None
         action = _action(fleet, job, pod)
-        code, message = _say(fleet, job, pod, run if running else None, action)
+        code, message = _say(fleet, job, pod, run, action)
         fields = {
             "pod": pod.uid,
             "action": action,
@@ -79,13 +80,13 @@ def _say(
     """Give a code and a sentence. They seldom change, since each change becomes an Event."""
     name, kept = f"Job {job.name}", job.good_checkpoints
     at = f"from {kept[0]}" if kept else "from the beginning"
-    if run:
+    if run and run.started is not None:
         return _of_run(fleet, job, pod, run)
     if job.ended and not pod.replace:
         return job.state.title(), f"{name} is over ({job.state}): {job.reason}."
     if action == "remove":
         return "NodeLost", f"{pod.node} is out of touch, and job {job.name} runs there no more."
-    if pod.computed and not pod.usable and not job.ended:
+    if pod.computed and not (run or pod.usable or job.ended):
         for each in kept:
             if each.images[0].final and each.images[0].origin.epoch == pod.epoch:
                 return "Saved", f"{name} was saved as {each}, and goes on in another pod."
@@ -106,15 +107,20 @@ def _say(
             f"held until {format_instant(pod.not_before)}; `decamp explain {job.name}` says why. "
             f"{afresh}"
         )
-    if not scheduling.has_work_to_restore(job):
-        return "Starting", f"{name} is not protected yet: {job.reason or 'it is about to start'}."
-    if pod is job.pod:
-        return (
-            "Restoring",
-            f"{name} is being restored from {(job.run and job.run.source) or 'nothing'}.",
-        )
-    why = f"it has yet to be saved and stopped on {job.run.node}" if job.run else job.reason
+    if pod is job.pod and job.run and job.run.source:
+        return "Restoring", f"{name} is being restored from {job.run.source}."
+    why = _why_waiting(fleet, job, pod)
+    if pod is job.pod or not scheduling.has_work_to_restore(job):
+        return "Starting", f"{name} is not protected yet: {why}."
     return "WaitingForCheckpoint", f"This pod waits to take over job {job.name}: {why}. {afresh}"
+
+
+def _why_waiting(fleet: Fleet, job: Job, pod: BoundPod) -> str:
+    if job.run and pod is not job.pod:
+        return f"it has yet to be saved and stopped on {job.run.node}"
+    if isinstance(job.phase, Queued) and job.phase.waits_for == "pod" and not ready_pod(fleet, job):
+        return "this pod's container has yet to start, on a node with an agent of decamp"
+    return job.reason or "it is about to start"
 
 
 def _of_run(fleet: Fleet, job: Job, pod: BoundPod, run: Run) -> tuple[str, str]:
