@@ -74,6 +74,7 @@ def job_spec(
         labels=dict(itertools.islice(kept, MAX_LABELS)),
         priority=pod["spec"].get("priority", 0),
         gpus=min(pods.gpus(pods.saved_container(pod)), 1024),
+        adapters=pods.annotation(pod, names.ADAPTERS) != "false",
         grace=max(pod["spec"].get("terminationGracePeriodSeconds", 30), 0),
     )
 

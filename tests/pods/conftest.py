@@ -12,6 +12,11 @@ from support.kubernetes.cluster import Cluster
 from support.kubernetes.namespace import Namespace
 
 
+def pytest_itemcollected(item):
+    """A file's first test also waits for the images, the cluster and the chart."""
+    item.add_marker(pytest.mark.timeout(1200))
+
+
 @pytest.fixture(scope="module")
 def cluster(request):
     """A module can choose `Cluster`'s arguments with a dict named CLUSTER."""

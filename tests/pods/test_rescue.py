@@ -1,17 +1,40 @@
-"""Labelled pods go on from the same instruction, on real kubelets, with the chart's defaults."""
+"""Labelled pods go on from the same instruction, on real kubelets, with a bucket as the store."""
 
+import re
+import subprocess
 import urllib.request
+
+import pytest
 
 from support import workloads
 from support.kubernetes import images
-from support.kubernetes.chart import decamp, drained
+from support.kubernetes.chart import NAMESPACE, decamp, drained, install_chart
 from support.kubernetes.namespace import eventually
 from support.kubernetes.pods import output_of
+from support.kubernetes.tools import CHECKOUT
+from support.s3 import S3Server
 
 CLUSTER = {"gpus": 1, "images": (images.JOB, images.TORCH, images.NATS, images.DECAMP)}
 
+RULES = """
+version: 1
+rules:
+  - {name: own-save, on: job.preempt, when: "'own-save' in job.labels", do: migrate,
+     method: application}
+"""
+
 CARD = {"nvidia.com/gpu": 1}
 OTHER = {"node-2": "node-3", "node-3": "node-2"}
+
+
+@pytest.fixture(scope="module")
+def chart(cluster, tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3"), cluster.address, cluster.launcher) as server:
+        metadata = {"name": "bucket", "namespace": NAMESPACE}
+        secret = {"kind": "Secret", "metadata": metadata, "stringData": server.variables}
+        store = {"claim": "", "url": server.wait_until_up().url("pods"), "secret": "bucket"}
+        install_chart(cluster, secret, store=store, rules={"text": RULES})
+        yield
 
 
 def finish(namespace, pod, job="train"):
@@ -80,6 +103,40 @@ def test_a_reclaim_moves_a_pod_to_another_card_under_its_memory_limit(cluster, n
     _, status = finish(namespace, second.pod)
     namespace.assert_unbroken(first.run)
     assert "failed" not in status
+
+
+def test_a_rule_has_two_ranks_of_trainer_save_themselves(cluster, namespace):
+    script = (CHECKOUT / "examples/frameworks/with_trainer.py").read_text()
+    namespace.create("ConfigMap", {"metadata": {"name": "script"}, "data": {"train.py": script}})
+    torchrun = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
+    pod = namespace.template(
+        "-",
+        image=images.TORCH,
+        args=[*torchrun.split(), "/script/train.py", "--pause=0.2"],
+        volumeMounts=[{"name": "script", "mountPath": "/script"}],
+        spec={"volumes": [{"name": "script", "configMap": {"name": "script"}}]},
+    )
+    pod["metadata"]["labels"]["own-save"] = "true"
+    namespace.create("Job", workloads.job(pod=pod))
+
+    def steps(log):
+        return [int(number) for number in re.findall(r"^step (\d+)$", log, re.MULTILINE)]
+
+    def training(but=None):
+        names = (each["metadata"]["name"] for each in namespace.get("pods"))
+        logs = {it: cluster.logs(it, namespace=namespace.name) for it in names if it != but}
+        return next(((name, steps(log)) for name, log in logs.items() if steps(log)), None)
+
+    first, _ = eventually(training, "a step", 400)
+    eventually(lambda: namespace.job("train")["adapter"], "the adapter")
+    words = "kubectl", "logs", "--follow", first, f"--namespace={namespace.name}"
+    log = cluster.spawn(*words, stdout=subprocess.PIPE, text=True)
+    assert log.stdout.readline()
+    with drained(cluster, namespace.node_of(first)):
+        _, after = eventually(lambda: training(but=first), "a step in the next pod", 400)
+    assert after[0] == steps(log.stdout.read())[-1] + 1
+    assert "own-save" in decamp(cluster, "explain", f"{namespace.name}/train")
+    assert "failed" not in namespace.get("job", "train")["status"]
 
 
 def test_a_training_is_drained_preempted_and_loses_its_node_and_ends_the_same(cluster, namespace):

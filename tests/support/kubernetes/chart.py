@@ -33,14 +33,17 @@ _SMALL = {
 _CLAIMS = ("store", "state-decamp-source-0", *(f"data-decamp-nats-{n}" for n in range(3)))
 
 
-def install_chart(cluster, **values):
+def install_chart(cluster, *objects, **values):
     """Install or upgrade it, with one replica of each part, and wait until every pod is ready.
 
-    Keywords are the chart's values. Every volume is a folder in `cluster.shared`, named after its
-    claim, so a pod finds it on any node. The checkpoints are in `store/decamp`.
+    The objects are made first, and keywords are the chart's values. Every volume is a folder in
+    `cluster.shared`, named after its claim, so a pod finds it on any node. By default the
+    checkpoints are in `store/decamp`.
     """
     assert cluster.shared, "the chart's volumes need Cluster(shared=True)"
     _provide_volumes(cluster)
+    for each in objects:
+        cluster.apply({"apiVersion": "v1"} | each)
     small = cluster.folder / "small-values.json"
     small.write_text(json.dumps(_SMALL))
     return cluster.helm(

@@ -18,7 +18,7 @@ PAUSE = "images.test/pause:test"
 JOB = "images.test/job:test"
 """Busybox and Python. It runs as user 1000 in /home/job, and its entry point is `python3`."""
 TORCH = "images.test/torch:test"
-"""The same, with PyTorch and NumPy."""
+"""The same, with PyTorch, NumPy and Hugging Face's Trainer."""
 NATS = "images.test/nats:test"
 DECAMP = "images.test/decamp:test"
 
@@ -30,7 +30,8 @@ _BASE_PROGRAMS = (
     *("mount", "umount", "nsenter", "setpriv", "unshare"),
 )
 _TRAINING = """
-import numpy, torch
+import numpy, torch, torch.distributed.run
+from transformers import GPT2LMHeadModel, Trainer
 model = torch.nn.Linear(1, 1)
 model(torch.ones(1)).backward()
 torch.optim.Adam(model.parameters()).step()
@@ -66,7 +67,7 @@ def _job(*variables):
 
 @functools.cache
 def _torch():
-    files = contents.packages(["torch", "numpy"], ".")
+    files = contents.packages(["torch", "numpy", "transformers", "accelerate"], ".")
     files = {path: file for path, file in files.items() if not path.startswith("./torch/include/")}
     folder = layers.CACHE / layers.fingerprint(files)
     with layers.only_builder():
