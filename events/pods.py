@@ -67,7 +67,7 @@ class Steering(Model):
     """The nodes on which a pod's job can go on."""
 
     labels: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    """For some of `NODE_LABELS`, the values that will do."""
+    """For some of `NODE_LABELS`, and of the labels that its rule reads, the values that will do."""
     avoid: tuple[Name, ...] = ()
     """Nodes that have such labels, and still will not do."""
 

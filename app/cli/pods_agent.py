@@ -41,6 +41,8 @@ def agent(log_level: str, log_format: str, **given: Any) -> None:
     Example:
       decamp pods agent --node "$NODE_NAME" --store s3://checkpoints --state-dir /var/lib/decamp
     """
+    if given["labels"]:  # A pod could be steered to a label that the scheduler does not see.
+        raise click.UsageError("an agent has its Node's labels; drop --label, and label the Node")
     start_logging(log_level, log_format)
     try:
         from decamp.executors.agent.pods import startup
@@ -70,7 +72,7 @@ async def _serve(given: dict[str, Any]) -> None:
         given.pop("kubelet_dir"),
     )
     found = await setup.settings()
-    given["labels"] = (*found.pop("labels").items(), *given["labels"])
+    given["labels"] = tuple(found.pop("labels").items())
     source = click.get_current_context().get_parameter_source
     given |= {
         key: it for key, it in found.items() if source(key) in (None, ParameterSource.DEFAULT)

@@ -79,9 +79,11 @@ def test_volumes_are_sorted_by_what_becomes_of_their_files():
 
 
 def test_the_node_gives_labels_capacity_and_instance():
-    kept = {"eks.amazonaws.com/capacityType": "SPOT"}
+    kept = {"eks.amazonaws.com/capacityType": "SPOT", "topology.kubernetes.io/zone": "b"}
+    kept |= {f"z.test/{number}": "x" for number in range(62)}
+    too_many = {"feature.node.kubernetes.io/avx": "true", f"{'a' * 250}/long": "x"}
     node = {
-        "metadata": {"name": "gpu", "labels": kept | {"kubernetes.io/hostname": "gpu"}},
+        "metadata": {"name": "gpu", "labels": kept | too_many},
         "spec": {"providerID": "aws:///us-east-2b/i-1"},
         "status": {"allocatable": {"cpu": "7910m", "memory": "4Ki"}},
     }

@@ -245,6 +245,16 @@ def test_steering_follows_the_rule():
     assert bench.of(bench.create()).steering == Steering(labels={CAPACITY: ("on-demand",)})
 
 
+def test_steering_names_a_label_only_if_the_rule_reads_it():
+    zone = "topology.kubernetes.io/zone"
+    restore = f"{{require: \"target.labels['{zone}'] == node.labels['{zone}']\"}}"
+    rule = f"name: r, on: job.preempt, do: migrate, restore: {restore}"
+    bench = PodBench(rules(rule), labels={zone: "east", "pool": "x"})
+    bench.agent("c", labels={zone: "west", "pool": "x"})
+    bench.change(bench.running(), state="disrupted")
+    assert bench.of(bench.create()).steering == Steering(labels={zone: ("east",)})
+
+
 def test_a_pod_that_is_kept_from_the_only_node_is_replaced_when_that_reopens():
     bench = PodBench(nodes=["a"])
     old = bench.running()

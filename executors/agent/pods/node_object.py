@@ -12,6 +12,7 @@ from lightkube.utils.quantity import parse_quantity
 from decamp.events.kubernetes.disruption import KubernetesObject
 from decamp.events.kubernetes.names import NODE_LABELS
 from decamp.events.sources.kubernetes import Object
+from decamp.events.values import MAX_LABELS
 from decamp.executors.agent.pods.api import Api, NoAnswer
 from decamp.executors.protocol.failures import ExecutorError
 from decamp.executors.state import state_dir
@@ -19,6 +20,7 @@ from decamp.executors.state import state_dir
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 5.0
+_LONGEST_NAME = 253
 _SPOT = {
     ("karpenter.sh/capacity-type", "spot"),
     ("eks.amazonaws.com/capacityType", "spot"),
@@ -55,11 +57,18 @@ def settings_of(node: KubernetesObject) -> dict[str, Any]:
     labels = node["metadata"].get("labels", {})
     allocatable = node.get("status", {}).get("allocatable", {})
     cpus, memory = (parse_quantity(allocatable.get(name)) for name in ("cpu", "memory"))
+    kept = sorted((key for key in labels if len(key) <= _LONGEST_NAME), key=_rank)
     is_spot = any((key, value.lower()) in _SPOT for key, value in labels.items())
     return {
-        "labels": {key: labels[key] for key in NODE_LABELS if key in labels},
+        "labels": {key: labels[key] for key in kept[:MAX_LABELS]},
         "capacity": "spot" if is_spot else "on-demand",
         "instance_id": Object.model_validate({**node, "kind": "Node"}).instance,
         "cpus": None if cpus is None else float(cpus),
         "memory": None if memory is None else int(memory),
     }
+
+
+def _rank(key: str) -> tuple[bool, bool, str]:
+    """Feature discovery adds hundreds of labels, so those that rules most often read go first."""
+    usual = key in NODE_LABELS or key.startswith("topology.") or "/" not in key
+    return not usual, key.startswith("feature."), key

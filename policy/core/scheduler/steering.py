@@ -4,6 +4,7 @@ An autoscaler knows a node's labels before it has made the node, so labels say w
 Names rule out only the nodes that are known not to.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ PATIENCE = 60.0
 """For this long a pod is kept for the nodes that are preferred. They may have no room for it."""
 _MOST_AVOIDED = 256
 """A pod that lands on a further node that will not do is replaced."""
+_TARGET_LABEL = re.compile(r"""target\.labels\[['"](.+?)['"]\]""")
 
 
 def for_next_pod(fleet: Fleet, job: Job) -> Steering:
@@ -102,13 +104,15 @@ def _labels(
     """Collect the labels' values on the nodes that fit, and on the one that the job came from."""
     policy, origin = placement.restore_policy(fleet, request.intent), request.origin
     bound = any(image.method == "criu" for image in request.images)
-    if not (bound or (policy and policy.require_text)):
+    required = (policy and policy.require_text) or ""
+    if not (bound or required):
         return {}
     examples = [dict(node.info.labels) for node in fit]
     if origin:
         facts = rule_context.of_job(fleet, request.job, origin, request.intent.event)
         if not (policy and policy.refuse(facts, origin)):
             examples.append(dict(origin.labels))
+    keys = (*NODE_LABELS, *_TARGET_LABEL.findall(required))
     # A label that one of them lacks would rule that node out.
-    shared = (key for key in NODE_LABELS if examples and all(key in each for each in examples))
+    shared = (key for key in keys if examples and all(key in each for each in examples))
     return {key: tuple(sorted({each[key] for each in examples})) for key in shared}
