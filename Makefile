@@ -16,9 +16,17 @@ demo: programs
 
 # Much of the time goes on waiting, and the tests of a file share their servers.
 # They start thousands of interpreters, which must not each compile the same files.
+PYTEST = PATH="$(TOOLS):$$PATH:/usr/sbin:$(CURDIR)/build/servers/bin" PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
+
+# A Kubernetes cluster takes the processor from whatever runs beside it, so those tests run alone.
 test: programs .venv/.dev
-	PATH="$(TOOLS):$$PATH:/usr/sbin:$(CURDIR)/build/servers/bin" PYTHONDONTWRITEBYTECODE= \
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder $(ARGS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) --ignore=tests/pods
+	$(PYTEST) tests/pods
+endif
 
 # mypy and import-linter need to see the folders where the wheel puts them.
 lint: .venv/.dev

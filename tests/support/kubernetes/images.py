@@ -29,6 +29,7 @@ _BASE_PROGRAMS = (
     *("sh", "bash", "cp", "env", "readlink", "rm", "tar"),
     *("mount", "umount", "nsenter", "setpriv", "unshare"),
 )
+_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"  # No bucket can be opened without them.
 _TRAINING = """
 import numpy, torch, torch.distributed.run
 from transformers import GPT2LMHeadModel, Trainer
@@ -114,7 +115,8 @@ def _decamp():
         f"{_RELEASE}/bin/decamp": command.encode(),
         "/opt/decamp/current": Link("releases/image"),
     }
-    base = layer(contents.programs(*_BASE_PROGRAMS) | _decamp_tools())
+    certificates = {_CERTIFICATES: Path(_CERTIFICATES)}
+    base = layer(contents.programs(*_BASE_PROGRAMS) | _decamp_tools() | certificates)
     code = contents.decamp(site) | contents.tree(CHECKOUT / "deploy", f"{_RELEASE}/deploy")
     code["/usr/local/bin/decamp-launcher"] = contents.launcher()
     stack = [_busybox(), _python(), base, layer(environment), layer(code)]
