@@ -124,6 +124,7 @@ static int step(const char *call, int pid, int from, int to, const struct restor
     if (!code && map && map->count) code = remap(&gpu, map);
     if (!code) {
         gpu.state = to, gpu.machine = machine();
+        if (to == LOCKED && from == RUNNING) gpu.bytes += setting(FOLDER "/growth", 0);
         struct iovec here = {&gpu, sizeof gpu}, there = {PAGE, sizeof gpu};
         process_vm_writev(pid, &here, 1, &there, 1, 0);
         while (peek(pid, &gpu) && gpu.has_devices && gpu.followed != to) usleep(1000);
@@ -159,6 +160,16 @@ static void open_devices(int card) {
     registers = mmap(0, 4096, PROT_READ, MAP_PRIVATE, device, 0);
 }
 
+/* Take as much host memory as the job claims on its GPU, or give it back. */
+static void stage(size_t bytes) {
+    static void *buffer;
+    static size_t size;
+    if (size) munmap(buffer, size);
+    if (!(size = bytes)) return;
+    buffer = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    memset(buffer, 1, size);
+}
+
 /* The driver's thread in a job. It closes the devices for a suspend, and opens them afterwards. */
 static void *follow(void *_) {
     volatile struct gpu *gpu = PAGE;
@@ -170,6 +181,7 @@ static void *follow(void *_) {
         mprotect(semaphore, 4096, state == CHECKPOINTED ? PROT_NONE : PROT_READ);
         if (state == CHECKPOINTED) munmap(registers, 4096), close(control), close(device);
         if (gpu->followed == CHECKPOINTED) open_devices(gpu->card);
+        stage(state == CHECKPOINTED && !access(FOLDER "/stages", F_OK) ? gpu->bytes : 0);
         gpu->followed = state;
     }
 }
@@ -280,6 +292,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned *count, struct p
         int pid = atoi(entry->d_name);
         if (!pid || !peek(pid, &gpu) || gpu.card != card - 1 || gpu.state == CHECKPOINTED) continue;
         if (gpu.machine && gpu.machine != machine()) continue;
+        if (!access(FOLDER "/unlisted", F_OK)) continue;
         if (*count < room) found[*count] = (struct process){pid, gpu.bytes};
         ++*count;
     }

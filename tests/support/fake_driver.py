@@ -17,6 +17,7 @@ from support.programs import program
 OUT_OF_MEMORY = 2
 OS_CALL_FAILED = 304
 NOT_READY = 600
+CARD_MEMORY = 2**50
 CUDA_CALLS = Path(__file__).with_name("cuda_calls.py").read_text()
 """To begin a job's program with."""
 
@@ -82,6 +83,18 @@ class FakeDriver:
 
     def set_free(self, free_bytes):
         (self.folder / "free").write_text(str(free_bytes))
+
+    def stage_in_host_memory(self):
+        """Have a suspended job really hold as much host memory as it claims on its GPU."""
+        (self.folder / "stages").touch()
+
+    def grow_before_lock(self, size):
+        """Have a job claim this much more at the last moment before each lock."""
+        (self.folder / "growth").write_text(str(size))
+
+    def hide_processes(self):
+        """Have NVML list no job, as where the node itself is in a PID namespace."""
+        (self.folder / "unlisted").touch()
 
     def set_cards(self, count):
         """Make the others fall off the bus."""

@@ -21,7 +21,7 @@ import uuid
 from pathlib import Path
 
 from decamp.events.kubernetes import names
-from decamp.executors.linux import processes
+from decamp.executors.linux import cgroup, processes
 from decamp.executors.pods import launcher
 from decamp.executors.pods.container import PodContainer, Volume
 from support.bench import until
@@ -39,6 +39,8 @@ _WITH_ADDRESS = (
 
 
 def build_launcher(path):
+    if not SOURCES.exists():  # decamp was installed from a wheel, as by `benchmarks/bundle`.
+        return Path(shutil.copy(program("decamp-launcher"), path))
     program("gcc")
     subprocess.run([SOURCES / "build", path], check=True)
     return path
@@ -96,13 +98,15 @@ class Pod:
         grace=30.0,
         binds=(),
         devices=None,
+        libraries=None,
         env=None,
         launcher_program=None,
         tty=False,
     ):
         """With `entrypoint`, the command is only the container's args.
 
-        `devices` has more devices for it, by their paths there.
+        `devices` has more devices for it, by their paths there. `libraries` likewise has files
+        that it is given as by NVIDIA's runtime: each is mounted, and its links lie in the layer.
         """
         folder = self.folder
         for name in ("upper", "work", "rootfs", "decamp", self.scratch, "token", "info"):
@@ -117,6 +121,7 @@ class Pod:
         config = self._config([*words, *map(str, command)], user, memory, binds, env or {})
         for at, path in (devices or {}).items():
             _add_device(config, at, Path(path))
+        _add_libraries(config, libraries or {}, folder / "upper")
         config["process"]["terminal"] = tty
         terminal = os.openpty() if tty else ()
         for each in terminal:
@@ -179,6 +184,11 @@ class Pod:
     def pids(self):
         """The keeper's first."""
         return processes.family(self.launcher.pid)[1:]
+
+    def memory_limit(self):
+        both = ("memory.max", "memory.limit_in_bytes")
+        files = (it / name for it in cgroup.of(self.launcher.pid) for name in both)
+        return int(next(filter(Path.exists, files)).read_text())
 
     def remove(self):
         if self.process:
@@ -261,6 +271,20 @@ def _add_device(config, at, path):
     device = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
     config["linux"]["devices"].append(device | {"path": at, "fileMode": 0o666})
     config["linux"]["resources"]["devices"].append(device | {"allow": True, "access": "rw"})
+
+
+def _add_libraries(config, libraries, layer):
+    files = {}
+    for at, path in libraries.items():
+        at, real = Path(at), path.resolve()
+        files[at.with_name(real.name)] = real
+        if at.name != real.name:
+            (link := layer / at.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(real.name)
+    config["mounts"] += (
+        {"type": "bind", "source": str(real), "destination": str(at), "options": ["bind", "ro"]}
+        for at, real in files.items()
+    )
 
 
 def _project(folder, name, text):
