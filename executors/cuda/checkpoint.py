@@ -275,7 +275,8 @@ class Cuda:
 
 def _outer_tid(pid: int, thread: int) -> int:
     """Translate the driver's thread id to our PID namespace. Return `pid` if no thread matches."""
-    tids = (int(entry.name) for entry in processes.entries(pid, "task"))
+    # The driver's come first, since in a pod one thread's inner id may be another's outer one.
+    tids = (*cuda_threads.of_driver(pid), *processes.threads(pid))
     return next((tid for tid in tids if thread in (tid, processes.inner_pid(tid))), pid)
 
 
