@@ -1,6 +1,7 @@
 """Makes room under a pod's memory limits for the GPU memory that the driver stages in its job."""
 
 import contextlib
+import errno
 import logging
 import mmap
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from decamp.executors.state.member_dir import replace
 
 log = logging.getLogger(__name__)
 
-_FILES = ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
-"""From the inside out: in version 1 the last may never be below the second."""
+_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
+"""From the inside out: in version 1 the last may never be below the one before."""
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 _UNLIMITED = 2**62
 
 
@@ -47,7 +49,7 @@ class MemoryLimit:
         try:
             for file, limit in raised.limits.items():
                 with contextlib.suppress(FileNotFoundError):  # The pod has ended.
-                    file.write_text(str(limit))
+                    _lower(file, limit)
         except OSError as error:
             log.warning("the pod's memory limit cannot be lowered yet: %s", error)
         else:
@@ -69,3 +71,13 @@ class MemoryLimit:
     def _is_the_pods(self, folder: Path) -> bool:
         """The systemd driver writes the pod's UID with underscores."""
         return self._container.pod in str(folder).replace("_", "-")
+
+
+def _lower(file: Path, limit: int) -> None:
+    """Refuse a limit that is exceeded, as version 1 does. Version 2 would kill the container."""
+    if file.name == "memory.max":
+        stat = dict(map(str.split, file.with_name("memory.stat").read_text().splitlines()))
+        reclaimable = sum(int(stat.get(name, 0)) for name in _RECLAIMABLE)
+        if int(file.with_name("memory.current").read_text()) - reclaimable > limit:
+            raise OSError(errno.EBUSY, "the pod uses more than its own limit")
+    file.write_text(str(limit))

@@ -1,12 +1,14 @@
 """A member's processes in a pod. They are the launcher's, which says how they exit."""
 
 import contextlib
+import math
 import os
 import socket
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from decamp.events.compatibility import HOST_MEMORY_MARGIN
 from decamp.events.reports import FailureKind, Phase
 from decamp.executors.cuda import library
 from decamp.executors.linux import inventory, processes
@@ -116,17 +118,28 @@ class PodTree(ProcessTree):
 
     def make_room(self, staged: int) -> None:
         with self.lock:
-            self.memory_limit.raise_by(staged)
+            self.memory_limit.raise_by(math.ceil(staged * HOST_MEMORY_MARGIN))
 
     def suspend_gpu(
         self,
         before_freezing: Callable[[], None] = lambda: None,
         on_detached: Callable[[], None] = lambda: None,
     ) -> list[int]:
-        if self.record.gpus:  # A freeze or a kill suspends it too, with no check beforehand.
-            with contextlib.suppress(OSError):
-                self.make_room(library.measure(self.pids(), inventory.gpu_bytes_by_pid()).staged)
-        return super().suspend_gpu(before_freezing, on_detached)
+        def on_locked() -> None:
+            # Until now the job could allocate more. A freeze or a kill has made no room at all.
+            if self.cuda.held:
+                with contextlib.suppress(OSError):
+                    self.make_room(self._bytes_to_stage())
+            on_detached()
+
+        return super().suspend_gpu(before_freezing, on_locked)
+
+    def _bytes_to_stage(self) -> int:
+        """Go by the whole of the pod's GPUs if NVML knows the job by other pids, or not at all."""
+        if (held := library.measure(self.pids(), inventory.gpu_bytes_by_pid())).total:
+            return held.staged
+        free, gpus = inventory.gpu_free(), self.folder.read_node_config().host.gpus
+        return sum(it.memory - free.get(it.uuid, 0) for it in gpus if it.uuid in self.record.gpus)
 
     def thaw(self, remap: Mapping[str, str] | None = None) -> None:
         with self.lock:

@@ -225,7 +225,7 @@ def test_a_job_that_saves_itself_goes_on_in_the_next_pod(pods, shims):
 
 def test_a_job_moves_to_another_gpu_and_has_room_only_while_it_is_staged(pods, tmp_path):
     driver = FakeDriver(tmp_path / "driver")
-    command, limit = ("python3", *driver.job(gpu_bytes=2**30)[1:]), 256 * 2**20
+    command, limit = ("python3", *driver.job(gpu_bytes=2**30)[1:]), 48 * 2**20
 
     def run(card):
         devices = {"/dev/nvidiactl": "/dev/zero", f"/dev/nvidia{1 - card}": "/dev/zero"}
@@ -233,37 +233,32 @@ def test_a_job_moves_to_another_gpu_and_has_room_only_while_it_is_staged(pods, t
         pod = pods.run(*command, devices=devices, memory=limit, **settings)
         return pod, shims.member(pod, gpus=(driver.cards[card],))
 
-    def limit_of(pod):
-        names = ("memory.max", "memory.limit_in_bytes")
-        files = (it / name for it in cgroup.of(pod.launcher.pid) for name in names)
-        return int(next(filter(Path.exists, files)).read_text())
-
     with Shims(tmp_path, driver.wrapper(), driver.env) as shims:
         old, member = run(0)
         member.start()
         await_progress(old)
         member.save()
-        assert limit_of(old) == limit
+        assert old.memory_limit() == limit
         save = member.send(Save, method="criu", final=False)
         until(lambda: processes.is_stopped(old.pids()[0]) or member.status.answered == save.serial)
         member.kill_shim()
         member.answer(save)
         assert_counted(old)
-        assert limit_of(old) == limit
+        assert old.memory_limit() == limit
         image = member.save(final=True)
         new, member = run(1)
         assert member.prepare(image).phase is Phase.PREPARED, member.story()
-        assert limit_of(new) == limit + 2**30
+        assert new.memory_limit() - limit == pytest.approx(1.05 * 2**30, abs=4096)
         assert member.activate().phase is Phase.RUNNING, member.story()
         assert_counted(old, new)
         assert (old.lines()[-1].split()[1], new.lines()[-1].split()[1]) == ("0", "1")
-        assert limit_of(new) == limit
+        assert new.memory_limit() == limit
         member.stop()
         killed, member = run(0)
         member.prepare(image)
         member.kill_shim()
         assert member.await_end().failure.code == "shim_killed"
-        assert (limit_of(old), limit_of(new), limit_of(killed)) == (limit,) * 3
+        assert [each.memory_limit() for each in (old, new, killed)] == [limit] * 3
 
 
 def test_the_next_shim_finishes_a_final_commit_and_never_thaws_the_job(pods, tmp_path):

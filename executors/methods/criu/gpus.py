@@ -165,7 +165,8 @@ class Gpus:
             raise_if(refuse_restore(manifest.image(""), host, job.record.gpus))
             job.cuda.hidden_devices = visible_gpus.other_devices(job.record.gpus, host)
         if on_gpu and not self._node_config.drill:
-            job.make_room(manifest.origin.gpu_bytes)
+            # The first is from before the suspend, and the second counts what was really staged.
+            job.make_room(max(manifest.origin.gpu_bytes, manifest.origin.memory))
             self._remap = gpu_map(manifest.origin, host, job.record.gpus)
             with job.lock:
                 job.cuda.warm()
