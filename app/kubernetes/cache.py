@@ -10,7 +10,7 @@ from decamp.events.api import Decision
 from decamp.events.kubernetes import names
 from decamp.events.kubernetes.disruption import KubernetesObject
 from decamp.events.pods import PodGroup, PodStatus
-from decamp.kubernetes import groups, pods
+from decamp.kubernetes import groups, owners, pods
 
 
 @dataclass
@@ -94,7 +94,8 @@ class PodCache:
             if not self._by_index[identity.owner_uid, identity.index]:
                 del self._by_index[identity.owner_uid, identity.index]
 
-    def is_superseded(self, identity: PodGroup) -> bool:
-        """Whether a pod of another revision has this group's index."""
+    def is_superseded(self, identity: PodGroup, owner: KubernetesObject | None) -> bool:
+        """Whether the owner has a pod of another revision with this group's index."""
         others = self._by_index.get((identity.owner_uid, identity.index), set()) - {identity.id}
-        return any(pods.is_active(pod) for key in others for pod in self.groups[key].pods.values())
+        theirs = (pod for key in others for pod in self.groups[key].pods.values())
+        return any(pods.is_active(pod) and owners.owns(owner, pod) for pod in theirs)

@@ -16,11 +16,14 @@ async def fetch(cluster: Cluster, group: PodGroup) -> KubernetesObject | None:
 
 def owns(owner: KubernetesObject | None, pod: KubernetesObject) -> bool:
     """Whether the real owner agrees with a reference, which anyone who makes a pod can write."""
-    selector = dig(owner, "spec", "selector")
+    selector, reference = dig(owner, "spec", "selector"), pods.controller_of(pod)
+    if reference.get("kind") == "StatefulSet" and not _has_members_name(pod, reference["name"]):
+        return False
     return bool(
         owner
         and selector
-        and pods.controller_of(pod).get("uid") == pods.uid(owner)
+        and reference.get("uid") == pods.uid(owner)
+        and pod["metadata"]["namespace"] == owner["metadata"]["namespace"]
         and pods.matches(selector, dig(pod, "metadata", "labels") or {})
     )
 
@@ -54,6 +57,10 @@ def awaited(
     if any(_within(group.index, int(span[0]), int(span[-1])) for span in spans):
         return 0
     return int(_within(group.index, 0, spec.get("completions", 0) - 1) and not active)
+
+
+def _has_members_name(pod: KubernetesObject, stateful_set: str) -> bool:
+    return bool(pod["metadata"]["name"] == f"{stateful_set}-{pods.index(pod)}")
 
 
 def _within(index: str, first: int, last: int) -> bool:

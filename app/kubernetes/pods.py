@@ -1,5 +1,6 @@
 """Reads pods as the API server gives them."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -14,6 +15,8 @@ RUN_ENTRYPOINT = [LAUNCHER, "run", "--entrypoint", "--"]
 STARTED = [LAUNCHER, "started"]
 OWNERS = {"Job": "batch/v1", "ReplicaSet": "apps/v1", "StatefulSet": "apps/v1"}
 _GPU = "nvidia.com/gpu"
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+"""Every real owner's name and UID is like this. The API server lets a reference hold any text."""
 
 
 def dig(value: Any, *keys: str) -> Any:
@@ -64,7 +67,8 @@ def owner_reference(pod: KubernetesObject) -> KubernetesObject | None:
     """The pod's owner, if it is of a kind that replaces its pods."""
     reference = controller_of(pod)
     known = reference and OWNERS.get(reference["kind"]) == reference["apiVersion"]
-    return reference if known else None
+    possible = known and all(_NAME.fullmatch(reference.get(key, "")) for key in ("name", "uid"))
+    return reference if possible else None
 
 
 def index(pod: KubernetesObject) -> str:

@@ -119,7 +119,7 @@ class Reconciler:
         # A pod's end is told once, or a Job's thousands of finished pods would be told each time.
         told = [it for it in (*leaving, *members) if not it.ended or it.uid in group.listed]
         active = [it for it in members if pods.is_active(self._pods[it.uid])]
-        superseded = self._parts.cache.is_superseded(identity)
+        superseded = self._parts.cache.is_superseded(identity, self._owner)
         awaited = owners.awaited(identity, self._owner, len(active), superseded)
         state = ([it.model_copy(update={"age": bool(it.age)}) for it in told], awaited)
         # An unmanaged pod's age is weighed against a waiting job's work. And only a later snapshot

@@ -6,8 +6,9 @@ import pytest
 
 from decamp.events.pods import Steering
 from decamp.kubernetes import backoff, groups, owners, steering
+from decamp.kubernetes.cache import PodCache
 from decamp.kubernetes.mutation import Injection, mutate_pod
-from support.workloads import container, owned_pod
+from support.workloads import RESCUE, container, owned_pod, replicas
 
 DIGEST = "sha256:" + "a" * 64
 EVICTED = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
@@ -49,6 +50,30 @@ def test_pods_that_differ_in_what_they_run_or_may_do_are_of_different_groups():
         owned_pod(containers=[container(args=["-v"])]),
     ]
     assert len({groups.group_of(each).id for each in different}) == len(different)
+
+
+@pytest.mark.parametrize("text", ["x" * 254, "a\nb", "../secrets/key"])
+@pytest.mark.parametrize("field", ["owner", "uid"])
+def test_a_reference_that_no_owner_could_match_stops_nothing(field, text):
+    cache = PodCache(lambda key: None)
+    cache.update(with_metadata(owned_pod(**{field: text}), uid="p"), True)
+    assert cache.groups["p"].identity is None
+
+
+@pytest.mark.parametrize(
+    ("forged", "superseded"),
+    [({}, True), ({"namespace": "other"}, False), ({"name": "x-0"}, False), ({"app": "x"}, False)],
+)
+def test_only_a_statefulsets_own_pod_ends_the_wait_for_an_ordinal(forged, superseded):
+    def pod(revision, app="db", **fields):
+        labels = RESCUE | {"app": app, "controller-revision-hash": revision}
+        made = owned_pod("StatefulSet", "db", name="db-0", labels=labels)
+        return with_metadata(made, uid=revision, **fields)
+
+    owner = with_metadata(replicas("db"), uid="u1", namespace="ml")
+    cache = PodCache(lambda key: None)
+    cache.update(pod("2", **forged), True)
+    assert cache.is_superseded(groups.group_of(pod("1")), owner) == superseded
 
 
 def test_a_spec_stays_within_its_limits():
