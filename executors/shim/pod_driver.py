@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from decamp.events.commands import Prepare, Save, Stop
 from decamp.events.reports import Failure, FailureKind, Phase
@@ -179,6 +179,13 @@ class PodDriver(ChildDriver):
         if command.ends_job:
             self._job.ends_job, self._job.leave_running = True, False
         super().stop(command)
+
+    def end(self, phase: Phase, serial: int | None = None, **result: Any) -> NoReturn:
+        if (failure := result.get("failure")) and failure.code == "exited_on_signal":
+            state = self._job.state()
+            if not state or (state.stop == "passed" and not state.disrupted):
+                result["failure"] = CONTAINER_ENDED  # Kubernetes has ended it, as for a probe.
+        super().end(phase, serial, **result)
 
     def _watch(self) -> None:
         threading.Thread(target=stop_fallback.watch, args=[self._job], daemon=True).start()

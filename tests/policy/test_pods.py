@@ -140,6 +140,28 @@ def test_a_restarted_container_starts_afresh_unless_a_rule_recovers(recovers):
     assert bench.states() == (["running"] if recovers else ["failed", "running"])
 
 
+@pytest.mark.parametrize("pause", [0, 300])
+@pytest.mark.parametrize("cause", ["probe", "reboot", "reclaim", "shim"])
+def test_a_container_that_kubernetes_has_restarted_does_not_go_back(cause, pause):
+    bench = PodBench(rules("name: r, on: spot.reclaim, do: ignore"))
+    pod = saved(bench)
+    if cause == "reclaim":
+        bench.notify("spot.reclaim", 600, node="a")
+    code = "shim_killed" if cause == "shim" else "container_ended"
+    bench.ends(pod, Phase.BROKEN, failure=Failure(code=code, message="it has ended"))
+    bench.wait(pause)
+    if cause == "reboot":
+        bench.agent("a", boot_id="second")
+    bench.change(pod, attempt=1)
+    bench.ready(pod)
+    if cause == "probe":
+        assert bench.states() == ["failed", "running"]
+        assert bench.prepares(pod)[1].image is None
+    else:
+        assert bench.states() in (["running"], ["waiting"])
+        assert all(each.image for each in bench.prepares()[1:])
+
+
 def test_a_pod_that_outlives_its_job_gets_no_second_one(bench):
     pod = bench.running()
     bench.ends(pod, Phase.EXITED, exit_code=0)
