@@ -134,7 +134,7 @@ def test_after_a_plain_delete_the_container_exits_with_the_jobs_code(pods, shims
     pod.stop()
     until(lambda: pod.launcher.state().stop == "held")
     pod.launcher.pass_stop_on()
-    assert (member.await_end().failure.code, pod.exit_code()) == ("exited_on_signal", 3)
+    assert (member.await_end().failure.code, pod.exit_code()) == ("container_ended", 3)
 
 
 def test_a_job_that_began_unprotected_is_taken_over_and_let_go_again(pods, shims):
