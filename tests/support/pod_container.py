@@ -89,6 +89,7 @@ class Pod:
         command,
         *,
         entrypoint=False,
+        cwd="/home",
         start="restore",
         user=USER,
         memory=512 * 2**20,
@@ -121,6 +122,7 @@ class Pod:
         terminal = os.openpty() if tty else ()
         for each in terminal:
             self._pods.callback(os.close, each)
+        config["process"]["cwd"] = cwd
         (folder / "config.json").write_text(json.dumps(config))
         layers = f"lowerdir={self._pods.image},upperdir={folder}/upper,workdir={folder}/work"
         wrapper = ["unshare", "--mount", "--net", "sh", "-ec", _WITH_ADDRESS]
