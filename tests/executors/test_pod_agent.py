@@ -118,3 +118,16 @@ def test_an_eviction_that_the_rules_ignore_is_passed_on_and_is_no_success(
     notice = until(lambda: notices)[0]
     assert (notice.kind, notice.node, notice.job) == ("job.preempt", "a", member.id.job)
     assert notice.labels == {"reason": "EvictionByEvictionAPI"}
+
+
+def test_odd_pods_do_not_stop_the_agent(bench, agent, outside, pods):
+    outside.answers = False
+    outside.add(misnamed := pods.run("sleep", "600"))
+    outside.pods[misnamed.uid]["spec"]["containers"] = [{"name": "other"}]
+    outside.answers = True
+    (folder := bench.folder / "volume/work").mkdir(parents=True)
+    outside.add(pod := pods.run("sleep", "600", binds=[folder.parent], cwd=str(folder)))
+    folder.rename(folder.with_name("\udcff"))
+    until(lambda: listed(bench) == (WaitingPod(uid=pod.uid),))
+    answer = bench.member(agent, SPEC).prepare(pod=WaitingPod(uid=pod.uid))
+    assert answer.failure.code == "pod_unsupported"

@@ -102,7 +102,7 @@ class Discovery:
                     found = await to_thread.run_sync(
                         self._inspect, pod, each, abandon_on_cancel=True
                     )
-                except (OSError, ValueError) as error:
+                except Exception as error:  # One odd pod must not leave the others unprotected.
                     self._complain(pod, error)
                     continue
                 if found:

@@ -1,7 +1,7 @@
 """Kubernetes as the scheduler of a node: it starts and stops the containers that jobs run in."""
 
-import contextlib
 import errno
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -16,6 +16,7 @@ from decamp.events.notices import Notice
 from decamp.events.pods import PODS, PodGroup, WaitingPod
 from decamp.events.reports import FailureKind
 from decamp.events.sources import delivery
+from decamp.events.text import is_printable
 from decamp.executors.agent.outside_scheduler import Executor, OutsideScheduler
 from decamp.executors.agent.pods import pod_resources, pod_spec
 from decamp.executors.agent.pods.api import Api
@@ -27,6 +28,8 @@ from decamp.executors.pods.launcher import LauncherGone
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.state import state_dir
 from decamp.executors.state.member_dir import MemberFolder
+
+log = logging.getLogger(__name__)
 
 _TO_DELIVER = 600.0
 
@@ -103,6 +106,9 @@ class Kubernetes(OutsideScheduler):
         spec = await to_thread.run_sync(pod_spec.complete, command.spec, found.container, len(gpus))
         if spec is None:
             raise _gone()
+        if not is_printable(spec.cwd):
+            message = f"the container's working folder is named {spec.cwd!a}; give it a plain name"
+            raise Failed("pod_unsupported", message, FailureKind.JOB)
         await state_dir.write(folder.pod, found.container.model_dump_json())
         self._containers[command.member] = found.container
         return command.model_copy(update={"spec": spec, "gpus": gpus})
@@ -151,10 +157,14 @@ class Kubernetes(OutsideScheduler):
         spec = await to_thread.run_sync(lambda: member.spec)
         if spec and spec.pod and self.node:
             saver = self._executor.offline_saver
-            with contextlib.suppress(LauncherGone):
+            try:
                 await Termination(
                     member, container, spec.pod, self.node.name, self._api, saver, self._send
                 ).run()
+            except LauncherGone:
+                pass
+            except Exception:  # A pod can make its launcher say anything. Its shim steps in.
+                log.exception("cannot attend to the stop signal of pod %s", container.name)
 
     def _send(self, notice: Notice) -> None:
         self._tasks.start_soon(self._deliver, notice)
