@@ -304,6 +304,15 @@ def test_a_failed_restore_steers_away_and_then_falls_back(bench):
     assert bench.prepares(bench.land(pod, "a"))[0].image.number == 1
 
 
+def test_a_pod_with_another_image_costs_the_job_neither_its_checkpoint_nor_its_protection(bench):
+    bench.evict(bench.running())
+    other = Failure(code="other_image", message="no", kind=FailureKind.CHANGED)
+    bench.fail = lambda it: other if isinstance(it, Prepare) and it.node == "b" else None
+    assert bench.of(bench.land(bench.create(), "b")).action == "replace"
+    pod = bench.land(bench.create(), "a")
+    assert (bench.of(pod).code, bench.of(pod).protected) == ("Restored", True)
+
+
 def test_a_pod_that_goes_during_a_restore_costs_no_checkpoint():
     bench = PodBench(nodes=["a"])
     bench.evict(saved(bench))

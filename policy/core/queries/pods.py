@@ -8,6 +8,7 @@ from decamp.events.kubernetes.names import FRESH
 from decamp.events.pods import PodStatus, Steering
 from decamp.events.values import format_instant
 from decamp.policy.core.checkpoints import methods
+from decamp.policy.core.intents import proof
 from decamp.policy.core.runs import pods
 from decamp.policy.core.scheduler import scheduling
 from decamp.policy.core.scheduler.placers import ready_pod
@@ -131,7 +132,7 @@ def _of_run(fleet: Fleet, job: Job, pod: BoundPod, run: Run) -> tuple[str, str]:
         return "Unwanted", f"{name} is not saved, because {why}."
     if failure := methods.why_unsavable(fleet, job, run):
         return "Unsavable", f"{name} cannot be saved: {failure.message} [{failure.code}]."
-    if job.proof.state == "failed":
+    if proof.verdict(fleet, job)[0] == "unsavable":
         return "Unsavable", f"{name} may not be rescued: {job.proof.reason}."
     if fleet.nodes[run.node].absent:
         return "AgentSilent", f"decamp's agent on {run.node} is out of touch with the engine."
