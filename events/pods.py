@@ -13,8 +13,6 @@ from decamp.events.values import Model, Name, Uid
 
 PODS = "pods"
 """In `NodeInfo.features`: the executor runs pods' jobs, and no others."""
-POD_DRILLS = "pod_drills"
-"""In `NodeInfo.features`: the executor can drill a checkpoint of a job that runs in a pod there."""
 
 
 class PodGroup(Interned):

@@ -267,3 +267,11 @@ def test_a_cuda_process_that_exits_just_as_a_save_begins_does_not_fail_it(bench,
     driver.fail("GetState", OS_CALL_FAILED, kills=True)
     assert member.save().failure is None
     assert driver.calls() == []
+
+
+def test_a_cuda_process_that_dies_once_it_is_suspended_fails_the_save(bench, driver, node):
+    command = ("sh", "-c", '"$@"; exec sleep 600', "-", *driver.job())
+    member = bench.member(node, bench.spec(*command, gpus=1), driver.cards[:1]).start()
+    bench.await_progress()
+    driver.fail("Checkpoint", 0, kills=True)
+    assert member.save().image is None

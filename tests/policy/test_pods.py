@@ -8,7 +8,7 @@ from decamp.events.api import Submit, SyncPods
 from decamp.events.commands import Drill, OfflineSaves, Prepare, Save, Stop
 from decamp.events.logs import LogQuery
 from decamp.events.model import Lease, Owner
-from decamp.events.pods import POD_DRILLS, Steering
+from decamp.events.pods import Steering
 from decamp.events.reports import Failure, FailureKind, MemberDetails, Phase
 from decamp.events.sources.kubernetes import Object, decode_object
 from decamp.policy.core import Bound, Core, Noticed
@@ -438,12 +438,11 @@ def test_the_offline_save_is_armed_for_what_the_rules_would_save():
     assert save.kinds == ("job.preempt",)
 
 
-@pytest.mark.parametrize("features", [(), (POD_DRILLS,)])
-def test_a_pod_is_saved_early_and_drilled_only_where_it_runs(features):
-    bench = PodBench("version: 1\nrules: []\n", features=features)
+def test_a_pod_is_saved_early_and_never_drilled():
+    bench = PodBench("version: 1\nrules: []\n")
     bench.running()
     assert bench.checkpoints("train")
-    assert [each.node for each in bench.commands(Drill)] == ["a"] * len(features)
+    assert bench.commands(Drill) == []
     assert not bench.outcomes[bench.ask("drill", "train", to="b")].ok
 
 

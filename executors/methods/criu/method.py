@@ -89,6 +89,9 @@ class Criu(Method):
         finally:
             self._files.after_dump()
         job.watch.lap("criu")
+        if not set(suspended.pids) <= set(job.pids()):  # Such an image could not be restored.
+            message = "one of its CUDA processes ended during the save"
+            raise Failed("suspend_failed", message, FailureKind.TRANSIENT)
         of_processes = self._processes.describe()
         preflight.after_dump(job.pids())
         path_checks.confine_sockets(job.folder.spool / program.IMAGES, job.pids())

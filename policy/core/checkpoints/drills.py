@@ -6,7 +6,6 @@ checkpoint.
 
 from typing import TypeVar
 
-from decamp.events.pods import POD_DRILLS
 from decamp.events.reports import Failure, FailureKind, StoreReport
 from decamp.events.values import format_duration
 from decamp.policy.core.checkpoints import estimates
@@ -23,14 +22,6 @@ _SLOWEST_RETRY = 3600.0
 _NODES_REMEMBERED = 16
 
 _T = TypeVar("_T")
-
-
-def may_run_on(fleet: Fleet, job: Job, name: str) -> bool:
-    """Whether the job may be drilled there. A pod's drill needs the files of its container."""
-    if job.spec.pod is None:
-        return True
-    running = job.live is not None and name in job.live.present
-    return running and POD_DRILLS in fleet.nodes[name].info.features
 
 
 def start_by_hand(fleet: Fleet, job: Job, checkpoint: Checkpoint, node: str, ticket: str) -> None:
@@ -65,8 +56,6 @@ def expire(fleet: Fleet, job: Job) -> None:
         node = fleet.nodes.get(task.node)
         if node is None or node.absent:
             why = f"{task.node} is out of touch"
-        elif not may_run_on(fleet, job, task.node):
-            why = f"its pod no longer runs on {task.node}"
         elif task.timeout is not None and fleet.now >= task.since + task.timeout:
             why = f"{task.node} has not answered in {format_duration(task.timeout)}"
         else:

@@ -276,16 +276,12 @@ def _verify(fleet: Fleet, job: Job, ticket: str) -> None:
 
 
 def _drill(fleet: Fleet, job: Job, ticket: str, to: str | None) -> None:
+    if job.spec.pod:
+        raise Refused(f"{job.name} can be restored only in a pod; `decamp move` tries that")
     if not job.good_checkpoints:
         raise Refused(f"{job.name} has no good checkpoint to drill; `decamp checkpoint` takes one")
     checkpoint, found = job.good_checkpoints[0], PlacementResult()
-    named = [fleet.find_node(to).name] if to else list(fleet.index.reaching[checkpoint.store])
-    if not (names := [it for it in named if drills.may_run_on(fleet, job, it)]) and job.spec.pod:
-        raise Refused(
-            f"{job.name} can be drilled only on the node where its pod runs, and only if that "
-            "node's agent offers drills"
-        )
-    for name in names:
+    for name in [fleet.find_node(to).name] if to else list(fleet.index.reaching[checkpoint.store]):
         if placement.can_restore(fleet, job, checkpoint, name, found):
             drills.start_by_hand(fleet, job, checkpoint, name, ticket)
             return

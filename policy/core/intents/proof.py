@@ -111,7 +111,8 @@ def _why_untested(job: Job) -> str:
         return job.reason
     if not job.good_checkpoints:
         return "it has no checkpoint yet; `decamp checkpoint` takes one"
-    return "no checkpoint of it has been restored yet; `decamp checkpoints drill` tries one"
+    command = "move" if job.spec.pod else "checkpoints drill"
+    return f"no checkpoint of it has been restored yet; `decamp {command}` tries one"
 
 
 def _is_time(fleet: Fleet, job: Job, started: float) -> bool:
@@ -135,6 +136,8 @@ def _has_its_turn(fleet: Fleet, job: Job, run: Run) -> bool:
 
 def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> str | None:
     """Choose another node, the least tried first, or the job's own if no other could take it."""
+    if job.spec.pod:  # Its processes can be made only in a container like its own.
+        return None
 
     def rank(name: str) -> tuple[bool, float, bool, bool]:
         tried = checkpoint.drills[name].at if name in checkpoint.drills else 0.0
@@ -146,8 +149,9 @@ def _choose_node(fleet: Fleet, job: Job, run: Run, checkpoint: Checkpoint) -> st
     if job.proof.state == "restored" or (at_home and at_home.failure is None):
         names.pop(checkpoint.node, None)
     for name in sorted(names, key=rank):
-        able = name in reaching and drills.may_run_on(fleet, job, name)
-        if able and placement.can_restore(fleet, job, checkpoint, name, PlacementResult()):
+        if name in reaching and placement.can_restore(
+            fleet, job, checkpoint, name, PlacementResult()
+        ):
             if len(reaching) > _NODES_ASKED:
                 reaching.move_to_end(name)
             return name
