@@ -1,6 +1,7 @@
 """What the webhook changes in a pod and in a Job. Each function returns a changed copy."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +37,15 @@ def mutate_pod(given: KubernetesObject, injection: Injection) -> dict[str, Any]:
     annotations[_SAFE_VOLUMES] = f"{annotations.get(_SAFE_VOLUMES, '')},{names.VOLUME}".lstrip(",")
 
     start = {"path": "start", "fieldRef": {"fieldPath": f"metadata.annotations['{names.START}']"}}
+    info = [start]
+    if pods.controller_of(pod).get("kind") == "Job":
+        # With `podReplacementPolicy: Failed`, a deleted pod that exits with 0 would complete its
+        # Job. The launcher prevents that if this file exists.
+        info.append({"path": "job", "fieldRef": {"fieldPath": "metadata.name"}})
     spec.setdefault("volumes", []).extend(
         [
             {"name": names.VOLUME, "emptyDir": {}},
-            {"name": names.INFO_VOLUME, "downwardAPI": {"items": [start]}},
+            {"name": names.INFO_VOLUME, "downwardAPI": {"items": info}},
         ]
     )
     container.setdefault("volumeMounts", []).extend(
@@ -53,6 +59,8 @@ def mutate_pod(given: KubernetesObject, injection: Injection) -> dict[str, Any]:
     _adapt_probes(container, annotations)
     grace = spec.get("terminationGracePeriodSeconds", 30)
     spec["terminationGracePeriodSeconds"] = max(grace, injection.grace)
+    if probe := container.get("livenessProbe"):
+        _allow_for_saves(probe, spec["terminationGracePeriodSeconds"])
     if not pods.is_gated(pod):
         spec.setdefault("schedulingGates", []).append({"name": names.GATE})
     return pod
@@ -104,6 +112,17 @@ def _adapt_probes(container: dict[str, Any], annotations: dict[str, str]) -> Non
         if dig(container, "livenessProbe", "initialDelaySeconds"):
             container["livenessProbe"]["initialDelaySeconds"] += LAUNCHER_WAIT
     probe["failureThreshold"] = _NEVER
+
+
+def _allow_for_saves(probe: dict[str, Any], seconds: int) -> None:
+    """Keep a liveness probe from ending a job that a save has stopped for this long."""
+    tries = probe.get("failureThreshold") or 3
+    if "exec" in probe:  # A command may fail at once, as one that looks at a heartbeat does.
+        tries += math.ceil(seconds / (probe.get("periodSeconds") or 10))
+        probe["failureThreshold"] = min(tries, _NEVER)
+    else:  # A request only waits, so one that is refused or fails counts as soon as it did.
+        timeout = (probe.get("timeoutSeconds") or 1) + math.ceil(seconds / tries)
+        probe["timeoutSeconds"] = min(timeout, _NEVER)
 
 
 def disruption_rule(job: KubernetesObject) -> KubernetesObject | None:

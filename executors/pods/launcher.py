@@ -123,6 +123,14 @@ class Launcher:
         """Say that the pod is being taken away, so that no exit of its job counts as its end."""
         return self._ask("disrupted")
 
+    def mark_deleted(self) -> State:
+        """Say that the pod is being deleted. In a Job's pod, the exit code 0 then becomes 75."""
+        return self._ask("deleted")
+
+    def mark_wanted(self) -> State:
+        """Say that it is not. In a Job's pod, the exit code 0 waits ten seconds for either word."""
+        return self._ask("wanted")
+
     def pass_stop_on(self) -> State:
         """Have the held stop signal, if any, sent to the job."""
         return self._ask("pass")

@@ -10,6 +10,7 @@ from decamp.events.kubernetes.names import LAUNCHER
 from decamp.executors.linux import processes
 from decamp.executors.pods.launcher import INTERRUPTED, Launcher, LauncherError, LauncherGone
 from support.bench import until
+from support.pod_container import Pod
 
 TRAPPING = ("sh", "-c", "trap 'exit 3' TERM QUIT; echo ready; sleep 600 & wait")
 
@@ -80,6 +81,30 @@ def test_with_a_shim_the_stop_signal_is_held(pods, disrupted, code):
         pod.launcher.pass_stop_on()
         assert await_state(pod, lambda it: it.exit_code is not None).exit_code == 3
         pod.launcher.release()
+    assert pod.exit_code() == code
+
+
+class PodOfAJob(Pod):
+    def annotate(self, start):
+        super().annotate(start)
+        (self.folder / "info/job").touch()
+
+
+@pytest.mark.parametrize(
+    ("tell", "code"),
+    [(Launcher.mark_wanted, 0), (Launcher.mark_deleted, INTERRUPTED), (None, INTERRUPTED)],
+)
+def test_a_jobs_pod_that_is_deleted_does_not_succeed(pods, tell, code):
+    pod = PodOfAJob(pods, pods.folder / "pod", "10.77.0.1")
+    pods.callback(pod.remove)
+    pod.create(["sh", "-c", "trap 'exit 0' TERM USR1; echo ready; sleep 600 & wait"])
+    pod.launcher.give_image([], [])
+    pod.launcher.start()
+    until(pod.lines)
+    pod.stop(signal.SIGUSR1 if tell else signal.SIGTERM)
+    if tell:
+        await_state(pod, lambda it: it.exit_code == 0)
+        tell(pod.launcher)
     assert pod.exit_code() == code
 
 

@@ -26,7 +26,7 @@ from decamp.executors.shim import lease
 
 log = logging.getLogger(__name__)
 
-UNKNOWN, GONE = "Unknown", "PodGone"
+UNKNOWN, GONE, WHILE_SAVING = "Unknown", "PodGone", "StoppedWhileSaving"
 
 _LOOK_EVERY = 0.1
 _TO_ANSWER = 3.0
@@ -57,7 +57,10 @@ class Termination:
         if state.stop == "passed":
             return
         came = time.time() - (lease.uptime() - state.stop_came)
+        saving = self.member.record.phase in (Phase.SAVING, Phase.HELD)
         pod, reason = await self._find_reason()
+        if saving and pod and not reason and "deletionTimestamp" not in pod["metadata"]:
+            reason = WHILE_SAVING  # The save may be why its liveness probe has failed.
         if reason or state.disrupted:
             await launchers.ask(launcher.mark_disrupted)
             await self._hold(reason or UNKNOWN, came, self._deadline(pod, came))

@@ -21,6 +21,7 @@
 #include <unistd.h>
 
 #define START_FILE "/.decamp-info/start"
+#define JOB_FILE "/.decamp-info/job"
 
 enum { INTERRUPTED = 75, CLIENTS_END = 3, MOST_WAITERS = 16, LONGEST_REQUEST = 1 << 17 };
 enum { PATIENCE_MS = 10000, LOOK_EVERY_MS = 500 };
@@ -41,6 +42,10 @@ static long long began, stop_came;
 /* A shim that goes without `release` or `end` was killed, and the next is awaited until then. */
 static long long awaited_until;
 static int released;
+/* A Job would count a deleted pod that exits with 0 as done. The agent says if it is deleted. */
+static int of_a_job, has_agent;
+static enum { UNKNOWN, WANTED, DELETED } standing;
+static long long exited;
 
 static long long now(void) {
     struct timespec it;
@@ -104,6 +109,7 @@ static int take_image(char **words) {
     int number = atoi(words[0]);
     if (length > count(words + 2) || number <= 0 || number >= NSIG) return 0;
     if (stop == NONE) stop_signal = number;
+    has_agent = 1;
     if (command) return 1;
     char **rest = *arguments ? arguments : words + 2 + length;
     size_t total = length + count(rest);
@@ -134,6 +140,8 @@ static int obey(const char *verb, char **words, int client) {
     if (!strcmp(verb, "start")) return start_job(words);
     if (!strcmp(verb, "adopt")) return *words && adopt(atoi(*words));
     if (!strcmp(verb, "disrupted")) disrupted = 1;
+    else if (!strcmp(verb, "wanted")) standing = WANTED;
+    else if (!strcmp(verb, "deleted")) standing = DELETED;
     else if (!strcmp(verb, "pass")) pass_stop_on();
     else if (!strcmp(verb, "release")) released = 1;
     else if (!strcmp(verb, "end")) released = 1, enter(IDLE);
@@ -202,7 +210,7 @@ static void hear(void) {
     int stops = number == stop_signal || (!keeper && (number == SIGINT || number == SIGQUIT));
     if (number == SIGCHLD) {
         for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;)
-            if (ended == keeper && code < 0) code = exit_code(status);
+            if (ended == keeper && code < 0) code = exit_code(status), exited = now();
     } else if (stops && !got.ssi_pid && stop != PASSED) { /* One from inside is not the kubelet's. */
         if (stop == NONE) stop = HELD, stop_came = now();
     } else if (phase == RUNNING && keeper_lives() && number != SIGCONT && number != SIGPIPE) {
@@ -215,6 +223,14 @@ static void part_from_shim(void) {
     awaited_until = released ? 0 : now() + PATIENCE_MS;
 }
 
+static void exit_as_job(void) {
+    if (disrupted) exit(INTERRUPTED);
+    if (code || !of_a_job) exit(code);
+    if (stop == PASSED || standing == DELETED) exit(INTERRUPTED);
+    if (standing == WANTED) exit(0);
+    if (!has_agent || now() >= exited + PATIENCE_MS) exit(stop == NONE ? 0 : INTERRUPTED);
+}
+
 /* Do what is due without being told. */
 static void settle(void) {
     if (awaited_until && now() >= awaited_until) {
@@ -225,8 +241,8 @@ static void settle(void) {
     if (has_shim()) return;
     if (phase == IDLE && (stop != NONE || start == UNPROTECTED)) exit(INTERRUPTED);
     if (phase == IDLE && keeper_lives()) kill(-1, SIGKILL);
-    if (phase == RUNNING && code >= 0) exit(disrupted ? INTERRUPTED : code);
-    if (phase == RUNNING) pass_stop_on();
+    if (phase == RUNNING && code >= 0) exit_as_job();
+    else if (phase == RUNNING) pass_stop_on();
     int due = start == UNPROTECTED || (start == SOON && now() >= began + PATIENCE_MS);
     if (phase == WAITING && due && command) {
         fputs("decamp: starting the job unprotected: it is not saved until decamp takes it over\n",
@@ -250,6 +266,7 @@ int run(char **words, int needs_entry_point) {
     slots[SIGNALS] = (struct pollfd){.fd = signalfd(-1, &all, SFD_CLOEXEC), .events = POLLIN};
     if (slots[SIGNALS].fd < 0) err(1, "cannot listen for signals");
     arguments = words, command = needs_entry_point ? NULL : words, began = now();
+    of_a_job = !access(JOB_FILE, F_OK);
     enter(WAITING);
     for (;;) {
         read_start();

@@ -79,6 +79,27 @@ def test_a_users_startup_probe_decides_but_only_once_the_job_runs():
 
 
 @pytest.mark.parametrize(
+    ("given", "changes"),
+    [
+        ({"httpGet": {"port": 80}}, {"timeoutSeconds": 1 + 100}),
+        ({"grpc": {"port": 80}, "failureThreshold": 1}, {"timeoutSeconds": 1 + 300}),
+        ({"exec": {"command": ["true"]}, "periodSeconds": 5}, {"failureThreshold": 3 + 60}),
+    ],
+)
+def test_a_liveness_probe_allows_for_a_save_as_long_as_the_grace_period(given, changes):
+    main = container(livenessProbe=given, readinessProbe=dict(given))
+    changed = admitted(owned_pod(containers=[main], terminationGracePeriodSeconds=300))
+    [main] = changed["spec"]["containers"]
+    assert (main["livenessProbe"], main["readinessProbe"]) == (given | changes, given)
+
+
+@pytest.mark.parametrize(("kind", "told"), [("Job", True), ("ReplicaSet", False)])
+def test_a_launcher_is_told_whether_its_pod_is_a_jobs(kind, told):
+    files = admitted(owned_pod(kind))["spec"]["volumes"][-1]["downwardAPI"]["items"]
+    assert ("job" in [each["path"] for each in files]) == told
+
+
+@pytest.mark.parametrize(
     ("pod", "reason"),
     [
         (owned_pod(containers=[container(tty=True)]), "Terminal"),
