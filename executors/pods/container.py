@@ -14,6 +14,8 @@ class Volume(Model):
     """An `ephemeral` one goes with the pod, so its files travel in the image. The kubelet fills a
     `projected` one anew for each pod. A `persistent` one is mounted again by the next pod."""
     read_only: bool = False
+    sidecars_since: float | None = None
+    """If a sidecar can write to it: the time after which no init container has."""
 
 
 class PodContainer(Model):
@@ -33,6 +35,8 @@ class PodContainer(Model):
     """The pod's own IP addresses."""
     volumes: tuple[Volume, ...] = ()
     """All but decamp's own two."""
+    shm_sidecars_since: float | None = None
+    """As for a volume, since all of a pod's containers have one /dev/shm."""
     grace: float = 30.0
     """The pod's termination grace period."""
     node_root: Path = Path("/proc/1/root")

@@ -15,6 +15,7 @@ import pytest
 
 from decamp.executors.images import transfer
 from decamp.executors.images.store import open_store
+from decamp.executors.linux import processes
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes.pod_files.view import ROOT
 from support.bench import until
@@ -130,6 +131,35 @@ def test_a_restore_replaces_what_init_containers_made_and_spares_a_sidecar(pods)
         *("/scratch/run:", "socket"),
     ]
     assert new.sh("cat /part/file /only-part/seed /scratch/nested/file") == "job\nfirstmade again"
+
+
+def test_what_a_sidecar_wrote_stays_unless_the_job_may_have_written_it_or_has_it_open(pods):
+    volumes = {"/tokens": ("ephemeral", "tokens", "ro")}
+    old = PodWithVolumes(pods, "old", volumes).run("exec sleep 600 < /tokens/open")
+    both = ("scratch/jobs", "scratch/roots", "tokens/token", "tokens/open")
+    for path in (*both, "tokens/older"):
+        (old.scratch.parent / path).write_text("old\n")
+        os.chown(old.scratch.parent / path, 0 if "roots" in path else USER, 0)
+    (shim := Shim(pods, old))("start")
+    until(lambda: any("/tokens/open" in processes.open_files(pid) for pid in old.pids()))
+    image = shim("save")
+
+    new = PodWithVolumes(pods, "new", volumes).run()
+    (seed := new.scratch / "of-an-init-container").touch()
+    since = {"sidecars_since": seed.stat().st_ctime}
+    shared = tuple(each.model_copy(update=since) for each in new.container.volumes)
+    new.container = new.container.model_copy(update={"volumes": shared})
+    time.sleep(0.05)  # A file's times are coarse.
+    for path in (*both, "scratch/own"):
+        (new.scratch.parent / path).write_text("new\n")
+    remark = Shim(pods, new, 2, image)("restore")
+
+    assert new.sh("grep -r . /scratch /tokens | sort").split() == [
+        *("/scratch/jobs:old", "/scratch/own:new", "/scratch/roots:new"),
+        *("/tokens/older:old", "/tokens/open:old", "/tokens/token:new"),
+    ]
+    assert not seed.exists()
+    assert remark.endswith(": /scratch/jobs, /tokens/open")
 
 
 def test_a_read_only_root_and_a_gpus_libraries_are_the_new_pods(pods):

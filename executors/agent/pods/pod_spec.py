@@ -1,6 +1,8 @@
 """What a pod's spec and its running launcher say about the container that is saved."""
 
+import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -33,7 +35,32 @@ def volumes(pod: KubernetesObject) -> Iterator[Volume]:
                 path=PurePosixPath("/", mount["mountPath"]),
                 kind=kinds[name],
                 read_only=mount.get("readOnly", False) or kinds[name] == "projected",
+                sidecars_since=sidecars_since(pod, name),
             )
+
+
+def sidecars_since(pod: KubernetesObject, volume: str | None) -> float | None:
+    """Return the time after which only sidecars have written to a volume, or None if none can.
+
+    With no volume it is for /dev/shm.
+    """
+
+    def writes(container: KubernetesObject) -> bool:
+        mounts = container.get("volumeMounts", ())
+        return not volume or any(it["name"] == volume and not it.get("readOnly") for it in mounts)
+
+    inits = [it for it in pod["spec"].get("initContainers", ()) if it["name"] != names.VOLUME]
+    once = {it["name"] for it in inits if it.get("restartPolicy") != "Always"}
+    writers = {it["name"] for it in (*inits, *pod["spec"]["containers"]) if writes(it)}
+    if not writers - once - {container_name(pod)}:
+        return None
+    ends = dict.fromkeys(writers & once, time.time())  # The status may lag, but all have ended.
+    for each in pod.get("status", {}).get("initContainerStatuses", ()):
+        end = each.get("state", {}).get("terminated", {})
+        if (name := each["name"]) in ends and end.get("exitCode") == 0 and end.get("finishedAt"):
+            # The status leaves out the fraction of a second.
+            ends[name] = min(ends[name], datetime.fromisoformat(end["finishedAt"]).timestamp() + 1)
+    return max(ends.values(), default=0.0)
 
 
 def _container(pod: KubernetesObject) -> KubernetesObject:

@@ -30,6 +30,8 @@ class Item:
     complete: bool = False
     """Whether the list has all that a folder holds, and not only changes to the container image."""
     attributes: dict[str, str] | None = None
+    held: bool = False
+    """Whether the job has a file of this name open or mapped, and so needs this very one."""
 
 
 JSON = Json(dict[str, list[Item]])

@@ -45,6 +45,10 @@ class Part:
     """The overlay's upper folder, for the layer."""
     injected: frozenset[str] = frozenset()
     """The mount points that are no volumes, such as a GPU's libraries."""
+    sidecars_since: float | None = None
+    """What has changed after this time, and before the job ran, is a sidecar's."""
+    read_only: bool = False
+    """Whether the container can write to it through none of its mounts."""
 
 
 class ContainerMounts:
@@ -147,6 +151,12 @@ class ContainerMounts:
             for it in self.table.values()
             if (above := self.table.get(it.parent)) and above.device == mount.device
         }
+        since = {SHM: self._pod.shm_sidecars_since}
+        since |= {str(it.path): it.sidecars_since for it in self._pod.volumes}
+        overlapping = (it for it in self.table.values() if _shows(it, mount) or _shows(mount, it))
+        read_only = all(map(_is_read_only, overlapping))
+        if self._pod.attempt and not read_only:  # The job has written here before the restart.
+            since = {}
         everywhere = (*self.table.values(), *self._of_node)
         return Part(
             name=name,
@@ -156,6 +166,8 @@ class ContainerMounts:
             sources=relative(each.root for each in everywhere if each.device == mount.device),
             upper=upper,
             injected=relative(iter(covered - {str(each.path) for each in self._pod.volumes})),
+            sidecars_since=since.get(name),
+            read_only=read_only,
         )
 
 

@@ -34,8 +34,13 @@ _SECTOR = 512
 _LINKS_TO_A_LIBRARY = 4
 
 
-def pack(parts: Iterable[Part], mapped: Container[str], upload: transfer.Upload) -> set[str]:
-    """Upload the parts, and return their streams. `mapped` has the names of shared mappings."""
+def pack(
+    parts: Iterable[Part], mapped: Container[str], held: Container[str], upload: transfer.Upload
+) -> set[str]:
+    """Upload the parts, and return their streams.
+
+    `mapped` has the names of shared mappings, and `held` those of all open and mapped files.
+    """
     listed: dict[str, list[Item]] = {}
 
     def entries() -> Iterator[tree.Entry]:
@@ -43,6 +48,7 @@ def pack(parts: Iterable[Part], mapped: Container[str], upload: transfer.Upload)
         for part in parts:
             listed[part.name] = []
             for item, found in _items(part):
+                item.held = PurePosixPath(item.path).name in held
                 listed[part.name].append(item)
                 if item.size:
                     steady = _is_steady(part, found, mapped)

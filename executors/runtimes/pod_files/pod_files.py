@@ -98,6 +98,11 @@ class PodFiles:
             transfer.fill(store, manifest, sinks)
             for each in work:
                 each.finish()
+            if replaced := [path for each in work for path in each.replaced]:
+                self.remark(
+                    f"{len(replaced)} of a sidecar's files are back as they were saved, since the "
+                    f"job may have written or opened them: {', '.join(replaced[:5])}"
+                )
         return trees.without(manifest, {items.FOLDER, *job_files.STREAMS})
 
     def watch(self) -> None:
@@ -160,10 +165,13 @@ class PodFiles:
         return self._persistent
 
     def _add(self, upload: Upload) -> None:
-        mappings = (each for pid in self._job.pids() for each in processes.mappings(pid))
+        pids = self._job.pids()
+        mappings = {each for pid in pids for each in processes.mappings(pid)}
         shared = {PurePosixPath(path).name for rights, path in mappings if rights.endswith("s")}
+        paths = {path for _, path in mappings}.union(*map(processes.open_files, pids))
+        held = {PurePosixPath(path).name for path in paths}
         with self._container("saved") as container:
-            self._saved = packing.pack(container.parts(), shared, upload)
+            self._saved = packing.pack(container.parts(), shared, held, upload)
 
     def _measure_until(self, ended: threading.Event) -> None:
         pause = 0.0

@@ -1,7 +1,8 @@
 """Makes a new pod's layer, ephemeral volumes and /dev/shm hold what an image lists.
 
 Sidecars are running already. So a volume's folders and files keep their inodes where they can, and
-sockets, FIFOs and whatever is mounted stay.
+sockets, FIFOs and whatever is mounted stay. So does what a sidecar has written, unless the image
+has a file of that name that the job may have written or has open.
 """
 
 import contextlib
@@ -19,6 +20,8 @@ from decamp.executors.runtimes.pod_files.mounts import Part
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CHOWN_FOWNER_FSETID = 1 << 0 | 1 << 3 | 1 << 4
+_OVER_OTHERS_FILES = 1 << 0 | 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7
+"""CHOWN, DAC_OVERRIDE, FOWNER, SETGID and SETUID."""
 _BLOCK = 4096
 _TYPES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK, "fifo": stat.S_IFIFO}
 
@@ -30,13 +33,25 @@ class Rights:
     uid: int
     groups: frozenset[int]
     any_set_id: bool
+    any_file: bool
 
     @classmethod
     def of(cls, pid: int) -> "Rights":
         status = processes.status(pid)
         groups = (status["Gid"].split()[0], *status["Groups"].split())
         capable = int(status["CapEff"], 16) & _CHOWN_FOWNER_FSETID == _CHOWN_FOWNER_FSETID
-        return cls(int(status["Uid"].split()[0]), frozenset(map(int, groups)), capable)
+        # A set-id program would gain what is in the bounding set.
+        attainable = status["CapPrm" if status["NoNewPrivs"] == "1" else "CapBnd"]
+        any_file = bool(int(attainable, 16) & _OVER_OTHERS_FILES)
+        return cls(int(status["Uid"].split()[0]), frozenset(map(int, groups)), capable, any_file)
+
+    def may_write(self, item: Item) -> bool:
+        if self.any_file or item.uid == self.uid:
+            return True
+        if item.kind == "link":
+            return False
+        in_group = item.gid in self.groups or item.attributes  # An ACL may name the user.
+        return bool(item.mode & (stat.S_IWOTH | (stat.S_IWGRP if in_group else 0)))
 
     def mode_for(self, item: Item) -> int:
         """Return the mode without the set-id bits that the container could not have set."""
@@ -55,6 +70,11 @@ class Unpacking:
         self._items = [each for each in items if not self._is_covered(each.path)]
         self._wanted = {each.path for each in self._items}
         self._inodes: dict[str, int] = {}
+        self.replaced: list[str] = []
+        """The container's paths of what a sidecar had written, and the image replaces."""
+        if part.sidecars_since is not None:
+            linked = {each.target for each in self._items if each.kind == "hard link"}
+            self._items = [it for it in self._items if it.path in linked or not self._yields(it)]
 
     def lay_out(self) -> dict[str, transfer.Sink]:
         sinks: dict[str, transfer.Sink] = {}
@@ -68,7 +88,7 @@ class Unpacking:
                     sinks[item.stream] = _File(self, item, kept)
                 if item.complete:
                     with self.open(item, os.O_DIRECTORY) as folder:
-                        self._remove_surplus(folder, item.path)
+                        self._remove_surplus(folder, item.path, spare=True)
         return sinks
 
     def finish(self) -> None:
@@ -99,6 +119,26 @@ class Unpacking:
             path = path.rpartition("/")[0]
         return bool(path)
 
+    def _is_a_sidecars(self, status: os.stat_result) -> bool:
+        since = self._part.sidecars_since
+        return since is not None and status.st_ctime > since
+
+    def _yields(self, item: Item) -> bool:
+        """Whether a sidecar's newer file, such as a renewed token, stays in the item's place."""
+        if item.kind not in ("file", "link") or item.path == TOP:
+            return False
+        try:
+            with self._parent(item.path) as (folder, name):
+                status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except OSError:
+            return False
+        if not self._is_a_sidecars(status):
+            return False
+        if item.held or (not self._part.read_only and self._rights.may_write(item)):
+            self.replaced.append(f"{self._part.name}/{item.path}")
+            return False
+        return True
+
     def _make(self, item: Item) -> bool:
         """Put an item of the right kind at its path. Return whether it was there already."""
         with self._parent(item.path) as (folder, name):
@@ -107,7 +147,7 @@ class Unpacking:
                 if self._may_keep(item, status):
                     return True
                 if stat.S_ISDIR(status.st_mode):
-                    self._remove(folder, name, item.path)
+                    self._remove(folder, name, item.path, spare=False)
                 else:
                     os.unlink(name, dir_fd=folder)
             match item.kind:
@@ -142,19 +182,22 @@ class Unpacking:
         except OSError:  # A sidecar is running it.
             return False
 
-    def _remove_surplus(self, folder: int, path: str) -> None:
+    def _remove_surplus(self, folder: int, path: str, *, spare: bool) -> None:
         for name in os.listdir(folder):
             if (inner := join(path, name)) not in self._wanted:
-                self._remove(folder, name, inner)
+                self._remove(folder, name, inner, spare=spare)
 
-    def _remove(self, folder: int, name: str, path: str) -> None:
+    def _remove(self, folder: int, name: str, path: str, *, spare: bool) -> None:
+        """With `spare`, what a sidecar has written stays."""
         if path in self._part.points:  # From out here, that would detach the container's mount.
             return
         try:
-            mode = os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode
-            if stat.S_ISDIR(mode):
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            if stat.S_ISDIR(mode := status.st_mode):
                 with safe_open.beneath(folder, name, os.O_DIRECTORY) as inner:
-                    self._remove_surplus(inner, path)
+                    self._remove_surplus(inner, path, spare=spare)
+            if spare and self._is_a_sidecars(status):
+                return
             if not (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) or path in self._part.sources):
                 (os.rmdir if stat.S_ISDIR(mode) else os.unlink)(name, dir_fd=folder)
         except OSError as error:
