@@ -16,7 +16,7 @@ from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from decamp.events.kubernetes.disruption import KubernetesObject
-from decamp.executors.agent.pods import launchers, pod_resources, pod_spec
+from decamp.executors.agent.pods import launchers, pod_resources, pod_spec, success
 from decamp.executors.agent.pods.api import Api
 from decamp.executors.agent.pods.cri import Container, ImageConfig, Runtime
 from decamp.executors.pods.container import PodContainer
@@ -124,6 +124,7 @@ class Discovery:
             image_id=image.id,
             addresses=self._runtime.addresses(container),
             volumes=tuple(pod_spec.volumes(pod)),
+            shm_sidecars_since=pod_spec.sidecars_since(pod, None),
             grace=pod["spec"].get("terminationGracePeriodSeconds", 30),
             node_root=self._node_root,
         )
@@ -142,6 +143,8 @@ class Discovery:
             found.state = await launchers.ask(give)
             while True:
                 changed()
+                if found.state.exit_code == 0:
+                    await success.check(self._api, found.namespace, found.container)
                 found.state = await launchers.next_state(launcher, found.state)
         del self.found[found.container.pod]
         changed()
