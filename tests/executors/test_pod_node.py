@@ -74,7 +74,7 @@ def test_volumes_are_sorted_by_what_becomes_of_their_files():
         "volumes": [{"name": name, kind: {}} for name, kind in kinds.items()],
     }
     pod = {"metadata": {"annotations": {"decamp/container": "main"}}, "spec": spec}
-    found = {each.name: each.kind for each in pod_spec.volumes(pod)}
+    found = {each.name: each.kind for each in pod_spec.volumes(pod, {})}
     assert found == {"a": "ephemeral", "b": "projected", "c": "persistent"}
 
 
@@ -83,17 +83,12 @@ def test_a_sidecars_files_are_those_that_came_after_the_init_containers():
         mounts = [{"name": it.lower(), "readOnly": it.isupper()} for it in volumes]
         return {"name": name, "volumeMounts": mounts, **fields}
 
-    ended = {"terminated": {"exitCode": 0, "finishedAt": "1970-01-01T00:01:00Z"}}
     inits = [container("seed", "a", "b"), container("native", "b", "c", restartPolicy="Always")]
     others = [container("main", *"abcd"), container("plain", "A", "d")]
-    pod = {
-        "metadata": {},
-        "spec": {"initContainers": inits, "containers": others},
-        "status": {"initContainerStatuses": [{"name": "seed", "state": ended}]},
-    }
-    assert [pod_spec.sidecars_since(pod, it) for it in (*"abcd", None)] == [None, 61, 0, 0, 61]
-    del pod["status"]
-    assert pod_spec.sidecars_since(pod, "b") > 10**9
+    pod = {"metadata": {}, "spec": {"initContainers": inits, "containers": others}}
+    created = {"native": 60, "main": 70}
+    found = [pod_spec.sidecars_since(pod, it, created) for it in (*"abcd", None)]
+    assert found == [None, 60, 0, 0, 60]
 
 
 def test_the_node_gives_labels_capacity_and_instance():

@@ -109,8 +109,7 @@ def pod_with_everything(namespace):
     spec = {
         "initContainers": [
             shell("seed", seed, ["scratch"], resources=LIMITS),
-            # The kubelet's times are whole seconds.
-            sidecar("native", f"sleep 2; {renew}", ["scratch", "tokens"], **native),
+            sidecar("native", renew, ["scratch", "tokens"], **native),
         ],
         "containers": [sidecar("plain", "true", ["scratch"])],
         "volumes": [
@@ -220,12 +219,14 @@ def test_a_suspension_saves_and_a_delete_a_rollout_and_a_scale_down_do_not(names
         namespace.await_reason(step.pod, "Protected")
 
     # A job that is stopped, as it is during a periodic save, is not ready but counts as alive.
-    pod, job = first["web"].pod, "$(pidof python3)"
-    eventually(lambda: main_of(namespace, pod)["ready"], "readiness")
-    run_in(namespace, pod, f"kill -STOP {job}")
-    eventually(lambda: not main_of(namespace, pod)["ready"], "the readiness probe to fail")
-    run_in(namespace, pod, f"kill -CONT {job}")
-    eventually(lambda: main_of(namespace, pod)["ready"], "readiness")
+    def is_ready_after(signal):
+        """It is sent again each time, since a real save may undo it."""
+        run_in(namespace, first["web"].pod, f"kill -{signal} $(pidof python3)")
+        return main_of(namespace, first["web"].pod)["ready"]
+
+    eventually(lambda: is_ready_after("CONT"), "readiness")
+    eventually(lambda: not is_ready_after("STOP"), "the readiness probe to fail")
+    eventually(lambda: is_ready_after("CONT"), "readiness")
     namespace.assert_unbroken(first["web"].run)
 
     def suspend(value):

@@ -33,6 +33,7 @@ MESSAGES = rpc.declare(
             "pod_sandbox_id": (2, "string"),
             "metadata": (3, "Metadata"),
             "image_ref": (5, "string"),
+            "created_at": (7, "int64"),
             "labels": (8, "repeated Pair"),
         },
         "ContainerStatusRequest": {"id": (1, "string"), "verbose": (2, "bool")},
@@ -58,6 +59,7 @@ class Container:
     name: str
     attempt: int
     image: str
+    created: float
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Runtime:
                 name=each.metadata.name,
                 attempt=each.metadata.attempt,
                 image=each.image_ref,
+                created=each.created_at / 1e9,
             )
             for each in answer.containers
         ]

@@ -100,7 +100,7 @@ class Discovery:
             if pod and each.name == pod_spec.container_name(pod) and each.pod not in self.found:
                 try:
                     found = await to_thread.run_sync(
-                        self._inspect, pod, each, abandon_on_cancel=True
+                        self._inspect, pod, each, running, abandon_on_cancel=True
                     )
                 except (OSError, ValueError) as error:
                     self._complain(pod, error)
@@ -109,12 +109,15 @@ class Discovery:
                     self.found[each.pod] = found
                     tasks.start_soon(self._follow, found, changed)
 
-    def _inspect(self, pod: KubernetesObject, container: Container) -> Found | None:
+    def _inspect(
+        self, pod: KubernetesObject, container: Container, running: list[Container]
+    ) -> Found | None:
         launcher = Launcher.at(self._runtime.pid(container))
         if launcher is None or self._runtime.pid(container) != launcher.pid:  # Pids are reused.
             return None
         namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
         image = self._runtime.image(container)
+        created = {it.name: it.created for it in running if it.pod == container.pod}
         described = PodContainer(
             pod=container.pod,
             name=name,
@@ -123,8 +126,8 @@ class Discovery:
             started=launcher.started,
             image_id=image.id,
             addresses=self._runtime.addresses(container),
-            volumes=tuple(pod_spec.volumes(pod)),
-            shm_sidecars_since=pod_spec.sidecars_since(pod, None),
+            volumes=tuple(pod_spec.volumes(pod, created)),
+            shm_sidecars_since=pod_spec.sidecars_since(pod, None, created),
             grace=pod["spec"].get("terminationGracePeriodSeconds", 30),
             node_root=self._node_root,
         )

@@ -1,8 +1,6 @@
 """What a pod's spec and its running launcher say about the container that is saved."""
 
-import time
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -26,7 +24,7 @@ def asks_for(pod: KubernetesObject, vendor: str) -> bool:
     return any(name.startswith(vendor) and count != "0" for name, count in limits.items())
 
 
-def volumes(pod: KubernetesObject) -> Iterator[Volume]:
+def volumes(pod: KubernetesObject, created: Mapping[str, float]) -> Iterator[Volume]:
     kinds = {each["name"]: _kind(each) for each in pod["spec"].get("volumes", ())}
     for mount in _container(pod).get("volumeMounts", ()):
         if (name := mount["name"]) not in (names.VOLUME, names.INFO_VOLUME):
@@ -35,14 +33,16 @@ def volumes(pod: KubernetesObject) -> Iterator[Volume]:
                 path=PurePosixPath("/", mount["mountPath"]),
                 kind=kinds[name],
                 read_only=mount.get("readOnly", False) or kinds[name] == "projected",
-                sidecars_since=sidecars_since(pod, name),
+                sidecars_since=sidecars_since(pod, name, created),
             )
 
 
-def sidecars_since(pod: KubernetesObject, volume: str | None) -> float | None:
+def sidecars_since(
+    pod: KubernetesObject, volume: str | None, created: Mapping[str, float]
+) -> float | None:
     """Return the time after which only sidecars have written to a volume, or None if none can.
 
-    With no volume it is for /dev/shm.
+    With no volume it is for /dev/shm. `created` has the times of the running containers.
     """
 
     def writes(container: KubernetesObject) -> bool:
@@ -54,13 +54,12 @@ def sidecars_since(pod: KubernetesObject, volume: str | None) -> float | None:
     writers = {it["name"] for it in (*inits, *pod["spec"]["containers"]) if writes(it)}
     if not writers - once - {container_name(pod)}:
         return None
-    ends = dict.fromkeys(writers & once, time.time())  # The status may lag, but all have ended.
-    for each in pod.get("status", {}).get("initContainerStatuses", ()):
-        end = each.get("state", {}).get("terminated", {})
-        if (name := each["name"]) in ends and end.get("exitCode") == 0 and end.get("finishedAt"):
-            # The status leaves out the fraction of a second.
-            ends[name] = min(ends[name], datetime.fromisoformat(end["finishedAt"]).timestamp() + 1)
-    return max(ends.values(), default=0.0)
+    # Init containers run in order, and nothing that follows one is made until it has ended.
+    order = [it["name"] for it in (*inits, *pod["spec"]["containers"])]
+    last = max(map(order.index, writers & once), default=None)
+    if last is None:
+        return 0.0
+    return min(created[it] for it in order[last + 1 :] if it in created)
 
 
 def _container(pod: KubernetesObject) -> KubernetesObject:

@@ -16,7 +16,12 @@ Fields = Mapping[str, tuple[int, str]]
 _TIMEOUT = 5.0
 _OPTIONS = (("grpc.default_authority", "localhost"), ("grpc.max_receive_message_length", 2**24))
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {"string": _Field.TYPE_STRING, "bool": _Field.TYPE_BOOL, "uint32": _Field.TYPE_UINT32}
+_SCALARS = {
+    "string": _Field.TYPE_STRING,
+    "bool": _Field.TYPE_BOOL,
+    "uint32": _Field.TYPE_UINT32,
+    "int64": _Field.TYPE_INT64,
+}
 
 
 def declare(messages: Mapping[str, Fields]) -> dict[str, Any]:
