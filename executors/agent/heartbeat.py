@@ -16,6 +16,7 @@ from decamp.executors.linux.held_memory import HeldMemory
 from decamp.executors.linux.socket_table import SocketTables
 from decamp.executors.methods import save_and_exit
 from decamp.executors.methods.criu import gpus, preflight
+from decamp.executors.pods import strays
 from decamp.executors.protocol.lease_term import runs_low
 from decamp.executors.shim import lease
 from decamp.executors.state.member_dir import read_uptime
@@ -44,7 +45,7 @@ class Meter:
             activity, memory = self._watches[member.id]
             pids = processes.family(processes.remembered(member.folder.init), everyone)
             samples = [gpu_samples.get(uuid, []) for uuid in member.record.gpus]
-            refusals = self._find_refusals(member, pids, gpu_bytes)
+            refusals = self._find_refusals(member, pids, gpu_bytes, everyone)
             usage = _usage(member, pids, gpu_bytes, refusals, warnings).model_copy(
                 update={
                     "memory": memory.read(pids),
@@ -64,13 +65,18 @@ class Meter:
         )
 
     def _find_refusals(
-        self, member: ShimHandle, pids: Sequence[int], gpu_bytes: Mapping[int, int]
+        self,
+        member: ShimHandle,
+        pids: Sequence[int],
+        gpu_bytes: Mapping[int, int],
+        everyone: Sequence[processes.Process],
     ) -> list[Failure]:
         """Keep the last ones during a save, when CRIU in a pod would be taken for a debugger."""
         before = _status_on_disk(member)
         found = preflight.obstacles(pids)
         if pids and (spec := member.spec):
             found += gpus.obstacles(spec, pids, gpu_bytes)
+            found += strays.obstacles(pids[0], everyone, strays.LASTING) if spec.pod else []
         if not found or (before[0] is not Phase.SAVING and before == _status_on_disk(member)):
             self._refusals[member.id] = found
         return self._refusals.get(member.id, [])

@@ -85,12 +85,6 @@ class PodTree(ProcessTree):
                 ):
                     replace(self.folder.init, processes.read(pid, "stat"))
 
-    def strays(self) -> list[int]:
-        """List the launcher's other descendants, which an image would not hold."""
-        everyone = processes.stats()
-        own = set(processes.family(self.init, everyone))
-        return [it for it in processes.family(self.launcher.pid, everyone)[1:] if it not in own]
-
     def survivors(self) -> list[int]:
         return processes.family(self.launcher.pid)[1:] if self.launcher.alive else []
 

@@ -8,6 +8,7 @@ import pytest
 
 from decamp.events.kubernetes.names import LAUNCHER
 from decamp.executors.linux import processes
+from decamp.executors.pods import strays
 from decamp.executors.pods.launcher import INTERRUPTED, Launcher, LauncherError, LauncherGone
 from support.bench import until
 from support.pod_container import Pod
@@ -117,6 +118,17 @@ def test_after_its_run_it_is_idle_until_it_is_stopped(pods):
     assert pod.launcher.state().phase == "idle"
     pod.stop()
     assert pod.exit_code() == INTERRUPTED
+
+
+def test_what_a_hook_leaves_running_is_found_once_it_is_old_enough(pods):
+    pod = pods.run(*TRAPPING)
+    pod.launcher.start()
+    until(pod.lines)
+    keeper = pod.pids()[0]
+    assert strays.obstacles(keeper, processes.stats()) == []
+    pod.exec("sh", "-c", "sleep 600 >/dev/null 2>&1 &")
+    assert "not under its command" in strays.obstacles(keeper, processes.stats())[0].message
+    assert strays.obstacles(keeper, processes.stats(), older_than=600) == []
 
 
 def test_it_takes_no_request_from_inside_its_container(pods):

@@ -13,7 +13,6 @@ from pathlib import Path
 from decamp.events.commands import Prepare
 from decamp.events.kubernetes import names
 from decamp.events.manifest import Manifest
-from decamp.events.reports import FailureKind
 from decamp.events.values import Model
 from decamp.executors.images.store import Store
 from decamp.executors.isolation import symlinks
@@ -24,7 +23,7 @@ from decamp.executors.methods.criu import pod_paths, program, protobuf
 from decamp.executors.methods.criu.method import Criu, Layout
 from decamp.executors.methods.criu.open_files import PodOpenFiles
 from decamp.executors.methods.method import Capture, Take
-from decamp.executors.pods import pids
+from decamp.executors.pods import pids, strays
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import access_check, pod_tree
 from decamp.executors.runtimes.process_tree import ProcessTree
@@ -49,14 +48,8 @@ class PodCriu(Criu):
     def capture(self, take: Take) -> Capture:
         job = self._pod
         _check_plugin()
-        if strays := job.strays():
-            name = processes.status(strays[0]).get("Name", "a process")
-            message = (
-                f"{name} (pid {processes.inner_pid(strays[0])}) runs in the container but not "
-                "under its command, and would be lost; end it, or start it from the command and "
-                "not from a hook or `kubectl exec`"
-            )
-            raise Failed("unsupported_process", message, FailureKind.TRANSIENT)
+        for failure in strays.obstacles(job.init, processes.stats()):
+            raise Failed(failure.code, failure.message, failure.kind)
         streams = pod_tree.standard_streams(job)
         layout = _Layout(
             streams={fd: it for fd, it in streams.items() if it.startswith("pipe:")},
