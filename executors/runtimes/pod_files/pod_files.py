@@ -100,8 +100,8 @@ class PodFiles:
                 each.finish()
             if replaced := [path for each in work for path in each.replaced]:
                 self.remark(
-                    f"{len(replaced)} of a sidecar's files are back as they were saved, since the "
-                    f"job may have written or opened them: {', '.join(replaced[:5])}"
+                    "what a sidecar had written is back as it was saved, since the job may have "
+                    f"written or opened it: {', '.join(replaced[:5])}"
                 )
         return trees.without(manifest, {items.FOLDER, *job_files.STREAMS})
 
