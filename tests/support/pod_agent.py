@@ -70,7 +70,7 @@ class Surroundings:
 
     def running(self):
         return [
-            Container(uid, "", uid, "main", pod["runtime"]["attempt"], "")
+            Container(uid, "", uid, "main", pod["runtime"]["attempt"], "", 0.0)
             for uid, pod in self._read()["pods"].items()
         ]
 
