@@ -8,8 +8,10 @@ import pytest
 
 from decamp.events.kubernetes.names import LAUNCHER
 from decamp.executors.linux import processes
+from decamp.executors.pods import strays
 from decamp.executors.pods.launcher import INTERRUPTED, Launcher, LauncherError, LauncherGone
 from support.bench import until
+from support.pod_container import Pod
 
 TRAPPING = ("sh", "-c", "trap 'exit 3' TERM QUIT; echo ready; sleep 600 & wait")
 
@@ -83,6 +85,30 @@ def test_with_a_shim_the_stop_signal_is_held(pods, disrupted, code):
     assert pod.exit_code() == code
 
 
+class PodOfAJob(Pod):
+    def annotate(self, start):
+        super().annotate(start)
+        (self.folder / "info/job").touch()
+
+
+@pytest.mark.parametrize(
+    ("tell", "code"),
+    [(Launcher.mark_wanted, 0), (Launcher.mark_deleted, INTERRUPTED), (None, INTERRUPTED)],
+)
+def test_a_jobs_pod_that_is_deleted_does_not_succeed(pods, tell, code):
+    pod = PodOfAJob(pods, pods.folder / "pod", "10.77.0.1")
+    pods.callback(pod.remove)
+    pod.create(["sh", "-c", "trap 'exit 0' TERM USR1; echo ready; sleep 600 & wait"])
+    pod.launcher.give_image([], [])
+    pod.launcher.start()
+    until(pod.lines)
+    pod.stop(signal.SIGUSR1 if tell else signal.SIGTERM)
+    if tell:
+        await_state(pod, lambda it: it.exit_code == 0)
+        tell(pod.launcher)
+    assert pod.exit_code() == code
+
+
 def test_after_its_run_it_is_idle_until_it_is_stopped(pods):
     pod = pods.run(*TRAPPING)
     with pod.launcher.attach():
@@ -92,6 +118,17 @@ def test_after_its_run_it_is_idle_until_it_is_stopped(pods):
     assert pod.launcher.state().phase == "idle"
     pod.stop()
     assert pod.exit_code() == INTERRUPTED
+
+
+def test_what_a_hook_leaves_running_is_found_once_it_is_old_enough(pods):
+    pod = pods.run(*TRAPPING)
+    pod.launcher.start()
+    until(pod.lines)
+    keeper = pod.pids()[0]
+    assert strays.obstacles(keeper, processes.stats()) == []
+    pod.exec("sh", "-c", "sleep 600 >/dev/null 2>&1 &")
+    assert "not under its command" in strays.obstacles(keeper, processes.stats())[0].message
+    assert strays.obstacles(keeper, processes.stats(), older_than=600) == []
 
 
 def test_it_takes_no_request_from_inside_its_container(pods):

@@ -74,8 +74,21 @@ def test_volumes_are_sorted_by_what_becomes_of_their_files():
         "volumes": [{"name": name, kind: {}} for name, kind in kinds.items()],
     }
     pod = {"metadata": {"annotations": {"decamp/container": "main"}}, "spec": spec}
-    found = {each.name: each.kind for each in pod_spec.volumes(pod)}
+    found = {each.name: each.kind for each in pod_spec.volumes(pod, {})}
     assert found == {"a": "ephemeral", "b": "projected", "c": "persistent"}
+
+
+def test_a_sidecars_files_are_those_that_came_after_the_init_containers():
+    def container(name, *volumes, **fields):
+        mounts = [{"name": it.lower(), "readOnly": it.isupper()} for it in volumes]
+        return {"name": name, "volumeMounts": mounts, **fields}
+
+    inits = [container("seed", "a", "b"), container("native", "b", "c", restartPolicy="Always")]
+    others = [container("main", *"abcd"), container("plain", "A", "d")]
+    pod = {"metadata": {}, "spec": {"initContainers": inits, "containers": others}}
+    created = {"native": 60, "main": 70}
+    found = [pod_spec.sidecars_since(pod, it, created) for it in (*"abcd", None)]
+    assert found == [None, 60, 0, 0, 60]
 
 
 def test_the_node_gives_labels_capacity_and_instance():

@@ -16,7 +16,7 @@ from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from decamp.events.kubernetes.disruption import KubernetesObject
-from decamp.executors.agent.pods import launchers, pod_resources, pod_spec
+from decamp.executors.agent.pods import launchers, pod_resources, pod_spec, success
 from decamp.executors.agent.pods.api import Api
 from decamp.executors.agent.pods.cri import Container, ImageConfig, Runtime
 from decamp.executors.pods.container import PodContainer
@@ -100,7 +100,7 @@ class Discovery:
             if pod and each.name == pod_spec.container_name(pod) and each.pod not in self.found:
                 try:
                     found = await to_thread.run_sync(
-                        self._inspect, pod, each, abandon_on_cancel=True
+                        self._inspect, pod, each, running, abandon_on_cancel=True
                     )
                 except Exception as error:  # One odd pod must not leave the others unprotected.
                     self._complain(pod, error)
@@ -109,12 +109,15 @@ class Discovery:
                     self.found[each.pod] = found
                     tasks.start_soon(self._follow, found, changed)
 
-    def _inspect(self, pod: KubernetesObject, container: Container) -> Found | None:
+    def _inspect(
+        self, pod: KubernetesObject, container: Container, running: list[Container]
+    ) -> Found | None:
         launcher = Launcher.at(self._runtime.pid(container))
         if launcher is None or self._runtime.pid(container) != launcher.pid:  # Pids are reused.
             return None
         namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
         image = self._runtime.image(container)
+        created = {it.name: it.created for it in running if it.pod == container.pod}
         described = PodContainer(
             pod=container.pod,
             name=name,
@@ -123,7 +126,8 @@ class Discovery:
             started=launcher.started,
             image_id=image.id,
             addresses=self._runtime.addresses(container),
-            volumes=tuple(pod_spec.volumes(pod)),
+            volumes=tuple(pod_spec.volumes(pod, created)),
+            shm_sidecars_since=pod_spec.sidecars_since(pod, None, created),
             grace=pod["spec"].get("terminationGracePeriodSeconds", 30),
             node_root=self._node_root,
         )
@@ -142,6 +146,8 @@ class Discovery:
             found.state = await launchers.ask(give)
             while True:
                 changed()
+                if found.state.exit_code == 0:
+                    await success.check(self._api, found.namespace, found.container)
                 found.state = await launchers.next_state(launcher, found.state)
         del self.found[found.container.pod]
         changed()

@@ -1,6 +1,6 @@
 """What a pod's spec and its running launcher say about the container that is saved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -24,7 +24,7 @@ def asks_for(pod: KubernetesObject, vendor: str) -> bool:
     return any(name.startswith(vendor) and count != "0" for name, count in limits.items())
 
 
-def volumes(pod: KubernetesObject) -> Iterator[Volume]:
+def volumes(pod: KubernetesObject, created: Mapping[str, float]) -> Iterator[Volume]:
     kinds = {each["name"]: _kind(each) for each in pod["spec"].get("volumes", ())}
     for mount in _container(pod).get("volumeMounts", ()):
         if (name := mount["name"]) not in (names.VOLUME, names.INFO_VOLUME):
@@ -33,7 +33,33 @@ def volumes(pod: KubernetesObject) -> Iterator[Volume]:
                 path=PurePosixPath("/", mount["mountPath"]),
                 kind=kinds[name],
                 read_only=mount.get("readOnly", False) or kinds[name] == "projected",
+                sidecars_since=sidecars_since(pod, name, created),
             )
+
+
+def sidecars_since(
+    pod: KubernetesObject, volume: str | None, created: Mapping[str, float]
+) -> float | None:
+    """Return the time after which only sidecars have written to a volume, or None if none can.
+
+    With no volume it is for /dev/shm. `created` has the times of the running containers.
+    """
+
+    def writes(container: KubernetesObject) -> bool:
+        mounts = container.get("volumeMounts", ())
+        return not volume or any(it["name"] == volume and not it.get("readOnly") for it in mounts)
+
+    inits = [it for it in pod["spec"].get("initContainers", ()) if it["name"] != names.VOLUME]
+    once = {it["name"] for it in inits if it.get("restartPolicy") != "Always"}
+    writers = {it["name"] for it in (*inits, *pod["spec"]["containers"]) if writes(it)}
+    if not writers - once - {container_name(pod)}:
+        return None
+    # Init containers run in order, and nothing that follows one is made until it has ended.
+    order = [it["name"] for it in (*inits, *pod["spec"]["containers"])]
+    last = max(map(order.index, writers & once), default=None)
+    if last is None:
+        return 0.0
+    return min(created[it] for it in order[last + 1 :] if it in created)
 
 
 def _container(pod: KubernetesObject) -> KubernetesObject:
