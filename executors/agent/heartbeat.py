@@ -45,8 +45,10 @@ class Meter:
             activity, memory = self._watches[member.id]
             pids = processes.family(processes.remembered(member.folder.init), everyone)
             samples = [gpu_samples.get(uuid, []) for uuid in member.record.gpus]
-            refusals = self._find_refusals(member, pids, gpu_bytes, everyone)
-            usage = _usage(member, pids, gpu_bytes, refusals, warnings).model_copy(
+            refusals = self._find_refusals(member, pids, gpu_bytes)
+            in_pod = pids and member.spec and member.spec.pod
+            unsaved = strays.warnings(pids[0], everyone, strays.LASTING) if in_pod else []
+            usage = _usage(member, pids, gpu_bytes, refusals, (*unsaved, *warnings)).model_copy(
                 update={
                     "memory": memory.read(pids),
                     "idle_time": activity.look(member.spec, pids, tables, samples),
@@ -65,18 +67,13 @@ class Meter:
         )
 
     def _find_refusals(
-        self,
-        member: ShimHandle,
-        pids: Sequence[int],
-        gpu_bytes: Mapping[int, int],
-        everyone: Sequence[processes.Process],
+        self, member: ShimHandle, pids: Sequence[int], gpu_bytes: Mapping[int, int]
     ) -> list[Failure]:
         """Keep the last ones during a save, when CRIU in a pod would be taken for a debugger."""
         before = _status_on_disk(member)
         found = preflight.obstacles(pids)
         if pids and (spec := member.spec):
             found += gpus.obstacles(spec, pids, gpu_bytes)
-            found += strays.obstacles(pids[0], everyone, strays.LASTING) if spec.pod else []
         if not found or (before[0] is not Phase.SAVING and before == _status_on_disk(member)):
             self._refusals[member.id] = found
         return self._refusals.get(member.id, [])

@@ -125,10 +125,10 @@ def test_what_a_hook_leaves_running_is_found_once_it_is_old_enough(pods):
     pod.launcher.start()
     until(pod.lines)
     keeper = pod.pids()[0]
-    assert strays.obstacles(keeper, processes.stats()) == []
+    assert strays.warnings(keeper, processes.stats()) == []
     pod.exec("sh", "-c", "sleep 600 >/dev/null 2>&1 &")
-    assert "not under its command" in strays.obstacles(keeper, processes.stats())[0].message
-    assert strays.obstacles(keeper, processes.stats(), older_than=600) == []
+    assert "not under its command" in strays.warnings(keeper, processes.stats())[0]
+    assert strays.warnings(keeper, processes.stats(), older_than=600) == []
 
 
 def test_it_takes_no_request_from_inside_its_container(pods):

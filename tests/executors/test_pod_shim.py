@@ -122,11 +122,15 @@ def test_what_could_not_be_saved_is_refused_by_name(pods, shims):
     assert "remove `tty: true`" in shims.member(pod).prepare().failure.message
     pod.annotate("unprotected")
     await_progress(pod)
+
+
+def test_a_process_from_exec_is_named_and_keeps_no_job_from_being_saved(pods, shims):
     pod, member = start(pods, shims)
     pod.exec("sh", "-c", "sleep 600 >/dev/null 2>&1 &")
-    failure = member.answer(member.send(Save, method="criu", final=True)).failure
-    assert "in the container but not under its command" in failure.message
-    assert_counted(pod)
+    report = member.answer(member.send(Save, method="criu", final=True))
+    assert "in the container but not under its command" in report.remark
+    assert (report.phase, bool(report.image)) == (Phase.SAVED, True)
+    until(lambda: not pod.pids())
 
 
 def test_after_a_plain_delete_the_container_exits_with_the_jobs_code(pods, shims):

@@ -48,8 +48,7 @@ class PodCriu(Criu):
     def capture(self, take: Take) -> Capture:
         job = self._pod
         _check_plugin()
-        for failure in strays.obstacles(job.init, processes.stats()):
-            raise Failed(failure.code, failure.message, failure.kind)
+        unsaved = strays.warnings(job.init, processes.stats())
         streams = pod_tree.standard_streams(job)
         layout = _Layout(
             streams={fd: it for fd, it in streams.items() if it.startswith("pipe:")},
@@ -58,6 +57,7 @@ class PodCriu(Criu):
             ),
         )
         capture = super().capture(take)
+        self._environment.remark("".join(unsaved))
         capture.layout.update(layout.model_dump(mode="json"))
         return capture
 
