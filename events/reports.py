@@ -135,6 +135,8 @@ class MemberReport(_Report):
     """Set on exit: one of the member's processes had a SIGTERM handler."""
     own_save: OwnSave | None = None
     """Set on exit, if its own handler has saved it or begun to."""
+    plain_stop: bool = False
+    """Set on exit: it had its pod's stop signal, and the pod was not being taken away."""
     ended: Instant | None = None
     """When the member ended, by the node's clock. The engine may read the report much later."""
     usage: Usage | None = None

@@ -43,6 +43,7 @@ class MemberStatus(Model):
     exit_code: int | None = None
     catches_sigterm: bool = False
     own_save: OwnSave | None = None
+    plain_stop: bool = False
     ended: float | None = None
     gpus: tuple[str, ...] = ()
     lease: float | None = None

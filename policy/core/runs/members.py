@@ -65,6 +65,8 @@ def observe(fleet: Fleet, job: Job, run: Run, member: Member, report: MemberRepo
     if not (answers or report.phase.gone):
         return
     member.report = report
+    if report.plain_stop and job.pod:
+        job.pod.plain_stop = True
     if isinstance(phase, Saving) and (_image_in(report, run) or not member.answer):
         member.answer = report
     if member.done and run.present:

@@ -129,7 +129,7 @@ def place(fleet: Fleet, job: Job, assignments: list[Assignment], source: Checkpo
     lease_records.grant(fleet, job, run)
     if pod := job.next_pod:
         pod.epoch, pod.run_attempt = run.epoch, pod.attempt
-        pod.exited = pod.preempted = pod.computed = False
+        pod.exited = pod.preempted = pod.plain_stop = pod.computed = False
     enter(fleet, job, Placed(run, job.plan), f"starting on {run.where}")
     return run
 

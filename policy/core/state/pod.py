@@ -29,6 +29,8 @@ class BoundPod:
     """Its launcher has started the command by itself."""
     preempted: bool = False
     """Its agent has seen it taken away."""
+    plain_stop: bool = False
+    """Its agent has seen it stopped, and not taken away."""
 
     # The run that was begun in it.
     epoch: int = 0
@@ -55,14 +57,20 @@ class BoundPod:
 
     @property
     def disrupted(self) -> bool:
-        """Whether it was taken away. If it went with no last word, that guess loses no work."""
+        """Whether it was taken away. If nobody saw how it went, that guess loses no work."""
         if self.state in ("gated", "live"):
-            return not (self.listed or self.ended)
+            return self._went_unseen and not self.deleted
         return self.state == "disrupted" or (self.state == "deleted" and self.preempted)
 
     @property
     def deleted(self) -> bool:
-        return self.state == "deleted" and not self.preempted
+        seen = self.state == "deleted" or (self._went_unseen and self.plain_stop)
+        return seen and not self.preempted
+
+    @property
+    def _went_unseen(self) -> bool:
+        """Whether it has gone with no last word, as it does while the controller is down."""
+        return self.state in ("gated", "live") and not (self.listed or self.ended)
 
     @property
     def wanted(self) -> bool:
