@@ -39,6 +39,9 @@ class PodTree(ProcessTree):
         self.ends_job = False
         """Whether the job is stopped for good, so that the container is to end with it."""
         self._attachment: socket.socket | None = None
+        self._attended = False
+        """Whether this shim came in time. With none, the launcher passes a stop on unjudged."""
+        self._plain_stop = False
 
     @property
     def attached(self) -> bool:
@@ -69,7 +72,9 @@ class PodTree(ProcessTree):
         return None
 
     def _note(self, state: State) -> State:
+        self._attended |= state.stop != "passed"
         if state.stop == "passed":
+            self._plain_stop = self._attended and not state.disrupted
             self.signals.told_to_stop("SIGTERM")
         elif state.disrupted:
             self.signals.told_to_stop("its pod was disrupted")
@@ -142,6 +147,8 @@ class PodTree(ProcessTree):
                 exits = over and state.phase == "running" and phase is not Phase.SAVED
                 with contextlib.suppress(LauncherError):
                     (self.launcher.release if exits or self.leave_running else self.launcher.end)()
+            if self._plain_stop:
+                self.write(self.record.but(plain_stop=True))
             if self.leave_running:  # With no init, only our own helpers are killed.
                 self.folder.init.unlink(missing_ok=True)
             self.kill()

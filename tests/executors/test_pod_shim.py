@@ -135,6 +135,7 @@ def test_after_a_plain_delete_the_container_exits_with_the_jobs_code(pods, shims
     until(lambda: pod.launcher.state().stop == "held")
     pod.launcher.pass_stop_on()
     assert (member.await_end().failure.code, pod.exit_code()) == ("exited_on_signal", 3)
+    assert member.await_end().plain_stop
 
 
 def test_a_job_that_began_unprotected_is_taken_over_and_let_go_again(pods, shims):
@@ -198,6 +199,7 @@ def test_with_no_agent_and_no_armed_save_an_exit_on_the_signal_is_no_success(pod
     pod, member = start(pods, shims, grace=1.0)
     pod.stop()
     assert member.await_end().failure.code == "exited_on_signal"
+    assert not member.await_end().plain_stop
     assert pod.exit_code() == INTERRUPTED
 
 

@@ -106,6 +106,18 @@ def test_a_plain_delete_is_a_cancel(bench, order, end):
     assert bench.prepares(bench.land(bench.create(), "a"))[0].image is None
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(2))))
+def test_a_plain_delete_that_the_controller_missed_is_a_cancel(bench, order):
+    old = saved(bench)
+    new = bench.make()
+    steps = (lambda: bench.ends(old, Phase.BROKEN, plain_stop=True), lambda: bench.drop(old))
+    for step in order:
+        steps[step]()
+        bench.wait(60)
+    assert bench.states() == ["cancelled", "pending"]
+    assert bench.prepares(bench.land(new, "a"))[0].image is None
+
+
 def test_the_agents_word_outweighs_a_snapshot_that_says_deleted(bench):
     old = bench.running()
     bench.preempt(old)
