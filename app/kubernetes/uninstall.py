@@ -12,6 +12,7 @@ from decamp.events.api import Query
 from decamp.events.bus import Address, BusError
 from decamp.events.kubernetes import names
 from decamp.events.kubernetes.disruption import KubernetesObject
+from decamp.events.pods import PodStatus
 from decamp.events.retry import is_a, keep_trying
 from decamp.kubernetes import groups, lease, obstacles, owners, pods
 from decamp.kubernetes.api import Cluster, ClusterError, Conflict, Missing
@@ -38,13 +39,13 @@ async def release_cluster(
 
     await take_lease()
     await anyio.sleep(_SETTLE)
-    idle, seen, replaced = await _idle_pods(address, say), set[str](), set[str]()
+    statuses, seen, replaced = await _ask_engine(address, say), set[str](), set[str]()
     limiter, failures = anyio.Semaphore(_AT_ONCE), list[str]()
 
     async def release(pod: KubernetesObject) -> None:
         try:
             async with limiter:
-                attempt = functools.partial(_release, cluster, pod, pods.uid(pod) in idle)
+                attempt = functools.partial(_release, cluster, pod, statuses.get(pods.uid(pod)))
                 if await keep_trying(attempt, is_a(ClusterError), pause=0.2, patience=10):
                     replaced.add(pods.uid(pod))
         except ClusterError as error:
@@ -70,27 +71,33 @@ async def release_cluster(
     say(f"{len(seen) - len(replaced)} pods go on unprotected, and {len(replaced)} were replaced")
 
 
-async def _idle_pods(address: Address | None, say: Callable[[str], None]) -> set[str]:
-    """The pods in which a run has ended. Only the engine knows them."""
+async def _ask_engine(address: Address | None, say: Callable[[str], None]) -> dict[str, PodStatus]:
+    """Only the engine knows in which pods a run has ended, or has only just begun."""
     with anyio.move_on_after(5), contextlib.suppress(BusError, DecampError):
         if address:
             async with client.connect(address) as engine:
                 statuses = (await engine.query(Query(about="pods"))).pods
-            return {it.pod for it in statuses if it.pod and it.action in ("replace", "remove")}
+            return {it.pod: it for it in statuses if it.pod}
     say("no engine answers, so a pod whose job has just been saved may be left idle; delete it")
-    return set()
+    return {}
 
 
-def cannot_start(pod: KubernetesObject) -> bool:
-    """Whether a pod whose job does not run yet depends on decamp to run it."""
+def _needs_decamp(pod: KubernetesObject, status: PodStatus | None) -> bool:
+    """Whether the pod's job does not run, and could not be started in it without decamp."""
+    if status and status.action in ("replace", "remove"):
+        return True
+    if status and status.protected:
+        return False
     protected = pods.condition(pod, names.CONDITION).get("status") == "True"
     if pods.container_status(pod).get("started") or (protected and pods.running_since(pod)):
         return False
     steered = pods.annotation(pod, names.STEERED) and not pod["spec"].get("nodeName")
-    return bool(steered or pods.needs_entrypoint(pod))
+    # A restore that is called off ends the container, which a Job would count as a failure.
+    restores = pods.annotation(pod, names.START) == "restore" and not pods.is_gated(pod)
+    return bool(steered or restores or pods.needs_entrypoint(pod))
 
 
-async def _release(cluster: Cluster, listed: KubernetesObject, idle: bool) -> bool:
+async def _release(cluster: Cluster, listed: KubernetesObject, status: PodStatus | None) -> bool:
     """Returns whether the pod was replaced."""
     pod = await cluster.get("Pod", listed["metadata"]["name"], listed["metadata"]["namespace"])
     if not (pod and pods.uid(pod) == pods.uid(listed)):
@@ -102,7 +109,7 @@ async def _release(cluster: Cluster, listed: KubernetesObject, idle: bool) -> bo
             await writer.untrack(owner, stopped=False)
             return True
         # It is not released first, or it might start from the beginning only to be deleted.
-        if group and (idle or cannot_start(pod)):
+        if group and _needs_decamp(pod, status):
             await writer.replace("decamp is being uninstalled, and this pod needs it", owner)
             return True
         await writer.give_up(obstacles.UNINSTALLED)
