@@ -332,6 +332,15 @@ def test_a_pod_on_a_node_without_an_agent_is_replaced_in_the_end(bench):
     assert bench.of(bench.create()).steering.avoid == ("bare",)
 
 
+def test_a_pod_that_runs_on_a_node_without_an_agent_is_told_so(bench):
+    pod = bench.create()
+    bench.change(pod, state="live", node="c")
+    assert bench.of(pod).code == "Starting"
+    bench.change(pod, age=1)
+    assert (bench.of(pod).code, bench.of(pod).protected) == ("AgentSilent", False)
+    assert "no agent of decamp is in touch on c" in bench.of(pod).message
+
+
 def test_a_vanished_nodes_pod_is_removed_once_its_lease_is_over():
     bench = PodBench(features=[Lease.FEATURE])
     old = saved(bench)

@@ -111,16 +111,25 @@ def _say(
         return "Restoring", f"{name} is being restored from {job.run.source}."
     why = _why_waiting(fleet, job, pod)
     if pod is job.pod or not scheduling.has_work_to_restore(job):
-        return "Starting", f"{name} is not protected yet: {why}."
+        code = "AgentSilent" if _lacks_agent(fleet, pod) else "Starting"
+        return code, f"{name} is not protected yet: {why}."
     return "WaitingForCheckpoint", f"This pod waits to take over job {job.name}: {why}. {afresh}"
 
 
 def _why_waiting(fleet: Fleet, job: Job, pod: BoundPod) -> str:
     if job.run and pod is not job.pod:
         return f"it has yet to be saved and stopped on {job.run.node}"
+    if _lacks_agent(fleet, pod):
+        return f"no agent of decamp is in touch on {pod.node}"
     if isinstance(job.phase, Queued) and job.phase.waits_for == "pod" and not ready_pod(fleet, job):
         return "this pod's container has yet to start, on a node with an agent of decamp"
     return job.reason or "it is about to start"
+
+
+def _lacks_agent(fleet: Fleet, pod: BoundPod) -> bool:
+    """It counts once the container runs. Until then a new node's agent may be on its way too."""
+    node = fleet.nodes.get(pod.node or "")
+    return pod.began is not None and (node is None or node.absent)
 
 
 def _of_run(fleet: Fleet, job: Job, pod: BoundPod, run: Run) -> tuple[str, str]:
