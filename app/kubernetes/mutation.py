@@ -50,6 +50,10 @@ def mutate_pod(given: KubernetesObject, injection: Injection) -> dict[str, Any]:
     spec.setdefault("initContainers", []).insert(0, _installer(spec, container, injection))
     command = container.get("command")
     container["command"] = [*pods.RUN_COMMAND, *command] if command else [*pods.RUN_ENTRYPOINT]
+    if not command:
+        folder = names.IMAGE_FOLDER
+        mount = {"name": names.VOLUME, "mountPath": str(folder), "subPath": folder.name}
+        container["volumeMounts"].append(mount)
     _adapt_probes(container, annotations)
     grace = spec.get("terminationGracePeriodSeconds", 30)
     spec["terminationGracePeriodSeconds"] = max(grace, injection.grace)

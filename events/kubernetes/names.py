@@ -38,6 +38,8 @@ VOLUME = "decamp"
 HOME = PurePosixPath("/.decamp")
 """Where the saved container mounts that volume."""
 LAUNCHER = HOME / "launcher"
+IMAGE_FOLDER = HOME / "image"
+"""A writable part of that volume, where the launcher keeps its image's entry point."""
 INFO_VOLUME = "decamp-info"
 """A downward API volume, whose file `start` holds the `START` annotation."""
 INFO = PurePosixPath("/.decamp-info")

@@ -10,5 +10,9 @@ int run(char **words, int needs_entry_point);
 /* Fork the keeper, which starts the job with these further variables. Return -1 if that fails. */
 pid_t start_keeper(char **command, char **variables);
 
+/* The words of an `image` request. `recall_image` returns NULL, or a list to free. */
+void remember_image(char **words);
+char **recall_image(void);
+
 /* A wait status as a shell reports it. */
 int exit_code(int status);

@@ -110,6 +110,7 @@ static int take_image(char **words) {
     if (!(command = calloc(total + 1, sizeof *command))) return 0;
     for (size_t at = 0; at < total; at++)
         command[at] = strdup(at < length ? words[2 + at] : rest[at - length]);
+    remember_image(words);
     return 1;
 }
 
@@ -228,6 +229,8 @@ static void settle(void) {
     if (phase == RUNNING && code >= 0) exit(disrupted ? INTERRUPTED : code);
     if (phase == RUNNING) pass_stop_on();
     int due = start == UNPROTECTED || (start == SOON && now() >= began + PATIENCE_MS);
+    char **image = phase == WAITING && due && !command ? recall_image() : NULL;
+    if (image) take_image(image), free(image);
     if (phase == WAITING && due && command) {
         fputs("decamp: starting the job unprotected: it is not saved until decamp takes it over\n",
               stderr);
