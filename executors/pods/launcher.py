@@ -25,6 +25,8 @@ INTERRUPTED = 75
 _NAMES = (b"decamp-waiting\n", b"decamp-running\n", b"decamp-idle\n")
 _CLIENTS_END = 3
 _TIMEOUT = 10.0
+_TIMEOUTS = dict.fromkeys(("attach", "adopt", "start"), 120.0)
+"""A starved launcher obeys these late, and to give up on one costs the pod."""
 _LONGEST_ANSWER = 256
 
 
@@ -162,7 +164,7 @@ class Launcher:
         request = b"".join(os.fsencode(word) + b"\0" for word in words)
         connection, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with connection:
-            connection.settimeout(_TIMEOUT)
+            connection.settimeout(_TIMEOUTS.get(words[0], _TIMEOUT))
             try:
                 with far_end, self._connect() as requests:
                     socket.send_fds(requests, [request], [far_end.fileno()])

@@ -17,15 +17,20 @@ ENTER = (sys.executable, "-I", "-S", str(Path(enter.__file__).absolute()))
 
 _PATIENCE = 10.0
 _LOWEST_REUSED = 300
+_FIRST_OF_A_JOB = 1000
+"""As in `keeper.c`."""
+
+
+def skip_low(launcher: int) -> None:
+    """Spare the launcher the forks that use these up, which take many seconds on a busy node."""
+    _set_last(launcher, _FIRST_OF_A_JOB)
 
 
 def reserve(launcher: int, wanted: Collection[int]) -> None:
     """Have new processes take the longest run of other pids, and wait until these are free."""
     bounds = sorted({_LOWEST_REUSED, *wanted, int(Path("/proc/sys/kernel/pid_max").read_text())})
     last, _ = max(itertools.pairwise(bounds), key=lambda pair: pair[1] - pair[0])
-    write = ["/bin/sh", "-c", f"echo {last} >/proc/sys/kernel/ns_last_pid"]
-    done = subprocess.run([*ENTER, str(launcher), "--", *write], capture_output=True, text=True)
-    if done.returncode:
+    if (done := _set_last(launcher, last)).returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise Failed("restore_failed", f"cannot enter the pod's container: {cause}")
     give_up = time.monotonic() + _PATIENCE
@@ -37,6 +42,11 @@ def reserve(launcher: int, wanted: Collection[int]) -> None:
             fix = "end any `kubectl exec` in a pod that waits"
             raise Failed("restore_failed", f"{message}; {fix}", FailureKind.TRANSIENT)
         time.sleep(0.05)
+
+
+def _set_last(launcher: int, pid: int) -> subprocess.CompletedProcess[str]:
+    write = ["/bin/sh", "-c", f"echo {pid} >/proc/sys/kernel/ns_last_pid"]
+    return subprocess.run([*ENTER, str(launcher), "--", *write], capture_output=True, text=True)
 
 
 def _in_use(launcher: int) -> set[int]:

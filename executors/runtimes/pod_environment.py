@@ -13,6 +13,7 @@ from decamp.events.values import Model
 from decamp.executors.images.store import Store
 from decamp.executors.images.transfer import Upload
 from decamp.executors.linux import mount_namespace, processes, safe_open
+from decamp.executors.pods import pids
 from decamp.executors.pods.identity import Identity
 from decamp.executors.protocol.failures import Failed
 from decamp.executors.runtimes import pod_tree
@@ -51,6 +52,7 @@ class _InPod(Runtime):
         """Start the job, or take over one that the launcher has started by itself."""
         job, own = pod_tree.in_pod(self._job), self.variables
         if (state := job.launcher.state()).phase == "waiting":
+            pids.skip_low(job.launcher.pid)
             state = job.launcher.start({k: v for k, v in env.items() if own.get(k) != v})
         job.note_keeper(state.keeper, job.launcher.pid)
         while (keeper := job.init) and processes.alive(keeper):
