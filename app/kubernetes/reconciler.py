@@ -284,9 +284,11 @@ class Reconciler:
                 else:
                     if member.state == "gated" or member.fresh:
                         await writer.become(steering.released(writer.pod, "soon"))
+                    protected = pods.condition(writer.pod, names.CONDITION).get("status") == "True"
+                    # In each pass, since the first try often conflicts with the scheduler's change.
+                    if pods.annotation(writer.pod, names.START) == "soon" and not protected:
                         words = f"Not protected yet: {message}."
                         await self._tell(writer, False, "EngineUnavailable", words, True)
-                    protected = pods.condition(writer.pod, names.CONDITION).get("status") == "True"
                     await self._check_start(writer, protected)
         if self._parts.engine.answers:  # It is up, and has failed only this group.
             log.warning("the engine has not taken the pods of group %s: %s", self._key, cause)
