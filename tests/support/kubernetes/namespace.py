@@ -138,7 +138,13 @@ class Namespace:
         left = {step.address for step in after}
 
         def first():
-            return next((step for step in self.steps(run) if step.address not in left), None)
+            later = (step for step in self.steps(run) if step.address not in left)
+            step = next(later, None)
+            # A job that was saved just before it told of a step still gives the last pod's name.
+            if step and step.pod in {each.pod for each in after}:
+                second = next((each for each in later if each.address == step.address), None)
+                return second and step._replace(pod=second.pod)
+            return step
 
         return eventually(first, f"a step in a pod other than {left or 'none'}", timeout)
 
