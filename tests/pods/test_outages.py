@@ -72,7 +72,8 @@ class Jobs:
 
     def assert_rescued(self, *names):
         for name in names:
-            assert self.await_step(name).run == (first := self.first[name]).run
+            first = self.first[name]
+            assert self.await_step(name).run == first.run
             self.namespace.await_protected(first.run, after=[first])
             self.assert_running(name)
             assert {step.run for step in self.steps(name)} == {first.run}
