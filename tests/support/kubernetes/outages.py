@@ -8,6 +8,7 @@ import select
 from pathlib import Path
 
 from decamp.executors.linux.libc import AT_FDCWD, checked, libc
+from decamp.executors.state.member_dir import MemberFolder
 from support.kubernetes.chart import NAMESPACE
 from support.kubernetes.namespace import eventually
 
@@ -66,7 +67,8 @@ def _scale(cluster, part, count):
 @contextlib.contextmanager
 def dump_held(cluster, node, uid):
     """A save of the job waits to start CRIU. Yields a function that says whether one does."""
-    [member] = cluster.path(node, "/var/lib/decamp-pods/members").glob(f"{uid}-*")
+    members = cluster.path(node, "/var/lib/decamp-pods/members").glob(f"{uid}-*")
+    member = max(members, key=lambda folder: MemberFolder(folder).member.epoch)
     with (member / "dumping").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         inode = f":{os.fstat(lock.fileno()).st_ino} "
