@@ -106,6 +106,18 @@ def test_a_plain_delete_is_a_cancel(bench, order, end):
     assert bench.prepares(bench.land(bench.create(), "a"))[0].image is None
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(2))))
+def test_a_plain_delete_that_the_controller_missed_is_a_cancel(bench, order):
+    old = saved(bench)
+    new = bench.make()
+    steps = (lambda: bench.ends(old, Phase.BROKEN, plain_stop=True), lambda: bench.drop(old))
+    for step in order:
+        steps[step]()
+        bench.wait(60)
+    assert bench.states() == ["cancelled", "pending"]
+    assert bench.prepares(bench.land(new, "a"))[0].image is None
+
+
 def test_the_agents_word_outweighs_a_snapshot_that_says_deleted(bench):
     old = bench.running()
     bench.preempt(old)
@@ -359,6 +371,15 @@ def test_a_pod_on_a_node_without_an_agent_is_replaced_in_the_end(bench):
     bench.wait(200)
     assert bench.of(pod).action == "replace"
     assert bench.of(bench.create()).steering.avoid == ("bare",)
+
+
+def test_a_pod_that_runs_on_a_node_without_an_agent_is_told_so(bench):
+    pod = bench.create()
+    bench.change(pod, state="live", node="c")
+    assert bench.of(pod).code == "Starting"
+    bench.change(pod, age=1)
+    assert (bench.of(pod).code, bench.of(pod).protected) == ("AgentSilent", False)
+    assert "no agent of decamp is in touch on c" in bench.of(pod).message
 
 
 def test_a_vanished_nodes_pod_is_removed_once_its_lease_is_over():
