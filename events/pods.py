@@ -85,6 +85,8 @@ class PodStatus(Model):
     steering: Steering = Steering()
     restores: bool = False
     """The job does not run now, and has work that a start from the beginning would lose."""
+    running: bool = False
+    """The job has started in this pod's present container, and is not known to have ended."""
     protected: bool = False
     """The job runs in this pod, and can be saved."""
     code: str = ""

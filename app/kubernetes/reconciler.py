@@ -158,6 +158,8 @@ class Reconciler:
                 if not pods.is_active(writer.pod):
                     await self._see_out(writer, member, status)
                 elif status and status.action in ("replace", "remove"):
+                    if member.state == "unmanaged":  # Or the next pod would be exempt too.
+                        await records.end_exemption(self._cluster, writer.pod)
                     await writer.replace(status.message, self._owner, status.action == "remove")
                 elif member.state == "unmanaged":
                     await self._report_unmanaged(writer)
@@ -244,12 +246,15 @@ class Reconciler:
         waits = pods.annotation(pod, names.START) == "restore"
         if since is None or waits or pods.container_status(pod).get("started"):
             return
+        known = [it for it in self._group.statuses if it.pod == pods.uid(pod) and it.running]
+        if any(it.code == "AgentSilent" for it in known):
+            return  # Its node may be dead, and then its status is an old one. The lease decides.
         limit = pods.annotation(pod, names.STARTUP_LIMIT) or ""
         allowed = int(limit) if limit.isdecimal() else None
         # The condition last changed when the job began to run, or the wait for a checkpoint ended.
         changed = pods.condition(pod, names.CONDITION).get("lastTransitionTime")
         since = max(since + LAUNCHER_WAIT, pods.instant(changed) if changed else 0)
-        if pods.needs_entrypoint(pod) and not protected:
+        if pods.needs_entrypoint(pod) and not (protected or known):
             if self._is_past(since + max(_AGENT_WAIT - LAUNCHER_WAIT, allowed or 0)):
                 await records.exempt_next(self._cluster, pod)
                 await writer.replace(f"It cannot start: {obstacles.NO_AGENT.message}", self._owner)

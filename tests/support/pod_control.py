@@ -45,6 +45,7 @@ class Agents(threading.Thread):
         super().__init__(daemon=True)
         self._url, self._ending = url, False
         self.waiting = {node: {} for node in nodes}
+        self.silent = set()
         self._members = {node: set() for node in nodes}
 
     def run(self):
@@ -79,7 +80,8 @@ class Agents(threading.Thread):
                         members=tuple(MemberHeartbeat(member=each) for each in members),
                         pods=tuple(WaitingPod(uid=uid) for uid in list(self.waiting[node])),
                     )
-                    await self._bus.send(subjects.of("heartbeat", node), beat)
+                    if node not in self.silent:
+                        await self._bus.send(subjects.of("heartbeat", node), beat)
                 await asyncio.sleep(0.3)
 
     async def _obey(self, message):

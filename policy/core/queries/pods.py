@@ -44,6 +44,7 @@ def _of_job(fleet: Fleet, job: Job) -> Iterator[PodStatus]:
             "action": action,
             "steering": pod.steering or Steering(),
             "restores": restores and not running,
+            "running": running,
             "protected": code in ("Protected", "Restored", "Saving"),
             "code": code,
             "message": message,

@@ -3,6 +3,7 @@
 import itertools
 import json
 import ssl
+import time
 
 import pytest
 
@@ -161,6 +162,34 @@ def test_a_pod_that_never_starts_is_ended(installed, space):
     space.do("POST", "replicasets", replicas(pod=template(containers=[container(command=None)])))
     stall(agentless := space.wait_for_pod("Starting", unhealthy))
     assert "initContainers" not in space.wait_for_pod("NoAgent", agentless)["spec"]
+
+
+def test_a_pod_whose_node_dies_before_its_startup_probe_passes_keeps_its_job(installed, space):
+    slow = container(command=None, startupProbe={"tcpSocket": {"port": 80}})
+    space.do("POST", "jobs", job(pod=template(containers=[slow])))
+    pod, long_ago = space.run(space.wait_for_pod("Starting"), "b"), "2020-01-01T00:00:00Z"
+    installed.agents.silent.add("b")
+    try:
+        wait_for(lambda: condition(space.get(pod))["reason"] == "AgentSilent", "silence", 120)
+        space.set_state(pod, "Running", {"running": {"startedAt": long_ago}})
+        old = {"type": "decamp/Protected", "message": "old", "lastTransitionTime": long_ago}
+        for _ in range(2):  # The second pass shows that the first is over.
+            space.do("PATCH", f"pods/{name_of(pod)}/status", {"status": {"conditions": [old]}})
+            wait_for(lambda: condition(space.get(pod))["message"] != "old", "a pass")
+        assert not is_deleting(space, pod)
+    finally:
+        installed.agents.silent.clear()
+    installed.fleet.wait_for_node("b", state="ready")
+
+
+def test_only_one_pod_goes_without_the_launcher_for_want_of_an_agent(installed, space):
+    space.do("POST", "replicasets", replicas(pod=template(containers=[container(command=None)])))
+    first = space.run(space.wait_for_pod("Starting"), "a")
+    key = f"{first['metadata']['ownerReferences'][0]['uid']}."
+    exempt = "/api/v1/namespaces/default/configmaps/decamp-unprotected"
+    installed.cluster.do("PATCH", exempt, {"data": {key: str(int(time.time()))}})
+    space.evict(first)
+    assert space.wait_for_pod("WaitingForCheckpoint", first)["spec"]["initContainers"]
 
 
 def test_a_pod_that_missed_the_webhook_makes_way_for_a_job_with_work(installed, space):
