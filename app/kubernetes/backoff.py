@@ -36,4 +36,8 @@ def may_go_uncounted(pod: KubernetesObject, job: KubernetesObject | None, stoppe
     own = codes.pop(pods.saved_container(pod)["name"], None)
     if any(code not in _BY_SIGNAL for code in codes.values()):
         return False
-    return (stopped or reason == REPLACED) if own is None else own == _RESCUED
+    if own is not None:
+        return own == _RESCUED
+    # With no launcher, an exit with 0 on its stop signal would complete the Job.
+    waits = dig(job, "spec", "podReplacementPolicy") == "Failed"
+    return stopped or reason == REPLACED or (waits and not pods.has_launcher(pod))

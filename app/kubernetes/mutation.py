@@ -152,3 +152,8 @@ def mutate_job(given: KubernetesObject) -> dict[str, Any]:
             conditions = [{"type": "DisruptionTarget", "status": "True"}]
             rules.insert(0, {"action": "Ignore", "onPodConditions": conditions})
     return job
+
+
+def counts_rescues(owner: KubernetesObject) -> bool:
+    """Whether this is a Job that has missed `mutate_job`."""
+    return bool(dig(owner, "spec", "podReplacementPolicy") == "TerminatingOrFailed")

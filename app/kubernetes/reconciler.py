@@ -15,7 +15,7 @@ from decamp.kubernetes import decisions, groups, obstacles, owners, pods, record
 from decamp.kubernetes.api import Cluster, ClusterError, Conflict, Missing
 from decamp.kubernetes.cache import Group, PodCache
 from decamp.kubernetes.engine_link import EngineLink, Unanswered
-from decamp.kubernetes.mutation import LAUNCHER_WAIT
+from decamp.kubernetes.mutation import LAUNCHER_WAIT, counts_rescues
 from decamp.kubernetes.node_labels import NodeLabels
 from decamp.kubernetes.obstacles import Obstacle
 from decamp.kubernetes.pods import dig
@@ -32,6 +32,10 @@ _AFTER_EXIT = 5.0
 _LONGEST_PAUSE = 60.0
 _WARNINGS = ("Unsavable", "AgentSilent", "BackingOff", "Interrupted", "NodeLost", "Failed")
 """The codes of statuses whose Events are warnings."""
+_COUNTS_AS_FAILURE = (
+    "Its Job was made before it was labelled, or while decamp's webhook did not answer, so an "
+    "eviction counts towards its backoffLimit; raise that, or make the Job again"
+)
 
 
 @dataclass(frozen=True)
@@ -213,6 +217,8 @@ class Reconciler:
             await writer.become(steering.unpinned(changed))
         await self._report(writer, status)
         await self._check_start(writer, status.protected)
+        if status.protected and self._owner and counts_rescues(self._owner):
+            await self._tell_once(writer, "CountsAsFailure", _COUNTS_AS_FAILURE, warning=True)
 
     async def _report(self, writer: PodWriter, status: PodStatus) -> None:
         if status.code == "Exited":
@@ -225,10 +231,13 @@ class Reconciler:
         self, writer: PodWriter, protected: bool, reason: str, message: str, warning: bool
     ) -> None:
         """Set the condition, and record an Event the first time that a pod has this reason."""
+        await self._tell_once(writer, reason, message, warning)
+        await writer.report(protected, reason, message)
+
+    async def _tell_once(self, writer: PodWriter, reason: str, message: str, warning: bool) -> None:
         if (told := (pods.uid(writer.pod), reason)) not in self._group.told:
             await writer.event(reason, message, warning=warning)
             self._group.told.add(told)
-        await writer.report(protected, reason, message)
 
     async def _report_unmanaged(self, writer: PodWriter) -> None:
         said = pods.condition(writer.pod, names.CONDITION).get("reason")
@@ -244,21 +253,25 @@ class Reconciler:
         """End a pod whose startup probe, which has no limit, is never going to pass."""
         pod, since = writer.pod, pods.running_since(writer.pod)
         waits = pods.annotation(pod, names.START) == "restore"
-        if since is None or waits or pods.container_status(pod).get("started"):
+        if since is None or waits or await writer.note_start():
             return
-        known = [it for it in self._group.statuses if it.pod == pods.uid(pod) and it.running]
-        if any(it.code == "AgentSilent" for it in known):
-            return  # Its node may be dead, and then its status is an old one. The lease decides.
+        running = [it for it in self._group.statuses if it.pod == pods.uid(pod) and it.running]
         limit = pods.annotation(pod, names.STARTUP_LIMIT) or ""
         allowed = int(limit) if limit.isdecimal() else None
         # The condition last changed when the job began to run, or the wait for a checkpoint ended.
         changed = pods.condition(pod, names.CONDITION).get("lastTransitionTime")
         since = max(since + LAUNCHER_WAIT, pods.instant(changed) if changed else 0)
-        if pods.needs_entrypoint(pod) and not (protected or known):
+        if protected or running:
+            # A dead node's pod keeps its last status. Only the engine can tell, and not at once.
+            if self._group.unanswered_since or any(it.code == "AgentSilent" for it in running):
+                return
+            since += _AGENT_WAIT
+        elif pods.needs_entrypoint(pod):
             if self._is_past(since + max(_AGENT_WAIT - LAUNCHER_WAIT, allowed or 0)):
                 await records.exempt_next(self._cluster, pod)
                 await writer.replace(f"It cannot start: {obstacles.NO_AGENT.message}", self._owner)
-        elif allowed is not None and self._is_past(since + allowed):
+            return
+        if allowed is not None and self._is_past(since + allowed):
             words = f"Its startup probe has not passed in the {format_duration(allowed)} it allows"
             await writer.event("StartupFailed", words, warning=True)
             await self._cluster.delete("Pod", pod)

@@ -1,6 +1,7 @@
 """Every change that is made to a pod. Each fails if the pod has changed since it was read."""
 
 import contextlib
+import copy
 import hashlib
 import logging
 import time
@@ -71,6 +72,16 @@ class PodWriter:
                 await self._cluster.create("Event", body)
         except ClusterError as error:  # Such as a namespace that is being deleted.
             log.warning("no Event for %s: %s", pods.full_name(self.pod), error)
+
+    async def note_start(self) -> bool:
+        """Whether its container has passed its startup probe. A restarted kubelet may forget."""
+        status = pods.container_status(self.pod)
+        attempt = str(status.get("restartCount", 0))
+        if status.get("started") and pods.annotation(self.pod, names.STARTUP_LIMIT):
+            changed = copy.deepcopy(dict(self.pod))
+            changed["metadata"]["annotations"][names.STARTED_IN] = attempt
+            await self.become(changed)
+        return bool(status.get("started")) or pods.annotation(self.pod, names.STARTED_IN) == attempt
 
     async def mark_disrupted(self, reason: str, message: str) -> None:
         if pods.condition(self.pod, "DisruptionTarget").get("status") != "True":

@@ -219,6 +219,40 @@ def test_a_pod_without_a_launcher_makes_way_only_for_more_work(bench, age, repla
     assert (status and status.action) == ("replace" if replaced else None)
 
 
+def test_a_job_outlasts_many_pods_without_a_launcher(bench):
+    bench.evict(bench.running())
+    for _ in range(3):
+        bench.drop(bench.create(state="unmanaged", node="b"))
+    bench.change(pod := bench.make(state="unmanaged", node="b"), awaited=0)
+    assert (bench.of(pod), bench.states()) == (None, ["waiting"])
+    bench.change(pod, awaited=0, age=11)
+    assert (bench.of(pod).action, bench.states()) == ("replace", ["waiting"])
+
+
+def test_no_job_ends_while_a_pod_of_its_group_has_yet_to_be_replaced(bench):
+    idle, evicted = bench.running("a"), bench.running("b")
+    bench.ask("move", "train")
+    bench.evict(evicted)
+    bench.change(bench.make(), awaited=0)
+    assert bench.of(idle).action == "replace"
+    assert "cancelled" not in bench.states()
+
+
+def test_a_pod_that_its_job_has_left_can_be_deleted(bench):
+    idle = bench.running()
+    bench.ask("move", "train")
+    bench.change(idle, state="deleted")
+    assert bench.prepares(bench.land(bench.create(), "b"))[0].image.final
+
+
+def test_status_warns_of_a_save_that_outlasts_the_grace_period(bench):
+    bench.running()
+    assert bench.query("status").jobs[0].save_fits
+    bench.uses("train", host_bytes=10**12)
+    [job] = bench.query("status").jobs
+    assert not job.save_fits and "grace period of 30s" in job.warnings[-1]
+
+
 def test_a_pod_that_is_told_to_run_unprotected_is_left_alone(bench):
     pod = bench.running()
     bench.change(pod, state="unmanaged")

@@ -233,11 +233,11 @@ class Namespace:
         binding = {"metadata": {"name": name_of(pod)}, "target": {"name": node}}
         self.do("POST", f"pods/{name_of(pod)}/binding", binding)
 
-    def run(self, pod, node):
+    def run(self, pod, node, started=True):
         """Schedule and start a pod, and return it once it is protected."""
         self.bind(pod, node)
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        self.set_state(pod, "Running", {"running": {"startedAt": now}}, started=True)
+        self.set_state(pod, "Running", {"running": {"startedAt": now}}, started)
         self._agents.waiting[node][pod["metadata"]["uid"]] = None
         wait_for(lambda: condition(self.get(pod)).get("status") == "True", lambda: self.get(pod))
         return self.get(pod)

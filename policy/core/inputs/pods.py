@@ -33,9 +33,11 @@ def sync(fleet: Fleet, request: SyncPods) -> None:
     pod_claims.reclaim(fleet, jobs)
     needy = pod_claims.waiting(jobs)
     unmanaged = [pod for pod in going_on if pod.state == "unmanaged" and not pod.fresh]
-    _replace_unmanaged(fleet, needy, unmanaged)
+    later = _replace_unmanaged(fleet, needy, unmanaged)
+    # The owner still counts the pods that are to be replaced, and will then make as many more.
+    later += sum(pod.awaits_replacement for job in jobs for pod in job.pods)
     # One that was found in the store has never had a pod on record, and its owner owes it none.
-    surplus = needy[request.awaited :] if request.awaited is not None else []
+    surplus = needy[request.awaited + later :] if request.awaited is not None else []
     unawaited = {job.uid for job in surplus if job.pods or not job.checkpoints}
     for job in jobs:
         if job.pod_awaited == (job.uid in unawaited):
@@ -105,19 +107,23 @@ def _copy(fleet: Fleet, bound: BoundPod, pod: Pod) -> None:
     bound.ended, bound.fresh = bound.ended or pod.ended, pod.fresh
 
 
-def _replace_unmanaged(fleet: Fleet, needy: list[Job], unmanaged: list[Pod]) -> None:
-    """Have a pod without a launcher make way for a job that has saved more than it has done."""
-    youngest_last = sorted(unmanaged, key=lambda pod: -pod.age)
+def _replace_unmanaged(fleet: Fleet, needy: list[Job], unmanaged: list[Pod]) -> int:
+    """Have a pod without a launcher make way for a job that has saved more than it has done.
+
+    Return how many are left to run for now, because the last few had no launcher either.
+    """
+    youngest_last, later = sorted(unmanaged, key=lambda pod: -pod.age), 0
     for job in needy:
         under_way = any(it.replace and not it.over and it.state == "unmanaged" for it in job.pods)
-        if not youngest_last or under_way or job.pods_replaced >= pod_claims.FREE_REPLACEMENTS:
-            continue
-        if job.pod and job.pod.ended_by_itself:
+        if not youngest_last or under_way or (job.pod and job.pod.ended_by_itself):
             continue
         work = job.progress_at(fleet.now) if job.live else job.saved_progress
-        if work > youngest_last[-1].age:
-            bound = _bound(fleet, youngest_last.pop())
-            job.pods.append(bound)
-            pods.replace(
-                fleet, job, bound, "it started without decamp, and its job has a checkpoint"
-            )
+        if work <= youngest_last[-1].age:
+            continue
+        if (pod := youngest_last.pop()).age < pod_claims.pause_for(job):
+            later += 1
+        else:
+            job.pods.append(bound := _bound(fleet, pod))
+            why = "it started without decamp, and its job has a checkpoint"
+            pods.replace(fleet, job, bound, why)
+    return later

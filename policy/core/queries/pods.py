@@ -89,9 +89,8 @@ def _say(
     if action == "remove":
         return "NodeLost", f"{pod.node} is out of touch, and job {job.name} runs there no more."
     if pod.computed and not (run or pod.usable or job.ended):
-        for each in kept:
-            if each.images[0].final and each.images[0].origin.epoch == pod.epoch:
-                return "Saved", f"{name} was saved as {each}, and goes on in another pod."
+        if saved := job.final_save_in(pod):
+            return "Saved", f"{name} was saved as {saved}, and goes on in another pod."
         return "Interrupted", f"{name} has stopped here without a save, and goes on {at}."
     if pod.replace:
         return "Replaced", f"This pod is replaced, because {pod.replace}."
@@ -140,12 +139,12 @@ def _of_run(fleet: Fleet, job: Job, pod: BoundPod, run: Run) -> tuple[str, str]:
         return "Exited", f"{name} no longer runs here."
     if why := job.why_unwanted:
         return "Unwanted", f"{name} is not saved, because {why}."
+    if fleet.nodes[run.node].absent:
+        return "AgentSilent", f"decamp's agent on {run.node} is out of touch with the engine."
     if failure := methods.why_unsavable(fleet, job, run):
         return "Unsavable", f"{name} cannot be saved: {failure.message} [{failure.code}]."
     if proof.verdict(fleet, job)[0] == "unsavable":
         return "Unsavable", f"{name} may not be rescued: {job.proof.reason}."
-    if fleet.nodes[run.node].absent:
-        return "AgentSilent", f"decamp's agent on {run.node} is out of touch with the engine."
     if (intent := run.intent) and intent.saves and intent.leaves:
         cause = "as asked by hand" if intent.cause == "manual" else f"because of {intent.cause}"
         return "Saving", f"{name} is being saved {cause}{f' ({pod.reason})' if pod.reason else ''}."

@@ -228,7 +228,11 @@ def _outlook(
         warnings.append(f"{effect}: {refusal.message}")
     seconds = estimates.save_seconds(fleet, job, run, choice.method)
     late = next(filter(None, (_too_slow(fleet, seconds, *it, totals) for it in windows)), None)
-    return round(seconds, 3), not late if windows else None, (*warnings, *filter(None, [late]))
+    if job.spec.pod and seconds > job.spec.grace:
+        grace = f"its pod's grace period of {format_duration(job.spec.grace)}"
+        late = f"its save needs {format_duration(seconds)}: more than {grace}"
+    fits = not late if windows or job.spec.pod else None
+    return round(seconds, 3), fits, (*warnings, *filter(None, [late]))
 
 
 def _reported_warnings(fleet: Fleet, job: Job, run: Run) -> list[str]:

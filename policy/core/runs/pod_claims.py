@@ -13,7 +13,7 @@ from decamp.policy.core.state.intent import Intent, StartPlan
 from decamp.policy.core.state.job import Discovered, Ended, Job, Queued
 from decamp.policy.core.state.pod import BoundPod
 
-FREE_REPLACEMENTS = 3
+_FREE_REPLACEMENTS = 3
 """After this many pods in a row have been of no use to a job, its next ones are held back."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 1800.0
 
@@ -44,14 +44,20 @@ def waiting(jobs: Sequence[Job]) -> list[Job]:
     return sorted(filter(needs_pod, jobs), key=rank)
 
 
+def pause_for(job: Job) -> float:
+    """Return how long to wait before another pod is tried for the job."""
+    failures = job.pods_replaced - _FREE_REPLACEMENTS
+    return backoff(_FIRST_PAUSE, failures, _LONGEST_PAUSE) if failures >= 0 else 0.0
+
+
 def assign(fleet: Fleet, spec: JobSpec, pods: Sequence[BoundPod]) -> None:
     """Give each pod to a job of the group that needs one, or else to a new job."""
     jobs = jobs_of(fleet, spec)
     needy, count = iter(waiting(jobs)), sum(not job.ended for job in jobs)
     for pod in pods:
         if job := None if pod.fresh else next(needy, None):
-            if (failures := job.pods_replaced - FREE_REPLACEMENTS) >= 0:
-                pod.not_before = fleet.now + backoff(_FIRST_PAUSE, failures, _LONGEST_PAUSE)
+            if pause := pause_for(job):
+                pod.not_before = fleet.now + pause
             bind(fleet, job, pod, f"it is to go on in pod {job.pod_name(pod)}")
         else:
             count += 1

@@ -287,9 +287,15 @@ class Job:
     def why_unwanted(self) -> str | None:
         """Why Kubernetes is done with it. A pod that only waited for it has no say in that."""
         pod = self.last_pod
-        if pod and pod.deleted and not (pod.restarted or pod.exited):
+        left = pod and (pod.restarted or pod.exited or (pod.replace and self.final_save_in(pod)))
+        if pod and pod.deleted and not left:
             return "its pod was deleted"
         return "its pod runs on unprotected" if pod and pod.state == "unmanaged" else None
+
+    def final_save_in(self, pod: BoundPod) -> Checkpoint | None:
+        """Return the checkpoint with which it left that pod, if any."""
+        final = (each for each in self.good_checkpoints if each.images[0].final)
+        return next((each for each in final if each.images[0].origin.epoch == pod.epoch), None)
 
     def pod_name(self, pod: BoundPod) -> str:
         return f"{self.spec.pod.namespace}/{pod.name}" if self.spec.pod else pod.name

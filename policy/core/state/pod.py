@@ -78,6 +78,10 @@ class BoundPod:
         return self.state in ("gated", "live") and not self.over
 
     @property
+    def awaits_replacement(self) -> bool:
+        return bool(self.replace) and not (self.over or self.state in ("disrupted", "deleted"))
+
+    @property
     def restarted(self) -> bool:
         return self.run_attempt is not None and self.attempt > self.run_attempt
 

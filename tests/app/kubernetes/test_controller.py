@@ -164,15 +164,20 @@ def test_a_pod_that_never_starts_is_ended(installed, space):
     assert "initContainers" not in space.wait_for_pod("NoAgent", agentless)["spec"]
 
 
-def test_a_pod_whose_node_dies_before_its_startup_probe_passes_keeps_its_job(installed, space):
+@pytest.mark.parametrize("cause", ["dead node", "restarted kubelet"])
+def test_a_startup_probe_that_only_seems_not_to_pass_costs_no_job(installed, space, cause):
     slow = container(command=None, startupProbe={"tcpSocket": {"port": 80}})
     space.do("POST", "jobs", job(pod=template(containers=[slow])))
-    pod, long_ago = space.run(space.wait_for_pod("Starting"), "b"), "2020-01-01T00:00:00Z"
-    installed.agents.silent.add("b")
+    pod = space.run(space.wait_for_pod("Starting"), "b", started=cause != "dead node")
+    long_ago = "2020-01-01T00:00:00Z"
     try:
-        wait_for(lambda: condition(space.get(pod))["reason"] == "AgentSilent", "silence", 120)
+        if cause == "dead node":
+            installed.agents.silent.add("b")
+            wait_for(lambda: condition(space.get(pod))["reason"] == "AgentSilent", "silence", 120)
+        else:
+            wait_for(lambda: "decamp/started-in" in space.get(pod)["metadata"]["annotations"])
         space.set_state(pod, "Running", {"running": {"startedAt": long_ago}})
-        old = {"type": "decamp/Protected", "message": "old", "lastTransitionTime": long_ago}
+        old = condition(space.get(pod)) | {"message": "old", "lastTransitionTime": long_ago}
         for _ in range(2):  # The second pass shows that the first is over.
             space.do("PATCH", f"pods/{name_of(pod)}/status", {"status": {"conditions": [old]}})
             wait_for(lambda: condition(space.get(pod))["message"] != "old", "a pass")
@@ -186,8 +191,10 @@ def test_only_one_pod_goes_without_the_launcher_for_want_of_an_agent(installed, 
     space.do("POST", "replicasets", replicas(pod=template(containers=[container(command=None)])))
     first = space.run(space.wait_for_pod("Starting"), "a")
     key = f"{first['metadata']['ownerReferences'][0]['uid']}."
-    exempt = "/api/v1/namespaces/default/configmaps/decamp-unprotected"
-    installed.cluster.do("PATCH", exempt, {"data": {key: str(int(time.time()))}})
+    maps = "/api/v1/namespaces/default/configmaps"
+    exempt = {"metadata": {"name": "decamp-unprotected"}, "data": {key: str(int(time.time()))}}
+    installed.cluster.ask("DELETE", f"{maps}/decamp-unprotected")
+    installed.cluster.do("POST", maps, exempt)
     space.evict(first)
     assert space.wait_for_pod("WaitingForCheckpoint", first)["spec"]["initContainers"]
 

@@ -151,6 +151,18 @@ def test_only_a_rescue_is_kept_from_a_jobs_count(status, stopped, uncounted):
     assert not backoff.may_go_uncounted(pod, {"spec": {}}, stopped)
 
 
+def test_an_evicted_pod_with_no_launcher_cannot_complete_its_job():
+    pod = with_metadata(owned_pod(), deletionTimestamp="now", finalizers=[backoff.TRACKING])
+    pod["status"] = {"conditions": [EVICTED]}
+    assert backoff.may_go_uncounted(pod, {"spec": {"podReplacementPolicy": "Failed"}}, False)
+
+
+def test_a_pod_has_the_adapters_unless_it_declines_them():
+    declined = with_metadata(owned_pod(), annotations={"decamp/adapters": "false"})
+    specs = [groups.job_spec(groups.group_of(it), None, it) for it in (owned_pod(), declined)]
+    assert [spec.adapters for spec in specs] == [True, False]
+
+
 def test_each_of_a_users_terms_is_narrowed():
     zone = {"key": "zone", "operator": "In", "values": ["a"]}
     named = {"key": "metadata.name", "operator": "In", "values": ["n"]}
