@@ -39,5 +39,5 @@ def may_go_uncounted(pod: KubernetesObject, job: KubernetesObject | None, stoppe
     if own is not None:
         return own == _RESCUED
     # With no launcher, an exit with 0 on its stop signal would complete the Job.
-    waits = dig(job, "spec", "podReplacementPolicy") == "Failed"
+    waits: bool = dig(job, "spec", "podReplacementPolicy") == "Failed"
     return stopped or reason == REPLACED or (waits and not pods.has_launcher(pod))
