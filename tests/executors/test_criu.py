@@ -271,3 +271,19 @@ def test_a_state_folder_too_small_for_the_image_leaves_the_job_running(bench):
         # `rglob` would raise if another test's cgroup were removed under it.
         name = f"/decamp-{member.id}-"
         until(lambda: not any(name in path for path, _, _ in os.walk("/sys/fs/cgroup")))
+
+
+_THREADED_CHILDREN = """
+import os, threading, time
+while True:
+    if not os.fork():
+        for _ in range(100):
+            threading.Thread(target=time.sleep, args=[60]).start()
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_a_process_that_is_exiting_fails_no_save(bench, pair):
+    member = bench.member(pair[0], bench.spec(*python(_THREADED_CHILDREN))).start()
+    assert [member.save().failure for _ in range(8)] == [None] * 8

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -58,6 +59,10 @@ _BAD_MOMENT = re.compile("half of stream unix connection|task interruption")
 _WithoutLinks = Callable[[], contextlib.AbstractContextManager[None]]
 
 
+class _Exiting(Failed):
+    """CRIU has met a process whose first thread has exited, before it read any memory."""
+
+
 @dataclass(frozen=True)
 class Options:
     external: Sequence[str]
@@ -88,6 +93,21 @@ def dump(
 
     `meanwhile` runs while CRIU holds the job still, and must tell the server what to leave out.
     """
+    try:
+        _dump(job, program, options, meanwhile, elsewhere)
+    except _Exiting:
+        job.freeze()  # This waits for its other threads, and lets no further process begin to exit.
+        shutil.rmtree(job.folder.spool / IMAGES)
+        _dump(job, program, options, meanwhile, elsewhere)
+
+
+def _dump(
+    job: ProcessTree,
+    program: str,
+    options: Options,
+    meanwhile: Callable[[PageServer], None] | None,
+    elsewhere: Elsewhere | None,
+) -> None:
     images = job.folder.spool / IMAGES
     images.mkdir(mode=0o700, parents=True)
     command = ["env", *map("=".join, options.env.items())] if options.env else []
@@ -299,4 +319,5 @@ def _failure(verb: str, status: int, log: Path, job: ProcessTree) -> Failed:
         )
         return Failed("dump_failed", message, FailureKind.TRANSIENT)
     kind = FailureKind.TRANSIENT if _BAD_MOMENT.search(cause) else FailureKind.NODE
-    return Failed(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", kind)
+    error = _Exiting if "Zombies with threads" in cause else Failed
+    return error(f"{verb}_failed", f"CRIU could not {verb} the job: {cause} (see {kept})", kind)
