@@ -37,7 +37,7 @@ def may_go_uncounted(pod: KubernetesObject, job: KubernetesObject | None, stoppe
     if any(code not in _BY_SIGNAL for code in codes.values()):
         return False
     if own is not None:
-        return own == _RESCUED
+        return bool(own == _RESCUED)
     # With no launcher, an exit with 0 on its stop signal would complete the Job.
-    waits: bool = dig(job, "spec", "podReplacementPolicy") == "Failed"
+    waits = dig(job, "spec", "podReplacementPolicy") == "Failed"
     return stopped or reason == REPLACED or (waits and not pods.has_launcher(pod))

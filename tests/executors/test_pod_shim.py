@@ -20,7 +20,7 @@ from support.pod_shims import Shims
 COUNTER = (
     "python3",
     "-Sc",
-    (Path(__file__).parent / "programs/pod_counter.py").read_text(),
+    (Path(__file__).parent / "pod_counter.py").read_text(),
     TOKEN,
 )
 USAGE = ("memory.current", "memory.usage_in_bytes")
