@@ -178,7 +178,7 @@ class Criu(Method):
         pids = job.by_inner_pid()
         if not (job.init in pids.values() and pids.keys() >= set(layout.cuda)):
             raise Failed("restore_failed", "CRIU reported success, but the processes are not there")
-        preflight.before_activation(pids.values(), layout.paths, given)
+        preflight.before_activation(pids.values(), self._expected_paths(layout), given)
         job.main = layout.main
         self._processes.restored(manifest.layout, job.folder.data / program.IMAGES)
         xsave.adapt(pids.values())
@@ -187,6 +187,13 @@ class Criu(Method):
         self._gpus.restored([pids[inner] for inner in layout.cuda])
         self._environment.watch()
         job.watch.lap("criu")
+
+    def _expected_paths(self, layout: Layout) -> list[str]:
+        """A drill puts a container's overlay on another one. Some kernels, such as 6.18, then name
+        a mapped file by its path in the layer.
+        """
+        nested = self._node_config.drill and self._spec.bundle
+        return [*layout.paths, *map(sandbox.outside, layout.paths if nested else ())]
 
     def _make_processes(self, store: Store, manifest: Manifest, layout: Layout) -> Sequence[str]:
         """Run CRIU. Return the paths that the processes were given in place of their own."""
