@@ -13,7 +13,10 @@ import pytest
 from support.programs import program
 
 ROOT = Path(__file__).parents[2]
-LIBRARY = "decamp/executors/cuda/libdecamp.abi3.so"
+COMPILED = {
+    "decamp/executors/cuda/libdecamp.abi3.so",
+    "decamp/executors/pods/libcriu_plugin.abi3.so",
+}
 PARTS = {"app": "decamp"} | {
     part: f"decamp/{part}" for part in ("events", "executors", "policy", "rules", "simulator")
 }
@@ -48,12 +51,12 @@ def test_the_wheel_holds_all_of_decamp_and_nothing_beside_it(wheel):
         if file.suffix in (".py", ".yaml", ".typed", ".css", ".html", ".js", ".svg")
     }
     assert "decamp/rules/packs/default.yaml" in held
-    assert {name for name in held if "/preload/" not in name} == sources | {LIBRARY}
+    assert {name for name in held if not name.endswith((".c", ".h", ".S"))} == sources | COMPILED
 
 
-def test_without_a_compiler_the_wheel_lacks_only_the_library(wheel, tmp_path):
+def test_without_a_compiler_the_wheel_lacks_only_what_is_compiled(wheel, tmp_path):
     with build_wheel(tmp_path, CC="no-such-compiler") as without:
-        assert set(wheel.namelist()) - set(without.namelist()) == {LIBRARY}
+        assert set(wheel.namelist()) - set(without.namelist()) == COMPILED
 
 
 def test_the_demo_passes_from_the_wheel(wheel, tmp_path):

@@ -183,7 +183,7 @@ def test_a_cuda_job_moves_twice_and_computes_what_it_would_have(request, driver)
     assert first == last
 
     alone, _ = node.run(0, start="unprotected")
-    until(alone.pids, alone.lines)
+    until(lambda: said(alone), alone.lines)
     await_lines(alone, lambda lines: len(lines) > len(steps))
     assert steps == said(alone)[1 : 1 + len(steps)]
     print(f"{len(steps)} steps in {len(used)} containers are those of a job that was left alone")
