@@ -16,7 +16,7 @@ from decamp.events.values import Model, format_size
 from decamp.executors.images import transfer
 from decamp.executors.images.store import Store
 from decamp.executors.isolation import sandbox
-from decamp.executors.linux import processes
+from decamp.executors.linux import processes, safe_open
 from decamp.executors.methods.criu import (
     capabilities,
     gpu_blocks,
@@ -27,6 +27,7 @@ from decamp.executors.methods.criu import (
     preflight,
     program,
     rseq,
+    shm_inodes,
     sockets,
     xsave,
 )
@@ -53,6 +54,8 @@ class Layout(Model):
     own_shm: bool
     log: str
     """The log's path as CRIU sees it, or "" if no process had it open."""
+    shm_inode: int = 0
+    """New files in /dev/shm must have higher inode numbers than this."""
 
 
 class Criu(Method):
@@ -109,13 +112,29 @@ class Criu(Method):
     def _describe(self, on_gpu: Sequence[int]) -> Layout:
         pids, log = self._job.pids(), Path(self._spec.log).resolve()
         names = {path for pid in pids for path in processes.open_files(pid)}
+        with self._open_shm() as shm:
+            earlier = self._job.shm_inode
+            shm_inode = shm_inodes.highest_to_avoid(shm, pids, earlier) if shm else 0
         return Layout(
             main=self._job.main,
             cuda=list(map(processes.inner_pid, on_gpu)),
             paths=preflight.held_paths(pids),
             own_shm=sandbox.has_own_shm(),
             log=next((path for path in names if sandbox.outside(path) == str(log)), ""),
+            shm_inode=shm_inode,
         )
+
+    @contextlib.contextmanager
+    def _open_shm(self) -> Iterator[int | None]:
+        """Open the job's /dev/shm, if it has any."""
+        root = self._environment.own_mounts
+        path = sandbox.SHM if sandbox.has_own_shm() and not root else sandbox.HOST_SHM
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(safe_open.opened(path, root=root)).descriptor
+            except OSError:
+                folder = None
+            yield folder
 
     def _address(self, rank: int) -> str | None:
         addresses = self._spec.addresses
@@ -227,6 +246,10 @@ class Criu(Method):
         if changed := self._environment.runtime.changed_files():
             message = f"its root file system has changed: {', '.join(changed[:5])}"
             raise Failed("files_changed", message, FailureKind.CHANGED)
+        job.shm_inode = layout.shm_inode
+        with self._open_shm() as shm:
+            if shm and not self._node_config.drill:
+                shm_inodes.skip_to(shm, layout.shm_inode)
         if layout.own_shm:
             trees.Tree(store, manifest, _SHM).download(sandbox.SHM, owner)
         with job.network.entered():
