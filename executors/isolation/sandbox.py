@@ -9,7 +9,7 @@ import contextlib
 import errno
 import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,7 +54,7 @@ def enter() -> None:
     ROOT.mkdir()
 
 
-def build(handshake: Path, hidden: Iterable[Path], log: Path) -> None:
+def build(handshake: Path, hidden: Iterable[Path], log: Path, earlier_shm: Container[int]) -> None:
     """Move the calling thread to a mount namespace that has the sandbox under ROOT."""
     try:
         enter()
@@ -63,17 +63,24 @@ def build(handshake: Path, hidden: Iterable[Path], log: Path) -> None:
             cover(inside(path))
         mount(str(handshake), inside(HOME), None, init.MS_BIND)
         if HOST_SHM.is_dir() and not HOST_SHM.is_symlink():
-            give_shm()
+            give_shm(earlier_shm)
         if _TERMINALS.is_dir() and not log.is_relative_to(_TERMINALS):
             _give_terminals()
     except OSError as error:
         raise Failed("sandbox_failed", f"cannot build the job's sandbox: {error}") from error
 
 
-def give_shm() -> None:
+def give_shm(not_on: Container[int]) -> None:
+    """Give the job a /dev/shm of its own, on none of these devices."""
     SHM.mkdir()
-    mount("tmpfs", SHM, "tmpfs", init.MS_NOSUID_NODEV, "mode=1777")
+    _mount_shm()
+    while SHM.stat().st_dev in not_on:  # The covered one keeps its device in use.
+        _mount_shm()
     mount(str(SHM), ROOT / "dev/shm", None, init.MS_BIND)
+
+
+def _mount_shm() -> None:
+    mount("tmpfs", SHM, "tmpfs", init.MS_NOSUID_NODEV, "mode=1777")
 
 
 def _give_terminals() -> None:
@@ -88,8 +95,9 @@ def _give_terminals() -> None:
 def share_shm() -> None:
     """Remove the job's private /dev/shm, so that it sees the host's."""
     if has_own_shm():
-        for point in (ROOT / "dev/shm", SHM):
-            init.call("umount", str(point))
+        init.call("umount", str(ROOT / "dev/shm"))
+        while SHM.is_mount():
+            init.call("umount", str(SHM))
         SHM.rmdir()
 
 

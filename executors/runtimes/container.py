@@ -61,7 +61,9 @@ class Container(Runtime):
     def build(self) -> None:
         with self._mounting():
             sandbox.enter()
-            self._root.build(self._job.folder.container / "work", self._devices)
+            self._root.build(
+                self._job.folder.container / "work", self._devices, self._job.shm_inodes
+            )
             self._root.provide(self._job.folder.handshake, str(sandbox.HOME))
             for path, file in (nvidia.files() if self._spec.gpus else {}).items():
                 self._root.provide(file, path, writable=False)

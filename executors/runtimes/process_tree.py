@@ -70,8 +70,8 @@ class ProcessTree:
         self.stopped: set[int] = set()
         """The processes that the job itself had stopped when it was frozen."""
         self.was_restored = False
-        self.shm_inode = 0
-        """The inode number in /dev/shm that its restore has skipped to."""
+        self.shm_inodes: dict[int, int] = {}
+        """By device, the highest inode that its earlier runs had mapped in /dev/shm."""
         self.restored_cuda = False
         """Whether the image held processes that had started CUDA."""
         self.catches_sigterm = False

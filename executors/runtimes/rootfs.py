@@ -8,7 +8,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from decamp.events.manifest import escape
@@ -37,7 +37,7 @@ class Rootfs:
         self._layer = layer
         self._binds: list[Path] = []
 
-    def build(self, work: Path, devices: Iterable[Path]) -> None:
+    def build(self, work: Path, devices: Iterable[Path], earlier_shm: Container[int]) -> None:
         """Mount the container's root. `work` is a new folder on the layer's file system."""
         self._overlay(work)
         for name in ("proc", "dev", "sys"):
@@ -48,7 +48,7 @@ class Rootfs:
         sandbox.mount("/sys", sandbox.ROOT / "sys", None, init.MS_BIND)
         _remount_read_only(sandbox.ROOT / "sys")
         fill_dev(sandbox.ROOT / "dev", devices)
-        sandbox.give_shm()
+        sandbox.give_shm(earlier_shm)
         for mount in self._bundle.config.mounts:
             if mount.binds:
                 with self._bundle.opened(mount.source) as source:

@@ -58,9 +58,8 @@ class OnHost(Runtime):
     def build(self) -> None:
         folder = self._job.folder
         if self._node_config.sandboxed:
-            sandbox.build(
-                folder.handshake, self._node_config.hidden, Path(os.path.realpath(self._spec.log))
-            )
+            log = Path(os.path.realpath(self._spec.log))
+            sandbox.build(folder.handshake, self._node_config.hidden, log, self._job.shm_inodes)
         else:
             for path in (folder.path, folder.data):
                 path.chmod(0o711)

@@ -321,7 +321,7 @@ def test_a_root_that_would_give_its_owner_too_much_is_not_built(bench):
 
     def build(bundle):
         sandbox.enter()
-        Rootfs(bundle, bundle.path / "layer").build(bundle.path / "work", ())
+        Rootfs(bundle, bundle.path / "layer").build(bundle.path / "work", (), ())
 
     def refusal(name, **sections):
         configure(path := shutil.copytree(model, bench.folder / name, symlinks=True), **sections)

@@ -54,8 +54,8 @@ class Layout(Model):
     own_shm: bool
     log: str
     """The log's path as CRIU sees it, or "" if no process had it open."""
-    shm_inode: int = 0
-    """New files in /dev/shm must have higher inode numbers than this."""
+    shm_inodes: dict[int, int] = {}  # noqa: RUF012
+    """By device, the highest inode that the job had mapped in /dev/shm at any of its saves."""
 
 
 class Criu(Method):
@@ -106,22 +106,22 @@ class Criu(Method):
         if layout.own_shm:
             additions.append(partial(trees.add, _SHM, sandbox.SHM, None, ()))
         job.watch.lap("describe")
-        fields = layout.model_dump() | of_processes | of_files | surroundings
+        fields = layout.model_dump(mode="json") | of_processes | of_files | surroundings
         return Capture(job.folder.data, job.folder.spool, gpu_bytes, fields, additions, job.pids())
 
     def _describe(self, on_gpu: Sequence[int]) -> Layout:
         pids, log = self._job.pids(), Path(self._spec.log).resolve()
         names = {path for pid in pids for path in processes.open_files(pid)}
         with self._open_shm() as shm:
-            earlier = self._job.shm_inode
-            shm_inode = shm_inodes.highest_to_avoid(shm, pids, earlier) if shm else 0
+            earlier = self._job.shm_inodes
+            remembered = shm_inodes.note(shm, pids, earlier) if shm else earlier
         return Layout(
             main=self._job.main,
             cuda=list(map(processes.inner_pid, on_gpu)),
             paths=preflight.held_paths(pids),
             own_shm=sandbox.has_own_shm(),
             log=next((path for path in names if sandbox.outside(path) == str(log)), ""),
-            shm_inode=shm_inode,
+            shm_inodes=remembered,
         )
 
     @contextlib.contextmanager
@@ -242,14 +242,14 @@ class Criu(Method):
             self._connections.keep_only(set(map(self._address, range(self._spec.members))))
         sandbox.open_log(self._spec).close()  # Its folder may be one that has only now arrived.
         make_handshake_folders(job.folder, owner)
+        job.shm_inodes = layout.shm_inodes
         self._environment.build(layout.own_shm)
         if changed := self._environment.runtime.changed_files():
             message = f"its root file system has changed: {', '.join(changed[:5])}"
             raise Failed("files_changed", message, FailureKind.CHANGED)
-        job.shm_inode = layout.shm_inode
         with self._open_shm() as shm:
             if shm and not self._node_config.drill:
-                shm_inodes.skip_to(shm, layout.shm_inode)
+                shm_inodes.skip(shm, layout.shm_inodes)
         if layout.own_shm:
             trees.Tree(store, manifest, _SHM).download(sandbox.SHM, owner)
         with job.network.entered():

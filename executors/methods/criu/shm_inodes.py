@@ -1,37 +1,30 @@
-"""Keeps a restored job's new files in /dev/shm from having the inode numbers of its old ones.
+"""Keeps a restored job's new files in /dev/shm from being taken for its old ones.
 
 PyTorch remembers each shared tensor by its file's device and inode, and takes a file with the same
 pair for the same tensor. A new /dev/shm counts from the start again, and often has the same device.
 A data loader would then silently give an old batch in place of a new one.
+
+The sandbox's /dev/shm is given a device that the job has not had. A pod's or the host's cannot be
+chosen, so its inode numbers are used up instead.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from decamp.executors.linux import processes
 
-_RECENT = 20_000
-"""A tensor that is this new is taken to be a batch, which does not outlast as many more."""
-_MOST = 5_000_000
-"""It takes some seconds to use up a million numbers."""
 
-
-def highest_to_avoid(folder: int, pids: Iterable[int], earlier: int) -> int:
-    """Return the number that a restore must skip to. `earlier` is what this run has skipped to."""
+def note(folder: int, pids: Iterable[int], earlier: Mapping[int, int]) -> dict[int, int]:
+    """Return the highest inode that the job may remember on each device, this one included."""
     device = os.fstat(folder).st_dev
     name = b"%02x:%02x" % (os.major(device), os.minor(device))
     lines = (line.split() for pid in pids for line in processes.read(pid, "maps").splitlines())
-    if not (mapped := sorted({int(each[4]) for each in lines if each[3] == name})):
-        return earlier
-    highest, latest = earlier, _use_one(folder) or 0
-    for number in mapped:
-        if number <= min(max(latest - _RECENT, highest + _RECENT), _MOST):
-            highest = max(highest, number)
-    return highest
+    mapped = [int(each[4]) for each in lines if each[3] == name]
+    return {**earlier, **({device: max(earlier.get(device, 0), *mapped)} if mapped else {})}
 
 
-def skip_to(folder: int, highest: int) -> None:
-    last = 0
+def skip(folder: int, remembered: Mapping[int, int]) -> None:
+    last, highest = 0, remembered.get(os.fstat(folder).st_dev, 0)
     # Only a tmpfs counts upwards. A disk gives the same number again.
     while last < highest and (number := _use_one(folder)) and number > last:
         last = number

@@ -10,9 +10,9 @@ import time
 def share():
     file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)
     os.ftruncate(file, mmap.PAGESIZE)
-    number, memory = os.fstat(file).st_ino, mmap.mmap(file, 0)
+    status, memory = os.fstat(file), mmap.mmap(file, 0)
     os.close(file)
-    return number, memory
+    return (status.st_dev, status.st_ino), memory
 
 
 for _ in range(20):
